@@ -1,0 +1,134 @@
+"""The steps that tokenizer.json puts around its model: normalizers, pre-tokenizers, post-processors."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tokenizer.files import Schema, damaged
+from tokenizer.findings import Findings, examples, quote
+from tokenizer.split_rules import DIGIT, GPT2_PATTERN, RuleSet, find_rule_set
+
+
+class Pattern(Schema):
+    Regex: str | None = None
+    String: str | None = None
+
+
+class _Reference(Schema):
+    id: str
+
+
+class _TemplateItem(Schema):
+    SpecialToken: _Reference | None = None
+
+
+class _TemplateToken(Schema):
+    ids: list[int]
+
+
+class Step(Schema):
+    """Any step. Each type uses a few of these keys; the defaults are those of `tokenizers`."""
+
+    type: str
+    # Sequence
+    normalizers: list["Step"] = []
+    pretokenizers: list["Step"] = []
+    processors: list["Step"] = []
+    # Split, Replace, Prepend, Digits
+    pattern: Pattern = Pattern.model_construct()
+    behavior: str = ""
+    invert: bool = False
+    content: str = ""
+    prepend: str = ""
+    individual_digits: bool = False
+    # ByteLevel, Metaspace
+    add_prefix_space: bool = True
+    use_regex: bool = True
+    replacement: str = ""
+    prepend_scheme: str = "always"
+    split: bool = True
+    # TemplateProcessing, RobertaProcessing, BertProcessing
+    single: list[_TemplateItem] = []
+    special_tokens: dict[str, _TemplateToken] = {}
+    cls: tuple[str, int] | None = None
+    sep: tuple[str, int] | None = None
+
+    def describe(self) -> str:
+        return json.dumps(self.model_dump(exclude_unset=True), ensure_ascii=False)
+
+
+def flatten(step: Step | None) -> Iterator[Step]:
+    if step and step.type == "Sequence":
+        for inner in (*step.normalizers, *step.pretokenizers, *step.processors):
+            yield from flatten(inner)
+    elif step:
+        yield step
+
+
+def identify_rules(pre_tokenizers: Sequence[Step]) -> RuleSet | None:
+    *splits, last = pre_tokenizers
+    if last.type != "ByteLevel":
+        return None
+    patterns = []
+    for step in splits:
+        pattern = _isolated_pattern(step)
+        if pattern is None:
+            return None
+        patterns.append(pattern)
+    return find_rule_set([*patterns, GPT2_PATTERN] if last.use_regex else patterns)
+
+
+def _isolated_pattern(step: Step) -> str | None:
+    """The regex whose matches this step cuts out as pieces, if that is all it does."""
+    regex = step.pattern.Regex
+    if step.type == "Digits":
+        return DIGIT if step.individual_digits else DIGIT + "+"
+    if step.type != "Split" or regex is None:
+        return None
+    # Keeping only the matches drops nothing if the regex matches all text, as each one-regex set does.
+    keeps_all = step.behavior == "Removed" and step.invert and find_rule_set([regex])
+    return regex if step.behavior == "Isolated" or keeps_all else None
+
+
+def report_normalizers(names: Sequence[str], path: Path, findings: Findings) -> None:
+    """llama.cpp normalises nothing."""
+    if "NFC" in names:
+        findings.notes.append(
+            "llama.cpp does not apply this tokenizer's NFC normalisation, "
+            "so text with decomposed accents is tokenised differently"
+        )
+    if others := [name for name in names if name != "NFC"]:
+        findings.warnings.append(f"llama.cpp will not apply the normalizer {examples(others)} of {path.name}")
+
+
+def surrounding_ids(
+    post_processor: Step | None, path: Path, findings: Findings
+) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before and after a text."""
+    prefix: list[int] = []
+    suffix: list[int] = []
+    for step in flatten(post_processor):
+        if step.type == "TemplateProcessing":
+            before, after = _template_ids(step, path)
+            prefix, suffix = before + prefix, suffix + after
+        elif step.cls and step.sep:
+            prefix, suffix = [step.cls[1], *prefix], [*suffix, step.sep[1]]
+        elif step.type != "ByteLevel":  # That one only adjusts offsets.
+            findings.warnings.append(
+                f"llama.cpp will not apply the post_processor {quote(step.type)} of {path.name}"
+            )
+    return prefix, suffix
+
+
+def _template_ids(step: Step, path: Path) -> tuple[list[int], list[int]]:
+    before: list[int] = []
+    after: list[int] = []
+    side = before
+    for item in step.single:
+        if item.SpecialToken is None:
+            side = after
+        elif token := step.special_tokens.get(item.SpecialToken.id):
+            side += token.ids
+        else:
+            raise damaged(path, f"the post_processor uses {quote(item.SpecialToken.id)} but gives it no id")
+    return before, after

@@ -1,0 +1,107 @@
+"""From a checkpoint folder to a `Vocabulary`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizer.chat_templates import read_chat_templates
+from tokenizer.files import is_present
+from tokenizer.findings import Findings, TokenizerError
+from tokenizer.formats.sentencepiece_model import read_sentencepiece_model
+from tokenizer.formats.tiktoken_model import read_tiktoken_model
+from tokenizer.formats.tokenizer_json import read_tokenizer_json
+from tokenizer.formats.vocab_merges import read_vocab_and_merges
+from tokenizer.settings import read_settings
+from tokenizer.source import ByteLevelBpe
+from tokenizer.special_tokens import choose_special_tokens
+from tokenizer.token_table import build_token_table
+from tokenizer.vocabulary import Vocabulary
+
+MAX_VOCABULARY_SIZE = 1 << 21  # Eight times the largest published vocabulary.
+
+# The first file that is present wins. As in transformers, tokenizer.json comes first.
+_READERS = {
+    "tokenizer.json": read_tokenizer_json,
+    "tokenizer.model": read_sentencepiece_model,
+    "tiktoken.model": read_tiktoken_model,
+    "vocab.json": read_vocab_and_merges,
+}
+
+TOKENIZER_FILES: tuple[str, ...] = (
+    *_READERS,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+"""Glob patterns, relative to the folder, of every file that `load_vocabulary` may read."""
+
+
+def load_vocabulary(
+    folder: Path,
+    *,
+    size: int,
+    model_config: Mapping[str, Any],
+    pre: str | None = None,
+    chat_template: Path | None = None,
+) -> Vocabulary:
+    """Read the tokenizer in `folder`, padded to the `size` rows of the model's embedding.
+
+    `model_config` is the parsed config.json. `pre` names llama.cpp's split rules, in place of
+    identifying them, and `chat_template` is a file that replaces the checkpoint's templates.
+    """
+    if not 0 < size <= MAX_VOCABULARY_SIZE:
+        raise TokenizerError(
+            f"{folder / 'config.json'}: a vocabulary of {size} tokens is outside the limits "
+            f"of 1 to {MAX_VOCABULARY_SIZE}. Correct vocab_size."
+        )
+    path = _find_tokenizer(folder)
+    findings = Findings()
+    settings = read_settings(folder, model_config)
+    templates = read_chat_templates(settings, chat_template, findings)
+    source = _READERS[path.name](path, settings, pre, findings)
+    table = build_token_table(source, settings, size, findings)
+    special = choose_special_tokens(source, table, settings, templates, findings)
+
+    algorithm = source.algorithm
+    scores: tuple[float, ...] = ()
+    merges: tuple[str, ...] = ()
+    if isinstance(algorithm, ByteLevelBpe):
+        model, pre, add_space_prefix = "gpt2", algorithm.pre, False
+        merges = tuple(algorithm.merges)
+    else:
+        if pre is not None:
+            findings.notes.append("--tokenizer-pre has no effect on a SentencePiece tokenizer")
+        model, pre, add_space_prefix = "llama", "default", algorithm.add_space_prefix
+        lowest = min(algorithm.scores.values())
+        scores = tuple(algorithm.scores.get(token_id, lowest) for token_id in range(size))
+
+    return Vocabulary(
+        model=model,
+        pre=pre,
+        tokens=tuple(table.tokens),
+        token_types=tuple(table.types),
+        scores=scores,
+        merges=merges,
+        special_ids=special.ids,
+        add_bos=special.add_bos,
+        add_eos=special.add_eos,
+        add_space_prefix=add_space_prefix,
+        chat_templates=templates,
+        warnings=tuple(findings.warnings),
+        notes=tuple(findings.notes),
+    )
+
+
+def _find_tokenizer(folder: Path) -> Path:
+    for name in _READERS:
+        if is_present(folder / name):
+            return folder / name
+    raise TokenizerError(
+        f"{folder} has no tokenizer: none of {', '.join(_READERS)} is there. "
+        "Copy the tokenizer files from the model that this one was trained from."
+    )

@@ -1,0 +1,137 @@
+"""What the small config files say about tokens, gathered into one value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from tokenizer.files import Schema, is_present, read_json
+from tokenizer.source import AddedToken, Addition
+
+
+def _as_list(value: object) -> object:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
+
+
+def _content(value: object) -> object:
+    return value.get("content", value) if isinstance(value, dict) else value
+
+
+_TokenText = Annotated[str, BeforeValidator(_content)]
+_TokenTexts = Annotated[list[_TokenText], BeforeValidator(_as_list)]
+_Ids = Annotated[list[int], BeforeValidator(_as_list)]
+
+
+class _TokenizerConfig(Schema):
+    """tokenizer_config.json; special_tokens_map.json holds a subset of the same keys."""
+
+    tokenizer_class: str = ""
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    bos_token: _TokenText = ""
+    eos_token: _TokenText = ""
+    unk_token: _TokenText = ""
+    pad_token: _TokenText = ""
+    additional_special_tokens: _TokenTexts = []
+    extra_special_tokens: _TokenTexts = []
+    added_tokens_decoder: dict[int, AddedToken] | None = None
+    chat_template: Any = None
+
+    def roles(self) -> dict[str, str]:
+        texts = {
+            "bos": self.bos_token,
+            "eos": self.eos_token,
+            "unknown": self.unk_token,
+            "padding": self.pad_token,
+        }
+        return {role: text for role, text in texts.items() if text}
+
+
+class _AddedTokensFile(Schema):
+    ids: dict[str, int]
+
+
+class _ModelConfig(Schema):
+    """config.json, its `text_config`, or generation_config.json."""
+
+    model_type: str = ""
+    bos_token_id: _Ids = []
+    eos_token_id: _Ids = []
+    pad_token_id: _Ids = []
+    stop_strings: _TokenTexts = []
+    text_config: "_ModelConfig | None" = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    tokenizer_class: str
+    model_type: str
+    add_bos: bool | None
+    add_eos: bool | None
+    add_prefix_space: bool | None
+    additions: list[Addition]
+    role_texts: dict[str, str]
+    """The tokens that the tokenizer's config names as `bos`, `eos`, `unknown` and `padding`."""
+    special_texts: list[str]
+    """Those, and every other token that it lists as special."""
+    role_ids: dict[str, list[int]]
+    """The `bos` and `padding` ids of the model's configs, the most trusted first."""
+    stop_ids: dict[int, str]
+    """Every stop id of the model's configs, with the name of a file that gives it."""
+    stop_strings: list[str]
+    chat_template: object
+
+
+def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
+    config = _TokenizerConfig.read_optional(folder / "tokenizer_config.json")
+    token_map = _TokenizerConfig.read_optional(folder / "special_tokens_map.json")
+    generation = _ModelConfig.read_optional(folder / "generation_config.json")
+    model = _ModelConfig.parse(dict(model_config), folder / "config.json")
+    text_model = model.text_config or model
+
+    # As in transformers, `added_tokens_decoder` marks a config that supersedes the two older files.
+    if config.added_tokens_decoder is None:
+        role_texts = config.roles() | token_map.roles()
+        additions = _read_added_tokens(folder / "added_tokens.json")
+    else:
+        role_texts = token_map.roles() | config.roles()
+        additions = [
+            Addition(folder / "tokenizer_config.json", token_id, token)
+            for token_id, token in config.added_tokens_decoder.items()
+        ]
+    special_texts = list(role_texts.values())
+    for file in (config, token_map):
+        special_texts += file.additional_special_tokens + file.extra_special_tokens
+
+    configs = [("generation_config.json", generation), ("config.json", text_model), ("config.json", model)]
+    return Settings(
+        folder=folder,
+        tokenizer_class=config.tokenizer_class.removesuffix("Fast"),
+        model_type=text_model.model_type or model.model_type,
+        add_bos=config.add_bos_token,
+        add_eos=config.add_eos_token,
+        add_prefix_space=config.add_prefix_space,
+        additions=additions,
+        role_texts=role_texts,
+        special_texts=list(dict.fromkeys(special_texts)),
+        role_ids={
+            "bos": [token_id for _, file in configs for token_id in file.bos_token_id],
+            "padding": [token_id for _, file in configs for token_id in file.pad_token_id],
+        },
+        stop_ids={token_id: name for name, file in configs for token_id in file.eos_token_id},
+        stop_strings=generation.stop_strings,
+        chat_template=config.chat_template,
+    )
+
+
+def _read_added_tokens(path: Path) -> list[Addition]:
+    if not is_present(path):
+        return []
+    ids = _AddedTokensFile.parse({"ids": read_json(path)}, path).ids
+    return [Addition(path, token_id, AddedToken(content=text)) for text, token_id in ids.items()]

@@ -1,0 +1,70 @@
+"""What every file format is read into, before the config files have their say."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from tokenizer.files import Schema
+
+
+class TokenType(IntEnum):
+    """GGUF and SentencePiece number these alike."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class AddedToken(Schema):
+    """A token that is matched in the raw text, before any splitting or merging."""
+
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+@dataclass(frozen=True)
+class Addition:
+    """One file's claim that an added token has this id."""
+
+    path: Path
+    id: int
+    token: AddedToken
+
+
+@dataclass(frozen=True)
+class ByteLevelBpe:
+    pre: str
+    merges: Sequence[str]
+
+
+@dataclass(frozen=True)
+class SentencePieceBpe:
+    scores: dict[int, float]
+    add_space_prefix: bool
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    algorithm: ByteLevelBpe | SentencePieceBpe
+    ids: dict[str, int]
+    """The base vocabulary."""
+    types: dict[int, TokenType] = field(default_factory=dict)
+    """Only for tokens that are not NORMAL."""
+    additions: Sequence[Addition] = ()
+    reserved: range = range(0)
+    """Ids that are control tokens even where no file names them."""
+    roles: dict[str, int] = field(default_factory=dict)
+    """The `bos`, `eos`, `unknown` and `padding` ids, where the file itself gives them."""
+    prefix: Sequence[int] = ()
+    suffix: Sequence[int] = ()
+    """The ids that the file puts around every text."""
+    add_bos_by_default: bool = False

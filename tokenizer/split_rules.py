@@ -1,0 +1,165 @@
+"""The split rules that llama.cpp has built in, spelt as publishers spell them.
+
+llama.cpp reads no regex from a GGUF file: `tokenizer.ggml.pre` names one of these sets.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    patterns: tuple[str, ...]
+    """Applied in turn, each cutting the pieces that the one before left."""
+    name: str | None = None
+    """The name under which llama.cpp applies these rules and always merges."""
+    whole_word_name: str | None = None
+    """The name under which it takes a piece that is itself a token unmerged (`ignore_merges`)."""
+    aliases: tuple[str, ...] = ()
+    """Other names for the same rules, which `--tokenizer-pre` may choose."""
+    limit: str | None = None
+    """Where llama.cpp's version of the rules departs from the original."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.name, self.whole_word_name, *self.aliases) if name)
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UP_TO_3_DIGITS = r"\p{N}{1,3}"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+DIGIT = r"\p{N}"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+# Escaped, because an editor that normalises Unicode would change some of these letters.
+_DEEPSEEK_V2_LETTERS = (
+    "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"
+    "\u0370-\u0373\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5"
+    "\u03f7-\u0481\u048a-\u052f\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba"
+    "\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45"
+    "\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe"
+    "\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc"
+    "\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139"
+    "\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3"
+    "\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06"
+    "\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f\U000104b0-\U000104d3"
+    "\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2\U000118a0-\U000118df"
+    "\U0001e900-\U0001e943"
+)
+
+
+def _either(*alternatives: str) -> str:
+    return "|".join(alternatives)
+
+
+def _cased_words(*, ending: str = f"{_CONTRACTION}?", excluding: str = "") -> str:
+    """Words that end where lower case turns to upper case."""
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}" + excluding + "]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}" + excluding + "]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+_CASE_LIMIT = "it splits mixed-case words differently where a letter is outside ASCII"
+
+GPT2 = RuleSet((GPT2_PATTERN,), "gpt-2", aliases=("olmo", "mpt", "exaone4", "granite-docling"))
+STARCODER = RuleSet((DIGIT, GPT2_PATTERN), "smollm", aliases=("starcoder", "refact", "command-r"))
+LLAMA3 = RuleSet(
+    (_either(_CONTRACTION, _LEAD + r"\p{L}+", _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
+    "dbrx",
+    whole_word_name="llama-bpe",
+    aliases=("glm4", "chatglm-bpe", "llama3", "smaug-bpe"),
+)
+QWEN2 = RuleSet(
+    (_either(_CONTRACTION, _LEAD + r"\p{L}+", DIGIT, _SYMBOLS, _SPACES),),
+    "qwen2",
+    aliases=("hunyuan", "deepseek-r1-qwen", "bailingmoe", "stablelm2"),
+)
+QWEN35 = RuleSet(
+    (_either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),),
+    "qwen35",
+)
+GPT4O = RuleSet(
+    (_either(_cased_words(), _UP_TO_3_DIGITS, _SYMBOLS_AND_SLASHES, _SPACES),),
+    "gpt-4o",
+    aliases=("minimax-m2", "llama4"),
+    limit=_CASE_LIMIT,
+)
+TEKKEN = RuleSet(
+    (_either(_cased_words(ending=""), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),),
+    whole_word_name="tekken",
+    limit=_CASE_LIMIT,
+)
+KIMI = RuleSet(
+    (_either(r"[\p{Han}]+", _cased_words(excluding=r"&&[^\p{Han}]"), _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
+    "kimi-k2",
+)
+DEEPSEEK_V2 = RuleSet(
+    (
+        r"[\r\n]",
+        rf"\s?[{_DEEPSEEK_V2_LETTERS}]+",
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        DIGIT,
+    ),
+    "deepseek-llm",
+)
+DEEPSEEK_V3 = RuleSet(
+    (
+        _UP_TO_3_DIGITS,
+        _HAN_AND_KANA,
+        _either(
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+            r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+            r" ?[\p{P}\p{S}]+[\r\n]*",
+            _SPACES,
+        ),
+    ),
+    "deepseek-v3",
+    aliases=("hunyuan-dense",),
+)
+YOUTU = RuleSet(
+    (
+        _either(
+            "[\uac00-\ud7a3\u3131-\u318e]+",
+            "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+",
+            "[\u3105-\u312f]+",
+            _HAN_AND_KANA,
+        ),
+        _either(_cased_words(), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),
+    ),
+    whole_word_name="youtu",
+    limit=_CASE_LIMIT,
+)
+
+RULE_SETS = (GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, KIMI, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU)
+
+_EQUIVALENT_SPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTION,
+    r"'(?i:[sdmt]|ll|ve|re)": _CONTRACTION,
+    r"'(?:[sdmt]|ll|ve|re)": r"'s|'t|'re|'ve|'m|'ll|'d",
+    r"\p{N}{1}": DIGIT,
+    r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
+    # Possessive forms, where giving a character back could never help the match.
+    _LEAD + r"+\p{L}": _LEAD + r"\p{L}",
+    r"[^\s\p{L}\p{N}]++": r"[^\s\p{L}\p{N}]+",
+}
+_NON_ASCII_ESCAPE = re.compile(r"\\u(?!00[0-7])([0-9a-fA-F]{4})")
+
+
+def _usual_spelling(pattern: str) -> str:
+    for spelling, usual in _EQUIVALENT_SPELLINGS.items():
+        pattern = pattern.replace(spelling, usual)
+    return _NON_ASCII_ESCAPE.sub(lambda match: chr(int(match[1], 16)), pattern)
+
+
+def find_rule_set(patterns: Sequence[str]) -> RuleSet | None:
+    wanted = tuple(map(_usual_spelling, patterns))
+    return next((rules for rules in RULE_SETS if rules.patterns == wanted), None)

@@ -1,0 +1,122 @@
+"""Lays out one token and one type for each row of the embedding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizer.files import damaged
+from tokenizer.findings import Findings, TokenizerError, examples, quote
+from tokenizer.settings import Settings
+from tokenizer.source import Addition, Source, TokenType
+
+_SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
+
+
+@dataclass
+class TokenTable:
+    tokens: list[str]
+    """Empty where an id has no token yet."""
+    types: list[int]
+    ids: dict[str, int]
+
+    def put(self, token_id: int, text: str, kind: TokenType) -> None:
+        self.ids.pop(self.tokens[token_id], None)
+        self.tokens[token_id], self.types[token_id], self.ids[text] = text, kind.value, token_id
+
+    def put_placeholder(self, token_id: int, text: str, kind: TokenType) -> None:
+        while text in self.ids:  # llama.cpp aborts on two tokens with the same text.
+            text += "_"
+        self.put(token_id, text, kind)
+
+
+def build_token_table(source: Source, settings: Settings, size: int, findings: Findings) -> TokenTable:
+    table = _base_table(source, size)
+    _add_tokens(table, source, [*source.additions, *settings.additions], findings)
+    _mark_special(table, settings.special_texts, findings)
+    _remove_unstorable(table, source.path, findings)
+    for token_id in [token_id for token_id, text in enumerate(table.tokens) if not text]:
+        if token_id in source.reserved:
+            table.put_placeholder(token_id, f"<|reserved_token_{token_id}|>", TokenType.CONTROL)
+        else:
+            table.put_placeholder(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
+    return table
+
+
+def _check_id(token_id: int, text: str, size: int, path: Path) -> None:
+    if token_id < 0:
+        raise damaged(path, f"the id of {quote(text)} is negative")
+    if token_id >= size:
+        raise TokenizerError(
+            f"{path}: the tokenizer is larger than the embedding: {quote(text)} has id {quote(token_id)}, "
+            f"but there are only {size} rows. Use the tokenizer that the model was trained with, "
+            "or resize the model's embeddings."
+        )
+
+
+def _base_table(source: Source, size: int) -> TokenTable:
+    ids = dict(source.ids)
+    if min(ids.values()) < 0 or max(ids.values()) >= size:
+        for extreme in (min, max):
+            text = extreme(ids, key=ids.__getitem__)
+            _check_id(ids[text], text, size, source.path)
+    ids.pop("", None)  # It can never be matched, so its row counts as padding.
+    tokens = [""] * size
+    for text, token_id in ids.items():
+        if tokens[token_id]:
+            raise damaged(source.path, f"{quote(tokens[token_id])} and {quote(text)} share id {token_id}")
+        tokens[token_id] = text
+    types = [TokenType.NORMAL.value] * size
+    for token_id, kind in source.types.items():
+        types[token_id] = kind.value
+    return TokenTable(tokens, types, ids)
+
+
+def _add_tokens(table: TokenTable, source: Source, additions: Sequence[Addition], findings: Findings) -> None:
+    accepted: dict[int, Addition] = {}
+    conflicts: dict[str, list[str]] = {}
+    for addition in additions:
+        token_id, text = addition.id, addition.token.content
+        if not text:
+            continue
+        _check_id(token_id, text, len(table.tokens), addition.path)
+        # SentencePiece models keep spare control pieces, which a config file may name.
+        is_spare = token_id not in accepted and source.types.get(token_id) in _SPARE_TYPES
+        is_free = text not in table.ids and (is_spare or not table.tokens[token_id])
+        if table.tokens[token_id] != text and not is_free:
+            conflicts.setdefault(addition.path.name, []).append(text)
+        elif table.types[token_id] in (TokenType.NORMAL, *_SPARE_TYPES) or is_free:
+            is_control = addition.token.special or table.types[token_id] == TokenType.CONTROL
+            table.put(token_id, text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
+            accepted[token_id] = addition
+
+    for file, texts in conflicts.items():
+        findings.warnings.append(
+            f"{file} adds {examples(texts)} at ids that disagree with the rest of the tokenizer, "
+            "so those entries are left out"
+        )
+    for option in ("lstrip", "rstrip", "single_word"):
+        if texts := [added.token.content for added in accepted.values() if getattr(added.token, option)]:
+            findings.warnings.append(f"llama.cpp will not apply the {option} option of {examples(texts)}")
+
+
+def _mark_special(table: TokenTable, texts: Sequence[str], findings: Findings) -> None:
+    for text in texts:
+        token_id = table.ids.get(text)
+        if token_id is not None and table.types[token_id] not in (TokenType.UNKNOWN, TokenType.BYTE):
+            table.put(token_id, text, TokenType.CONTROL)
+    if missing := [text for text in texts if text and text not in table.ids]:
+        findings.warnings.append(
+            f"tokenizer_config.json or special_tokens_map.json names {examples(missing)} as special, "
+            "but the vocabulary has no such token"
+        )
+
+
+def _remove_unstorable(table: TokenTable, path: Path, findings: Findings) -> None:
+    """llama.cpp reads tokens as C strings, so it would cut these short, perhaps into duplicates."""
+    if texts := [text for text in table.tokens if "\0" in text]:
+        for text in texts:
+            table.tokens[table.ids.pop(text)] = ""
+        findings.warnings.append(
+            f"llama.cpp cannot hold a token with a NUL character, so {examples(texts)} "
+            f"of {path.name} became padding"
+        )
