@@ -59,12 +59,10 @@ def checked_merges(entries: object, ids: dict[str, int], path: Path) -> list[str
 
 
 def _joined(entry: Any) -> str:
-    match entry:
-        case str():
-            return entry
-        case [str(left), str(right)]:
-            return f"{left} {right}"
-    return ""
+    try:
+        return entry if isinstance(entry, str) else " ".join(entry)
+    except TypeError:
+        return ""
 
 
 def products(merges: Sequence[str]) -> Iterator[str]:

@@ -22,8 +22,8 @@ def _content(value: object) -> object:
 
 
 _TokenText = Annotated[str, BeforeValidator(_content)]
-_TokenTexts = Annotated[list[_TokenText], BeforeValidator(_as_list)]
-_Ids = Annotated[list[int], BeforeValidator(_as_list)]
+_TokenTexts = Annotated[tuple[_TokenText, ...], BeforeValidator(_as_list)]
+_Ids = Annotated[tuple[int, ...], BeforeValidator(_as_list)]
 
 
 class _TokenizerConfig(Schema):
@@ -37,8 +37,8 @@ class _TokenizerConfig(Schema):
     eos_token: _TokenText = ""
     unk_token: _TokenText = ""
     pad_token: _TokenText = ""
-    additional_special_tokens: _TokenTexts = []
-    extra_special_tokens: _TokenTexts = []
+    additional_special_tokens: _TokenTexts = ()
+    extra_special_tokens: _TokenTexts = ()
     added_tokens_decoder: dict[int, AddedToken] | None = None
     chat_template: Any = None
 
@@ -60,10 +60,10 @@ class _ModelConfig(Schema):
     """config.json, its `text_config`, or generation_config.json."""
 
     model_type: str = ""
-    bos_token_id: _Ids = []
-    eos_token_id: _Ids = []
-    pad_token_id: _Ids = []
-    stop_strings: _TokenTexts = []
+    bos_token_id: _Ids = ()
+    eos_token_id: _Ids = ()
+    pad_token_id: _Ids = ()
+    stop_strings: _TokenTexts = ()
     text_config: "_ModelConfig | None" = None
 
 
@@ -84,7 +84,7 @@ class Settings:
     """The `bos` and `padding` ids of the model's configs, the most trusted first."""
     stop_ids: dict[int, str]
     """Every stop id of the model's configs, with the name of a file that gives it."""
-    stop_strings: list[str]
+    stop_strings: tuple[str, ...]
     chat_template: object
 
 

@@ -64,7 +64,7 @@ def _cased_words(*, ending: str = f"{_CONTRACTION}?", excluding: str = "") -> st
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
-_CASE_LIMIT = "it splits mixed-case words differently where a letter is outside ASCII"
+_ASCII_CASE_ONLY = "it does not split words at a capital outside ASCII; b9222 also splits at combining marks"
 
 GPT2 = RuleSet((GPT2_PATTERN,), "gpt-2", aliases=("olmo", "mpt", "exaone4", "granite-docling"))
 STARCODER = RuleSet((DIGIT, GPT2_PATTERN), "smollm", aliases=("starcoder", "refact", "command-r"))
@@ -87,16 +87,17 @@ GPT4O = RuleSet(
     (_either(_cased_words(), _UP_TO_3_DIGITS, _SYMBOLS_AND_SLASHES, _SPACES),),
     "gpt-4o",
     aliases=("minimax-m2", "llama4"),
-    limit=_CASE_LIMIT,
+    limit=_ASCII_CASE_ONLY,
 )
 TEKKEN = RuleSet(
     (_either(_cased_words(ending=""), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),),
     whole_word_name="tekken",
-    limit=_CASE_LIMIT,
+    limit=_ASCII_CASE_ONLY,
 )
 KIMI = RuleSet(
     (_either(r"[\p{Han}]+", _cased_words(excluding=r"&&[^\p{Han}]"), _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
     "kimi-k2",
+    limit="it does not split camelCase words, and splits words at combining marks, as in Hindi and Thai",
 )
 DEEPSEEK_V2 = RuleSet(
     (
@@ -108,6 +109,7 @@ DEEPSEEK_V2 = RuleSet(
         DIGIT,
     ),
     "deepseek-llm",
+    limit="it splits differently at spaces outside ASCII",
 )
 DEEPSEEK_V3 = RuleSet(
     (
@@ -134,7 +136,7 @@ YOUTU = RuleSet(
         _either(_cased_words(), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),
     ),
     whole_word_name="youtu",
-    limit=_CASE_LIMIT,
+    limit="it does not split words at a capital, as in camelCase",
 )
 
 RULE_SETS = (GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, KIMI, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU)

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from tokenizer.files import Schema, damaged
 from tokenizer.findings import Findings, examples, quote
 from tokenizer.split_rules import DIGIT, GPT2_PATTERN, RuleSet, find_rule_set
@@ -31,9 +33,9 @@ class Step(Schema):
 
     type: str
     # Sequence
-    normalizers: list["Step"] = []
-    pretokenizers: list["Step"] = []
-    processors: list["Step"] = []
+    normalizers: tuple["Step", ...] = ()
+    pretokenizers: tuple["Step", ...] = ()
+    processors: tuple["Step", ...] = ()
     # Split, Replace, Prepend, Digits
     pattern: Pattern = Pattern.model_construct()
     behavior: str = ""
@@ -48,8 +50,8 @@ class Step(Schema):
     prepend_scheme: str = "always"
     split: bool = True
     # TemplateProcessing, RobertaProcessing, BertProcessing
-    single: list[_TemplateItem] = []
-    special_tokens: dict[str, _TemplateToken] = {}
+    single: tuple[_TemplateItem, ...] = ()
+    special_tokens: dict[str, _TemplateToken] = Field(default_factory=dict)
     cls: tuple[str, int] | None = None
     sep: tuple[str, int] | None = None
 

@@ -1,12 +1,13 @@
 """tokenizer.json: byte-level BPE, or SentencePiece-style BPE with byte fallback."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizer.bpe import BYTE_LETTERS, checked_ids, checked_merges, products, unreachable_tokens
 from tokenizer.byte_level import ByteLevelModel, express_byte_level
-from tokenizer.files import Schema, read_json
+from tokenizer.files import Schema, parse_json, read_bytes
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.formats.pipeline import Step, flatten, identify_rules, report_normalizers, surrounding_ids
 from tokenizer.formats.sentencepiece_model import SPACE, byte_token_types
@@ -14,6 +15,7 @@ from tokenizer.settings import Settings
 from tokenizer.source import AddedToken, Addition, ByteLevelBpe, SentencePieceBpe, Source, TokenType
 
 _BYTES_IN_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
+_FIRST_MERGE_PAIR = re.compile(rb'"merges": \[(\r?\n *)\[(\r?\n *)"')
 
 
 class _NumberedToken(AddedToken):
@@ -34,7 +36,7 @@ class _Model(Schema):
 
 class _Document(Schema):
     model: _Model
-    added_tokens: list[_NumberedToken] = []
+    added_tokens: tuple[_NumberedToken, ...] = ()
     normalizer: Step | None = None
     pre_tokenizer: Step | None = None
     post_processor: Step | None = None
@@ -52,7 +54,7 @@ class _File:
 
 
 def read_tokenizer_json(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
-    document = _Document.parse(read_json(path), path)
+    document = _Document.parse(parse_json(_fold_merge_pairs(read_bytes(path)), path), path)
     model = document.model
     _check_model(model, path, findings)
     ids = checked_ids(model.vocab, path)
@@ -85,6 +87,25 @@ def read_tokenizer_json(path: Path, settings: Settings, pre: str | None, finding
     prefix, suffix = surrounding_ids(document.post_processor, path, findings)
     additions = [Addition(path, token.id, token) for token in document.added_tokens]
     return Source(path, algorithm, ids, types, additions, roles=roles, prefix=prefix, suffix=suffix)
+
+
+def _fold_merge_pairs(data: bytes) -> bytes:
+    """Rewrite indented `["a", "b"]` merges as `"a b"`, which halves the time and memory of parsing.
+
+    A raw line break cannot occur inside a JSON string, so the text replaced is never part of a token.
+    Any layout other than the one that `tokenizers` writes is returned as it is.
+    """
+    first = _FIRST_MERGE_PAIR.search(data)
+    if first is None:
+        return data
+    pair_break, part_break = first.groups()
+    close = b'"' + pair_break + b"]"
+    end = data.rfind(close, first.end())
+    pairs = data[first.end() : end].replace(close + b"," + pair_break + b"[" + part_break + b'"', b'","')
+    merges = pairs.replace(b'",' + part_break + b'"', b" ")
+    if end < 0 or b"\n" in merges:
+        return data
+    return b"".join([data[: first.start()], b'"merges": ["', merges, b'"', data[end + len(close) :]])
 
 
 def _unsupported(path: Path, problem: str) -> TokenizerError:
