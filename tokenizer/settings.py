@@ -33,6 +33,7 @@ class _TokenizerConfig(Schema):
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
+    legacy: bool = True
     bos_token: _TokenText = ""
     eos_token: _TokenText = ""
     unk_token: _TokenText = ""
@@ -75,6 +76,7 @@ class Settings:
     add_bos: bool | None
     add_eos: bool | None
     add_prefix_space: bool | None
+    space_after_special: bool
     additions: list[Addition]
     role_texts: dict[str, str]
     """The tokens that the tokenizer's config names as `bos`, `eos`, `unknown` and `padding`."""
@@ -117,6 +119,7 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
         add_bos=config.add_bos_token,
         add_eos=config.add_eos_token,
         add_prefix_space=config.add_prefix_space,
+        space_after_special=config.legacy,
         additions=additions,
         role_texts=role_texts,
         special_texts=list(dict.fromkeys(special_texts)),

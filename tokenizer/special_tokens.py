@@ -20,18 +20,10 @@ class SpecialTokens:
 def choose_special_tokens(
     source: Source, table: TokenTable, settings: Settings, templates: dict[str, str], findings: Findings
 ) -> SpecialTokens:
-    known = range(len(table.tokens))
+    own = _tokenizer_roles(source, table, settings)
+    ids = _model_roles(table, settings) | own | assign_stop_slots(table, own.get("eos"), settings, findings)
 
-    # From the least trusted to the most: the model's configs, the tokenizer file, the tokenizer's config.
-    own = dict(source.roles)
-    for role, added in (("bos", source.prefix), ("eos", source.suffix)):
-        if len(added) == 1 and added[0] in known:
-            own[role] = added[0]
-    own |= {role: table.ids[text] for role, text in settings.role_texts.items() if text in table.ids}
-    ids = {role: id_ for role, found in settings.role_ids.items() for id_ in reversed(found) if id_ in known}
-    ids |= own | assign_stop_slots(table, own.get("eos"), settings, findings)
-
-    bos_flag = source.add_bos_by_default and "bos" in ids if settings.add_bos is None else settings.add_bos
+    bos_flag = (source.add_bos_by_default and "bos" in ids) if settings.add_bos is None else settings.add_bos
     add_bos = _is_added("bos", source.prefix, bos_flag, ids, findings)
     add_eos = _is_added("eos", source.suffix, bool(settings.add_eos), ids, findings)
 
@@ -44,6 +36,25 @@ def choose_special_tokens(
             f"llama.cpp will write {examples([table.tokens[ids['bos']]])} where transformers writes nothing"
         )
     return SpecialTokens(dict(sorted(ids.items())), add_bos, add_eos)
+
+
+def _tokenizer_roles(source: Source, table: TokenTable, settings: Settings) -> dict[str, int]:
+    """The tokenizer's config outranks its post-processor, which outranks the file's own defaults."""
+    roles = dict(source.roles)
+    for role, added in (("bos", source.prefix), ("eos", source.suffix)):
+        if len(added) == 1 and 0 <= added[0] < len(table.tokens):
+            roles[role] = added[0]
+    return roles | {role: table.ids[text] for role, text in settings.role_texts.items() if text in table.ids}
+
+
+def _model_roles(table: TokenTable, settings: Settings) -> dict[str, int]:
+    """Configs often write an id such as -1 for "none", so one outside the vocabulary is no fault."""
+    roles: dict[str, int] = {}
+    for role, candidates in settings.role_ids.items():
+        for token_id in candidates:
+            if 0 <= token_id < len(table.tokens):
+                roles.setdefault(role, token_id)
+    return roles
 
 
 def _is_added(role: str, added: Sequence[int], flag: bool, ids: dict[str, int], findings: Findings) -> bool:

@@ -62,7 +62,7 @@ def assign_stop_slots(
         )
     if settings.stop_strings:
         findings.warnings.append(
-            f"GGUF cannot hold the stop_strings of generation_config.json; "
+            "GGUF cannot hold the stop_strings of generation_config.json; "
             f"pass {examples(settings.stop_strings)} as stop strings when generating"
         )
     _note_ordinary_stop_texts(table, stops, findings)

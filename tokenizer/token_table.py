@@ -10,6 +10,7 @@ from tokenizer.settings import Settings
 from tokenizer.source import Addition, Source, TokenType
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
+_SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
 
 
 @dataclass
@@ -84,10 +85,10 @@ def _add_tokens(table: TokenTable, source: Source, additions: Sequence[Addition]
         is_free = text not in table.ids and (is_spare or not table.tokens[token_id])
         if table.tokens[token_id] != text and not is_free:
             conflicts.setdefault(addition.path.name, []).append(text)
-        elif table.types[token_id] in (TokenType.NORMAL, *_SPARE_TYPES) or is_free:
-            is_control = addition.token.special or table.types[token_id] == TokenType.CONTROL
-            table.put(token_id, text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
-            accepted[token_id] = addition
+            continue
+        accepted[token_id] = addition
+        if is_free or table.types[token_id] not in _SETTLED_TYPES:
+            table.put(token_id, text, TokenType.CONTROL if addition.token.special else TokenType.USER_DEFINED)
 
     for file, texts in conflicts.items():
         findings.warnings.append(
@@ -102,7 +103,7 @@ def _add_tokens(table: TokenTable, source: Source, additions: Sequence[Addition]
 def _mark_special(table: TokenTable, texts: Sequence[str], findings: Findings) -> None:
     for text in texts:
         token_id = table.ids.get(text)
-        if token_id is not None and table.types[token_id] not in (TokenType.UNKNOWN, TokenType.BYTE):
+        if token_id is not None and table.types[token_id] not in _SETTLED_TYPES:
             table.put(token_id, text, TokenType.CONTROL)
     if missing := [text for text in texts if text and text not in table.ids]:
         findings.warnings.append(

@@ -56,7 +56,7 @@ class Step(Schema):
     sep: tuple[str, int] | None = None
 
     def describe(self) -> str:
-        return json.dumps(self.model_dump(exclude_unset=True), ensure_ascii=False)
+        return json.dumps(self.model_dump(exclude_unset=True), ensure_ascii=False)[:2000]
 
 
 def flatten(step: Step | None) -> Iterator[Step]:

@@ -1,6 +1,7 @@
 """tokenizer.model: a SentencePiece BPE model."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from tokenizer.settings import Settings
 from tokenizer.source import SentencePieceBpe, Source, TokenType
 
 SPACE = "\u2581"
+_MARKER = re.compile(r"<.+>|\[.+\]")  # Like <|user|> or [INST]: not found in ordinary text.
 
 # Field numbers, by message, of sentencepiece_model.proto.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -52,12 +54,8 @@ def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, fi
     add_space_prefix = settings.add_prefix_space
     if add_space_prefix is None:
         add_space_prefix = bool(normalizer.get(_ADD_DUMMY_PREFIX, True))
-    user_defined = [piece.text for piece in pieces if piece.type is TokenType.USER_DEFINED]
-    if add_space_prefix and user_defined:
-        findings.warnings.append(
-            f"llama.cpp will add a space after the user-defined pieces of {path.name}, "
-            f"not before them: {examples(user_defined)}"
-        )
+    if add_space_prefix:
+        _report_extra_spaces(pieces, settings, path, findings)
 
     role_ids = {role: trainer.get(*field) for role, field in _ROLE_IDS.items()}
     return Source(
@@ -121,3 +119,14 @@ def _check_options(trainer: _Message, normalizer: _Message, path: Path, findings
         findings.warnings.append(f"llama.cpp will not apply the normalization rules of {path.name}")
     if normalizer.get(_REMOVE_EXTRA_WHITESPACES, True):
         findings.warnings.append(f"llama.cpp will not apply the remove_extra_whitespaces of {path.name}")
+
+
+def _report_extra_spaces(pieces: list[_Piece], settings: Settings, path: Path, findings: Findings) -> None:
+    """llama.cpp puts the space prefix after every token that it matches whole, not only at the start."""
+    user_defined = [piece.text for piece in pieces if piece.type is TokenType.USER_DEFINED]
+    if ordinary := [text for text in user_defined if not _MARKER.fullmatch(text)]:
+        findings.warnings.append(
+            f"llama.cpp will add a space after these user-defined pieces of {path.name}: {examples(ordinary)}"
+        )
+    elif user_defined or not settings.space_after_special:
+        findings.notes.append("unlike this tokenizer, llama.cpp adds a space after each special token")

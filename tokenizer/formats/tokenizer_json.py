@@ -75,7 +75,7 @@ def read_tokenizer_json(path: Path, settings: Settings, pre: str | None, finding
     if any(step.type == "ByteLevel" for step in file.pre_tokenizers):
         algorithm = _byte_level(file, settings, pre, findings)
     elif model.byte_fallback:
-        algorithm = _sentencepiece_style(file, findings)
+        algorithm = _sentencepiece_style(file, settings, findings)
         types = byte_token_types(ids, path)
         names = {"bos": "<s>", "eos": "</s>", "unknown": model.unk_token}
         roles = {role: ids[text] for role, text in names.items() if text is not None and text in ids}
@@ -90,7 +90,7 @@ def read_tokenizer_json(path: Path, settings: Settings, pre: str | None, finding
 
 
 def _fold_merge_pairs(data: bytes) -> bytes:
-    """Rewrite indented `["a", "b"]` merges as `"a b"`, which halves the time and memory of parsing.
+    """Rewrite indented `["a", "b"]` merges as `"a b"`, to spare the parser a list and a string for each.
 
     A raw line break cannot occur inside a JSON string, so the text replaced is never part of a token.
     Any layout other than the one that `tokenizers` writes is returned as it is.
@@ -137,7 +137,9 @@ def _check_numbering(file: _File, findings: Findings) -> None:
 def _byte_level(file: _File, settings: Settings, pre: str | None, findings: Findings) -> ByteLevelBpe:
     name = file.path.name
     report_normalizers([step.type for step in file.normalizers], file.path, findings)
-    if any(step.type == "ByteLevel" and step.add_prefix_space for step in file.pre_tokenizers):
+    # transformers applies the config's flag only to a ByteLevel step that stands alone.
+    by_config = settings.add_prefix_space and len(file.pre_tokenizers) == 1
+    if by_config or any(step.type == "ByteLevel" and step.add_prefix_space for step in file.pre_tokenizers):
         findings.warnings.append(f"llama.cpp will not apply the add_prefix_space of {name}")
     has_fallback = file.model.unk_token is not None or file.model.byte_fallback
     if has_fallback and any(BYTE_LETTERS[byte] not in file.ids for byte in _BYTES_IN_UTF8):
@@ -159,8 +161,12 @@ def _byte_level(file: _File, settings: Settings, pre: str | None, findings: Find
     return express_byte_level(model, settings.model_type, pre, findings)
 
 
-def _sentencepiece_style(file: _File, findings: Findings) -> SentencePieceBpe:
+def _sentencepiece_style(file: _File, settings: Settings, findings: Findings) -> SentencePieceBpe:
     add_space_prefix = _read_space_handling(file, findings)
+    if settings.tokenizer_class == "LlamaTokenizer" and settings.add_prefix_space is not None:
+        add_space_prefix = settings.add_prefix_space  # That class rebuilds its steps from the flag.
+    if add_space_prefix:
+        _note_extra_spaces(file.pre_tokenizers, findings)
 
     # llama.cpp joins any two neighbours that spell a token, best score first. That is BPE by rank,
     # except for a token whose two halves the source leaves apart.
@@ -201,7 +207,8 @@ def _read_space_handling(file: _File, findings: Findings) -> bool:
     for step in file.pre_tokenizers:
         if step.type == "Metaspace" and step.replacement == SPACE:
             marks_spaces = True
-            adds_prefix |= _read_metaspace(step, file, findings)
+            adds_prefix |= step.add_prefix_space and step.prepend_scheme != "never"
+            _check_metaspace_split(step, file, findings)
         elif not (marks_spaces and step.type == "Split" and step.pattern.String == " "):  # None are left.
             findings.warnings.append(
                 f"llama.cpp will not apply the pre_tokenizer {quote(step.type)} of {file.path.name}"
@@ -211,16 +218,19 @@ def _read_space_handling(file: _File, findings: Findings) -> bool:
     return adds_prefix
 
 
-def _read_metaspace(step: Step, file: _File, findings: Findings) -> bool:
+def _check_metaspace_split(step: Step, file: _File, findings: Findings) -> None:
     if step.split and (spanning := [token for token in products(file.merges) if SPACE in token[1:]]):
         findings.warnings.append(
             f"{file.path.name} has a Metaspace split at every space, but llama.cpp will merge "
             f"across spaces into {examples(spanning)}"
         )
-    if step.prepend_scheme == "never" or not step.add_prefix_space:
-        return False
-    after_special = ", and after each special token" if step.prepend_scheme == "first" else ""
-    findings.notes.append(
-        f"unlike this tokenizer, llama.cpp adds a space before text that starts with one{after_special}"
-    )
-    return True
+
+
+def _note_extra_spaces(pre_tokenizers: list[Step], findings: Findings) -> None:
+    """Metaspace never doubles a leading space. The older Prepend does, exactly as llama.cpp does."""
+    for step in pre_tokenizers:
+        if step.type == "Metaspace":
+            after_special = ", and after each special token" if step.prepend_scheme == "first" else ""
+            findings.notes.append(
+                f"unlike this tokenizer, llama.cpp adds a space before text that starts with one{after_special}"
+            )

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tokenizer.bpe import checked_ids, checked_merges
+from tokenizer.bpe import checked_ids, checked_merges, products
 from tokenizer.byte_level import ByteLevelModel, express_byte_level
 from tokenizer.files import read_json, read_text
-from tokenizer.findings import Findings, quote
+from tokenizer.findings import Findings, examples, quote
 from tokenizer.formats.pipeline import report_normalizers
 from tokenizer.settings import Settings
 from tokenizer.source import Source
@@ -36,6 +36,7 @@ def read_vocab_and_merges(path: Path, settings: Settings, pre: str | None, findi
     if lines[0].startswith("#version"):
         del lines[0]
     merges = checked_merges([line.strip(" ") for line in lines if line.strip(" ")], ids, merges_path)
+    _check_complete(ids, merges, settings, findings)
 
     class_name = _class_name(settings)
     rules, normalizers = _CLASSES.get(class_name, (None, ()))
@@ -53,6 +54,15 @@ def read_vocab_and_merges(path: Path, settings: Settings, pre: str | None, findi
     )
     model = ByteLevelModel(merges_path, ids, merges, rules, why_unknown)
     return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids)
+
+
+def _check_complete(ids: dict[str, int], merges: list[str], settings: Settings, findings: Findings) -> None:
+    """A merges.txt cut short is still well formed. Whole ones leave only a few stray tokens unmade."""
+    explained = {*products(merges), *settings.special_texts}
+    explained.update(addition.token.content for addition in settings.additions)
+    unmade = [token for token in ids if len(token) > 1 and token not in explained]
+    if len(unmade) > len(ids) // 100:
+        findings.warnings.append(f"merges.txt may be truncated: no merge in it makes {examples(unmade)}")
 
 
 def _class_name(settings: Settings) -> str:

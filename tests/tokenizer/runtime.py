@@ -1,0 +1,98 @@
+"""Real llama.cpp, given a GGUF file that holds only a vocabulary."""
+
+import ctypes
+import functools
+import json
+import subprocess
+
+import gguf
+import pytest
+
+from tests.support.real import llama_program
+
+_ARRAY_TYPES = {
+    str: gguf.GGUFValueType.STRING,
+    int: gguf.GGUFValueType.INT32,
+    float: gguf.GGUFValueType.FLOAT32,
+}
+_SCALAR_TYPES = {
+    str: gguf.GGUFValueType.STRING,
+    int: gguf.GGUFValueType.UINT32,
+    bool: gguf.GGUFValueType.BOOL,
+}
+
+
+def write_gguf(vocabulary, path):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in vocabulary.metadata().items():
+        if isinstance(value, list):
+            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, _ARRAY_TYPES[type(value[0])])
+        else:
+            writer.add_key_value(key, value, _SCALAR_TYPES[type(value)])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+class Runtime:
+    """The llama.cpp inside llama-cpp-python."""
+
+    def __init__(self, path):
+        self.api = pytest.importorskip("llama_cpp")
+        self.path = path
+        parameters = self.api.llama_model_default_params()
+        parameters.vocab_only = True
+        self.model = self.api.llama_model_load_from_file(bytes(path), parameters)
+        assert self.model, "llama.cpp did not load the vocabulary"
+        self.vocab = self.api.llama_model_get_vocab(self.model)
+
+    def close(self):
+        self.api.llama_model_free(self.model)
+
+    def encode(self, text, add_special=True, parse_special=True):
+        data = text.encode()
+        ids = (self.api.llama_token * (3 * len(data) + 8))()
+        count = self.api.llama_tokenize(
+            self.vocab, data, len(data), ids, len(ids), add_special, parse_special
+        )
+        return ids[:count]
+
+    def decode(self, ids):
+        text = ctypes.create_string_buffer(1 << 16)
+        tokens = (self.api.llama_token * len(ids))(*ids)
+        length = self.api.llama_detokenize(self.vocab, tokens, len(ids), text, len(text), True, False)
+        return text.raw[:length].decode()
+
+    def stop_ids(self):
+        size = self.api.llama_vocab_n_tokens(self.vocab)
+        return {token_id for token_id in range(size) if self.api.llama_vocab_is_eog(self.vocab, token_id)}
+
+    def chat_template(self, name=None):
+        text = self.api.llama_model_chat_template(self.model, name and name.encode())
+        return text and text.decode()
+
+    def disagreements(self, reference, texts):
+        """The texts for which `reference` gives other ids."""
+        return [text for text in texts if self.encode(text) != reference(text)]
+
+
+@functools.cache
+def _version_of_programs():
+    return subprocess.run([llama_program("llama-completion"), "--version"], capture_output=True).stderr
+
+
+def encode_with_program(path, text):
+    """The ids from `llama-tokenize` b9222, an older llama.cpp than llama-cpp-python's."""
+    if b"9222" not in _version_of_programs():
+        pytest.skip("the llama.cpp programs are not build 9222")
+    command = [
+        llama_program("llama-tokenize"),
+        "-m",
+        path,
+        "--stdin",
+        "--ids",
+        "--no-escape",
+        "--log-disable",
+    ]
+    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)

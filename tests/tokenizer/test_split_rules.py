@@ -1,0 +1,164 @@
+"""Every rule set, on a vocabulary that shows each split, in both builds of llama.cpp."""
+
+import pytest
+
+from fixtures.corpus import CORPUS
+from fixtures.tokenizers import GLM_PATTERN, byte_level, sequence, split
+from tests.tokenizer.builders import editing, load, reference, write_revealing_tokenizer
+from tests.tokenizer.publishers import FAMILIES, pre_tokenizer_of
+from tests.tokenizer.runtime import encode_with_program
+from tokenizer import TokenizerError
+from tokenizer.split_rules import RULE_SETS
+
+
+def text_with(fragment):
+    (text,) = [text for text in CORPUS if fragment in text]
+    return text
+
+
+CYRILLIC_CASE = "ПриветМир"
+TEXTS = [*CORPUS, CYRILLIC_CASE]
+CAMEL_CASE, WIDE_SPACE, TILDE = map(text_with, ["getHTTPResponse", "\u2003", "~/src"])
+COMBINING_MARKS = {text_with("नमस्ते"), text_with("สวัสดี")}
+
+KNOWN_DIFFERENCES = {
+    "gpt-4o": {CYRILLIC_CASE},
+    "tekken": {CYRILLIC_CASE},
+    "youtu": {CYRILLIC_CASE, CAMEL_CASE},
+    "kimi-k2": {CYRILLIC_CASE, CAMEL_CASE, *COMBINING_MARKS},
+    "deepseek-llm": {WIDE_SPACE},
+}
+FIXED_SINCE_B9222 = {"gpt-4o": COMBINING_MARKS, "tekken": COMBINING_MARKS, "deepseek-v3": {TILDE}}
+
+
+def convert_family(folder, family):
+    size = write_revealing_tokenizer(folder, pre_tokenizer_of(family), FAMILIES[family][1], TEXTS)
+    if family == "deepseek-v2":  # As in the real vocabulary, digits never merge.
+        with editing(folder / "tokenizer.json") as document:
+            model = document["model"]
+            numbers = {token for token in model["vocab"] if _has_two_digits(token)}
+            model["merges"] = [pair for pair in model["merges"] if not numbers & {*pair, "".join(pair)}]
+            model["vocab"] = {
+                f"<{i}>" if token in numbers else token: i for token, i in model["vocab"].items()
+            }
+    return load(folder, size, {"model_type": family})
+
+
+def _has_two_digits(token):
+    return sum(letter in "0123456789Ù" for letter in token) > 1  # Ù is the first byte of an Arabic digit.
+
+
+def test_every_rule_set_is_tested():
+    tested = {name for _, _, name in FAMILIES.values()}
+    assert all(tested.intersection(rules.names) for rules in RULE_SETS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_llama_cpp_splits_as_the_source(family, tmp_path, llama):
+    vocabulary = convert_family(tmp_path, family)
+    runtime = llama(vocabulary)
+
+    assert vocabulary.pre == FAMILIES[family][2]
+    assert set(runtime.disagreements(reference(tmp_path), TEXTS)) == KNOWN_DIFFERENCES.get(
+        vocabulary.pre, set()
+    )
+    assert vocabulary.warnings == ()
+    assert bool(vocabulary.notes) == (vocabulary.pre in KNOWN_DIFFERENCES)
+    assert [runtime.decode(runtime.encode(text)) for text in TEXTS] == TEXTS
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_older_build_agrees(family, tmp_path, llama):
+    vocabulary = convert_family(tmp_path, family)
+    runtime = llama(vocabulary)
+    changed = FIXED_SINCE_B9222.get(vocabulary.pre, set())
+    text = "<|endoftext|>".join(text for text in TEXTS if text not in changed)
+    assert encode_with_program(runtime.path, text) == runtime.encode(text)
+    assert all(encode_with_program(runtime.path, text) != runtime.encode(text) for text in changed)
+
+
+@pytest.mark.parametrize(
+    "rules", [rules for rules in RULE_SETS if rules.aliases], ids=lambda rules: rules.name
+)
+def test_aliases_split_alike(rules, tmp_path, llama):
+    family = next(family for family, (_, _, name) in FAMILIES.items() if name == rules.name)
+    size = write_revealing_tokenizer(tmp_path, pre_tokenizer_of(family), False, TEXTS)
+    for alias in rules.aliases:
+        vocabulary = load(tmp_path, size, pre=alias)
+        assert (vocabulary.pre, vocabulary.warnings) == (alias, ())
+        differences = set(llama(vocabulary).disagreements(reference(tmp_path), TEXTS))
+        assert differences == KNOWN_DIFFERENCES.get(rules.name, set()), alias
+
+
+def test_the_wrong_name_is_caught_and_warned_about(tmp_path, llama):
+    size = write_revealing_tokenizer(tmp_path, pre_tokenizer_of("llama-3"), True, TEXTS)
+    vocabulary = load(tmp_path, size, pre="qwen2")
+    assert "--tokenizer-pre qwen2" in vocabulary.warnings[0]
+    assert llama(vocabulary).disagreements(reference(tmp_path), TEXTS)
+
+
+def test_deepseek_v2_rules_warn_if_digits_can_merge(tmp_path, llama):
+    size = write_revealing_tokenizer(tmp_path, pre_tokenizer_of("deepseek-v2"), False, TEXTS)
+    vocabulary = load(tmp_path, size)
+    assert "single digits" in vocabulary.warnings[0]
+    assert llama(vocabulary).disagreements(reference(tmp_path), ["3", "33"]) == ["33"]
+
+
+@pytest.mark.parametrize(
+    ("family", "ignore_merges", "matches"),
+    [("llama-3", True, True), ("llama-3", False, True), ("gpt-oss", True, False), ("tekken", False, False)],
+)
+def test_a_word_that_no_merge_makes(family, ignore_merges, matches, tiny, llama):
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = pre_tokenizer_of(family)
+        document["model"]["ignore_merges"] = ignore_merges
+        document["model"]["vocab"]["zebra"] = 300
+    vocabulary = load(tiny)
+    assert (llama(vocabulary).encode("zebra") == reference(tiny)("zebra")) == matches
+    assert ["ignore_merges" in warning for warning in vocabulary.warnings] == ([] if matches else [True])
+
+
+def test_only_the_newer_build_takes_glm_words_unmerged(tiny, llama):
+    with editing(tiny / "tokenizer.json") as document:
+        document["model"]["vocab"]["zebra"] = 300
+    runtime = llama(load(tiny, config={"model_type": "glm4_moe_lite"}))
+    assert runtime.encode("zebra") == reference(tiny)("zebra") == [300]
+    assert encode_with_program(runtime.path, "zebra") != [300]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        GLM_PATTERN.replace(r"\r\n", "\r\n"),
+        GLM_PATTERN.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)", "'(?i:[sdmt]|ll|ve|re)"),
+    ],
+)
+def test_equivalent_spellings(pattern, tiny):
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = sequence(sequence(split(pattern)), byte_level())
+    assert load(tiny).pre == "llama-bpe"
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [split(r"\w+"), byte_level()],
+        [split(GLM_PATTERN, "Removed"), byte_level()],
+        [split(GLM_PATTERN, "MergedWithNext"), byte_level()],
+        [split(GLM_PATTERN), byte_level(use_regex=True)],
+        [split(r"\p{N}", "Removed", invert=True), byte_level(use_regex=True)],
+        [byte_level(), split(GLM_PATTERN)],
+        [{"type": "Punctuation"}, byte_level(use_regex=True)],
+        [byte_level()],
+    ],
+)
+def test_unknown_rules_are_shown_and_can_be_named(steps, tiny):
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = sequence(*steps)
+    with pytest.raises(
+        TokenizerError, match=rf"(?s)tokenizer.json.*{steps[0]['type']}.*--tokenizer-pre NAME"
+    ):
+        load(tiny)
+    vocabulary = load(tiny, pre="falcon")
+    assert (vocabulary.pre, vocabulary.warnings) == ("falcon", ())
+    assert "not checked" in vocabulary.notes[0]
