@@ -1,9 +1,9 @@
 """Real llama.cpp, given a GGUF file that holds only a vocabulary."""
 
 import ctypes
-import functools
 import json
 import subprocess
+from pathlib import Path
 
 import gguf
 import pytest
@@ -77,22 +77,10 @@ class Runtime:
         return [text for text in texts if self.encode(text) != reference(text)]
 
 
-@functools.cache
-def _version_of_programs():
-    return subprocess.run([llama_program("llama-completion"), "--version"], capture_output=True).stderr
-
-
 def encode_with_program(path, text):
     """The ids from `llama-tokenize` b9222, an older llama.cpp than llama-cpp-python's."""
-    if b"9222" not in _version_of_programs():
-        pytest.skip("the llama.cpp programs are not build 9222")
-    command = [
-        llama_program("llama-tokenize"),
-        "-m",
-        path,
-        "--stdin",
-        "--ids",
-        "--no-escape",
-        "--log-disable",
-    ]
+    program = Path(llama_program("llama-tokenize"))
+    if not any(program.parents[1].glob("conda-meta/llama.cpp-9222-*")):  # It cannot tell its own version.
+        pytest.skip(f"{program} is not conda-forge's build 9222")
+    command = [program, "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
     return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)

@@ -232,5 +232,6 @@ def _note_extra_spaces(pre_tokenizers: list[Step], findings: Findings) -> None:
         if step.type == "Metaspace":
             after_special = ", and after each special token" if step.prepend_scheme == "first" else ""
             findings.notes.append(
-                f"unlike this tokenizer, llama.cpp adds a space before text that starts with one{after_special}"
+                "unlike this tokenizer, llama.cpp adds a space before text that starts with one"
+                + after_special
             )
