@@ -1,0 +1,1 @@
+"""What each model family is: typed config, KV metadata, replacement table and repackers. No file I/O."""

@@ -1,0 +1,134 @@
+"""Binding: a family and the names and shapes in a checkpoint give the tensors and keys of the GGUF file."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from arch.config import DecoderConfig
+from arch.errors import ArchError
+from arch.family import Family
+from arch.output import Metadata, Output, Remark
+from arch.repack import Shape
+from arch.scope import Inventory, Scope, merge
+
+_ALWAYS_IGNORED = {r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers"}
+_MTP_MARKERS = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.norm.weight")
+_LISTED_PER_KIND = 40
+
+
+@dataclass(frozen=True)
+class Description:
+    """What follows from the config alone."""
+
+    metadata: Metadata
+    remarks: tuple[Remark, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    outputs: tuple[Output, ...]
+    ignored: Mapping[str, list[str]]  # reason -> source names
+
+
+def describe(family: Family[DecoderConfig]) -> Description:
+    metadata: Metadata = {}
+    remarks: list[Remark] = []
+    for part in family.parts():
+        metadata |= part.metadata()
+        remarks += part.remarks()
+    metadata |= family.metadata()
+    remarks += family.remarks()
+    return Description({f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}, tuple(remarks))
+
+
+def bind(family: Family[DecoderConfig], inventory: Inventory) -> Binding:
+    """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches."""
+    outputs = _outputs(family, inventory)
+    expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
+    ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected])
+    problems = {
+        "missing": [name for name in expected if name not in inventory],
+        "misshapen": [
+            f"{name} is {list(inventory[name])}, but the config implies {list(shape)}"
+            for name, shape in expected.items()
+            if inventory.get(name, shape) != shape
+        ],
+        "unexpected": sorted(extra),
+    }
+    if any(problems.values()):
+        raise ArchError(_report(problems, _likely_causes(family, inventory, expected)))
+    return Binding(outputs, ignored)
+
+
+def _outputs(family: Family[DecoderConfig], inventory: Inventory) -> tuple[Output, ...]:
+    parts = family.parts()
+    table = merge(family.replacements, *(part.replacements for part in parts))
+    outputs = [output for part in parts for output in part.model_tensors(Scope(inventory, table))]
+    for index in range(family.config.num_hidden_layers):
+        layer = Scope(inventory, table, family.layer_prefix.format(index), f"blk.{index}.")
+        outputs += (output for part in parts for output in part.layer_tensors(layer, index))
+    return tuple(map(family.repack, outputs))
+
+
+def _stored_layers(family: Family[DecoderConfig], names: Iterable[str]) -> set[int]:
+    pattern = re.compile(r"(\d{1,9})".join(map(re.escape, family.layer_prefix.split("{}"))))
+    return {int(match[1]) for match in map(pattern.match, names) if match}
+
+
+def _mtp_layers(family: Family[DecoderConfig], inventory: Inventory, names: Iterable[str]) -> set[int]:
+    # Told by their tensors, not by the config: a stale layer count must not drop a real layer.
+    return {
+        index
+        for index in _stored_layers(family, names)
+        if index >= family.config.num_hidden_layers
+        and any(family.layer_prefix.format(index) + marker in inventory for marker in _MTP_MARKERS)
+    }
+
+
+def _sort_leftovers(
+    family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Separate the tensors that are left out for a reason from those that nothing explains."""
+    rules = {**_ALWAYS_IGNORED, **family.ignored}
+    for index in sorted(_mtp_layers(family, inventory, leftovers)):
+        rules[re.escape(family.layer_prefix.format(index)) + ".*"] = "multi-token prediction"
+    patterns = [(re.compile(pattern), reason) for pattern, reason in rules.items()]
+    ignored, extra = defaultdict(list), []
+    for name in leftovers:
+        if reason := next((reason for pattern, reason in patterns if pattern.fullmatch(name)), None):
+            ignored[reason].append(name)
+        elif 0 in inventory[name]:
+            ignored["empty"].append(name)
+        else:
+            extra.append(name)
+    return dict(ignored), extra
+
+
+def _likely_causes(family: Family[DecoderConfig], inventory: Inventory, expected: Mapping[str, Shape]) -> list[str]:
+    causes = []
+    layers = len(_stored_layers(family, inventory) - _mtp_layers(family, inventory, inventory))
+    if layers != family.config.num_hidden_layers:
+        causes.append(f"num_hidden_layers is {family.config.num_hidden_layers}, but the weights have {layers} layers")
+    stored, wanted = _expert_numbers(inventory), _expert_numbers(expected)
+    if stored and wanted and stored != wanted:
+        causes.append(
+            f"the config counts {len(wanted)} routed experts, but the weights have {len(stored)}; "
+            "after pruning, number the experts from 0 and update the count"
+        )
+    return causes
+
+
+def _expert_numbers(names: Iterable[str]) -> set[str]:
+    return {match[1] for match in map(re.compile(r"\.experts\.(\d+)\.").search, names) if match}
+
+
+def _report(problems: Mapping[str, list[str]], causes: list[str]) -> str:
+    lines = ["the weights do not match config.json:"]
+    for kind, entries in problems.items():
+        lines += (f"  {kind}: {entry}" for entry in entries[:_LISTED_PER_KIND])
+        if len(entries) > _LISTED_PER_KIND:
+            lines.append(f"  {kind}: {len(entries) - _LISTED_PER_KIND} more")
+    lines += (f"Likely cause: {cause}." for cause in causes)
+    lines.append("Use the config.json that was saved with these weights, and check that every shard is there.")
+    return "\n".join(lines)

@@ -1,0 +1,119 @@
+"""Typed views of config.json. Defaults are those of the transformers config classes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from arch.errors import ArchError
+
+# llama.cpp's own limits on layers and experts; the others are far above any real model.
+MAX_LAYERS = 512
+MAX_EXPERTS = 1024
+MAX_HEADS = 4096
+MAX_WIDTH = 2**20
+MAX_VOCABULARY = 2**22
+_FLOAT32_MAX = 3.4e38
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+Count = Annotated[int, Field(ge=0, le=MAX_WIDTH), BeforeValidator(_no_bool)]
+Width = Annotated[int, Field(gt=0, le=MAX_WIDTH), BeforeValidator(_no_bool)]
+Heads = Annotated[int, Field(gt=0, le=MAX_HEADS), BeforeValidator(_no_bool)]
+Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS), BeforeValidator(_no_bool)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(_no_bool)]
+VocabularySize = Annotated[int, Field(gt=0, le=MAX_VOCABULARY), BeforeValidator(_no_bool)]
+Positions = Annotated[int, Field(gt=0, lt=2**32), BeforeValidator(_no_bool)]
+Positive = Annotated[float, Field(ge=1 / _FLOAT32_MAX, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]
+NonNegative = Annotated[float, Field(ge=0, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]
+
+
+class Section(BaseModel):
+    """A JSON object of config.json. Null means the default, unless the key's type admits None."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        nullable = {key for key, field in cls.model_fields.items() if type(None) in get_args(field.annotation)}
+        return {key: value for key, value in values.items() if value is not None or key in nullable}
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = "; ".join(_describe(problem) for problem in error.errors()[:10])
+            raise ArchError(f"config.json: {problems}. Correct the config.") from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    return f"{key} is {problem['input']!r:.60} ({problem['msg'].removeprefix('Value error, ').lower()})"
+
+
+def unsupported(key: str, value: object, reason: str) -> ArchError:
+    """The refusal of one config value."""
+    return ArchError(f"config.json: {key} = {value!r:.80} cannot be converted: {reason}.")
+
+
+class RopeSection(Section):
+    """`rope_scaling` in transformers 4, `rope_parameters` in 5."""
+
+    rope_type: str | None = None
+    type: str = "default"
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Positive | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Positions | None = None
+    attention_factor: Positive | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
+    beta_fast: NonNegative | None = None
+    beta_slow: NonNegative | None = None
+    truncate: bool | None = True
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+
+
+class DecoderConfig(Section):
+    """The keys that every family has, with Llama's defaults."""
+
+    vocab_size: VocabularySize = 32000
+    hidden_size: Width = 4096
+    intermediate_size: Width = 11008
+    num_hidden_layers: Layers = 32
+    num_attention_heads: Heads = 32
+    num_key_value_heads: Heads | None = None
+    head_dim: Width | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: Positions = 2048
+    rms_norm_eps: NonNegative = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+
+    rope_theta: Positive = 10000.0
+    rope_scaling: RopeSection | None = None
+    rope_parameters: RopeSection | None = None
+    partial_rotary_factor: Positive = 1.0
+    original_max_position_embeddings: Positions | None = None
+
+    auto_map: dict[str, Any] | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads

@@ -1,0 +1,60 @@
+"""Granite MoE: Llama's attention, routed experts, and four fixed multipliers."""
+
+from collections.abc import Sequence
+
+from arch.config import DecoderConfig, Experts, Positive
+from arch.families.llama import LLAMA_ROPE_KINDS
+from arch.family import Family, Part
+from arch.output import Metadata
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts, expert_names
+from arch.parts.rope import Rope
+from arch.scope import merge
+
+
+class GraniteMoeConfig(DecoderConfig):
+    num_local_experts: Experts = 8
+    num_experts_per_tok: Experts = 2
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+
+class GraniteMoe(Family[GraniteMoeConfig]):
+    architectures = ["GraniteMoeForCausalLM"]
+    model_types = ["granitemoe"]
+    gguf_architecture = "granitemoe"
+    config_type = GraniteMoeConfig
+
+    replacements = merge(
+        {
+            "ffn_gate_inp": ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+            "ffn_gate_up_exps.weight": "block_sparse_moe.input_linear.weight",
+            "ffn_down_exps.weight": "block_sparse_moe.output_linear.weight",
+        },
+        expert_names("block_sparse_moe"),
+    )
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config),
+            Rope(config, config.head_size, LLAMA_ROPE_KINDS),
+            GroupedAttention(config, interleave=True),
+            RoutedExperts(
+                config.hidden_size,
+                config.intermediate_size,
+                config.num_local_experts,
+                config.num_experts_per_tok,
+            ),
+        )
+
+    def metadata(self) -> Metadata:
+        return {
+            "embedding_scale": self.config.embedding_multiplier,
+            "attention.scale": self.config.attention_multiplier,
+            "residual_scale": self.config.residual_multiplier,
+            "logit_scale": self.config.logits_scaling,
+        }

@@ -1,0 +1,46 @@
+"""What a family produces: tensors with roles, metadata, and remarks for the user."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from arch.repack import Repacker
+
+# Written as BOOL, UINT32, FLOAT32 and STRING; in arrays, integers are INT32.
+Value = bool | int | float | str | Sequence[bool] | Sequence[int] | Sequence[float] | Sequence[str]
+Metadata = dict[str, Value]
+
+
+class Role(Enum):
+    """What a tensor does. The choice of its type goes by this, never by its name."""
+
+    EMBEDDING = auto()
+    OUTPUT = auto()
+    ATTENTION = auto()
+    ATTENTION_VALUE = auto()
+    ATTENTION_OUTPUT = auto()
+    MLP = auto()
+    MLP_DOWN = auto()
+    EXPERT = auto()
+    EXPERT_DOWN = auto()
+    ROUTER = auto()
+    NORM = auto()
+    BIAS = auto()
+    CONSTANT = auto()
+
+
+@dataclass(frozen=True)
+class Output:
+    """One tensor of the GGUF file."""
+
+    name: str
+    role: Role
+    repacker: Repacker
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A line for the user. It is a warning if the file may compute something else than the checkpoint."""
+
+    text: str
+    is_warning: bool = True

@@ -1,0 +1,1 @@
+"""The mechanisms that families are composed from, each written once."""

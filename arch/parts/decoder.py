@@ -1,0 +1,54 @@
+"""The frame of a pre-norm decoder: embedding, norms and output head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from arch.config import DecoderConfig, unsupported
+from arch.family import Part
+from arch.output import Metadata, Output, Role
+from arch.scope import Scope
+
+
+@dataclass(frozen=True)
+class Decoder(Part):
+    config: DecoderConfig
+    activations: tuple[str, ...] = ("silu", "swish")  # the names of the one that the runtime applies
+
+    replacements = {
+        "token_embd": "model.embed_tokens",
+        "output_norm": "model.norm",
+        "output": "lm_head",
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+    }
+
+    def __post_init__(self) -> None:
+        if self.config.hidden_act not in self.activations:
+            raise unsupported("hidden_act", self.config.hidden_act, f"llama.cpp always applies {self.activations[0]}")
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        return {
+            "block_count": config.num_hidden_layers,
+            "context_length": config.max_position_embeddings,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.intermediate_size,
+            "vocab_size": config.vocab_size,
+            "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        }
+
+    def model_tensors(self, model: Scope) -> Iterator[Output]:
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        tied = self.config.tie_word_embeddings
+        has_head = model.stored_shape("output.weight") is not None
+        # Of a tied pair, savers keep either one. Where both are stored, transformers uses both.
+        only_head = tied and has_head and model.stored_shape("token_embd.weight") is None
+        embedding = model.source("output.weight" if only_head else "token_embd.weight", *shape)
+        yield model.output("token_embd.weight", Role.EMBEDDING, embedding)
+        yield model.copy("output_norm.weight", Role.NORM, self.config.hidden_size)
+        if not tied or (has_head and not only_head):
+            yield model.copy("output.weight", Role.OUTPUT, *shape)
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
+        yield layer.copy("ffn_norm.weight", Role.NORM, self.config.hidden_size)

@@ -1,0 +1,121 @@
+"""Routed experts, in each layout that checkpoints store them in, and their router."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from arch.config import unsupported
+from arch.family import Part
+from arch.output import Metadata, Output, Role
+from arch.parts.mlp import EVERY_LAYER
+from arch.repack import Repacker, Source, stack
+from arch.scope import Scope
+
+_PROJECTIONS = ("gate", "up", "down")
+
+
+def expert_names(block: str) -> dict[str, tuple[str, ...]]:
+    """The replacement table of the experts under `block`: fused, stacked and one by one (`{}` is the number)."""
+    fused = f"{block}.experts.gate_up_proj"
+    table: dict[str, tuple[str, ...]] = {"ffn_gate_up_exps.weight": (fused, f"{fused}.weight")}
+    for projection in _PROJECTIONS:
+        stacked = f"{block}.experts.{projection}_proj"
+        mlx = f"{block}.switch_mlp.{projection}_proj.weight"
+        table[f"ffn_{projection}_exps.weight"] = (stacked, f"{stacked}.weight", mlx)
+        table[f"ffn_{projection}_exp"] = (f"{block}.experts.{{}}.{projection}_proj",)
+    return table
+
+
+@dataclass(frozen=True)
+class RoutedExperts(Part):
+    hidden: int
+    width: int
+    count: int
+    used: int
+    layers: Container[int] = EVERY_LAYER
+
+    replacements = {"ffn_gate_inp": "mlp.gate", **expert_names("mlp")}
+
+    def __post_init__(self) -> None:
+        if self.used > self.count:
+            raise unsupported("num_experts_per_tok", self.used, f"there are only {self.count} experts")
+
+    def metadata(self) -> Metadata:
+        return {
+            "expert_count": self.count,
+            "expert_used_count": self.used,
+            "expert_feed_forward_length": self.width,
+        }
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.layers:
+            return
+        yield layer.copy("ffn_gate_inp.weight", Role.ROUTER, self.count, self.hidden)
+        for projection in _PROJECTIONS:
+            role = Role.EXPERT_DOWN if projection == "down" else Role.EXPERT
+            yield layer.output(f"ffn_{projection}_exps.weight", role, self._projection(layer, projection))
+
+    def _projection(self, layer: Scope, projection: str) -> Repacker:
+        """All experts' matrices as [experts, out, in]. Names tell the layout; shapes cannot."""
+        shape = (self.hidden, self.width) if projection == "down" else (self.width, self.hidden)
+        is_fused = layer.stored_shape("ffn_gate_up_exps.weight") is not None
+        if is_fused and projection != "down":
+            start = 0 if projection == "gate" else self.width
+            fused = layer.source("ffn_gate_up_exps.weight", self.count, 2 * self.width, self.hidden)
+            return fused.slice(1, start, start + self.width)
+        if is_fused or any(layer.stored_shape(f"ffn_{other}_exps.weight") for other in _PROJECTIONS):
+            return layer.source(f"ffn_{projection}_exps.weight", self.count, *shape)
+        templates = layer.candidates(f"ffn_{projection}_exp.weight")
+        template = next((each for each in templates if each.format(0) in layer.inventory), templates[0])
+        return stack([Source(template.format(expert), shape) for expert in range(self.count)])
+
+
+class Gating(IntEnum):
+    SOFTMAX = 1
+    SIGMOID = 2
+
+
+@dataclass(frozen=True)
+class Routing(Part):
+    """How experts are chosen and weighted, for GGUF architectures that read this from the file."""
+
+    experts: RoutedExperts
+    gating: Gating
+    normalise: bool
+    scale: float = 1.0
+    has_bias: bool = False
+    groups: int = 1
+    groups_used: int = 1
+
+    replacements = {"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"}
+
+    def __post_init__(self) -> None:
+        if self.groups_used > self.groups:
+            raise unsupported("topk_group", self.groups_used, f"n_group is only {self.groups}")
+        if not self.restricts_groups:
+            return
+        per_group, remainder = divmod(self.experts.count, self.groups)
+        if remainder or per_group < 2:
+            raise unsupported("n_group", self.groups, "experts must form equal groups of two or more")
+        if per_group * self.groups_used < self.experts.used:
+            raise unsupported(
+                "topk_group", self.groups_used, "these groups hold fewer than num_experts_per_tok experts"
+            )
+
+    @property
+    def restricts_groups(self) -> bool:
+        return self.groups_used < self.groups
+
+    def metadata(self) -> Metadata:
+        metadata: Metadata = {
+            "expert_gating_func": int(self.gating),
+            "expert_weights_norm": self.normalise,
+            "expert_weights_scale": self.scale,
+        }
+        if self.restricts_groups:
+            metadata |= {"expert_group_count": self.groups, "expert_group_used_count": self.groups_used}
+        return metadata
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if self.has_bias and index in self.experts.layers:
+            yield layer.copy("exp_probs_b.bias", Role.BIAS, self.experts.count)

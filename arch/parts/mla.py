@@ -1,0 +1,109 @@
+"""Multi-head latent attention, in the absorbed form that llama.cpp runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from arch.config import Count, DecoderConfig, Width, unsupported
+from arch.family import Part
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.rope import interleaved_order
+from arch.repack import Repacker
+from arch.scope import Scope
+
+# transformers' latent norms always use 1e-6. Up to this value the difference is lost in F32 rounding.
+_LARGEST_HARMLESS_EPSILON = 1e-5
+
+
+class LatentConfig(DecoderConfig):
+    q_lora_rank: Count | None = 1536
+    kv_lora_rank: Width = 512
+    qk_nope_head_dim: Width = 128
+    qk_rope_head_dim: Width = 64
+    v_head_dim: Width = 128
+
+
+@dataclass(frozen=True)
+class LatentAttention(Part):
+    config: LatentConfig
+    # Whether the checkpoint rotates halves, where the GGUF architecture rotates adjacent pairs.
+    interleave: bool = False
+    query_scale: float = 1.0
+
+    replacements = {
+        "attn_q": "self_attn.q_proj",
+        "attn_q_a": "self_attn.q_a_proj",
+        "attn_q_a_norm": "self_attn.q_a_layernorm",
+        "attn_q_b": "self_attn.q_b_proj",
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+        "attn_kv_b": "self_attn.kv_b_proj",
+        "attn_output": "self_attn.o_proj",
+    }
+
+    def __post_init__(self) -> None:
+        if self.config.attention_bias:
+            raise unsupported("attention_bias", True, "llama.cpp's latent attention has no biases")
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        return {
+            "attention.head_count": config.num_attention_heads,
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": config.q_lora_rank or 0,
+            "attention.kv_lora_rank": config.kv_lora_rank,
+            "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+            "attention.value_length": config.kv_lora_rank,
+            "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+            "attention.value_length_mla": config.v_head_dim,
+        }
+
+    def remarks(self) -> Iterator[Remark]:
+        if self.config.rms_norm_eps > _LARGEST_HARMLESS_EPSILON:
+            yield Remark(
+                f"rms_norm_eps is {self.config.rms_norm_eps:g}; llama.cpp applies it to the latent norms too, "
+                "where transformers uses 1e-6: logits differ slightly"
+            )
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        config = self.config
+        hidden, latent = config.hidden_size, config.kv_lora_rank
+        yield from self._queries(layer)
+        compress = layer.source("attn_kv_a_mqa.weight", latent + config.qk_rope_head_dim, hidden)
+        yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, self._rotated(compress, unrotated=latent))
+        yield layer.copy("attn_kv_a_norm.weight", Role.NORM, latent)
+        yield from self._absorbed(layer)
+        values = config.num_attention_heads * config.v_head_dim
+        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, values)
+
+    def _queries(self, layer: Scope) -> Iterator[Output]:
+        config = self.config
+        name, columns = "attn_q.weight", config.hidden_size
+        if rank := config.q_lora_rank:
+            yield layer.copy("attn_q_a.weight", Role.ATTENTION, rank, config.hidden_size)
+            yield layer.copy("attn_q_a_norm.weight", Role.NORM, rank)
+            name, columns = "attn_q_b.weight", rank
+        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+        queries = self._rotated(layer.source(name, rows, columns), unrotated=config.qk_nope_head_dim)
+        yield layer.output(name, Role.ATTENTION, queries.scale(self.query_scale))
+
+    def _absorbed(self, layer: Scope) -> Iterator[Output]:
+        """Split kv_b by head into K, transposed so that queries absorb it, and V."""
+        config = self.config
+        heads, latent, nope = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
+        per_head = nope + config.v_head_dim
+        rows = heads * per_head
+        expand: Repacker = layer.source("attn_kv_b.weight", rows, latent)
+        if rows != latent and layer.stored_shape("attn_kv_b.weight") == (latent, rows):
+            expand = layer.source("attn_kv_b.weight", latent, rows).transpose()
+        by_head = expand.reshape(heads, per_head, latent)
+        yield layer.output("attn_k_b.weight", Role.ATTENTION, by_head.slice(1, 0, nope).transpose())
+        yield layer.output("attn_v_b.weight", Role.ATTENTION, by_head.slice(1, nope, per_head))
+
+    def _rotated(self, weight: Repacker, unrotated: int) -> Repacker:
+        """Put the rotary rows, which follow `unrotated` others in each head, in the runtime's order."""
+        if not self.interleave:
+            return weight
+        rotary = interleaved_order(self.config.qk_rope_head_dim)
+        order = [*range(unrotated), *(unrotated + index for index in rotary)]
+        rows, columns = weight.shape
+        return weight.reshape(rows // len(order), len(order), columns).take(1, order).reshape(rows, columns)

@@ -1,0 +1,163 @@
+"""Repackers: how an output tensor is made from source tensors.
+
+They are frozen data that know their shape without touching a weight. `convert` interprets them.
+Shapes are in numpy order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Literal
+
+Shape = tuple[int, ...]
+
+
+class Repacker:
+    """A tensor-valued expression."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> Shape: ...
+
+    @property
+    def inputs(self) -> tuple[Repacker, ...]:
+        return ()
+
+    def walk(self) -> Iterator[Repacker]:
+        """Yield this step and every step beneath it."""
+        yield self
+        for step in self.inputs:
+            yield from step.walk()
+
+    def sources(self) -> list[Source]:
+        return [step for step in self.walk() if isinstance(step, Source)]
+
+    def reshape(self, *shape: int) -> Repacker:
+        if prod(shape) != prod(self.shape):
+            raise ValueError(f"cannot reshape {self.shape} to {shape}")
+        return self if shape == self.shape else Reshape(self, shape)
+
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Repacker:
+        return Take(self, axis % len(self.shape), range(start, stop, step))
+
+    def take(self, axis: int, indices: Sequence[int]) -> Repacker:
+        return Take(self, axis % len(self.shape), tuple(indices))
+
+    def transpose(self) -> Repacker:
+        return Transpose(self)
+
+    def scale(self, factor: float) -> Repacker:
+        return self if factor == 1 else Map(self, "multiply", factor)
+
+
+@dataclass(frozen=True)
+class Source(Repacker):
+    """A checkpoint tensor, with the shape that the config implies for it."""
+
+    name: str
+    expected_shape: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.expected_shape
+
+
+@dataclass(frozen=True)
+class Constant(Repacker):
+    """A tensor in which every row is `row`."""
+
+    row: tuple[float, ...]
+    leading_shape: Shape = ()
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.leading_shape, len(self.row))
+
+
+@dataclass(frozen=True)
+class _Unary(Repacker):
+    of: Repacker
+
+    @property
+    def inputs(self) -> tuple[Repacker, ...]:
+        return (self.of,)
+
+
+@dataclass(frozen=True)
+class Reshape(_Unary):
+    to: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.to
+
+
+@dataclass(frozen=True)
+class Take(_Unary):
+    """The given positions along one axis; a slice is a `range` of them."""
+
+    axis: int
+    indices: range | tuple[int, ...]
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.of.shape
+        return (*shape[: self.axis], len(self.indices), *shape[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Transpose(_Unary):
+    """The last two axes swapped."""
+
+    @property
+    def shape(self) -> Shape:
+        *leading, rows, columns = self.of.shape
+        return (*leading, columns, rows)
+
+
+@dataclass(frozen=True)
+class Map(_Unary):
+    """An elementwise function, computed in F32."""
+
+    function: Literal["multiply", "add"]
+    operand: float
+
+    @property
+    def shape(self) -> Shape:
+        return self.of.shape
+
+
+@dataclass(frozen=True)
+class Concat(Repacker):
+    parts: tuple[Repacker, ...]
+    axis: int = 0
+
+    @property
+    def inputs(self) -> tuple[Repacker, ...]:
+        return self.parts
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Where each part begins along the axis, followed by the total length."""
+        starts = [0]
+        for part in self.parts:
+            starts.append(starts[-1] + part.shape[self.axis])
+        return tuple(starts)
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.parts[0].shape
+        return (*shape[: self.axis], self.starts[-1], *shape[self.axis + 1 :])
+
+
+def stack(parts: Sequence[Repacker]) -> Repacker:
+    """Join tensors of one shape along a new first axis."""
+    return Concat(tuple(parts)).reshape(len(parts), *parts[0].shape)
+
+
+def zeros(*shape: int) -> Repacker:
+    return Constant((0.0,) * shape[-1], shape[:-1])

@@ -1,0 +1,77 @@
+"""The conversion as one call."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from convert.errors import UsageError, public_errors
+from convert.plan.build import build_plan
+from convert.plan.options import Options
+from convert.plan.splits import SplitLimits
+from convert.remarks import Remarks
+from convert.result import Result, TensorInfo
+from convert.sources.checkpoint import open_checkpoint
+from convert.units import parse_size
+from convert.write.writer import write
+
+_MAX_DEFAULT_THREADS = 16
+
+
+def hf2gguf(
+    source: str | Path,
+    outfile: str | Path | None = None,
+    *,
+    outtype: str = "auto",
+    vocab_only: bool = False,
+    dry_run: bool = False,
+    strict: bool = False,
+    model_name: str | None = None,
+    metadata: str | Path | None = None,
+    tokenizer_pre: str | None = None,
+    chat_template: str | Path | None = None,
+    split_max_size: int | str = 0,
+    split_max_tensors: int = 0,
+    no_tensor_first_split: bool = False,
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Result:
+    """Convert the checkpoint in a folder, or the one that a Hub id names, to GGUF.
+
+    The keywords are the command's options. `progress` is called with the bytes of tensor data written so far
+    and their total. Warnings and notes go to the logger "moe2gguf" as they arise, and are in the result.
+
+    Raises UsageError, InputError or StorageError.
+    """
+    if threads is not None and threads < 1:
+        raise UsageError("--threads must be at least 1.")
+    options = Options(
+        outfile=outfile,
+        outtype=outtype.lower(),
+        vocab_only=vocab_only,
+        model_name=model_name,
+        metadata=Path(metadata) if metadata else None,
+        tokenizer_pre=tokenizer_pre,
+        chat_template=Path(chat_template) if chat_template else None,
+        strict=strict,
+        split=SplitLimits(parse_size(split_max_size, "--split-max-size"), split_max_tensors, no_tensor_first_split),
+    )
+    remarks = Remarks()
+    with public_errors():
+        plan = build_plan(open_checkpoint(source), options, remarks)
+        if not dry_run:
+            write(plan, threads or _default_threads(), progress or (lambda done, total: None), remarks)
+    return Result(
+        paths=tuple(file.path.absolute() for file in plan.files),
+        size=plan.size,
+        architecture=plan.architecture,
+        outtype=plan.outtype,
+        dry_run=dry_run,
+        tensors=tuple(TensorInfo(each.name, each.type.name, each.shape, each.size) for each in plan.tensors),
+        warnings=tuple(remarks.warnings),
+        notes=tuple(remarks.notes),
+    )
+
+
+def _default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_DEFAULT_THREADS)

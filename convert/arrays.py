@@ -1,0 +1,48 @@
+"""The arrays of the hot path, and the reused memory behind them."""
+
+from collections.abc import Callable, Hashable
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+# numpy has no BF16 and numba no F16, so both travel as bit patterns, told apart by signedness.
+BF16 = np.dtype(np.uint16)
+F16 = np.dtype(np.int16)
+F32 = np.dtype(np.float32)
+
+
+def as_bytes(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class Scratch:
+    """One thread's buffers. Reusing them spares the page faults of fresh memory."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Array] = []
+        self._taken = 0
+        self._kept: tuple[Hashable, Array] | None = None
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An uninitialised array that is valid until `release`."""
+        size = prod(shape) * np.dtype(dtype).itemsize
+        if self._taken == len(self._buffers):
+            self._buffers.append(np.empty(size, np.uint8))
+        elif self._buffers[self._taken].size < size:
+            self._buffers[self._taken] = np.empty(size, np.uint8)
+        self._taken += 1
+        return self._buffers[self._taken - 1][:size].view(dtype).reshape(shape)
+
+    def release(self) -> None:
+        self._taken = 0
+
+    def keep(self, key: Hashable, load: Callable[[], Array]) -> Array:
+        """`load()`, or its last result if the key is the same: for data that successive chunks share."""
+        if self._kept is None or self._kept[0] != key:
+            self._kept = None
+            self._kept = (key, load())
+        return self._kept[1]

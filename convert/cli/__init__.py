@@ -1,0 +1,43 @@
+"""The command line: one module per command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from convert.cli import hf2gguf
+from convert.errors import ConvertError
+from convert.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("hf2gguf", cls=hf2gguf.Command)(hf2gguf.run)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"moe2gguf {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Convert Hugging Face MLA and MoE checkpoints to GGUF."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
+    try:
+        app()
+    except ConvertError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

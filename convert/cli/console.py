@@ -1,0 +1,74 @@
+"""Messages and progress, on standard error."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from convert.remarks import logger
+from convert.units import format_size
+from convert.write.writer import OnProgress
+
+_PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since the progress bar redirects it.
+        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{record.getMessage()}\n")
+
+
+@contextmanager
+def reporting(*, verbose: bool) -> Iterator[OnProgress]:
+    """Show what is logged, and yield the function that shows progress."""
+    handler = _Handler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    with ExitStack() as stack:
+        stack.callback(logger.removeHandler, handler)
+        yield _Bar(stack) if sys.stderr.isatty() else _Lines()
+
+
+class _Bar:
+    def __init__(self, stack: ExitStack) -> None:
+        from rich import console, progress
+
+        self._stack = stack
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True, soft_wrap=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def __call__(self, done: int, total: int) -> None:
+        if not self._bar.tasks:
+            self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
+        self._bar.update(self._bar.task_ids[0], completed=done)
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None
+        self._last_time = 0.0
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if self._first is None:
+            self._first, self._last_time = (now, done), now
+            print(f"writing {format_size(total)} of tensors", file=sys.stderr)
+        elif done > self._first[1] and (done == total or now - self._last_time >= _SECONDS_BETWEEN_LINES):
+            self._last_time = now
+            rate = (done - self._first[1]) / max(now - self._first[0], 1e-3)
+            left = timedelta(seconds=round((total - done) / rate))
+            print(
+                f"{done / total:4.0%}  {format_size(done)}  {format_size(rate)}/s  {left} left",
+                file=sys.stderr,
+            )

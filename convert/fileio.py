@@ -1,0 +1,97 @@
+"""Positioned I/O, syncing and locking: all that differs between operating systems.
+
+No two threads share a descriptor, so where `pread` and `pwrite` are missing a seek does as well.
+"""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """An open descriptor. Errors inside the block that name no file get this one's name."""
+    descriptor = os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    """Fill `buffer`, and return how much was read: less only at the end of the file."""
+    filled = 0
+    while filled < len(buffer) and (count := _read_some(descriptor, buffer[filled:], offset + filled)):
+        filled += count
+    return filled
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        count = _write_some(descriptor, data[written:], offset + written)
+        if not count:
+            raise OSError(errno.EIO, "The file accepts no more data")
+        written += count
+
+
+def _read_some(descriptor: int, buffer: memoryview, offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [buffer], offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    data = os.read(descriptor, len(buffer))
+    buffer[: len(data)] = data
+    return len(data)
+
+
+def _write_some(descriptor: int, data: memoryview, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(descriptor, data, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, data)
+
+
+def reserve(descriptor: int, offset: int, length: int) -> bool:
+    """Allocate space ahead of the writes, which makes them faster. Return whether that worked."""
+    with suppress(AttributeError, OSError):
+        os.posix_fallocate(descriptor, offset, length)
+        return True
+    return False
+
+
+def allocated_size(path: Path) -> int:
+    status = path.stat()
+    return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)
+
+
+def sync_file(path: Path) -> None:
+    with opened(path, os.O_WRONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Make renames and new names durable, where the system can."""
+    with suppress(OSError), opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Take a lock that ends with the descriptor, and so with a killed process."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

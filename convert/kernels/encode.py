@@ -1,0 +1,57 @@
+"""Float rows to the bytes of a ggml type."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.kernels import floats
+from convert.kernels.q8_0 import to_q8_0
+
+F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
+_BF16_OVERFLOW = 2.0**128 - 2.0**119
+
+
+class UnwritableValueError(Exception):
+    """Values that the file must not hold. The message continues a sentence that begins with the tensor."""
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    kernel: Callable[[Array, Array], float]
+    dtype: np.dtype[np.generic]
+    overflow: float
+
+
+_ENCODERS = {
+    Type.F32: _Encoder(floats.to_f32, F32, math.inf),
+    Type.F16: _Encoder(floats.to_f16, F16, F16_OVERFLOW),
+    Type.BF16: _Encoder(floats.to_bf16, BF16, _BF16_OVERFLOW),
+    Type.Q8_0: _Encoder(to_q8_0, np.dtype(np.uint8), 127 * F16_OVERFLOW),
+}
+
+
+def encode(rows: Array, type_: Type, scratch: Scratch) -> Array:
+    encoder = _ENCODERS[type_]
+    values = out = rows.reshape(-1)
+    if values.dtype == encoder.dtype:
+        peak = floats.peak(values)
+    else:
+        block, block_bytes = GGML_QUANT_SIZES[type_]
+        if block > 1 and values.dtype == F16:  # block kernels take BF16 or F32
+            values = floats.widened(values, scratch)
+        out = scratch.empty((values.size // block * block_bytes // encoder.dtype.itemsize,), encoder.dtype)
+        peak = encoder.kernel(values, out)
+    if not math.isfinite(peak):
+        kind = "NaN" if math.isnan(peak) else "infinity"
+        raise UnwritableValueError(f"holds {kind}. The checkpoint is damaged: download or save it again")
+    if peak >= encoder.overflow:
+        wider = "f32" if type_ == Type.BF16 else "bf16"
+        raise UnwritableValueError(
+            f"holds a magnitude of {peak:g}, which overflows {type_.name}. Use --outtype {wider}"
+        )
+    return out

@@ -1,0 +1,152 @@
+"""Which files hold the weights, and whether they agree with their index and with each other."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+from convert.errors import InputError
+from convert.remarks import Remarks
+from convert.sources.jsonfile import read_object
+from convert.sources.safetensors_file import read_safetensors
+from convert.sources.store import Store
+from convert.sources.stored import StoredTensor
+
+MAX_TENSORS = 1_000_000
+MAX_INDEX_BYTES = 200_000_000
+
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\.\w+)")
+# What training tools and file managers leave beside the weights.
+_NOT_WEIGHTS = re.compile(r"\.|adapter_|optimizer|scheduler|scaler|rng_state|training_args")
+
+
+@dataclass(frozen=True)
+class _Format:
+    single: str
+    suffixes: tuple[str, ...]
+
+
+_FORMATS = (_Format("model.safetensors", (".safetensors",)),)
+
+
+def read_tensors(store: Store, remarks: Remarks) -> dict[str, StoredTensor]:
+    """Every tensor of the checkpoint, from headers alone."""
+    names, index_name, index = _choose(store, remarks)
+    tensors: dict[str, StoredTensor] = {}
+    shard_of: dict[str, str] = {}
+    for name, file in zip(names, store.open(names), strict=True):
+        for tensor in read_safetensors(file):
+            if tensor.name in tensors:
+                raise InputError(
+                    f"{tensor.name} is in two shards, {shard_of[tensor.name]} and {name}. "
+                    "Remove the file that does not belong to this checkpoint."
+                )
+            tensors[tensor.name], shard_of[tensor.name] = tensor, name
+        if len(tensors) > MAX_TENSORS:
+            raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
+    if index_name and index != shard_of:
+        raise _disagreement(index_name, index, shard_of)
+    return tensors
+
+
+def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:
+    """The names of the shards and, if an index lists them, its name and contents."""
+    present = [name for name in store.names() if not _NOT_WEIGHTS.match(name)]
+    for format_ in _FORMATS:
+        files = [name for name in present if name.endswith(format_.suffixes)]
+        index_name = _index_name(present, format_)
+        index = _read_index(store, index_name) if index_name else {}
+        shards = sorted(set(index.values()))
+        missing = [shard for shard in shards if not store.has(shard)]
+        if index_name and missing == shards and format_.single in files:
+            remarks.note(f"{index_name} is left over: none of its shards is there, so {format_.single} is used")
+        elif index_name and missing == shards and not files and _has_other_format(present, format_):
+            continue
+        elif missing:
+            raise InputError(f"{index_name} lists shards that are missing: {_some(missing)}. Download them.")
+        elif index_name:
+            if format_.single in files and format_.single not in shards:
+                remarks.warn(
+                    f"{format_.single} is ignored in favour of {index_name}; transformers would load it instead"
+                )
+            return shards, index_name, index
+        if files:
+            return _unindexed(files, format_, remarks), None, {}
+    raise InputError(
+        f"{store.folder} holds no weights (*.safetensors, pytorch_model*.bin, *.pt or *.pth). "
+        "Download them, or use --vocab-only."
+    )
+
+
+def _has_other_format(present: list[str], format_: _Format) -> bool:
+    return any(name.endswith(other.suffixes) for other in _FORMATS[_FORMATS.index(format_) + 1 :] for name in present)
+
+
+def _index_name(present: list[str], format_: _Format) -> str | None:
+    usual = f"{format_.single}.index.json"
+    if usual in present:
+        return usual
+    others = [name for name in present if name.endswith(tuple(f"{each}.index.json" for each in format_.suffixes))]
+    return others[0] if len(others) == 1 and format_.single not in present else None
+
+
+def _read_index(store: Store, name: str) -> dict[str, str]:
+    index = read_object(store.folder / name, MAX_INDEX_BYTES, MAX_TENSORS).get("weight_map")
+    if not index or not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+        raise InputError(f"{name} has no weight_map from tensors to files. Download it again, or delete it.")
+    relative = {}
+    for shard in set(index.values()):
+        path = PureWindowsPath(shard)  # which knows both kinds of separator
+        if path.anchor or ".." in path.parts or not path.parts:
+            raise InputError(f"{name} lists {shard!r:.200}, which is outside the checkpoint. Correct the index.")
+        if not shard.isprintable() or max(len(part.encode()) for part in path.parts) > 255 or len(shard) > 1024:
+            raise InputError(f"{name} lists {shard!r:.200}, which is not a file name. Correct the index.")
+        relative[shard] = path.as_posix()
+    return {tensor: relative[shard] for tensor, shard in index.items()}
+
+
+def _unindexed(files: list[str], format_: _Format, remarks: Remarks) -> list[str]:
+    chosen = [format_.single] if format_.single in files else _complete_series(files) or files
+    if unused := [name for name in files if name not in chosen]:
+        remarks.note(f"there is no index; reading {_some(chosen)} and not {_some(unused)}")
+    return chosen
+
+
+def _complete_series(files: list[str]) -> list[str]:
+    """The files named `x-00001-of-00003.y`, if there are any. They must be one whole series."""
+    series: dict[tuple[str, int], dict[int, re.Match[str]]] = {}
+    for match in filter(None, map(_NUMBERED.fullmatch, files)):
+        series.setdefault((match["stem"], int(match["total"])), {})[int(match["number"])] = match
+    if not series:
+        return []
+    firsts = [next(iter(members.values())) for members in series.values()]
+    if len(series) > 1:
+        examples = _some(match.string for match in firsts)
+        raise InputError(f"there are several series of shards and no index: {examples}. Remove the stale ones.")
+    (((stem, total), members),), (first,) = series.items(), firsts
+    numbers = range(total) if 0 in members else range(1, total + 1)
+    missing = [
+        f"{stem}-{number:0{len(first['number'])}}-of-{first['total']}{first['suffix']}"
+        for number in numbers
+        if number not in members
+    ]
+    if missing:
+        raise InputError(f"shards are missing: {_some(missing)}. Download them.")
+    return [match.string for match in members.values()]
+
+
+def _disagreement(index_name: str, index: dict[str, str], shard_of: dict[str, str]) -> InputError:
+    differing = [name for name in {**index, **shard_of} if index.get(name) != shard_of.get(name)]
+    lines = [
+        f"  {name}: listed in {index.get(name, 'no shard')}, found in {shard_of.get(name, 'no shard')}"
+        for name in differing[:20]
+    ]
+    return InputError(
+        "\n".join([f"{index_name} disagrees with the shards about {len(differing)} tensors:", *lines])
+        + "\nUse the index and shards of one revision, or delete the index if the shards are right."
+    )
+
+
+def _some(names: Iterable[str], limit: int = 10) -> str:
+    listed = list(names)
+    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")

@@ -1,0 +1,99 @@
+"""Weight files, and the tensors in them as ranges of bytes."""
+
+import os
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from arch.repack import Shape
+from convert import fileio
+from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
+from convert.errors import InputError
+from convert.sources.jsonfile import require_file
+
+_BYTE = np.dtype(np.uint8)
+# By their safetensors names.
+DTYPES: dict[str, np.dtype[np.generic]] = {
+    "BF16": BF16,
+    "F16": F16,
+    "F32": F32,
+    "F64": np.dtype(np.float64),
+    "C64": np.dtype(np.complex64),
+    **dict.fromkeys(("BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), _BYTE),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+class WeightFile(Protocol):
+    name: str  # for messages
+    size: int
+    stamp: str  # changes when the contents may have
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill the whole buffer. Any thread may call this."""
+
+    def check_unchanged(self) -> None: ...
+
+
+def read_bytes(file: WeightFile, offset: int, count: int) -> bytes:
+    buffer = bytearray(count)
+    file.read_into(memoryview(buffer), offset)
+    return bytes(buffer)
+
+
+class LocalFile:
+    """Opened anew for each read, so that any number of shards fits under the limit on open files."""
+
+    def __init__(self, path: Path) -> None:
+        require_file(path)
+        status = path.stat()
+        self.path = path
+        self.name = str(path)
+        self.size = status.st_size
+        self.stamp = _stamp(status)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        try:
+            with fileio.opened(self.path, os.O_RDONLY) as descriptor:
+                complete = fileio.read_at(descriptor, buffer, offset) == len(buffer)
+                if not complete or _stamp(os.fstat(descriptor)) != self.stamp:
+                    raise self._changed()
+        except FileNotFoundError:
+            raise self._changed() from None
+
+    def check_unchanged(self) -> None:
+        self.read_into(memoryview(bytearray()), 0)
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.name} changed during the run. Wait until nothing writes to it, then run again.")
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: Shape
+    file: WeightFile
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        """Rows of the tensor seen as a matrix: all axes but the last count as rows."""
+        out = scratch.empty((stop - start, self.columns), DTYPES[self.dtype])
+        self.file.read_into(as_bytes(out), self.offset + start * self.columns * out.itemsize)
+        return out

@@ -1,0 +1,41 @@
+"""Chunks: the units of work, each a run of whole rows within one expert or head."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convert.plan.model import Plan, PlannedTensor
+
+CHUNK_WEIGHTS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    tensor: PlannedTensor
+    rows: range
+    file: int
+    offset: int  # in that file
+    position: int  # bytes of tensor data before this chunk, in all files together
+
+    @property
+    def size(self) -> int:
+        return len(self.rows) * self.tensor.row_size
+
+
+def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
+    """All chunks in file order, but for those within the first `skip` bytes of tensor data."""
+    position = 0
+    for number, file in enumerate(plan.files):
+        for tensor, offset in zip(file.tensors, file.offsets, strict=True):
+            row_size = tensor.row_size
+            for rows in _row_ranges(tensor) if position + tensor.size > skip else ():
+                if position + rows.stop * row_size > skip:
+                    yield Chunk(tensor, rows, number, offset + rows.start * row_size, position + rows.start * row_size)
+            position += tensor.size
+
+
+def _row_ranges(tensor: PlannedTensor) -> Iterator[range]:
+    height = tensor.shape[-2] if len(tensor.shape) > 1 else 1
+    step = max(1, CHUNK_WEIGHTS // tensor.shape[-1])
+    for first in range(0, tensor.row_count, height):
+        for start in range(first, first + height, step):
+            yield range(start, min(start + step, first + height))

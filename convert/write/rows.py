@@ -1,0 +1,129 @@
+"""The interpreter of repackers. It computes chosen rows of a tensor, and reads only what those need.
+
+Every tensor counts as a matrix here: the last axis is the columns, and all others together are the rows.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from arch.repack import Concat, Constant, Map, Repacker, Reshape, Source, Take, Transpose
+from convert.arrays import F32, Array, Scratch
+from convert.kernels.floats import widened
+
+Load = Callable[[str, int, int], Array]  # a source's name, its first row and the row after its last
+
+
+class RowReader:
+    def __init__(self, load: Load, scratch: Scratch) -> None:
+        self._load = load
+        self._scratch = scratch
+
+    def rows(self, step: Repacker, wanted: Array) -> Array:
+        """The rows of `step` whose numbers are in `wanted`, in that order, as a contiguous matrix."""
+        match step:
+            case Source():
+                return self._source(step, wanted)
+            case Constant():
+                return np.tile(np.array(step.row, F32), (len(wanted), 1))
+            case Reshape():
+                return self._reshape(step, wanted)
+            case Take():
+                return self._take(step, wanted)
+            case Transpose():
+                return self._transpose(step, wanted)
+            case Concat():
+                return self._concat(step, wanted)
+            case Map():
+                values = widened(self.rows(step.of, wanted), self._scratch)
+                with np.errstate(all="ignore"):  # the encoder reports what is not finite
+                    getattr(np, step.function)(values, np.float32(step.operand), out=values)
+                return values
+        raise TypeError(f"{type(step).__name__} is not a known repacker")
+
+    def _source(self, step: Source, wanted: Array) -> Array:
+        if (np.diff(wanted) == 1).all():
+            return self._load(step.name, int(wanted[0]), int(wanted[-1]) + 1)
+        # Reading across gaps beats many small reads, up to the point where it multiplies the work.
+        ordered = np.unique(wanted)
+        is_dense = ordered[-1] - ordered[0] < 4 * len(ordered)
+        runs = [ordered] if is_dense else np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)
+        spans = [np.arange(run[0], run[-1] + 1) for run in runs]
+        loaded = self._join([self._load(step.name, int(span[0]), int(span[-1]) + 1) for span in spans], axis=0)
+        return self._gather(loaded, np.searchsorted(np.concatenate(spans), wanted), axis=0)
+
+    def _reshape(self, step: Reshape, wanted: Array) -> Array:
+        columns, inner_columns = step.shape[-1], step.of.shape[-1]
+        if columns == inner_columns:
+            return self.rows(step.of, wanted)
+        # Cut both kinds of row into the longest pieces that they share.
+        piece = int(np.gcd(columns, inner_columns))
+        pieces = (wanted[:, None] * (columns // piece) + np.arange(columns // piece)).ravel()
+        inner_row, within = np.divmod(pieces, inner_columns // piece)
+        needed, position = np.unique(inner_row, return_inverse=True)
+        loaded = self.rows(step.of, needed).reshape(-1, piece)
+        return self._gather(loaded, position * (inner_columns // piece) + within, axis=0).reshape(-1, columns)
+
+    def _take(self, step: Take, wanted: Array) -> Array:
+        chosen, shape = step.indices, step.of.shape
+        indices = np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else np.array(chosen)
+        if step.axis == len(shape) - 1:
+            return self._gather(self.rows(step.of, wanted), indices, axis=1)
+        outer, position, inner = _coordinates(step, step.axis, wanted)
+        return self.rows(step.of, _row_numbers(step.of, step.axis, outer, indices[position], inner))
+
+    def _transpose(self, step: Transpose, wanted: Array) -> Array:
+        height, width = step.of.shape[-2:]
+        matrices, columns = np.divmod(wanted, width)
+        pieces = []
+        for start, stop in _runs(matrices):
+            first = int(matrices[start]) * height
+
+            def load(first: int = first) -> Array:
+                return self.rows(step.of, np.arange(first, first + height)).T.copy()
+
+            pieces.append(self._gather(self._scratch.keep((id(step), first), load), columns[start:stop], axis=0))
+        return self._join(pieces, axis=0)
+
+    def _concat(self, step: Concat, wanted: Array) -> Array:
+        if step.axis == len(step.shape) - 1:
+            return self._join([self.rows(part, wanted) for part in step.parts], axis=1)
+        outer, position, inner = _coordinates(step, step.axis, wanted)
+        owners = np.searchsorted(step.starts, position, side="right") - 1
+        pieces = []
+        for start, stop in _runs(owners):
+            part, run = step.parts[owners[start]], slice(start, stop)
+            within = position[run] - step.starts[owners[start]]
+            pieces.append(self.rows(part, _row_numbers(part, step.axis, outer[run], within, inner[run])))
+        return self._join(pieces, axis=0)
+
+    def _gather(self, matrix: Array, indices: Array, axis: int) -> Array:
+        shape = (len(indices), matrix.shape[1]) if axis == 0 else (len(matrix), len(indices))
+        # The default mode would copy through a buffer of its own.
+        return np.take(matrix, indices, axis, self._scratch.empty(shape, matrix.dtype), mode="clip")
+
+    def _join(self, pieces: list[Array], axis: int) -> Array:
+        if len(pieces) == 1:
+            return pieces[0]
+        if len({piece.dtype for piece in pieces}) > 1:
+            pieces = [widened(piece, self._scratch) for piece in pieces]
+        return np.concatenate(pieces, axis)
+
+
+def _coordinates(step: Repacker, axis: int, rows: Array) -> tuple[Array, Array, Array]:
+    """Split row numbers into what lies before `axis`, on it, and after it."""
+    rest, inner = np.divmod(rows, prod(step.shape[axis + 1 : -1]))
+    outer, position = np.divmod(rest, step.shape[axis])
+    return outer, position, inner
+
+
+def _row_numbers(step: Repacker, axis: int, outer: Array, position: Array, inner: Array) -> Array:
+    rows: Array = (outer * step.shape[axis] + position) * prod(step.shape[axis + 1 : -1]) + inner
+    return rows
+
+
+def _runs(values: Array) -> list[tuple[int, int]]:
+    """The start and stop of each run of equal values."""
+    return list(pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]))

@@ -1,0 +1,153 @@
+"""The folder `<output>.partial`, where files grow until all are complete.
+
+It holds the journal, whose lock keeps other runs out, and one part per file. A part gets its header last,
+so an unfinished one is never a GGUF file.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from convert import fileio
+from convert.errors import InputError, StorageError
+from convert.plan.model import Plan, PlannedFile
+from convert.remarks import Remarks
+from convert.units import format_size
+from convert.write.journal import Journal, Progress
+
+
+class Staging:
+    def __init__(self, plan: Plan, folder: Path, journal: Journal) -> None:
+        self.plan = plan
+        self.folder = folder
+        self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
+        self.progress = Progress()
+        self._journal = journal
+        self._data_sizes = [sum(tensor.size for tensor in file.tensors) for file in plan.files]
+        self.total = sum(self._data_sizes)
+
+    def resume_or_begin(self, remarks: Remarks) -> None:
+        recorded = self._journal.read()
+        if recorded is not None and self._parts_hold(recorded):
+            self.progress = recorded
+            remarks.note(f"resuming an interrupted run: {format_size(recorded.done)} of {format_size(self.total)} done")
+            return
+        if self._journal.size:
+            cause = "its files are damaged" if recorded else "the source, the options or the version changed"
+            remarks.note(f"starting afresh: an interrupted run cannot be continued, as {cause}")
+        self._journal.clear()  # first, so that it never vouches for parts that are gone
+        self.remove_parts()
+        for part in self.parts:
+            part.touch()
+        fileio.sync_folder(self.folder)
+        self._journal.begin()
+
+    def require_space(self) -> None:
+        if self.progress.complete:
+            return
+        needed = self.plan.size - sum(map(fileio.allocated_size, self.parts))
+        free = shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise StorageError(
+                f"too little disk space for {self.plan.path}: {format_size(needed)} ({needed:,} bytes) needed, "
+                f"{format_size(free)} ({free:,} bytes) free. Free some, or choose another --outfile."
+            )
+
+    def record(self, done: int) -> None:
+        """Make the first `done` bytes of tensor data durable, and only then say so in the journal."""
+        if done <= self.progress.done:
+            return
+        start = 0
+        for part, size in zip(self.parts, self._data_sizes, strict=True):
+            if start < done and start + size > self.progress.done:
+                fileio.sync_file(part)
+            start += size
+        self._advance(Progress(done))
+
+    def publish(self) -> None:
+        """Finish the parts and give them their names."""
+        files = self.plan.files
+        if not self.progress.complete:
+            for part, file in zip(self.parts, files, strict=True):
+                with fileio.opened(part, os.O_WRONLY) as descriptor:
+                    os.ftruncate(descriptor, file.size)
+                    fileio.write_at(descriptor, memoryview(file.header), 0)
+                fileio.sync_file(part)
+            self._advance(Progress(self.total, complete=True))
+        # A split is loaded through its first file. With that one gone first and back last,
+        # a kill in between cannot leave old and new files that load together.
+        if len(files) > 1 and self.parts[0].exists():
+            files[0].path.unlink(missing_ok=True)
+        for part, file in reversed(list(zip(self.parts, files, strict=True))):
+            if part.exists():
+                part.replace(file.path)
+        fileio.sync_folder(self.folder.parent)
+
+    def remove_parts(self) -> None:
+        for part in self.folder.glob("*.part"):
+            part.unlink()
+
+    def _advance(self, progress: Progress) -> None:
+        self._journal.record(progress)
+        self.progress = progress
+
+    def _parts_hold(self, progress: Progress) -> bool:
+        """Whether the files are as long as the journal implies."""
+        remaining = progress.done
+        for part, file, data_size in zip(self.parts, self.plan.files, self._data_sizes, strict=True):
+            if progress.complete:
+                if not _is_finished(part if part.exists() else file.path, file):
+                    return False
+            elif not part.is_file() or part.stat().st_size < _end_of_data(file, remaining):
+                return False
+            remaining -= data_size
+        return True
+
+
+def _is_finished(path: Path, file: PlannedFile) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(file.header)) == file.header
+
+
+def _end_of_data(file: PlannedFile, count: int) -> int:
+    """The offset at which the first `count` bytes of the file's tensor data end."""
+    end = 0
+    for tensor, offset in zip(file.tensors, file.offsets, strict=True):
+        if count > 0:
+            end = offset + min(count, tensor.size)
+        count -= tensor.size
+    return end
+
+
+@contextmanager
+def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
+    """Hold the staging folder. It stays behind only if running again can make use of it."""
+    folder = plan.path.with_name(f"{plan.path.name}.partial")
+    journal_path = folder / "journal"
+    folder.mkdir(parents=True, exist_ok=True)
+    with fileio.opened(journal_path, os.O_RDWR | os.O_CREAT) as descriptor:
+        # A run that was just ending has unlinked the file that we locked.
+        if not fileio.try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
+            raise StorageError(f"another run is writing {plan.path}. Wait for it, or choose another --outfile.")
+        staging = Staging(plan, folder, Journal(descriptor, plan.fingerprint))
+        worth_keeping = True
+        try:
+            staging.resume_or_begin(remarks)
+            worth_keeping = staging.progress != Progress()
+            staging.require_space()
+            worth_keeping = True
+            yield staging
+            worth_keeping = False
+        except InputError:
+            worth_keeping = False
+            raise
+        finally:
+            if not worth_keeping:
+                staging.remove_parts()
+                with suppress(OSError):  # Windows keeps an open file; a later run starts afresh over it
+                    journal_path.unlink()
+                    folder.rmdir()
