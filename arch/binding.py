@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 
 from arch.config import DecoderConfig
 from arch.errors import ArchError
@@ -15,6 +16,14 @@ from arch.scope import Inventory, Scope, merge
 _ALWAYS_IGNORED = {r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers"}
 _MTP_MARKERS = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.norm.weight")
 _LISTED_PER_KIND = 40
+
+
+class Mtp(Enum):
+    """What becomes of the multi-token-prediction layers."""
+
+    OMIT = "omit"
+    KEEP = "keep"  # after the model's own layers
+    ONLY = "only"  # as a draft file, without the model's own layers
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Description:
 class Binding:
     outputs: tuple[Output, ...]
     ignored: Mapping[str, list[str]]  # reason -> source names
+    metadata: Metadata  # full keys, beyond those of describe() or in place of them
 
 
 def describe(family: Family[DecoderConfig]) -> Description:
@@ -42,8 +52,10 @@ def describe(family: Family[DecoderConfig]) -> Description:
     return Description({f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}, tuple(remarks))
 
 
-def bind(family: Family[DecoderConfig], inventory: Inventory) -> Binding:
+def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMIT) -> Binding:
     """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches."""
+    if mtp is not Mtp.OMIT:
+        raise ArchError(f"multi-token prediction cannot be written for {family.gguf_architecture}.")
     outputs = _outputs(family, inventory)
     expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
     ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected])
@@ -58,7 +70,7 @@ def bind(family: Family[DecoderConfig], inventory: Inventory) -> Binding:
     }
     if any(problems.values()):
         raise ArchError(_report(problems, _likely_causes(family, inventory, expected)))
-    return Binding(outputs, ignored)
+    return Binding(outputs, ignored, {})
 
 
 def _outputs(family: Family[DecoderConfig], inventory: Inventory) -> tuple[Output, ...]:
