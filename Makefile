@@ -1,0 +1,42 @@
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+BIN := .venv/bin
+
+# Passed through the environment, so that the shell never reads them as code.
+override MODEL := $(value MODEL)
+override PEER := $(value PEER)
+export MODEL PEER
+
+.PHONY: convert test lint bench tools
+
+convert: .venv/installed
+	$(BIN)/python -m convert hf2gguf "$$MODEL" $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed
+	$(BIN)/python -m tests.benchmark --peer "$$PEER" $(ARGS)
+
+# llama.cpp's programs, for the tests that use them. This build is also the oldest that files are checked in.
+tools: .tools/bin/llama-quantize
+
+.tools/bin/llama-quantize:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels -c conda-forge "llama.cpp=9222=cpu*"
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-test: pyproject.toml | $(BIN)/python
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --editable ".[test]"
+	touch $@ .venv/installed

@@ -1,0 +1,66 @@
+"""`make bench`: whole conversions beside `cat`. It exits with 1 if a target is missed."""
+
+import argparse
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.benchmark.measure import Case, measure, table
+
+MAX_RATIO = 2
+MAX_MEGABYTES = 400
+MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
+
+
+def checkpoint(kind, data):
+    folder = data / kind
+    if not (folder / "config.json").exists():
+        subprocess.run([sys.executable, "-m", "fixtures.large", kind, folder], check=True)
+    print(f"{kind}: {sum(file.stat().st_size for file in folder.glob('*.safetensors')) / 1e9:.2f} GB")
+    return folder
+
+
+def conversion(folder, outtype, outfile):
+    return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
+
+
+def build_cases(data, outfile, peer):
+    """All cases, and the pairs of them whose peak memory must be alike."""
+    large, small = checkpoint("bf16", data), checkpoint("small", data)
+    cat = Case("cat", ["sh", "-c", 'cat "$@" > "$0"', outfile, *sorted(large.glob("*.safetensors"))])
+    cases, pairs = [cat], []
+    for outtype in ("bf16", "f16", "q8_0"):
+        ours = Case(f"BF16 to {outtype}", conversion(large, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES)
+        pairs.append((Case(f"small BF16 to {outtype}", conversion(small, outtype, outfile)), ours))
+        cases.append(ours)
+        if peer:
+            command = [*shlex.split(peer), large, "--outtype", outtype, "--outfile", outfile]
+            cases.append(Case(f"peer: BF16 to {outtype}", command, cat, rounds=1))
+    return cases + [small for small, _ in pairs], pairs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", help="another converter's command; it gets FOLDER --outtype TYPE --outfile FILE")
+    parser.add_argument("--data", type=Path, help="keep the checkpoints here, and use them again")
+    parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory(dir=options.ram_disk) as ram_disk:
+        output = Path(ram_disk) / "output"
+        cases, pairs = build_cases(options.data or Path(data), output / "out.gguf", options.peer)
+        chosen = [case for case in cases if re.search(options.only, case.name)]
+        cases = [case for case in cases if any(case in (each, each.baseline) for each in chosen)]
+        measure(cases, options.rounds, output)
+    print("", *table(cases), "", sep="\n")
+    growth = max((large.megabytes / small.megabytes for small, large in pairs if small.times and large.times), default=0)
+    if growth:
+        print(f"Peak memory grows by a factor of at most {growth:.2f} from the small checkpoint; {MAX_GROWTH} may be.")
+    sys.exit(0 if growth <= MAX_GROWTH and all(case.holds for case in cases) else 1)
+
+
+main()

@@ -1,0 +1,75 @@
+"""Time and peak memory of whole processes. This process stays small: a child's peak starts from its parent's."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Case:
+    name: str
+    command: list
+    baseline: "Case | None" = None
+    max_ratio: float | None = None
+    max_megabytes: int | None = None
+    rounds: int | None = None  # fewer than the others, for a slow command
+    times: list = field(default_factory=list)
+    megabytes: float = 0
+
+    @property
+    def seconds(self):
+        return min(self.times)
+
+    @property
+    def ratio(self):
+        return self.seconds / self.baseline.seconds
+
+    @property
+    def holds(self):
+        in_time = self.max_ratio is None or self.ratio <= self.max_ratio
+        return in_time and (self.max_megabytes is None or self.megabytes <= self.max_megabytes)
+
+
+def run_once(command, output_folder):
+    """Seconds and megabytes of a command that writes into `output_folder`, which is emptied first."""
+    shutil.rmtree(output_folder, ignore_errors=True)
+    output_folder.mkdir()
+    # An installed package has its bytecode.
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def measure(cases, rounds, output_folder):
+    """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round warms the caches."""
+    for case in cases:
+        if case.rounds is None:
+            run_once(case.command, output_folder)
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr)
+        for case in cases:
+            if number < (case.rounds or rounds):
+                seconds, megabytes = run_once(case.command, output_folder)
+                case.times.append(seconds)
+                case.megabytes = max(case.megabytes, megabytes)
+
+
+def table(cases):
+    yield "| Case | Seconds | Ratio | Peak MB | Target |"
+    yield "|---|---:|---:|---:|---|"
+    for case in cases:
+        ratio = f"{case.ratio:.2f} x {case.baseline.name}" if case.baseline else ""
+        limits = [case.max_ratio and f"{case.max_ratio:g} x", case.max_megabytes and f"{case.max_megabytes} MB"]
+        target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
+        yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"
