@@ -1,1 +1,26 @@
-"""What each model family is: typed config, KV metadata, replacement table and repackers. No file I/O."""
+"""What each model family is: typed config, KV metadata, replacement table and repackers. No file I/O.
+
+The names below are the whole public API, for packages that register a family of their own.
+"""
+
+from arch.config import DecoderConfig
+from arch.errors import ArchError
+from arch.family import Family
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts
+from arch.parts.mlp import DenseMlp
+from arch.parts.rope import Rope
+from arch.registry import builtin_family
+
+__all__ = [
+    "ArchError",
+    "Decoder",
+    "DecoderConfig",
+    "DenseMlp",
+    "Family",
+    "GroupedAttention",
+    "Rope",
+    "RoutedExperts",
+    "builtin_family",
+]

@@ -2,18 +2,23 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
+from arch.mtp import find_module
 from arch.output import Metadata, Output, Remark
 from arch.repack import Shape
 from arch.scope import Inventory, Scope, merge
 
-_ALWAYS_IGNORED = {r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers"}
+_MTP_REASON = "multi-token prediction"
+_ALWAYS_IGNORED = {
+    r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers",
+    r"(model\.)?mtp[._].*": _MTP_REASON,
+}
 _MTP_MARKERS = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.norm.weight")
 _LISTED_PER_KIND = 40
 
@@ -48,17 +53,27 @@ def describe(family: Family[DecoderConfig]) -> Description:
         metadata |= part.metadata()
         remarks += part.remarks()
     metadata |= family.metadata()
-    remarks += family.remarks()
-    return Description({f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}, tuple(remarks))
+    remarks += (*_unread_settings(family), *family.remarks())
+    return Description(_prefixed(family, metadata), tuple(remarks))
+
+
+def _prefixed(family: Family[DecoderConfig], metadata: Metadata) -> Metadata:
+    return {f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}
+
+
+def _unread_settings(family: Family[DecoderConfig]) -> Iterator[Remark]:
+    for key, fixed in family.unread_settings.items():
+        if (value := getattr(family.config, key, None)) not in (None, fixed):
+            text = f"{key} is {value!r:.60}, but transformers behaves as if it were {fixed!r}, and so does the file"
+            # A checkpoint that brings its own modelling code may have been trained with the key honoured.
+            yield Remark(text, is_warning=bool(family.config.auto_map))
 
 
 def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMIT) -> Binding:
     """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches."""
-    if mtp is not Mtp.OMIT:
-        raise ArchError(f"multi-token prediction cannot be written for {family.gguf_architecture}.")
-    outputs = _outputs(family, inventory)
+    outputs = _outputs(family, inventory, mtp)
     expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
-    ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected])
+    ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected], mtp)
     problems = {
         "missing": [name for name in expected if name not in inventory],
         "misshapen": [
@@ -70,17 +85,28 @@ def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMI
     }
     if any(problems.values()):
         raise ArchError(_report(problems, _likely_causes(family, inventory, expected)))
-    return Binding(outputs, ignored, {})
+    return Binding(outputs, ignored, {} if mtp is Mtp.OMIT else _mtp_metadata(family))
 
 
-def _outputs(family: Family[DecoderConfig], inventory: Inventory) -> tuple[Output, ...]:
-    parts = family.parts()
+def _outputs(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) -> tuple[Output, ...]:
+    parts, count = family.parts(), family.config.num_hidden_layers
     table = merge(family.replacements, *(part.replacements for part in parts))
+    prefixes = {} if mtp is Mtp.ONLY else {index: family.layer_prefix.format(index) for index in range(count)}
+    around_mtp_layer: list[Output] = []
+    if mtp is not Mtp.OMIT:
+        prefixes[count], around_mtp_layer = find_module(family, inventory)
     outputs = [output for part in parts for output in part.model_tensors(Scope(inventory, table))]
-    for index in range(family.config.num_hidden_layers):
-        layer = Scope(inventory, table, family.layer_prefix.format(index), f"blk.{index}.")
+    for index, prefix in prefixes.items():
+        layer = Scope(inventory, table, prefix, f"blk.{index}.")
         outputs += (output for part in parts for output in part.layer_tensors(layer, index))
-    return tuple(map(family.repack, outputs))
+    return tuple(map(family.repack, outputs + around_mtp_layer))
+
+
+def _mtp_metadata(family: Family[DecoderConfig]) -> Metadata:
+    metadata: Metadata = {"block_count": family.config.num_hidden_layers + 1, "nextn_predict_layers": 1}
+    for part in family.parts():
+        metadata |= part.mtp_metadata()
+    return _prefixed(family, metadata)
 
 
 def _stored_layers(family: Family[DecoderConfig], names: Iterable[str]) -> set[int]:
@@ -99,12 +125,19 @@ def _mtp_layers(family: Family[DecoderConfig], inventory: Inventory, names: Iter
 
 
 def _sort_leftovers(
-    family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str]
+    family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str], mtp: Mtp
 ) -> tuple[dict[str, list[str]], list[str]]:
     """Separate the tensors that are left out for a reason from those that nothing explains."""
-    rules = {**_ALWAYS_IGNORED, **family.ignored}
-    for index in sorted(_mtp_layers(family, inventory, leftovers)):
-        rules[re.escape(family.layer_prefix.format(index)) + ".*"] = "multi-token prediction"
+    rules = {**_ALWAYS_IGNORED, **family.ignored()}
+    layers = dict.fromkeys(sorted(_mtp_layers(family, inventory, leftovers)), _MTP_REASON)
+    if mtp is Mtp.ONLY:
+        layers |= dict.fromkeys(range(family.config.num_hidden_layers), "no part of a draft file")
+    if mtp is not Mtp.OMIT:
+        # Only further modules are left out: a stray tensor in the one that is written is a mismatch.
+        written = find_module(family, inventory)[0]
+        layers.pop(family.config.num_hidden_layers, None)
+        rules = {f"(?!{re.escape(written)}){rule}" if why == _MTP_REASON else rule: why for rule, why in rules.items()}
+    rules |= {re.escape(family.layer_prefix.format(index)) + ".*": reason for index, reason in layers.items()}
     patterns = [(re.compile(pattern), reason) for pattern, reason in rules.items()]
     ignored, extra = defaultdict(list), []
     for name in leftovers:

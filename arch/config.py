@@ -1,9 +1,9 @@
 """Typed views of config.json. Defaults are those of the transformers config classes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self, get_args
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from arch.errors import ArchError
 
@@ -14,6 +14,8 @@ MAX_HEADS = 4096
 MAX_WIDTH = 2**20
 MAX_VOCABULARY = 2**22
 _FLOAT32_MAX = 3.4e38
+
+T = TypeVar("T")
 
 
 def _no_bool(value: object) -> object:
@@ -62,6 +64,11 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{key} is {problem['input']!r:.60} ({problem['msg'].removeprefix('Value error, ').lower()})"
 
 
+def aliased(default: Any, *names: str) -> Any:
+    """A field that goes by several names. Of those present, the first wins. A default of `...` means none."""
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
 def unsupported(key: str, value: object, reason: str) -> ArchError:
     """The refusal of one config value."""
     return ArchError(f"config.json: {key} = {value!r:.80} cannot be converted: {reason}.")
@@ -84,10 +91,17 @@ class RopeSection(Section):
     truncate: bool | None = True
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
+    short_factor: list[Positive] | None = None
+    long_factor: list[Positive] | None = None
+    alpha: NonNegative | None = None
+    llama_4_scaling_beta: NonNegative | None = None
+    mrope_section: list[Count] | None = None
 
 
 class DecoderConfig(Section):
     """The keys that every family has, with Llama's defaults."""
+
+    model_config = ConfigDict(extra="allow")
 
     vocab_size: VocabularySize = 32000
     hidden_size: Width = 4096
@@ -105,9 +119,10 @@ class DecoderConfig(Section):
     rope_theta: Positive = 10000.0
     rope_scaling: RopeSection | None = None
     rope_parameters: RopeSection | None = None
-    partial_rotary_factor: Positive = 1.0
+    partial_rotary_factor: Positive | None = None
     original_max_position_embeddings: Positions | None = None
 
+    is_causal: bool = True
     auto_map: dict[str, Any] | None = None
 
     @property
@@ -117,3 +132,19 @@ class DecoderConfig(Section):
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def rotary_fraction(self) -> float:
+        return self.partial_rotary_factor or 1.0
+
+    @classmethod
+    def spellings(cls, key: str) -> str:
+        """A key for a message, under every name that config.json may give it."""
+        aliases = cls.model_fields[key].validation_alias if key in cls.model_fields else None
+        return " / ".join(map(str, aliases.choices)) if isinstance(aliases, AliasChoices) else key
+
+    def per_layer(self, key: str, values: Sequence[T]) -> Sequence[T]:
+        """The entries of a key that has one for each layer. Those of MTP layers may follow."""
+        if len(values) < self.num_hidden_layers:
+            raise unsupported(key, values, f"num_hidden_layers is {self.num_hidden_layers}")
+        return values[: self.num_hidden_layers]

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from arch.config import DecoderConfig
+from arch.config import DecoderConfig, unsupported
 from arch.output import Metadata, Output, Remark
 from arch.scope import Replacements, Scope
 
@@ -20,6 +21,10 @@ class Part:
         """Keys, without the architecture's prefix."""
         return {}
 
+    def mtp_metadata(self) -> Metadata:
+        """The keys that change when a multi-token-prediction layer follows the others."""
+        return {}
+
     def remarks(self) -> Iterable[Remark]:
         return ()
 
@@ -30,22 +35,48 @@ class Part:
         return ()
 
 
+@dataclass(frozen=True)
+class Keys(Part):
+    """A part that is nothing but metadata."""
+
+    keys: Metadata
+
+    def metadata(self) -> Metadata:
+        return self.keys
+
+
+@dataclass(frozen=True)
+class MtpLayout:
+    """Where a checkpoint keeps its first multi-token-prediction module. `{}` is num_hidden_layers."""
+
+    prefixes: tuple[str, ...]
+    layer: str  # the decoder layer within the module
+    replacements: Replacements  # the module's other tensors
+
+
 class Family(ABC, Generic[ConfigT]):
     """A model family: its KV metadata, its replacement table and its repackers, most of them from parts."""
 
     architectures: ClassVar[Sequence[str]]  # as in config.json
-    model_types: ClassVar[Sequence[str]]  # for configs that name no architecture
+    model_types: ClassVar[Sequence[str]] = ()  # for configs that name no architecture
     gguf_architecture: ClassVar[str]
     config_type: ClassVar[type[DecoderConfig]]
 
     layer_prefix: ClassVar[str] = "model.layers.{}."
     # Names to try before those in the parts' own tables.
     replacements: ClassVar[Replacements] = {}
-    # Pattern of whole source names -> why such tensors are left out.
-    ignored: ClassVar[Mapping[str, str]] = {}
+    # Config keys that llama.cpp can run with only this value. Any other is refused.
+    required_settings: ClassVar[Mapping[str, object]] = {}
+    # Config keys that the transformers class does not read, with the value that it behaves by.
+    unread_settings: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config
+        for key, required in {"is_causal": True, **self.required_settings}.items():
+            # Null, false and an empty list all mean "off".
+            if ((value := getattr(config, key, required)) or None) != (required or None):
+                reason = f"llama.cpp's {self.gguf_architecture} always computes as if it were {required!r}"
+                raise unsupported(config.spellings(key), value, reason)
 
     @abstractmethod
     def parts(self) -> Sequence[Part]: ...
@@ -60,3 +91,14 @@ class Family(ABC, Generic[ConfigT]):
     def repack(self, output: Output) -> Output:
         """A last change to each of the parts' tensors."""
         return output
+
+    def ignored(self) -> Mapping[str, str]:
+        """Pattern of whole source names -> why such tensors are left out."""
+        return {}
+
+    def mtp_layout(self) -> MtpLayout | None:
+        """None where llama.cpp cannot predict several tokens with this model."""
+        return None
+
+
+FamilyType = type[Family[DecoderConfig]]

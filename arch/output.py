@@ -26,7 +26,7 @@ class Role(Enum):
     ROUTER = auto()
     NORM = auto()
     BIAS = auto()
-    CONSTANT = auto()
+    CONSTANT = auto()  # any other small tensor that llama.cpp needs in F32
 
 
 @dataclass(frozen=True)

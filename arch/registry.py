@@ -1,25 +1,41 @@
 """The supported families, and the choice of one for a config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from arch.config import DecoderConfig
 from arch.errors import ArchError
-from arch.families import FAMILIES
-from arch.family import Family
+from arch.families import builtin_families
+from arch.family import Family, FamilyType
+from arch.plugins import load_plugins
 
-FamilyType = type[Family[DecoderConfig]]
+# This wrapper holds any text model, so its name tells nothing about the family.
+_MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
 
 
 def supported_architectures() -> dict[str, FamilyType]:
-    """The names that `architectures` in config.json may hold."""
-    return {name: family for family in FAMILIES for name in family.architectures}
+    """The names that `architectures` in config.json may hold. A broken plug-in is an ArchError."""
+    plugins = load_plugins()
+    if plugins.failures:
+        raise ArchError(" ".join(plugins.failures))
+    return _by_name([*plugins.families, *builtin_families()])
+
+
+def builtin_family(architecture: str) -> FamilyType:
+    """The class that converts an architecture, for a plug-in to derive from."""
+    if family := _match({"architectures": [architecture]}, builtin_families(architecture)):
+        return family
+    raise ArchError(f"{architecture} is not a built-in architecture.")
 
 
 def load_family(config: Mapping[str, Any]) -> Family[DecoderConfig]:
     """The family of a config or, if that is a multimodal wrapper's, of the text model inside."""
     text = _text_config(config)
+    if text is not config and _name(config) in _MISTRAL_WRAPPER:
+        # Unless the wrapper says otherwise, it ties the head, whatever the text model's config holds.
+        tied = config.get("tie_word_embeddings") is not False
+        config = text = {"model_type": "mistral", **text, "tie_word_embeddings": tied}
     family = _find(config) or _find(text)
     if family is None:
         raise _unsupported(config)
@@ -40,19 +56,32 @@ def _architectures(config: Mapping[str, Any]) -> list[str]:
     return [str(name) for name in (listed if isinstance(listed, list) else [listed])]
 
 
+def _name(config: Mapping[str, Any]) -> str:
+    return next(iter(_architectures(config)), str(config.get("model_type") or ""))[:100]
+
+
+def _by_name(families: Iterable[FamilyType]) -> dict[str, FamilyType]:
+    return {name: family for family in families for name in family.architectures}
+
+
 def _find(config: Mapping[str, Any]) -> FamilyType | None:
-    supported = supported_architectures()
-    if names := _architectures(config):
-        return next((supported[name] for name in names if name in supported), None)
-    return next((family for family in supported.values() if config.get("model_type") in family.model_types), None)
+    return _match(config, builtin_families(_name(config))) or _match(config, load_plugins().families)
+
+
+def _match(config: Mapping[str, Any], families: Iterable[FamilyType]) -> FamilyType | None:
+    if names := set(_architectures(config)):
+        return next((family for family in families if names.intersection(family.architectures)), None)
+    return next((family for family in families if config.get("model_type") in family.model_types), None)
 
 
 def _unsupported(config: Mapping[str, Any]) -> ArchError:
-    name = next(iter(_architectures(config)), str(config.get("model_type") or ""))[:100]
+    name = _name(config)
     if not name:
         return ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
-    nearest = ", ".join(get_close_matches(name, supported_architectures(), cutoff=0))
-    return ArchError(
+    plugins = load_plugins()
+    nearest = ", ".join(get_close_matches(name, _by_name([*plugins.families, *builtin_families()]), cutoff=0))
+    refusal = (
         f"config.json: the architecture {name} is not supported. The nearest supported ones are {nearest}; "
         "--print-supported-models lists them all."
     )
+    return ArchError(" ".join([refusal, *plugins.failures]))

@@ -53,6 +53,16 @@ class Repacker:
     def scale(self, factor: float) -> Repacker:
         return self if factor == 1 else Map(self, "multiply", factor)
 
+    def add(self, term: float) -> Repacker:
+        return Map(self, "add", term)
+
+    def exp(self) -> Repacker:
+        return Map(self, "exp")
+
+    def take_blocks(self, axis: int, size: int, order: Sequence[int]) -> Repacker:
+        """Take runs of `size` positions, such as the rows of whole heads."""
+        return self.take(axis, [block * size + offset for block in order for offset in range(size)])
+
 
 @dataclass(frozen=True)
 class Source(Repacker):
@@ -123,8 +133,8 @@ class Transpose(_Unary):
 class Map(_Unary):
     """An elementwise function, computed in F32."""
 
-    function: Literal["multiply", "add"]
-    operand: float
+    function: Literal["multiply", "add", "exp"]
+    operand: float | None = None
 
     @property
     def shape(self) -> Shape:

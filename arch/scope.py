@@ -45,6 +45,9 @@ class Scope:
     def stored_shape(self, name: str) -> Shape | None:
         return self.inventory.get(self.source_name(name))
 
+    def has(self, name: str) -> bool:
+        return self.source_name(name) in self.inventory
+
     def source(self, name: str, *shape: int) -> Source:
         """The tensor behind `name`, which the checkpoint must hold in this shape."""
         return Source(self.source_name(name), shape)

@@ -1,16 +1,31 @@
-"""One module per group of related families."""
+"""One module per group of related families. Each lists its own in `FAMILIES`."""
 
-from arch.config import DecoderConfig
-from arch.families.deepseek import DeepseekV2, DeepseekV3
-from arch.families.glm import Glm4MoeLite
-from arch.families.granite import GraniteMoe
-from arch.families.llama import Llama
-from arch.family import Family
+from collections.abc import Iterator
+from importlib import import_module
 
-FAMILIES: tuple[type[Family[DecoderConfig]], ...] = (
-    DeepseekV2,
-    DeepseekV3,
-    Glm4MoeLite,
-    GraniteMoe,
-    Llama,
+from arch.family import FamilyType
+
+_MODULES = (
+    "deepseek",
+    "dots",
+    "ernie",
+    "glm",
+    "gpt_oss",
+    "granite",
+    "hunyuan",
+    "kimi",
+    "llama",
+    "minicpm",
+    "minimax",
+    "mistral",
+    "olmoe",
+    "qwen",
+    "qwen_hybrid",
+    "youtu",
 )
+
+
+def builtin_families(likely: str = "") -> Iterator[FamilyType]:
+    """Modules are imported as they are reached, to keep start-up short: those named like `likely` come first."""
+    for module in sorted(_MODULES, key=lambda module: module[:3] != likely[:3].lower()):
+        yield from import_module(f"{__name__}.{module}").FAMILIES

@@ -1,9 +1,74 @@
-"""GLM models."""
+"""GLM-4.5 to 4.7, GLM-4.7-Flash and GLM-5."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width
-from arch.families.deepseek import EXPERT_COUNT_KEYS, DeepseekV3, DeepseekV3Config
+from arch.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
+from arch.families.deepseek import SIGMOID_ROUTING, DeepseekV3, DeepseekV3Config, DeepseekV32Config
+from arch.family import Family, MtpLayout, Part
+from arch.mtp import NEXT_LAYER
+from arch.output import Remark
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import Gating
+from arch.parts.indexer import SharedIndexer
+from arch.parts.latent_rope import GlmDsaRope
+from arch.parts.layers import layers_except, layers_of
+from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
+from arch.parts.rope import PartialRope
+
+IndexerTypes = list[Literal["full", "shared"]]
+
+
+class Glm4MoeConfig(MixtureConfig):
+    vocab_size: VocabularySize = 151552
+    intermediate_size: Width = 10944
+    num_hidden_layers: Layers = 46
+    num_attention_heads: Heads = 96
+    num_key_value_heads: Heads | None = 8
+    max_position_embeddings: Positions = 131072
+    rms_norm_eps: NonNegative = 1e-5
+    partial_rotary_factor: Positive | None = 0.5
+    use_qk_norm: bool = False
+
+
+class Glm4Moe(Family[Glm4MoeConfig]):
+    """GLM-4.5, 4.6, 4.7 and Air: grouped-query attention before DeepSeek V3's experts."""
+
+    architectures = ["Glm4MoeForCausalLM"]
+    model_types = ["glm4_moe"]
+    gguf_architecture = "glm4moe"
+    config_type = Glm4MoeConfig
+    unread_settings = SIGMOID_ROUTING
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, ffn_norm="post_attention_norm"),
+            PartialRope(config),
+            GroupedAttention(
+                config, qkv_bias=config.attention_bias, qk_norm="per_head" if config.use_qk_norm else None
+            ),
+            *mixture(config, Gating.SIGMOID),
+        )
+
+    def mtp_layout(self) -> MtpLayout:
+        return NEXT_LAYER
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config):
@@ -17,16 +82,15 @@ class Glm4MoeLiteConfig(DeepseekV3Config):
     rms_norm_eps: NonNegative = 1e-5
     q_lora_rank: Count | None = 768
     qk_nope_head_dim: Width = 192
-    v_head_dim: Width = 256
-    n_routed_experts: Experts = Field(64, validation_alias=EXPERT_COUNT_KEYS)
+    v_head_dim: Width | None = 256
+    n_routed_experts: Experts = aliased(64, *EXPERT_COUNT_KEYS)
     num_experts_per_tok: Experts = 4
     routed_scaling_factor: Positive = 1.8
     n_group: Count | None = 1
     topk_group: Count | None = 1
     first_k_dense_replace: Count = 1
 
-    def _count_overrides_layer_types(self) -> bool:
-        return False
+    prefers_layer_types = True
 
 
 class Glm4MoeLite(DeepseekV3):
@@ -35,3 +99,74 @@ class Glm4MoeLite(DeepseekV3):
     architectures = ["Glm4MoeLiteForCausalLM"]
     model_types = ["glm4_moe_lite"]
     config_type = Glm4MoeLiteConfig
+
+
+class GlmMoeDsaConfig(DeepseekV32Config):
+    vocab_size: VocabularySize = 154880
+    hidden_size: Width = 6144
+    intermediate_size: Width = 12288
+    num_hidden_layers: Layers = 78
+    num_attention_heads: Heads = 64
+    max_position_embeddings: Positions = 202752
+    rms_norm_eps: NonNegative = 1e-5
+    q_lora_rank: Count | None = 2048
+    qk_nope_head_dim: Width = 192
+    v_head_dim: Width | None = 256
+    n_group: Count | None = 1
+    topk_group: Count | None = 1
+    index_n_heads: Heads = 32
+
+    # Three ways to say which layers have an indexer, in order of precedence.
+    indexer_types: IndexerTypes | None = None
+    index_topk_pattern: Annotated[str, Field(pattern="^[FS]*$")] | IndexerTypes | None = None
+    index_topk_freq: Count = 1
+    index_skip_topk_offset: Count = 2
+
+    @property
+    def layers_without_indexer(self) -> list[int]:
+        key, kinds = self._indexer_types()
+        shared = layers_of("shared", self.per_layer(key, kinds))
+        if 0 in shared:
+            raise unsupported(key, getattr(self, key), "the first layer has no indexer to share")
+        return shared
+
+    def _indexer_types(self) -> tuple[str, Sequence[str]]:
+        if self.indexer_types is not None:
+            return "indexer_types", self.indexer_types
+        if self.index_topk_pattern is not None:
+            return "index_topk_pattern", [
+                {"F": "full", "S": "shared"}.get(kind, kind) for kind in self.index_topk_pattern
+            ]
+        steps = (max(index - self.index_skip_topk_offset + 1, 0) for index in range(self.num_hidden_layers))
+        return "index_skip_topk_offset", ["shared" if step % (self.index_topk_freq or 1) else "full" for step in steps]
+
+
+class GlmMoeDsa(DeepseekV3):
+    """GLM-5: DeepSeek V3 with sparse attention, whose indexers may serve several layers."""
+
+    architectures = ["GlmMoeDsaForCausalLM"]
+    model_types = ["glm_moe_dsa"]
+    gguf_architecture = "glm-dsa"
+    config_type = GlmMoeDsaConfig
+    config: GlmMoeDsaConfig
+    rope_type = GlmDsaRope
+    unread_settings = {**SIGMOID_ROUTING, "rope_interleave": True, "indexer_rope_interleave": True}
+
+    def parts(self) -> Sequence[Part]:
+        return *super().parts(), SharedIndexer(self.config, layers_except(self.config.layers_without_indexer))
+
+    def remarks(self) -> Iterator[Remark]:
+        yield Remark(
+            "llama.cpp b9222 and older run no indexer, "
+            f"and are exact only up to index_topk ({self.config.index_topk}) tokens",
+            is_warning=False,
+        )
+
+    def ignored(self) -> Mapping[str, str]:
+        prefixes = (
+            self.layer_prefix.format(index) + "self_attn.indexer." for index in self.config.layers_without_indexer
+        )
+        return {re.escape(prefix) + ".*": "indexers of layers that share another's" for prefix in prefixes}
+
+
+FAMILIES = (Glm4Moe, Glm4MoeLite, GlmMoeDsa)

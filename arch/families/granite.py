@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 
 from arch.config import DecoderConfig, Experts, Positive
-from arch.families.llama import LLAMA_ROPE_KINDS
+from arch.families.llama import llama_attention
 from arch.family import Family, Part
 from arch.output import Metadata
-from arch.parts.attention import GroupedAttention
-from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names
-from arch.parts.rope import Rope
 from arch.scope import merge
 
 
@@ -39,17 +36,9 @@ class GraniteMoe(Family[GraniteMoeConfig]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        return (
-            Decoder(config),
-            Rope(config, config.head_size, LLAMA_ROPE_KINDS),
-            GroupedAttention(config, interleave=True),
-            RoutedExperts(
-                config.hidden_size,
-                config.intermediate_size,
-                config.num_local_experts,
-                config.num_experts_per_tok,
-            ),
-        )
+        count, used = config.num_local_experts, config.num_experts_per_tok
+        experts = RoutedExperts(config.hidden_size, config.intermediate_size, count, used)
+        return *llama_attention(config, config.attention_bias), experts
 
     def metadata(self) -> Metadata:
         return {
@@ -58,3 +47,6 @@ class GraniteMoe(Family[GraniteMoeConfig]):
             "residual_scale": self.config.residual_multiplier,
             "logit_scale": self.config.logits_scaling,
         }
+
+
+FAMILIES = (GraniteMoe,)

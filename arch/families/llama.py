@@ -7,9 +7,16 @@ from arch.family import Family, Part
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp
-from arch.parts.rope import Rope
+from arch.parts.rope import COMMON_KINDS, Rope
 
-LLAMA_ROPE_KINDS = ("linear", "dynamic", "yarn", "llama3")
+
+def llama_attention(config: DecoderConfig, bias: bool = False) -> tuple[Part, ...]:
+    """The decoder of `llama` and of the architectures derived from it, up to its MLPs."""
+    return (
+        Decoder(config),
+        Rope(config, kinds=(*COMMON_KINDS, "llama3", "longrope")),
+        GroupedAttention(config, interleave=True, qkv_bias=bias, output_bias=bias),
+    )
 
 
 class LlamaConfig(DecoderConfig):
@@ -24,9 +31,8 @@ class Llama(Family[LlamaConfig]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        return (
-            Decoder(config),
-            Rope(config, config.head_size, LLAMA_ROPE_KINDS),
-            GroupedAttention(config, interleave=True),
-            DenseMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias),
-        )
+        mlp = DenseMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        return *llama_attention(config, config.attention_bias), mlp
+
+
+FAMILIES = (Llama,)

@@ -1,11 +1,13 @@
 """Multi-head and grouped-query attention."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
 
 from arch.config import DecoderConfig, unsupported
 from arch.family import Part
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order
 from arch.scope import Scope
 
@@ -13,36 +15,71 @@ from arch.scope import Scope
 @dataclass(frozen=True)
 class GroupedAttention(Part):
     config: DecoderConfig
-    # Whether the GGUF architecture rotates adjacent pairs, where transformers rotates halves.
-    interleave: bool
+    _: KW_ONLY
+    # What the checkpoint has.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Literal["per_head", "whole"] | None = None
+    gated: bool = False  # each head of q_proj is followed by its output gate
+    layers: Container[int] = EVERY_LAYER
+    # What the GGUF architecture demands.
+    interleave: bool = False  # it rotates adjacent pairs, where the checkpoint rotates halves
+    square: bool = False  # all heads together are as wide as the model
+    ungrouped: bool = False  # every query head has its own key and value head
 
     replacements = {
         "attn_q": "self_attn.q_proj",
         "attn_k": "self_attn.k_proj",
         "attn_v": "self_attn.v_proj",
         "attn_output": "self_attn.o_proj",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
     }
 
     def __post_init__(self) -> None:
-        if self.config.num_attention_heads % self.config.kv_heads:
-            raise unsupported("num_key_value_heads", self.config.kv_heads, "it must divide num_attention_heads")
+        config = self.config
+        if config.num_attention_heads % config.kv_heads:
+            raise unsupported("num_key_value_heads", config.kv_heads, "it must divide num_attention_heads")
+        if self.square and config.num_attention_heads * config.head_size != config.hidden_size:
+            raise unsupported("head_dim", config.head_size, "llama.cpp needs hidden_size / num_attention_heads here")
+
+    @property
+    def _copies(self) -> int:
+        """How often each key and value head is written."""
+        return self.config.num_attention_heads // self.config.kv_heads if self.ungrouped else 1
 
     def metadata(self) -> Metadata:
         return {
             "attention.head_count": self.config.num_attention_heads,
-            "attention.head_count_kv": self.config.kv_heads,
+            "attention.head_count_kv": self.config.kv_heads * self._copies,
             "attention.key_length": self.config.head_size,
             "attention.value_length": self.config.head_size,
         }
 
+    def remarks(self) -> Iterator[Remark]:
+        if self._copies > 1:
+            yield Remark(
+                f"num_key_value_heads is {self.config.kv_heads}, but llama.cpp has no grouped queries for this model: "
+                f"each head is written {self._copies} times, which is exact and enlarges the KV cache",
+                is_warning=False,
+            )
+
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.layers:
+            return
         config = self.config
-        hidden, bias = config.hidden_size, config.attention_bias
-        queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
-        yield from map(self._rotated, layer.linear("attn_q", Role.ATTENTION, queries, hidden, bias=bias))
-        yield from map(self._rotated, layer.linear("attn_k", Role.ATTENTION, keys, hidden, bias=bias))
-        yield from layer.linear("attn_v", Role.ATTENTION_VALUE, keys, hidden, bias=bias)
-        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, queries, bias=bias)
+        hidden, size, bias = config.hidden_size, config.head_size, self.qkv_bias
+        width, kv_width = config.num_attention_heads * size, config.kv_heads * size
+        queries = layer.linear("attn_q", Role.ATTENTION, width * (2 if self.gated else 1), hidden, bias=bias)
+        keys = layer.linear("attn_k", Role.ATTENTION, kv_width, hidden, bias=bias)
+        if self.qk_norm:
+            is_whole = self.qk_norm == "whole"
+            queries.append(layer.copy("attn_q_norm.weight", Role.NORM, width if is_whole else size))
+            keys.append(layer.copy("attn_k_norm.weight", Role.NORM, kv_width if is_whole else size))
+        yield from map(self._rotated, queries)
+        yield from map(self._repeated, map(self._rotated, keys))
+        yield from map(self._repeated, layer.linear("attn_v", Role.ATTENTION_VALUE, kv_width, hidden, bias=bias))
+        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, width, bias=self.output_bias)
 
     def _rotated(self, output: Output) -> Output:
         if not self.interleave:
@@ -51,3 +88,9 @@ class GroupedAttention(Part):
         rows, *columns = shape = output.repacker.shape
         heads = output.repacker.reshape(rows // size, size, *columns)
         return replace(output, repacker=heads.take(1, interleaved_order(size)).reshape(*shape))
+
+    def _repeated(self, output: Output) -> Output:
+        if self._copies == 1 or (output.role is Role.NORM and self.qk_norm == "per_head"):
+            return output
+        owners = [head // self._copies for head in range(self.config.num_attention_heads)]
+        return replace(output, repacker=output.repacker.take_blocks(0, self.config.head_size, owners))

@@ -1,7 +1,7 @@
 """The frame of a pre-norm decoder: embedding, norms and output head."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from arch.config import DecoderConfig, unsupported
 from arch.family import Part
@@ -12,7 +12,10 @@ from arch.scope import Scope
 @dataclass(frozen=True)
 class Decoder(Part):
     config: DecoderConfig
+    _: KW_ONLY
     activations: tuple[str, ...] = ("silu", "swish")  # the names of the one that the runtime applies
+    ffn_norm: str = "ffn_norm"  # or "post_attention_norm", as the GGUF architecture has it
+    needs_head: bool = False  # whether a tied head must be written as a copy of the embedding
 
     replacements = {
         "token_embd": "model.embed_tokens",
@@ -20,6 +23,7 @@ class Decoder(Part):
         "output": "lm_head",
         "attn_norm": "input_layernorm",
         "ffn_norm": "post_attention_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
     }
 
     def __post_init__(self) -> None:
@@ -40,15 +44,17 @@ class Decoder(Part):
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         shape = (self.config.vocab_size, self.config.hidden_size)
         tied = self.config.tie_word_embeddings
-        has_head = model.stored_shape("output.weight") is not None
+        has_head = model.has("output.weight")
         # Of a tied pair, savers keep either one. Where both are stored, transformers uses both.
-        only_head = tied and has_head and model.stored_shape("token_embd.weight") is None
+        only_head = tied and has_head and not model.has("token_embd.weight")
         embedding = model.source("output.weight" if only_head else "token_embd.weight", *shape)
         yield model.output("token_embd.weight", Role.EMBEDDING, embedding)
         yield model.copy("output_norm.weight", Role.NORM, self.config.hidden_size)
         if not tied or (has_head and not only_head):
             yield model.copy("output.weight", Role.OUTPUT, *shape)
+        elif self.needs_head:
+            yield model.output("output.weight", Role.OUTPUT, embedding)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
-        yield layer.copy("ffn_norm.weight", Role.NORM, self.config.hidden_size)
+        yield layer.copy(f"{self.ffn_norm}.weight", Role.NORM, self.config.hidden_size)

@@ -7,23 +7,32 @@ from enum import IntEnum
 from arch.config import unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Role
-from arch.parts.mlp import EVERY_LAYER
+from arch.parts.layers import EVERY_LAYER
+from arch.parts.mlp import PROJECTIONS
 from arch.repack import Repacker, Source, stack
-from arch.scope import Scope
+from arch.scope import Scope, merge
 
-_PROJECTIONS = ("gate", "up", "down")
+_NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def expert_names(block: str) -> dict[str, tuple[str, ...]]:
     """The replacement table of the experts under `block`: fused, stacked and one by one (`{}` is the number)."""
     fused = f"{block}.experts.gate_up_proj"
     table: dict[str, tuple[str, ...]] = {"ffn_gate_up_exps.weight": (fused, f"{fused}.weight")}
-    for projection in _PROJECTIONS:
+    for projection in PROJECTIONS:
         stacked = f"{block}.experts.{projection}_proj"
         mlx = f"{block}.switch_mlp.{projection}_proj.weight"
         table[f"ffn_{projection}_exps.weight"] = (stacked, f"{stacked}.weight", mlx)
         table[f"ffn_{projection}_exp"] = (f"{block}.experts.{{}}.{projection}_proj",)
     return table
+
+
+# The names that Mixtral introduced. transformers renames them on loading, and may save either.
+MIXTRAL_NAMES = merge(
+    {f"ffn_{projection}_exp": f"block_sparse_moe.experts.{{}}.{name}" for projection, name in _NUMBERED_NAMES.items()},
+    {"ffn_gate_inp": "block_sparse_moe.gate"},
+    expert_names("block_sparse_moe"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,19 +60,19 @@ class RoutedExperts(Part):
         if index not in self.layers:
             return
         yield layer.copy("ffn_gate_inp.weight", Role.ROUTER, self.count, self.hidden)
-        for projection in _PROJECTIONS:
+        for projection in PROJECTIONS:
             role = Role.EXPERT_DOWN if projection == "down" else Role.EXPERT
             yield layer.output(f"ffn_{projection}_exps.weight", role, self._projection(layer, projection))
 
     def _projection(self, layer: Scope, projection: str) -> Repacker:
         """All experts' matrices as [experts, out, in]. Names tell the layout; shapes cannot."""
         shape = (self.hidden, self.width) if projection == "down" else (self.width, self.hidden)
-        is_fused = layer.stored_shape("ffn_gate_up_exps.weight") is not None
+        is_fused = layer.has("ffn_gate_up_exps.weight")
         if is_fused and projection != "down":
             start = 0 if projection == "gate" else self.width
             fused = layer.source("ffn_gate_up_exps.weight", self.count, 2 * self.width, self.hidden)
             return fused.slice(1, start, start + self.width)
-        if is_fused or any(layer.stored_shape(f"ffn_{other}_exps.weight") for other in _PROJECTIONS):
+        if is_fused or any(layer.has(f"ffn_{other}_exps.weight") for other in PROJECTIONS):
             return layer.source(f"ffn_{projection}_exps.weight", self.count, *shape)
         templates = layer.candidates(f"ffn_{projection}_exp.weight")
         template = next((each for each in templates if each.format(0) in layer.inventory), templates[0])

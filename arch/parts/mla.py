@@ -1,11 +1,12 @@
 """Multi-head latent attention, in the absorbed form that llama.cpp runs."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from arch.config import Count, DecoderConfig, Width, unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
+from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order
 from arch.repack import Repacker
 from arch.scope import Scope
@@ -19,7 +20,20 @@ class LatentConfig(DecoderConfig):
     kv_lora_rank: Width = 512
     qk_nope_head_dim: Width = 128
     qk_rope_head_dim: Width = 64
-    v_head_dim: Width = 128
+    v_head_dim: Width | None = 128
+    rope_interleave: bool | None = True
+
+    @property
+    def value_size(self) -> int:
+        return self.v_head_dim or self.hidden_size // self.num_attention_heads
+
+
+def inner_norm_remarks(config: DecoderConfig, norms: str) -> Iterator[Remark]:
+    if config.rms_norm_eps > _LARGEST_HARMLESS_EPSILON:
+        yield Remark(
+            f"rms_norm_eps is {config.rms_norm_eps:g}; llama.cpp applies it to {norms} too, "
+            "where transformers uses 1e-6: logits differ slightly"
+        )
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,7 @@ class LatentAttention(Part):
     # Whether the checkpoint rotates halves, where the GGUF architecture rotates adjacent pairs.
     interleave: bool = False
     query_scale: float = 1.0
+    layers: Container[int] = EVERY_LAYER
 
     replacements = {
         "attn_q": "self_attn.q_proj",
@@ -54,25 +69,23 @@ class LatentAttention(Part):
             "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
             "attention.value_length": config.kv_lora_rank,
             "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
-            "attention.value_length_mla": config.v_head_dim,
+            "attention.value_length_mla": config.value_size,
         }
 
     def remarks(self) -> Iterator[Remark]:
-        if self.config.rms_norm_eps > _LARGEST_HARMLESS_EPSILON:
-            yield Remark(
-                f"rms_norm_eps is {self.config.rms_norm_eps:g}; llama.cpp applies it to the latent norms too, "
-                "where transformers uses 1e-6: logits differ slightly"
-            )
+        return inner_norm_remarks(self.config, "the latent norms")
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.layers:
+            return
         config = self.config
         hidden, latent = config.hidden_size, config.kv_lora_rank
         yield from self._queries(layer)
         compress = layer.source("attn_kv_a_mqa.weight", latent + config.qk_rope_head_dim, hidden)
         yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, self._rotated(compress, unrotated=latent))
         yield layer.copy("attn_kv_a_norm.weight", Role.NORM, latent)
-        yield from self._absorbed(layer)
-        values = config.num_attention_heads * config.v_head_dim
+        yield from self._expansion(layer)
+        values = config.num_attention_heads * config.value_size
         yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, values)
 
     def _queries(self, layer: Scope) -> Iterator[Output]:
@@ -86,11 +99,11 @@ class LatentAttention(Part):
         queries = self._rotated(layer.source(name, rows, columns), unrotated=config.qk_nope_head_dim)
         yield layer.output(name, Role.ATTENTION, queries.scale(self.query_scale))
 
-    def _absorbed(self, layer: Scope) -> Iterator[Output]:
+    def _expansion(self, layer: Scope) -> Iterator[Output]:
         """Split kv_b by head into K, transposed so that queries absorb it, and V."""
         config = self.config
         heads, latent, nope = config.num_attention_heads, config.kv_lora_rank, config.qk_nope_head_dim
-        per_head = nope + config.v_head_dim
+        per_head = nope + config.value_size
         rows = heads * per_head
         expand: Repacker = layer.source("attn_kv_b.weight", rows, latent)
         if rows != latent and layer.stored_shape("attn_kv_b.weight") == (latent, rows):
@@ -107,3 +120,18 @@ class LatentAttention(Part):
         order = [*range(unrotated), *(unrotated + index for index in rotary)]
         rows, columns = weight.shape
         return weight.reshape(rows // len(order), len(order), columns).take(1, order).reshape(rows, columns)
+
+
+class ExpandedLatentAttention(LatentAttention):
+    """For a GGUF architecture that expands the latent to whole keys and values, and caches those."""
+
+    def metadata(self) -> Metadata:
+        metadata = super().metadata()
+        for key in ("attention.key_length", "attention.value_length"):
+            metadata[key] = metadata.pop(f"{key}_mla")
+        return metadata | {"attention.head_count_kv": self.config.num_attention_heads}
+
+    def _expansion(self, layer: Scope) -> Iterator[Output]:
+        config = self.config
+        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.value_size)
+        yield layer.copy("attn_kv_b.weight", Role.ATTENTION, rows, config.kv_lora_rank)

@@ -1,16 +1,20 @@
 """Gated MLPs that every token passes through: dense layers and shared experts."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from arch.config import MAX_LAYERS
 from arch.family import Part
 from arch.output import Output, Role
+from arch.parts.layers import EVERY_LAYER
 from arch.repack import zeros
 from arch.scope import Scope
 
-EVERY_LAYER = range(MAX_LAYERS)
+PROJECTIONS = ("gate", "up", "down")
+
+
+def mlp_names(module: str, suffix: str = "") -> dict[str, str]:
+    return {f"ffn_{projection}{suffix}": f"{module}.{projection}_proj" for projection in PROJECTIONS}
 
 
 @dataclass(frozen=True)
@@ -18,14 +22,11 @@ class DenseMlp(Part):
     hidden: int
     width: int
     layers: Container[int] = EVERY_LAYER
+    _: KW_ONLY
     bias: bool = False
 
     suffix: ClassVar[str] = ""
-    replacements = {
-        "ffn_gate": "mlp.gate_proj",
-        "ffn_up": "mlp.up_proj",
-        "ffn_down": "mlp.down_proj",
-    }
+    replacements = mlp_names("mlp")
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index in self.layers:
@@ -41,11 +42,7 @@ class SharedExperts(DenseMlp):
     """All shared experts as one MLP; `width` is their total."""
 
     suffix = "_shexp"
-    replacements = {
-        "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
-        "ffn_up_shexp": "mlp.shared_experts.up_proj",
-        "ffn_down_shexp": "mlp.shared_experts.down_proj",
-    }
+    replacements = mlp_names("mlp.shared_experts", suffix)
 
 
 class SilentSharedExpert(SharedExperts):
@@ -53,3 +50,16 @@ class SilentSharedExpert(SharedExperts):
 
     def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
         return [layer.output(f"{module}.weight", role, zeros(rows, columns))]
+
+
+@dataclass(frozen=True)
+class SharedExpertGate(Part):
+    """The sigmoid gate that Qwen puts on its shared expert."""
+
+    hidden: int
+
+    replacements = {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        name = "ffn_gate_inp_shexp.weight"
+        yield layer.output(name, Role.ROUTER, layer.source(name, 1, self.hidden).reshape(self.hidden))

@@ -14,6 +14,14 @@ from arch.scope import Scope
 T = TypeVar("T")
 
 _RUNTIME_BETAS = (32.0, 1.0)
+COMMON_KINDS = ("linear", "dynamic", "yarn")
+
+
+def rope_section(config: DecoderConfig) -> tuple[str, RopeSection]:
+    """The key that describes RoPE, and its contents. As in transformers, the older wins if it holds anything."""
+    if config.rope_scaling is not None and config.rope_scaling.model_fields_set:
+        return "rope_scaling", config.rope_scaling
+    return "rope_parameters", config.rope_parameters or RopeSection()
 
 
 def interleaved_order(size: int) -> list[int]:
@@ -22,17 +30,14 @@ def interleaved_order(size: int) -> list[int]:
 
 
 class Rope(Part):
-    """RoPE over `dimensions` of each head. `kinds` are the scalings that the GGUF architecture can run."""
+    """RoPE over `dimensions` of each head, or all. `kinds` are the scalings that the GGUF architecture can run."""
 
     def __init__(
-        self, config: DecoderConfig, dimensions: int, kinds: tuple[str, ...] = ("linear", "dynamic", "yarn")
+        self, config: DecoderConfig, dimensions: int | None = None, kinds: tuple[str, ...] = COMMON_KINDS
     ) -> None:
         self.config = config
-        self.dimensions = dimensions
-        # As in transformers, the older key wins if it holds anything.
-        legacy = config.rope_scaling is not None and bool(config.rope_scaling.model_fields_set)
-        self.key = "rope_scaling" if legacy else "rope_parameters"
-        self.section = (config.rope_scaling if legacy else config.rope_parameters) or RopeSection()
+        self.key, self.section = rope_section(config)
+        self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
         self.kind = self.section.rope_type or self.section.type
         self.theta = self.section.rope_theta or config.rope_theta
         self.original_length = (
@@ -42,40 +47,45 @@ class Rope(Part):
         )
         if self.kind not in ("default", *kinds):
             raise unsupported(f"{self.key}.rope_type", self.kind, f"llama.cpp runs {', '.join(kinds)} for this model")
-        if self.factor < 1:
+        if self.kind != "longrope" and self.factor < 1:
             raise unsupported(f"{self.key}.factor", self.factor, "a scaling factor is at least 1")
         if dimensions < 2 or dimensions % 2:
-            raise ArchError(f"config.json implies {dimensions} rotary dimensions (head_dim); an even number is needed.")
-        self._check_rotary_fraction()
+            raise ArchError(
+                f"config.json implies {dimensions} rotary dimensions (head_dim, partial_rotary_factor); "
+                "an even number is needed."
+            )
 
-    def _check_rotary_fraction(self) -> None:
+    def _dimensions(self, available: int) -> int:
         if self.rotary_fraction != 1:
             raise unsupported("partial_rotary_factor", self.rotary_fraction, "this model rotates whole heads")
+        return available
 
     @property
     def rotary_fraction(self) -> float:
-        return self.section.partial_rotary_factor or self.config.partial_rotary_factor
+        return self.section.partial_rotary_factor or self.config.rotary_fraction
 
     @property
     def factor(self) -> float:
         if self.kind == "default":
             return 1.0
-        if self.kind == "yarn" and self.section.factor is None:
+        if self.kind in ("yarn", "longrope") and self.section.factor is None:
             return self.config.max_position_embeddings / self.original_length
         return self._required("factor", self.section.factor)
 
     def gain(self, mscale: float = 1.0) -> float:
         """YaRN's correction of magnitudes."""
-        return 1 + 0.1 * mscale * math.log(self.factor)
+        return 1 + 0.1 * mscale * math.log(max(self.factor, 1))
 
     @property
     def magnitude(self) -> float:
         """What transformers multiplies the sines and cosines by."""
         section = self.section
-        if self.kind != "yarn":
+        if self.kind not in ("yarn", "longrope"):
             return 1.0
         if section.attention_factor is not None:
             return section.attention_factor
+        if self.kind == "longrope":
+            return math.sqrt(1 + math.log(max(self.factor, 1), max(self.original_length, 2)))
         if section.mscale and section.mscale_all_dim:
             return self.gain(section.mscale) / self.gain(section.mscale_all_dim)
         return self.gain()
@@ -96,6 +106,12 @@ class Rope(Part):
                 # The runtime multiplies by gain() itself.
                 "rope.scaling.attn_factor": self.magnitude / self.gain(),
             }
+        if self.kind == "longrope":
+            metadata |= {
+                "rope.scaling.type": self.kind,
+                "rope.scaling.original_context_length": self.original_length,
+                "rope.scaling.attn_factor": self.magnitude,
+            }
         return metadata
 
     def remarks(self) -> Iterator[Remark]:
@@ -103,6 +119,13 @@ class Rope(Part):
             yield Remark(
                 f"{self.key}.rope_type is dynamic, which llama.cpp lacks: the file is exact only up to "
                 f"max_position_embeddings ({self.config.max_position_embeddings} tokens)"
+            )
+        is_extended = self.config.max_position_embeddings > self.original_length
+        if self.kind == "longrope" and is_extended and self._divisors("short") != self._divisors("long"):
+            yield Remark(
+                f"{self.key}.rope_type is longrope: transformers takes long_factor once a text exceeds "
+                f"{self.original_length} tokens, llama.cpp whenever its context does: for shorter texts, run it with "
+                f"--ctx-size {self.original_length}"
             )
         if self.kind != "yarn" or self.factor == 1:
             return
@@ -118,6 +141,16 @@ class Rope(Part):
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         if self.kind == "llama3":
             yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(tuple(self._llama3_divisors())))
+        if self.kind == "longrope":
+            for length in ("long", "short"):
+                yield model.output(f"rope_factors_{length}.weight", Role.CONSTANT, Constant(self._divisors(length)))
+
+    def _divisors(self, length: str) -> tuple[float, ...]:
+        key = f"{length}_factor"
+        divisors = tuple(self._required(key, getattr(self.section, key)))
+        if len(divisors) != self.dimensions // 2:
+            raise unsupported(f"{self.key}.{key}", divisors, f"{self.dimensions // 2} values are needed")
+        return divisors
 
     def _llama3_divisors(self) -> Iterator[float]:
         """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
@@ -134,34 +167,10 @@ class Rope(Part):
         return value
 
 
-class LatentRope(Rope):
-    """RoPE beside MLA, where the scaling also changes the softmax scale of the whole head."""
+class PartialRope(Rope):
+    """RoPE over the first `partial_rotary_factor` of each head."""
 
-    @property
-    def _softmax_gain(self) -> float:
-        """transformers multiplies attention scores by the square of this."""
-        return self.gain(self.section.mscale_all_dim or 0)
-
-    @property
-    def _log_multiplier(self) -> float:
-        """The runtime's softmax gain is magnitude * (1 + this * ln factor); 0 where that cannot help."""
-        if self.kind != "yarn" or self.factor == 1:
-            return 0.0
-        multiplier = (self._softmax_gain / self.magnitude - 1) / math.log(self.factor)
-        return multiplier if abs(multiplier) > 1e-9 else 0.0
-
-    @property
-    def query_scale(self) -> float:
-        """What to fold into the queries so that the runtime's attention scores equal transformers'."""
-        if self.kind == "yarn":
-            return 1.0 if self.factor > 1 else self.magnitude**-2
-        runtime_gain = self.gain() if self.kind == "linear" else 1.0
-        return (self._softmax_gain / runtime_gain) ** 2
-
-    def metadata(self) -> Metadata:
-        metadata = super().metadata()
-        if self._log_multiplier:
-            # Given a multiplier, the runtime no longer multiplies by gain().
-            metadata["rope.scaling.attn_factor"] = self.magnitude
-            metadata["rope.scaling.yarn_log_multiplier"] = self._log_multiplier
-        return metadata
+    def _dimensions(self, available: int) -> int:
+        if self.rotary_fraction > 1:
+            raise unsupported("partial_rotary_factor", self.rotary_fraction, "it cannot exceed 1")
+        return int(available * self.rotary_fraction)

@@ -38,8 +38,9 @@ class RowReader:
                 return self._concat(step, wanted)
             case Map():
                 values = widened(self.rows(step.of, wanted), self._scratch)
+                operands = () if step.operand is None else (np.float32(step.operand),)
                 with np.errstate(all="ignore"):  # the encoder reports what is not finite
-                    getattr(np, step.function)(values, np.float32(step.operand), out=values)
+                    getattr(np, step.function)(values, *operands, out=values)
                 return values
         raise TypeError(f"{type(step).__name__} is not a known repacker")
 

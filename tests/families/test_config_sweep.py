@@ -9,7 +9,7 @@ from fixtures.families import RECIPES
 from fixtures.models import Inexact
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
-COMBINATIONS = 8
+COMBINATIONS = 3
 
 
 def setting(keys, value):

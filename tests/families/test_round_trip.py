@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from arch.registry import supported_architectures
 from convert import hf2gguf
 from fixtures.edit import load_tensors
 from fixtures.families import RECIPES
@@ -31,12 +32,18 @@ def test_keys_and_tensors(name, published, tmp_path):
         np.testing.assert_array_equal(written[key], tensor, err_msg=key, strict=True)
 
 
+@pytest.mark.parametrize("original_format", [True, False], ids=["original-names", "in-memory-names"])
 @pytest.mark.parametrize("name", RECIPES)
-def test_published_and_saved_configs_give_the_same_file(name, published, tmp_path):
-    saved = RECIPES[name].save(tmp_path / "model")
+def test_published_and_saved_checkpoints_give_the_same_file(name, original_format, published, tmp_path):
+    saved = RECIPES[name].save(tmp_path / "model", original_format=original_format)
     assert (saved / "config.json").read_text() != (published(name) / "config.json").read_text()
 
     (first,) = hf2gguf(published(name), tmp_path / "published.gguf").paths
     (second,) = hf2gguf(saved, tmp_path / "saved.gguf").paths
 
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_every_family_has_a_recipe():
+    supported = supported_architectures()
+    assert {supported[recipe.architecture] for recipe in RECIPES.values()} == set(supported.values())

@@ -3,6 +3,6 @@
 A function takes the recipe's config and its tensors, and returns the GGUF architecture, keys and tensors.
 """
 
-from tests.families.expected import deepseek, llama
+from tests.families.expected import deepseek, llama, others, qwen
 
-EXPECTED = {**deepseek.EXPECTED, **llama.EXPECTED}
+EXPECTED = {**deepseek.EXPECTED, **llama.EXPECTED, **others.EXPECTED, **qwen.EXPECTED}

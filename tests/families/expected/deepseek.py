@@ -1,6 +1,17 @@
 from functools import partial
 
-from tests.families.expected.common import decoder_keys, decoder_tensors, experts, mlp
+import numpy as np
+
+from tests.families.expected.common import (
+    decoder_keys,
+    decoder_tensors,
+    expert_keys,
+    experts,
+    mlp,
+    routing_keys,
+    unwrapped,
+    yarn_keys,
+)
 
 
 def latent_keys(config):
@@ -32,52 +43,96 @@ def latent_attention(config, layer):
     }
 
 
-def sparse_mlp(config, layer):
-    return {
-        "ffn_gate_inp.weight": layer["mlp.gate.weight"],
-        "exp_probs_b.bias": layer.get("mlp.gate.e_score_correction_bias"),
-        **experts(layer, config["n_routed_experts"]),
-        **mlp(layer, "mlp.shared_experts", "_shexp"),
+def mixture(layer, is_sparse):
+    if not is_sparse:
+        return mlp(layer)
+    bias = layer.get("mlp.gate.e_score_correction_bias")
+    return {"exp_probs_b.bias": bias, **experts(layer, 12), **mlp(layer, "mlp.shared_experts", "_shexp")}
+
+
+def mixture_keys(gating, normalised, scale, width=32):
+    layout = {"leading_dense_block_count": 1, "expert_shared_count": 2}
+    return layout | expert_keys(4, width) | routing_keys(gating, normalised, scale)
+
+
+def indexer(layer):
+    names = {
+        "attn_q_b.weight": "wq_b.weight",
+        "attn_k.weight": "wk.weight",
+        "k_norm.weight": "k_norm.weight",
+        "k_norm.bias": "k_norm.bias",
+        "proj.weight": "weights_proj.weight",
     }
+    return {f"indexer.{name}": layer.get(f"self_attn.indexer.{stored}") for name, stored in names.items()}
 
 
-def deepseek2(config, source, *, gating, normalised, scale, epsilon=1e-6, more=()):
+def deepseek(config, source, *, architecture="deepseek2", gating=2, normalised=True, scale=2.5, epsilon=1e-6, more=()):
     def layer_tensors(layer, index):
-        return latent_attention(config, layer) | (sparse_mlp(config, layer) if index else mlp(layer))
+        return latent_attention(config, layer) | indexer(layer) | mixture(layer, index > 0)
+
+    keys = decoder_keys(config, epsilon) | latent_keys(config) | mixture_keys(gating, normalised, scale) | dict(more)
+    return architecture, keys, decoder_tensors(config, source, layer_tensors)
+
+
+def youtu(config, source):
+    keys = {"leading_dense_block_count": 3, "expert_feed_forward_length": 224, "expert_shared_count": 0}
+    tensors = decoder_tensors(config, source, lambda layer, _: latent_attention(config, layer) | mlp(layer))
+    return "deepseek2", decoder_keys(config, 1e-6) | latent_keys(config) | keys, tensors
+
+
+def minicpm3(config, source):
+    def layer_tensors(layer, _):
+        whole = {"attn_k_b.weight": None, "attn_v_b.weight": None}
+        whole["attn_kv_b.weight"] = layer["self_attn.kv_b_proj.weight"]
+        return latent_attention(config, layer) | whole | mlp(layer)
 
     keys = {
-        **decoder_keys(config, epsilon),
-        **latent_keys(config),
-        "leading_dense_block_count": 1,
-        "expert_count": 12,
-        "expert_used_count": 4,
-        "expert_shared_count": 2,
-        "expert_feed_forward_length": 32,
-        "expert_gating_func": gating,
-        "expert_weights_norm": normalised,
-        "expert_weights_scale": scale,
-        **dict(more),
-    }
-    return "deepseek2", keys, decoder_tensors(config, source, layer_tensors)
-
-
-def yarn(log_multiplier):
-    return {
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": 4.0,
-        "rope.scaling.original_context_length": 64,
+        "attention.head_count_kv": 3,
+        "attention.q_lora_rank": 160,
+        "attention.kv_lora_rank": 128,
+        "attention.key_length": 80,
+        "attention.value_length": 96,
+        "rope.dimension_count": 16,
+        "rope.scaling.type": "longrope",
+        "rope.scaling.original_context_length": 256,
         "rope.scaling.attn_factor": 1.0,
-        "rope.scaling.yarn_log_multiplier": log_multiplier,
-        "rope.scaling.yarn_beta_fast": 32.0,
-        "rope.scaling.yarn_beta_slow": 1.0,
     }
+    tensors = decoder_tensors(config, source, layer_tensors)
+    for length in ("long", "short"):
+        tensors[f"rope_factors_{length}.weight"] = np.float32(config["rope_scaling"][f"{length}_factor"])
+    return "minicpm3", decoder_keys(config, 1e-5) | keys, tensors
+
+
+def yarn(log_multiplier, *scaling):
+    return yarn_keys(*scaling) | {"rope.scaling.yarn_log_multiplier": log_multiplier}
+
+
+def glm5(*has_indexer):
+    more = SPARSE | {"attention.indexer.types": list(has_indexer)}
+    return partial(deepseek, architecture="glm-dsa", epsilon=1e-5, more=more)
 
 
 GROUPS = {"expert_group_count": 4, "expert_group_used_count": 2}
+SPARSE = {
+    **GROUPS,
+    "attention.indexer.head_count": 14,
+    "attention.indexer.key_length": 128,
+    "attention.indexer.top_k": 20,
+}
+TEMPERATURE = {**yarn(0.1, 16.0, 16), "attention.temperature_scale": 0.3, "attention.temperature_length": 16}
+mistral4 = partial(deepseek, architecture="mistral4", gating=1, scale=1.0, more=TEMPERATURE)
+
 EXPECTED = {
-    "glm-4.7-flash": partial(deepseek2, gating=2, normalised=True, scale=1.8, epsilon=1e-5),
-    "deepseek-v3": partial(deepseek2, gating=2, normalised=True, scale=2.5, more=yarn(0.1) | GROUPS),
-    "deepseek-v2": partial(deepseek2, gating=1, normalised=False, scale=3.0),
-    "deepseek-v2-lite": partial(deepseek2, gating=1, normalised=False, scale=1.0, more=yarn(0.0707)),
-    "moonlight-square": partial(deepseek2, gating=2, normalised=True, scale=2.5),
+    "glm-4.7-flash": partial(deepseek, scale=1.8, epsilon=1e-5),
+    "deepseek-v3": partial(deepseek, more=yarn(0.1) | GROUPS),
+    "deepseek-v2": partial(deepseek, gating=1, normalised=False, scale=3.0),
+    "deepseek-v2-lite": partial(deepseek, gating=1, normalised=False, scale=1.0, more=yarn(0.0707)),
+    "moonlight-square": deepseek,
+    "deepseek-v3.2": partial(deepseek, architecture="deepseek32", more=yarn(0.1) | SPARSE),
+    "glm-5": glm5(True, True, True),
+    "glm-5-shared": glm5(True, False, True),
+    "mistral-4": mistral4,
+    "mistral-4-wrapped": unwrapped(mistral4),
+    "youtu": youtu,
+    "minicpm3": minicpm3,
 }

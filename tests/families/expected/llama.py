@@ -1,13 +1,14 @@
 import numpy as np
 
-from tests.families.expected.common import decoder_keys, decoder_tensors, mlp
-
-GROUPED_KEYS = {
-    "attention.head_count_kv": 2,
-    "attention.key_length": 16,
-    "attention.value_length": 16,
-    "rope.dimension_count": 16,
-}
+from tests.families.expected.common import (
+    attention,
+    decoder_tensors,
+    expert_keys,
+    grouped_keys,
+    mixtral_experts,
+    mlp,
+    unwrapped,
+)
 
 
 def paired(weight, head_size=16):
@@ -15,27 +16,32 @@ def paired(weight, head_size=16):
     return np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(weight.shape)
 
 
-def attention(layer):
-    return {
-        "attn_q.weight": paired(layer["self_attn.q_proj.weight"]),
-        "attn_k.weight": paired(layer["self_attn.k_proj.weight"]),
-        "attn_v.weight": layer["self_attn.v_proj.weight"],
-        "attn_output.weight": layer["self_attn.o_proj.weight"],
-    }
+def paired_attention(layer):
+    return attention(layer) | {f"attn_{each}.weight": paired(layer[f"self_attn.{each}_proj.weight"]) for each in "qk"}
+
+
+def mistral(config, source):
+    tensors = decoder_tensors(config, source, lambda layer, _: paired_attention(layer) | mlp(layer))
+    return "llama", grouped_keys(config, 1e-6), tensors
+
+
+def mixtral(config, source):
+    tensors = decoder_tensors(config, source, lambda layer, _: paired_attention(layer) | mixtral_experts(layer))
+    return "llama", grouped_keys(config, 1e-5) | expert_keys(3, 96), tensors
 
 
 def llama(config, source):
-    tensors = decoder_tensors(config, source, lambda layer, _: attention(layer) | mlp(layer))
+    architecture, keys, tensors = mistral(config, source)
     wavelengths = 2 * np.pi * 20000.0 ** (np.arange(0, 16, 2) / 16)
     smooth = np.clip((96 / wavelengths - 1) / (4 - 1), 0, 1)
     tensors["rope_freqs.weight"] = (1 / ((1 - smooth) / 8 + smooth)).astype(np.float32)
-    return "llama", decoder_keys(config, 1e-6) | GROUPED_KEYS, tensors
+    return architecture, keys, tensors
 
 
 def granite(config, source):
     def layer_tensors(layer, _):
         gate, up = np.split(layer["block_sparse_moe.input_linear.weight"], 2, axis=1)
-        return attention(layer) | {
+        return paired_attention(layer) | {
             "ffn_gate_inp.weight": layer["block_sparse_moe.router.layer.weight"],
             "ffn_gate_exps.weight": gate,
             "ffn_up_exps.weight": up,
@@ -43,19 +49,19 @@ def granite(config, source):
         }
 
     keys = {
-        "expert_count": 12,
-        "expert_used_count": 3,
-        "expert_feed_forward_length": 64,
+        **expert_keys(3, 64),
         "embedding_scale": 1.5,
         "attention.scale": 0.2,
         "residual_scale": 0.7,
         "logit_scale": 6.0,
     }
-    return (
-        "granitemoe",
-        decoder_keys(config, 1e-6) | GROUPED_KEYS | keys,
-        decoder_tensors(config, source, layer_tensors),
-    )
+    return "granitemoe", grouped_keys(config, 1e-6) | keys, decoder_tensors(config, source, layer_tensors)
 
 
-EXPECTED = {"llama": llama, "granite-moe": granite}
+EXPECTED = {
+    "llama": llama,
+    "granite-moe": granite,
+    "mistral": mistral,
+    "mistral-wrapped": unwrapped(mistral),
+    "mixtral": mixtral,
+}

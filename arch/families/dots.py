@@ -1,0 +1,51 @@
+"""dots1: Qwen3's attention before DeepSeek V3's experts."""
+
+from collections.abc import Sequence
+
+from arch.config import Count, Experts, Heads, Layers, VocabularySize, Width, aliased
+from arch.family import Family, Part
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import Gating
+from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
+from arch.parts.rope import Rope
+from arch.parts.window import LostWindow, WindowConfig
+
+
+class Dots1Config(MixtureConfig, WindowConfig):
+    vocab_size: VocabularySize = 152064
+    hidden_size: Width = 4608
+    intermediate_size: Width = 10944
+    num_hidden_layers: Layers = 62
+    num_key_value_heads: Heads | None = 32
+    n_routed_experts: Experts = aliased(..., *EXPERT_COUNT_KEYS)
+    n_shared_experts: Count | None = None
+    num_experts_per_tok: Experts
+    norm_topk_prob: bool | None = False
+    first_k_dense_replace: Count = 0
+    max_window_layers: Count = 62
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return range(self.max_window_layers, self.num_hidden_layers)
+
+
+class Dots1(Family[Dots1Config]):
+    architectures = ["Dots1ForCausalLM"]
+    model_types = ["dots1"]
+    gguf_architecture = "dots1"
+    config_type = Dots1Config
+    required_settings = {"attention_bias": False}
+    unread_settings = {"moe_layer_freq": 1}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, needs_head=True),
+            Rope(config),
+            GroupedAttention(config, qk_norm="per_head", ungrouped=True),
+            LostWindow(config),
+            *mixture(config, Gating.SIGMOID),
+        )
+
+
+FAMILIES = (Dots1,)

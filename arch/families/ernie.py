@@ -1,0 +1,115 @@
+"""ERNIE 4.5 MoE: softmax routing with a bias on the choice of experts."""
+
+from collections.abc import Iterator, Sequence
+
+from arch.config import (
+    Count,
+    DecoderConfig,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.family import Family, Part
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts
+from arch.parts.layers import layers_from, leading_dense
+from arch.parts.mlp import DenseMlp, SharedExperts
+from arch.parts.rope import Rope
+from arch.scope import Scope
+
+# The runtime's own floor under the sum of a token's expert weights.
+_RUNTIME_NORM_MIN = 2.0**-14
+
+
+class Ernie45MoeConfig(DecoderConfig):
+    vocab_size: VocabularySize = 103424
+    hidden_size: Width = 2560
+    intermediate_size: Width = 12288
+    moe_intermediate_size: Width = 1536
+    num_hidden_layers: Layers = 28
+    num_attention_heads: Heads = 20
+    num_key_value_heads: Heads | None = 4
+    max_position_embeddings: Positions = 131072
+    rms_norm_eps: NonNegative = 1e-5
+    tie_word_embeddings: bool = True
+    rope_theta: Positive = 500000.0
+    moe_num_experts: Experts = aliased(64, "num_experts", "moe_num_experts")
+    moe_k: Experts = aliased(6, "num_experts_per_tok", "moe_k")
+    moe_num_shared_experts: Count = 2
+    moe_layer_start_index: Count = 1
+    moe_layer_end_index: int = -1
+    moe_layer_interval: Layers = 1
+    moe_norm_min: NonNegative = 1e-12
+
+    @property
+    def dense_layers(self) -> int:
+        last = self.num_hidden_layers if self.moe_layer_end_index == -1 else self.moe_layer_end_index
+        is_dense = [
+            bool((index + 1) % self.moe_layer_interval) or not self.moe_layer_start_index <= index <= last
+            for index in range(self.num_hidden_layers)
+        ]
+        key = "moe_layer_interval" if self.moe_layer_interval > 1 else "moe_layer_end_index"
+        return leading_dense(is_dense, key, getattr(self, key))
+
+
+class BiasedExperts(RoutedExperts):
+    replacements = {
+        **RoutedExperts.replacements,
+        "exp_probs_b.bias": ("mlp.moe_statics.e_score_correction_bias", "mlp.gate.moe_statics.e_score_correction_bias"),
+    }
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        yield from super().layer_tensors(layer, index)
+        if index in self.layers:
+            bias = layer.source("exp_probs_b.bias", 1, self.count)
+            yield layer.output("exp_probs_b.bias", Role.BIAS, bias.reshape(self.count))
+
+
+class Ernie45Moe(Family[Ernie45MoeConfig]):
+    architectures = ["Ernie4_5_MoeForCausalLM"]
+    model_types = ["ernie4_5_moe"]
+    gguf_architecture = "ernie4_5-moe"
+    config_type = Ernie45MoeConfig
+    required_settings = {"use_bias": False}
+    unread_settings = {"moe_gate_act": "softmax", "moe_use_aux_free": True}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        hidden, width, sparse = config.hidden_size, config.moe_intermediate_size, layers_from(config.dense_layers)
+        return (
+            Decoder(config),
+            Rope(config),
+            GroupedAttention(config),  # the checkpoint rotates adjacent pairs, as the runtime does
+            DenseMlp(hidden, config.intermediate_size, range(config.dense_layers)),
+            BiasedExperts(hidden, width, config.moe_num_experts, config.moe_k, sparse),
+            SharedExperts(
+                hidden, width * config.moe_num_shared_experts, sparse if config.moe_num_shared_experts else ()
+            ),
+        )
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        return {
+            "leading_dense_block_count": config.dense_layers,
+            "interleave_moe_layer_step": 1,
+            "expert_shared_count": config.moe_num_shared_experts,
+            "expert_shared_feed_forward_length": config.moe_intermediate_size * config.moe_num_shared_experts,
+        }
+
+    def remarks(self) -> Iterator[Remark]:
+        if self.config.moe_norm_min > _RUNTIME_NORM_MIN:
+            yield Remark(
+                f"moe_norm_min is {self.config.moe_norm_min:g}, but llama.cpp uses {_RUNTIME_NORM_MIN:.2g}: "
+                "tokens whose expert weights sum to less than the former differ"
+            )
+
+
+FAMILIES = (Ernie45Moe,)

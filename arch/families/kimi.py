@@ -1,0 +1,120 @@
+"""Kimi-Linear: delta attention, with latent attention and no positions in every few layers."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from arch.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    Section,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
+from arch.families.deepseek import DeepseekConfig
+from arch.family import Family, Part
+from arch.output import Metadata
+from arch.parts.decoder import Decoder
+from arch.parts.delta_net import HybridConfig
+from arch.parts.experts import MIXTRAL_NAMES, Gating
+from arch.parts.kda import KimiDeltaAttention
+from arch.parts.layers import layers_except
+from arch.parts.mixture import mixture
+from arch.parts.mla import LatentAttention
+from arch.parts.mlp import mlp_names
+from arch.scope import merge
+
+
+class LinearAttentionSection(Section):
+    """The publisher's form of the `linear_*` keys and of `layer_types`. It counts layers from 1."""
+
+    head_dim: Width | None = None
+    num_heads: Heads | None = None
+    short_conv_kernel_size: Width | None = None
+    kda_layers: list[Layers] | None = None
+    full_attn_layers: list[Layers] | None = None
+
+
+class KimiLinearConfig(DeepseekConfig, HybridConfig):
+    vocab_size: VocabularySize = 163840
+    hidden_size: Width = 2304
+    intermediate_size: Width = 9216
+    moe_intermediate_size: Width = 1024
+    num_hidden_layers: Layers = 27
+    max_position_embeddings: Positions = aliased(1048576, "model_max_length", "max_position_embeddings")
+    rms_norm_eps: NonNegative = 1e-5
+    q_lora_rank: Count | None = None
+    n_routed_experts: Experts = aliased(256, "num_experts", "num_local_experts")
+    n_shared_experts: Count | None = aliased(1, "num_shared_experts", "n_shared_experts")
+    num_experts_per_tok: Experts = aliased(8, "num_experts_per_token", "num_experts_per_tok")
+    routed_scaling_factor: Positive = 2.446
+    norm_topk_prob: bool | None = aliased(True, "moe_renormalize", "norm_topk_prob")
+    n_group: Count | None = aliased(1, "num_expert_group", "n_group")
+    linear_head_dim: Width = 128
+    linear_num_heads: Heads = 32
+    linear_attn_config: LinearAttentionSection = Field(default_factory=LinearAttentionSection)
+
+    prefers_layer_types = True
+    pattern_key = "linear_attn_config"
+
+    def linear_by_default(self) -> Sequence[int]:
+        linear, full = self.linear_attn_config.kda_layers, self.linear_attn_config.full_attn_layers
+        if linear is None or full is None:
+            return [index for index in range(self.num_hidden_layers) if index == 0 or index % 4]
+        if {*linear, *full} != set(range(1, self.num_hidden_layers + 1)):
+            reason = f"with full_attn_layers, it must list layers 1 to num_hidden_layers ({self.num_hidden_layers})"
+            raise unsupported("linear_attn_config.kda_layers", linear, reason)
+        return [number - 1 for number in linear]
+
+
+class KimiLinear(Family[KimiLinearConfig]):
+    architectures = ["KimiLinearForCausalLM"]
+    model_types = ["kimi_linear"]
+    gguf_architecture = "kimi-linear"
+    config_type = KimiLinearConfig
+    required_settings = {"norm_topk_prob": True, "q_lora_rank": None}
+    unread_settings = {
+        "mla_use_nope": True,
+        "moe_router_activation_func": "sigmoid",
+        "use_grouped_topk": True,
+        "moe_layer_freq": 1,
+    }
+
+    replacements = merge(
+        MIXTRAL_NAMES,
+        {"exp_probs_b.bias": "block_sparse_moe.gate.e_score_correction_bias"},
+        mlp_names("block_sparse_moe.shared_experts", "_shexp"),
+        mlp_names("mlp"),
+        mlp_names("block_sparse_moe"),  # transformers renames the dense MLP too when it saves
+    )
+
+    def parts(self) -> Sequence[Part]:
+        config, section = self.config, self.config.linear_attn_config
+        heads = section.num_heads or config.linear_num_heads
+        if heads != config.num_attention_heads:
+            key = "linear_attn_config.num_heads" if section.num_heads else "linear_num_heads"
+            raise unsupported(key, heads, "llama.cpp needs it to equal num_attention_heads")
+        size = section.head_dim or config.linear_head_dim
+        kernel = section.short_conv_kernel_size or config.linear_conv_kernel_dim
+        return (
+            Decoder(config, needs_head=True),
+            KimiDeltaAttention(config.hidden_size, heads, size, kernel, config.linear_layers),
+            LatentAttention(config, layers=layers_except(config.linear_layers)),
+            *mixture(config, Gating.SIGMOID),
+        )
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        # The runtime tells the linear layers by their lack of KV heads.
+        kv_heads = [int(index not in config.linear_layers) for index in range(config.num_hidden_layers)]
+        return {"attention.head_count_kv": kv_heads, "rope.dimension_count": config.qk_rope_head_dim}
+
+
+FAMILIES = (KimiLinear,)

@@ -1,0 +1,132 @@
+"""Mistral, Mixtral and Mistral 4."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from arch.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    RopeSection,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.families.deepseek import DeepseekConfig, Latent
+from arch.families.llama import llama_attention
+from arch.family import Family, Part
+from arch.output import Metadata
+from arch.parts.experts import MIXTRAL_NAMES, Gating, RoutedExperts
+from arch.parts.latent_rope import Deepseek32Rope
+from arch.parts.mixture import mixture
+from arch.parts.mla import LatentConfig
+from arch.parts.mlp import DenseMlp
+from arch.parts.window import LostWindow, WindowConfig
+
+
+class MistralConfig(WindowConfig):
+    intermediate_size: Width = 14336
+    num_key_value_heads: Heads | None = 8
+    max_position_embeddings: Positions = 131072
+
+
+class Mistral(Family[MistralConfig]):
+    architectures = ["MistralForCausalLM"]
+    model_types = ["mistral"]
+    gguf_architecture = "llama"
+    config_type = MistralConfig
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return *llama_attention(config), LostWindow(config), DenseMlp(config.hidden_size, config.intermediate_size)
+
+
+class MixtralConfig(MistralConfig):
+    rms_norm_eps: NonNegative = 1e-5
+    rope_theta: Positive = 1e6
+    sliding_window: Positions | Literal[0] | None = None
+    num_local_experts: Experts = aliased(8, "num_experts", "num_local_experts")
+    num_experts_per_tok: Experts = 2
+
+
+class Mixtral(Family[MixtralConfig]):
+    architectures = ["MixtralForCausalLM"]
+    model_types = ["mixtral"]
+    gguf_architecture = "llama"
+    config_type = MixtralConfig
+    replacements = MIXTRAL_NAMES
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        count, used = config.num_local_experts, config.num_experts_per_tok
+        experts = RoutedExperts(config.hidden_size, config.intermediate_size, count, used)
+        return *llama_attention(config), LostWindow(config), experts
+
+
+def _mistral4_yarn() -> RopeSection:
+    return RopeSection(
+        type="yarn",
+        rope_theta=10000,
+        factor=128,
+        original_max_position_embeddings=8192,
+        mscale=1,
+        mscale_all_dim=1,
+        llama_4_scaling_beta=0.1,
+    )
+
+
+class Mistral4Config(DeepseekConfig):
+    vocab_size: VocabularySize = 131072
+    intermediate_size: Width = 12288
+    moe_intermediate_size: Width = 2048
+    num_hidden_layers: Layers = 36
+    max_position_embeddings: Positions = 1048576
+    rope_parameters: RopeSection = Field(default_factory=_mistral4_yarn)
+    q_lora_rank: Count | None = 1024
+    kv_lora_rank: Width = 256
+    qk_nope_head_dim: Width = 64
+    num_experts_per_tok: Experts = 4
+    first_k_dense_replace: Count = 0
+
+
+class Mistral4Rope(Deepseek32Rope):
+    """Queries also grow with the logarithm of their position, in steps of the original context length."""
+
+    config: LatentConfig
+
+    def _dimensions(self, available: int) -> int:
+        # transformers saves the rotary share of the whole head.
+        is_share = int(self.rotary_fraction * (self.config.qk_nope_head_dim + available)) == available
+        return available if is_share else super()._dimensions(available)
+
+    def metadata(self) -> Metadata:
+        metadata = super().metadata()
+        if beta := self.section.llama_4_scaling_beta:
+            # Only the scaled kinds take the length from outside the section.
+            length = self.section.original_max_position_embeddings if self.kind != "yarn" else None
+            metadata["attention.temperature_scale"] = beta
+            metadata["attention.temperature_length"] = length or self.original_length
+        return metadata
+
+
+class Mistral4(Latent[Mistral4Config]):
+    """DeepSeek V3, except for softmax routing and the queries' temperature."""
+
+    architectures = ["Mistral4ForCausalLM", "Mistral3ForConditionalGeneration"]
+    model_types = ["mistral4"]
+    gguf_architecture = "mistral4"
+    config_type = Mistral4Config
+    rope_type = Mistral4Rope
+    unread_settings = {"scoring_func": "softmax", "sliding_window": None}
+
+    def parts(self) -> Sequence[Part]:
+        return *super().parts(), *mixture(self.config, Gating.SOFTMAX)
+
+
+FAMILIES = (Mistral, Mixtral, Mistral4)

@@ -1,0 +1,42 @@
+"""OLMoE: queries and keys are normalised across all heads, and expert weights not at all."""
+
+from collections.abc import Sequence
+
+from arch.config import DecoderConfig, Experts, Heads, Layers, NonNegative, Positions, VocabularySize, Width, aliased
+from arch.family import Family, Part
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts
+from arch.parts.rope import Rope
+
+
+class OlmoeConfig(DecoderConfig):
+    vocab_size: VocabularySize = 50304
+    hidden_size: Width = 2048
+    intermediate_size: Width = 2048
+    num_hidden_layers: Layers = 16
+    num_attention_heads: Heads = 16
+    max_position_embeddings: Positions = 4096
+    rms_norm_eps: NonNegative = 1e-5
+    num_experts: Experts = aliased(64, "num_local_experts", "num_experts")
+    num_experts_per_tok: Experts = 8
+
+
+class Olmoe(Family[OlmoeConfig]):
+    architectures = ["OlmoeForCausalLM"]
+    model_types = ["olmoe"]
+    gguf_architecture = "olmoe"
+    config_type = OlmoeConfig
+    required_settings = {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, needs_head=True),
+            Rope(config),
+            GroupedAttention(config, qk_norm="whole", square=True, ungrouped=True),
+            RoutedExperts(config.hidden_size, config.intermediate_size, config.num_experts, config.num_experts_per_tok),
+        )
+
+
+FAMILIES = (Olmoe,)

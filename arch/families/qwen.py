@@ -1,0 +1,161 @@
+"""Qwen2 and Qwen3, dense and with experts. Qwen1.5 and Qwen2.5 use the Qwen2 classes."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from arch.config import Count, DecoderConfig, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
+from arch.family import Family, Keys, Part
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts
+from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
+from arch.parts.rope import Rope
+from arch.parts.window import LostWindow, WindowConfig
+
+SHARED_EXPERT_NAMES = mlp_names("mlp.shared_expert", "_shexp")
+# None of the runtime's Qwen architectures mixes dense and sparse layers.
+ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
+
+
+class Qwen2Config(WindowConfig):
+    vocab_size: VocabularySize = 151936
+    intermediate_size: Width = 22016
+    num_key_value_heads: Heads | None = 32
+    max_position_embeddings: Positions = 32768
+    use_sliding_window: bool = False
+    max_window_layers: Count = 28
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return range(self.max_window_layers, self.num_hidden_layers)
+
+
+class Qwen2(Family[Qwen2Config]):
+    architectures = ["Qwen2ForCausalLM"]
+    model_types = ["qwen2"]
+    gguf_architecture = "qwen2"
+    config_type: ClassVar[type[Qwen2Config]] = Qwen2Config
+
+    def attention(self) -> GroupedAttention:
+        return GroupedAttention(self.config, qkv_bias=True, square=True)
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config),
+            Rope(config),
+            self.attention(),
+            LostWindow(config, config.use_sliding_window),
+            DenseMlp(config.hidden_size, config.intermediate_size),
+        )
+
+
+class Qwen3Config(Qwen2Config):
+    head_dim: Width = 128
+
+
+class Qwen3(Qwen2):
+    architectures = ["Qwen3ForCausalLM"]
+    model_types = ["qwen3"]
+    gguf_architecture = "qwen3"
+    config_type = Qwen3Config
+    required_settings = {"attention_bias": False}
+
+    def attention(self) -> GroupedAttention:
+        return GroupedAttention(self.config, qk_norm="per_head")
+
+
+class QwenMoeConfig(DecoderConfig):
+    """The keys that all of Qwen's mixtures share, with Qwen2 MoE's defaults."""
+
+    vocab_size: VocabularySize = 151936
+    hidden_size: Width = 2048
+    intermediate_size: Width = 5632
+    num_hidden_layers: Layers = 24
+    num_attention_heads: Heads = 16
+    num_key_value_heads: Heads | None = 16
+    max_position_embeddings: Positions = 32768
+    moe_intermediate_size: Width = 1408
+    shared_expert_intermediate_size: Count = 5632
+    num_experts: Experts = 60
+    num_experts_per_tok: Experts = 4
+    norm_topk_prob: bool = False
+
+
+def qwen_experts(config: QwenMoeConfig) -> RoutedExperts:
+    return RoutedExperts(
+        config.hidden_size, config.moe_intermediate_size, config.num_experts, config.num_experts_per_tok
+    )
+
+
+def gated_shared_expert(config: QwenMoeConfig) -> tuple[Part, ...]:
+    shared = SharedExperts if config.shared_expert_intermediate_size else SilentSharedExpert
+    width = config.shared_expert_intermediate_size or config.moe_intermediate_size
+    return (
+        shared(config.hidden_size, width),
+        SharedExpertGate(config.hidden_size),
+        Keys({"expert_shared_feed_forward_length": width}),
+    )
+
+
+class Qwen2MoeConfig(QwenMoeConfig, WindowConfig):
+    qkv_bias: bool = True
+    use_sliding_window: bool = False
+    max_window_layers: Count = 28
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return range(0, min(self.max_window_layers, self.num_hidden_layers), 2)
+
+
+class Qwen2Moe(Family[Qwen2MoeConfig]):
+    architectures = ["Qwen2MoeForCausalLM"]
+    model_types = ["qwen2_moe"]
+    gguf_architecture = "qwen2moe"
+    config_type = Qwen2MoeConfig
+    replacements = SHARED_EXPERT_NAMES
+    required_settings = {**ALL_SPARSE, "norm_topk_prob": False}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, needs_head=True),
+            Rope(config),
+            GroupedAttention(config, qkv_bias=config.qkv_bias, square=True),
+            LostWindow(config, config.use_sliding_window),
+            qwen_experts(config),
+            *gated_shared_expert(config),
+        )
+
+
+class Qwen3MoeConfig(QwenMoeConfig, WindowConfig):
+    intermediate_size: Width = 6144
+    num_attention_heads: Heads = 32
+    num_key_value_heads: Heads | None = 4
+    moe_intermediate_size: Width = 768
+    num_experts: Experts = aliased(128, "num_local_experts", "num_experts")
+    num_experts_per_tok: Experts = 8
+    use_sliding_window: bool = False
+
+    @property
+    def sliding_layers(self) -> Sequence[int]:
+        return self.sliding_by_default()  # transformers does not read layer_types here
+
+
+class Qwen3Moe(Family[Qwen3MoeConfig]):
+    architectures = ["Qwen3MoeForCausalLM"]
+    model_types = ["qwen3_moe"]
+    gguf_architecture = "qwen3moe"
+    config_type = Qwen3MoeConfig
+    required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config),
+            Rope(config),
+            GroupedAttention(config, qk_norm="per_head"),
+            LostWindow(config, config.use_sliding_window),
+            qwen_experts(config),
+        )
+
+
+FAMILIES = (Qwen2, Qwen3, Qwen2Moe, Qwen3Moe)

@@ -1,0 +1,182 @@
+"""Qwen's gated delta net: linear attention in the layers between those with full attention."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from arch.config import DecoderConfig, Heads, Layers, Width, unsupported
+from arch.family import Part
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.layers import layers_of
+from arch.parts.mla import inner_norm_remarks
+from arch.repack import Repacker
+from arch.scope import Scope
+
+
+class HybridConfig(DecoderConfig):
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    linear_conv_kernel_dim: Width = 4
+
+    pattern_key: ClassVar[str]  # what linear_by_default() reads
+
+    @property
+    def linear_layers(self) -> Sequence[int]:
+        if self.layer_types is None:
+            key, linear = self.pattern_key, self.linear_by_default()
+        else:
+            key, linear = "layer_types", layers_of("linear_attention", self.per_layer("layer_types", self.layer_types))
+        if len(set(linear)) in (0, self.num_hidden_layers):
+            reason = (
+                f"llama.cpp needs both linear and full attention within num_hidden_layers ({self.num_hidden_layers})"
+            )
+            raise unsupported(key, getattr(self, key), reason)
+        return linear
+
+    @abstractmethod
+    def linear_by_default(self) -> Sequence[int]: ...
+
+
+class DeltaNetConfig(HybridConfig):
+    full_attention_interval: Layers = 4
+    linear_key_head_dim: Width = 128
+    linear_value_head_dim: Width = 128
+    linear_num_key_heads: Heads = 16
+    linear_num_value_heads: Heads = 32
+
+    pattern_key = "full_attention_interval"
+
+    def linear_by_default(self) -> Sequence[int]:
+        return self.linear_between(self.full_attention_interval)
+
+    def linear_between(self, interval: int) -> list[int]:
+        return [index for index in range(self.num_hidden_layers) if (index + 1) % interval]
+
+
+@dataclass(frozen=True)
+class _DeltaNet(Part):
+    config: DeltaNetConfig
+
+    replacements = {
+        "attn_qkvz": "linear_attn.in_proj_qkvz",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_ba": "linear_attn.in_proj_ba",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+    }
+
+    def __post_init__(self) -> None:
+        config = self.config
+        if config.linear_key_head_dim != self._size:
+            raise unsupported("linear_value_head_dim", self._size, "llama.cpp needs it to equal linear_key_head_dim")
+        if config.linear_num_value_heads % config.linear_num_key_heads:
+            reason = "it must divide linear_num_value_heads"
+            raise unsupported("linear_num_key_heads", config.linear_num_key_heads, reason)
+
+    @property
+    def _size(self) -> int:
+        return self.config.linear_value_head_dim
+
+    @property
+    def _heads(self) -> tuple[int, int]:
+        """Those of keys, and those of values."""
+        return self.config.linear_num_key_heads, self.config.linear_num_value_heads
+
+    @property
+    def _interval(self) -> int | None:
+        """Every runtime reads a regular pattern of layers; only newer ones read a list."""
+        linear = list(self.config.linear_layers)
+        first_full = next(index for index in range(len(linear) + 1) if index not in linear)
+        return first_full + 1 if linear == self.config.linear_between(first_full + 1) else None
+
+    def _pattern(self, layers: int) -> Metadata:
+        if interval := self._interval:
+            return {"full_attention_interval": interval}
+        return {"attention.recurrent_layers": [index in self.config.linear_layers for index in range(layers)]}
+
+    def metadata(self) -> Metadata:
+        key_heads, value_heads = self._heads
+        return {
+            "ssm.conv_kernel": self.config.linear_conv_kernel_dim,
+            "ssm.state_size": self._size,
+            "ssm.group_count": key_heads,
+            "ssm.time_step_rank": value_heads,
+            "ssm.inner_size": value_heads * self._size,
+            **self._pattern(self.config.num_hidden_layers),
+        }
+
+    def mtp_metadata(self) -> Metadata:
+        return self._pattern(self.config.num_hidden_layers + 1)
+
+    def remarks(self) -> Iterator[Remark]:
+        return inner_norm_remarks(self.config, "linear attention's queries and keys")
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.config.linear_layers:
+            return
+        (key_heads, heads), size = self._heads, self._size
+        channels, kernel = (2 * key_heads + heads) * size, self.config.linear_conv_kernel_dim
+        yield from self._projections(layer)
+        convolution = layer.source("ssm_conv1d.weight", channels, 1, kernel).reshape(channels, kernel)
+        yield layer.output("ssm_conv1d.weight", Role.CONSTANT, self._ordered(convolution, 0, size))
+        yield layer.output("ssm_a", Role.CONSTANT, self._ordered(layer.source("ssm_a", heads), 0, 1).exp().scale(-1))
+        yield layer.output("ssm_dt.bias", Role.BIAS, self._ordered(layer.source("ssm_dt.bias", heads), 0, 1))
+        yield layer.copy("ssm_norm.weight", Role.NORM, size)
+        output = layer.source("ssm_out.weight", self.config.hidden_size, heads * size)
+        yield layer.output("ssm_out.weight", Role.ATTENTION_OUTPUT, self._ordered(output, 1, size))
+
+    @abstractmethod
+    def _projections(self, layer: Scope) -> Iterator[Output]: ...
+
+    def _ordered(self, tensor: Repacker, axis: int, size: int) -> Repacker:
+        """Put the value heads, which end the axis with `size` positions each, in the runtime's order."""
+        return tensor
+
+
+class FusedDeltaNet(_DeltaNet):
+    """Qwen3-Next's: one projection gives each key head its query, key, values and gates."""
+
+    def _projections(self, layer: Scope) -> Iterator[Output]:
+        (key_heads, heads), hidden = self._heads, self.config.hidden_size
+        share = heads // key_heads
+        stride = 2 + 2 * share
+        fused = layer.source("attn_qkvz.weight", key_heads * stride * self._size, hidden)
+
+        def blocks(start: int, count: int) -> list[int]:
+            return [head * stride + start + offset for head in range(key_heads) for offset in range(count)]
+
+        qkv = blocks(0, 1) + blocks(1, 1) + blocks(2, share)
+        yield layer.output("attn_qkv.weight", Role.ATTENTION, fused.take_blocks(0, self._size, qkv))
+        gates = fused.take_blocks(0, self._size, blocks(2 + share, share))
+        yield layer.output("attn_gate.weight", Role.ATTENTION, gates)
+        yield layer.copy("ssm_ba.weight", Role.ATTENTION, 2 * heads, hidden)
+
+
+class TiledDeltaNet(_DeltaNet):
+    """Qwen3.5's. The runtime gives value head i the key head i % count, where the checkpoint keeps sharers together."""
+
+    def _projections(self, layer: Scope) -> Iterator[Output]:
+        key_heads, heads = self._heads
+        blocks_and_sizes = {
+            "attn_qkv.weight": (2 * key_heads + heads, self._size),
+            "attn_gate.weight": (heads, self._size),
+            "ssm_beta.weight": (heads, 1),
+            "ssm_alpha.weight": (heads, 1),
+        }
+        for name, (blocks, size) in blocks_and_sizes.items():
+            source = layer.source(name, blocks * size, self.config.hidden_size)
+            yield layer.output(name, Role.ATTENTION, self._ordered(source, 0, size))
+
+    def _ordered(self, tensor: Repacker, axis: int, size: int) -> Repacker:
+        key_heads, heads = self._heads
+        share, first = heads // key_heads, tensor.shape[axis] // size - heads
+        if share == 1:
+            return tensor
+        tiled = (first + key_head * share + offset for offset in range(share) for key_head in range(key_heads))
+        return tensor.take_blocks(axis, size, [*range(first), *tiled])

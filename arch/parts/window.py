@@ -1,0 +1,68 @@
+"""Sliding-window attention."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from arch.config import DecoderConfig, Positions
+from arch.family import Part
+from arch.output import Metadata, Remark
+from arch.parts.layers import layers_of
+
+
+class WindowConfig(DecoderConfig):
+    sliding_window: Positions | Literal[0] | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    @property
+    def sliding_layers(self) -> Sequence[int]:
+        if self.layer_types is None:
+            return self.sliding_by_default()
+        return layers_of("sliding_attention", self.per_layer("layer_types", self.layer_types))
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return range(self.num_hidden_layers)
+
+
+@dataclass(frozen=True)
+class LostWindow(Part):
+    """The window of a model whose GGUF architecture always attends to every token."""
+
+    config: WindowConfig
+    is_enabled: bool = True
+
+    def remarks(self) -> Iterator[Remark]:
+        window = self.config.sliding_window
+        if self.is_enabled and window and window < self.config.max_position_embeddings and self.config.sliding_layers:
+            yield Remark(
+                f"sliding_window is {window}, but llama.cpp has no window for this model: "
+                f"the file is exact only up to {window} tokens"
+            )
+
+
+@dataclass(frozen=True)
+class AlternatingWindow(Part):
+    """A window that the runtime applies to the even layers, unless the file lists others."""
+
+    config: WindowConfig
+
+    @property
+    def _needs_list(self) -> bool:
+        return list(self.config.sliding_layers) not in ([], list(range(0, self.config.num_hidden_layers, 2)))
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        # The runtime needs a window in some layer. One as long as the context hides nothing.
+        window = config.sliding_window if config.sliding_layers else None
+        metadata: Metadata = {"attention.sliding_window": window or config.max_position_embeddings}
+        if self._needs_list:
+            pattern = [index in config.sliding_layers for index in range(config.num_hidden_layers)]
+            metadata["attention.sliding_window_pattern"] = pattern
+        return metadata
+
+    def remarks(self) -> Iterator[Remark]:
+        if self._needs_list:
+            yield Remark(
+                "layer_types does not alternate from a sliding layer: llama.cpp b9222 and older assume that it does",
+                is_warning=False,
+            )

@@ -1,0 +1,97 @@
+from functools import partial
+
+import numpy as np
+
+from tests.families.expected.common import (
+    attention,
+    decoder_tensors,
+    expert_keys,
+    experts,
+    grouped_keys,
+    mlp,
+    unwrapped,
+)
+
+SHARED_KEYS = expert_keys(3, 64) | {"expert_shared_feed_forward_length": 96}
+HYBRID_KEYS = {
+    **SHARED_KEYS,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 32,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 6,
+    "ssm.inner_size": 192,
+    "full_attention_interval": 2,
+}
+
+
+def with_shared_expert(layer):
+    gate = {"ffn_gate_inp_shexp.weight": layer["mlp.shared_expert_gate.weight"][0]}
+    return experts(layer, 12) | mlp(layer, "mlp.shared_expert", "_shexp") | gate
+
+
+def qwen(architecture, size, feed_forward, keys, config, source):
+    tensors = decoder_tensors(config, source, lambda layer, _: attention(layer) | feed_forward(layer))
+    return architecture, grouped_keys(config, 1e-6, size) | keys, tensors
+
+
+def delta_net(layer):
+    return {
+        "ssm_conv1d.weight": layer["linear_attn.conv1d.weight"][:, 0],
+        "ssm_a": -np.exp(layer["linear_attn.A_log"]),
+        "ssm_dt.bias": layer["linear_attn.dt_bias"],
+        "ssm_norm.weight": layer["linear_attn.norm.weight"],
+        "ssm_out.weight": layer["linear_attn.out_proj.weight"],
+    }
+
+
+def fused_delta_net(layer):
+    by_key_head = layer["linear_attn.in_proj_qkvz.weight"].reshape(2, -1, 128)
+    *qkv, z = (piece.reshape(-1, 128) for piece in np.split(by_key_head, [32, 64, 160], axis=1))
+    return delta_net(layer) | {
+        "attn_qkv.weight": np.concatenate(qkv),
+        "attn_gate.weight": z,
+        "ssm_ba.weight": layer["linear_attn.in_proj_ba.weight"],
+    }
+
+
+def tiled(values, after=0):
+    """Three value heads for each of two key heads become three rounds of two."""
+    heads = values[after:].reshape(2, 3, -1).swapaxes(0, 1)
+    return np.concatenate([values[:after], heads.reshape(values[after:].shape)])
+
+
+def tiled_delta_net(layer):
+    tensors = delta_net(layer)
+    return tensors | {
+        "attn_qkv.weight": tiled(layer["linear_attn.in_proj_qkv.weight"], after=128),
+        "attn_gate.weight": tiled(layer["linear_attn.in_proj_z.weight"]),
+        "ssm_beta.weight": tiled(layer["linear_attn.in_proj_b.weight"]),
+        "ssm_alpha.weight": tiled(layer["linear_attn.in_proj_a.weight"]),
+        "ssm_conv1d.weight": tiled(tensors["ssm_conv1d.weight"], after=128),
+        "ssm_a": tiled(tensors["ssm_a"]),
+        "ssm_dt.bias": tiled(tensors["ssm_dt.bias"]),
+        "ssm_out.weight": tiled(tensors["ssm_out.weight"].T).T,
+    }
+
+
+def hybrid(architecture, linear_attention, keys, config, source):
+    def layer_tensors(layer, index):
+        return (attention(layer) if index % 2 else linear_attention(layer)) | with_shared_expert(layer)
+
+    tensors = decoder_tensors(config, source, layer_tensors, "post_attention_norm")
+    tensors |= {name: 1 + value for name, value in tensors.items() if "norm" in name and "ssm" not in name}
+    return architecture, grouped_keys(config, 1e-6, size=64, rotary=16) | HYBRID_KEYS | keys, tensors
+
+
+qwen35 = partial(
+    hybrid, "qwen35moe", tiled_delta_net, {"feed_forward_length": 64, "rope.dimension_sections": [3, 3, 2, 0]}
+)
+EXPECTED = {
+    "qwen2": partial(qwen, "qwen2", 16, mlp, {}),
+    "qwen3": partial(qwen, "qwen3", 32, mlp, {}),
+    "qwen2-moe": partial(qwen, "qwen2moe", 16, with_shared_expert, SHARED_KEYS),
+    "qwen3-moe": partial(qwen, "qwen3moe", 32, partial(experts, count=12), expert_keys(3, 64)),
+    "qwen3-next": partial(hybrid, "qwen3next", fused_delta_net, {}),
+    "qwen3.5-moe": unwrapped(qwen35),
+    "qwen3.5-moe-wrapped": unwrapped(qwen35),
+}
