@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 BIN := .venv/bin
+# References for the GPTQ and AWQ tests. They would pull in CUDA, so they stand apart, without their dependencies.
+PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9
 
 # Passed through the environment, so that the shell never reads them as code.
 override MODEL := $(value MODEL)
@@ -39,4 +41,5 @@ $(BIN)/python:
 
 .venv/installed-test: pyproject.toml | $(BIN)/python
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/producers $(PRODUCERS)
 	touch $@ .venv/installed

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from convert.errors import UsageError, public_errors
 from convert.plan.build import build_plan
@@ -22,6 +23,10 @@ def hf2gguf(
     outfile: str | Path | None = None,
     *,
     outtype: str = "auto",
+    fp8_as_q8: bool = False,
+    mtp: Literal["omit", "keep", "only"] = "omit",
+    remote: bool = False,
+    revision: str | None = None,
     vocab_only: bool = False,
     dry_run: bool = False,
     strict: bool = False,
@@ -37,8 +42,9 @@ def hf2gguf(
 ) -> Result:
     """Convert the checkpoint in a folder, or the one that a Hub id names, to GGUF.
 
-    The keywords are the command's options. `progress` is called with the bytes of tensor data written so far
-    and their total. Warnings and notes go to the logger "moe2gguf" as they arise, and are in the result.
+    The keywords are the command's options; `mtp` is "keep" for --keep-mtp and "only" for --mtp.
+    `progress` is called with the bytes of tensor data written so far and their total.
+    Warnings and notes go to the logger "moe2gguf" as they arise, and are in the result.
 
     Raises UsageError, InputError or StorageError.
     """
@@ -53,13 +59,17 @@ def hf2gguf(
         tokenizer_pre=tokenizer_pre,
         chat_template=Path(chat_template) if chat_template else None,
         strict=strict,
+        mtp=mtp,
+        fp8_as_q8=fp8_as_q8,
         split=SplitLimits(parse_size(split_max_size, "--split-max-size"), split_max_tensors, no_tensor_first_split),
     )
     remarks = Remarks()
     with public_errors():
-        plan = build_plan(open_checkpoint(source), options, remarks)
+        checkpoint = open_checkpoint(source, revision=revision, remote=remote, headers_only=dry_run)
+        plan = build_plan(checkpoint, options, remarks)
         if not dry_run:
-            write(plan, threads or _default_threads(), progress or (lambda done, total: None), remarks)
+            threads = threads or max(_default_threads(), checkpoint.store.parallel_reads)
+            write(plan, threads, progress or (lambda done, total: None), remarks)
     return Result(
         paths=tuple(file.path.absolute() for file in plan.files),
         size=plan.size,

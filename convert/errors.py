@@ -31,6 +31,10 @@ class StorageError(ConvertError):
     exit_code = 4
 
 
+class UnwritableValueError(Exception):
+    """Values that a file must not hold. The writer puts the tensor's name before the message."""
+
+
 @contextmanager
 def public_errors() -> Iterator[None]:
     """Turn the errors of the layers below into ours."""

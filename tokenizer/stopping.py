@@ -69,9 +69,7 @@ def assign_stop_slots(
     return slots
 
 
-def _stop_ids(
-    table: TokenTable, tokenizer_eos: int | None, settings: Settings, findings: Findings
-) -> list[int]:
+def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, findings: Findings) -> list[int]:
     # The tokenizer's own EOS comes first, since that is what `eos_token` means in a chat template.
     stops = [] if tokenizer_eos is None else [tokenizer_eos]
     for token_id, file in settings.stop_ids.items():

@@ -118,6 +118,5 @@ def _remove_unstorable(table: TokenTable, path: Path, findings: Findings) -> Non
         for text in texts:
             table.tokens[table.ids.pop(text)] = ""
         findings.warnings.append(
-            f"llama.cpp cannot hold a token with a NUL character, so {examples(texts)} "
-            f"of {path.name} became padding"
+            f"llama.cpp cannot hold a token with a NUL character, so {examples(texts)} of {path.name} became padding"
         )

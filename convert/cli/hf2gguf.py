@@ -22,11 +22,10 @@ from convert.units import format_size
 _INTERRUPTED = 130
 
 # Flags of llama.cpp's convert_hf_to_gguf.py. The first ask for what happens anyway.
-_UNNEEDED = ("--use-temp-file", "--no-lazy", "--no-mtp", "--no-nextn")
+_UNNEEDED = ("--use-temp-file", "--no-lazy")
 _LACKING = {
     "--bigendian": "files are little-endian; gguf-convert-endian can swap one afterwards",
     "--mmproj": "only text models are converted",
-    "--mtp": "multi-token-prediction layers are left out",
     "--dspark": "draft models are not converted",
     "--target-model-dir": "draft models are not converted",
     "--mistral-format": "only the Hugging Face format is read",
@@ -36,8 +35,6 @@ _LACKING = {
     "--fuse-qkv": "Q, K and V are written as three tensors",
     "--ple-only": "all tensors go into one model",
     "--no-ple": "all tensors go into one model",
-    "--remote": "a Hub id is downloaded first",
-    "--fp8-as-q8": "FP8 is not read",
 }
 
 
@@ -62,6 +59,14 @@ def run(
         Option(metavar="PATH", help="A file or folder. {ftype} stands for the type. Default: beside the model."),
     ] = None,
     outtype: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(OUTTYPES)}.")] = "auto",
+    fp8_as_q8: Annotated[bool, Option("--fp8-as-q8", help="Write the weights that are FP8 as Q8_0.")] = False,
+    no_mtp: Annotated[
+        bool, Option("--no-mtp", "--no-nextn", help="Leave out multi-token prediction, as by default.")
+    ] = False,
+    keep_mtp: Annotated[bool, Option("--keep-mtp", help="Embed the multi-token-prediction layers.")] = False,
+    mtp: Annotated[bool, Option("--mtp", help="Write only those layers, as a draft model.")] = False,
+    remote: Annotated[bool, Option("--remote", help="Read a Hub model by ranges, without storing it.")] = False,
+    revision: Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit of the Hub model.")] = None,
     vocab_only: Annotated[bool, Option("--vocab-only", help="Write the metadata and tokenizer alone.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan; read no weights, write nothing.")] = False,
     strict: Annotated[bool, Option("--strict", help="Refuse where there would be a warning.")] = False,
@@ -88,6 +93,8 @@ def run(
     ] = False,
 ) -> None:
     """Convert a Hugging Face checkpoint to GGUF."""
+    if no_mtp + keep_mtp + mtp > 1:
+        raise UsageError("--no-mtp, --keep-mtp and --mtp exclude each other. Give one of them.")
     started = time.monotonic()
     try:
         with reporting(verbose=verbose) as progress:
@@ -95,6 +102,10 @@ def run(
                 model,
                 outfile,
                 outtype=outtype,
+                fp8_as_q8=fp8_as_q8,
+                mtp="keep" if keep_mtp else "only" if mtp else "omit",
+                remote=remote,
+                revision=revision,
                 vocab_only=vocab_only,
                 dry_run=dry_run,
                 strict=strict,

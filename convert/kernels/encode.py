@@ -9,15 +9,12 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.errors import UnwritableValueError
 from convert.kernels import floats
 from convert.kernels.q8_0 import to_q8_0
 
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
 _BF16_OVERFLOW = 2.0**128 - 2.0**119
-
-
-class UnwritableValueError(Exception):
-    """Values that the file must not hold. The message continues a sentence that begins with the tensor."""
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import gguf
 
-from arch.binding import bind, describe
+from arch.binding import Binding, Mtp, bind, describe
 from arch.config import DecoderConfig
 from arch.family import Family
-from arch.output import Output, Value
+from arch.output import Metadata, Output, Value
 from arch.registry import load_family
 from convert.errors import InputError
 from convert.plan import destination, general
@@ -18,7 +18,7 @@ from convert.plan.header import pack_entries
 from convert.plan.model import Plan, PlannedFile
 from convert.plan.options import Options
 from convert.plan.splits import lay_out
-from convert.plan.types import FILE_TYPES, assign_types, sixteen_bit_type
+from convert.plan.types import FILE_TYPES, assign_types
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.stored import LocalFile, WeightFile
@@ -35,34 +35,40 @@ def build_plan(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Pl
     overrides = general.read_overrides(options.metadata) if options.metadata else {}
     if options.model_name:
         overrides["name"] = options.model_name
-    model_entries = _family_entries(family, remarks) + _tokenizer_entries(checkpoint, family, options, remarks)
+    family_keys = _describe(family, remarks)
+    tokenizer_entries = _tokenizer_entries(checkpoint, family, options, remarks)
     _enforce_strict(options, remarks)
 
-    outputs, weights = ((), {}) if options.vocab_only else _bind(checkpoint, family, remarks)
-    outtype = sixteen_bit_type(weights.values()) if options.outtype == "auto" else options.outtype
-    tensors = assign_types(outputs, weights, outtype, remarks)
+    weights: dict[str, Weight] = {}
+    source_files: tuple[WeightFile, ...] = ()
+    outputs: Sequence[Output] = ()
+    if not options.vocab_only:
+        weights, source_files = checkpoint.read_weights(remarks, tied=family.config.tie_word_embeddings)
+        binding = _bind(family, weights, Mtp[options.mtp.upper()], remarks)
+        outputs, family_keys = binding.outputs, family_keys | binding.metadata
+    tensors, outtype = assign_types(outputs, weights, options.outtype, remarks, fp8_as_q8=options.fp8_as_q8)
     _enforce_strict(options, remarks)
 
     model = general.describe_model(checkpoint, outputs, overrides, remarks)
-    name = destination.default_name(model, outtype, vocab_only=options.vocab_only)
+    name = destination.default_name(model, outtype, vocab_only=options.vocab_only, draft=options.mtp == "only")
     path = destination.output_path(options.outfile, checkpoint.store.output_folder, name, outtype, remarks)
-    files = lay_out(path, _general_entries(family, model, outtype) + model_entries, tensors, options.split)
+    entries = [*_general_entries(family, model, outtype), *pack_entries(family_keys), *tokenizer_entries]
+    files = lay_out(path, entries, tensors, options.split)
     if 0 < options.split.max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
 
-    source_files = tuple(dict.fromkeys(weight.stored.file for weight in weights.values()))
     destination.check_replaceable([path, *(file.path for file in files)], _inputs(checkpoint, options, source_files))
     fingerprint = _fingerprint(checkpoint, source_files, files)
-    return Plan(path, family.gguf_architecture, outtype, files, weights, source_files, fingerprint)
+    return Plan(path, family.gguf_architecture, outtype, files, weights, source_files, options.strict, fingerprint)
 
 
-def _family_entries(family: Family[DecoderConfig], remarks: Remarks) -> list[bytes]:
+def _describe(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
     description = describe(family)
     for remark in description.remarks:
         (remarks.warn if remark.is_warning else remarks.note)(remark.text)
     for key, value in description.metadata.items():
         logger.debug("%s = %s", key, value)
-    return pack_entries(description.metadata)
+    return description.metadata
 
 
 def _tokenizer_entries(
@@ -99,19 +105,16 @@ def _enforce_strict(options: Options, remarks: Remarks) -> None:
         raise InputError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
 
 
-def _bind(
-    checkpoint: Checkpoint, family: Family[DecoderConfig], remarks: Remarks
-) -> tuple[Sequence[Output], Mapping[str, Weight]]:
-    """The output tensors, and the weights that they use."""
-    weights = checkpoint.read_weights(remarks)
-    binding = bind(family, {name: weight.shape for name, weight in weights.items()})
+def _bind(family: Family[DecoderConfig], weights: dict[str, Weight], mtp: Mtp, remarks: Remarks) -> Binding:
+    """Weights that the outputs leave out are removed from `weights`."""
+    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp)
     for reason, names in binding.ignored.items():
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
         for name in names:
             del weights[name]
     for weight in weights.values():
         weight.check()
-    return binding.outputs, weights
+    return binding
 
 
 def _inputs(checkpoint: Checkpoint, options: Options, source_files: Iterable[WeightFile]) -> list[Path]:

@@ -13,11 +13,11 @@ from convert.remarks import Remarks
 _PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}")
 
 
-def default_name(model: gguf.Metadata, outtype: str, *, vocab_only: bool) -> str:
+def default_name(model: gguf.Metadata, outtype: str, *, vocab_only: bool, draft: bool) -> str:
     parts = (None, None, "vocab") if vocab_only else (model.size_label, outtype, None)
     name = gguf.naming_convention(model.name, model.basename, model.finetune, model.version, *parts)
     # A model card must not steer the path.
-    return re.sub(r"[^\w.+-]", "-", name).lstrip(".-")[-200:] + ".gguf"
+    return "mtp-" * draft + re.sub(r"[^\w.+-]", "-", name).lstrip(".-")[-200:] + ".gguf"
 
 
 def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: str, remarks: Remarks) -> Path:

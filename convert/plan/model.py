@@ -19,6 +19,7 @@ class PlannedTensor:
     name: str
     type: Type
     repacker: Repacker
+    is_lossless: bool = False  # the sources' own blocks are moved, and never decoded
 
     @cached_property
     def shape(self) -> Shape:
@@ -55,6 +56,7 @@ class Plan:
     files: tuple[PlannedFile, ...]
     weights: Mapping[str, Weight]
     source_files: tuple[WeightFile, ...]
+    is_strict: bool  # whether a warning that only the weights can reveal is an error
     fingerprint: str  # equal only for plans that write the same bytes
 
     @property

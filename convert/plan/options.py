@@ -18,11 +18,15 @@ class Options:
     tokenizer_pre: str | None
     chat_template: Path | None
     strict: bool
+    fp8_as_q8: bool
+    mtp: str
     split: SplitLimits
 
     def __post_init__(self) -> None:
         if self.outtype not in OUTTYPES:
             raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
+        if self.mtp not in ("omit", "keep", "only"):
+            raise UsageError(f"mtp cannot be {self.mtp!r}. Choose from omit, keep and only.")
         if self.split.max_tensors < 0:
             raise UsageError("--split-max-tensors cannot be negative. Give 0 for no limit.")
         for option, path in (("--metadata", self.metadata), ("--chat-template", self.chat_template)):

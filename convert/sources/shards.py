@@ -1,16 +1,18 @@
 """Which files hold the weights, and whether they agree with their index and with each other."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
+from convert.sources.pytorch_file import read_pytorch
 from convert.sources.safetensors_file import read_safetensors
 from convert.sources.store import Store
-from convert.sources.stored import StoredTensor
+from convert.sources.stored import StoredTensor, WeightFile
 
 MAX_TENSORS = 1_000_000
 MAX_INDEX_BYTES = 200_000_000
@@ -26,16 +28,21 @@ class _Format:
     suffixes: tuple[str, ...]
 
 
-_FORMATS = (_Format("model.safetensors", (".safetensors",)),)
+_FORMATS = (
+    _Format("model.safetensors", (".safetensors",)),
+    _Format("pytorch_model.bin", (".bin",)),
+    _Format("model.pt", (".pt", ".pth")),
+)
 
 
-def read_tensors(store: Store, remarks: Remarks) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint, from headers alone."""
+def read_tensors(store: Store, remarks: Remarks) -> tuple[dict[str, StoredTensor], tuple[WeightFile, ...]]:
+    """Every tensor of the checkpoint, from headers alone, and the shards."""
     names, index_name, index = _choose(store, remarks)
+    files = tuple(store.open(names))
     tensors: dict[str, StoredTensor] = {}
     shard_of: dict[str, str] = {}
-    for name, file in zip(names, store.open(names), strict=True):
-        for tensor in read_safetensors(file):
+    for name, contents in zip(names, _read_headers(files, store.parallel_reads, remarks), strict=True):
+        for tensor in contents:
             if tensor.name in tensors:
                 raise InputError(
                     f"{tensor.name} is in two shards, {shard_of[tensor.name]} and {name}. "
@@ -46,7 +53,16 @@ def read_tensors(store: Store, remarks: Remarks) -> dict[str, StoredTensor]:
             raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
     if index_name and index != shard_of:
         raise _disagreement(index_name, index, shard_of)
-    return tensors
+    return tensors, files
+
+
+def _read_headers(files: Sequence[WeightFile], at_once: int, remarks: Remarks) -> Iterator[list[StoredTensor]]:
+    def read(file: WeightFile) -> list[StoredTensor]:
+        return read_pytorch(file, remarks) if file.name.endswith((".bin", ".pt", ".pth")) else read_safetensors(file)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        for start in range(0, len(files), at_once):  # in batches, so that a refusal need not wait for all
+            yield from pool.map(read, files[start : start + at_once])
 
 
 def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:

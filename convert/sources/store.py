@@ -9,6 +9,8 @@ from convert.sources.stored import LocalFile, WeightFile
 class Store:
     """A local folder. Subclasses keep the small files in `folder` and fetch the weights from elsewhere."""
 
+    parallel_reads = 1  # how many it takes to hide their latency
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
@@ -13,8 +14,16 @@ from convert.sources.stored import StoredTensor
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
+@dataclass(frozen=True)
+class Blocks:
+    rows: Array  # of bytes
+    is_exact: bool = True  # false if a scale had to be rounded
+
+
 @dataclass(frozen=True, slots=True)
 class Weight(ABC):
+    """Rows are counted over all axes but the last."""
+
     stored: StoredTensor
 
     @property
@@ -25,12 +34,31 @@ class Weight(ABC):
     def format(self) -> str:
         return self.stored.dtype
 
-    def check(self) -> None:  # noqa: B027  # most formats are checked as they are assembled
+    @property
+    def prefers_f16(self) -> bool:
+        """Whether F16 holds the values better than BF16."""
+        return self.format in ("F16", "F32", "F64")
+
+    def check(self) -> None:  # noqa: B027  # quantised formats are checked as they are assembled
         """Raise InputError if the weight cannot be read. Only weights that are used are checked."""
 
     @abstractmethod
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        """Rows as BF16, F16 or F32. All axes but the last count as rows."""
+        """As BF16, F16 or F32, in memory that the caller may change."""
+
+    @property
+    def exact_type(self) -> Type | None:
+        """The ggml type that holds these codes as they are, if there is one."""
+        return None
+
+    @property
+    def block_factor(self) -> "Weight | None":
+        """What each matrix of `blocks` has still to be multiplied by."""
+        return None
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        """Rows in `exact_type`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +66,8 @@ class PlainWeight(Weight):
     def check(self) -> None:
         if self.format not in FLOAT_DTYPES:
             raise InputError(
-                f"{self.stored.name} in {self.stored.file.name} is {self.format}, and no scale for it is stored. "
-                "Check that every shard is there, or convert the unquantised model."
+                f"{self.stored.name} is {self.format}, but its scale (such as {self.stored.name}_scale_inv) is "
+                "missing. Check that every shard is there, or convert the unquantised model."
             )
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:

@@ -1,30 +1,39 @@
 """The bytes of one chunk: decode, repack, encode."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from convert.arrays import Array, Scratch
-from convert.errors import InputError
-from convert.kernels.encode import UnwritableValueError, encode
+from convert.errors import InputError, UnwritableValueError
+from convert.kernels.encode import encode
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
 from convert.write.rows import RowReader
 
 
-def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch) -> Array:
+def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn: Callable[[str], None]) -> Array:
     """The result is valid until the next call with this scratch."""
     tensor = chunk.tensor
     read: dict[str, None] = {}
 
     def load(name: str, start: int, stop: int) -> Array:
-        read[weights[name].stored.name] = None
-        return weights[name].rows(start, stop, scratch)
+        weight = weights[name]
+        read[weight.stored.name] = None
+        if not tensor.is_lossless:
+            return weight.rows(start, stop, scratch)
+        blocks = weight.blocks(start, stop, scratch)
+        if not blocks.is_exact:
+            warn(
+                f"{weight.stored.name} has scales that do not fit F16, so {tensor.type.name} rounds them, as it may in "
+                "later tensors; --outtype f32 is exact"
+            )
+        return blocks.rows
 
     scratch.release()
     try:
         rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(chunk.rows.start, chunk.rows.stop))
-        return encode(rows, tensor.type, scratch)
+        return rows if tensor.is_lossless else encode(rows, tensor.type, scratch)
     except UnwritableValueError as error:
         sources = ", ".join(read or [source.name for source in tensor.repacker.sources()[:1]])
         raise InputError(f"{sources} (for {tensor.name}) {error}.") from None

@@ -7,24 +7,24 @@ Lines are only appended, so a kill can tear the last one at worst.
 import json
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from convert import fileio
 
 VERSION = 1
-_TAIL_BYTES = 4096
+_TAIL_BYTES = 16384
 
 
 @dataclass(frozen=True)
 class Progress:
     done: int = 0  # bytes of tensor data, counted through all files
     complete: bool = False  # the headers are written too, and only renaming remains
+    warning: str = ""  # one that the weights written so far have raised
 
 
 class Journal:
     def __init__(self, descriptor: int, fingerprint: str) -> None:
         self._descriptor = descriptor
-        self._fingerprint = fingerprint
         self._opening = json.dumps({"version": VERSION, "plan": fingerprint}).encode()
 
     @property
@@ -38,7 +38,7 @@ class Journal:
         for line in reversed(self._read(max(0, self.size - _TAIL_BYTES), _TAIL_BYTES).splitlines()):
             try:
                 record = json.loads(line)
-                progress = Progress(int(record["done"]), bool(record["complete"]))
+                progress = Progress(int(record["done"]), bool(record["complete"]), str(record["warning"]))
             except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
                 continue
             if line == self._line(progress):
@@ -56,8 +56,8 @@ class Journal:
         self._append(b"\n" + self._line(progress))
 
     def _line(self, progress: Progress) -> bytes:
-        check = zlib.crc32(f"{self._fingerprint} {progress.done} {progress.complete}".encode())
-        return json.dumps({"done": progress.done, "complete": progress.complete, "check": check}).encode()
+        record = asdict(progress)
+        return json.dumps({**record, "check": zlib.crc32(self._opening + json.dumps(record).encode())}).encode()
 
     def _append(self, data: bytes) -> None:
         fileio.write_at(self._descriptor, memoryview(data), self.size)

@@ -19,30 +19,44 @@ from convert.write.journal import Journal, Progress
 
 
 class Staging:
-    def __init__(self, plan: Plan, folder: Path, journal: Journal) -> None:
+    def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks) -> None:
         self.plan = plan
         self.folder = folder
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
         self.progress = Progress()
         self._journal = journal
+        self._remarks = remarks
+        self._warning = ""
         self._data_sizes = [sum(tensor.size for tensor in file.tensors) for file in plan.files]
         self.total = sum(self._data_sizes)
 
-    def resume_or_begin(self, remarks: Remarks) -> None:
+    def resume_or_begin(self) -> None:
         recorded = self._journal.read()
         if recorded is not None and self._parts_hold(recorded):
             self.progress = recorded
-            remarks.note(f"resuming an interrupted run: {format_size(recorded.done)} of {format_size(self.total)} done")
+            self._remarks.note(
+                f"resuming an interrupted run: {format_size(recorded.done)} of {format_size(self.total)} done"
+            )
+            if recorded.warning:
+                self.warn(recorded.warning)
             return
         if self._journal.size:
             cause = "its files are damaged" if recorded else "the source, the options or the version changed"
-            remarks.note(f"starting afresh: an interrupted run cannot be continued, as {cause}")
+            self._remarks.note(f"starting afresh: an interrupted run cannot be continued, as {cause}")
         self._journal.clear()  # first, so that it never vouches for parts that are gone
         self.remove_parts()
         for part in self.parts:
             part.touch()
         fileio.sync_folder(self.folder)
         self._journal.begin()
+
+    def warn(self, text: str) -> None:
+        """Report the first warning that the weights raise. The journal keeps it for a resumed run."""
+        if self.plan.is_strict:
+            raise InputError(f"--strict refuses this warning: {text}.")
+        if not self._warning:
+            self._warning = text
+            self._remarks.warn(text)
 
     def require_space(self) -> None:
         if self.progress.complete:
@@ -64,7 +78,7 @@ class Staging:
             if start < done and start + size > self.progress.done:
                 fileio.sync_file(part)
             start += size
-        self._advance(Progress(done))
+        self._advance(Progress(done, warning=self._warning))
 
     def publish(self) -> None:
         """Finish the parts and give them their names."""
@@ -75,7 +89,7 @@ class Staging:
                     os.ftruncate(descriptor, file.size)
                     fileio.write_at(descriptor, memoryview(file.header), 0)
                 fileio.sync_file(part)
-            self._advance(Progress(self.total, complete=True))
+            self._advance(Progress(self.total, complete=True, warning=self._warning))
         # A split is loaded through its first file. With that one gone first and back last,
         # a kill in between cannot leave old and new files that load together.
         if len(files) > 1 and self.parts[0].exists():
@@ -133,10 +147,10 @@ def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
         # A run that was just ending has unlinked the file that we locked.
         if not fileio.try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
             raise StorageError(f"another run is writing {plan.path}. Wait for it, or choose another --outfile.")
-        staging = Staging(plan, folder, Journal(descriptor, plan.fingerprint))
+        staging = Staging(plan, folder, Journal(descriptor, plan.fingerprint), remarks)
         worth_keeping = True
         try:
-            staging.resume_or_begin(remarks)
+            staging.resume_or_begin()
             worth_keeping = staging.progress != Progress()
             staging.require_space()
             worth_keeping = True

@@ -103,7 +103,7 @@ def _work(staging: Staging, queue: _Queue) -> None:
                 for chunk in chunks:
                     if not chunk.rows.start:
                         logger.debug("%s %s %s", chunk.tensor.name, chunk.tensor.type.name, list(chunk.tensor.shape))
-                    data = compute(chunk, staging.plan.weights, scratch)
+                    data = compute(chunk, staging.plan.weights, scratch, staging.warn)
                     fileio.write_at(descriptor, as_bytes(data), chunk.offset)
                     queue.finish(chunk)
     finally:

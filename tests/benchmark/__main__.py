@@ -39,6 +39,10 @@ def build_cases(data, outfile, peer):
         if peer:
             command = [*shlex.split(peer), large, "--outtype", outtype, "--outfile", outfile]
             cases.append(Case(f"peer: BF16 to {outtype}", command, cat, rounds=1))
+    fp8, int4 = checkpoint("fp8", data), checkpoint("int4", data)
+    for outtype in ("bf16", "q8_0"):
+        cases.append(Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES))
+    cases.append(Case("int4 to Q4_0", conversion(int4, "auto", outfile), cat, max_megabytes=MAX_MEGABYTES))
     return cases + [small for small, _ in pairs], pairs
 
 
@@ -57,7 +61,9 @@ def main():
         cases = [case for case in cases if any(case in (each, each.baseline) for each in chosen)]
         measure(cases, options.rounds, output)
     print("", *table(cases), "", sep="\n")
-    growth = max((large.megabytes / small.megabytes for small, large in pairs if small.times and large.times), default=0)
+    growth = max(
+        (large.megabytes / small.megabytes for small, large in pairs if small.times and large.times), default=0
+    )
     if growth:
         print(f"Peak memory grows by a factor of at most {growth:.2f} from the small checkpoint; {MAX_GROWTH} may be.")
     sys.exit(0 if growth <= MAX_GROWTH and all(case.holds for case in cases) else 1)

@@ -53,9 +53,7 @@ class Runtime:
     def encode(self, text, add_special=True, parse_special=True):
         data = text.encode()
         ids = (self.api.llama_token * (3 * len(data) + 8))()
-        count = self.api.llama_tokenize(
-            self.vocab, data, len(data), ids, len(ids), add_special, parse_special
-        )
+        count = self.api.llama_tokenize(self.vocab, data, len(data), ids, len(ids), add_special, parse_special)
         return ids[:count]
 
     def decode(self, ids):

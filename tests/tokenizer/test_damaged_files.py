@@ -140,9 +140,7 @@ def test_lfs_pointers_and_dangling_links_are_named(kind, name, root):
             load(root / kind, SIZE)
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b"[]", b'{"a": ' * 100_000, b'{"a": "\\ud800"}', b'{"a": "\xff"}'], ids=len
-)
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"a": ' * 100_000, b'{"a": "\\ud800"}', b'{"a": "\xff"}'], ids=len)
 def test_malformed_json_is_refused_by_name(content, root):
     for kind, name in JSON_FILES:
         with restoring(root / kind / name):

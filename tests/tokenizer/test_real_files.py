@@ -83,9 +83,7 @@ def test_kimi(llama):
     vocabulary = load_with_config(folder)
     runtime = llama(vocabulary)
     chat = "<|im_user|>user<|im_middle|>Hi<|im_end|><|tool_call_begin|><|reserved_token_163700|>"
-    differences = runtime.disagreements(
-        lambda text: source.encode(text, allowed_special="all"), [*CORPUS, chat]
-    )
+    differences = runtime.disagreements(lambda text: source.encode(text, allowed_special="all"), [*CORPUS, chat])
 
     assert (vocabulary.pre, len(vocabulary.tokens), vocabulary.warnings) == ("kimi-k2", 163840, ())
     assert differences == [text for text in CORPUS if text.startswith(("नमस्ते", "สวัสดี"))]

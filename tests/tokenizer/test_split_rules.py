@@ -38,9 +38,7 @@ def convert_family(folder, family):
             model = document["model"]
             numbers = {token for token in model["vocab"] if _has_two_digits(token)}
             model["merges"] = [pair for pair in model["merges"] if not numbers & {*pair, "".join(pair)}]
-            model["vocab"] = {
-                f"<{i}>" if token in numbers else token: i for token, i in model["vocab"].items()
-            }
+            model["vocab"] = {f"<{i}>" if token in numbers else token: i for token, i in model["vocab"].items()}
     return load(folder, size, {"model_type": family})
 
 
@@ -59,9 +57,7 @@ def test_llama_cpp_splits_as_the_source(family, tmp_path, llama):
     runtime = llama(vocabulary)
 
     assert vocabulary.pre == FAMILIES[family][2]
-    assert set(runtime.disagreements(reference(tmp_path), TEXTS)) == KNOWN_DIFFERENCES.get(
-        vocabulary.pre, set()
-    )
+    assert set(runtime.disagreements(reference(tmp_path), TEXTS)) == KNOWN_DIFFERENCES.get(vocabulary.pre, set())
     assert vocabulary.warnings == ()
     assert bool(vocabulary.notes) == (vocabulary.pre in KNOWN_DIFFERENCES)
     assert [runtime.decode(runtime.encode(text)) for text in TEXTS] == TEXTS
@@ -77,9 +73,7 @@ def test_the_older_build_agrees(family, tmp_path, llama):
     assert all(encode_with_program(runtime.path, text) != runtime.encode(text) for text in changed)
 
 
-@pytest.mark.parametrize(
-    "rules", [rules for rules in RULE_SETS if rules.aliases], ids=lambda rules: rules.name
-)
+@pytest.mark.parametrize("rules", [rules for rules in RULE_SETS if rules.aliases], ids=lambda rules: rules.name)
 def test_aliases_split_alike(rules, tmp_path, llama):
     family = next(family for family, (_, _, name) in FAMILIES.items() if name == rules.name)
     size = write_revealing_tokenizer(tmp_path, pre_tokenizer_of(family), False, TEXTS)
@@ -155,9 +149,7 @@ def test_equivalent_spellings(pattern, tiny):
 def test_unknown_rules_are_shown_and_can_be_named(steps, tiny):
     with editing(tiny / "tokenizer.json") as document:
         document["pre_tokenizer"] = sequence(*steps)
-    with pytest.raises(
-        TokenizerError, match=rf"(?s)tokenizer.json.*{steps[0]['type']}.*--tokenizer-pre NAME"
-    ):
+    with pytest.raises(TokenizerError, match=rf"(?s)tokenizer.json.*{steps[0]['type']}.*--tokenizer-pre NAME"):
         load(tiny)
     vocabulary = load(tiny, pre="falcon")
     assert (vocabulary.pre, vocabulary.warnings) == ("falcon", ())

@@ -103,9 +103,7 @@ def report_normalizers(names: Sequence[str], path: Path, findings: Findings) -> 
         findings.warnings.append(f"llama.cpp will not apply the normalizer {examples(others)} of {path.name}")
 
 
-def surrounding_ids(
-    post_processor: Step | None, path: Path, findings: Findings
-) -> tuple[list[int], list[int]]:
+def surrounding_ids(post_processor: Step | None, path: Path, findings: Findings) -> tuple[list[int], list[int]]:
     """The ids that the post-processor puts before and after a text."""
     prefix: list[int] = []
     suffix: list[int] = []
@@ -116,9 +114,7 @@ def surrounding_ids(
         elif step.cls and step.sep:
             prefix, suffix = [step.cls[1], *prefix], [*suffix, step.sep[1]]
         elif step.type != "ByteLevel":  # That one only adjusts offsets.
-            findings.warnings.append(
-                f"llama.cpp will not apply the post_processor {quote(step.type)} of {path.name}"
-            )
+            findings.warnings.append(f"llama.cpp will not apply the post_processor {quote(step.type)} of {path.name}")
     return prefix, suffix
 
 

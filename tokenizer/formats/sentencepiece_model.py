@@ -63,9 +63,7 @@ def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, fi
         SentencePieceBpe({index: piece.score for index, piece in enumerate(pieces)}, add_space_prefix),
         ids,
         types | byte_types,
-        roles={
-            role: id_ for role, id_ in role_ids.items() if isinstance(id_, int) and id_ in range(len(ids))
-        },
+        roles={role: id_ for role, id_ in role_ids.items() if isinstance(id_, int) and id_ in range(len(ids))},
         add_bos_by_default=True,
     )
 

@@ -29,9 +29,7 @@ def read_tiktoken_model(path: Path, settings: Settings, pre: str | None, finding
     # The special ids are counted from the end of the file, so a file cut short would shift them all.
     first_special = min((addition.id for addition in settings.additions), default=len(ids))
     if is_kimi and first_special > len(ids):
-        raise damaged(
-            path, f"it looks truncated: it has {len(ids)} tokens, and the next id is {first_special}"
-        )
+        raise damaged(path, f"it looks truncated: it has {len(ids)} tokens, and the next id is {first_special}")
     reserved = range(len(ids), len(ids) + (_RESERVED_IDS if is_kimi else 0))
     return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids, reserved=reserved)
 

@@ -143,9 +143,7 @@ def _byte_level(file: _File, settings: Settings, pre: str | None, findings: Find
         findings.warnings.append(f"llama.cpp will not apply the add_prefix_space of {name}")
     has_fallback = file.model.unk_token is not None or file.model.byte_fallback
     if has_fallback and any(BYTE_LETTERS[byte] not in file.ids for byte in _BYTES_IN_UTF8):
-        findings.warnings.append(
-            f"{name} has no token for some bytes: llama.cpp will drop them, not use the unk_token"
-        )
+        findings.warnings.append(f"{name} has no token for some bytes: llama.cpp will drop them, not use the unk_token")
 
     rules = identify_rules(file.pre_tokenizers)
     shown = "".join(f"\n  {step.describe()}" for step in file.pre_tokenizers)
@@ -232,6 +230,5 @@ def _note_extra_spaces(pre_tokenizers: list[Step], findings: Findings) -> None:
         if step.type == "Metaspace":
             after_special = ", and after each special token" if step.prepend_scheme == "first" else ""
             findings.notes.append(
-                "unlike this tokenizer, llama.cpp adds a space before text that starts with one"
-                + after_special
+                "unlike this tokenizer, llama.cpp adds a space before text that starts with one" + after_special
             )

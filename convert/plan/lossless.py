@@ -1,0 +1,50 @@
+"""Tensors whose quantised codes can go into the file as they are."""
+
+from collections.abc import Mapping
+from math import prod
+
+from gguf import GGMLQuantizationType as Type
+
+from arch.output import Output
+from arch.repack import Concat, Repacker, Reshape, Source, Take
+from convert.plan.model import PlannedTensor
+from convert.sources.weights import Weight
+
+# The modules whose `.scale` tensor llama.cpp applies. In latent attention it loads attn_q's and ignores it.
+_SCALED_MODULES = {
+    *(f"ffn_{side}{kind}" for side in ("gate", "up", "down") for kind in ("", "_shexp", "_exps")),
+    "attn_output",
+}
+_SCALED_UNLESS_LATENT = {"attn_q", "attn_k", "attn_v"}
+
+
+def repack_losslessly(output: Output, weights: dict[str, Weight], *, is_latent: bool) -> list[PlannedTensor]:
+    """The tensor and any `.scale` that it needs, whose sources are added to `weights`. Empty if it must be decoded."""
+    sources = output.repacker.sources()
+    types = {weights[source.name].exact_type for source in sources}
+    type_ = types.pop() if len(types) == 1 else None
+    if type_ is None or not all(map(_moves_whole_rows, output.repacker.walk())):
+        return []
+    tensor = PlannedTensor(output.name, type_, output.repacker, is_lossless=True)
+    factors = {f"{source.name}:factor": factor for source in sources if (factor := weights[source.name].block_factor)}
+    if not factors:
+        return [tensor]
+    stem = output.name.removesuffix(".weight")
+    modules = _SCALED_MODULES if is_latent else _SCALED_MODULES | _SCALED_UNLESS_LATENT
+    if stem.rpartition(".")[2] not in modules or not _has_one_factor_per_matrix(tensor, factors):
+        return []
+    weights |= factors
+    scale = Concat(tuple(Source(name, factor.shape) for name, factor in factors.items()))
+    return [tensor, PlannedTensor(f"{stem}.scale", Type.F32, scale)]
+
+
+def _moves_whole_rows(step: Repacker) -> bool:
+    if isinstance(step, Reshape):
+        return step.shape[-1] == step.of.shape[-1]
+    if isinstance(step, Take | Concat):
+        return step.axis < len(step.shape) - 1
+    return isinstance(step, Source)
+
+
+def _has_one_factor_per_matrix(tensor: PlannedTensor, factors: Mapping[str, Weight]) -> bool:
+    return sum(factor.shape[0] for factor in factors.values()) == prod(tensor.shape[:-2])

@@ -1,0 +1,93 @@
+"""The tensors that accompany a weight's codes: finding them, checking them and reading them."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from arch.repack import Shape
+from convert.arrays import F32, Array, Scratch
+from convert.errors import InputError
+from convert.sources.stored import StoredTensor
+
+SCALE_DTYPES = ("F32", "BF16", "F16")
+EXPONENT_DTYPES = ("U8", "F8_E8M0")
+
+
+class Companions:
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = tensors
+        self.used: set[str] = set()
+
+    def take(self, *names: str) -> StoredTensor | None:
+        """The first of these that is stored."""
+        for name in names:
+            if tensor := self._tensors.get(name):
+                self.used.add(name)
+                return tensor
+        return None
+
+    def require(self, codes: StoredTensor, *names: str) -> StoredTensor:
+        if tensor := self.take(*names):
+            return tensor
+        raise InputError(f"{names[0]} is missing, and {codes.name} needs it. Check that every shard is there.")
+
+    def take_scale(self, name: str) -> StoredTensor | None:
+        """The scale of the weight `name`, as any producer calls it."""
+        module = name.removesuffix(".weight")
+        return self.take(
+            f"{name}_scale_inv",
+            f"{name}_scale",
+            f"{module}.scale",
+            f"{module}.weight_scale_inv",
+            f"{module}.weight_scale",
+            f"{module}_weight_scale",
+        )
+
+    @staticmethod
+    def conflict(codes: StoredTensor, name: str) -> InputError:
+        return InputError(f"{name} is stored twice, once as {codes.name}. Remove the stale one.")
+
+
+def expect(tensor: StoredTensor, dtypes: Collection[str], shape: Shape, codes: StoredTensor) -> None:
+    if tensor.dtype not in dtypes or tensor.shape != shape:
+        raise mismatch(tensor, codes, f"{' or '.join(dtypes)} {list(shape)}")
+
+
+def mismatch(tensor: StoredTensor, codes: StoredTensor, needed: str) -> InputError:
+    return InputError(
+        f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, but {codes.name} {list(codes.shape)} needs {needed}. "
+        "Check that quantization_config in config.json belongs to these weights."
+    )
+
+
+def read_scales(scales: StoredTensor, start: int, stop: int, scratch: Scratch) -> Array:
+    """Rows of a scale tensor as F32."""
+    from convert.kernels.decode import from_e4m3
+    from convert.kernels.floats import widened
+
+    rows = scales.rows(start, stop, scratch)
+    if scales.dtype in SCALE_DTYPES:
+        return widened(rows, scratch)
+    out = scratch.empty(rows.shape, F32)
+    if scales.dtype == "F8_E4M3":
+        from_e4m3(rows.reshape(-1), out.reshape(-1))
+        return out
+    # An exponent byte is F32's exponent field, except that 0 means 2^-127. 255, NaN, becomes infinity.
+    bits = np.left_shift(rows, 23, out=out.view(np.uint32), dtype=np.uint32)
+    np.maximum(bits, 1 << 22, out=bits)
+    return out
+
+
+def apply_scales(
+    values: Array, scales: Array, group: int, zeros: Array | float = 0, rows: Array | None = None
+) -> Array:
+    """(values - zeros) * scales, in place. Row r uses row `rows[r]` of the scales, by default its own."""
+    from convert.kernels.decode import scale_groups
+
+    zeros = np.full(scales.shape, zeros, F32)
+    scale_groups(values, scales, zeros, np.arange(len(values)) if rows is None else rows, group)
+    return values
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)

@@ -1,0 +1,153 @@
+"""MXFP4 and NVFP4: E2M1 codes, two a byte with the lower nibble first, and a one-byte scale per group."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from arch.repack import Shape
+from convert.arrays import F32, Array, Scratch
+from convert.errors import InputError, UnwritableValueError
+from convert.sources.formats.companions import (
+    EXPONENT_DTYPES,
+    SCALE_DTYPES,
+    Companions,
+    apply_scales,
+    expect,
+    mismatch,
+    read_scales,
+)
+from convert.sources.stored import StoredTensor
+from convert.sources.weights import Blocks, Weight
+
+_MX_GROUP = 32
+_NV_GROUP = 16
+_NV_BLOCK = 64
+_BAD_SCALE = "has a scale that is NaN or out of range. The checkpoint is damaged: download or save it again"
+
+
+@dataclass(frozen=True, slots=True)
+class _Fp4Weight(Weight):
+    scales: StoredTensor
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.stored.shape[:-1], 2 * self.stored.columns)
+
+    def _pairs(self, start: int, stop: int, scratch: Scratch) -> Array:
+        return self.stored.rows(start, stop, scratch).reshape(-1).view(np.uint8)
+
+    def _unscaled(self, start: int, stop: int, scratch: Scratch) -> Array:
+        from convert.kernels.decode import from_e2m1_pairs
+
+        values = scratch.empty((stop - start, self.shape[-1]), F32)
+        from_e2m1_pairs(self._pairs(start, stop, scratch), values.reshape(-1))
+        return values
+
+    def _scale_bytes(self, start: int, stop: int, scratch: Scratch, largest: int) -> Array:
+        scales = self.scales.rows(start, stop, scratch).reshape(-1)
+        if scales.max() > largest:
+            raise UnwritableValueError(_BAD_SCALE)
+        return scales
+
+
+@dataclass(frozen=True, slots=True)
+class Mxfp4Weight(_Fp4Weight):
+    @property
+    def format(self) -> str:
+        return "MXFP4"
+
+    @property
+    def exact_type(self) -> Type:
+        return Type.MXFP4
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        scales = read_scales(self.scales, start, stop, scratch)
+        return apply_scales(self._unscaled(start, stop, scratch), scales, _MX_GROUP)
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        from convert.kernels.nibbles import to_blocks_of_32
+
+        exponents = self._scale_bytes(start, stop, scratch, largest=252)  # above it, 6 overflows F32
+        out = scratch.empty((stop - start, self.shape[-1] // _MX_GROUP * 17), np.uint8)
+        to_blocks_of_32(self._pairs(start, stop, scratch), exponents, out.reshape(-1))
+        return Blocks(out)
+
+
+@dataclass(frozen=True, slots=True)
+class GlobalScale(Weight):
+    """NVFP4's second factor: a vector with an entry per matrix."""
+
+    matrices: int
+    is_reciprocal: bool  # as compressed-tensors stores it
+
+    @property
+    def shape(self) -> Shape:
+        return (self.matrices,)
+
+    def as_stored(self, scratch: Scratch) -> Array:
+        flat = replace(self.stored, shape=(prod(self.stored.shape),))
+        return np.broadcast_to(read_scales(flat, 0, 1, scratch)[0], self.matrices)
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        with np.errstate(all="ignore"):  # the encoder reports what is not finite
+            return np.array([1 / self.as_stored(scratch) if self.is_reciprocal else self.as_stored(scratch)])
+
+
+@dataclass(frozen=True, slots=True)
+class Nvfp4Weight(_Fp4Weight):
+    global_scale: GlobalScale
+
+    @property
+    def format(self) -> str:
+        return "NVFP4"
+
+    @property
+    def exact_type(self) -> Type | None:
+        return None if self.shape[-1] % _NV_BLOCK else Type.NVFP4
+
+    @property
+    def block_factor(self) -> Weight:
+        return self.global_scale
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        scales = read_scales(self.scales, start, stop, scratch)
+        factors = self.global_scale.as_stored(scratch)[np.arange(start, stop) // self.shape[-2], None]
+        with np.errstate(all="ignore"):
+            (np.divide if self.global_scale.is_reciprocal else np.multiply)(scales, factors, out=scales)
+        return apply_scales(self._unscaled(start, stop, scratch), scales, _NV_GROUP)
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        from convert.kernels.nibbles import to_nvfp4
+
+        scales = self._scale_bytes(start, stop, scratch, largest=0x7E)  # ggml would read NaN as 0 and drop a sign
+        out = scratch.empty((stop - start, self.shape[-1] // _NV_BLOCK * 36), np.uint8)
+        to_nvfp4(self._pairs(start, stop, scratch), scales, out.reshape(-1))
+        return Blocks(out)
+
+
+def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight | None:
+    if name.endswith("_blocks") and codes.columns == _MX_GROUP // 2 and len(codes.shape) > 2:
+        scales = companions.require(codes, name.removesuffix("blocks") + "scales")
+        codes = replace(codes, shape=(*codes.shape[:-2], codes.shape[-2] * codes.columns))
+    elif found := companions.take_scale(name):
+        scales = found
+    else:
+        return None
+    *leading, pairs = codes.shape
+    if scales.dtype in SCALE_DTYPES:
+        raise InputError(
+            f"{codes.name} is int8 with a float scale, which cannot be read. Convert the original checkpoint."
+        )
+    group = _NV_GROUP if scales.dtype == "F8_E4M3" else _MX_GROUP
+    if 2 * pairs % group:
+        raise mismatch(scales, codes, f"whole groups of {group}")
+    expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), (*leading, 2 * pairs // group), codes)
+    if group == _MX_GROUP:
+        return Mxfp4Weight(codes, scales)
+    second = companions.require(codes, f"{name}_scale_2", f"{name}_global_scale", f"{name}_weight_scale_2")
+    matrices = prod(leading[:-1])
+    if second.dtype not in SCALE_DTYPES or prod(second.shape) not in (1, matrices):
+        raise mismatch(second, codes, "one float per matrix")
+    return Nvfp4Weight(codes, scales, GlobalScale(second, matrices, second.name.endswith("_global_scale")))

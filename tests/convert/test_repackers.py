@@ -1,0 +1,46 @@
+"""Random chains of repackers give the rows that numpy gives."""
+
+import random
+
+import numpy as np
+import pytest
+
+from arch.repack import Concat, Source
+from convert.arrays import Scratch
+from convert.write.rows import RowReader
+
+
+def random_step(rng, step, array):
+    axis = rng.randrange(array.ndim)
+    length = array.shape[axis]
+    match rng.choice(["slice", "take", "transpose", "reshape", "concat", "scale"]):
+        case "slice":
+            start, stride = rng.randrange(length), rng.choice([1, 2, 7])
+            return step.slice(axis, start, length, stride), array.take(range(start, length, stride), axis)
+        case "take":
+            indices = rng.choices(range(length), k=6)
+            return step.take(axis, indices), array.take(indices, axis)
+        case "transpose" if array.ndim > 1:
+            return step.transpose(), array.swapaxes(-1, -2)
+        case "reshape":
+            divisor = rng.choice([size for size in range(1, array.size + 1) if array.size % size == 0])
+            shape = rng.choice([(array.size,), (divisor, array.size // divisor), (array.size // divisor, 1, divisor)])
+            return step.reshape(*shape), array.reshape(shape)
+        case "concat":
+            return Concat((step, step.scale(-1)), axis), np.concatenate([array, -array], axis)
+    return step.scale(0.5), array * np.float32(0.5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_chains(seed):
+    rng = random.Random(seed)
+    stored = np.arange(4 * 18 * 10, dtype=np.float32).reshape(-1, 10)
+    for _ in range(100):
+        step, array = Source("weight", (4, 18, 10)), stored.reshape(4, 18, 10)
+        for _ in range(4):
+            step, array = random_step(rng, step, array)
+        assert step.shape == array.shape
+        rows = array.reshape(-1, array.shape[-1])
+        wanted = np.arange(rng.randrange(len(rows)), len(rows))
+        reader = RowReader(lambda name, start, stop: stored[start:stop].copy(), Scratch())
+        np.testing.assert_array_equal(reader.rows(step, wanted), rows[wanted], err_msg=repr(step))
