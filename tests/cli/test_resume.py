@@ -1,0 +1,232 @@
+"""Kills, power cuts, full disks and rival runs lose nothing and harm nothing."""
+
+import errno
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import threading
+from collections import Counter
+
+import pytest
+
+from convert import fileio, hf2gguf
+from fixtures.edit import editing_tensors
+from tests.support.command import IO_FAILURE, convert, run, run_process
+
+SPLIT = ("--split-max-tensors", 20)
+SYSTEM_CALLS = ("pwrite", "fsync", "ftruncate", "replace", "unlink", "rmdir")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def command(model, folder, *options):
+    return model, "--outfile", folder / "out.gguf", "--model-name", "Tiny", *options
+
+
+def clean_run(model, folder, *options):
+    assert run(*command(model, folder, *options)).returncode == 0
+    return contents(folder)
+
+
+def run_until_power_cut(arguments, staging, fatal_call):
+    """In a child: die at one system call, in the middle if it is a write, and lose the data that was not synced."""
+    import convert.write.writer
+
+    convert.write.writer._SECONDS_BETWEEN_RECORDS = 0.001
+    calls, lock, synced = Counter(), threading.Lock(), {}
+
+    def sabotaged(name, call):
+        def wrapper(*arguments, **options):
+            with lock:
+                calls[name] += 1
+                if (name, calls[name]) == fatal_call:
+                    if name == "pwrite":
+                        call(arguments[0], arguments[1][: len(arguments[1]) // 2], arguments[2])
+                    for part in staging.glob("*.part"):
+                        part.write_bytes(synced.get(part, b""))
+                    os.kill(os.getpid(), signal.SIGKILL)
+                for part in staging.glob("*.part") if name == "fsync" else ():
+                    if os.path.samestat(part.stat(), os.fstat(arguments[0])):
+                        synced[part] = part.read_bytes()
+                return call(*arguments, **options)
+
+        return wrapper
+
+    for name in SYSTEM_CALLS:
+        setattr(os, name, sabotaged(name, getattr(os, name)))
+    run(*arguments)
+
+
+def kill_points(file_count, seed):
+    """Every step of publishing, and seeded moments before it."""
+    last_steps = [(name, count) for name in ("replace", "ftruncate") for count in range(1, file_count + 1)]
+    fixed = [*last_steps, ("unlink", 1), ("rmdir", 1), ("pwrite", 1), *(("fsync", count) for count in range(1, 8))]
+    return fixed + [("pwrite", count) for count in random.Random(seed).sample(range(2, 130), 50 - len(fixed))]
+
+
+@pytest.mark.parametrize("options", [(), SPLIT], ids=["single", "split"])
+def test_fifty_kills(options, model, tmp_path):
+    expected = clean_run(model, tmp_path / "clean", *options)
+    earlier = clean_run(model, tmp_path / "earlier", *options, "--outtype", "f16")
+    output, resumed_midway = tmp_path / "output", 0
+    for point in kill_points(len(expected), len(options)):
+        shutil.rmtree(output, ignore_errors=True)
+        shutil.copytree(tmp_path / "earlier", output)
+        arguments = (command(model, output, *options), output / "out.gguf.partial", point)
+        child = multiprocessing.get_context("fork").Process(target=run_until_power_cut, args=arguments)
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL, point
+
+        found = contents(output)
+        parts = [part.read_bytes() for part in output.glob("*.partial/*.part")]
+        assert all(not part.startswith(b"GGUF") or part in expected.values() for part in parts), point
+        if found not in (earlier, expected):
+            # Between the renames of a split: the new files all exist, and the mixture cannot be loaded.
+            assert set(expected.values()) <= {*found.values(), *parts}, point
+            assert min(expected) not in found, point
+
+        done = run(*command(model, output, *options))
+        resumed_midway += "resuming" in done.stderr and ": 0 B of" not in done.stderr
+        assert contents(output) == expected, point
+        assert len(list(output.iterdir())) == len(expected), point
+    assert resumed_midway > 25
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Run the command until `error` strikes one write."""
+
+    def interrupt(arguments, error=None, at=60):
+        write_at, writes = fileio.write_at, []
+
+        def failing(*arguments):
+            writes.append(None)
+            if len(writes) == at:
+                raise error or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            write_at(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(fileio, "write_at", failing)
+            return run(*arguments)
+
+    return interrupt
+
+
+@pytest.mark.parametrize("options", [(), SPLIT], ids=["single", "split"])
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO])
+def test_a_failed_write(number, options, model, tmp_path, interrupt, monkeypatch):
+    earlier = clean_run(model, tmp_path / "output", *options, "--outtype", "f16")
+    done = interrupt(command(model, tmp_path / "output", *options), OSError(number, os.strerror(number)))
+    assert (done.returncode, contents(tmp_path / "output")) == (IO_FAILURE, earlier)
+    assert os.strerror(number) in done.stderr
+
+    expected = clean_run(model, tmp_path / "clean", *options)
+    written, pwrite = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *arguments: written.append(len(arguments[1])) or pwrite(*arguments))
+    assert "resuming" in run(*command(model, tmp_path / "output", *options, "--threads", 3)).stderr
+    assert contents(tmp_path / "output") == expected
+    assert sum(written) < 0.7 * sum(map(len, expected.values()))
+
+
+def test_a_real_limit_on_file_size(model, tmp_path):
+    arguments = command(model, tmp_path / "output")
+    done = run_process(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6)))
+    assert (done.returncode, contents(tmp_path / "output")) == (IO_FAILURE, {})
+    assert "resuming" in run(*arguments).stderr
+    assert contents(tmp_path / "output") == clean_run(model, tmp_path / "clean")
+
+
+def test_short_reads_and_writes(model, monkeypatch):
+    expected = convert(model).read_bytes()
+    pwrite, preadv = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda file, data, offset: pwrite(file, data[:1001], offset))
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, offset: preadv(file, [buffers[0][:777]], offset))
+    assert convert(model).read_bytes() == expected
+
+
+def test_data_whose_sync_failed_is_written_again(model, tmp_path, monkeypatch):
+    def losing(path):
+        path.write_bytes(bytes(path.stat().st_size))
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fileio, "sync_file", losing)
+        assert run(*command(model, tmp_path / "output")).returncode == IO_FAILURE
+    assert clean_run(model, tmp_path / "output") == clean_run(model, tmp_path / "clean")
+
+
+def test_ctrl_c(model, tmp_path, monkeypatch):
+    write_at, writes, handled = fileio.write_at, [], threading.Event()
+
+    def on_interrupt(*arguments):
+        handled.set()
+        raise KeyboardInterrupt
+
+    def interrupting(*arguments):
+        writes.append(write_at(*arguments))
+        if len(writes) == 60:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            handled.wait()
+
+    previous = signal.signal(signal.SIGINT, on_interrupt)
+    with monkeypatch.context() as patch:
+        patch.setattr(fileio, "write_at", interrupting)
+        done = run(*command(model, tmp_path / "output"))
+    signal.signal(signal.SIGINT, previous)
+    assert (done.returncode, contents(tmp_path / "output")) == (130, {})
+    again = run(*command(model, tmp_path / "output")).stderr
+    assert "resuming" in again
+    assert ": 0 B of" not in again
+    assert contents(tmp_path / "output") == clean_run(model, tmp_path / "clean")
+
+
+def change_weights(model, staging):
+    before = (model / "model.safetensors").stat()
+    with editing_tensors(model) as tensors:
+        tensors["model.embed_tokens.weight"] *= 2
+    os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+CHANGES = {
+    "weights": (change_weights, ()),
+    "config": (
+        lambda model, _: (model / "config.json").write_text(
+            (model / "config.json").read_text()[:-1] + ', "rope_interleave": false}'
+        ),
+        (),
+    ),
+    "type": (lambda *_: None, ("--outtype", "f16")),
+    "split": (lambda *_: None, SPLIT),
+    "lost part": (lambda _, staging: (staging / "00001.part").unlink(), ()),
+    "cut part": (lambda _, staging: os.truncate(staging / "00001.part", 50_000), ()),
+    "later version": (lambda _, staging: (staging / "journal").write_text('{"version": 2}'), ()),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_starts_afresh(name, model, tmp_path, interrupt):
+    change, options = CHANGES[name]
+    interrupt(command(model, tmp_path / "output"))
+    change(model, tmp_path / "output" / "out.gguf.partial")
+    assert "starting afresh" in run(*command(model, tmp_path / "output", *options)).stderr
+    assert contents(tmp_path / "output") == clean_run(model, tmp_path / "clean", *options)
+
+
+def test_a_second_run_on_the_same_output_is_turned_away(model, tmp_path):
+    rivals = []
+
+    def start_rival(done, total):
+        if not rivals:
+            rivals.append(run_process(*command(model, tmp_path / "output", "--outtype", "f16", *SPLIT)))
+
+    hf2gguf(model, tmp_path / "output" / "out.gguf", model_name="Tiny", progress=start_rival)
+
+    assert rivals[0].returncode == IO_FAILURE
+    assert "another run is writing" in rivals[0].stderr
+    assert contents(tmp_path / "output") == clean_run(model, tmp_path / "clean")
