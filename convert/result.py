@@ -1,6 +1,8 @@
 """What a conversion reports. `--json` prints the same fields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 
 
@@ -12,12 +14,17 @@ class TensorInfo:
     size: int  # in bytes
 
 
+def bits_per_weight(tensors: Sequence[TensorInfo]) -> float:
+    return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(prod(tensor.shape) for tensor in tensors))
+
+
 @dataclass(frozen=True)
 class Result:
     paths: tuple[Path, ...]  # the files written or, in a dry run, those that would be
     size: int  # of all files together, in bytes
     architecture: str
     outtype: str
+    bits_per_weight: float  # over all tensors; 0 if there are none
     dry_run: bool
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]

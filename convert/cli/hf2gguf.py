@@ -15,8 +15,8 @@ from arch.registry import supported_architectures
 from convert.api import hf2gguf
 from convert.cli.console import reporting
 from convert.errors import UsageError
-from convert.plan.types import OUTTYPES
-from convert.result import Result
+from convert.plan.choice import OUTTYPES
+from convert.result import Result, bits_per_weight
 from convert.units import format_size
 
 _INTERRUPTED = 130
@@ -60,6 +60,17 @@ def run(
     ] = None,
     outtype: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(OUTTYPES)}.")] = "auto",
     fp8_as_q8: Annotated[bool, Option("--fp8-as-q8", help="Write the weights that are FP8 as Q8_0.")] = False,
+    imatrix: Annotated[Path | None, Option(metavar="FILE", help="An importance matrix from llama-imatrix.")] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME", help="moe: routed experts at --outtype, and all else at Q8_0.")
+    ] = None,
+    pure: Annotated[bool, Option("--pure", help="Give every matrix the same type, not the preset's mix.")] = False,
+    tensor_type: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN=TYPE", help="The type of tensors that a regular expression finds. Repeatable."),
+    ] = None,
+    output_tensor_type: Annotated[str | None, Option(metavar="TYPE", help="The type of output.weight.")] = None,
+    token_embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The type of token_embd.weight.")] = None,
     no_mtp: Annotated[
         bool, Option("--no-mtp", "--no-nextn", help="Leave out multi-token prediction, as by default.")
     ] = False,
@@ -103,6 +114,12 @@ def run(
                 outfile,
                 outtype=outtype,
                 fp8_as_q8=fp8_as_q8,
+                imatrix=imatrix,
+                recipe=recipe,
+                pure=pure,
+                tensor_type=tensor_type or (),
+                output_tensor_type=output_tensor_type,
+                token_embedding_type=token_embedding_type,
                 mtp="keep" if keep_mtp else "only" if mtp else "omit",
                 remote=remote,
                 revision=revision,
@@ -134,7 +151,8 @@ def _print_tensors(result: Result) -> None:
     width = max((len(tensor.name) for tensor in result.tensors), default=0)
     for tensor in result.tensors:
         shape = " x ".join(map(str, tensor.shape))
-        print(f"{tensor.name:{width}}  {tensor.type:6} {shape:>22}  {format_size(tensor.size):>10}")
+        bits = f"{bits_per_weight([tensor]):.2f} bpw"
+        print(f"{tensor.name:{width}}  {tensor.type:7} {shape:>22}  {bits:>9}  {format_size(tensor.size):>10}")
 
 
 def _print_summary(result: Result, seconds: float) -> None:
@@ -143,6 +161,8 @@ def _print_summary(result: Result, seconds: float) -> None:
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"
     facts = [result.architecture, f"{types} tensors", f"{format_size(result.size)} ({result.size:,} bytes)"]
+    if result.tensors:
+        facts.append(f"{result.bits_per_weight:.2f} bits per weight")
     if not result.dry_run:
         facts.append(f"{seconds:.1f} s")
     if result.warnings:

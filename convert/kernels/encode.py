@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.errors import UnwritableValueError
-from convert.kernels import floats
+from convert.kernels import floats, ggml
 from convert.kernels.q8_0 import to_q8_0
 
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
@@ -32,7 +32,13 @@ _ENCODERS = {
 }
 
 
-def encode(rows: Array, type_: Type, scratch: Scratch) -> Array:
+def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None = None) -> Array:
+    if type_ not in _ENCODERS:
+        block, block_bytes = GGML_QUANT_SIZES[type_]
+        out = scratch.empty((rows.size // block * block_bytes,), np.uint8)
+        encode(rows, Type.F16, scratch)
+        ggml.quantise(floats.widened(rows, scratch), type_, importance, out)
+        return out
     encoder = _ENCODERS[type_]
     values = out = rows.reshape(-1)
     if values.dtype == encoder.dtype:

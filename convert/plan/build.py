@@ -15,12 +15,15 @@ from arch.registry import load_family
 from convert.errors import InputError
 from convert.plan import destination, general
 from convert.plan.header import pack_entries
+from convert.plan.importance import imatrix_keys
 from convert.plan.model import Plan, PlannedFile
 from convert.plan.options import Options
+from convert.plan.presets import Traits
 from convert.plan.splits import lay_out
 from convert.plan.types import FILE_TYPES, assign_types
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
+from convert.sources.imatrix import Imatrix, read_imatrix
 from convert.sources.stored import LocalFile, WeightFile
 from convert.sources.weights import Weight
 from convert.version import __version__
@@ -35,6 +38,7 @@ def build_plan(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Pl
     overrides = general.read_overrides(options.metadata) if options.metadata else {}
     if options.model_name:
         overrides["name"] = options.model_name
+    imatrix = read_imatrix(options.imatrix) if options.imatrix else None
     family_keys = _describe(family, remarks)
     tokenizer_entries = _tokenizer_entries(checkpoint, family, options, remarks)
     _enforce_strict(options, remarks)
@@ -46,19 +50,21 @@ def build_plan(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Pl
         weights, source_files = checkpoint.read_weights(remarks, tied=family.config.tie_word_embeddings)
         binding = _bind(family, weights, Mtp[options.mtp.upper()], remarks)
         outputs, family_keys = binding.outputs, family_keys | binding.metadata
-    tensors, outtype = assign_types(outputs, weights, options.outtype, remarks, fp8_as_q8=options.fp8_as_q8)
+    traits = Traits.of(family.gguf_architecture, family_keys)
+    tensors, outtype = assign_types(outputs, weights, traits, options.types, imatrix, remarks)
     _enforce_strict(options, remarks)
 
     model = general.describe_model(checkpoint, outputs, overrides, remarks)
     name = destination.default_name(model, outtype, vocab_only=options.vocab_only, draft=options.mtp == "only")
     path = destination.output_path(options.outfile, checkpoint.store.output_folder, name, outtype, remarks)
     entries = [*_general_entries(family, model, outtype), *pack_entries(family_keys), *tokenizer_entries]
+    entries += pack_entries(imatrix_keys(imatrix, tensors))
     files = lay_out(path, entries, tensors, options.split)
     if 0 < options.split.max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
 
     destination.check_replaceable([path, *(file.path for file in files)], _inputs(checkpoint, options, source_files))
-    fingerprint = _fingerprint(checkpoint, source_files, files)
+    fingerprint = _fingerprint(checkpoint, source_files, imatrix, files)
     return Plan(path, family.gguf_architecture, outtype, files, weights, source_files, options.strict, fingerprint)
 
 
@@ -121,13 +127,21 @@ def _inputs(checkpoint: Checkpoint, options: Options, source_files: Iterable[Wei
     return [
         *(path for pattern in _INPUT_PATTERNS for path in checkpoint.store.folder.glob(pattern)),
         *(file.path for file in source_files if isinstance(file, LocalFile)),
-        *filter(None, (options.metadata, options.chat_template)),
+        *filter(None, (options.metadata, options.chat_template, options.imatrix)),
     ]
 
 
-def _fingerprint(checkpoint: Checkpoint, source_files: Iterable[WeightFile], files: Iterable[PlannedFile]) -> str:
+def _fingerprint(
+    checkpoint: Checkpoint, source_files: Iterable[WeightFile], imatrix: Imatrix | None, files: Sequence[PlannedFile]
+) -> str:
     """Options and the small files show in the headers; the config and the version decide the repackers."""
     stamps = [file.stamp for file in source_files]
+    if imatrix:
+        stamps.append(imatrix.digest)
+    if any(tensor.uses_ggml for file in files for tensor in file.tensors):
+        from importlib.metadata import version
+
+        stamps.append(version("llama-cpp-python"))
     digest = hashlib.sha256(json.dumps([__version__, checkpoint.config, stamps]).encode())
     for file in files:
         digest.update(file.header)

@@ -10,6 +10,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Repacker, Shape
+from convert.sources.imatrix import Entry
 from convert.sources.stored import WeightFile
 from convert.sources.weights import Weight
 
@@ -20,10 +21,16 @@ class PlannedTensor:
     type: Type
     repacker: Repacker
     is_lossless: bool = False  # the sources' own blocks are moved, and never decoded
+    importance: Entry | None = None
 
     @cached_property
     def shape(self) -> Shape:
         return self.repacker.shape
+
+    @property
+    def uses_ggml(self) -> bool:
+        """Whether the encoder is ggml's, and not one of ours."""
+        return self.type.name.startswith("IQ")
 
     @property
     def row_count(self) -> int:

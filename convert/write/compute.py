@@ -33,7 +33,12 @@ def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn:
     scratch.release()
     try:
         rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(chunk.rows.start, chunk.rows.stop))
-        return rows if tensor.is_lossless else encode(rows, tensor.type, scratch)
+        return rows if tensor.is_lossless else encode(rows, tensor.type, scratch, _importance(chunk))
     except UnwritableValueError as error:
         sources = ", ".join(read or [source.name for source in tensor.repacker.sources()[:1]])
         raise InputError(f"{sources} (for {tensor.name}) {error}.") from None
+
+
+def _importance(chunk: Chunk) -> Array | None:
+    entry, shape = chunk.tensor.importance, chunk.tensor.shape
+    return entry.row(chunk.rows.start // shape[-2], shape[-1]) if entry else None

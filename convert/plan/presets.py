@@ -1,0 +1,217 @@
+"""llama-quantize's presets: the type that each gives to each tensor.
+
+The promise is equality with that program, so these rules go by GGUF names, as its own do, and not by roles.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from arch.output import Metadata
+
+# The type of the tensors that no rule speaks of.
+PRESETS = {
+    **{name: Type[name.upper()] for name in ("q4_0", "q4_1", "q5_0", "q5_1")},
+    **dict.fromkeys(("q2_k", "q2_k_s"), Type.Q2_K),
+    **dict.fromkeys(("q3_k_s", "q3_k_m", "q3_k_l"), Type.Q3_K),
+    **dict.fromkeys(("q4_k_s", "q4_k_m"), Type.Q4_K),
+    **dict.fromkeys(("q5_k_s", "q5_k_m"), Type.Q5_K),
+    **{name: Type[name.upper()] for name in ("q6_k", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs")},
+    "iq2_s": Type.IQ2_XS,
+    "iq2_m": Type.IQ2_S,
+    "iq3_xxs": Type.IQ3_XXS,
+    **dict.fromkeys(("iq3_xs", "iq3_s", "iq3_m"), Type.IQ3_S),
+    "iq4_nl": Type.IQ4_NL,
+    "iq4_xs": Type.IQ4_XS,
+}
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+
+_UNDER_THREE_BITS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m")
+_FALLBACKS = {
+    Type.Q2_K: Type.Q4_0,
+    Type.Q3_K: Type.Q4_0,
+    Type.Q4_K: Type.Q5_0,
+    Type.Q5_K: Type.Q5_1,
+    Type.Q6_K: Type.Q8_0,
+    **{type_: Type.IQ4_NL for type_ in Type if type_.name.startswith("IQ")},
+}
+_NEEDING_IMATRIX = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS)
+# What down projections, and attention's values and output, get in any layer.
+_RAISED_DOWN = {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K}
+_RAISED_ATTENTION = _RAISED_DOWN | {"iq3_m": Type.Q4_K}
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+# By architecture: matrices that stay as they are, and those that go no lower than Q8_0.
+_UNQUANTISED = {
+    "glm5-next": r"hc_|indexer(\.attn_|\.proj|_compressor_(gate|ape))|ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b)\."
+}
+_EIGHT_BITS = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj"}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rules ask about a model."""
+
+    architecture: str
+    layers: int
+    experts: int
+    heads_per_kv: int  # in the first layer; 0 if that has no attention
+
+    @classmethod
+    def of(cls, architecture: str, keys: Metadata) -> "Traits":
+        def first(key: str) -> int:
+            value: Any = keys.get(f"{architecture}.{key}", 0)
+            return int(value if isinstance(value, int) else value[0])
+
+        heads, kv_heads = first("attention.head_count"), first("attention.head_count_kv")
+        return cls(architecture, first("block_count"), first("expert_count"), kv_heads and heads // kv_heads)
+
+    @property
+    def is_70b(self) -> bool:
+        is_grouped_llama = self.architecture == "llama" and self.heads_per_kv > 1
+        return self.layers == 80 and (is_grouped_llama or self.architecture == "qwen2")
+
+
+def bits_per_weight(type_: Type) -> float:
+    block, block_bytes = GGML_QUANT_SIZES[type_]
+    return 8 * block_bytes / block
+
+
+def fitted(type_: Type, columns: int) -> Type:
+    """`type_`, or what stands in for it where its blocks do not divide a row."""
+    candidates = (type_, _FALLBACKS.get(type_, Type.F16), Type.F16)
+    return next(each for each in candidates if columns % GGML_QUANT_SIZES[each][0] == 0)
+
+
+def needs_imatrix(name: str, type_: Type, outtype: str) -> bool:
+    is_too_coarse = type_ in _NEEDING_IMATRIX or (type_ == Type.Q2_K and outtype == "q2_k_s")
+    return is_too_coarse and name not in (*EMBEDDINGS, "output.weight")
+
+
+def is_left_unquantised(name: str, traits: Traits) -> bool:
+    pattern = _UNQUANTISED.get(traits.architecture)
+    return bool(pattern and re.search(pattern, name))
+
+
+def layer_of(name: str) -> int:
+    return int(name.split(".")[1]) if name.startswith("blk.") else -1
+
+
+class Mix:
+    """One preset on one model. Some rules count the tensors before, so ask in the order of layer, then name."""
+
+    def __init__(self, preset: str, traits: Traits, names: Collection[str], *, has_imatrix: bool) -> None:
+        self._preset = preset
+        self._usual = PRESETS[preset]
+        self._traits = traits
+        self._has_imatrix = has_imatrix
+        self._is_tied = "output.weight" not in names
+        self._value_count = sum(name.endswith(_VALUES) for name in names)
+        self._values_seen = 0
+        self._downs_seen = 0
+
+    def next_type(self, name: str, columns: int) -> Type:
+        """Before any fallback."""
+        if (pattern := _EIGHT_BITS.get(self._traits.architecture)) and re.search(pattern, name):
+            return Type.Q8_0
+        if name == "output.weight" or (self._is_tied and name in EMBEDDINGS):
+            return self._head(columns)
+        rule = self._under_three_bits if self._preset in _UNDER_THREE_BITS else self._three_bits_or_more
+        type_ = self._embedding() if name in EMBEDDINGS else rule(name)
+        self._values_seen += name.endswith(_VALUES)
+        self._downs_seen += "ffn_down" in name
+        return type_ or self._usual
+
+    def _head(self, columns: int) -> Type:
+        if columns % GGML_QUANT_SIZES[self._usual][0]:
+            return Type.Q8_0
+        return Type.Q5_K if self._preset in (*_UNDER_THREE_BITS, "iq3_xxs") else Type.Q6_K
+
+    def _embedding(self) -> Type | None:
+        if self._preset in ("iq2_s", "iq2_m", "iq3_xxs"):
+            return Type.IQ3_S
+        return Type.Q2_K if self._preset in _UNDER_THREE_BITS else None
+
+    def _under_three_bits(self, name: str) -> Type | None:
+        traits = self._traits
+        raised = Type.IQ3_S if self._preset in ("iq2_s", "iq2_m") else Type.Q2_K
+        if name.endswith(_VALUES):
+            return Type.Q4_K if max(traits.heads_per_kv, traits.experts) >= 4 else raised
+        if name.endswith("attn_k.weight") and traits.experts == 8:
+            return Type.Q4_K
+        if "ffn_down" in name and self._downs_seen < traits.layers // 8:
+            return raised
+        if name.endswith("attn_output.weight"):
+            by_preset = {"iq1_s": Type.IQ2_XXS, "iq1_m": Type.IQ2_XXS, "iq2_s": raised, "iq2_m": raised}
+            return Type.Q5_K if traits.experts == 8 else by_preset.get(self._preset)
+        return None
+
+    def _three_bits_or_more(self, name: str) -> Type | None:
+        layers = self._traits.layers
+        if self._traits.experts == 8 and name.endswith((*_VALUES, "attn_k.weight")):
+            return Type.Q8_0
+        if name.endswith(_VALUES):
+            type_ = self._value() or self._usual
+            return Type.Q5_K if self._traits.is_70b and type_ in (Type.Q3_K, Type.Q4_K) else type_
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            return {"iq3_xs": Type.IQ3_XXS, "iq3_xxs": Type.IQ2_S}.get(self._preset)
+        if name.endswith("attn_output.weight"):
+            return self._attention_output()
+        if "ffn_down" in name:
+            return self._down(layer_of(name) if self._traits.experts > 1 else self._downs_seen)
+        if self._preset == "iq3_xs" and ("ffn_gate" in name or "ffn_up" in name):
+            return Type.IQ3_XXS if layers // 8 <= layer_of(name) < 7 * layers // 8 else None
+        return None
+
+    def _value(self) -> Type | None:
+        is_grouped, index = self._traits.heads_per_kv >= 4, self._values_seen
+        match self._preset:
+            case "q2_k" | "q2_k_s" | "iq3_xxs" | "iq3_xs" | "iq3_s" if is_grouped:
+                return Type.Q4_K
+            case "iq4_nl" | "iq4_xs" if is_grouped:
+                return Type.Q5_K
+            case "iq3_xxs" if not self._has_imatrix:
+                return Type.IQ3_S
+            case "q3_k_m" if index < 2:
+                return Type.Q5_K
+            case "q4_k_s" if index < 4:
+                return Type.Q5_K
+            case "q4_k_m" | "q5_k_m" if _is_favoured(index, self._value_count):
+                return Type.Q6_K
+        return _RAISED_ATTENTION.get(self._preset)
+
+    def _attention_output(self) -> Type | None:
+        if self._traits.experts == 8:
+            is_exempt = self._preset in ("q2_k_s", "q3_k_l", "q4_0", "q4_1", "q5_0", "q5_1", "q6_k")
+            return None if is_exempt else Type.Q5_K
+        return Type.IQ3_S if self._preset == "iq3_xxs" else _RAISED_ATTENTION.get(self._preset)
+
+    def _down(self, layer: int) -> Type | None:
+        layers = self._traits.layers
+        is_early, is_favoured = layer < layers // 8, _is_favoured(layer, layers)
+        match self._preset:
+            case "q2_k_s" | "iq3_m" if is_early:
+                return Type.Q4_K
+            case "iq3_m" if is_favoured and self._traits.experts == 8:
+                return Type.Q4_K
+            case "iq3_xxs" if not self._has_imatrix:
+                return Type.Q4_K if is_early else Type.Q3_K
+            case "q3_k_m" if layer < layers // 16:
+                return Type.Q5_K
+            case "q4_k_s" if is_early:
+                return Type.Q5_K
+            case "iq4_nl" | "iq4_xs" if is_early and not self._has_imatrix:
+                return Type.Q5_K
+            case "q4_k_m" | "q5_k_m" if is_favoured:
+                return Type.Q6_K
+            case "q4_0" | "q5_0" if is_early and self._has_imatrix:
+                return Type.Q4_1 if self._preset == "q4_0" else Type.Q5_1
+        return _RAISED_DOWN.get(self._preset)
+
+
+def _is_favoured(index: int, count: int) -> bool:
+    """The first and last eighth, and every third between."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2

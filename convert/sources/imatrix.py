@@ -1,0 +1,166 @@
+"""llama-imatrix's files, GGUF and legacy: for each matrix, how large the inputs to each of its columns were.
+
+The values stay on disk. They are checked once here, and each chunk reads its own row.
+"""
+
+import hashlib
+import struct
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
+from gguf import GGUFValueType as Kind
+
+from convert.arrays import F32, Array, as_bytes
+from convert.errors import InputError
+from convert.sources.stored import LocalFile, read_bytes
+
+_SCALARS = dict(zip(Kind, "BbHhIif?sxQqd", strict=True))
+_MAX_TEXT_BYTES = 2**20
+_MAX_ITEMS = 2**16  # of keys, entries, an array or a tensor's experts
+_VALUES_PER_READ = 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Sums of squared inputs. They fall into equal runs, one for each count of tokens."""
+
+    file: LocalFile
+    offset: int
+    size: int
+    counts: tuple[float, ...]
+
+    def sums(self, start: int, count: int) -> Array:
+        values = np.empty(count, F32)
+        self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
+        return values
+
+    def row(self, matrix: int, columns: int) -> Array | None:
+        """The mean squares for one expert or head, or None if no token reached it."""
+        start = matrix * columns % self.size  # old files have one row for all heads
+        count = self.counts[start * len(self.counts) // self.size]
+        means = self.sums(start, columns) / np.float32(count or 1)
+        return means if count and means.any() else None
+
+
+@dataclass(frozen=True)
+class Imatrix:
+    file: LocalFile
+    entries: dict[str, Entry]  # by the name of the tensor
+    dataset: str
+    chunk_count: int
+    digest: str  # of all that the entries hold
+
+
+def read_imatrix(path: Path) -> Imatrix:
+    file = LocalFile(path)
+    cursor = _Cursor(file)
+    is_gguf = file.size >= 4 and read_bytes(file, 0, 4) == b"GGUF"
+    entries, dataset, chunk_count = (_read_gguf if is_gguf else _read_legacy)(cursor)
+    cursor.require(bool(entries), "it has no entries")
+    digest = hashlib.sha256()
+    for name, entry in entries.items():
+        digest.update(repr((name, entry.size, entry.counts)).encode())
+        for start in range(0, entry.size, _VALUES_PER_READ):
+            values = entry.sums(start, min(_VALUES_PER_READ, entry.size - start))
+            cursor.require(_are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
+            digest.update(as_bytes(values))
+    # Some versions name a tensor after the view of it that the graph used.
+    by_tensor = {name.removesuffix(" (reshaped)"): entry for name, entry in entries.items()}
+    return Imatrix(file, by_tensor, dataset, chunk_count, digest.hexdigest())
+
+
+class _Cursor:
+    def __init__(self, file: LocalFile) -> None:
+        self.file = file
+        self.position = 0
+
+    def require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise InputError(
+                f"--imatrix {self.file.name} is damaged or no importance matrix: {problem}. "
+                "Download it again, or make one with llama-imatrix."
+            )
+
+    def skip(self, size: int) -> int:
+        """Return where the skipped bytes start."""
+        self.require(0 <= size <= self.file.size - self.position, "it ends too early")
+        self.position += size
+        return self.position - size
+
+    def number(self, code: str) -> Any:
+        size = struct.calcsize(f"<{code}")
+        return struct.unpack(f"<{code}", read_bytes(self.file, self.skip(size), size))[0]
+
+    def count(self, code: str, limit: int = _MAX_ITEMS) -> int:
+        value: int = self.number(code)
+        self.require(0 <= value <= limit, f"it declares a count of {value}")
+        return value
+
+    def text(self, length_code: str) -> str:
+        size = self.count(length_code, _MAX_TEXT_BYTES)
+        return read_bytes(self.file, self.skip(size), size).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        self.require(kind in _SCALARS, f"a key has the unknown type {kind}")
+        if kind == Kind.ARRAY:
+            item_kind = self.number("I")
+            self.require(item_kind != Kind.ARRAY, "a key holds nested arrays")
+            return [self.value(item_kind) for _ in range(self.count("Q"))]
+        return self.text("Q") if kind == Kind.STRING else self.number(_SCALARS[Kind(kind)])
+
+
+def _read_legacy(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
+    entries = {}
+    for _ in range(cursor.count("i")):
+        name, calls, size = cursor.text("i"), cursor.number("i"), cursor.number("i")
+        cursor.require(size > 0, f"the entry for {name!r:.80} is empty")
+        entries[name] = Entry(cursor.file, cursor.skip(size * F32.itemsize), size, (max(calls, 1),))
+    if cursor.position == cursor.file.size:  # the oldest files end here
+        return entries, "", 0
+    chunk_count = cursor.count("i", 2**31)
+    return entries, cursor.text("i"), chunk_count
+
+
+def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
+    cursor.skip(4)
+    cursor.require(cursor.number("I") in (2, 3), "its GGUF version is unknown")
+    tensor_count, key_count = cursor.count("Q"), cursor.count("Q")
+    keys = {}
+    for _ in range(key_count):
+        key = cursor.text("Q")
+        keys[key] = cursor.value(cursor.number("I"))
+        cursor.require(key != "general.architecture" or keys[key] in ("", "imatrix"), "it is a model")
+    tensors = _read_tensor_list(cursor, tensor_count, keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT))
+    entries = {}
+    for name in (each.removesuffix(".in_sum2") for each in tensors if each.endswith(".in_sum2")):
+        cursor.require(f"{name}.counts" in tensors, f"the entry for {name} has no counts")
+        sums, stored = tensors[f"{name}.in_sum2"], tensors[f"{name}.counts"]
+        cursor.require(stored.size <= _MAX_ITEMS and sums.size % stored.size == 0, f"{name} has odd counts")
+        counts = stored.sums(0, stored.size)
+        cursor.require(_are_sums(counts), f"{name} has odd counts")
+        entries[name] = Entry(cursor.file, sums.offset, sums.size, tuple(counts.round().tolist()))
+    datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
+    dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
+    return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0
+
+
+def _read_tensor_list(cursor: _Cursor, count: int, alignment: Any) -> dict[str, Entry]:
+    cursor.require(isinstance(alignment, int) and alignment > 0, "its alignment is no positive number")
+    places = {}
+    for _ in range(count):
+        name = cursor.text("Q")
+        size = prod(cursor.number("Q") for _ in range(cursor.count("I", 4)))
+        cursor.require(cursor.number("I") == GGMLQuantizationType.F32 and size > 0, f"{name} holds no F32 values")
+        places[name] = (cursor.number("Q"), size)
+    start = cursor.position + -cursor.position % alignment
+    for offset, size in places.values():
+        cursor.require(start + offset + size * F32.itemsize <= cursor.file.size, "it ends too early")
+    return {name: Entry(cursor.file, start + offset, size, (1,)) for name, (offset, size) in places.items()}
+
+
+def _are_sums(values: Array) -> bool:
+    return bool(values.min() >= 0 and np.isfinite(values.max()))
