@@ -8,7 +8,7 @@ from tokenizer.chat_templates import read_chat_templates
 from tokenizer.files import is_present
 from tokenizer.findings import Findings, TokenizerError
 from tokenizer.formats.sentencepiece_model import read_sentencepiece_model
-from tokenizer.formats.tiktoken_model import read_tiktoken_model
+from tokenizer.formats.tiktoken_model import read_hunyuan_tiktoken, read_tiktoken_model
 from tokenizer.formats.tokenizer_json import read_tokenizer_json
 from tokenizer.formats.vocab_merges import read_vocab_and_merges
 from tokenizer.settings import read_settings
@@ -24,6 +24,7 @@ _READERS = {
     "tokenizer.json": read_tokenizer_json,
     "tokenizer.model": read_sentencepiece_model,
     "tiktoken.model": read_tiktoken_model,
+    "hy.tiktoken": read_hunyuan_tiktoken,
     "vocab.json": read_vocab_and_merges,
 }
 

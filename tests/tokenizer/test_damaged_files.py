@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ from tests.tokenizer.builders import (
 )
 from tokenizer import TOKENIZER_FILES, TokenizerError, files
 
-SIZE = 416
+SIZE = 480  # room for the special tokens of every format
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 7\n"
 FILES = [
     ("byte-level", "tokenizer.json"),
@@ -41,6 +42,7 @@ FILES = [
     ("vocab", "special_tokens_map.json"),
     ("tiktoken", "tiktoken.model"),
     ("tiktoken", "tokenizer_config.json"),
+    ("hunyuan", "hy.tiktoken"),
 ]
 JSON_FILES = [entry for entry in FILES if entry[1].endswith(".json")]
 SEEDED = settings(
@@ -72,6 +74,7 @@ def root(tmp_path_factory):
     write_json(root / "vocab/added_tokens.json", {"<pad>": 300})
     write_json(root / "vocab/special_tokens_map.json", {"pad_token": {"content": "<pad>"}})
     write_small_tiktoken(root / "tiktoken")
+    shutil.copyfile(root / "tiktoken/tiktoken.model", root / "hunyuan/hy.tiktoken")
     return root
 
 

@@ -287,6 +287,25 @@ def test_tiktoken_model(tmp_path, llama):
     assert llama(vocabulary).disagreements(source.encode, [*CORPUS, "theeeee the other"]) == []
 
 
+def test_hunyuan_tiktoken(tmp_path, llama):
+    words = [b"he", b"th", b"the", b" the", b"12"]
+    write_small_tiktoken(tmp_path, [b"he", *words])  # a repeated token takes no id
+    (tmp_path / "tiktoken.model").rename(tmp_path / "hy.tiktoken")
+    write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "HYTokenizer", "eos_token": "<|eos|>"})
+    ranks = {token: rank for rank, token in enumerate([bytes([byte]) for byte in range(256)] + words)}
+    specials = {"<|startoftext|>": 262, "<|eos|>": 264, "<|extra_0|>": 266, "<|extra_204|>": 470}
+    source = tiktoken.Encoding("small", pat_str=r" ?[a-z]+|[^a-z]", mergeable_ranks=ranks, special_tokens=specials)
+    texts = ["the other 123", "the".join(specials)]
+
+    vocabulary = load(tmp_path, 471)
+
+    assert (vocabulary.pre, vocabulary.special_ids["eos"], vocabulary.warnings) == ("qwen2", 264, ())
+    assert llama(vocabulary).disagreements(lambda text: source.encode(text, allowed_special="all"), texts) == []
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": 900})
+    with pytest.raises(TokenizerError, match="truncated"):
+        load(tmp_path, 1000)
+
+
 def test_tiktoken_model_that_is_truncated_or_not_kimi(tmp_path):
     write_small_tiktoken(tmp_path)
     path = tmp_path / "tiktoken.model"
