@@ -1,5 +1,6 @@
 """The supported families, and the choice of one for a config."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -15,10 +16,10 @@ _MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
 
 
 def supported_architectures() -> dict[str, FamilyType]:
-    """The names that `architectures` in config.json may hold. A broken plug-in is an ArchError."""
+    """The names that `architectures` in config.json may hold. A broken plug-in is logged as a warning."""
     plugins = load_plugins()
-    if plugins.failures:
-        raise ArchError(" ".join(plugins.failures))
+    for failure in plugins.failures:
+        logging.getLogger(__name__).warning(failure)
     return _by_name([*plugins.families, *builtin_families()])
 
 

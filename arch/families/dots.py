@@ -9,10 +9,10 @@ from arch.parts.decoder import Decoder
 from arch.parts.experts import Gating
 from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
 from arch.parts.rope import Rope
-from arch.parts.window import LostWindow, WindowConfig
+from arch.parts.window import LostWindow, MixedWindowConfig
 
 
-class Dots1Config(MixtureConfig, WindowConfig):
+class Dots1Config(MixtureConfig, MixedWindowConfig):
     vocab_size: VocabularySize = 152064
     hidden_size: Width = 4608
     intermediate_size: Width = 10944
@@ -24,9 +24,6 @@ class Dots1Config(MixtureConfig, WindowConfig):
     norm_topk_prob: bool | None = False
     first_k_dense_replace: Count = 0
     max_window_layers: Count = 62
-
-    def sliding_by_default(self) -> Sequence[int]:
-        return range(self.max_window_layers, self.num_hidden_layers)
 
 
 class Dots1(Family[Dots1Config]):

@@ -22,7 +22,7 @@ from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
 from arch.parts.rope import Rope
-from arch.parts.window import AlternatingWindow, WindowConfig
+from arch.parts.window import AlternatingWindow, MixedWindowConfig
 from arch.repack import Repacker, zeros
 from arch.scope import Scope
 
@@ -31,7 +31,7 @@ def _published_yarn() -> RopeSection:
     return RopeSection(rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False)
 
 
-class GptOssConfig(WindowConfig):
+class GptOssConfig(MixedWindowConfig):
     vocab_size: VocabularySize = 201088
     hidden_size: Width = 2880
     intermediate_size: Width = 2880

@@ -10,23 +10,19 @@ from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
 from arch.parts.rope import Rope
-from arch.parts.window import LostWindow, WindowConfig
+from arch.parts.window import LostWindow, MixedWindowConfig, WindowConfig
 
 SHARED_EXPERT_NAMES = mlp_names("mlp.shared_expert", "_shexp")
 # None of the runtime's Qwen architectures mixes dense and sparse layers.
 ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
-class Qwen2Config(WindowConfig):
+class Qwen2Config(MixedWindowConfig):
     vocab_size: VocabularySize = 151936
     intermediate_size: Width = 22016
     num_key_value_heads: Heads | None = 32
     max_position_embeddings: Positions = 32768
     use_sliding_window: bool = False
-    max_window_layers: Count = 28
-
-    def sliding_by_default(self) -> Sequence[int]:
-        return range(self.max_window_layers, self.num_hidden_layers)
 
 
 class Qwen2(Family[Qwen2Config]):
@@ -97,10 +93,9 @@ def gated_shared_expert(config: QwenMoeConfig) -> tuple[Part, ...]:
     )
 
 
-class Qwen2MoeConfig(QwenMoeConfig, WindowConfig):
+class Qwen2MoeConfig(QwenMoeConfig, MixedWindowConfig):
     qkv_bias: bool = True
     use_sliding_window: bool = False
-    max_window_layers: Count = 28
 
     def sliding_by_default(self) -> Sequence[int]:
         return range(0, min(self.max_window_layers, self.num_hidden_layers), 2)
@@ -134,10 +129,6 @@ class Qwen3MoeConfig(QwenMoeConfig, WindowConfig):
     num_experts: Experts = aliased(128, "num_local_experts", "num_experts")
     num_experts_per_tok: Experts = 8
     use_sliding_window: bool = False
-
-    @property
-    def sliding_layers(self) -> Sequence[int]:
-        return self.sliding_by_default()  # transformers does not read layer_types here
 
 
 class Qwen3Moe(Family[Qwen3MoeConfig]):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.config import DecoderConfig, Positions
+from arch.config import Count, DecoderConfig, Positions
 from arch.family import Part
 from arch.output import Metadata, Remark
 from arch.parts.layers import layers_of
@@ -12,7 +12,17 @@ from arch.parts.layers import layers_of
 
 class WindowConfig(DecoderConfig):
     sliding_window: Positions | Literal[0] | None = 4096
+
+    @property
+    def sliding_layers(self) -> Sequence[int]:
+        return range(self.num_hidden_layers)
+
+
+class MixedWindowConfig(WindowConfig):
+    """For a model in which only some layers slide: by default, those from max_window_layers on."""
+
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    max_window_layers: Count = 28
 
     @property
     def sliding_layers(self) -> Sequence[int]:
@@ -21,7 +31,7 @@ class WindowConfig(DecoderConfig):
         return layers_of("sliding_attention", self.per_layer("layer_types", self.layer_types))
 
     def sliding_by_default(self) -> Sequence[int]:
-        return range(self.num_hidden_layers)
+        return range(self.max_window_layers, self.num_hidden_layers)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,44 @@
+"""A key that config.json leaves out means what it means to transformers."""
+
+import pytest
+import transformers
+
+from arch.binding import describe
+from arch.families import builtin_families
+from arch.registry import load_family
+
+FAMILIES = {family.architectures[0]: family for family in builtin_families()}
+# Keys whose default transformers cannot run, or llama.cpp.
+NEEDED = {
+    "DeepseekV2ForCausalLM": {"num_experts_per_tok": 6},
+    "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2},
+    "Glm4MoeForCausalLM": {"head_dim": 128},
+    "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
+}
+
+
+def plain_defaults(config_class):
+    """As the class declares them, before it derives one from another."""
+    return {key: field.default for key, field in config_class.__dataclass_fields__.items()}
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_each_declared_default(architecture):
+    config = FAMILIES[architecture].config_type.parse(NEEDED.get(architecture, {}))
+    theirs = plain_defaults(getattr(transformers, architecture).config_class) | NEEDED.get(architecture, {})
+    # Latent attention has no use for these.
+    unused = {"head_dim", "num_key_value_heads"} if hasattr(config, "kv_lora_rank") else set()
+    keys = (type(config).model_fields.keys() & theirs.keys()) - unused - {"rope_parameters"}
+
+    assert len(keys) >= 9
+    assert {key: getattr(config, key) for key in keys} == {key: theirs[key] for key in keys}
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_an_empty_config_means_the_one_that_transformers_saves(architecture):
+    """This covers what the classes derive: RoPE, head sizes, and the types of layers."""
+    empty = {"architectures": [architecture], **NEEDED.get(architecture, {})}
+    saved = getattr(transformers, architecture).config_class(**empty).to_dict()
+
+    assert describe(load_family(empty)) == describe(load_family(saved))
+    assert type(load_family({**saved, "architectures": None})) is FAMILIES[architecture]

@@ -1,0 +1,97 @@
+"""Publishers' configs are understood, and fit the tensors that they and transformers give."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from arch.binding import Mtp, bind, describe
+from arch.naming import plain_names
+from arch.registry import load_family
+from fixtures.listed import expand
+from tests.support.real import real_file
+
+BETAS, TRUNCATE = "beta_fast and beta_slow are 1 and 1", "truncate is false"
+# Folder -> the GGUF architecture, then what its warnings say.
+CONFIGS = {
+    "MiniMaxAI--MiniMax-M2": ["minimax-m2"],
+    "Qwen--Qwen1.5-MoE-A2.7B": ["qwen2moe"],
+    "Qwen--Qwen3-30B-A3B": ["qwen3moe"],
+    "Qwen--Qwen3-30B-A3B-FP8": ["qwen3moe"],
+    "Qwen--Qwen3-32B-AWQ": ["qwen3"],
+    "Qwen--Qwen3-Next-80B-A3B-Instruct": ["qwen3next"],
+    "Qwen--Qwen3.5-35B-A3B": ["qwen35moe"],
+    "allenai--OLMoE-1B-7B-0924": ["olmoe"],
+    "deepseek-ai--DeepSeek-R1": ["deepseek2"],
+    "deepseek-ai--DeepSeek-V2": ["deepseek2", "group_limited_greedy"],
+    "deepseek-ai--DeepSeek-V2-Lite": ["deepseek2"],
+    "deepseek-ai--DeepSeek-V3": ["deepseek2"],
+    "deepseek-ai--DeepSeek-V3.1": ["deepseek2"],
+    "deepseek-ai--DeepSeek-V3.2": ["deepseek32"],
+    "mistralai--Mistral-Small-4-119B-2603": ["mistral4"],
+    "mistralai--Mixtral-8x7B-v0.1": ["llama"],
+    "moonshotai--Kimi-K2-Instruct": ["deepseek2", BETAS],
+    "moonshotai--Kimi-K2-Thinking": ["deepseek2", BETAS],
+    "moonshotai--Kimi-K2.5": ["deepseek2"],
+    "moonshotai--Kimi-Linear-48B-A3B-Base": ["kimi-linear"],
+    "nvidia--DeepSeek-V3.1-NVFP4": ["deepseek2"],
+    "nvidia--Kimi-K2.5-NVFP4": ["deepseek2"],
+    "openai--gpt-oss-20b": ["gpt-oss", TRUNCATE],
+    "openbmb--MiniCPM3-4B": ["minicpm3"],
+    "zai-org--GLM-4.5": ["glm4moe"],
+    "zai-org--GLM-4.5-Air": ["glm4moe"],
+    "zai-org--GLM-4.7-Flash": ["deepseek2"],
+    "zai-org--GLM-5": ["glm-dsa"],
+    "zai-org--GLM-5-FP8": ["glm-dsa"],
+}
+
+
+def read_config(name):
+    return json.loads(real_file(f"configs/{name}/config.json").read_text())
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_architecture_and_warnings(name):
+    architecture, *expected = CONFIGS[name]
+    family = load_family(read_config(name))
+
+    warnings = [remark.text for remark in describe(family).remarks if remark.is_warning]
+
+    assert family.gguf_architecture == architecture
+    assert len(warnings) == len(expected), warnings
+    assert all(words in warning for words, warning in zip(expected, warnings, strict=True))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_full_size_model_that_transformers_builds_binds(name):
+    config = read_config(name)
+    family = load_family(config)
+    model_class = getattr(transformers, family.architectures[0])
+    theirs = model_class.config_class.from_dict(read_config(name).get("text_config") or read_config(name))
+    with torch.device("meta"):
+        shapes = {key: tuple(tensor.shape) for key, tensor in model_class(theirs).state_dict().items()}
+
+    binding = bind(family, {plain: shapes[stored] for plain, stored in plain_names(shapes).stored.items()})
+
+    assert not binding.ignored
+    assert max(len(output.name) for output in binding.outputs) < 64  # llama.cpp's limit
+    assert describe(load_family(theirs.to_dict() | {"architectures": [model_class.__name__]})).metadata == (
+        describe(family).metadata
+    )
+
+
+@pytest.mark.parametrize(
+    ("listing", "name", "mtp"),
+    [
+        ("moonshotai--Kimi-Linear-48B-A3B-Instruct", "moonshotai--Kimi-Linear-48B-A3B-Base", Mtp.OMIT),
+        ("zai-org--GLM-4.7-Flash", "zai-org--GLM-4.7-Flash", Mtp.KEEP),
+        ("deepseek-ai--DeepSeek-V3", "deepseek-ai--DeepSeek-V3", Mtp.KEEP),
+    ],
+)
+def test_every_published_tensor_is_used(listing, name, mtp):
+    entries = json.loads(real_file(f"tensors/{listing}.json").read_text())["tensors"]
+    weights = [entry for entry in entries if not entry["name"].endswith("_scale_inv")]
+    inventory = {key: tuple(entry["shape"]) for entry in weights for key in expand(entry["name"])}
+
+    assert not bind(load_family(read_config(name)), inventory, mtp).ignored

@@ -1,0 +1,50 @@
+"""llama.cpp b9222 does with each family what docs/models.md says."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from convert import hf2gguf
+from fixtures.families import RECIPES
+from tests.families.model_table import model_table
+from tests.support.real import llama_program
+from tests.support.runtime import F32_GATE, nmse, reference_logits
+
+PROMPT = "QWERTYUIOPASDFGHJKLZXCVBNM0123456789QWERTYUIOPAS"  # one token a letter
+EXACT_SETTINGS = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-repack", "--no-warmup", "-fit", "off"]
+
+
+@pytest.fixture
+def program():
+    path = Path(llama_program("llama-debug"))
+    if not any(path.parents[1].glob("conda-meta/llama.cpp-9222-*")):  # It cannot tell its own version.
+        pytest.skip(f"{path} is not conda-forge's build 9222")
+    return path
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_as_documented(name, program, published, tmp_path):
+    recipe = RECIPES[name]
+    (path,) = hf2gguf(published(name), tmp_path / "m.gguf", outtype="f32").paths
+
+    def last_token_nmse(prompt):
+        """None if the file does not load."""
+        command = [program, "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", tmp_path]
+        done = subprocess.run(command + EXACT_SETTINGS, capture_output=True)
+        if done.returncode:
+            return None
+        ids = np.fromfile(tmp_path / "llamacpp-m-tokens.bin", np.int32).tolist()
+        assert len(ids) == len(prompt)
+        expected = reference_logits(published(name), ids, recipe.model_class)[-1]
+        return nmse(np.fromfile(tmp_path / "llamacpp-m.bin", np.float32), expected)
+
+    (documented,) = [row.b9222 for row in model_table() if recipe.architecture in row.classes]
+    if documented == "no" or "shared" in recipe.config.get("indexer_types", ()):
+        assert last_token_nmse(PROMPT) is None
+    elif documented == "up to `index_topk`":
+        assert last_token_nmse(PROMPT[: recipe.config["index_topk"]]) < F32_GATE < last_token_nmse(PROMPT)
+    else:
+        assert documented == "yes"
+        assert last_token_nmse(PROMPT) < F32_GATE
