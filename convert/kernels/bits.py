@@ -3,7 +3,9 @@
 numba widens integer arithmetic to 64 bits, so results are cast back to keep the lanes narrow.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,10 +18,13 @@ from numba.extending import intrinsic, overload
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 MAGNITUDE = np.uint32(0x7FFFFFFF)
+_SOURCE_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
 
 
 def kernel(function: FunctionT) -> FunctionT:
     """Compile a function that runs without the GIL."""
+    # numba's cache goes by this name and by the function's own file, and would miss a change in a helper's.
+    function.__qualname__ += f"_{_SOURCE_CHECKSUM:08x}"
     try:
         return cast(FunctionT, numba.njit(function, nogil=True, error_model="numpy", cache=True))
     except RuntimeError:  # there is no writable folder for the cache

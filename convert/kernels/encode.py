@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.errors import UnwritableValueError
-from convert.kernels import floats, ggml
+from convert.kernels import floats
 from convert.kernels.q8_0 import to_q8_0
 
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
@@ -33,12 +33,9 @@ _ENCODERS = {
 
 
 def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None = None) -> Array:
+    """`importance` has a value for each column. Types of 8 bits and more have no use for it."""
     if type_ not in _ENCODERS:
-        block, block_bytes = GGML_QUANT_SIZES[type_]
-        out = scratch.empty((rows.size // block * block_bytes,), np.uint8)
-        encode(rows, Type.F16, scratch)
-        ggml.quantise(floats.widened(rows, scratch), type_, importance, out)
-        return out
+        return _encode_by_search(rows, type_, scratch, importance)
     encoder = _ENCODERS[type_]
     values = out = rows.reshape(-1)
     if values.dtype == encoder.dtype:
@@ -49,12 +46,33 @@ def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None 
             values = floats.widened(values, scratch)
         out = scratch.empty((values.size // block * block_bytes // encoder.dtype.itemsize,), encoder.dtype)
         peak = encoder.kernel(values, out)
+    _check(peak, encoder.overflow, type_)
+    return out
+
+
+def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Array | None) -> Array:
+    from convert.kernels import ggml  # here, so that the plain types start no later for these
+    from convert.kernels.blocks.formats import FORMATS, encode_blocks, whole_tiles
+
+    block, block_bytes = GGML_QUANT_SIZES[type_]
+    out = scratch.empty((rows.size // block, block_bytes), np.uint8)
+    values = whole_tiles(rows.size, scratch)
+    peak = floats.to_f32(rows.reshape(-1), values)
+    if format_ := FORMATS.get(type_):
+        _check(peak, format_.overflow, type_)
+        encode_blocks(values, format_, importance, out, scratch)
+    else:
+        _check(peak, F16_OVERFLOW, type_)
+        ggml.quantise(values[: rows.size].reshape(-1, rows.shape[-1]), type_, importance, out)
+    return out
+
+
+def _check(peak: float, overflow: float, type_: Type) -> None:
     if not math.isfinite(peak):
         kind = "NaN" if math.isnan(peak) else "infinity"
         raise UnwritableValueError(f"holds {kind}. The checkpoint is damaged: download or save it again")
-    if peak >= encoder.overflow:
+    if peak >= overflow:
         wider = "f32" if type_ == Type.BF16 else "bf16"
         raise UnwritableValueError(
             f"holds a magnitude of {peak:g}, which overflows {type_.name}. Use --outtype {wider}"
         )
-    return out

@@ -112,16 +112,123 @@ def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(first, undefined, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
 
 
+def _spread(builder: Any, value: Any, like: Any) -> Any:
+    return value if value.type == like.type else _broadcast(builder, value, like.type.count)
+
+
+def _operand(given: Any, vector: Vector) -> Any:
+    """The type that an operand is cast to: the vector's, or its element's."""
+    return vector if isinstance(given, Vector) else vector.element
+
+
+def _is_less(builder: Any, vector: Vector, left: Any, right: Any) -> Any:
+    return (builder.fcmp_ordered, builder.icmp_signed, builder.icmp_unsigned)[vector.kind]("<", left, right)
+
+
+def _float_function(builder: Any, name: str, *operands: Any) -> Any:
+    result = operands[0].type
+    function_type = ir.FunctionType(result, [result] * len(operands))
+    function = cgutils.get_or_insert_function(builder.module, function_type, f"llvm.{name}.v{result.count}f32")
+    return builder.call(function, operands)
+
+
+@_intrinsic
+def full(typing: Any, lanes: Any, value: Any) -> Any:
+    """An F32 vector with `value` in every lane. `lanes` is a constant."""
+    result = Vector(types.float32, lanes.literal_value)
+    return result(lanes, types.float32), lambda context, builder, _, values: _broadcast(
+        builder, values[1], result.lanes
+    )
+
+
+@_intrinsic
+def less(typing: Any, left: Any, right: Any) -> Any:
+    """A mask for `where` and `any_lane`. It is false where either side is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _is_less(builder, left, values[0], _spread(builder, values[1], values[0]))
+
+    return Vector(types.boolean, left.lanes)(left, _operand(right, left)), emit
+
+
+@_intrinsic
+def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(values[0], values[1], _spread(builder, values[2], values[1]))
+
+    return chosen(mask, chosen, _operand(otherwise, chosen)), emit
+
+
+@_intrinsic
+def any_lane(typing: Any, mask: Any) -> Any:
+    bits = ir.IntType(mask.lanes)
+    return types.boolean(mask), lambda context, builder, _, values: builder.icmp_unsigned(
+        "!=", builder.bitcast(values[0], bits), bits(0)
+    )
+
+
+def _extremum(*, is_maximum: bool) -> Callable[..., Any]:
+    """Where the left is NaN, the result is the right."""
+
+    def typer(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pair = values[0], _spread(builder, values[1], values[0])
+            return builder.select(_is_less(builder, left, *(pair[::-1] if is_maximum else pair)), *pair)
+
+        return left(left, _operand(right, left)), emit
+
+    return _intrinsic(typer)
+
+
+minimum = _extremum(is_maximum=False)
+maximum = _extremum(is_maximum=True)
+
+
+@_intrinsic
+def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Of F32 vectors, in one instruction where the CPU has it."""
+    return left(left, left, left), lambda context, builder, _, values: _float_function(builder, "fmuladd", *values)
+
+
+@_intrinsic
+def magnitude(typing: Any, vector: Any) -> Any:
+    return vector(vector), lambda context, builder, _, values: _float_function(builder, "fabs", *values)
+
+
+@_intrinsic
+def transpose_8x8(typing: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, to_stride: Any) -> Any:
+    """Copy a square of 32-bit elements, turned over. Its rows lie a stride apart, from a flat index on."""
+    row = Vector(types.int32, 8)
+    # Pairs of rows exchange single elements, then pairs, then halves: the shuffles that every CPU has.
+    rounds = {1: (0, 8, 2, 10, 4, 12, 6, 14), 2: (0, 1, 8, 9, 4, 5, 12, 13), 4: (0, 1, 2, 3, 8, 9, 10, 11)}
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def addresses(array_type: Any, array: Any, first: Any, step: Any) -> list[Any]:
+            indices = (builder.add(first, builder.mul(step, step.type(number))) for number in range(8))
+            return [_address(context, builder, array_type, array, index, row) for index in indices]
+
+        rows = [builder.load(address, align=1) for address in addresses(source, *values[:3])]
+        for distance, picks in rounds.items():
+            masks = [context.get_value_type(row)([pick + shift for pick in picks]) for shift in (0, distance)]
+            rows = [
+                builder.shuffle_vector(rows[each & ~distance], rows[each | distance], masks[bool(each & distance)])
+                for each in range(8)
+            ]
+        for value, address in zip(rows, addresses(target, *values[3:]), strict=True):
+            builder.store(value, address, align=1)
+
+    return types.none(source, types.intp, types.intp, target, types.intp, types.intp), emit
+
+
 def _define_operator(function: Callable[..., Any], *instructions: str) -> None:
     """`instructions` are by `Vector.kind`."""
 
     @_intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            operand = values[1] if right == left else _broadcast(builder, values[1], left.lanes)
-            return getattr(builder, instructions[left.kind])(values[0], operand)
+            return getattr(builder, instructions[left.kind])(values[0], _spread(builder, values[1], values[0]))
 
-        return left(left, left if isinstance(right, Vector) else left.element), emit
+        return left(left, _operand(right, left)), emit
 
     overload(function, strict=False, jit_options={"forceinline": True})(
         lambda left, right: (lambda left, right: apply(left, right)) if isinstance(left, Vector) else None
@@ -131,6 +238,7 @@ def _define_operator(function: Callable[..., Any], *instructions: str) -> None:
 _define_operator(operator.add, "fadd", "add", "add")
 _define_operator(operator.sub, "fsub", "sub", "sub")
 _define_operator(operator.mul, "fmul", "mul", "mul")
+_define_operator(operator.truediv, "fdiv", "", "")
 _define_operator(operator.and_, "", "and_", "and_")
 _define_operator(operator.or_, "", "or_", "or_")
 _define_operator(operator.lshift, "", "shl", "shl")

@@ -1,0 +1,89 @@
+"""Each type as a grid, the trials that search it, and a layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from convert.arrays import F32, Array, Scratch
+from convert.kernels.blocks import layouts
+from convert.kernels.blocks.quantise import FACTOR_ROWS, WORK_SIZE, quantise
+from convert.kernels.blocks.search import Grid
+from convert.kernels.blocks.tile import BLOCK, LARGEST_HALF, TILE
+
+_LEAST_IMPORTANCE = 1e-10  # of the greatest: a column that the text never used still gets a sensible value
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Search:
+    """Trials put each end of a group up to `inward` levels inside the grid's end, or `outward` levels beyond it."""
+
+    trials: int
+    inward: float
+    outward: float
+    emphasis: float = 0.0
+
+
+@dataclass(frozen=True)
+class Format:
+    grid: Grid
+    layout: Callable[[layouts.Parts, Array], None]
+    plain: Search
+    guided: Search  # with an importance matrix
+
+    @property
+    def overflow(self) -> float:
+        """The least magnitude that F16 scales and offsets cannot be sure to reach."""
+        grid = self.grid
+        return LARGEST_HALF * max(1, -grid.lowest) * max(1, -grid.lowest_multiple, grid.highest_multiple)
+
+
+FORMATS = {
+    Type.Q4_0: Format(Grid(32, -8, 7, 0, 0), layouts.small_block, Search(4, 1, 0.8), Search(16, 1.5, 1.2)),
+    Type.Q5_0: Format(Grid(32, -16, 15, 0, 0), layouts.small_block, Search(4, 1, 0.8), Search(16, 2, 1.2)),
+    Type.Q4_1: Format(Grid(32, 0, 15, 0, 0), layouts.small_block, Search(4, 0.6, 0.6), Search(20, 1, 1)),
+    Type.Q5_1: Format(Grid(32, 0, 31, 0, 0), layouts.small_block, Search(4, 0.6, 0.6), Search(20, 1, 1)),
+    Type.Q2_K: Format(Grid(16, 0, 3, 0, 15), layouts.q2_k, Search(8, 0.4, 0.6), Search(16, 0.6, 1)),
+    Type.Q3_K: Format(Grid(16, -4, 3, -32, 31), layouts.q3_k, Search(6, 1, 0.8), Search(12, 1.2, 1.2)),
+    Type.Q4_K: Format(Grid(32, 0, 15, 0, 63), layouts.q4_k, Search(10, 0.6, 0.6), Search(16, 1, 1)),
+    Type.Q5_K: Format(Grid(32, 0, 31, 0, 63), layouts.q5_k, Search(10, 0.6, 0.6), Search(16, 1, 1)),
+    Type.Q6_K: Format(Grid(16, -32, 31, -128, 127), layouts.q6_k, Search(10, 3, 0.5), Search(12, 3, 0.5)),
+}
+
+
+def whole_tiles(count: int, scratch: Scratch) -> Array:
+    """Room for `count` F32 values, and zeros after them to the end of a tile."""
+    values = scratch.empty((count + -count % TILE,), F32)
+    values[count:] = 0
+    return values
+
+
+def encode_blocks(values: Array, format_: Format, importance: Array | None, out: Array, scratch: Scratch) -> None:
+    """`values` come from `whole_tiles`, and `out` has a row for each block of the type."""
+    grid, search = format_.grid, format_.plain if importance is None else format_.guided
+    guide = np.ones(BLOCK, F32) if importance is None else np.maximum(importance / importance.max(), _LEAST_IMPORTANCE)
+    blocks = values.size // BLOCK
+    codes = scratch.empty((values.size,), np.uint8)
+    factors, units = scratch.empty((blocks, 2, FACTOR_ROWS // 2), F32), scratch.empty((2, blocks), F32)
+    work = np.zeros(WORK_SIZE + _CACHE_LINE, F32)
+    work = work[-work.ctypes.data % _CACHE_LINE // work.itemsize :]
+    guide = np.resize(guide, guide.size + TILE)
+    quantise(values, guide, grid, _trials(grid, search), search.emphasis, work, codes.view(np.uint32), factors, units)
+    scales, offsets = factors[:, :, : BLOCK // grid.group].swapaxes(0, 1)
+    codes = codes.reshape(-1, BLOCK if grid.highest_multiple else grid.group)[: len(out)]
+    used = slice(len(out))
+    format_.layout(layouts.Parts(codes, scales[used], offsets[used], units[0, used], units[1, used]), out)
+
+
+@cache
+def _trials(grid: Grid, search: Search) -> Array:
+    """The levels of a group's two ends, first as they are in plain rounding, then spread evenly over the range."""
+    numbers = np.arange(search.trials - 1)
+    # Steps of the golden ratio scatter the second end over its range, whatever the first does.
+    fractions = np.stack([numbers * 0.618034 + 0.25, (numbers + 0.5) / len(numbers)], axis=1) % 1
+    beyond = np.vstack([(0, 0), fractions * (search.inward + search.outward) - search.inward])
+    levels = (0, grid.lowest) + beyond * (0, -1) if grid.lowest < 0 else (0, grid.highest) + beyond * (-1, 1)
+    return np.array(levels, F32)

@@ -1,0 +1,113 @@
+"""From the fitted scales and offsets of a tile to those that its type can store, judged by their true error.
+
+Arrays of fits and of results have a row for each group: first the scales, then the offsets from row OFFSETS on.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from convert.arrays import Array
+from convert.kernels.bits import inline
+from convert.kernels.blocks.search import Grid, ends, inverse, true_error
+from convert.kernels.blocks.tile import BLOCK, LANES, SMALLEST_HALF, nearest, nearest_half, row, set_row
+from convert.kernels.simd import any_lane, full, less, magnitude, maximum, minimum, where
+
+OFFSETS = 16
+# In fits only:
+MEAN_LEVELS = 32
+GROUP_WEIGHTS = 48
+
+_MOST_ATTEMPTS = 32
+_RETRY_FACTOR = 2  # by which rounding must raise a block's error for each further pair of units to be tried
+
+
+@inline
+def to_halves(values: Array, weights: Array, grid: Grid, fits: Array, out: Array) -> None:
+    """Rounding can spoil a fit where the error is tiny, so two plain choices compete with it."""
+    for group in range(BLOCK // grid.group):
+        first = group * grid.group
+        start, stop = ends(values, first, grid)
+        least = full(LANES, np.inf)
+        for choice in range(3):
+            if choice == 0:
+                scale, offset = row(fits, group), row(fits, OFFSETS + group)
+            elif grid.lowest < 0:
+                scale, offset = stop / (grid.lowest + choice - 1), start
+            else:  # the second time, the offset surely rounds down, and the scale makes up for that
+                offset = start if choice == 1 else nearest_half(start - magnitude(start) / 1024)
+                scale = (stop - offset) / grid.highest
+            scale, offset = nearest_half(scale), nearest_half(offset)
+            error = true_error(values, weights, first, grid, scale, offset)
+            is_better, least = less(error, least), minimum(error, least)
+            set_row(out, group, where(is_better, scale, row(out, group)))
+            set_row(out, OFFSETS + group, where(is_better, offset, row(out, OFFSETS + group)))
+
+
+@inline
+def _unit(fits: Array, first: int, count: int, multiple: float) -> Any:
+    """The F16 number whose multiples best match these rows, if the largest of them is `multiple` times it."""
+    peak = row(fits, first)
+    for number in range(first + 1, first + count):
+        peak = where(less(magnitude(peak), magnitude(row(fits, number))), row(fits, number), peak)
+    per_unit, bound = inverse(peak) * multiple, full(LANES, abs(multiple))
+    products = squares = full(LANES, 0)
+    for number in range(count):
+        whole = nearest(row(fits, first + number) * per_unit, bound * -1, bound)
+        weighted = whole * row(fits, GROUP_WEIGHTS + number)
+        products, squares = products + weighted * row(fits, first + number), squares + weighted * whole
+    exact = products / maximum(squares, 1e-30)
+    unit = nearest_half(exact)
+    # Among subnormals, rounding down would cut the peak off.
+    step = where(less(exact, 0), full(LANES, -SMALLEST_HALF), SMALLEST_HALF)
+    return where(less(magnitude(unit), magnitude(exact) * 0.99), nearest_half(unit + step), unit)
+
+
+@inline
+def _multiples(values: Array, weights: Array, grid: Grid, fits: Array, units: Any, out: Array) -> Any:
+    """Try the multiples on both sides of each scale and offset. Return the block's error."""
+    scale_unit, offset_unit = units
+    per_scale, per_offset = inverse(scale_unit), inverse(offset_unit)
+    lowest, highest = full(LANES, grid.lowest_multiple), full(LANES, grid.highest_multiple)
+    total = full(LANES, 0)
+    for group in range(BLOCK // grid.group):
+        best_scale = best_offset = full(LANES, 0)
+        least = full(LANES, np.inf)
+        for choice in range(2 if grid.lowest < 0 else 4):
+            multiple = nearest(row(fits, group) * per_scale + (choice % 2 - 0.5) * 0.999, lowest, highest)
+            scale = multiple * scale_unit
+            wanted = row(fits, OFFSETS + group) + (row(fits, group) - scale) * row(fits, MEAN_LEVELS + group)
+            offset_multiple = nearest(wanted * per_offset + (choice // 2 - 0.5) * 0.999, full(LANES, 0), highest)
+            error = true_error(values, weights, group * grid.group, grid, scale, offset_multiple * offset_unit)
+            is_better, least = less(error, least), minimum(error, least)
+            best_scale = where(is_better, multiple, best_scale)
+            best_offset = where(is_better, offset_multiple, best_offset)
+        set_row(out, group, best_scale)
+        set_row(out, OFFSETS + group, best_offset)
+        total = total + least
+    return total
+
+
+@inline
+def to_multiples(
+    values: Array, weights: Array, grid: Grid, fits: Array, fit_error: Any, spare: Array, out: Array
+) -> Any:
+    """Fill `out` with multiples, and return their two units. The offsets' unit is negative."""
+    groups = BLOCK // grid.group
+    farthest = grid.lowest_multiple or grid.highest_multiple
+    best_units = full(LANES, 0), full(LANES, 0)
+    least, enough = full(LANES, np.inf), maximum(fit_error, 0)
+    for attempt in range(min(_MOST_ATTEMPTS, abs(farthest) // 2 + 1)):
+        multiple = farthest - attempt * np.sign(farthest)
+        units = _unit(fits, 0, groups, multiple), _unit(fits, OFFSETS, groups, multiple)
+        error = _multiples(values, weights, grid, fits, units, spare)
+        # A block that is done stays so, or its bytes would depend on its neighbours.
+        is_better = less(error, where(less(enough, least), least, 0))
+        least = where(is_better, error, least)
+        best_units = where(is_better, units[0], best_units[0]), where(is_better, units[1], best_units[1])
+        for number in range(2 * OFFSETS):
+            set_row(out, number, where(is_better, row(spare, number), row(out, number)))
+        enough = enough * _RETRY_FACTOR
+        if not any_lane(less(enough, least)):
+            break
+    return best_units

@@ -1,0 +1,150 @@
+"""The scale and offset that suit one group, before either is rounded.
+
+A weight decodes as scale * level + offset. Each trial fixes the levels by stretching the group's range over the
+grid in its own way. Least squares then gives the best scale and offset for those levels, and their error.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convert.arrays import Array
+from convert.kernels.bits import inline
+from convert.kernels.blocks.tile import LANES, nearest, nearest_from, row, set_row
+from convert.kernels.simd import full, less, magnitude, maximum, minimum, multiply_add, where
+
+_NEGLIGIBLE = 1e-12  # far below what the smallest F16 scale can express
+
+
+class Grid(NamedTuple):
+    """The values that a type can express. All fields have one type for every grid, so one compilation serves."""
+
+    group: int  # weights that share a scale
+    lowest: int  # level; a negative one means that there is no offset
+    highest: int
+    # Scales and offsets are whole multiples, in this range, of their block's two F16 units. 0 to 0: they are F16.
+    lowest_multiple: int
+    highest_multiple: int
+
+
+class Fit(NamedTuple):
+    """Of one group in each lane."""
+
+    scale: Any
+    offset: Any
+    mean_level: Any  # weighted. If the scale is changed, the best offset moves by this much of the change
+    weight: Any  # of the whole group
+    error: Any
+
+
+@inline
+def inverse(scale: Any) -> Any:
+    return where(less(magnitude(scale), _NEGLIGIBLE), full(LANES, 0), full(LANES, 1) / scale)
+
+
+@inline
+def ends(values: Array, first: int, grid: Grid) -> Any:
+    """The two values that trials pin to levels: least and greatest, or zero and the one farthest from it."""
+    least = greatest = row(values, first)
+    for number in range(first + 1, first + grid.group):
+        least, greatest = minimum(least, row(values, number)), maximum(greatest, row(values, number))
+    if grid.lowest < 0:
+        return full(LANES, 0), where(less(magnitude(least), magnitude(greatest)), greatest, least)
+    return minimum(least, 0) if grid.highest_multiple else least, greatest  # K types can only subtract
+
+
+@inline
+def emphasise(values: Array, weights: Array, first: int, grid: Grid, emphasis: float) -> None:
+    """Weigh large values more. Plain least squares shrinks them, which costs a model more than the error shows."""
+    total = full(LANES, 0)
+    for number in range(first, first + grid.group):
+        total = total + magnitude(row(values, number))
+    factor = inverse(total) * (emphasis * grid.group)
+    for number in range(first, first + grid.group):
+        weight = row(weights, number)
+        set_row(weights, number, multiply_add(magnitude(row(values, number)) * factor, weight, weight))
+
+
+@inline
+def _spread(values: Array, weights: Array, first: int, grid: Grid) -> Any:
+    """The total weight, the weighted mean, and the weighted sum of squares around it."""
+    total = moment = squares = full(LANES, 0)
+    for number in range(first, first + grid.group):
+        total = total + row(weights, number)
+        moment = multiply_add(row(weights, number), row(values, number), moment)
+    mean = moment / total
+    for number in range(first, first + grid.group):
+        distance = row(values, number) - mean
+        squares = multiply_add(distance * row(weights, number), distance, squares)
+    return total, mean, squares
+
+
+@inline
+def _trial(values: Array, weights: Array, first: int, grid: Grid, slope: Any, intercept: Any, spread: Any) -> Fit:
+    """The best fit for the levels nearest to slope * value + intercept."""
+    total, mean, squares = spread
+    # Levels count from the mean's, or the sums would cancel where one weight outweighs the rest.
+    lowest, highest = full(LANES, grid.lowest), full(LANES, grid.highest)
+    centre = nearest(multiply_add(mean, slope, intercept), lowest, highest)
+    levels = level_squares = products = full(LANES, 0)
+    for number in range(first, first + grid.group):
+        value = row(values, number)
+        level = nearest_from(centre, multiply_add(value, slope, intercept), lowest, highest)
+        weighted = level * row(weights, number)
+        levels = levels + weighted
+        level_squares = multiply_add(weighted, level, level_squares)
+        products = multiply_add(weighted, value, products)
+    shift = levels / total
+    mean_level, variance, covariance = centre + shift, level_squares - levels * shift, products - levels * mean
+
+    pull = total * mean_level
+    scale = (covariance + pull * mean) / maximum(variance + pull * mean_level, 1e-30)
+    offset = full(LANES, 0)
+    if grid.lowest == 0:
+        # Where all levels are alike, any scale fits.
+        free_scale = where(less(total * 1e-9, variance), covariance / variance, inverse(slope))
+        free_offset = mean - free_scale * mean_level
+        is_allowed = less(free_offset, 0 if grid.highest_multiple else np.inf)
+        scale, offset = where(is_allowed, free_scale, scale), where(is_allowed, free_offset, 0)
+    bias = scale * mean_level + offset - mean
+    error = squares + scale * (scale * variance - covariance * 2) + total * bias * bias
+    return Fit(scale, offset, mean_level, total, error - squares * 1e-6)  # surely no more than the true one
+
+
+@inline
+def best_fit(values: Array, weights: Array, first: int, grid: Grid, trials: Array) -> Fit:
+    """Each row of `trials` gives the levels of the group's two ends. A last trial starts from the best of those."""
+    start, stop = ends(values, first, grid)
+    spread = _spread(values, weights, first, grid)
+    per_level = inverse(stop - start)
+    margin = spread[2] * 1e-6 + spread[0] * spread[1] * spread[1] * 1e-12  # rounding noise must not pick the winner
+    best = Fit(full(LANES, 0), start, full(LANES, 0), spread[0], full(LANES, np.inf))
+    for number in range(len(trials) + 1):
+        if number < len(trials):
+            slope = per_level * (trials[number, 1] - trials[number, 0])
+            intercept = full(LANES, trials[number, 0]) - start * slope
+        else:
+            slope = inverse(best.scale)
+            intercept = best.offset * slope * -1
+        fit = _trial(values, weights, first, grid, slope, intercept, spread)
+        is_better = less(fit.error + margin, best.error)
+        best = Fit(
+            where(is_better, fit.scale, best.scale),
+            where(is_better, fit.offset, best.offset),
+            where(is_better, fit.mean_level, best.mean_level),
+            fit.weight,
+            where(is_better, fit.error, best.error),
+        )
+    return best
+
+
+@inline
+def true_error(values: Array, weights: Array, first: int, grid: Grid, scale: Any, offset: Any) -> Any:
+    """Of the group as it would decode."""
+    lowest, highest = full(LANES, grid.lowest), full(LANES, grid.highest)
+    slope, negated, error = inverse(scale), scale * -1, full(LANES, 0)
+    for number in range(first, first + grid.group):
+        value = row(values, number) - offset
+        miss = multiply_add(nearest(value * slope, lowest, highest), negated, value)
+        error = multiply_add(miss * row(weights, number), miss, error)
+    return error

@@ -1,0 +1,150 @@
+"""Q4_0 to Q6_K against ggml's encoders, both as gguf decodes them."""
+
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from safetensors import safe_open
+
+from convert.arrays import Scratch
+from convert.errors import UnwritableValueError
+from convert.kernels.encode import encode
+from tests.support.command import ENVIRONMENT
+from tests.support.quantising import ggml_encode, random_importance, squared_error
+from tests.support.real import GRANITE, real_model
+
+GATE = 1.005
+# The largest magnitude that each type's F16 numbers reach with either sign, in units of F16's own.
+REACH = {"Q4_0": 8, "Q4_1": 1, "Q5_0": 16, "Q5_1": 1, "Q2_K": 15, "Q3_K": 128, "Q4_K": 63, "Q5_K": 63, "Q6_K": 4096}
+each_type = pytest.mark.parametrize("type_", [Type[name] for name in REACH], ids=REACH)
+with_and_without_imatrix = pytest.mark.parametrize("is_guided", [False, True], ids=["plain", "imatrix"])
+
+
+def awkward_blocks():
+    rng, shape = np.random.default_rng(0), (33, 512)
+    noise, chance = rng.standard_normal(shape), rng.random(shape)
+    by_group = noise[:, :16].repeat(32, axis=1)
+    blocks = {
+        "zeros": np.zeros(shape),
+        **{f"constant {value}": np.full(shape, value) for value in (1, 0.37, -0.013, -2)},
+        "constant blocks": noise[:, :2].repeat(256, axis=1),
+        "constant groups": by_group,
+        "nearly constant": 5 + 0.01 * noise,
+        "nearly constant and negative": -5 + 0.01 * noise,
+        **{f"outliers of {size}": 0.02 * noise * np.where(chance < 0.005, size, 1) for size in (30, 1000, 1e5)},
+        "heavy tails": 0.01 * rng.standard_cauchy(shape),
+        "one value a block": noise * (np.arange(512) % 256 == 7),
+        "sparse": noise * (chance < 0.05),
+        **{f"noise of {size}": size * noise for size in (3000, 1e-4, 1e-6, 1e-7, 1e-8, 1e-20, 1e-40)},
+        "groups of all sizes": noise * 1e-4 ** chance[:, :16].repeat(32, axis=1),
+        "positive": np.abs(noise),
+        "negative": -np.abs(noise),
+        "uniform": chance - 0.5,
+        "signs": np.sign(noise),
+        "ternary": 0.03 * rng.integers(-1, 2, shape),
+        "once 4-bit": rng.integers(-8, 8, shape) * np.abs(by_group),
+    }
+    return {name: rows.astype(np.float32) for name, rows in blocks.items()}
+
+
+def decoded(data, type_, shape):
+    return gguf.quants.dequantize(data.reshape(shape[0], -1), type_)
+
+
+def assert_no_worse_than_ggml(matrices, type_, is_guided):
+    for seed, (name, rows) in enumerate(matrices.items()):
+        importance = random_importance(rows.shape[1], seed) if is_guided else None
+        ours, theirs = (
+            squared_error(decoded(data, type_, rows.shape), rows, importance)
+            for data in (encode(rows, type_, Scratch(), importance), ggml_encode(rows, type_, importance))
+        )
+        assert ours <= GATE * theirs, name
+
+
+@pytest.fixture(scope="module")
+def granite_rows():
+    """The first rows of the embedding, and of every matrix in the first, a middle and the last layer."""
+    with safe_open(real_model(GRANITE) / "model.safetensors", "pt") as file:
+        parts = ("embed", "layers.0.", "layers.11.", "layers.23.")
+        slices = {name: file.get_slice(name) for name in list(file.keys()) if any(part in name for part in parts)}
+        return {
+            name: (each[3, :64] if len(each.get_shape()) == 3 else each[:64]).float().numpy()
+            for name, each in slices.items()
+            if len(each.get_shape()) > 1
+        }
+
+
+@each_type
+@with_and_without_imatrix
+def test_error_on_granite(type_, is_guided, granite_rows):
+    assert_no_worse_than_ggml(granite_rows, type_, is_guided)
+
+
+@each_type
+@with_and_without_imatrix
+def test_error_on_awkward_blocks(type_, is_guided):
+    assert_no_worse_than_ggml(awkward_blocks(), type_, is_guided)
+
+
+@each_type
+def test_importance_of_zero_or_of_any_size(type_):
+    rows = np.random.default_rng(0).standard_normal((32, 512), np.float32)
+    plain = squared_error(decoded(ggml_encode(rows, type_), type_, rows.shape)[:, :256], rows[:, :256])
+    for size in (1e-30, 1, 1e30):
+        importance = np.repeat(np.float32([0, size]), 256)
+        found = decoded(encode(rows, type_, Scratch(), importance), type_, rows.shape)
+        assert squared_error(found[:, :256], rows[:, :256]) <= GATE * plain
+
+
+@each_type
+@with_and_without_imatrix
+def test_a_row_does_not_depend_on_its_neighbours(type_, is_guided):
+    columns = 512 if type_.name.endswith("K") else 96
+    rows = np.stack([each[0, :columns] for each in awkward_blocks().values()] * 2)
+    importance = random_importance(columns) if is_guided else None
+    alone = b"".join(encode(row[None].copy(), type_, Scratch(), importance).tobytes() for row in rows)
+    assert encode(rows, type_, Scratch(), importance).tobytes() == alone
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, torch.int16), (torch.bfloat16, torch.uint16)])
+def test_16_bit_sources(dtype, bits):
+    rows = torch.from_numpy(awkward_blocks()["uniform"]).to(dtype)
+    expected = encode(rows.float().numpy(), Type.Q4_K, Scratch())
+    assert encode(rows.view(bits).numpy(), Type.Q4_K, Scratch()).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("name", "reach"), [*REACH.items(), ("IQ4_NL", 1), ("IQ4_XS", 1)])
+def test_what_a_type_cannot_hold_is_refused(name, reach):
+    rows = np.random.default_rng(0).uniform(-1, 1, (3, 256)).astype(np.float32) * (65500 * reach)
+    found = decoded(encode(rows, Type[name], Scratch()), Type[name], rows.shape)
+    assert squared_error(found, rows) < 0.1 * squared_error(0 * rows, rows)
+    for value, words in ((np.nan, "NaN"), (np.inf, "infinity"), (-65600 * reach, f"overflows {name}")):
+        rows[2, 255] = value
+        with pytest.raises(UnwritableValueError, match=words):
+            encode(rows, Type[name], Scratch())
+
+
+def test_a_cpu_without_wide_vectors(tmp_path):
+    program = f"""
+import sys
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from convert.arrays import Scratch
+from convert.kernels.encode import encode
+rows = np.load(sys.argv[1])
+np.savez(sys.argv[2], **{{name: encode(rows, Type[name], Scratch()) for name in {list(REACH)}}})
+"""
+    rows = awkward_blocks()["heavy tails"]
+    np.save(tmp_path / "rows.npy", rows)
+    environment = ENVIRONMENT | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", program, tmp_path / "rows.npy", tmp_path / "out.npz"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name, data in np.load(tmp_path / "out.npz").items():
+        both = (data, ggml_encode(rows, Type[name]))
+        ours, theirs = (squared_error(decoded(each, Type[name], rows.shape), rows) for each in both)
+        assert ours <= GATE * theirs, name
