@@ -1,17 +1,29 @@
-"""Convert Hugging Face checkpoints to GGUF. The names below are the whole public API."""
+"""Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the whole public API."""
 
-from convert.api import hf2gguf
 from convert.errors import ConvertError, InputError, StorageError, UsageError
-from convert.result import Result, TensorInfo
+from convert.jobs.experts import rewrite_experts
+from convert.jobs.hf2gguf import hf2gguf
+from convert.jobs.info import ModelInfo, model_info
+from convert.jobs.lora2gguf import lora2gguf
+from convert.jobs.lora_merge import merge_loras
+from convert.jobs.npz import hf2npz
+from convert.result import Result, TensorInfo, Written
 from convert.version import __version__
 
 __all__ = [
     "ConvertError",
     "InputError",
+    "ModelInfo",
     "Result",
     "StorageError",
     "TensorInfo",
     "UsageError",
+    "Written",
     "__version__",
     "hf2gguf",
+    "hf2npz",
+    "lora2gguf",
+    "merge_loras",
+    "model_info",
+    "rewrite_experts",
 ]

@@ -25,7 +25,7 @@ class Scratch:
     def __init__(self) -> None:
         self._buffers: list[Array] = []
         self._taken = 0
-        self._kept: tuple[Hashable, Array] | None = None
+        self._kept: dict[Hashable, Array] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An uninitialised array that is valid until `release`."""
@@ -41,8 +41,9 @@ class Scratch:
         self._taken = 0
 
     def keep(self, key: Hashable, load: Callable[[], Array]) -> Array:
-        """`load()`, or its last result if the key is the same: for data that successive chunks share."""
-        if self._kept is None or self._kept[0] != key:
-            self._kept = None
-            self._kept = (key, load())
-        return self._kept[1]
+        """`load()`, unless one of the last two keys was the same: for data that successive chunks share."""
+        if key not in self._kept:
+            self._kept = dict(list(self._kept.items())[-1:])
+            loaded = load()
+            self._kept[key] = loaded
+        return self._kept[key]

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass, field
 
+from convert.errors import InputError
+
 logger = logging.getLogger("moe2gguf")
 
 
@@ -12,11 +14,21 @@ class Remarks:
 
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    quiet: bool = False
 
     def warn(self, text: str) -> None:
-        self.warnings.append(text)
-        logger.warning("%s", text)
+        self._add(self.warnings, logging.WARNING, text)
 
     def note(self, text: str) -> None:
-        self.notes.append(text)
-        logger.info("%s", text)
+        self._add(self.notes, logging.INFO, text)
+
+    def refuse_warnings_if(self, strict: bool) -> None:
+        if strict and self.warnings:
+            listed = "".join(f"  {warning}\n" for warning in self.warnings)
+            raise InputError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
+
+    def _add(self, kept: list[str], level: int, text: str) -> None:
+        if text not in kept:
+            kept.append(text)
+            if not self.quiet:
+                logger.log(level, "%s", text)

@@ -1,9 +1,13 @@
-"""What a conversion reports. `--json` prints the same fields."""
+"""What the jobs report. `--json` prints the same fields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Self
+
+from convert.plan.model import Plan
+from convert.remarks import Remarks
 
 
 @dataclass(frozen=True)
@@ -29,3 +33,30 @@ class Result:
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:
+        tensors = tuple(TensorInfo(each.name, each.type.name, each.shape, each.size) for each in plan.tensors)
+        return cls(
+            **vars(Written.of(plan, remarks)),
+            architecture=plan.architecture,
+            outtype=plan.outtype,
+            bits_per_weight=bits_per_weight(tensors),
+            dry_run=dry_run,
+            tensors=tensors,
+        )
+
+
+@dataclass(frozen=True)
+class Written:
+    """The result of a job whose output is not GGUF."""
+
+    paths: tuple[Path, ...]
+    size: int
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, remarks: Remarks) -> Self:
+        paths = tuple(file.path.absolute() for file in plan.files)
+        return cls(paths, plan.size, tuple(remarks.warnings), tuple(remarks.notes))

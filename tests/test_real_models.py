@@ -46,7 +46,8 @@ def test_it_answers_and_stops(converted):
     assert answer(converted) == (True, "stop")
 
 
-def test_llama_quantize_takes_the_default_output(converted, tmp_path):
+def test_llama_quantize_takes_the_default_output(tmp_path):
+    (converted,) = hf2gguf(real_model(SMOLLM), tmp_path).paths
     command = [llama_program("llama-quantize"), converted, tmp_path / "q4.gguf", "Q4_K_M"]
     subprocess.run(command, check=True, capture_output=True)
     assert answer(tmp_path / "q4.gguf") == (True, "stop")

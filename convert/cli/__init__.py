@@ -1,11 +1,11 @@
-"""The command line: one module per command."""
+"""The command line."""
 
 import sys
 from typing import Annotated
 
 import typer
 
-from convert.cli import hf2gguf
+from convert.cli import export, hf2gguf, info, lora
 from convert.errors import ConvertError
 from convert.version import __version__
 
@@ -17,6 +17,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("hf2gguf", cls=hf2gguf.Command)(hf2gguf.run)
+for command in (info.info, lora.lora2gguf, lora.lora_merge, export.experts, export.hf2npz):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

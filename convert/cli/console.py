@@ -1,18 +1,25 @@
-"""Messages and progress, on standard error."""
+"""Messages and progress on standard error, and results on standard output."""
 
+import json
 import logging
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from datetime import timedelta
+from typing import Any
+
+from typer import Exit
 
 from convert.remarks import logger
+from convert.result import Result, Written
 from convert.units import format_size
 from convert.write.writer import OnProgress
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
 _SECONDS_BETWEEN_LINES = 10
+_INTERRUPTED = 130
 
 
 class _Handler(logging.Handler):
@@ -22,14 +29,28 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def reporting(*, verbose: bool) -> Iterator[OnProgress]:
+def reporting(*, verbose: bool = False) -> Iterator[OnProgress]:
     """Show what is logged, and yield the function that shows progress."""
     handler = _Handler()
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-    with ExitStack() as stack:
-        stack.callback(logger.removeHandler, handler)
-        yield _Bar(stack) if sys.stderr.isatty() else _Lines()
+    try:
+        with ExitStack() as stack:
+            stack.callback(logger.removeHandler, handler)
+            yield _Bar(stack) if sys.stderr.isatty() else _Lines()
+    except KeyboardInterrupt:
+        print("interrupted: run the same command again to continue", file=sys.stderr)
+        raise Exit(_INTERRUPTED) from None
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(asdict(result), default=str))
+
+
+def print_written(result: Result | Written) -> None:
+    for path in result.paths:
+        print(f"wrote {path}")
+    print(f"{format_size(result.size)} in all")
 
 
 class _Bar:

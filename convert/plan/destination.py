@@ -9,7 +9,10 @@ import gguf
 
 from convert.errors import UsageError
 from convert.remarks import Remarks
+from convert.sources.stored import LocalFile, WeightFile
+from tokenizer import TOKENIZER_FILES
 
+_INPUT_PATTERNS = ("*.json", "*.md", "*.safetensors", "*.bin", "*.pt", "*.pth", *TOKENIZER_FILES)
 _PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}")
 
 
@@ -30,6 +33,11 @@ def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: st
     filled = _PLACEHOLDER.sub(lambda match: outtype.upper() if match[1].isupper() else outtype, str(outfile))
     path = Path(filled).expanduser()
     return path / name if path.is_dir() or filled.endswith(("/", os.sep)) else path
+
+
+def input_paths(folders: Iterable[Path], files: Iterable[WeightFile]) -> list[Path]:
+    found = [path for folder in folders for pattern in _INPUT_PATTERNS for path in folder.glob(pattern)]
+    return found + [file.path for file in files if isinstance(file, LocalFile)]
 
 
 def check_replaceable(paths: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -35,25 +35,50 @@ _FORMATS = (
 )
 
 
+@dataclass(frozen=True)
+class Shards:
+    names: list[str]
+    files: tuple[WeightFile, ...]
+    index_name: str | None
+    index: dict[str, str]
+
+
+def open_shards(store: Store, remarks: Remarks) -> Shards:
+    names, index_name, index = _choose(store, remarks)
+    return Shards(names, tuple(store.open(names)), index_name, index)
+
+
 def read_tensors(store: Store, remarks: Remarks) -> tuple[dict[str, StoredTensor], tuple[WeightFile, ...]]:
     """Every tensor of the checkpoint, from headers alone, and the shards."""
-    names, index_name, index = _choose(store, remarks)
-    files = tuple(store.open(names))
+    shards = open_shards(store, remarks)
     tensors: dict[str, StoredTensor] = {}
     shard_of: dict[str, str] = {}
-    for name, contents in zip(names, _read_headers(files, store.parallel_reads, remarks), strict=True):
+    for name, contents in zip(shards.names, _read_headers(shards.files, store.parallel_reads, remarks), strict=True):
         for tensor in contents:
             if tensor.name in tensors:
                 raise InputError(
-                    f"{tensor.name} is in two shards, {shard_of[tensor.name]} and {name}. "
-                    "Remove the file that does not belong to this checkpoint."
+                    f"{tensor.name} is in two shards, {shard_of[tensor.name]} and {name}. Remove the file that does "
+                    "not belong to this checkpoint; if each holds a slice, use --tensor-parallel."
                 )
             tensors[tensor.name], shard_of[tensor.name] = tensor, name
         if len(tensors) > MAX_TENSORS:
             raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
-    if index_name and index != shard_of:
-        raise _disagreement(index_name, index, shard_of)
-    return tensors, files
+    if shards.index_name and shards.index != shard_of:
+        raise _disagreement(shards.index_name, shards.index, shard_of)
+    return tensors, shards.files
+
+
+def read_ranks(store: Store, remarks: Remarks) -> tuple[list[dict[str, StoredTensor]], tuple[WeightFile, ...]]:
+    """The tensors of each shard, in natural order. An index cannot describe repeated names, so none is used."""
+    present = [name for name in store.names() if not _NOT_WEIGHTS.match(name)]
+    names = next(filter(None, ([name for name in present if name.endswith(each.suffixes)] for each in _FORMATS)), None)
+    if not names:
+        raise _no_weights(store)
+    names = _complete_series(names) or names
+    names.sort(key=lambda name: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)])
+    files = tuple(store.open(names))
+    ranks = _read_headers(files, store.parallel_reads, remarks)
+    return [{tensor.name: tensor for tensor in rank} for rank in ranks], files
 
 
 def _read_headers(files: Sequence[WeightFile], at_once: int, remarks: Remarks) -> Iterator[list[StoredTensor]]:
@@ -88,7 +113,11 @@ def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict
             return shards, index_name, index
         if files:
             return _unindexed(files, format_, remarks), None, {}
-    raise InputError(
+    raise _no_weights(store)
+
+
+def _no_weights(store: Store) -> InputError:
+    return InputError(
         f"{store.folder} holds no weights (*.safetensors, pytorch_model*.bin, *.pt or *.pth). "
         "Download them, or use --vocab-only."
     )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
+from arch.repack import Shape
 from convert.plan.model import Plan, PlannedTensor
 
 CHUNK_WEIGHTS = 2**20
@@ -27,15 +29,17 @@ def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
     for number, file in enumerate(plan.files):
         for tensor, offset in zip(file.tensors, file.offsets, strict=True):
             row_size = tensor.row_size
-            for rows in _row_ranges(tensor) if position + tensor.size > skip else ():
+            for rows in row_ranges(tensor.shape) if position + tensor.size > skip else ():
                 if position + rows.stop * row_size > skip:
                     yield Chunk(tensor, rows, number, offset + rows.start * row_size, position + rows.start * row_size)
             position += tensor.size
 
 
-def _row_ranges(tensor: PlannedTensor) -> Iterator[range]:
-    height = tensor.shape[-2] if len(tensor.shape) > 1 else 1
-    step = max(1, CHUNK_WEIGHTS // tensor.shape[-1])
-    for first in range(0, tensor.row_count, height):
+def row_ranges(shape: Shape) -> Iterator[range]:
+    *leading, height, columns = (1, 1, *shape)
+    if height == 1:  # a convolution's kernels are no matrices, and would make a chunk of each row
+        leading, height = [], prod(leading)
+    step = max(1, CHUNK_WEIGHTS // max(1, columns))
+    for first in range(0, prod(leading) * height if columns else 0, max(1, height)):
         for start in range(first, first + height, step):
             yield range(start, min(start + step, first + height))

@@ -17,12 +17,18 @@ from convert.remarks import Remarks
 from convert.units import format_size
 from convert.write.journal import Journal, Progress
 
+_GROWING_FOLDER = "folder"
+
 
 class Staging:
     def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks) -> None:
         self.plan = plan
         self.folder = folder
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
+        # An output that is a folder grows under its own names, and appears in one rename.
+        self._is_folder = plan.path in plan.files[0].path.parents
+        if self._is_folder:
+            self.parts = [folder / _GROWING_FOLDER / file.path.relative_to(plan.path) for file in plan.files]
         self.progress = Progress()
         self._journal = journal
         self._remarks = remarks
@@ -44,10 +50,11 @@ class Staging:
             cause = "its files are damaged" if recorded else "the source, the options or the version changed"
             self._remarks.note(f"starting afresh: an interrupted run cannot be continued, as {cause}")
         self._journal.clear()  # first, so that it never vouches for parts that are gone
-        self.remove_parts()
+        _remove_parts(self.folder)
         for part in self.parts:
+            part.parent.mkdir(parents=True, exist_ok=True)
             part.touch()
-        fileio.sync_folder(self.folder)
+        fileio.sync_folder(self.parts[0].parent)
         self._journal.begin()
 
     def warn(self, text: str) -> None:
@@ -59,15 +66,8 @@ class Staging:
             self._remarks.warn(text)
 
     def require_space(self) -> None:
-        if self.progress.complete:
-            return
-        needed = self.plan.size - sum(map(fileio.allocated_size, self.parts))
-        free = shutil.disk_usage(self.folder).free
-        if needed > free:
-            raise StorageError(
-                f"too little disk space for {self.plan.path}: {format_size(needed)} ({needed:,} bytes) needed, "
-                f"{format_size(free)} ({free:,} bytes) free. Free some, or choose another --outfile."
-            )
+        if not self.progress.complete:
+            require_space(self.folder, self.plan.path, self.plan.size - sum(map(fileio.allocated_size, self.parts)))
 
     def record(self, done: int) -> None:
         """Make the first `done` bytes of tensor data durable, and only then say so in the journal."""
@@ -90,18 +90,21 @@ class Staging:
                     fileio.write_at(descriptor, memoryview(file.header), 0)
                 fileio.sync_file(part)
             self._advance(Progress(self.total, complete=True, warning=self._warning))
-        # A split is loaded through its first file. With that one gone first and back last,
-        # a kill in between cannot leave old and new files that load together.
+        if self._is_folder:
+            (self.folder / _GROWING_FOLDER).replace(self.plan.path)
+        else:
+            self._rename_parts()
+        fileio.sync_folder(self.folder.parent)
+
+    def _rename_parts(self) -> None:
+        """A split is loaded through its first file. With that one gone first and back last, a kill in between
+        cannot leave old and new files that load together."""
+        files = self.plan.files
         if len(files) > 1 and self.parts[0].exists():
             files[0].path.unlink(missing_ok=True)
         for part, file in reversed(list(zip(self.parts, files, strict=True))):
             if part.exists():
                 part.replace(file.path)
-        fileio.sync_folder(self.folder.parent)
-
-    def remove_parts(self) -> None:
-        for part in self.folder.glob("*.part"):
-            part.unlink()
 
     def _advance(self, progress: Progress) -> None:
         self._journal.record(progress)
@@ -137,16 +140,19 @@ def _end_of_data(file: PlannedFile, count: int) -> int:
     return end
 
 
+def require_space(folder: Path, output: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise StorageError(
+            f"too little disk space for {output}: {format_size(needed)} ({needed:,} bytes) needed, "
+            f"{format_size(free)} ({free:,} bytes) free. Free some, or write the output elsewhere."
+        )
+
+
 @contextmanager
 def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
     """Hold the staging folder. It stays behind only if running again can make use of it."""
-    folder = plan.path.with_name(f"{plan.path.name}.partial")
-    journal_path = folder / "journal"
-    folder.mkdir(parents=True, exist_ok=True)
-    with fileio.opened(journal_path, os.O_RDWR | os.O_CREAT) as descriptor:
-        # A run that was just ending has unlinked the file that we locked.
-        if not fileio.try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
-            raise StorageError(f"another run is writing {plan.path}. Wait for it, or choose another --outfile.")
+    with _locked_folder(plan.path) as (folder, descriptor):
         staging = Staging(plan, folder, Journal(descriptor, plan.fingerprint), remarks)
         worth_keeping = True
         try:
@@ -161,7 +167,44 @@ def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
             raise
         finally:
             if not worth_keeping:
-                staging.remove_parts()
-                with suppress(OSError):  # Windows keeps an open file; a later run starts afresh over it
-                    journal_path.unlink()
-                    folder.rmdir()
+                _remove(folder)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` if the block ends well. It cannot be resumed."""
+    with _locked_folder(path) as (folder, descriptor):
+        try:
+            os.ftruncate(descriptor, 0)
+            part = folder / "whole.part"
+            yield part
+            fileio.sync_file(part)
+            part.replace(path)
+            fileio.sync_folder(path.parent)
+        finally:
+            _remove(folder)
+
+
+@contextmanager
+def _locked_folder(output: Path) -> Iterator[tuple[Path, int]]:
+    """The staging folder of an output, and the descriptor of its journal."""
+    folder = output.with_name(f"{output.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    with fileio.opened(folder / "journal", os.O_RDWR | os.O_CREAT) as descriptor:
+        # With no links, it is the journal of a run that was just ending.
+        if not fileio.try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
+            raise StorageError(f"another run is writing {output}. Wait for it, or write the output elsewhere.")
+        yield folder, descriptor
+
+
+def _remove_parts(folder: Path) -> None:
+    for part in folder.glob("*.part"):
+        part.unlink()
+    shutil.rmtree(folder / _GROWING_FOLDER, ignore_errors=True)
+
+
+def _remove(folder: Path) -> None:
+    _remove_parts(folder)
+    with suppress(OSError):  # Windows keeps an open file; a later run starts afresh over it
+        (folder / "journal").unlink()
+        folder.rmdir()

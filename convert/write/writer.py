@@ -10,6 +10,7 @@ from itertools import groupby
 
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
+from convert.errors import UsageError
 from convert.plan.model import Plan
 from convert.remarks import Remarks, logger
 from convert.write.chunks import Chunk, chunks_of
@@ -18,10 +19,20 @@ from convert.write.staging import Staging, staged
 OnProgress = Callable[[int, int], None]  # bytes of tensor data done, and in all
 
 _SECONDS_BETWEEN_RECORDS = 0.25
+_MAX_DEFAULT_THREADS = 16
+_THREADS_TO_HIDE_LATENCY = 8
 _RESERVE_STEP = 32 * 2**20
 
 
-def write(plan: Plan, threads: int, on_progress: OnProgress, remarks: Remarks) -> None:
+def thread_count(given: int | None, *, remote: bool = False) -> int:
+    if given is not None and given < 1:
+        raise UsageError("--threads must be at least 1.")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return given or min(max(cores or 1, _THREADS_TO_HIDE_LATENCY * remote), _MAX_DEFAULT_THREADS)
+
+
+def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> None:
+    on_progress = progress or (lambda done, total: None)
     with staged(plan, remarks) as staging:
         on_progress(staging.progress.done, staging.total)
         if staging.progress.done < staging.total:

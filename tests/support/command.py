@@ -17,10 +17,10 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 USAGE, BAD_INPUT, IO_FAILURE = 2, 3, 4
 
 
-def run(*arguments):
-    """`hf2gguf` in this process, which is quick. A traceback fails the test by itself."""
+def run(*arguments, command="hf2gguf"):
+    """A command in this process, which is quick. A traceback fails the test by itself."""
     out, err = io.StringIO(), io.StringIO()
-    argv = ["moe2gguf", "hf2gguf", *map(str, arguments)]
+    argv = ["moe2gguf", command, *map(str, arguments)]
     with (
         mock.patch("sys.argv", argv),
         redirect_stdout(out),

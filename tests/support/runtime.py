@@ -1,5 +1,6 @@
 """Logits from real llama.cpp and from transformers, and the gates between them."""
 
+import ctypes
 from contextlib import contextmanager
 
 import llama_cpp
@@ -26,7 +27,7 @@ def reference_logits(folder, ids, model_class=transformers.AutoModelForCausalLM)
 
 
 @contextmanager
-def _context(path, length, settings):
+def _context(path, length, adapter, settings):
     set_verbose(False)
     llama_cpp.llama_backend_init()
     model_params = llama_cpp.llama_model_default_params()
@@ -43,17 +44,21 @@ def _context(path, length, settings):
     context = llama_cpp.llama_init_from_model(model, params)
     try:
         assert context, f"llama.cpp cannot run {path}"
+        if adapter:
+            loaded = llama_cpp.llama_adapter_lora_init(model, str(adapter).encode())
+            assert loaded, f"llama.cpp cannot load {adapter}"
+            llama_cpp.llama_set_adapters_lora(context, ctypes.pointer(loaded), 1, (ctypes.c_float * 1)(1))
         yield context, llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
     finally:
         llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(model)
 
 
-def runtime_logits(path, ids, step=None, **settings):
+def runtime_logits(path, ids, step=None, adapter=None, **settings):
     """Logits at every position, fed `step` tokens at a time. `settings` are context parameters."""
     step = step or len(ids)
     rows = []
-    with _context(path, len(ids), settings) as (context, vocabulary):
+    with _context(path, len(ids), adapter, settings) as (context, vocabulary):
         batch = llama_cpp.llama_batch_init(step, 0, 1)
         for start in range(0, len(ids), step):
             piece = ids[start : start + step]

@@ -1,0 +1,65 @@
+"""The `info` command."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+import convert
+from convert.cli.console import print_json, reporting
+from convert.cli.options import AsJson, Revision
+from convert.units import format_size
+
+if TYPE_CHECKING:
+    from convert import ModelInfo
+
+
+def info(
+    source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a model is, without reading its weights."""
+    with reporting():
+        found = convert.model_info(source, revision=revision)
+    if as_json:
+        print_json(found)
+        return
+    for label, text in _lines(found):
+        if text:
+            print(f"{label:16}{text}")
+    for note in found.notes:
+        print(f"note: {note}")
+
+
+def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
+    total = sum(found.precision.values())
+    yield "Architecture", f"{found.architecture} ({'supported' if found.supported else 'not supported'})"
+    yield (
+        "Shape",
+        _listed(layers=found.layers, wide=found.hidden_size, heads=found.attention_heads, tokens=found.vocab_size),
+    )
+    yield (
+        "Experts",
+        _listed(
+            routed=found.experts,
+            per_token=found.experts_per_token,
+            shared=found.shared_experts,
+            wide=found.expert_width,
+        ),
+    )
+    yield "MLA ranks", _listed(for_queries=found.q_lora_rank, for_keys_and_values=found.kv_lora_rank)
+    yield (
+        "Parameters",
+        _listed(in_total=found.parameters, active=found.active_parameters, more_for_MTP=found.mtp_parameters),
+    )
+    yield "Size on disk", format_size(found.model_size * 2**20) if found.model_size else ""
+    yield "Precision", ", ".join(f"{name} {count / total:.1%}" for name, count in found.precision.items() if count)
+    yield "Context", _listed(tokens=found.max_context_length)
+    yield "KV cache", f"{format_size(found.kv_cache_per_token)} per token at F16" if found.kv_cache_per_token else ""
+    for outtype, size in found.output_sizes.items():
+        yield f"As {outtype}", format_size(size)
+
+
+def _listed(**counts: int | None) -> str:
+    return ", ".join(f"{count:,} {label.replace('_', ' ')}" for label, count in counts.items() if count)

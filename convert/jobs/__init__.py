@@ -1,0 +1,1 @@
+"""The jobs around a conversion, each one public call."""

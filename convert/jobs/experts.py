@@ -1,0 +1,187 @@
+"""Rewriting a checkpoint's experts between the per-expert, stacked and fused layouts, byte for byte."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+from convert.errors import InputError, UsageError, public_errors
+from convert.plan.model import PlannedFile
+from convert.plan.safetensors import (
+    Entry,
+    copied,
+    folder_plan,
+    json_file,
+    require_new_folder,
+    safetensors_file,
+    small_file,
+)
+from convert.remarks import Remarks
+from convert.result import Written
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
+from convert.sources.expert_names import ExpertName, interleaved_blocks, parse_expert_name
+from convert.sources.formats.settings import read_settings
+from convert.sources.shards import read_tensors
+from convert.sources.stored import StoredTensor
+from convert.sources.weights import Weight
+from convert.units import parse_size
+from convert.write.writer import thread_count, write
+
+Layout = Literal["split", "stack", "fuse"]
+Singles = dict[ExpertName, StoredTensor]
+
+_CODES = ("weight", "weight_packed")
+_NUMBERED_MODELS = ("mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+_LARGEST_SIDE_FILE = 100_000_000
+_HEADER_BYTES_PER_TENSOR = 110  # besides its name
+
+
+def rewrite_experts(
+    layout: Layout,
+    source: str | Path,
+    output: str | Path,
+    *,
+    max_shard_size: int | str = "5G",
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Written:
+    """Write a copy of a checkpoint, with its experts in another layout, to the new folder `output`."""
+    if layout not in ("split", "stack", "fuse"):
+        raise UsageError(f"{layout} is not a layout. Choose from split, stack and fuse.")
+    limit, threads, remarks = parse_size(max_shard_size, "--max-shard-size"), thread_count(threads), Remarks()
+    with public_errors():
+        folder = require_new_folder(Path(output))
+        checkpoint = open_checkpoint(source)
+        tensors, sources = read_tensors(checkpoint.store, remarks)
+        experts = {name: expert for name in tensors if (expert := parse_expert_name(name))}
+        if not experts:
+            raise InputError(f"{source} has no routed experts. Give the checkpoint of an MoE model.")
+        weights: dict[str, Weight] = {}
+        entries = [copied(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts]
+        entries += _Rewriter(checkpoint, {experts[name]: tensors[name] for name in experts}, weights).entries(layout)
+        files = [*_shards(folder, entries, limit), *_side_files(checkpoint.store.folder, folder, remarks)]
+        plan = folder_plan(folder, files, weights, sources)
+        write(plan, threads, progress, remarks)
+    return Written.of(plan, remarks)
+
+
+class _Rewriter:
+    def __init__(self, checkpoint: Checkpoint, stored: Singles, weights: dict[str, Weight]) -> None:
+        text = inner if isinstance(inner := checkpoint.config.get("text_config"), dict) else checkpoint.config
+        self._model_type = str(text.get("model_type"))
+        self._weights = weights
+        blocks = read_settings(checkpoint.config, checkpoint.store.folder).blocks
+        self._block_heights = {1, *(height for height, _ in blocks or [(128, 128)])}
+        for name, tensor in stored.items():
+            is_transposed = name.projection == "gate_up" and name.parameter == "weight" and tensor.dtype != "U8"
+            is_transposed &= tensor.shape[-2:-1] == (text.get("hidden_size"),) != tensor.shape[-1:]
+            if is_transposed or name.parameter == "qweight" or name.block in interleaved_blocks([name]):
+                raise InputError(f"{tensor.name} is stored transposed or interleaved, so its bytes cannot be kept.")
+        self._singles: Singles = {}
+        for name, tensor in stored.items():
+            for single, piece in self._split(name, tensor, stored):
+                if self._singles.setdefault(single, piece) is not piece:
+                    raise InputError(f"{tensor.name} holds experts that are stored twice. Remove the stale tensors.")
+
+    def entries(self, layout: Layout) -> Iterator[Entry]:
+        is_granite = self._model_type.startswith("granitemoe")
+        if layout == "split":
+            for name, piece in self._singles.items():
+                numbered = self._model_type in _NUMBERED_MODELS or (name.block.endswith("_moe") and not is_granite)
+                yield copied(name.spelled(numbered=numbered), piece.shape, [piece], self._weights)
+            return
+        counts: dict[str, int] = defaultdict(int)
+        for name in self._singles:
+            counts[name.block] = max(counts[name.block], (name.number or 0) + 1)
+        for name in dict.fromkeys(_joined_name(name, layout) for name in self._singles):
+            halves = name.projection.split("_")
+            members = [replace(name, number=n, projection=half) for n in range(counts[name.block]) for half in halves]
+            pieces = self._alike(members)
+            shape = pieces[0].shape
+            if len(halves) == 2:
+                self._require_whole_rows(members[0], pieces[0], self._singles, "Use `experts stack`.")
+                shape = (2 * shape[0], *shape[1:])
+            spelled = name.spelled(granite=is_granite and layout == "fuse")
+            yield copied(spelled, (counts[name.block], *shape), pieces, self._weights)
+
+    def _split(
+        self, name: ExpertName, tensor: StoredTensor, stored: Singles
+    ) -> Iterator[tuple[ExpertName, StoredTensor]]:
+        if name.number is not None:
+            yield name, tensor
+            return
+        if not tensor.shape or (name.parameter in _CODES and len(tensor.shape) != 3):
+            raise InputError(f"{tensor.name} is {list(tensor.shape)}, and has no axis of experts to split.")
+        halves, (count, *shape) = name.projection.split("_"), tensor.shape
+        parts = 1 if prod(shape) == 1 else len(halves)  # one scale for a fused matrix goes to both halves
+        if parts == 2:
+            self._require_whole_rows(name, tensor, stored, "Dequantise the checkpoint first.")
+            shape[0] //= 2
+        size = tensor.size // max(1, count * parts)
+        for number in range(count):
+            for position, half in enumerate(halves):
+                offset = tensor.offset + (number * parts + position % parts) * size
+                yield replace(name, number=number, projection=half), replace(tensor, shape=tuple(shape), offset=offset)
+
+    def _require_whole_rows(self, name: ExpertName, tensor: StoredTensor, among: Singles, fix: str) -> None:
+        """Gate and up can be joined or parted only where each row of the tensor covers whole rows of one of them."""
+        codes = next(filter(None, (among.get(replace(name, parameter=each)) for each in _CODES)), None)
+        axis, parts = (1, 2) if name.number is None else (0, 1)
+        has_rows = (
+            codes and len(codes.shape) == axis + 2 and len(tensor.shape) > axis and tensor.shape[axis] % parts == 0
+        )
+        if codes and has_rows and codes.shape[axis] in (tensor.shape[axis] * height for height in self._block_heights):
+            return
+        raise InputError(f"{tensor.name} {list(tensor.shape)} does not line up with the rows of gate and up. {fix}")
+
+    def _alike(self, members: Sequence[ExpertName]) -> list[StoredTensor]:
+        if missing := [member.spelled() for member in members if member not in self._singles]:
+            raise InputError(
+                f"{missing[0]} is missing. Check that every shard is there, and that experts count from 0."
+            )
+        first, *_ = pieces = [self._singles[member] for member in members]
+        for piece in pieces:
+            if (piece.dtype, piece.shape) != (first.dtype, first.shape):
+                raise InputError(
+                    f"{piece.name} is {piece.dtype} {list(piece.shape)}, but {first.name} is {first.dtype} "
+                    f"{list(first.shape)}, so they cannot be one tensor. Keep the experts split."
+                )
+        return pieces
+
+
+def _joined_name(name: ExpertName, layout: Layout) -> ExpertName:
+    is_fused = layout == "fuse" and name.projection != "down"
+    return replace(name, number=None, projection="gate_up" if is_fused else name.projection)
+
+
+def _shards(folder: Path, entries: Sequence[Entry], limit: int) -> list[PlannedFile]:
+    groups: list[list[Entry]] = [[]]
+    filled = _HEADER_BYTES_PER_TENSOR
+    for entry in entries:
+        size = entry.size + len(entry.name) + _HEADER_BYTES_PER_TENSOR
+        if groups[-1] and 0 < limit < filled + size:
+            groups.append([])
+            filled = _HEADER_BYTES_PER_TENSOR
+        groups[-1].append(entry)
+        filled += size
+    names = [f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
+    by_name = dict(zip(names if len(groups) > 1 else ["model.safetensors"], groups, strict=True))
+    index = {
+        "metadata": {"total_size": sum(entry.size for entry in entries)},
+        "weight_map": {entry.name: name for name, group in by_name.items() for entry in group},
+    }
+    shards = [safetensors_file(folder / name, group) for name, group in by_name.items()]
+    return [*shards, json_file(folder / "model.safetensors.index.json", index)]
+
+
+def _side_files(source: Path, folder: Path, remarks: Remarks) -> Iterator[PlannedFile]:
+    for path in sorted([*source.glob("[!.]*"), *source.glob("additional_chat_templates/*")]):
+        if not path.is_file() or path.name.endswith(_WEIGHT_SUFFIXES):
+            continue
+        if path.stat().st_size > _LARGEST_SIDE_FILE:
+            remarks.note(f"{path.name} is not copied: it is too large for a config or tokenizer file")
+        else:
+            yield small_file(folder / path.relative_to(source), path.read_bytes())

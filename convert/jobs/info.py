@@ -1,0 +1,145 @@
+"""What a model is, from its config and headers alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from arch.binding import Mtp, describe
+from arch.errors import ArchError
+from arch.registry import load_family, supported_architectures
+from convert.errors import InputError, public_errors
+from convert.jobs.dimensions import Dimensions, from_config, from_keys
+from convert.plan.choice import TypeChoice
+from convert.plan.header import pack_entries
+from convert.plan.options import Options
+from convert.plan.presets import Traits
+from convert.plan.reading import bind_weights, read_vocabulary
+from convert.plan.splits import SplitLimits, lay_out
+from convert.plan.types import assign_types
+from convert.remarks import Remarks
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
+from convert.sources.gguf_file import read_gguf, split_paths
+from convert.sources.shards import open_shards, read_tensors
+from convert.sources.weights import PlainWeight, Weight
+from tokenizer import TokenizerError
+
+_OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
+_ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.")
+_MTP_MODULE = re.compile(r"((?:model\.layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.weight|((?:model\.)?mtp\w*\.).*")
+
+
+@dataclass(frozen=True)
+class ModelInfo(Dimensions):
+    """None stands for what the model lacks, or what cannot be told."""
+
+    architecture: str | None
+    supported: bool  # whether hf2gguf converts this config, or writes this GGUF architecture
+    is_moe: bool
+    is_mla: bool
+    parameters: int | None  # of the text model without multi-token prediction, as publishers count
+    active_parameters: int | None
+    mtp_parameters: int | None
+    model_size: float  # of the weight files, in MiB
+    precision: dict[str, int]  # parameters by format, the commonest first
+    output_sizes: dict[str, int]  # bytes by --outtype
+    notes: tuple[str, ...]
+
+
+def model_info(source: str | Path, *, revision: str | None = None) -> ModelInfo:
+    """Describe a checkpoint's folder, a Hub id or a GGUF file. No weight is read, and no code is run."""
+    with public_errors():
+        if Path(source).is_file() and not revision:
+            return _of_gguf(Path(source))
+        return _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True))
+
+
+def _of_gguf(path: Path) -> ModelInfo:
+    files = [read_gguf(each) for each in split_paths(path)]
+    architecture = str(files[0].keys.get("general.architecture"))
+    supported = architecture in {family.gguf_architecture for family in supported_architectures().values()}
+    counts = {each.name: (each.type.name, prod(each.shape)) for file in files for each in file.tensors}
+    size = sum(file.file.size for file in files)
+    return _info(architecture, supported, from_keys(architecture, files[0].keys), counts, size, {}, [])
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
+    notes: list[str] = []
+    quiet, size, dimensions = Remarks(quiet=True), 0, from_config(checkpoint.config)
+    weights: dict[str, Weight] = {}
+    every: Mapping[str, Weight] = {}
+    try:
+        size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
+        try:
+            weights, _ = checkpoint.read_weights(quiet, None)
+            every = dict(weights)
+        except (InputError, ArchError) as error:
+            every = {name: PlainWeight(each) for name, each in read_tensors(checkpoint.store, quiet)[0].items()}
+            notes.append(f"parameters are counted as they are stored, since {error}")
+    except InputError as error:
+        notes.append(str(error))
+    supported, sizes = False, {}
+    try:
+        family = load_family(checkpoint.config)
+        keys = describe(family).metadata
+        supported, dimensions = True, dimensions.completed_by(from_keys(family.gguf_architecture, keys))
+        if weights:
+            sizes = _output_sizes(checkpoint, weights)
+    except (InputError, ArchError) as error:
+        notes.append(str(error))
+    counts = {name: (weight.format, prod(weight.shape)) for name, weight in every.items()}
+    names = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
+    architecture = str(names[0] if isinstance(names, list) else names) if names else None
+    return _info(architecture, supported, dimensions, counts, size, sizes, notes)
+
+
+def _output_sizes(checkpoint: Checkpoint, weights: dict[str, Weight]) -> dict[str, int]:
+    """As planned, but for a few hundred bytes of `general.*`."""
+    quiet, family = Remarks(quiet=True), load_family(checkpoint.config)
+    keys = describe(family).metadata
+    entries = pack_entries(keys)
+    with suppress(TokenizerError):
+        entries += pack_entries(read_vocabulary(checkpoint, family, Options(), quiet).metadata())
+    outputs, traits = bind_weights(family, weights, Mtp.OMIT, quiet).outputs, Traits.of(family.gguf_architecture, keys)
+    sizes = {}
+    for outtype in ("auto", *_OUTTYPES):
+        tensors, _ = assign_types(outputs, weights, traits, TypeChoice(outtype), None, quiet)
+        sizes[outtype] = lay_out(Path(), entries, tensors, SplitLimits())[0].size
+    return sizes
+
+
+def _info(
+    architecture: str | None,
+    supported: bool,
+    dimensions: Dimensions,
+    counts: Mapping[str, tuple[str, int]],
+    size: int,
+    output_sizes: dict[str, int],
+    notes: Iterable[str],
+) -> ModelInfo:
+    mtp = tuple({match[1] or match[2] for match in map(_MTP_MODULE.fullmatch, counts) if match})
+    main = {name: entry for name, entry in counts.items() if not name.startswith(mtp)}
+    precision: Counter[str] = Counter()
+    for format_, count in main.values():
+        precision[format_] += count
+    total = precision.total()
+    routed = sum(count for name, (_, count) in main.items() if _ROUTED.search(name))
+    experts, used = dimensions.experts, dimensions.experts_per_token
+    active = total - routed + routed * used // experts if experts and used else None if routed else total
+    return ModelInfo(
+        **vars(dimensions),
+        architecture=architecture,
+        supported=supported,
+        is_moe=bool(experts or routed),
+        is_mla=bool(dimensions.kv_lora_rank),
+        parameters=total or None,
+        active_parameters=active or None,
+        mtp_parameters=sum(count for _, count in counts.values()) - total or None,
+        model_size=size / 2**20,
+        precision=dict(precision.most_common()),
+        output_sizes=output_sizes,
+        notes=tuple(notes),
+    )

@@ -1,0 +1,114 @@
+"""A checkpoint's tensors as one .npz file."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from arch.binding import bind
+from arch.errors import ArchError
+from arch.registry import load_family
+from convert.arrays import Array, Scratch, as_bytes
+from convert.errors import InputError, UnwritableValueError, UsageError, public_errors
+from convert.jobs.npz_names import npz_key
+from convert.plan.destination import check_replaceable, input_paths
+from convert.remarks import Remarks
+from convert.result import Written
+from convert.sources.checkpoint import open_checkpoint
+from convert.sources.derived import repacked
+from convert.sources.expert_matrices import expert_matrices
+from convert.sources.stored import DTYPES
+from convert.sources.weights import Weight
+from convert.write.chunks import row_ranges
+from convert.write.staging import require_space, whole_file
+
+_TYPES = {"float16": Type.F16, "float32": Type.F32}
+_WHOLE_NUMBERS = ("I32", "I64")
+
+
+def hf2npz(
+    source: str | Path,
+    outfile: str | Path,
+    *,
+    dtype: Literal["float16", "float32"] = "float16",
+    tensor_parallel: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Written:
+    """Write every tensor of a checkpoint's text model, dequantised and with its rows in their stored order."""
+    if dtype not in _TYPES:
+        raise UsageError(f"--dtype {dtype} is not supported. Choose float16 or float32.")
+    path, remarks = Path(outfile).expanduser().absolute(), Remarks()
+    with public_errors():
+        checkpoint = open_checkpoint(source)
+        family = load_family(checkpoint.config) if tensor_parallel else None
+        weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=tensor_parallel)
+        try:
+            bind(load_family(checkpoint.config), {name: weight.shape for name, weight in weights.items()})
+        except ArchError as error:
+            if tensor_parallel:
+                raise
+            remarks.note(f"every tensor is exported as it is stored, but hf2gguf would refuse this checkpoint: {error}")
+        check_replaceable([path], input_paths([checkpoint.store.folder], files))
+        arrays = _by_key(weights)
+        total = sum(prod(weight.shape) * _dtype_of(weight, dtype).itemsize for weight in arrays.values())
+        with whole_file(path) as part:
+            require_space(part.parent, path, total)
+            with zipfile.ZipFile(part, "w") as archive:
+                for done in _write_arrays(archive, arrays, dtype):
+                    if progress:
+                        progress(done, total)
+            for file in files:
+                file.check_unchanged()
+        return Written((path,), path.stat().st_size, tuple(remarks.warnings), tuple(remarks.notes))
+
+
+def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Experts are given one by one, so that the keys do not depend on the checkpoint's layout."""
+    matrices = expert_matrices({name: weight.shape for name, weight in weights.items()})
+    holders = {rows.weight for rows in matrices.values()}
+    named = [(name, weight) for name, weight in weights.items() if name not in holders]
+    named += [
+        (name.spelled(), repacked(rows.of(weights[rows.weight].shape), weights)) for name, rows in matrices.items()
+    ]
+    arrays: dict[str, Weight] = {}
+    for name, weight in named:
+        if weight.format not in _WHOLE_NUMBERS:
+            weight.check()
+        if arrays.setdefault(npz_key(name), weight) is not weight:
+            raise InputError(f"{name} and another tensor would both be {npz_key(name)}. Remove the stale one.")
+    return dict(sorted(arrays.items()))
+
+
+def _dtype_of(weight: Weight, dtype: str) -> np.dtype[np.generic]:
+    return DTYPES[weight.format] if weight.format in _WHOLE_NUMBERS else np.dtype(dtype)
+
+
+def _write_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, Weight], dtype: str) -> Iterator[int]:
+    """Yield the bytes written so far. A zip entry's checksum needs its bytes in order, so there is one thread."""
+    done, scratch = 0, Scratch()
+    yield done
+    for key, weight in arrays.items():
+        # A bare ZipInfo has a fixed date, which keeps the bytes the same.
+        with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as entry:
+            header = {"descr": _dtype_of(weight, dtype).str, "fortran_order": False, "shape": weight.shape}
+            np.lib.format.write_array_header_1_0(entry, header)
+            for chunk in _chunks(weight, _TYPES[dtype], scratch):
+                done += entry.write(as_bytes(chunk))
+                yield done
+
+
+def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
+    from convert.kernels.encode import encode
+
+    for span in row_ranges(weight.shape):
+        scratch.release()
+        rows = weight.rows(span.start, span.stop, scratch)
+        try:
+            yield rows if weight.format in _WHOLE_NUMBERS else encode(rows, type_, scratch)
+        except UnwritableValueError as error:
+            problem, overflows, _ = str(error).partition(". Use --outtype")
+            raise InputError(f"{weight.stored.name} {problem}.{' Use --dtype float32.' if overflows else ''}") from None

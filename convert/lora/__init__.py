@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters: reading, merging into a model, exporting and combining."""

@@ -1,0 +1,143 @@
+"""Adapters merged into a checkpoint's weights as those are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from arch.config import DecoderConfig
+from arch.family import Family
+from arch.repack import Repacker
+from convert.arrays import Array, Scratch
+from convert.errors import InputError
+from convert.lora.adapter import Adapter
+from convert.lora.placement import Placement, Update, misfit, plain_name
+from convert.remarks import Remarks
+from convert.sources.derived import WrappedWeight, read_rows
+from convert.sources.weights import Weight
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True, slots=True)
+class MergedWeight(WrappedWeight):
+    updates: tuple[Update, ...]
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        from convert.kernels.floats import widened
+
+        values = widened(self.base.rows(start, stop, scratch), scratch)
+        for update in self.updates:
+            first, last = max(start, update.rows.start), min(stop, update.rows.stop)
+            if first < last:
+                _apply(update, values[first - start : last - start], first - update.rows.start, scratch)
+        return values
+
+
+@dataclass(frozen=True, slots=True)
+class SavedWeight(WrappedWeight):
+    """A whole tensor from an adapter. It leaves the choice of the output's type to the tensor that it replaces."""
+
+    replaced: Weight
+
+    @property
+    def prefers_f16(self) -> bool:
+        return self.replaced.prefers_f16
+
+
+def _apply(update: Update, values: Array, first_row: int, scratch: Scratch) -> None:
+    from convert.kernels.floats import widened
+    from convert.kernels.low_rank import add_product
+
+    def read(factor: Repacker, start: int, count: int) -> Array:
+        return widened(read_rows(factor, update.weights, start, start + count, scratch), scratch)
+
+    left, right = read(update.left, first_row, len(values)), read(update.right, 0, update.right.shape[0])
+    if update.magnitude is None:
+        add_product(values, left, right, np.float32(update.scale * update.strength))
+        return
+    adapted = values.copy()
+    add_product(adapted, left, right, np.float32(update.scale))
+    magnitudes = read(update.magnitude, 0, 1)[0, first_row : first_row + len(values)]
+    with np.errstate(all="ignore"):  # the encoder reports what is not finite
+        adapted *= (update.strength * magnitudes / np.linalg.norm(adapted, axis=1))[:, None]
+        values *= 1 - update.strength
+        values += adapted
+
+
+def resized_config(config: Mapping[str, Any], adapters: Sequence[Adapter]) -> dict[str, Any]:
+    """The config with the vocabulary size of any embedding that an adapter brings."""
+    sizes = [
+        adapter.weights[key].shape[0]
+        for adapter in adapters
+        for name, key in adapter.saved.items()
+        if plain_name(name) in (EMBEDDING, HEAD)
+    ]
+    change = {"vocab_size": sizes[-1]} if sizes else {}
+    text = config.get("text_config")
+    return {**config, "text_config": {**text, **change}} if isinstance(text, dict) else {**config, **change}
+
+
+def merge_adapters(
+    weights: dict[str, Weight],
+    adapters: Sequence[tuple[Adapter, float]],
+    family: Family[DecoderConfig],
+    remarks: Remarks,
+) -> None:
+    """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn."""
+    is_tied = family.config.tie_word_embeddings and HEAD not in weights and EMBEDDING in weights
+    if is_tied:
+        weights[HEAD] = weights[EMBEDDING]
+    _replace_saved(weights, [adapter for adapter, _ in adapters], family)
+    placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
+    updates: dict[str, list[Update]] = {}
+    for adapter, strength in adapters:
+        for update in (update for target in adapter.targets for update in placement.updates(adapter, target)):
+            updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
+        if strength != 1 and adapter.config.modules_to_save:
+            remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
+    if is_tied and not any(_trains_the_pair_apart(adapter) for adapter, _ in adapters):
+        del weights[HEAD]
+        if shared := updates.pop(EMBEDDING, []) + updates.pop(HEAD, []):
+            updates[EMBEDDING] = shared
+            remarks.warn(
+                "tie_word_embeddings is true, so LoRA on the embedding or lm_head changes both, as in PEFT's merged "
+                "model; in training it changed only one"
+            )
+    for name, listed in updates.items():
+        weights[name] = MergedWeight(weights[name].stored, weights[name], tuple(listed))
+
+
+def _trains_the_pair_apart(adapter: Adapter) -> bool:
+    saves_one = any(
+        module.rpartition(".")[2] in ("embed_tokens", "lm_head") for module in adapter.config.modules_to_save
+    )
+    return saves_one or adapter.config.ensure_weight_tying
+
+
+def _replace_saved(weights: dict[str, Weight], adapters: Sequence[Adapter], family: Family[DecoderConfig]) -> None:
+    placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
+    is_tied = HEAD in weights and weights[HEAD] is weights.get(EMBEDDING)
+    trained_by: dict[str, Adapter] = {}
+    for adapter in adapters:
+        for name, key in adapter.saved.items():
+            stored = placement.stored(name)
+            if stored is None:
+                raise misfit(adapter, key, "is not in the base's text model")
+            # PEFT also saves a copy of an embedding that it has not trained.
+            is_trained = any(f".{module}." in f".{name}" for module in adapter.config.modules_to_save)
+            if stored in trained_by and is_trained:
+                raise InputError(
+                    f"{trained_by[stored].folder} and {adapter.folder} both replace {stored}. "
+                    "Combine them with lora-merge first."
+                )
+            if stored in trained_by:
+                continue
+            saved = SavedWeight(adapter.weights[key].stored, adapter.weights[key], weights[stored])
+            weights[stored] = saved
+            if is_trained:
+                trained_by[stored] = adapter
+            elif is_tied and stored in (EMBEDDING, HEAD):
+                weights |= dict.fromkeys({EMBEDDING, HEAD} - trained_by.keys(), saved)

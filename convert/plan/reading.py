@@ -1,0 +1,135 @@
+"""The first half of planning: a checkpoint read and bound to its family, before any type is chosen."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from arch.binding import Binding, Mtp, bind, describe
+from arch.config import DecoderConfig
+from arch.family import Family
+from arch.output import Metadata, Output
+from arch.registry import load_family
+from convert.lora.adapter import Adapter, read_adapter
+from convert.lora.merge import merge_adapters, resized_config
+from convert.plan import general
+from convert.plan.destination import input_paths
+from convert.plan.header import pack_entries
+from convert.plan.options import Options
+from convert.remarks import Remarks, logger
+from convert.sources.checkpoint import Checkpoint
+from convert.sources.imatrix import Imatrix, read_imatrix
+from convert.sources.jsonfile import read_object
+from convert.sources.stored import WeightFile
+from convert.sources.weights import Weight
+from tokenizer import Vocabulary, load_vocabulary
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    family: Family[DecoderConfig]
+    keys: Metadata  # the architecture's
+    tokenizer_entries: Sequence[bytes]
+    overrides: Mapping[str, Any]  # of `general.*`
+    outputs: Sequence[Output]
+    weights: dict[str, Weight]
+    imatrix: Imatrix | None
+    source_files: tuple[WeightFile, ...]
+    inputs: Sequence[Path]  # which no output may overwrite
+    digest: str  # of all that decides the tensors and does not show in a header
+
+
+def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Model:
+    # The small files come first: a refusal should not wait for a download of the weights.
+    scaled = [(read_adapter(folder, remarks), scale) for folder, scale in options.adapters]
+    adapters = [adapter for adapter, _ in scaled]
+    family = load_family(resized_config(checkpoint.config, adapters))
+    overrides = general.read_overrides(options.metadata) if options.metadata else {}
+    if options.model_name:
+        overrides["name"] = options.model_name
+    imatrix = read_imatrix(options.imatrix) if options.imatrix else None
+    keys = describe_family(family, remarks)
+    tokenizer_entries = pack_entries(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
+    remarks.refuse_warnings_if(options.strict)
+
+    weights: dict[str, Weight] = {}
+    files: tuple[WeightFile, ...] = ()
+    binding = Binding((), {}, {})
+    if not options.vocab_only:
+        weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=options.tensor_parallel)
+        if adapters:
+            merge_adapters(weights, scaled, family, remarks)
+        binding = bind_weights(family, weights, options.mtp, remarks)
+    files += tuple(adapter.file for adapter in adapters)
+
+    folders = [checkpoint.store.folder, *(adapter.folder for adapter in adapters)]
+    inputs = [*input_paths(folders, files), *filter(None, (options.metadata, options.chat_template, options.imatrix))]
+    facts = [checkpoint.config, [file.stamp for file in files], [(each.document, scale) for each, scale in scaled]]
+    digest = hashlib.sha256(json.dumps([*facts, imatrix and imatrix.digest]).encode()).hexdigest()
+    keys |= binding.metadata
+    return Model(
+        checkpoint, family, keys, tokenizer_entries, overrides, binding.outputs, weights, imatrix, files, inputs, digest
+    )
+
+
+def describe_family(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
+    description = describe(family)
+    for remark in description.remarks:
+        (remarks.warn if remark.is_warning else remarks.note)(remark.text)
+    for key, value in description.metadata.items():
+        logger.debug("%s = %s", key, value)
+    return description.metadata
+
+
+def read_vocabulary(
+    checkpoint: Checkpoint,
+    family: Family[DecoderConfig],
+    options: Options,
+    remarks: Remarks,
+    adapters: Sequence[Adapter] = (),
+) -> Vocabulary:
+    folder, config = checkpoint.store.folder, checkpoint.config
+    # A fine-tune's tokenizer has its added tokens and its chat template.
+    if own := [each.folder for each in adapters if _has_tokenizer(each.folder)]:
+        remarks.note(f"the tokenizer and chat template come from the adapter {own[-1]}")
+        folder, config = own[-1], _with_generation_stops(checkpoint)
+    vocabulary = load_vocabulary(
+        folder,
+        size=family.config.vocab_size,
+        model_config=config,
+        pre=options.tokenizer_pre,
+        chat_template=options.chat_template,
+    )
+    for warning in vocabulary.warnings:
+        remarks.warn(warning)
+    for note in vocabulary.notes:
+        remarks.note(note)
+    return vocabulary
+
+
+def bind_weights(family: Family[DecoderConfig], weights: dict[str, Weight], mtp: Mtp, remarks: Remarks) -> Binding:
+    """Weights that the outputs leave out are removed from `weights`."""
+    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp)
+    for reason, names in binding.ignored.items():
+        remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
+        for name in names:
+            del weights[name]
+    for weight in weights.values():
+        weight.check()
+    return binding
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+    return (folder / "tokenizer_config.json").exists() and any((folder / name).exists() for name in vocabularies)
+
+
+def _with_generation_stops(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config with the stop ids of generation_config.json too, which an adapter's folder lacks."""
+    path = checkpoint.store.folder / "generation_config.json"
+    found = [each.get("eos_token_id") for each in (checkpoint.config, read_object(path) if path.exists() else {})]
+    stops = [id_ for ids in found if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])]
+    return {**checkpoint.config, "eos_token_id": stops or None}

@@ -1,0 +1,60 @@
+"""Weights that are computed from others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from arch.repack import Repacker, Shape
+from convert.arrays import Array, Scratch
+from convert.sources.weights import Weight
+
+
+def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
+    from convert.write.rows import RowReader
+
+    reader = RowReader(lambda name, first, last: weights[name].rows(first, last, scratch), scratch)
+    return reader.rows(repacker, np.arange(start, stop))
+
+
+@dataclass(frozen=True, slots=True)
+class WrappedWeight(Weight):
+    """Stands in for `base`, with its shape and format, but never as packed blocks."""
+
+    base: Weight
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
+
+    @property
+    def format(self) -> str:
+        return self.base.format
+
+    @property
+    def prefers_f16(self) -> bool:
+        return self.base.prefers_f16
+
+    def check(self) -> None:
+        self.base.check()
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        return self.base.rows(start, stop, scratch)
+
+
+@dataclass(frozen=True, slots=True)
+class RepackedWeight(WrappedWeight):
+    repacker: Repacker
+    inputs: Mapping[str, Weight]
+
+    @property
+    def shape(self) -> Shape:
+        return self.repacker.shape
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        return read_rows(self.repacker, self.inputs, start, stop, scratch)
+
+
+def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
+    first = inputs[repacker.sources()[0].name]
+    return RepackedWeight(first.stored, first, repacker, inputs)

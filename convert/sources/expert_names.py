@@ -1,0 +1,65 @@
+"""The names of routed experts' tensors, in every layout and without knowing the family."""
+
+import re
+from dataclasses import dataclass
+
+_NUMBERED_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
+_GRANITE_PROJECTIONS = {"input_linear": "gate_up", "output_linear": "down"}
+_WEIGHT_SUFFIXES = (
+    "",
+    "_scale",
+    "_scale_inv",
+    "_scale_2",
+    "_global_scale",
+    "_packed",
+    "_shape",
+    "_zero_point",
+    "_g_idx",
+)
+
+_ONE = re.compile(r"(.*)\.experts\.(\d{1,6})\.(?:(gate|up|down)_proj|(w[123]))\.(\w+)")
+_ALL = re.compile(r"(.*)\.(?:experts|switch_mlp)\.(gate_up|gate|up|down)_proj(?:\.(\w+)|(\w*))")
+_GRANITE = re.compile(r"(.*\.block_sparse_moe)\.(input_linear|output_linear)\.(\w+)")
+
+
+@dataclass(frozen=True)
+class ExpertName:
+    block: str  # such as model.layers.3.mlp
+    number: int | None  # None for a tensor of all experts
+    projection: str  # gate, up, down or gate_up
+    parameter: str = "weight"  # or weight_scale_inv, bias, ...
+
+    @property
+    def layer(self) -> str:
+        """The same under each name that a family's block goes by."""
+        return self.block if self.block.rpartition(".")[2].isdigit() else self.block.rpartition(".")[0]
+
+    def spelled(self, *, numbered: bool = False, granite: bool = False) -> str:
+        """The tensor's name. `numbered` is Mixtral's w1, w2 and w3; `granite` is its input_linear and output_linear."""
+        if self.number is not None:
+            module = _key_of(_NUMBERED_PROJECTIONS, self.projection) if numbered else f"{self.projection}_proj"
+            return f"{self.block}.experts.{self.number}.{module}.{self.parameter}"
+        if granite:
+            return f"{self.block}.{_key_of(_GRANITE_PROJECTIONS, self.projection)}.{self.parameter}"
+        suffix = self.parameter.removeprefix("weight") if self.parameter.startswith("weight") else f"_{self.parameter}"
+        return f"{self.block}.experts.{self.projection}_proj{suffix}"
+
+
+def parse_expert_name(name: str) -> ExpertName | None:
+    if match := _ONE.fullmatch(name):
+        return ExpertName(match[1], int(match[2]), match[3] or _NUMBERED_PROJECTIONS[match[4]], match[5])
+    if match := _ALL.fullmatch(name):
+        parameter = match[3] or (f"weight{match[4]}" if match[4] in _WEIGHT_SUFFIXES else match[4].removeprefix("_"))
+        return ExpertName(match[1], None, match[2], parameter)
+    if match := _GRANITE.fullmatch(name):
+        return ExpertName(match[1], None, _GRANITE_PROJECTIONS[match[2]], match[3])
+    return None
+
+
+def interleaved_blocks(names: list[ExpertName]) -> set[str]:
+    """gpt-oss alternates gate and up, and stores matrices transposed. Its fused biases give it away."""
+    return {name.block for name in names if (name.projection, name.parameter) == ("gate_up", "bias")}
+
+
+def _key_of(table: dict[str, str], value: str) -> str:
+    return next(key for key in table if table[key] == value)
