@@ -27,6 +27,7 @@ class Role(Enum):
     NORM = auto()
     BIAS = auto()
     CONSTANT = auto()  # any other small tensor that llama.cpp needs in F32
+    INDEX = auto()  # whole numbers, such as a routing table
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,11 @@ from convert.sources.checkpoint import open_checkpoint
 from convert.sources.derived import repacked
 from convert.sources.expert_matrices import expert_matrices
 from convert.sources.stored import DTYPES
-from convert.sources.weights import Weight
+from convert.sources.weights import INDEX_DTYPES, Weight
 from convert.write.chunks import row_ranges
 from convert.write.staging import require_space, whole_file
 
 _TYPES = {"float16": Type.F16, "float32": Type.F32}
-_WHOLE_NUMBERS = ("I32", "I64")
 
 
 def hf2npz(
@@ -76,7 +75,7 @@ def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     ]
     arrays: dict[str, Weight] = {}
     for name, weight in named:
-        if weight.format not in _WHOLE_NUMBERS:
+        if weight.format not in INDEX_DTYPES:
             weight.check()
         if arrays.setdefault(npz_key(name), weight) is not weight:
             raise InputError(f"{name} and another tensor would both be {npz_key(name)}. Remove the stale one.")
@@ -84,7 +83,7 @@ def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 
 def _dtype_of(weight: Weight, dtype: str) -> np.dtype[np.generic]:
-    return DTYPES[weight.format] if weight.format in _WHOLE_NUMBERS else np.dtype(dtype)
+    return DTYPES[weight.format] if weight.format in INDEX_DTYPES else np.dtype(dtype)
 
 
 def _write_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, Weight], dtype: str) -> Iterator[int]:
@@ -108,7 +107,7 @@ def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
         scratch.release()
         rows = weight.rows(span.start, span.stop, scratch)
         try:
-            yield rows if weight.format in _WHOLE_NUMBERS else encode(rows, type_, scratch)
+            yield rows if weight.format in INDEX_DTYPES else encode(rows, type_, scratch)
         except UnwritableValueError as error:
             problem, overflows, _ = str(error).partition(". Use --outtype")
             raise InputError(f"{weight.stored.name} {problem}.{' Use --dtype float32.' if overflows else ''}") from None

@@ -102,7 +102,7 @@ def read_adapter(folder: Path, remarks: Remarks) -> Adapter:
             factors.setdefault(match[1], {})[match[2]] = Source(key, weight.shape)
         elif "lora_" in name:
             raise InputError(f"{file.name}: {key} cannot be applied. Merge the adapter with PEFT.")
-        else:
+        elif ".original_module." not in name:  # the frozen twin of a module that is saved whole
             saved[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\b", "", name)] = key
     return Adapter(folder, document, config, file, weights, tuple(_targets(factors, config, file.name)), saved)
 

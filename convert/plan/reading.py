@@ -10,8 +10,9 @@ from typing import Any
 from arch.binding import Binding, Mtp, bind, describe
 from arch.config import DecoderConfig
 from arch.family import Family
-from arch.output import Metadata, Output
+from arch.output import Metadata, Output, Role
 from arch.registry import load_family
+from convert.errors import InputError
 from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import merge_adapters, resized_config
 from convert.plan import general
@@ -23,7 +24,7 @@ from convert.sources.checkpoint import Checkpoint
 from convert.sources.imatrix import Imatrix, read_imatrix
 from convert.sources.jsonfile import read_object
 from convert.sources.stored import WeightFile
-from convert.sources.weights import Weight
+from convert.sources.weights import INDEX_DTYPES, Weight
 from tokenizer import Vocabulary, load_vocabulary
 
 
@@ -117,8 +118,14 @@ def bind_weights(family: Family[DecoderConfig], weights: dict[str, Weight], mtp:
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
         for name in names:
             del weights[name]
-    for weight in weights.values():
-        weight.check()
+    indices = {
+        each.name for output in binding.outputs if output.role is Role.INDEX for each in output.repacker.sources()
+    }
+    for name, weight in weights.items():
+        if name not in indices:
+            weight.check()
+        elif weight.format not in INDEX_DTYPES:
+            raise InputError(f"{name} is {weight.format}, but it is a table of indices. Save it as I32 or I64.")
     return binding
 
 

@@ -34,7 +34,7 @@ FILE_TYPES = {
     **{name: LlamaFileType[f"MOSTLY_{name.upper()}"] for name in ("f16", "bf16", "q8_0", "nvfp4", *PRESETS)},
 }
 
-_ALWAYS_F32 = {Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT}
+_FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
 
 
 def assign_types(
@@ -46,7 +46,7 @@ def assign_types(
     remarks: Remarks,
 ) -> tuple[list[PlannedTensor], str]:
     """The tensors, and the key of FILE_TYPES that describes them."""
-    matrices = [output for output in outputs if output.role not in _ALWAYS_F32]
+    matrices = [output for output in outputs if output.role not in _FIXED_TYPES]
     unquantised = _sixteen_bit_type(weights.values())
     named = _named_types(matrices, choice, remarks)
     unnamed = [output for output in matrices if output.name not in named]
@@ -71,7 +71,9 @@ def assign_types(
         ):
             tensors += exact
         else:
-            type_ = fitted(wanted.get(output.name, Type.F32), output.repacker.shape[-1])
+            type_ = fitted(
+                wanted[output.name] if output.name in wanted else _FIXED_TYPES[output.role], output.repacker.shape[-1]
+            )
             tensors.append(PlannedTensor(output.name, type_, output.repacker))
     tensors = attach_importance(tensors, imatrix, choice.outtype, remarks)
     _check_encoders(tensors)
@@ -120,7 +122,7 @@ def _may_keep_codes(
     output: Output, weights: Mapping[str, Weight], choice: TypeChoice, named: Mapping[str, Type]
 ) -> bool:
     """Exact codes in Q4_0 beat whatever else its preset would give them."""
-    if output.role in _ALWAYS_F32:
+    if output.role in _FIXED_TYPES:
         return False
     asked = named[output.name].name.lower() if output.name in named else choice.outtype
     if asked == "q4_0":

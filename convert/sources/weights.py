@@ -12,6 +12,7 @@ from convert.errors import InputError
 from convert.sources.stored import StoredTensor
 
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+INDEX_DTYPES = ("I32", "I64")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Weight(ABC):
 
     @abstractmethod
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        """As BF16, F16 or F32, in memory that the caller may change."""
+        """As BF16, F16 or F32 (an index as it is stored), in memory that the caller may change."""
 
     @property
     def exact_type(self) -> Type | None:

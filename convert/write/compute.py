@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array, Scratch
 from convert.errors import InputError, UnwritableValueError
@@ -33,10 +34,18 @@ def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn:
     scratch.release()
     try:
         rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(chunk.rows.start, chunk.rows.stop))
+        if tensor.type == Type.I32:
+            return _indices(rows)
         return rows if tensor.is_lossless else encode(rows, tensor.type, scratch, _importance(chunk))
     except UnwritableValueError as error:
         sources = ", ".join(read or [source.name for source in tensor.repacker.sources()[:1]])
         raise InputError(f"{sources} (for {tensor.name}) {error}.") from None
+
+
+def _indices(rows: Array) -> Array:
+    if rows.min() < 0 or rows.max() >= 2**31:
+        raise UnwritableValueError("holds an index that is negative or past I32. Download or save the checkpoint again")
+    return rows.astype(np.int32)
 
 
 def _importance(chunk: Chunk) -> Array | None:

@@ -65,7 +65,8 @@ def test_transformers_gives_the_same_logits(family, published, tmp_path):
         run("split", "--merge_hf_path", fused, "--split_hf_path", tmp_path / "split", command="experts").returncode == 0
     )
     for folder in (fused, tmp_path / "split"):
-        np.testing.assert_array_equal(reference_logits(folder, tokens()), expected)
+        # BLAS rounds by the alignment of the mapped file, so equal weights need not give equal bits.
+        np.testing.assert_allclose(reference_logits(folder, tokens()), expected, atol=1e-5)
 
 
 def test_granites_own_fused_names(published, tmp_path):

@@ -122,7 +122,7 @@ def test_refusals(base, adapters):
         config["lora_alpha"] = 99
     assert "lora_alpha" in refusal(BAD_INPUT, adapters, [1] * 3)
     write_adapter(base, adapters[1], **SAME, r=5)
-    assert "but [60, 32] in" in refusal(BAD_INPUT, adapters, [1] * 3)
+    assert "but [5, 128] in" in refusal(BAD_INPUT, adapters, [1] * 3)
     write_adapter(base, adapters[1], target_modules=["o_proj"])
     assert "lm_head.weight is [300, 192]" in refusal(BAD_INPUT, adapters, [1] * 3, "--method", "cat")
     done = run("--adapter", adapters[0], "--output", adapters[0], command="lora-merge")

@@ -15,6 +15,8 @@ MODELS = [
     ("zai-org--GLM-4.7-Flash", "zai-org--GLM-4.7-Flash", r"model\.layers\.47\."),
     ("deepseek-ai--DeepSeek-V3", "deepseek-ai--DeepSeek-V3", r"model\.layers\.61\."),
     ("moonshotai--Kimi-K2.5", "moonshotai--Kimi-K2.5", "vision_tower|mm_projector"),
+    ("moonshotai--Kimi-Linear-48B-A3B-Instruct", "moonshotai--Kimi-Linear-48B-A3B-Base", "$"),
+    ("Qwen--Qwen3-32B-AWQ", "Qwen--Qwen3-32B-AWQ", "$"),
 ]
 
 
