@@ -13,12 +13,15 @@ from convert.arrays import F32, Array
 from convert.errors import UsageError
 
 _ABORTING_WITHOUT_IMPORTANCE = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS)
+_LARGEST_IMPORTANCE = 1e9  # beyond this, ggml's sums could overflow, and it would abort
 
 
 def quantise(rows: Array, type_: Type, importance: Array | None, out: Array) -> None:
     """`rows` are F32. ctypes releases the GIL."""
     if importance is None and type_ in _ABORTING_WITHOUT_IMPORTANCE:
         importance = np.ones(rows.shape[1], F32)
+    elif importance is not None and importance.max() > _LARGEST_IMPORTANCE:
+        importance = importance / importance.max()
     out[:] = 0  # the encoders skip parts of blocks that are all zero
     guide = None if importance is None else importance.ctypes.data
     _quantize_chunk()(type_, rows.ctypes.data, out.ctypes.data, 0, *rows.shape, guide)

@@ -85,11 +85,7 @@ def _report_gaps(searched: Sequence[PlannedTensor], remarks: Remarks) -> None:
 
 
 def _unreached(tensor: PlannedTensor) -> list[int]:
-    if not (entry := tensor.importance):
-        return []
-    rows = (entry.row(matrix, tensor.shape[-1]) for matrix in range(prod(tensor.shape[:-2])))
-    # Legacy files fill such a row with ones.
-    return [matrix for matrix, row in enumerate(rows) if row is None or (row == 1).all()]
+    return tensor.importance.unreached(tensor.shape[-1]) if tensor.importance else []
 
 
 def _some(names: Sequence[str]) -> str:

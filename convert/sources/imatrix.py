@@ -38,12 +38,18 @@ class Entry:
         self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
         return values
 
-    def row(self, matrix: int, columns: int) -> Array | None:
-        """The mean squares for one expert or head, or None if no token reached it."""
+    def row(self, matrix: int, columns: int) -> Array:
+        """The mean squares for one expert or head, or ones if no token reached it."""
         start = matrix * columns % self.size  # old files have one row for all heads
         count = self.counts[start * len(self.counts) // self.size]
         means = self.sums(start, columns) / np.float32(count or 1)
-        return means if count and means.any() else None
+        return means if count and means.any() else np.ones(columns, F32)
+
+    def unreached(self, columns: int) -> list[int]:
+        """The experts that no token reached. Legacy files give them a row of ones."""
+        rows, counts = self.sums(0, self.size).reshape(-1, columns), np.array(self.counts)
+        least, greatest = rows.min(axis=1), rows.max(axis=1)
+        return np.flatnonzero((counts == 0) | (greatest == 0) | (least == counts) & (greatest == counts)).tolist()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`make bench`: whole conversions beside `cat`. It exits with 1 if a target is missed."""
+"""`make bench`: whole conversions beside `cat` and llama-quantize. It exits with 1 if a target is missed."""
 
 import argparse
 import re
@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmark.measure import Case, measure, table
+from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, measure, table
+from tests.benchmark.quantising import quantising_cases
 
 MAX_RATIO = 2
-MAX_MEGABYTES = 400
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
 
 
@@ -23,11 +23,7 @@ def checkpoint(kind, data):
     return folder
 
 
-def conversion(folder, outtype, outfile):
-    return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
-
-
-def build_cases(data, outfile, peer):
+def build_cases(data, outfile, peer, every_baseline):
     """All cases, and the pairs of them whose peak memory must be alike."""
     large, small = checkpoint("bf16", data), checkpoint("small", data)
     cat = Case("cat", ["sh", "-c", 'cat "$@" > "$0"', outfile, *sorted(large.glob("*.safetensors"))])
@@ -43,6 +39,9 @@ def build_cases(data, outfile, peer):
     for outtype in ("bf16", "q8_0"):
         cases.append(Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES))
     cases.append(Case("int4 to Q4_0", conversion(int4, "auto", outfile), cat, max_megabytes=MAX_MEGABYTES))
+    cases += quantising_cases(large, outfile, every_baseline)
+    ours = next(case for case in cases if case.name == "BF16 to Q4_K_M")
+    pairs.append((Case("small BF16 to Q4_K_M", conversion(small, "q4_k_m", outfile)), ours))
     return cases + [small for small, _ in pairs], pairs
 
 
@@ -53,10 +52,13 @@ def main():
     parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
+    parser.add_argument("--every-baseline", action="store_true", help="run llama-quantize for more than Q4_K_M")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory(dir=options.ram_disk) as ram_disk:
         output = Path(ram_disk) / "output"
-        cases, pairs = build_cases(options.data or Path(data), output / "out.gguf", options.peer)
+        cases, pairs = build_cases(
+            options.data or Path(data), output / "out.gguf", options.peer, options.every_baseline
+        )
         chosen = [case for case in cases if re.search(options.only, case.name)]
         cases = [case for case in cases if any(case in (each, each.baseline) for each in chosen)]
         measure(cases, options.rounds, output)

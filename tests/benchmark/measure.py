@@ -8,6 +8,8 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 
+MAX_MEGABYTES = 400
+
 
 @dataclass
 class Case:
@@ -17,6 +19,7 @@ class Case:
     max_ratio: float | None = None
     max_megabytes: int | None = None
     rounds: int | None = None  # fewer than the others, for a slow command
+    preparation: list | None = None  # a command that makes its input, and is not timed
     times: list = field(default_factory=list)
     megabytes: float = 0
 
@@ -32,6 +35,10 @@ class Case:
     def holds(self):
         in_time = self.max_ratio is None or self.ratio <= self.max_ratio
         return in_time and (self.max_megabytes is None or self.megabytes <= self.max_megabytes)
+
+
+def conversion(folder, outtype, outfile):
+    return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
 
 
 def run_once(command, output_folder):
@@ -54,6 +61,8 @@ def run_once(command, output_folder):
 def measure(cases, rounds, output_folder):
     """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round warms the caches."""
     for case in cases:
+        if case.preparation:
+            run_once(case.preparation, output_folder)
         if case.rounds is None:
             run_once(case.command, output_folder)
     for number in range(rounds):
@@ -69,7 +78,7 @@ def table(cases):
     yield "| Case | Seconds | Ratio | Peak MB | Target |"
     yield "|---|---:|---:|---:|---|"
     for case in cases:
-        ratio = f"{case.ratio:.2f} x {case.baseline.name}" if case.baseline else ""
+        ratio = f"{case.ratio:.3g} x {case.baseline.name}" if case.baseline else ""
         limits = [case.max_ratio and f"{case.max_ratio:g} x", case.max_megabytes and f"{case.max_megabytes} MB"]
         target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
         yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"

@@ -148,3 +148,9 @@ np.savez(sys.argv[2], **{{name: encode(rows, Type[name], Scratch()) for name in 
         both = (data, ggml_encode(rows, Type[name]))
         ours, theirs = (squared_error(decoded(each, Type[name], rows.shape), rows) for each in both)
         assert ours <= GATE * theirs, name
+
+
+def test_huge_importance_does_not_abort_ggml():
+    rows = awkward_blocks()["noise of 3000"][:2]
+    data = encode(rows, Type.IQ2_XXS, Scratch(), random_importance(512) * np.float32(1e30))
+    assert np.isfinite(decoded(data, Type.IQ2_XXS, rows.shape)).all()

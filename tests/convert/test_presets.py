@@ -15,11 +15,12 @@ PRESETS = [
     *("Q5_K_S", "Q5_K_M", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS"),
     *("IQ3_S", "IQ3_M", "IQ4_NL", "IQ4_XS"),
 ]
+CHANGED_BY_AN_IMATRIX = ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS")
 # Rules go by eighths and sixteenths of the layers, and most apply only to rows of 256.
 DEEP = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 17}
 MODELS = {
     "mla": ("deepseek-v3", DEEP | {"moe_intermediate_size": 256, "q_lora_rank": 256, "v_head_dim": 256}),
-    "mla with awkward widths": ("glm-4.7-flash", {"moe_intermediate_size": 48}),
+    "mla with awkward widths": ("glm-4.7-flash", {"intermediate_size": 48}),
     "eight experts": ("mixtral", DEEP | {"num_local_experts": 8, "head_dim": 32}),
     "like 70B": ("llama", DEEP | {"num_hidden_layers": 80}),
     "tied and ungrouped": ("llama", DEEP | {"tie_word_embeddings": True, "num_key_value_heads": 8}),
@@ -62,8 +63,9 @@ def test_every_preset(name, prepared):
     for preset in PRESETS:
         if name == "mla with awkward widths" and preset in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"):
             continue  # llama-quantize gives up where 32 does not divide a row
-        assert planned_types(folder, preset) == llama_quantize_types(unquantised, preset), preset
-        if preset.startswith("IQ") or preset in ("Q4_0", "Q5_0", "Q2_K_S", "Q4_K_M"):
+        expected = llama_quantize_types(unquantised, preset)
+        assert planned_types(folder, preset) == expected, preset
+        if expected is None or (name == "mla" and preset in CHANGED_BY_AN_IMATRIX):
             expected = llama_quantize_types(unquantised, preset, "--imatrix", imatrix)
             assert planned_types(folder, preset, imatrix=imatrix) == expected, f"{preset} with an imatrix"
 

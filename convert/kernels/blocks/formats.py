@@ -63,8 +63,8 @@ def whole_tiles(count: int, scratch: Scratch) -> Array:
 
 def encode_blocks(values: Array, format_: Format, importance: Array | None, out: Array, scratch: Scratch) -> None:
     """`values` come from `whole_tiles`, and `out` has a row for each block of the type."""
-    grid, search = format_.grid, format_.plain if importance is None else format_.guided
     guide = np.ones(BLOCK, F32) if importance is None else np.maximum(importance / importance.max(), _LEAST_IMPORTANCE)
+    grid, search = format_.grid, format_.plain if guide.min() == 1 else format_.guided
     blocks = values.size // BLOCK
     codes = scratch.empty((values.size,), np.uint8)
     factors, units = scratch.empty((blocks, 2, FACTOR_ROWS // 2), F32), scratch.empty((2, blocks), F32)

@@ -1,0 +1,297 @@
+"""Quantised files from the command line: what they hold, that they run, and what is refused."""
+
+import json
+import re
+import shutil
+import struct
+import subprocess
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from convert import hf2gguf
+from fixtures.edit import editing_tensors
+from fixtures.families import RECIPES
+from fixtures.quantised import SCHEMES, quantise_checkpoint
+from tests.support.command import USAGE, convert, refusal, run
+from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
+from tests.support.quantising import (
+    ggml_encode,
+    random_entries,
+    squared_error,
+    write_gguf_imatrix,
+    write_legacy_imatrix,
+)
+from tests.support.real import llama_program
+from tests.support.runtime import median_nmse, runtime_logits, tokens
+
+DOWN, UP, KEYS = "blk.1.ffn_down_exps.weight", "blk.1.ffn_up_exps.weight", "blk.1.attn_k_b.weight"
+Q4_K_M = ("--outtype", "q4_k_m")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """K types fit the rows of 256, and the others fall back."""
+    folder = tmp_path_factory.mktemp("source") / "model"
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "qk_rope_head_dim": 32, "num_hidden_layers": 2}
+    return RECIPES["deepseek-v3"].publish(folder, torch.bfloat16, **sizes)
+
+
+@pytest.fixture(scope="module")
+def unquantised(source):
+    return convert(source, "--outtype", "f32", name="f32.gguf")
+
+
+@pytest.fixture
+def model(source, tmp_path):
+    return shutil.copytree(source, tmp_path / "model")
+
+
+@pytest.fixture
+def entries(source):
+    return random_entries(hf2gguf(source, dry_run=True).tensors)
+
+
+@pytest.fixture
+def imatrix(entries, tmp_path):
+    return write_gguf_imatrix(tmp_path / "imatrix.gguf", entries)
+
+
+def planned(model, *options):
+    done = run(model, "--dry-run", "--json", *options)
+    assert done.returncode == 0, done.stderr
+    plan = json.loads(done.stdout)
+    return {tensor["name"]: tensor["type"] for tensor in plan["tensors"]}, "\n".join(plan["notes"])
+
+
+@pytest.mark.parametrize(
+    ("outtype", "file_type"),
+    [("q4_0", 2), ("Q4_1", 3), ("q5_0", 8), ("q5_1", 9), ("Q2_K", 10), ("q3_k_s", 11), ("q4_k", 15), ("q5_k_m", 17)],
+)
+def test_files_run_as_well_as_those_of_llama_quantize(outtype, file_type, model, unquantised, tmp_path):
+    theirs = tmp_path / "theirs.gguf"
+    subprocess.run([llama_program("llama-quantize"), unquantised, theirs, outtype], capture_output=True, check=True)
+    ours = convert(model, "--outtype", outtype)
+
+    assert read_keys(ours)["general.file_type"] == file_type
+    assert read_types(ours) == read_types(theirs)
+    exact, found, expected = map(read_tensors, (unquantised, ours, theirs))
+    for name, rows in exact.items():
+        assert squared_error(found[name], rows) <= 1.005 * squared_error(expected[name], rows), name
+    reference = runtime_logits(unquantised, tokens())
+    errors = [median_nmse(runtime_logits(path, tokens()), reference) for path in (ours, theirs)]
+    assert errors[0] < 1.5 * errors[1]  # rounding flips experts, which is noisy
+
+
+def test_the_dry_run_shows_types_bits_and_the_exact_size(model):
+    shown = run(model, *Q4_K_M, "--dry-run", "--model-name", "Tiny").stdout
+    path = convert(model, *Q4_K_M)
+    tensors = gguf.GGUFReader(path).tensors
+    bits = 8 * sum(each.n_bytes for each in tensors) / sum(each.n_elements for each in tensors)
+    assert re.search(rf"{UP} +Q4_K .* 4.50 bpw", shown)
+    assert f"({path.stat().st_size:,} bytes); {bits:.2f} bits per weight" in shown
+    assert "-Q4_K_M.gguf" in shown
+
+
+def test_threads_chunks_and_splits_change_no_tensor(model, imatrix, monkeypatch):
+    options = (*Q4_K_M, "--imatrix", imatrix)
+    expected = read_raw_tensors(convert(model, *options, "--threads", 1))
+    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 15_000)
+    convert(model, *options, "--threads", 5, "--split-max-tensors", 9, name="split.gguf")
+    assert read_raw_tensors(*model.parent.glob("split-*.gguf")) == expected
+
+
+@pytest.mark.parametrize("is_changed", [False, True], ids=["same imatrix", "changed imatrix"])
+def test_resuming(is_changed, model, entries, imatrix, tmp_path):
+    with editing_tensors(model) as tensors:  # so that the run stops late
+        tensors["model.layers.1.mlp.shared_experts.up_proj.weight"][0, 0] = 1e6
+    options = (*Q4_K_M, "--imatrix", imatrix, "--threads", 1)
+
+    def fail(rows, type_, *rest):
+        if rows.dtype == np.uint16 and rows.flat[0] == torch.tensor(1e6).bfloat16().view(torch.uint16).item():
+            raise OSError(5, "Input/output error")
+        return real_encode(rows, type_, *rest)
+
+    from convert.write.compute import encode as real_encode
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("convert.write.compute.encode", fail)
+        assert run(model, "--outfile", tmp_path / "out.gguf", "--model-name", "Tiny", *options).returncode == 4
+    if is_changed:
+        write_gguf_imatrix(imatrix, {name: means[:, ::-1] for name, means in entries.items()})
+    starts = []
+    settings = {"outtype": "q4_k_m", "imatrix": imatrix, "model_name": "Tiny"}
+    hf2gguf(model, tmp_path / "out.gguf", progress=lambda done, total: starts.append(done), **settings)
+
+    assert (starts[0] == 0) == is_changed
+    assert (tmp_path / "out.gguf").read_bytes() == convert(model, *options, name="clean.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4", "nvfp4", next(name for name in SCHEMES if "fp8" in name)])
+def test_quantised_sources(scheme, source, tmp_path):
+    folder, twin, chosen = tmp_path / "model", tmp_path / "twin", SCHEMES[scheme]
+    quantise_checkpoint(source, folder, twin, lambda name: chosen if ".experts." in name else None, chosen.config)
+    assert read_raw_tensors(convert(folder, *Q4_K_M)) == read_raw_tensors(convert(twin, *Q4_K_M, name="twin.gguf"))
+    if scheme == "int4":
+        exact = read_tensors(convert(twin, "--outtype", "f32", name="twin.gguf"))[DOWN]
+        for options in (("--outtype", "q4_0"), (*Q4_K_M, "--tensor-type", "exps=q4_0")):
+            assert "3 tensors are repacked to Q4_0 losslessly" in planned(folder, *options)[1]
+            np.testing.assert_array_equal(read_tensors(convert(folder, *options))[DOWN], exact)
+
+
+def test_each_expert_and_head_follows_its_own_importance(model, unquantised, entries, imatrix):
+    path = convert(model, *Q4_K_M, "--imatrix", imatrix)
+    exact, found, types = read_tensors(unquantised), read_tensors(path), read_types(path)
+    for name in (UP, DOWN, KEYS):
+        type_ = gguf.GGMLQuantizationType[types[name]]
+        for rows, ours, importance in zip(exact[name], found[name], entries[name], strict=True):
+            theirs = gguf.quants.dequantize(ggml_encode(rows, type_, importance), type_)
+            assert squared_error(ours, rows, importance) <= 1.005 * squared_error(theirs, rows, importance), name
+    recorded = {key.rpartition(".")[2]: value for key, value in read_keys(path).items() if "imatrix" in key}
+    assert recorded == {"file": "imatrix.gguf", "dataset": "text.txt", "entries_count": len(entries), "chunks_count": 4}
+
+
+@pytest.mark.parametrize("trailer", [False, True])
+def test_the_legacy_format_gives_the_same_tensors(trailer, model, entries, imatrix, tmp_path):
+    entries[f"{KEYS} (reshaped)"] = entries.pop(KEYS)
+    legacy = write_legacy_imatrix(tmp_path / "imatrix.dat", entries, trailer=trailer)
+    expected = read_raw_tensors(convert(model, *Q4_K_M, "--imatrix", imatrix))
+    assert read_raw_tensors(convert(model, *Q4_K_M, "--imatrix", legacy)) == expected
+
+
+@pytest.mark.parametrize("output_format", ["gguf", "dat"])
+def test_files_of_llama_imatrix(output_format, model, unquantised, tmp_path):
+    text, path = tmp_path / "text.txt", tmp_path / f"made.{output_format}"
+    text.write_text(" ".join(map(str, range(200))))
+    options = ["-m", unquantised, "-f", text, "-o", path, "--output-format", output_format, "-c", "64", "-t", "1"]
+    subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "2"], capture_output=True, check=True)
+    command = [llama_program("llama-quantize"), "--imatrix", path, unquantised, tmp_path / "theirs.gguf", "IQ4_NL"]
+    subprocess.run(command, capture_output=True, check=True)
+
+    found = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", path))
+    expected = read_tensors(tmp_path / "theirs.gguf")
+    for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight"):  # two builds of ggml may round a tie differently
+        assert np.mean(found[name] == expected[name]) > 0.99, name
+
+
+def test_gaps_are_reported_and_go_without(model, entries, imatrix):
+    del entries[KEYS]
+    entries[UP][10] = 0
+    options = (*Q4_K_M, "--imatrix", write_gguf_imatrix(imatrix, entries))
+    notes = planned(model, *options)[1]
+    assert f"no entry for 1 tensors, so they go without: {KEYS}" in notes
+    assert f"never reached 1 matrices of experts, so they go without: {UP}[10]" in notes
+    guided, plain = read_tensors(convert(model, *options)), read_tensors(convert(model, *Q4_K_M))
+    assert [index for index in range(12) if (guided[UP][index] == plain[UP][index]).all()] == [10]
+    np.testing.assert_array_equal(guided[KEYS], plain[KEYS])
+    assert "--imatrix has no effect" in planned(model, "--imatrix", imatrix)[1]
+
+
+def test_a_large_imatrix_stays_on_disk(model, entries, imatrix):
+    others = {f"blk.{layer}.ffn_up_exps.weight": np.ones((256, 1024), np.float32) for layer in range(2, 66)}
+    write_gguf_imatrix(imatrix, entries | others)
+    tracemalloc.start()
+    planned(model, *Q4_K_M, "--imatrix", imatrix)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < imatrix.stat().st_size / 4
+
+
+def test_iq_types_have_the_bytes_of_ggml(model, unquantised, entries, imatrix):
+    choices = ("--tensor-type", "blk.0.ffn_up=iq2_xxs", "--token-embedding-type", "iq2_xxs")
+    options = ("--outtype", "q8_0", "--imatrix", imatrix, "--tensor-type", "k_b|up_shexp=iq4_xs", *choices)
+    path = convert(model, *options)
+    exact, found, types = read_tensors(unquantised), read_raw_tensors(path), read_types(path)
+    entries["token_embd.weight"] = np.ones((1, 256), np.float32)
+    assert (types[KEYS], types["blk.0.ffn_up.weight"]) == ("IQ4_NL", "IQ2_XXS")
+    for name in (name for name in types if types[name].startswith("IQ")):
+        pairs = zip(exact[name].reshape(-1, *exact[name].shape[-2:]), entries[name], strict=True)
+        type_ = gguf.GGMLQuantizationType[types[name]]
+        assert found[name] == b"".join(ggml_encode(rows, type_, guide).tobytes() for rows, guide in pairs), name
+
+
+@pytest.mark.parametrize(
+    ("outtype", "hidden", "inward", "down"),
+    [("q4_k_m", 256, "Q4_K", "Q6_K"), ("q2_k", 256, "Q2_K", "Q3_K"), ("q4_k_s", 192, "Q5_0", "Q5_0")],
+)
+def test_the_moe_recipe(outtype, hidden, inward, down, tmp_path):
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+    folder = RECIPES["deepseek-v3"].publish(tmp_path / "model", **sizes)
+    types, _ = planned(folder, "--outtype", outtype, "--recipe", "moe", "--tensor-type", "attn_q_a=f16")
+    assert [types.pop(name) for name in (UP, "blk.1.ffn_gate_exps.weight", DOWN)] == [inward, inward, down]
+    eight_bits = planned(folder, "--outtype", "q8_0", "--tensor-type", "attn_q_a=f16")[0]
+    assert types.items() < eight_bits.items()
+
+
+def test_a_pattern_that_finds_nothing_is_reported(model):
+    assert "--tensor-type ffn_dwon matches no tensor" in planned(model, "--tensor-type", "ffn_dwon=q6_k")[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--outtype iq2_xs", "Give --imatrix FILE"),
+        ("--outtype q2_k_s", "Give --imatrix FILE"),
+        ("--tensor-type ffn_up=iq1_s", "blk.0.ffn_up.weight would be IQ1_S"),
+        ("--tensor-type ffn_up", "is not PATTERN=TYPE"),
+        ("--tensor-type ffn_(=q4_k", "Mend the regular expression"),
+        ("--tensor-type ffn_up=q4_k_m", "'q4_k_m' is not a type for a tensor"),
+        ("--output-tensor-type q9", "--output-tensor-type: 'q9'"),
+        ("--recipe moe", "such as --outtype q4_k_m"),
+        ("--recipe best --outtype q4_0", "Choose from moe"),
+        ("--recipe moe --outtype q4_0 --pure", "exclude each other"),
+        ("--imatrix absent.gguf", "--imatrix absent.gguf: no such file"),
+    ],
+)
+def test_wrong_options(options, words, model):
+    assert words in refusal(model, *options.split(), code=USAGE)
+
+
+def test_the_recipe_needs_experts(published):
+    assert "routed experts" in refusal(published("llama"), *Q4_K_M, "--recipe", "moe", code=USAGE)
+
+
+def test_iq_types_need_the_extra(model, monkeypatch):
+    monkeypatch.setattr("convert.plan.types.find_spec", lambda name: None)
+    assert "moe2gguf[llama]" in refusal(model, "--outtype", "iq4_xs", code=USAGE)
+
+
+def test_the_output_cannot_replace_the_imatrix(model, imatrix):
+    before = imatrix.read_bytes()
+    assert "would overwrite the input" in run(model, *Q4_K_M, "--imatrix", imatrix, "--outfile", imatrix).stderr
+    assert imatrix.read_bytes() == before
+
+
+@pytest.mark.parametrize(("value", "words"), [(np.nan, "holds NaN"), (1e7, "overflows Q4_K")])
+def test_bad_weights_are_named(value, words, model):
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.1.mlp.experts.10.up_proj.weight"][5, 7] = value
+    assert re.search(rf"experts.10.up_proj.weight \(for {UP}\) .*{words}", refusal(model, *Q4_K_M))
+
+
+@pytest.mark.parametrize("write", [write_gguf_imatrix, write_legacy_imatrix])
+def test_an_imatrix_that_does_not_fit(write, model, entries, imatrix, unquantised):
+    cases = {
+        "holds NaN": entries | {UP: entries[UP] * np.nan},
+        "a negative value": entries | {UP: -entries[UP]},
+        f"for {UP}, which has 12 x 256": entries | {UP: entries[UP][:11]},
+        "names no tensor of this model": {"other.weight": entries[UP]},
+        "as with --tensor-type blk.1.ffn_up_exps=q4_k": {name: entries[name] for name in entries.keys() - {UP}},
+    }
+    for words, changed in cases.items():
+        assert words in refusal(model, "--outtype", "iq2_xs", "--imatrix", write(imatrix, changed))
+    assert "it is a model" in refusal(model, "--imatrix", unquantised)
+
+
+@pytest.mark.parametrize("write", [write_gguf_imatrix, write_legacy_imatrix])
+def test_a_damaged_imatrix(write, model, entries, imatrix):
+    whole = write(imatrix, {KEYS: entries[KEYS]}).read_bytes()
+    for size in (0, 3, 4, 20, 100, 300, len(whole) - 40):
+        imatrix.write_bytes(whole[:size])
+        assert f"--imatrix {imatrix} is damaged" in refusal(model, *Q4_K_M, "--imatrix", imatrix)
+    for position in range(0, 340, 5):
+        imatrix.write_bytes(whole[:position] + struct.pack("<i", 2**31 - 1 - position) + whole[position + 4 :])
+        assert run(model, *Q4_K_M, "--imatrix", imatrix, "--dry-run").returncode in (0, 3)
