@@ -37,6 +37,7 @@ def quantise(
     grid: Grid,
     trials: Array,
     emphasis: float,
+    attempts: int,
     work: Array,
     codes: Array,
     factors: Array,
@@ -55,8 +56,7 @@ def quantise(
         transpose(importance, tile * TILE % (importance.size - TILE), weights, 0, LANES, BLOCK)
         fit_error = full(LANES, 0)
         for group in range(BLOCK // grid.group):
-            if emphasis:
-                emphasise(values, weights, group * grid.group, grid, emphasis)
+            emphasise(values, weights, group * grid.group, grid, emphasis)
             fit = best_fit(values, weights, group * grid.group, grid, trials)
             set_row(fits, group, fit.scale)
             set_row(fits, OFFSETS + group, fit.offset)
@@ -65,7 +65,7 @@ def quantise(
             fit_error = fit_error + fit.error
         tile_units = full(LANES, 1), full(LANES, 1)
         if grid.highest_multiple:
-            tile_units = to_multiples(values, weights, grid, fits, fit_error, spare, chosen)
+            tile_units = to_multiples(values, weights, grid, fits, fit_error, attempts, spare, chosen)
         else:
             to_halves(values, weights, grid, fits, chosen)
         _store_codes(values, grid, chosen, tile_units, words)

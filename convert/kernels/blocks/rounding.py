@@ -90,13 +90,13 @@ def _multiples(values: Array, weights: Array, grid: Grid, fits: Array, units: An
 
 @inline
 def to_multiples(
-    values: Array, weights: Array, grid: Grid, fits: Array, fit_error: Any, spare: Array, out: Array
+    values: Array, weights: Array, grid: Grid, fits: Array, fit_error: Any, attempts: int, spare: Array, out: Array
 ) -> Any:
     """Fill `out` with multiples, and return their two units. The offsets' unit is negative."""
     groups = BLOCK // grid.group
     farthest = grid.lowest_multiple or grid.highest_multiple
     best_units = full(LANES, 0), full(LANES, 0)
-    least, enough = full(LANES, np.inf), maximum(fit_error, 0)
+    least, enough = full(LANES, np.inf), full(LANES, 0)
     for attempt in range(min(_MOST_ATTEMPTS, abs(farthest) // 2 + 1)):
         multiple = farthest - attempt * np.sign(farthest)
         units = _unit(fits, 0, groups, multiple), _unit(fits, OFFSETS, groups, multiple)
@@ -107,7 +107,8 @@ def to_multiples(
         best_units = where(is_better, units[0], best_units[0]), where(is_better, units[1], best_units[1])
         for number in range(2 * OFFSETS):
             set_row(out, number, where(is_better, row(spare, number), row(out, number)))
-        enough = enough * _RETRY_FACTOR
+        if attempt + 1 >= attempts:
+            enough = maximum(enough, fit_error) * _RETRY_FACTOR
         if not any_lane(less(enough, least)):
             break
     return best_units
