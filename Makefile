@@ -1,5 +1,7 @@
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+OUTDIR ?= release
+TYPES ?= bf16,q8_0,q4_k_m
 BIN := .venv/bin
 # References for the GPTQ and AWQ tests. They would pull in CUDA, so they stand apart, without their dependencies.
 PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9
@@ -7,12 +9,16 @@ PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9
 # Passed through the environment, so that the shell never reads them as code.
 override MODEL := $(value MODEL)
 override PEER := $(value PEER)
-export MODEL PEER
+override OUTDIR := $(value OUTDIR)
+export MODEL OUTDIR PEER TYPES
 
-.PHONY: convert test lint bench tools
+.PHONY: convert release test lint bench tools
 
 convert: .venv/installed
 	$(BIN)/python -m convert hf2gguf "$$MODEL" $(ARGS)
+
+release: .venv/installed
+	$(BIN)/python -m convert release "$$MODEL" --outdir "$$OUTDIR" --types "$$TYPES" $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
@@ -26,11 +32,12 @@ lint: .venv/installed-test
 bench: .venv/installed
 	$(BIN)/python -m tests.benchmark --peer "$$PEER" $(ARGS)
 
-# llama.cpp's programs, for the tests that use them. This build is also the oldest that files are checked in.
-tools: .tools/bin/llama-quantize
+# The runtimes of --target compat and --target ollama, for the tests that use them.
+tools: .tools/bin/ollama
 
-.tools/bin/llama-quantize:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels -c conda-forge "llama.cpp=9222=cpu*"
+.tools/bin/ollama:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels -c conda-forge \
+		"llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

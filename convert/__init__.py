@@ -7,17 +7,22 @@ from convert.jobs.info import ModelInfo, model_info
 from convert.jobs.lora2gguf import lora2gguf
 from convert.jobs.lora_merge import merge_loras
 from convert.jobs.npz import hf2npz
+from convert.jobs.release import Release, release
+from convert.jobs.verify import Check, Verification, verify
 from convert.result import Result, TensorInfo, Written
 from convert.version import __version__
 
 __all__ = [
+    "Check",
     "ConvertError",
     "InputError",
     "ModelInfo",
+    "Release",
     "Result",
     "StorageError",
     "TensorInfo",
     "UsageError",
+    "Verification",
     "Written",
     "__version__",
     "hf2gguf",
@@ -25,5 +30,7 @@ __all__ = [
     "lora2gguf",
     "merge_loras",
     "model_info",
+    "release",
     "rewrite_experts",
+    "verify",
 ]

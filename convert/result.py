@@ -33,6 +33,7 @@ class Result:
     tensors: tuple[TensorInfo, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    modelfile: Path | None = None  # with the target `ollama`
 
     @classmethod
     def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:

@@ -7,9 +7,10 @@ from tokenizer.token_table import TokenTable
 
 _TURN_SLOTS = ("eot", "eom")
 _INFILL_SLOTS = ("fim_pad", "fim_rep", "fim_sep")  # These end generation too.
+STOP_ROLES = ("eos", *_TURN_SLOTS, *_INFILL_SLOTS)
 
 # llama.cpp (b9222 and later) stops on these texts whatever the file says.
-_STOP_TEXTS = (
+STOP_TEXTS = (
     "<|endoftext|>",
     "<|end_of_text|>",
     "</s>",
@@ -48,8 +49,8 @@ def assign_stop_slots(
     """Spread the stop ids over the roles that end generation. `eos` is always among them."""
     stops = _stop_ids(table, tokenizer_eos, settings, findings)
     eos, *others = stops
-    named = [token_id for token_id in others if table.tokens[token_id] in _STOP_TEXTS]
-    unnamed = [token_id for token_id in others if table.tokens[token_id] not in _STOP_TEXTS]
+    named = [token_id for token_id in others if table.tokens[token_id] in STOP_TEXTS]
+    unnamed = [token_id for token_id in others if table.tokens[token_id] not in STOP_TEXTS]
     slots = {"eos": eos, **dict(zip(_TURN_SLOTS, unnamed + named, strict=False))}
     slots |= zip(_INFILL_SLOTS, unnamed[len(_TURN_SLOTS) :], strict=False)
 
@@ -80,7 +81,7 @@ def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, 
             )
         elif token_id != tokenizer_eos:
             stops.append(token_id)
-    stops = stops or [table.ids[text] for text in _STOP_TEXTS if text in table.ids][:1]
+    stops = stops or [table.ids[text] for text in STOP_TEXTS if text in table.ids][:1]
     if not stops:
         raise TokenizerError(
             f"{settings.folder}: no file names an end-of-text token in the vocabulary, so llama.cpp would "
@@ -90,7 +91,7 @@ def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, 
 
 
 def _note_ordinary_stop_texts(table: TokenTable, stops: list[int], findings: Findings) -> None:
-    present = [table.ids[text] for text in _STOP_TEXTS if text in table.ids]
+    present = [table.ids[text] for text in STOP_TEXTS if text in table.ids]
     ordinary = [index for index in present if table.types[index] == TokenType.NORMAL and index not in stops]
     if ordinary:
         findings.notes.append(

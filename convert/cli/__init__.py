@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from convert.cli import export, hf2gguf, info, lora
+from convert.cli import export, hf2gguf, info, lora, publish
 from convert.errors import ConvertError
 from convert.version import __version__
 
@@ -17,7 +17,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("hf2gguf", cls=hf2gguf.Command)(hf2gguf.run)
-for command in (info.info, lora.lora2gguf, lora.lora_merge, export.experts, export.hf2npz):
+for command in (
+    publish.verify,
+    publish.release,
+    info.info,
+    lora.lora2gguf,
+    lora.lora_merge,
+    export.experts,
+    export.hf2npz,
+):
     app.command()(command)
 
 

@@ -29,7 +29,7 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def reporting(*, verbose: bool = False) -> Iterator[OnProgress]:
+def reporting(*, verbose: bool = False, activity: str = "writing") -> Iterator[OnProgress]:
     """Show what is logged, and yield the function that shows progress."""
     handler = _Handler()
     logger.addHandler(handler)
@@ -37,7 +37,7 @@ def reporting(*, verbose: bool = False) -> Iterator[OnProgress]:
     try:
         with ExitStack() as stack:
             stack.callback(logger.removeHandler, handler)
-            yield _Bar(stack) if sys.stderr.isatty() else _Lines()
+            yield _Bar(stack) if sys.stderr.isatty() else _Lines(activity)
     except KeyboardInterrupt:
         print("interrupted: run the same command again to continue", file=sys.stderr)
         raise Exit(_INTERRUPTED) from None
@@ -72,11 +72,12 @@ class _Bar:
     def __call__(self, done: int, total: int) -> None:
         if not self._bar.tasks:
             self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
-        self._bar.update(self._bar.task_ids[0], completed=done)
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
         self._first: tuple[float, int] | None = None
         self._last_time = 0.0
 
@@ -84,7 +85,7 @@ class _Lines:
         now = time.monotonic()
         if self._first is None:
             self._first, self._last_time = (now, done), now
-            print(f"writing {format_size(total)} of tensors", file=sys.stderr)
+            print(f"{self._activity} {format_size(total)} of tensors", file=sys.stderr)
         elif done > self._first[1] and (done == total or now - self._last_time >= _SECONDS_BETWEEN_LINES):
             self._last_time = now
             rate = (done - self._first[1]) / max(now - self._first[0], 1e-3)

@@ -102,7 +102,7 @@ def _print_tensors(result: Result) -> None:
 
 
 def _print_summary(result: Result, seconds: float) -> None:
-    for path in result.paths:
+    for path in filter(None, (*result.paths, result.modelfile)):
         print(f"{'would write' if result.dry_run else 'wrote'} {path}")
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"

@@ -1,16 +1,21 @@
 """The conversion as one call."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from convert.errors import public_errors
 from convert.plan.build import build_plan
+from convert.plan.model import Plan
+from convert.plan.modelfile import modelfile_for
 from convert.plan.options import ConversionOptions, Options
 from convert.plan.reading import read_model
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import open_checkpoint
-from convert.write.writer import OnProgress, thread_count, write
+from convert.write.staging import write_if_changed
+from convert.write.writer import OnProgress, thread_count, write_together
 
 
 def hf2gguf(
@@ -31,12 +36,34 @@ def hf2gguf(
 
     Raises UsageError, InputError or StorageError.
     """
-    remote, remarks = options.get("remote", False), Remarks()
-    threads = thread_count(threads, remote=remote)
-    parsed = Options.parse(options, outfile, outtype, vocab_only=vocab_only)
+    parsed, remarks = Options.parse(options, outfile, outtype, vocab_only=vocab_only), Remarks()
+    thread_count(threads)
     with public_errors():
-        checkpoint = open_checkpoint(source, revision=options.get("revision"), remote=remote, headers_only=dry_run)
-        plan = build_plan(read_model(checkpoint, parsed, remarks), parsed, remarks)
+        revision, remote = options.get("revision"), options.get("remote", False)
+        model = read_model(
+            open_checkpoint(source, revision=revision, remote=remote, headers_only=dry_run), parsed, remarks
+        )
+        plan = build_plan(model, parsed, remarks)
+        modelfile = None if model.ollama_settings is None else modelfile_for(plan.path, model.ollama_settings)
         if not dry_run:
-            write(plan, threads, progress, remarks)
-    return Result.of(plan, remarks, dry_run=dry_run)
+            carry_out([plan], threads, options, progress, remarks)
+        if modelfile and not dry_run:
+            write_if_changed(*modelfile)
+    return replace(Result.of(plan, remarks, dry_run=dry_run), modelfile=modelfile[0].absolute() if modelfile else None)
+
+
+def carry_out(
+    plans: Sequence[Plan],
+    threads: int | None,
+    options: ConversionOptions,
+    progress: OnProgress | None,
+    remarks: Remarks,
+) -> None:
+    """Write plans of one model, here or on the cluster that the options name."""
+    if address := options.get("scheduler"):
+        from convert.write.cluster import write_on_cluster
+
+        for plan in plans:
+            write_on_cluster(plan, address, threads, progress, remarks)
+    elif plans:
+        write_together(plans, thread_count(threads, remote=options.get("remote", False)), progress, remarks)

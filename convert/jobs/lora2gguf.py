@@ -32,8 +32,9 @@ from convert.write.writer import OnProgress, thread_count, write
 
 _TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16}
 # The modules whose adapter llama.cpp applies. It loads one on any other, and then ignores it.
-_APPLIED = re.compile(r"token_embd|attn_output|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_inp")
+_APPLIED = re.compile(r"token_embd|ffn_(gate|up|down)(_exps|_shexp)?|ffn_gate_inp")
 _APPLIED_UNLESS_LATENT = re.compile(r"output|attn_[qkv]")
+_WITHOUT_ATTENTION_OUTPUT = ("kimi-linear", "glm5-next")
 _MERGE = "Merge the adapter into the model instead, with `hf2gguf --lora`."
 
 
@@ -62,7 +63,7 @@ def lora2gguf(
         _refuse_what_only_merges(lora, shapes)
         placement = Placement(family, shapes)
         updates = [update for target in lora.targets for update in placement.updates(lora, target)]
-        tensors = _tensors(outputs, updates, _TYPES[outtype])
+        tensors = _tensors(outputs, updates, family.gguf_architecture, _TYPES[outtype])
 
         name = re.sub(r"[^\w.+-]", "-", lora.folder.resolve().name)
         path = destination.output_path(outfile, lora.folder, f"{name}-{outtype.upper()}-LoRA.gguf", outtype, remarks)
@@ -94,11 +95,13 @@ def _refuse_what_only_merges(adapter: Adapter, shapes: Mapping[str, tuple[int, .
             raise InputError(f"llama.cpp cannot apply an adapter on {target.module}, which is tied. {_MERGE}")
 
 
-def _tensors(outputs: Sequence[Output], updates: Sequence[Update], type_: Type) -> list[PlannedTensor]:
+def _tensors(
+    outputs: Sequence[Output], updates: Sequence[Update], architecture: str, type_: Type
+) -> list[PlannedTensor]:
     by_source: dict[str, list[Update]] = {}
     for update in updates:
         by_source.setdefault(update.rows.weight, []).append(update)
-    is_latent = any(output.name.endswith(".attn_k_b.weight") for output in outputs)
+    is_latent = any(".attn_q_a." in output.name or ".attn_k_b." in output.name for output in outputs)
     tensors: list[PlannedTensor] = []
     refused: dict[str, None] = {}
     for output in outputs:
@@ -106,7 +109,8 @@ def _tensors(outputs: Sequence[Output], updates: Sequence[Update], type_: Type) 
         if not changed:
             continue
         module = output.name.split(".")[-2]
-        is_applied = _APPLIED.fullmatch(module) or (not is_latent and _APPLIED_UNLESS_LATENT.fullmatch(module))
+        is_applied = bool(_APPLIED.fullmatch(module) or (not is_latent and _APPLIED_UNLESS_LATENT.fullmatch(module)))
+        is_applied |= module == "attn_output" and architecture not in _WITHOUT_ATTENTION_OUTPUT
         if not is_applied or not all(map(_keeps_columns, output.repacker.walk())):
             refused[f"{changed[0].split('.')[-2]} ({module})"] = None
         elif factors := _factors(output.repacker, by_source):

@@ -87,7 +87,7 @@ def read_adapter(folder: Path, remarks: Remarks) -> Adapter:
     config = parse_adapter_config(document, config_path)
     path, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
     file = LocalFile(pickled if pickled.exists() and not path.exists() else path)
-    stored = read_pytorch(file, remarks) if file.path == pickled else read_safetensors(file)
+    stored = read_pytorch(file, remarks) if file.path.suffix == pickled.suffix else read_safetensors(file)
     weights: dict[str, Weight] = {tensor.name: PlainWeight(tensor) for tensor in stored}
     if not weights:
         raise InputError(f"{file.name} holds no tensors. Save the adapter again.")

@@ -11,6 +11,7 @@ from convert.plan import destination, general
 from convert.plan.header import pack_entries
 from convert.plan.importance import imatrix_keys
 from convert.plan.model import Plan, PlannedFile, PlannedTensor
+from convert.plan.modelfile import modelfile_for
 from convert.plan.options import Options
 from convert.plan.presets import Traits
 from convert.plan.reading import Model
@@ -21,14 +22,19 @@ from convert.version import __version__
 
 
 def build_plan(model: Model, options: Options, remarks: Remarks) -> Plan:
-    architecture, store = model.family.gguf_architecture, model.checkpoint.store
+    architecture, store = model.architecture, model.checkpoint.store
     traits = Traits.of(architecture, model.keys)
     tensors, outtype = assign_types(model.outputs, model.weights, traits, options.types, model.imatrix, remarks)
     remarks.refuse_warnings_if(options.strict)
 
     about = general.describe_model(model.checkpoint, model.outputs, model.overrides, remarks)
     name = destination.default_name(about, outtype, vocab_only=options.vocab_only, draft=options.mtp is Mtp.ONLY)
-    path = destination.output_path(options.outfile, store.output_folder, name, outtype, remarks)
+    if options.folder:
+        path = options.folder / name
+    else:
+        path = destination.output_path(options.outfile, store.output_folder, name, outtype, remarks)
+    if model.ollama_settings is not None:
+        modelfile_for(path, model.ollama_settings)  # for its refusals
     files = lay_out(path, _entries(model, about, outtype, tensors), tensors, options.split)
     if 0 < options.split.max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
@@ -52,11 +58,11 @@ def fingerprint_of(inputs: str, files: Sequence[PlannedFile]) -> str:
 
 def _entries(model: Model, about: gguf.Metadata, outtype: str, tensors: Sequence[PlannedTensor]) -> list[bytes]:
     keys: dict[str, Value | gguf.GGUFValue] = {
-        "general.architecture": model.family.gguf_architecture,
+        "general.architecture": model.architecture,
         "general.type": "model",
         **general.general_keys(about),
         "general.file_type": int(FILE_TYPES[outtype]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **model.keys,
     }
-    return [*pack_entries(keys), *model.tokenizer_entries, *pack_entries(imatrix_keys(model.imatrix, tensors))]
+    return [*pack_entries(keys), *pack_entries(model.tokenizer), *pack_entries(imatrix_keys(model.imatrix, tensors))]

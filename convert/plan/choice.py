@@ -20,6 +20,7 @@ _TENSOR_TYPES = {type_.name.lower(): type_ for type_ in (Type.F32, Type.F16, Typ
 class TypeChoice:
     outtype: str = "auto"  # one of OUTTYPES
     fp8_as_q8: bool = False
+    keeps_nvfp4: bool = True  # older runtimes ignore some of its second scales
     recipe: str | None = None
     pure: bool = False
     patterns: tuple[tuple[re.Pattern[str], Type], ...] = ()  # the first that is found in a name decides

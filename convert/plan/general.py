@@ -55,7 +55,7 @@ def describe_model(
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
     model_id = _printable(overrides.get("name") or checkpoint.store.model_id)
     guessed = gguf.Metadata()
-    for key, value in _read_card(folder / "README.md", remarks).items():
+    for key, value in read_card(folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself
             gguf.Metadata.apply_metadata_heuristic(guessed, {key: value}, None, None, total)
     with suppress(*_WRONG_KIND):
@@ -89,7 +89,7 @@ def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
 
 
-def _read_card(path: Path, remarks: Remarks) -> dict[str, Any]:
+def read_card(path: Path, remarks: Remarks) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:

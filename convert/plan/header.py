@@ -42,7 +42,7 @@ def pack_entry(key: str, value: Value | GGUFValue) -> bytes:
     start = _string(key) + struct.pack("<I", typed.type)
     if typed.type != Kind.ARRAY:
         return start + b"".join(_items([typed.value], typed.type))
-    kind = Kind.get_type(typed.value[0])
+    kind = Kind.get_type(typed.value[0]) if typed.sub_type is None else typed.sub_type
     return b"".join([start, struct.pack("<IQ", kind, len(typed.value)), *_items(typed.value, kind)])
 
 

@@ -10,6 +10,7 @@ from convert.errors import UsageError
 from convert.lora.adapter import WeightedPath, parse_weighted
 from convert.plan.choice import TypeChoice, parse_outtype, parse_patterns, parse_type
 from convert.plan.splits import SplitLimits
+from convert.plan.targets import TARGETS
 from convert.units import parse_size
 
 
@@ -28,6 +29,8 @@ class ConversionOptions(TypedDict, total=False):
     tensor_parallel: bool
     remote: bool
     revision: str | None
+    target: str
+    scheduler: str | None
     strict: bool
     model_name: str | None
     metadata: str | Path | None
@@ -41,6 +44,8 @@ class ConversionOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class Options:
     outfile: str | Path | None = None
+    folder: Path | None = None  # for the default name, in place of the checkpoint's
+    target: str = "llama.cpp"
     types: TypeChoice = field(default_factory=TypeChoice)
     imatrix: Path | None = None
     vocab_only: bool = False
@@ -60,9 +65,12 @@ class Options:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         if (mtp := given.get("mtp", "omit")) not in ("omit", "keep", "only"):
             raise UsageError(f"mtp cannot be {mtp!r}. Choose from omit, keep and only.")
+        if given.get("scheduler") and given.get("remote"):
+            raise UsageError("--scheduler needs the checkpoint on shared storage. Leave out --remote.")
         adapters = given.get("lora", ())
         return cls(
             outfile=outfile,
+            target=_target(given),
             types=_type_choice(given, outtype),
             imatrix=_existing_file(given.get("imatrix"), "--imatrix"),
             vocab_only=vocab_only,
@@ -81,11 +89,23 @@ class Options:
         )
 
 
+def _target(given: ConversionOptions) -> str:
+    target = given.get("target", "llama.cpp")
+    if target not in TARGETS:
+        raise UsageError(f"--target {target} is not known. Choose from {', '.join(TARGETS)}.")
+    if target != "llama.cpp" and given.get("mtp", "omit") != "omit":
+        raise UsageError(f"--target {target} cannot load multi-token prediction. Leave out --keep-mtp and --mtp.")
+    if target == "ollama" and _split_limits(given) != SplitLimits():
+        raise UsageError("--target ollama cannot import split files. Leave out the options that split.")
+    return target
+
+
 def _type_choice(given: ConversionOptions, outtype: str) -> TypeChoice:
     recipe, head, embedding = given.get("recipe"), given.get("output_tensor_type"), given.get("token_embedding_type")
     return TypeChoice(
         outtype=parse_outtype(outtype),
         fp8_as_q8=given.get("fp8_as_q8", False),
+        keeps_nvfp4=given.get("target", "llama.cpp") == "llama.cpp",
         recipe=recipe and recipe.lower(),
         pure=given.get("pure", False),
         patterns=parse_patterns(given.get("tensor_type", ())),

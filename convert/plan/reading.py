@@ -17,8 +17,9 @@ from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import merge_adapters, resized_config
 from convert.plan import general
 from convert.plan.destination import input_paths
-from convert.plan.header import pack_entries
+from convert.plan.modelfile import chat_settings
 from convert.plan.options import Options
+from convert.plan.targets import adapt_keys, family_for
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.imatrix import Imatrix, read_imatrix
@@ -32,8 +33,10 @@ from tokenizer import Vocabulary, load_vocabulary
 class Model:
     checkpoint: Checkpoint
     family: Family[DecoderConfig]
+    architecture: str
     keys: Metadata  # the architecture's
-    tokenizer_entries: Sequence[bytes]
+    tokenizer: Metadata
+    ollama_settings: str | None  # the Modelfile's, if that is the target
     overrides: Mapping[str, Any]  # of `general.*`
     outputs: Sequence[Output]
     weights: dict[str, Weight]
@@ -47,13 +50,15 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     # The small files come first: a refusal should not wait for a download of the weights.
     scaled = [(read_adapter(folder, remarks), scale) for folder, scale in options.adapters]
     adapters = [adapter for adapter, _ in scaled]
-    family = load_family(resized_config(checkpoint.config, adapters))
+    family = family_for(options.target, load_family(resized_config(checkpoint.config, adapters)))
     overrides = general.read_overrides(options.metadata) if options.metadata else {}
     if options.model_name:
         overrides["name"] = options.model_name
     imatrix = read_imatrix(options.imatrix) if options.imatrix else None
-    keys = describe_family(family, remarks)
-    tokenizer_entries = pack_entries(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
+    keys = _describe(family, remarks)
+    tokenizer: Metadata = dict(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
+    architecture, keys = adapt_keys(options.target, family, keys, tokenizer, remarks)
+    ollama_settings = chat_settings(architecture, tokenizer, remarks) if options.target == "ollama" else None
     remarks.refuse_warnings_if(options.strict)
 
     weights: dict[str, Weight] = {}
@@ -70,13 +75,24 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     inputs = [*input_paths(folders, files), *filter(None, (options.metadata, options.chat_template, options.imatrix))]
     facts = [checkpoint.config, [file.stamp for file in files], [(each.document, scale) for each, scale in scaled]]
     digest = hashlib.sha256(json.dumps([*facts, imatrix and imatrix.digest]).encode()).hexdigest()
-    keys |= binding.metadata
     return Model(
-        checkpoint, family, keys, tokenizer_entries, overrides, binding.outputs, weights, imatrix, files, inputs, digest
+        checkpoint=checkpoint,
+        family=family,
+        architecture=architecture,
+        keys=keys | binding.metadata,
+        tokenizer=tokenizer,
+        ollama_settings=ollama_settings,
+        overrides=overrides,
+        outputs=binding.outputs,
+        weights=weights,
+        imatrix=imatrix,
+        source_files=files,
+        inputs=inputs,
+        digest=digest,
     )
 
 
-def describe_family(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
+def _describe(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
     description = describe(family)
     for remark in description.remarks:
         (remarks.warn if remark.is_warning else remarks.note)(remark.text)

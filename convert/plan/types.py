@@ -127,7 +127,8 @@ def _may_keep_codes(
     asked = named[output.name].name.lower() if output.name in named else choice.outtype
     if asked == "q4_0":
         return all(weights[source.name].exact_type == Type.Q4_0 for source in output.repacker.sources())
-    return asked == "auto"
+    is_nvfp4 = any(weights[source.name].exact_type == Type.NVFP4 for source in output.repacker.sources())
+    return asked == "auto" and (choice.keeps_nvfp4 or not is_nvfp4)
 
 
 def _has_fp8(output: Output, weights: Mapping[str, Weight]) -> bool:

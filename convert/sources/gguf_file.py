@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValue
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
@@ -46,7 +46,7 @@ class GgufTensor:
 class GgufFile:
     file: LocalFile
     keys: dict[str, Any]  # arrays are lists
-    kinds: dict[str, Kind]
+    types: dict[str, GGUFValue]  # for writing a key again
     tensors: tuple[GgufTensor, ...]
     alignment: int
     data_start: int
@@ -68,18 +68,19 @@ def read_gguf(path: Path) -> GgufFile:
     cursor = _Cursor(file)
     _, version, tensor_count, key_count = (cursor.number(code) for code in "IIQQ")
     cursor.require(version in (2, 3), "its version is not 2 or 3 in little-endian order")
-    keys, kinds = {}, {}
+    keys, types = {}, {}
     for _ in range(key_count):
         key = cursor.text()
         cursor.require(key not in keys, f"the key {key:.100} is there twice")
-        kinds[key] = cursor.kind()
-        keys[key] = cursor.value(kinds[key])
+        kind = cursor.kind()
+        types[key] = GGUFValue(None, kind, cursor.kind() if kind == Kind.ARRAY else None)
+        keys[key] = cursor.value(kind, types[key].sub_type)
     entries = [cursor.tensor_entry() for _ in range(tensor_count)]
     alignment = keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     cursor.require(type(alignment) is int and alignment.bit_count() == 1 and alignment > 0, "its alignment is invalid")
     data_start = cursor.position + -cursor.position % alignment
     tensors = tuple(GgufTensor(name, type_, shape, file, data_start + at) for name, type_, shape, at in entries)
-    return GgufFile(file, keys, kinds, tensors, alignment, data_start)
+    return GgufFile(file, keys, types, tensors, alignment, data_start)
 
 
 class _Cursor:
@@ -112,10 +113,10 @@ class _Cursor:
         self.require(number in _CODES, f"a key has the unknown type {number}")
         return Kind(number)
 
-    def value(self, kind: Kind) -> Any:
-        if kind != Kind.ARRAY:
+    def value(self, kind: Kind, item_kind: Kind | None) -> Any:
+        if item_kind is None:
             return self.text() if kind == Kind.STRING else self.number(_CODES[kind])
-        kind, count = self.kind(), self.number("Q")
+        kind, count = item_kind, self.number("Q")
         self.require(kind != Kind.ARRAY, "it has an array of arrays")
         self.require(count <= 2**23, f"it declares an array of {count:,} items")
         if kind == Kind.STRING:

@@ -40,6 +40,10 @@ class HubStore(Store):
         return self.repo_id
 
     @property
+    def revision(self) -> str:
+        return self.commit
+
+    @property
     def output_folder(self) -> Path:
         return Path()
 

@@ -18,10 +18,16 @@ class Store:
     def model_id(self) -> str:
         """What to name the model after."""
         folder = self.folder.resolve()
-        repository = folder.parent.parent.name
-        if folder.parent.name == "snapshots" and repository.startswith("models--"):  # in the Hub's cache
-            return repository.removeprefix("models--").replace("--", "/", 1)
-        return folder.name
+        return (
+            folder.parent.parent.name.removeprefix("models--").replace("--", "/", 1) if self.revision else folder.name
+        )
+
+    @property
+    def revision(self) -> str | None:
+        """The commit, which a folder tells only in the Hub's cache."""
+        folder = self.folder.resolve()
+        is_cached = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+        return folder.name if is_cached else None
 
     @property
     def output_folder(self) -> Path:

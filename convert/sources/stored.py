@@ -51,7 +51,7 @@ class LocalFile:
     def __init__(self, path: Path) -> None:
         require_file(path)
         status = path.stat()
-        self.path = path
+        self.path = path.absolute()
         self.name = str(path)
         self.size = status.st_size
         self.stamp = _stamp(status)

@@ -1,6 +1,6 @@
-"""The bytes of one chunk: decode, repack, encode."""
+"""The bytes of a chunk: decode, repack, encode."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -13,9 +13,11 @@ from convert.write.chunks import Chunk
 from convert.write.rows import RowReader
 
 
-def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn: Callable[[str], None]) -> Array:
-    """The result is valid until the next call with this scratch."""
-    tensor = chunk.tensor
+def compute(
+    chunks: Sequence[Chunk], weights: Mapping[str, Weight], scratch: Scratch, warn: Callable[[str], None]
+) -> Iterator[Array]:
+    """Encode the same rows once for each chunk, reading them once. Results last until the scratch is used again."""
+    tensor, span = chunks[0].tensor, chunks[0].rows
     read: dict[str, None] = {}
 
     def load(name: str, start: int, stop: int) -> Array:
@@ -33,10 +35,12 @@ def compute(chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn:
 
     scratch.release()
     try:
-        rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(chunk.rows.start, chunk.rows.stop))
-        if tensor.type == Type.I32:
-            return _indices(rows)
-        return rows if tensor.is_lossless else encode(rows, tensor.type, scratch, _importance(chunk))
+        rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(span.start, span.stop))
+        for chunk in chunks:
+            if tensor.type == Type.I32:
+                yield _indices(rows)
+            else:
+                yield rows if tensor.is_lossless else encode(rows, chunk.tensor.type, scratch, _importance(chunk))
     except UnwritableValueError as error:
         sources = ", ".join(read or [source.name for source in tensor.repacker.sources()[:1]])
         raise InputError(f"{sources} (for {tensor.name}) {error}.") from None

@@ -18,12 +18,14 @@ from convert.units import format_size
 from convert.write.journal import Journal, Progress
 
 _GROWING_FOLDER = "folder"
+_WORKSHOP = "workshop"
 
 
 class Staging:
     def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks) -> None:
         self.plan = plan
         self.folder = folder
+        self.workshop = folder / _WORKSHOP  # where other machines write
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
         # An output that is a folder grows under its own names, and appears in one rename.
         self._is_folder = plan.path in plan.files[0].path.parents
@@ -65,9 +67,13 @@ class Staging:
             self._warning = text
             self._remarks.warn(text)
 
-    def require_space(self) -> None:
-        if not self.progress.complete:
-            require_space(self.folder, self.plan.path, self.plan.size - sum(map(fileio.allocated_size, self.parts)))
+    def missing_space(self) -> int:
+        return 0 if self.progress.complete else self.plan.size - sum(map(fileio.allocated_size, self.parts))
+
+    def adopt(self, number: int, finished: Path) -> None:
+        """Take a file from the workshop as a part. The journal then keeps any warning, and nothing else."""
+        self._advance(Progress(warning=self._warning))
+        finished.replace(self.parts[number])
 
     def record(self, done: int) -> None:
         """Make the first `done` bytes of tensor data durable, and only then say so in the journal."""
@@ -157,8 +163,8 @@ def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
         worth_keeping = True
         try:
             staging.resume_or_begin()
-            worth_keeping = staging.progress != Progress()
-            staging.require_space()
+            worth_keeping = staging.missing_space() < plan.size
+            require_space(folder, plan.path, staging.missing_space())
             worth_keeping = True
             yield staging
             worth_keeping = False
@@ -185,6 +191,22 @@ def whole_file(path: Path) -> Iterator[Path]:
             _remove(folder)
 
 
+def write_if_changed(path: Path, contents: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != contents:
+        with whole_file(path) as part:
+            part.write_bytes(contents)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder of outputs."""
+    with _locked_folder(folder / ".lock") as (lock, _):
+        try:
+            yield
+        finally:
+            _remove(lock)
+
+
 @contextmanager
 def _locked_folder(output: Path) -> Iterator[tuple[Path, int]]:
     """The staging folder of an output, and the descriptor of its journal."""
@@ -200,7 +222,8 @@ def _locked_folder(output: Path) -> Iterator[tuple[Path, int]]:
 def _remove_parts(folder: Path) -> None:
     for part in folder.glob("*.part"):
         part.unlink()
-    shutil.rmtree(folder / _GROWING_FOLDER, ignore_errors=True)
+    for name in (_GROWING_FOLDER, _WORKSHOP):
+        shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _remove(folder: Path) -> None:

@@ -1,0 +1,1 @@
+"""The checks of `verify`. Each yields the problems that it finds."""

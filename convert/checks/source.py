@@ -1,0 +1,150 @@
+"""A file against what its checkpoint implies, allowing for what other converters rightly do otherwise."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from arch.binding import Mtp
+from arch.repack import Concat, Repacker, Shape
+from convert.checks.model_files import ModelFiles
+from convert.checks.vocabulary import named_stops, stop_ids, tokens_of
+from convert.plan.options import Options
+from convert.plan.reading import Model
+
+_UNUSED = 5
+_SOFTMAX = 1
+# What llama.cpp assumes where a key is absent.
+_DEFAULTS: dict[str, object] = {
+    "attention.q_lora_rank": 0,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_gating_func": _SOFTMAX,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_norm": False,
+    "expert_weights_scale": 1.0,
+    "leading_dense_block_count": 0,
+    "nextn_predict_layers": 0,
+    "rope.freq_base": 10000.0,
+    "rope.scaling.type": "none",
+    "rope.scaling.factor": 1.0,
+    "rope.scaling.attn_factor": 1.0,
+    "rope.scaling.yarn_log_multiplier": 0.0,
+}
+# A file may lack these: the runtime does not read them, or works them out.
+_OPTIONAL = ("vocab_size", "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "expert_feed_forward_length")
+# A file may add these where the architecture fixes them, and so does not read them.
+_UNREAD_UNLESS_EXPECTED = (
+    "expert_gating_func",
+    "expert_weights_norm",
+    "leading_dense_block_count",
+    "attention.q_lora_rank",
+)
+_FUSED = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
+
+
+def options_of(files: ModelFiles, has_indexer: bool) -> Options:
+    """The target and the choice about multi-token prediction that the file shows."""
+    mtp = Mtp.OMIT
+    if any(".nextn." in name for name in files.tensors):
+        mtp = Mtp.KEEP if any(name.startswith("blk.0.") for name in files.tensors) else Mtp.ONLY
+    target = "compat" if has_indexer and files.architecture == "deepseek2" else "llama.cpp"
+    if files.architecture == "glm4moelite":
+        target = "ollama"
+    return Options(mtp=mtp, target=target)
+
+
+def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
+    if files.architecture != model.architecture:
+        yield f"general.architecture is {files.architecture}, but the source is {model.architecture}"
+        return
+    ours = {key.removeprefix(f"{model.architecture}."): value for key, value in model.keys.items()}
+    expected, found = _effective(ours), _effective(files.own_keys)
+    for key, value in expected.items():
+        is_moot = key in _OPTIONAL if key not in found else key in _UNREAD_UNLESS_EXPECTED and key not in ours
+        if not is_moot and not _same(found.get(key), value):
+            shown = files.own_keys.get(key, "missing")
+            yield f"{model.architecture}.{key} is {shown!s:.100}, but the config implies {value!s:.100}"
+
+
+def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that llama.cpp goes by."""
+    values = {**_DEFAULTS, **keys}
+    hidden, heads = values.get("embedding_length"), values.get("attention.head_count")
+    if isinstance(hidden, int) and isinstance(heads, int) and heads:
+        values.setdefault("attention.head_count_kv", heads)
+        values.setdefault("attention.value_length", hidden // heads)
+        values.setdefault("rope.dimension_count", values.setdefault("attention.key_length", hidden // heads))
+    if values["expert_group_count"] in (0, 1, values["expert_group_used_count"]):
+        values |= {"expert_group_count": 1, "expert_group_used_count": 1}
+    values["expert_weights_scale"] = values["expert_weights_scale"] or 1.0
+    return values
+
+
+def _same(found: Any, expected: Any) -> bool:
+    if not isinstance(expected, str | int | float):
+        entries = found if isinstance(found, list) else [found] * len(expected)
+        return len(entries) == len(expected) and all(map(_same, entries, expected))
+    if isinstance(found, list):
+        return all(_same(entry, expected) for entry in found)
+    if isinstance(expected, float) and isinstance(found, int | float):
+        return math.isclose(found, expected, rel_tol=1e-6)
+    return bool(found == expected)
+
+
+def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
+    tokens, ours, types = tokens_of(keys), tokens_of(expected), expected["tokenizer.ggml.token_type"]
+    if len(tokens) != len(ours):
+        yield f"tokenizer.ggml.tokens has {len(tokens)} tokens, but the source has {len(ours)}"
+    # Converters name padding differently, and some write an added token's ▁ as a space.
+    differing = (
+        index
+        for index, (token, our) in enumerate(zip(tokens, ours, strict=False))
+        if token != our and types[index] != _UNUSED and token != our.replace("▁", " ") and not token.startswith("[PAD")
+    )
+    if (index := next(differing, None)) is not None:
+        yield f"tokenizer.ggml.tokens has {tokens[index]!r} at {index}, but the source has {ours[index]!r}"
+    if keys.get("tokenizer.ggml.model") != expected["tokenizer.ggml.model"]:
+        yield f"tokenizer.ggml.model is {keys.get('tokenizer.ggml.model')}, not {expected['tokenizer.ggml.model']}"
+    elif (
+        keys.get("tokenizer.ggml.merges") != expected.get("tokenizer.ggml.merges")
+        and expected["tokenizer.ggml.pre"] != "kimi-k2"
+    ):
+        yield "tokenizer.ggml.merges differs from the source's"
+    for stop in sorted(named_stops(expected) - stop_ids(keys)):
+        yield f"the stop token {ours[stop]} (eos_token_id {stop}) is lost: generation would run past it"
+    for key in ("tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"):
+        if keys.get(key, expected[key]) != expected[key]:
+            yield f"{key} is {keys[key]}, but the source implies {expected[key]}"
+    bos = "tokenizer.ggml.bos_token_id"
+    if expected["tokenizer.ggml.add_bos_token"] and keys.get(bos) != expected.get(bos):
+        yield f"{bos} is {keys.get(bos, 'missing')}, but the source has {expected.get(bos)}"
+    if "tokenizer.chat_template" in expected and "tokenizer.chat_template" not in keys:
+        yield "tokenizer.chat_template is missing, though the source has one"
+
+
+def match_tensors(files: ModelFiles, model: Model) -> tuple[dict[str, Repacker], list[str]]:
+    """What each of the file's tensors should hold, and those that are missing, misshapen or unexpected."""
+    ours = {output.name: output.repacker for output in model.outputs}
+    for name in files.tensors.keys() - ours.keys():
+        *scope, module, parameter = ("", *name.split("."))
+        parts = [".".join([*scope[1:], part, parameter]) for part in _FUSED.get(module, ())]
+        if parts and all(part in ours for part in parts):
+            axis = max(0, len(ours[parts[0]].shape) - 2)
+            ours[name] = Concat(tuple(ours.pop(part) for part in parts), axis)
+        elif name == "output.weight":  # a tied head may be written out
+            ours[name] = ours["token_embd.weight"]
+    problems = [f"{name} is missing" for name in ours if name not in files.tensors]
+    expected = {}
+    for name, tensor in files.tensors.items():
+        if name in ours and _squeezed(tensor.shape) == _squeezed(ours[name].shape):
+            expected[name] = ours[name].reshape(*tensor.shape)
+        elif name in ours:
+            problems.append(f"{name} is {list(tensor.shape)}, but the source implies {list(ours[name].shape)}")
+        elif not name.endswith((".scale", ".input_scale")) and ".nextn." not in name:
+            problems.append(f"{name} has no counterpart in the source")
+    return expected, problems
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,61 @@
+"""The checks of a file's stop tokens and chat templates."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplateError, render
+from tokenizer.stopping import STOP_ROLES, STOP_TEXTS
+
+_CONTROL = 3
+_TEMPLATE = "tokenizer.chat_template"
+
+
+def tokens_of(keys: Mapping[str, Any]) -> list[str]:
+    tokens = keys.get("tokenizer.ggml.tokens")
+    return tokens if isinstance(tokens, list) and all(isinstance(token, str) for token in tokens[:1]) else []
+
+
+def named_stops(keys: Mapping[str, Any]) -> set[int]:
+    stops = (keys.get(f"tokenizer.ggml.{role}_token_id") for role in STOP_ROLES)
+    return {stop for stop in stops if isinstance(stop, int)}
+
+
+def stop_ids(keys: Mapping[str, Any]) -> set[int]:
+    """The ids on which llama.cpp ends generation."""
+    texts = set(STOP_TEXTS)
+    return named_stops(keys) | {index for index, token in enumerate(tokens_of(keys)) if token in texts}
+
+
+def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
+    tokens, types = tokens_of(keys), keys.get("tokenizer.ggml.token_type")
+    if not tokens:
+        yield "tokenizer.ggml.tokens is missing"
+        return
+    if "tokenizer.ggml.eos_token_id" not in keys:
+        yield "tokenizer.ggml.eos_token_id is missing, so llama.cpp would stop on an arbitrary token"
+    for key, value in keys.items():
+        if key.startswith("tokenizer.ggml.") and key.endswith("_token_id") and value not in range(len(tokens)):
+            yield f"{key} is {value}, which is outside the {len(tokens)} tokens"
+    if not isinstance(types, list) or len(types) != len(tokens):
+        yield "tokenizer.ggml.token_type does not have one entry per token"
+        return
+    with suppress(ChatTemplateError):
+        after = render(str(keys.get(_TEMPLATE, "")), keys, QUESTION, ANSWER, FOLLOW_UP).partition(ANSWER)[2].lstrip()
+        # The model learnt to end its turn with the control token that the template puts there.
+        enders = {
+            index
+            for index, token in enumerate(tokens)
+            if types[index] == _CONTROL and token and after.startswith(token)
+        }
+        if enders and not enders & stop_ids(keys):
+            yield f"the chat template ends an answer with {tokens[min(enders)]}, which is no stop token"
+
+
+def template_problems(keys: Mapping[str, Any]) -> Iterator[str]:
+    """Only the main template: named ones need tools or documents to render."""
+    try:
+        if QUESTION not in render(str(keys[_TEMPLATE]), keys, QUESTION):
+            yield f"{_TEMPLATE} leaves the user's message out of the prompt"
+    except ChatTemplateError as error:
+        yield f"{_TEMPLATE} does not render: {error}"

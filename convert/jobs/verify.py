@@ -1,0 +1,125 @@
+"""Proof that a GGUF file is sound, whichever converter made it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from arch.registry import load_family, supported_architectures
+from convert.checks import logits as runtime
+from convert.checks.architecture import architecture_problems
+from convert.checks.model_files import ModelFiles, open_model
+from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
+from convert.checks.values import ValueChecker
+from convert.checks.vocabulary import stop_problems, template_problems
+from convert.errors import InputError, UsageError, public_errors
+from convert.plan.reading import Model, read_model
+from convert.remarks import Remarks
+from convert.sources.checkpoint import open_checkpoint
+from convert.write.writer import OnProgress, thread_count
+from tokenizer import TokenizerError
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["pass", "fail", "skip"]
+    details: tuple[str, ...] = ()  # each problem, the reason for a skip, or a figure
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    checks: tuple[Check, ...]
+    warnings: tuple[str, ...]  # those that converting the source would draw
+
+
+def verify(
+    file: str | Path,
+    source: str | Path | None = None,
+    *,
+    logits: bool = False,
+    layers: int | None = None,
+    threads: int | None = None,
+    progress: OnProgress | None = None,
+) -> Verification:
+    """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both."""
+    if logits and not source:
+        raise UsageError("--logits needs the checkpoint to compare with. Add --source.")
+    if layers is not None and (not logits or layers < 1):
+        raise UsageError("--layers goes with --logits, and must be at least 1.")
+    if logits:
+        runtime.require_extras()
+    path, threads, remarks = Path(file).expanduser(), thread_count(threads), Remarks(quiet=True)
+    with public_errors():
+        if not path.is_file():
+            raise InputError(f"{file}: no such file. Give a GGUF file, or any one file of a split.")
+        files, problems = open_model(path)
+        checks = [_check("structure", problems)]
+        if not problems:
+            model = _read_source(files, source, remarks) if source else None
+            checks += _content_checks(files, model, threads, progress)
+            if model and logits:
+                checks += _runtime_checks(files, model, layers, threads)
+    return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
+
+
+def _check(name: str, problems: Iterable[str]) -> Check:
+    details = tuple(dict.fromkeys(problems))
+    return Check(name, "fail" if details else "pass", details)
+
+
+def _read_source(files: ModelFiles, source: str | Path, remarks: Remarks) -> Model:
+    checkpoint = open_checkpoint(source)
+    options = options_of(files, has_indexer=hasattr(load_family(checkpoint.config).config, "index_topk"))
+    try:
+        return read_model(checkpoint, options, remarks)
+    except TokenizerError:  # its split rules may have needed the name that the file has
+        return read_model(checkpoint, replace(options, tokenizer_pre=files.keys.get("tokenizer.ggml.pre")), remarks)
+
+
+def _content_checks(
+    files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
+) -> Iterator[Check]:
+    if files.keys.get("general.type") == "adapter":
+        raise InputError(f"{files.files[0].file.name} is an adapter, and only models can be verified.")
+    if "general.architecture" not in files.keys:
+        yield _check("architecture", ["the key general.architecture is missing"])
+    elif files.architecture in {
+        "glm4moelite",
+        *(each.gguf_architecture for each in supported_architectures().values()),
+    }:
+        yield _check("architecture", architecture_problems(files))
+    else:
+        yield Check("architecture", "skip", (f"what {files.architecture} needs is not known",))
+    yield _check("stop tokens", stop_problems(files.keys))
+    if "tokenizer.chat_template" in files.keys:
+        yield _check("chat template", template_problems(files.keys))
+    else:
+        yield Check("chat template", "skip", ("the file has none",))
+    expected, mismatches = match_tensors(files, model) if model else ({}, [])
+    values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
+    yield _check("finite values", values.not_finite.values())
+    yield _check("unwritten regions", values.unwritten.values())
+    if model:
+        yield _check("metadata", key_problems(files, model))
+        yield _check("tokenizer", tokenizer_problems(files.keys, model.tokenizer))
+        yield _check("tensors", [*mismatches, *values.different.values()])
+
+
+def _runtime_checks(files: ModelFiles, model: Model, layers: int | None, threads: int) -> Iterator[Check]:
+    if files.architecture == "glm4moelite":
+        yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
+        return
+    layers = layers if layers and layers < model.family.config.num_hidden_layers else None
+    try:
+        output = runtime.run_in_llama_cpp(files, layers, threads)
+    except runtime.LoadError as error:
+        yield _check("logits", [str(error)])
+        return
+    if tokens := runtime.source_tokens(model.checkpoint.store.folder):
+        yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
+    else:
+        yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
+    agrees, figures = runtime.judge(files, output.logits, runtime.source_logits(model.checkpoint, output.ids, layers))
+    yield Check("logits", "pass" if agrees else "fail", (figures,))

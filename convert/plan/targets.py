@@ -1,0 +1,76 @@
+"""What changes when a file is meant for llama.cpp b9222 (`compat`) or for Ollama 0.24."""
+
+from arch.config import DecoderConfig
+from arch.family import Family
+from arch.output import Metadata
+from convert.errors import InputError
+from convert.remarks import Remarks
+from tokenizer.stopping import STOP_ROLES
+
+TARGETS = ("llama.cpp", "compat", "ollama")
+
+_WITH_INDEXER = ("deepseek32", "glm-dsa")
+_NEWEST = ("deepseek4", "qwen4exp", "glm5-next")
+_LACKING = {"compat": _NEWEST, "ollama": (*_NEWEST, "kimi-linear", "mistral4")}
+# Measured: Ollama gives transformers' greedy tokens for these.
+_PROVEN_IN_OLLAMA = ("deepseek2",)
+_GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
+_PRE = "tokenizer.ggml.pre"
+
+
+def family_for(target: str, family: Family[DecoderConfig]) -> Family[DecoderConfig]:
+    if family.gguf_architecture in _LACKING.get(target, ()):
+        raise InputError(
+            f"--target {target} cannot run {family.gguf_architecture} models. Leave out --target, and use a current "
+            "llama.cpp."
+        )
+    if target != "llama.cpp" and family.gguf_architecture in _WITH_INDEXER:
+        from arch.dense_attention import without_indexer
+
+        return without_indexer(family)
+    return family
+
+
+def adapt_keys(
+    target: str, family: Family[DecoderConfig], keys: Metadata, tokenizer: Metadata, remarks: Remarks
+) -> tuple[str, Metadata]:
+    """The architecture and its keys for a target. `tokenizer` is changed in place."""
+    architecture = family.gguf_architecture
+    if target != "llama.cpp" and architecture == "gpt-oss":
+        _check_alternation(target, keys, remarks)
+    if target != "ollama":
+        return architecture, keys
+    # Ollama's own engine takes its stop ids from a list.
+    stops = (tokenizer.get(f"tokenizer.ggml.{role}_token_id") for role in STOP_ROLES)
+    tokenizer["tokenizer.ggml.eos_token_ids"] = [stop for stop in stops if isinstance(stop, int)]
+    if architecture not in _PROVEN_IN_OLLAMA:
+        remarks.warn(f"--target ollama: {architecture} is not known to compute correctly in Ollama; check its answers")
+    if "glm4_moe_lite" in family.model_types and tokenizer.get(_PRE) in _GLM_SPLIT_RULES and _is_plain(keys):
+        tokenizer[_PRE] = "glm4"
+        return "glm4moelite", _glm4moelite(keys)
+    if architecture == "deepseek2" and tokenizer.get(_PRE) == "deepseek-v3":
+        # The same split rules, under a name that keeps the file from Ollama's own engine, which computes it wrongly.
+        tokenizer[_PRE] = "hunyuan-dense"
+    if tokenizer.get(_PRE) == "youtu":
+        raise InputError("--target ollama lacks the split rules `youtu`. Name the nearest with --tokenizer-pre.")
+    return architecture, keys
+
+
+def _check_alternation(target: str, keys: Metadata, remarks: Remarks) -> None:
+    pattern = keys.get("gpt-oss.attention.sliding_window_pattern")
+    if isinstance(pattern, list) and any(sliding == bool(index % 2) for index, sliding in enumerate(pattern)):
+        remarks.warn(f"layer_types do not alternate from a sliding layer, as --target {target} assumes that they do")
+
+
+def _is_plain(keys: Metadata) -> bool:
+    """Ollama's GLM has no RoPE scaling and no expert groups. With them, `deepseek2` runs there instead."""
+    return not keys.keys() & {"deepseek2.rope.scaling.type", "deepseek2.expert_group_count"}
+
+
+def _glm4moelite(keys: Metadata) -> Metadata:
+    """The same tensors, described by the sizes of the heads before absorption."""
+    own = {key.removeprefix("deepseek2."): value for key, value in keys.items()}
+    own["attention.head_count_kv"] = own["attention.head_count"]
+    for key in ("attention.key_length", "attention.value_length"):
+        own[key], own[f"{key}_mla"] = own[f"{key}_mla"], own[key]
+    return {f"glm4moelite.{key}": value for key, value in own.items()}

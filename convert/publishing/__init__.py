@@ -1,0 +1,1 @@
+"""The files that `release` writes beside the models."""

@@ -1,0 +1,62 @@
+"""manifest.json: what a release holds and how it was made. A later run reads it to see what is missing."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from convert.errors import UsageError
+from convert.sources.jsonfile import read_object
+
+NAME = "manifest.json"
+VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class FileRecord(_Record):
+    path: str  # within the release, with forward slashes
+    size: int
+    sha256: str | None = None  # None until the file is verified
+
+
+class TypeRecord(_Record):
+    fingerprint: str  # of the plan
+    bits_per_weight: float
+    files: list[FileRecord]
+    warnings: list[str]
+
+
+class Manifest(_Record):
+    version: int = VERSION
+    tool_version: str = ""
+    source: str = ""
+    source_revision: str | None = None
+    source_digest: str = ""
+    options: dict[str, Any] = {}
+    warnings: list[str] = []
+    types: dict[str, TypeRecord] = {}
+    card_sha256: str | None = None  # tells our README.md from one that was edited
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    if not path.exists():
+        return Manifest()
+    document = read_object(path)
+    try:
+        if document.get("version") == VERSION and "tool_version" in document:
+            return Manifest.model_validate(document)
+    except ValidationError:
+        pass
+    raise UsageError(
+        f"{path} is not a manifest of version {VERSION} from moe2gguf. Move it, or choose another --outdir."
+    )
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,116 @@
+"""A plan carried out on a Dask cluster whose machines share the source and the output folder.
+
+Each task writes one file, under a name of its own for every attempt, and only the client renames it. So a worker that
+was given up for lost can do no harm if it goes on.
+"""
+
+import pickle
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from convert.errors import StorageError, UsageError, public_errors
+from convert.plan.model import Plan
+from convert.remarks import Remarks
+from convert.sources.stored import LocalFile
+from convert.version import __version__
+from convert.write.staging import Staging, staged
+from convert.write.writer import OnProgress, thread_count, write
+
+_CONNECT_SECONDS = 30
+_RETRIES = 2
+
+
+def write_on_cluster(
+    plan: Plan, address: str, threads: int | None, progress: OnProgress | None, remarks: Remarks
+) -> None:
+    """`threads` is per task; by default, each worker's cores."""
+    if len(plan.files) == 1:
+        remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
+    # Parts are whole or empty here, so a local run's journal does not describe them.
+    with (
+        _client(address) as client,
+        staged(replace(plan, fingerprint=f"{plan.fingerprint} cluster"), remarks) as staging,
+    ):
+        if not client.nthreads():
+            remarks.note(f"the cluster at {address} has no workers yet; waiting for one")
+        for done in _run_tasks(client, staging, threads):
+            if progress:
+                progress(done, staging.total)
+        for file in plan.source_files:
+            file.check_unchanged()
+        staging.publish()
+
+
+@contextmanager
+def _client(address: str) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError:
+        raise UsageError(
+            "--scheduler needs the dask extra. In moe2gguf's folder run `pip install '.[dask]'`."
+        ) from None
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except ValueError:
+        raise UsageError(f"--scheduler {address} is not an address. Write it like tcp://host:8786.") from None
+    except OSError:
+        raise StorageError(f"no Dask scheduler answers at {address}. Start it, and run the command again.") from None
+    with client:
+        try:
+            yield client
+        except (distributed.KilledWorker, distributed.CancelledError) as error:
+            raise StorageError(f"the cluster lost a task for good ({error!s:.200}). Run again to continue.") from None
+        except ImportError as error:
+            raise UsageError(f"a worker lacks a package ({error}). Install moe2gguf {__version__} on each.") from None
+
+
+def _run_tasks(client: Any, staging: Staging, threads: int | None) -> Iterator[int]:
+    """Yield the bytes of tensor data that are done."""
+    import distributed
+
+    files, done = staging.plan.files, staging.total
+    tasks = {}
+    for number, (part, file) in enumerate(zip(staging.parts, files, strict=True)):
+        if file.tensors and not staging.progress.complete and part.stat().st_size != file.size:
+            # As bytes, so that Dask does not search a plan for its own objects.
+            job = pickle.dumps(_plan_of_one_file(staging, number))
+            tasks[client.submit(write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
+            done -= sum(tensor.size for tensor in file.tensors)
+    yield done
+    for future in distributed.as_completed(tasks, loop=client.loop):
+        path, warnings = future.result()
+        for warning in warnings:
+            staging.warn(warning)
+        staging.adopt(tasks[future], Path(path))
+        done += sum(tensor.size for tensor in files[tasks[future]].tensors)
+        yield done
+
+
+def _plan_of_one_file(staging: Staging, number: int) -> Plan:
+    """Without its header, which the client writes last."""
+    plan, file = staging.plan, staging.plan.files[number]
+    names = {source.name for tensor in file.tensors for source in tensor.repacker.sources()}
+    weights = {name: plan.weights[name] for name in names}
+    files = (replace(file, header=b""),)
+    return replace(plan, path=staging.workshop.absolute(), files=files, weights=weights, source_files=())
+
+
+def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str]]:
+    """On a worker. Return the path of the finished file, and any warnings."""
+    if version != __version__:
+        raise UsageError(f"a worker has moe2gguf {__version__}, and the client {version}. Install the same on all.")
+    plan: Plan = pickle.loads(job)
+    files = {weight.stored.file for weight in plan.weights.values()}
+    paths = [plan.path.parent, *(file.path for file in files if isinstance(file, LocalFile))]
+    if unseen := [path for path in paths if not path.exists()]:
+        raise StorageError(f"a worker cannot see {unseen[0]}. Mount the source and output at the same paths on each.")
+    path, remarks = plan.path / uuid.uuid4().hex, Remarks(quiet=True)
+    with public_errors():
+        write(
+            replace(plan, path=path, files=(replace(plan.files[0], path=path),)), thread_count(threads), None, remarks
+        )
+    return str(path), remarks.warnings

@@ -1,0 +1,54 @@
+"""The order of work, for one plan or for several that are made from the same rows."""
+
+import threading
+from collections.abc import Sequence
+
+from convert.plan.model import Plan
+from convert.write.chunks import Chunk, chunks_of
+
+Task = dict[int, Chunk]  # the same rows of the same tensor, by the number of each plan that still needs them
+
+
+class Queue:
+    """Hands out tasks, and knows how far each plan is finished without a gap."""
+
+    def __init__(self, plans: Sequence[Plan], done: Sequence[int]) -> None:
+        self._chunks = [chunks_of(plan, skip) for plan, skip in zip(plans, done, strict=True)]
+        self._next = {number: chunk for number, chunks in enumerate(self._chunks) if (chunk := next(chunks, None))}
+        modules = dict.fromkeys(_module(tensor.name) for plan in plans for tensor in plan.tensors)
+        self._order = {module: rank for rank, module in enumerate(modules)}
+        self._handed_out = list(done)
+        self._unfinished: list[set[int]] = [set() for _ in plans]
+        self._lock = threading.Lock()
+
+    def take(self) -> Task:
+        """Empty when nothing is left."""
+        with self._lock:
+            places = {number: self._place(chunk) for number, chunk in self._next.items()}
+            earliest = min(places.values(), default=None)
+            task = {number: self._next.pop(number) for number, place in places.items() if place == earliest}
+            for number, chunk in task.items():
+                self._unfinished[number].add(chunk.position)
+                self._handed_out[number] = chunk.position + chunk.size
+                if following := next(self._chunks[number], None):
+                    self._next[number] = following
+            return task
+
+    def finish(self, number: int, chunk: Chunk) -> None:
+        with self._lock:
+            self._unfinished[number].remove(chunk.position)
+
+    def close(self) -> None:
+        with self._lock:
+            self._next.clear()
+
+    def done(self) -> list[int]:
+        with self._lock:
+            return [min(open_, default=end) for open_, end in zip(self._unfinished, self._handed_out, strict=True)]
+
+    def _place(self, chunk: Chunk) -> tuple[int, str, int, bool]:
+        return self._order[_module(chunk.tensor.name)], chunk.tensor.name, chunk.rows.start, chunk.tensor.is_lossless
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]

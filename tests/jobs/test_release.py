@@ -1,0 +1,120 @@
+"""`release` makes a whole, proven set, and a rerun makes only what is missing."""
+
+import errno
+import json
+import shlex
+import subprocess
+
+import pytest
+import yaml
+
+from convert import StorageError, UsageError, fileio, release
+from fixtures.edit import editing_tensors
+from tests.support.command import convert, run
+from tests.support.real import GRANITE, real_model
+from tests.test_real_models import answer
+
+TYPES = ("bf16", "q8_0", "q4_k_m")
+
+
+def stamps(folder):
+    return {path: path.stat().st_ctime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_sums_hold(folder, count):
+    checked = subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True, text=True)
+    assert checked.stdout.count(": OK") == count == len(list(folder.rglob("*.gguf")))
+
+
+def test_the_files_of_single_conversions_from_one_reading(model, tmp_path, monkeypatch):
+    (model / "README.md").write_text("---\nlicense: mit\n---\n")
+    read, read_at = [], fileio.read_at
+    source_size = (model / "model.safetensors").stat().st_size
+
+    def counting(descriptor, buffer, offset):
+        read.append(len(buffer) * (fileio.os.fstat(descriptor).st_size == source_size))
+        return read_at(descriptor, buffer, offset)
+
+    monkeypatch.setattr(fileio, "read_at", counting)
+    done = run(model, "--outdir", tmp_path / "a folder", "--model-name", "Tiny", command="release")
+    assert source_size <= sum(read) < 1.05 * source_size
+
+    folder = tmp_path / "a folder"
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["version"], manifest["options"]["model_name"], tuple(manifest["types"])) == (1, "Tiny", TYPES)
+    card = (folder / "README.md").read_text()
+    for outtype in TYPES:
+        path = folder / f"Tiny-12x1.0M-{outtype.upper()}.gguf"
+        assert path.read_bytes() == convert(model, "--outtype", outtype).read_bytes()
+        assert f"]({path.name})" in card
+    assert yaml.safe_load(card.split("---\n")[1])["license"] == "mit"
+    assert_sums_hold(folder, 3)
+    assert shlex.split(done.stdout.splitlines()[-1]) == ["hf", "upload", "YOUR-NAME/Tiny-GGUF", str(folder), "."]
+
+
+def test_reruns(model, tmp_path):
+    folder = tmp_path / "release"
+
+    def rerun(types=TYPES):
+        return [
+            path.relative_to(folder).parts[0]
+            for path in release(model, folder, types=types, split_max_size="1.5M").written
+        ]
+
+    assert rerun(TYPES[:2]) == ["BF16"] * 2 + ["Q8_0"] * 2
+    (added,) = rerun(TYPES[2:])
+    assert_sums_hold(folder, 5)
+    before = stamps(folder)
+    assert (rerun(), stamps(folder)) == ([], before)
+
+    (folder / added).write_bytes((folder / added).read_bytes()[:-1] + b"x")
+    next((folder / "Q8_0").iterdir()).unlink()
+    (folder / "README.md").write_text("Edited")
+    assert rerun() == ["Q8_0", "Q8_0", added]
+    assert (folder / "README.md").read_text() == "Edited"
+    assert_sums_hold(folder, 5)
+
+    with editing_tensors(model) as tensors:
+        tensors["lm_head.weight"] *= 2
+    assert len(rerun()) == 5
+    assert_sums_hold(folder, 5)
+
+
+def test_an_interrupted_release_resumes_every_type(model, tmp_path, monkeypatch):
+    write_at, writes = fileio.write_at, []
+
+    def filling(*arguments):
+        writes.append(write_at(*arguments))
+        if len(writes) == 200:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(fileio, "write_at", filling)
+    with pytest.raises(StorageError):
+        release(model, tmp_path / "resumed")
+    assert sum("resuming" in note for note in release(model, tmp_path / "resumed").notes) == 3
+    release(model, tmp_path / "clean")
+    assert (tmp_path / "resumed" / "SHA256SUMS").read_text() == (tmp_path / "clean" / "SHA256SUMS").read_text()
+
+
+def test_a_recipe_shapes_only_the_quantised_types(model, tmp_path):
+    plain, mixed = release(model, tmp_path / "release", types="bf16,q4_k_m", recipe="moe", model_name="Tiny").paths
+    assert plain.read_bytes() == convert(model).read_bytes()
+    assert mixed.read_bytes() == convert(model, "--outtype", "q4_k_m", "--recipe", "moe").read_bytes()
+
+
+def test_nothing_of_the_users_is_overwritten(model, tmp_path):
+    with pytest.raises(UsageError, match="own folder"):
+        release(model, model)
+    (tmp_path / "manifest.json").write_text('{"version": 2}')
+    with pytest.raises(UsageError, match="not a manifest of version 1"):
+        release(model, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["manifest.json", "model"]
+
+
+@pytest.mark.xdist_group("real models")
+def test_granite(tmp_path):
+    result = release(real_model(GRANITE), tmp_path, types="q8_0,q4_k_m", strict=True)
+    assert_sums_hold(tmp_path, 2)
+    assert [answer(path) for path in result.paths] == [(True, "stop")] * 2
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert (manifest["source"], manifest["source_revision"]) == (GRANITE, real_model(GRANITE).name)
