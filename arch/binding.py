@@ -3,16 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeVar
 
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
 from arch.mtp import find_module
 from arch.output import Metadata, Output, Remark
-from arch.repack import Shape
-from arch.scope import Inventory, Scope, merge
+from arch.repack import Shape, Source
+from arch.scope import Inventory, Scope
+
+T = TypeVar("T")
 
 _MTP_REASON = "multi-token prediction"
 _ALWAYS_IGNORED = {
@@ -44,6 +47,7 @@ class Binding:
     outputs: tuple[Output, ...]
     ignored: Mapping[str, list[str]]  # reason -> source names
     metadata: Metadata  # full keys, beyond those of describe() or in place of them
+    stored_keys: Mapping[str, Source] = field(default_factory=dict)  # full keys, to be read from the checkpoint
 
 
 def describe(family: Family[DecoderConfig]) -> Description:
@@ -57,7 +61,7 @@ def describe(family: Family[DecoderConfig]) -> Description:
     return Description(_prefixed(family, metadata), tuple(remarks))
 
 
-def _prefixed(family: Family[DecoderConfig], metadata: Metadata) -> Metadata:
+def _prefixed(family: Family[DecoderConfig], metadata: Mapping[str, T]) -> dict[str, T]:
     return {f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}
 
 
@@ -71,8 +75,10 @@ def _unread_settings(family: Family[DecoderConfig]) -> Iterator[Remark]:
 
 def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMIT) -> Binding:
     """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches."""
-    outputs = _outputs(family, inventory, mtp)
-    expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
+    outputs = outputs_of(family, inventory, mtp)
+    stored_keys = {} if mtp is Mtp.ONLY else _stored_keys(family, inventory)
+    sources = [*(source for output in outputs for source in output.repacker.sources()), *stored_keys.values()]
+    expected = {source.name: source.shape for source in sources}
     ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected], mtp)
     problems = {
         "missing": [name for name in expected if name not in inventory],
@@ -85,12 +91,12 @@ def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMI
     }
     if any(problems.values()):
         raise ArchError(_report(problems, _likely_causes(family, inventory, expected)))
-    return Binding(outputs, ignored, {} if mtp is Mtp.OMIT else _mtp_metadata(family))
+    return Binding(outputs, ignored, {} if mtp is Mtp.OMIT else _mtp_metadata(family), stored_keys)
 
 
-def _outputs(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) -> tuple[Output, ...]:
-    parts, count = family.parts(), family.config.num_hidden_layers
-    table = merge(family.replacements, *(part.replacements for part in parts))
+def outputs_of(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) -> tuple[Output, ...]:
+    """What the family makes of the layout that the inventory's names show, whether or not all of it is there."""
+    parts, table, count = family.parts(), family.replacement_table(), family.config.num_hidden_layers
     prefixes = {} if mtp is Mtp.ONLY else {index: family.layer_prefix.format(index) for index in range(count)}
     around_mtp_layer: list[Output] = []
     if mtp is not Mtp.OMIT:
@@ -100,6 +106,15 @@ def _outputs(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) -> t
         layer = Scope(inventory, table, prefix, f"blk.{index}.")
         outputs += (output for part in parts for output in part.layer_tensors(layer, index))
     return tuple(map(family.repack, outputs + around_mtp_layer))
+
+
+def _stored_keys(family: Family[DecoderConfig], inventory: Inventory) -> dict[str, Source]:
+    parts, table = family.parts(), family.replacement_table()
+    keys: dict[str, Source] = {}
+    for index in range(family.config.num_hidden_layers):
+        for part in parts:
+            keys |= part.stored_keys(Scope(inventory, table, family.layer_prefix.format(index)), index)
+    return _prefixed(family, keys)
 
 
 def _mtp_metadata(family: Family[DecoderConfig]) -> Metadata:

@@ -96,6 +96,15 @@ class RopeSection(Section):
     alpha: NonNegative | None = None
     llama_4_scaling_beta: NonNegative | None = None
     mrope_section: list[Count] | None = None
+    # In place of all those, a section for each kind of layer: DeepSeek V4's and Gemma's.
+    main: Self | None = None
+    compress: Self | None = None
+    sliding_attention: Self | None = None
+    full_attention: Self | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
 
 
 class DecoderConfig(Section):

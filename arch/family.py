@@ -7,7 +7,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from arch.config import DecoderConfig, unsupported
 from arch.output import Metadata, Output, Remark
-from arch.scope import Replacements, Scope
+from arch.repack import Source
+from arch.scope import Replacements, Scope, merge
 
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig, covariant=True)
 
@@ -33,6 +34,10 @@ class Part:
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterable[Output]:
         return ()
+
+    def stored_keys(self, layer: Scope, index: int) -> Mapping[str, Source]:
+        """Keys whose values the checkpoint holds as vectors of integers. They are written as UINT64."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -75,11 +80,14 @@ class Family(ABC, Generic[ConfigT]):
         for key, required in {"is_causal": True, **self.required_settings}.items():
             # Null, false and an empty list all mean "off".
             if ((value := getattr(config, key, required)) or None) != (required or None):
-                reason = f"llama.cpp's {self.gguf_architecture} always computes as if it were {required!r}"
+                reason = f"llama.cpp's {self.gguf_architecture} runs only with {required!r}"
                 raise unsupported(config.spellings(key), value, reason)
 
     @abstractmethod
     def parts(self) -> Sequence[Part]: ...
+
+    def replacement_table(self) -> Replacements:
+        return merge(self.replacements, *(part.replacements for part in self.parts()))
 
     def metadata(self) -> Metadata:
         """Keys beyond those of the parts, or in place of them."""
@@ -97,7 +105,7 @@ class Family(ABC, Generic[ConfigT]):
         return {}
 
     def mtp_layout(self) -> MtpLayout | None:
-        """None where llama.cpp cannot predict several tokens with this model."""
+        """None where the module cannot be written."""
         return None
 
 

@@ -1,15 +1,15 @@
 """Questions about a family's source tensors, for jobs other than binding."""
 
-from arch.binding import Mtp, _outputs
+from arch.binding import Mtp, outputs_of
 from arch.config import DecoderConfig
 from arch.family import Family
 from arch.repack import Shape
-from arch.scope import Inventory, Scope, merge
+from arch.scope import Inventory, Scope
 
 
 def expected_shapes(family: Family[DecoderConfig], inventory: Inventory) -> dict[str, Shape]:
     """The shapes that the config implies, for the layout that the inventory's names show."""
-    outputs = _outputs(family, inventory, Mtp.OMIT)
+    outputs = outputs_of(family, inventory, Mtp.OMIT)
     return {source.name: source.shape for output in outputs for source in output.repacker.sources()}
 
 
@@ -17,7 +17,7 @@ class Aliases:
     """Finds a tensor under any of the names that the family's replacement table knows for it."""
 
     def __init__(self, family: Family[DecoderConfig], inventory: Inventory) -> None:
-        table = merge(family.replacements, *(part.replacements for part in family.parts()))
+        table = family.replacement_table()
         names = [name for key in table for name in ([key] if "." in key else [f"{key}.weight", f"{key}.bias"])]
         prefixes = ["", *map(family.layer_prefix.format, range(family.config.num_hidden_layers))]
         self._inventory = inventory

@@ -40,7 +40,7 @@ def find_module(family: Family[DecoderConfig], inventory: Inventory) -> tuple[st
     layout, index = family.mtp_layout(), family.config.num_hidden_layers
     if layout is None:
         raise ArchError(
-            f"llama.cpp has no multi-token prediction for this {family.gguf_architecture} model. "
+            f"multi-token prediction cannot be written for this {family.gguf_architecture} model. "
             "Convert without --keep-mtp or --mtp."
         )
     prefixes = [prefix.format(index) for prefix in layout.prefixes]

@@ -6,7 +6,12 @@ from enum import Enum, auto
 
 from arch.repack import Repacker
 
-# Written as BOOL, UINT32, FLOAT32 and STRING; in arrays, integers are INT32.
+
+class Uint64s(list[int]):
+    """An array that is written as UINT64."""
+
+
+# Written as BOOL, UINT32, FLOAT32 and STRING; in other arrays, integers are INT32.
 Value = bool | int | float | str | Sequence[bool] | Sequence[int] | Sequence[float] | Sequence[str]
 Metadata = dict[str, Value]
 

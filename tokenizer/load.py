@@ -12,7 +12,7 @@ from tokenizer.formats.tiktoken_model import read_hunyuan_tiktoken, read_tiktoke
 from tokenizer.formats.tokenizer_json import read_tokenizer_json
 from tokenizer.formats.vocab_merges import read_vocab_and_merges
 from tokenizer.settings import read_settings
-from tokenizer.source import ByteLevelBpe
+from tokenizer.source import ByteLevelBpe, LineBpe
 from tokenizer.special_tokens import choose_special_tokens
 from tokenizer.token_table import build_token_table
 from tokenizer.vocabulary import Vocabulary
@@ -71,12 +71,15 @@ def load_vocabulary(
     algorithm = source.algorithm
     scores: tuple[float, ...] = ()
     merges: tuple[str, ...] = ()
+    if pre is not None and not isinstance(algorithm, ByteLevelBpe):
+        findings.notes.append("--tokenizer-pre has no effect on a SentencePiece tokenizer")
     if isinstance(algorithm, ByteLevelBpe):
         model, pre, add_space_prefix = "gpt2", algorithm.pre, False
         merges = tuple(algorithm.merges)
+    elif isinstance(algorithm, LineBpe):
+        model, pre, add_space_prefix = "gemma4", "gemma4", False
+        merges = tuple(algorithm.merges)
     else:
-        if pre is not None:
-            findings.notes.append("--tokenizer-pre has no effect on a SentencePiece tokenizer")
         model, pre, add_space_prefix = "llama", "default", algorithm.add_space_prefix
         lowest = min(algorithm.scores.values())
         scores = tuple(algorithm.scores.get(token_id, lowest) for token_id in range(size))

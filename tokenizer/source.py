@@ -52,9 +52,21 @@ class SentencePieceBpe:
 
 
 @dataclass(frozen=True)
+class LineBpe:
+    """Gemma 4's."""
+
+    merges: Sequence[str]
+    visible: Sequence[str]
+    """Special tokens that must show in generated text."""
+
+
+Algorithm = ByteLevelBpe | SentencePieceBpe | LineBpe
+
+
+@dataclass(frozen=True)
 class Source:
     path: Path
-    algorithm: ByteLevelBpe | SentencePieceBpe
+    algorithm: Algorithm
     ids: dict[str, int]
     """The base vocabulary."""
     types: dict[int, TokenType] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenizer.findings import Findings, examples
 from tokenizer.settings import Settings
-from tokenizer.source import ByteLevelBpe, Source
+from tokenizer.source import ByteLevelBpe, LineBpe, Source
 from tokenizer.stopping import assign_stop_slots
 from tokenizer.token_table import TokenTable
 
@@ -26,6 +26,11 @@ def choose_special_tokens(
     bos_flag = (source.add_bos_by_default and "bos" in ids) if settings.add_bos is None else settings.add_bos
     add_bos = _is_added("bos", source.prefix, bos_flag, ids, findings)
     add_eos = _is_added("eos", source.suffix, bool(settings.add_eos), ids, findings)
+    if isinstance(source.algorithm, LineBpe) and not add_bos:
+        findings.warnings.append(
+            "llama.cpp puts BOS before every text for Gemma 4, "
+            "though neither the post_processor of tokenizer.json nor add_bos_token asks for it"
+        )
 
     # Left unset, BOS would be whichever token has id 11 or 1. Only `glm4` can do without one.
     if not (isinstance(source.algorithm, ByteLevelBpe) and source.algorithm.pre == "glm4"):

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizer.files import damaged
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.settings import Settings
-from tokenizer.source import Addition, Source, TokenType
+from tokenizer.source import Addition, LineBpe, Source, TokenType
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
 _SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
@@ -34,6 +34,9 @@ def build_token_table(source: Source, settings: Settings, size: int, findings: F
     table = _base_table(source, size)
     _add_tokens(table, source, [*source.additions, *settings.additions], findings)
     _mark_special(table, settings.special_texts, findings)
+    if isinstance(source.algorithm, LineBpe):
+        for text in filter(table.ids.__contains__, source.algorithm.visible):
+            table.put(table.ids[text], text, TokenType.USER_DEFINED)
     _remove_unstorable(table, source.path, findings)
     for token_id in [token_id for token_id, text in enumerate(table.tokens) if not text]:
         if token_id in source.reserved:

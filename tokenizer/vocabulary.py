@@ -11,7 +11,7 @@ class Vocabulary:
     """Everything that llama.cpp needs to tokenise, stop and format a chat as the source does."""
 
     model: str
-    """llama.cpp's name for the algorithm: `gpt2` (byte-level BPE) or `llama` (SentencePiece)."""
+    """llama.cpp's name for the algorithm: `gpt2` (byte-level BPE), `llama` (SentencePiece) or `gemma4`."""
     pre: str
     tokens: tuple[str, ...] = field(repr=False)
     token_types: tuple[int, ...] = field(repr=False)

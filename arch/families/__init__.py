@@ -7,9 +7,12 @@ from arch.family import FamilyType
 
 _MODULES = (
     "deepseek",
+    "deepseek_v4",
     "dots",
     "ernie",
+    "gemma",
     "glm",
+    "glm5_next",
     "gpt_oss",
     "granite",
     "hunyuan",
@@ -21,6 +24,7 @@ _MODULES = (
     "olmoe",
     "qwen",
     "qwen_hybrid",
+    "qwen4",
     "youtu",
 )
 

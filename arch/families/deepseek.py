@@ -11,10 +11,8 @@ from arch.parts.decoder import Decoder
 from arch.parts.experts import Gating
 from arch.parts.indexer import Indexer, IndexerConfig
 from arch.parts.latent_rope import Deepseek2Rope, Deepseek32Rope, LatentRope
-from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
+from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention, LatentConfig
-
-SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 class DeepseekConfig(LatentConfig, MixtureConfig):

@@ -20,7 +20,7 @@ from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
-from arch.parts.layers import layers_from, leading_dense
+from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts
 from arch.parts.rope import Rope
 from arch.scope import Scope
@@ -57,7 +57,7 @@ class Ernie45MoeConfig(DecoderConfig):
             for index in range(self.num_hidden_layers)
         ]
         key = "moe_layer_interval" if self.moe_layer_interval > 1 else "moe_layer_end_index"
-        return leading_dense(is_dense, key, getattr(self, key))
+        return leading_count(is_dense, key, getattr(self, key))
 
 
 class BiasedExperts(RoutedExperts):

@@ -1,10 +1,6 @@
 """GLM-4.5 to 4.7, GLM-4.7-Flash and GLM-5."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Literal
-
-from pydantic import Field
 
 from arch.config import (
     Count,
@@ -17,22 +13,18 @@ from arch.config import (
     VocabularySize,
     Width,
     aliased,
-    unsupported,
 )
-from arch.families.deepseek import SIGMOID_ROUTING, DeepseekV3, DeepseekV3Config, DeepseekV32Config
+from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config
 from arch.family import Family, MtpLayout, Part
 from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import Gating
-from arch.parts.indexer import SharedIndexer
+from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexers
 from arch.parts.latent_rope import GlmDsaRope
-from arch.parts.layers import layers_except, layers_of
-from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
+from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.rope import PartialRope
-
-IndexerTypes = list[Literal["full", "shared"]]
 
 
 class Glm4MoeConfig(MixtureConfig):
@@ -101,7 +93,7 @@ class Glm4MoeLite(DeepseekV3):
     config_type = Glm4MoeLiteConfig
 
 
-class GlmMoeDsaConfig(DeepseekV32Config):
+class GlmMoeDsaConfig(DeepseekV32Config, SharedIndexerConfig):
     vocab_size: VocabularySize = 154880
     hidden_size: Width = 6144
     intermediate_size: Width = 12288
@@ -116,30 +108,6 @@ class GlmMoeDsaConfig(DeepseekV32Config):
     topk_group: Count | None = 1
     index_n_heads: Heads = 32
 
-    # Three ways to say which layers have an indexer, in order of precedence.
-    indexer_types: IndexerTypes | None = None
-    index_topk_pattern: Annotated[str, Field(pattern="^[FS]*$")] | IndexerTypes | None = None
-    index_topk_freq: Count = 1
-    index_skip_topk_offset: Count = 2
-
-    @property
-    def layers_without_indexer(self) -> list[int]:
-        key, kinds = self._indexer_types()
-        shared = layers_of("shared", self.per_layer(key, kinds))
-        if 0 in shared:
-            raise unsupported(key, getattr(self, key), "the first layer has no indexer to share")
-        return shared
-
-    def _indexer_types(self) -> tuple[str, Sequence[str]]:
-        if self.indexer_types is not None:
-            return "indexer_types", self.indexer_types
-        if self.index_topk_pattern is not None:
-            return "index_topk_pattern", [
-                {"F": "full", "S": "shared"}.get(kind, kind) for kind in self.index_topk_pattern
-            ]
-        steps = (max(index - self.index_skip_topk_offset + 1, 0) for index in range(self.num_hidden_layers))
-        return "index_skip_topk_offset", ["shared" if step % (self.index_topk_freq or 1) else "full" for step in steps]
-
 
 class GlmMoeDsa(DeepseekV3):
     """GLM-5: DeepSeek V3 with sparse attention, whose indexers may serve several layers."""
@@ -153,7 +121,7 @@ class GlmMoeDsa(DeepseekV3):
     unread_settings = {**SIGMOID_ROUTING, "rope_interleave": True, "indexer_rope_interleave": True}
 
     def parts(self) -> Sequence[Part]:
-        return *super().parts(), SharedIndexer(self.config, layers_except(self.config.layers_without_indexer))
+        return *super().parts(), SharedIndexer(self.config)
 
     def remarks(self) -> Iterator[Remark]:
         yield Remark(
@@ -163,10 +131,7 @@ class GlmMoeDsa(DeepseekV3):
         )
 
     def ignored(self) -> Mapping[str, str]:
-        prefixes = (
-            self.layer_prefix.format(index) + "self_attn.indexer." for index in self.config.layers_without_indexer
-        )
-        return {re.escape(prefix) + ".*": "indexers of layers that share another's" for prefix in prefixes}
+        return unused_indexers(self.config, self.layer_prefix)
 
 
 FAMILIES = (Glm4Moe, Glm4MoeLite, GlmMoeDsa)

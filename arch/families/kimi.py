@@ -7,12 +7,10 @@ from pydantic import Field
 from arch.config import (
     Count,
     Experts,
-    Heads,
     Layers,
     NonNegative,
     Positions,
     Positive,
-    Section,
     VocabularySize,
     Width,
     aliased,
@@ -22,9 +20,8 @@ from arch.families.deepseek import DeepseekConfig
 from arch.family import Family, Part
 from arch.output import Metadata
 from arch.parts.decoder import Decoder
-from arch.parts.delta_net import HybridConfig
 from arch.parts.experts import MIXTRAL_NAMES, Gating
-from arch.parts.kda import KimiDeltaAttention
+from arch.parts.kda import DeltaAttentionConfig, DeltaAttentionSection, KimiDeltaAttention
 from arch.parts.layers import layers_except
 from arch.parts.mixture import mixture
 from arch.parts.mla import LatentAttention
@@ -32,17 +29,13 @@ from arch.parts.mlp import mlp_names
 from arch.scope import merge
 
 
-class LinearAttentionSection(Section):
-    """The publisher's form of the `linear_*` keys and of `layer_types`. It counts layers from 1."""
-
-    head_dim: Width | None = None
-    num_heads: Heads | None = None
-    short_conv_kernel_size: Width | None = None
+class LinearAttentionSection(DeltaAttentionSection):
+    # The publisher's form of layer_types. It counts layers from 1.
     kda_layers: list[Layers] | None = None
     full_attn_layers: list[Layers] | None = None
 
 
-class KimiLinearConfig(DeepseekConfig, HybridConfig):
+class KimiLinearConfig(DeepseekConfig, DeltaAttentionConfig):
     vocab_size: VocabularySize = 163840
     hidden_size: Width = 2304
     intermediate_size: Width = 9216
@@ -57,8 +50,6 @@ class KimiLinearConfig(DeepseekConfig, HybridConfig):
     routed_scaling_factor: Positive = 2.446
     norm_topk_prob: bool | None = aliased(True, "moe_renormalize", "norm_topk_prob")
     n_group: Count | None = aliased(1, "num_expert_group", "n_group")
-    linear_head_dim: Width = 128
-    linear_num_heads: Heads = 32
     linear_attn_config: LinearAttentionSection = Field(default_factory=LinearAttentionSection)
 
     prefers_layer_types = True
@@ -96,25 +87,16 @@ class KimiLinear(Family[KimiLinearConfig]):
     )
 
     def parts(self) -> Sequence[Part]:
-        config, section = self.config, self.config.linear_attn_config
-        heads = section.num_heads or config.linear_num_heads
-        if heads != config.num_attention_heads:
-            key = "linear_attn_config.num_heads" if section.num_heads else "linear_num_heads"
-            raise unsupported(key, heads, "llama.cpp needs it to equal num_attention_heads")
-        size = section.head_dim or config.linear_head_dim
-        kernel = section.short_conv_kernel_size or config.linear_conv_kernel_dim
+        config = self.config
         return (
             Decoder(config, needs_head=True),
-            KimiDeltaAttention(config.hidden_size, heads, size, kernel, config.linear_layers),
             LatentAttention(config, layers=layers_except(config.linear_layers)),
+            KimiDeltaAttention(config),
             *mixture(config, Gating.SIGMOID),
         )
 
     def metadata(self) -> Metadata:
-        config = self.config
-        # The runtime tells the linear layers by their lack of KV heads.
-        kv_heads = [int(index not in config.linear_layers) for index in range(config.num_hidden_layers)]
-        return {"attention.head_count_kv": kv_heads, "rope.dimension_count": config.qk_rope_head_dim}
+        return {"rope.dimension_count": self.config.qk_rope_head_dim}
 
 
 FAMILIES = (KimiLinear,)

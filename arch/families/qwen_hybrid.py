@@ -35,6 +35,9 @@ class Qwen3Next(Family[Qwen3NextConfig]):
     replacements = SHARED_EXPERT_NAMES
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
 
+    def decoder(self) -> Part:
+        return Decoder(self.config, ffn_norm="post_attention_norm")
+
     def rope(self) -> Part:
         return PartialRope(self.config)
 
@@ -44,7 +47,7 @@ class Qwen3Next(Family[Qwen3NextConfig]):
     def parts(self) -> Sequence[Part]:
         config = self.config
         return (
-            Decoder(config, ffn_norm="post_attention_norm"),
+            self.decoder(),
             self.rope(),
             self.delta_net(),
             GroupedAttention(config, qk_norm="per_head", gated=True, layers=layers_except(config.linear_layers)),
@@ -58,7 +61,7 @@ class Qwen3Next(Family[Qwen3NextConfig]):
             return replace(output, repacker=output.repacker.add(1))
         return output
 
-    def mtp_layout(self) -> MtpLayout:
+    def mtp_layout(self) -> MtpLayout | None:
         return OWN_MODULE
 
 

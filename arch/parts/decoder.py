@@ -16,6 +16,7 @@ class Decoder(Part):
     activations: tuple[str, ...] = ("silu", "swish")  # the names of the one that the runtime applies
     ffn_norm: str = "ffn_norm"  # or "post_attention_norm", as the GGUF architecture has it
     needs_head: bool = False  # whether a tied head must be written as a copy of the embedding
+    has_norms: bool = True
 
     replacements = {
         "token_embd": "model.embed_tokens",
@@ -28,7 +29,8 @@ class Decoder(Part):
 
     def __post_init__(self) -> None:
         if self.config.hidden_act not in self.activations:
-            raise unsupported("hidden_act", self.config.hidden_act, f"llama.cpp always applies {self.activations[0]}")
+            reason = f"llama.cpp always applies {self.activations[0]}"
+            raise unsupported(self.config.spellings("hidden_act"), self.config.hidden_act, reason)
 
     def metadata(self) -> Metadata:
         config = self.config
@@ -49,12 +51,24 @@ class Decoder(Part):
         only_head = tied and has_head and not model.has("token_embd.weight")
         embedding = model.source("output.weight" if only_head else "token_embd.weight", *shape)
         yield model.output("token_embd.weight", Role.EMBEDDING, embedding)
-        yield model.copy("output_norm.weight", Role.NORM, self.config.hidden_size)
+        if self.has_norms:
+            yield model.copy("output_norm.weight", Role.NORM, self.config.hidden_size)
         if not tied or (has_head and not only_head):
             yield model.copy("output.weight", Role.OUTPUT, *shape)
         elif self.needs_head:
             yield model.output("output.weight", Role.OUTPUT, embedding)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
-        yield layer.copy(f"{self.ffn_norm}.weight", Role.NORM, self.config.hidden_size)
+        if self.has_norms:
+            yield from Norms(self.config.hidden_size, ("attn_norm", self.ffn_norm)).layer_tensors(layer, index)
+
+
+@dataclass(frozen=True)
+class Norms(Part):
+    """Norms over the hidden state in every layer, by their GGUF names."""
+
+    hidden: int
+    modules: tuple[str, ...]
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        return (layer.copy(f"{module}.weight", Role.NORM, self.hidden) for module in self.modules)

@@ -3,38 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
 
-from arch.config import DecoderConfig, Heads, Layers, Width, unsupported
+from arch.config import Heads, Layers, Width, unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
-from arch.parts.layers import layers_of
+from arch.parts.hybrid import HybridConfig
 from arch.parts.mla import inner_norm_remarks
 from arch.repack import Repacker
 from arch.scope import Scope
-
-
-class HybridConfig(DecoderConfig):
-    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
-    linear_conv_kernel_dim: Width = 4
-
-    pattern_key: ClassVar[str]  # what linear_by_default() reads
-
-    @property
-    def linear_layers(self) -> Sequence[int]:
-        if self.layer_types is None:
-            key, linear = self.pattern_key, self.linear_by_default()
-        else:
-            key, linear = "layer_types", layers_of("linear_attention", self.per_layer("layer_types", self.layer_types))
-        if len(set(linear)) in (0, self.num_hidden_layers):
-            reason = (
-                f"llama.cpp needs both linear and full attention within num_hidden_layers ({self.num_hidden_layers})"
-            )
-            raise unsupported(key, getattr(self, key), reason)
-        return linear
-
-    @abstractmethod
-    def linear_by_default(self) -> Sequence[int]: ...
 
 
 class DeltaNetConfig(HybridConfig):
@@ -48,9 +24,6 @@ class DeltaNetConfig(HybridConfig):
 
     def linear_by_default(self) -> Sequence[int]:
         return self.linear_between(self.full_attention_interval)
-
-    def linear_between(self, interval: int) -> list[int]:
-        return [index for index in range(self.num_hidden_layers) if (index + 1) % interval]
 
 
 @dataclass(frozen=True)

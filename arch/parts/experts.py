@@ -9,30 +9,32 @@ from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS
-from arch.repack import Repacker, Source, stack
-from arch.scope import Scope, merge
+from arch.repack import Concat, Repacker, Source, stack
+from arch.scope import Replacements, Scope, merge
 
-_NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
-def expert_names(block: str) -> dict[str, tuple[str, ...]]:
+def expert_names(block: str) -> Replacements:
     """The replacement table of the experts under `block`: fused, stacked and one by one (`{}` is the number)."""
-    fused = f"{block}.experts.gate_up_proj"
+    within = f"{block}." if block else ""
+    fused = f"{within}experts.gate_up_proj"
     table: dict[str, tuple[str, ...]] = {"ffn_gate_up_exps.weight": (fused, f"{fused}.weight")}
     for projection in PROJECTIONS:
-        stacked = f"{block}.experts.{projection}_proj"
-        mlx = f"{block}.switch_mlp.{projection}_proj.weight"
+        stacked = f"{within}experts.{projection}_proj"
+        mlx = f"{within}switch_mlp.{projection}_proj.weight"
         table[f"ffn_{projection}_exps.weight"] = (stacked, f"{stacked}.weight", mlx)
-        table[f"ffn_{projection}_exp"] = (f"{block}.experts.{{}}.{projection}_proj",)
+        table[f"ffn_{projection}_exp"] = (f"{within}experts.{{}}.{projection}_proj",)
     return table
 
 
-# The names that Mixtral introduced. transformers renames them on loading, and may save either.
-MIXTRAL_NAMES = merge(
-    {f"ffn_{projection}_exp": f"block_sparse_moe.experts.{{}}.{name}" for projection, name in _NUMBERED_NAMES.items()},
-    {"ffn_gate_inp": "block_sparse_moe.gate"},
-    expert_names("block_sparse_moe"),
-)
+def numbered_expert_names(block: str) -> Replacements:
+    """The same, with the names that Mixtral introduced. transformers renames them on loading, and may save either."""
+    numbered = {f"ffn_{projection}_exp": f"{block}.experts.{{}}.{name}" for projection, name in NUMBERED_NAMES.items()}
+    return merge(numbered, expert_names(block))
+
+
+MIXTRAL_NAMES = merge({"ffn_gate_inp": "block_sparse_moe.gate"}, numbered_expert_names("block_sparse_moe"))
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,12 @@ class RoutedExperts(Part):
         if index not in self.layers:
             return
         yield layer.copy("ffn_gate_inp.weight", Role.ROUTER, self.count, self.hidden)
-        for projection in PROJECTIONS:
-            role = Role.EXPERT_DOWN if projection == "down" else Role.EXPERT
-            yield layer.output(f"ffn_{projection}_exps.weight", role, self._projection(layer, projection))
+        yield from self._gate_and_up(layer)
+        yield layer.output("ffn_down_exps.weight", Role.EXPERT_DOWN, self._projection(layer, "down"))
+
+    def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
+        for projection in ("gate", "up"):
+            yield layer.output(f"ffn_{projection}_exps.weight", Role.EXPERT, self._projection(layer, projection))
 
     def _projection(self, layer: Scope, projection: str) -> Repacker:
         """All experts' matrices as [experts, out, in]. Names tell the layout; shapes cannot."""
@@ -79,9 +84,22 @@ class RoutedExperts(Part):
         return stack([Source(template.format(expert), shape) for expert in range(self.count)])
 
 
+class FusedExperts(RoutedExperts):
+    """Gate and up are written as one tensor."""
+
+    def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
+        name = "ffn_gate_up_exps.weight"
+        if layer.has(name):
+            yield layer.copy(name, Role.EXPERT, self.count, 2 * self.width, self.hidden)
+        else:
+            halves = self._projection(layer, "gate"), self._projection(layer, "up")
+            yield layer.output(name, Role.EXPERT, Concat(halves, axis=1))
+
+
 class Gating(IntEnum):
     SOFTMAX = 1
     SIGMOID = 2
+    SQRT_SOFTPLUS = 4
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,30 @@
-"""The indexer of sparse attention, which picks the tokens that latent attention looks at."""
+"""The indexers of sparse attention, which pick the tokens that attention looks at."""
 
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Literal
 
-from arch.config import Heads, Positions, Width, unsupported
+from pydantic import Field
+
+from arch.config import Count, DecoderConfig, Heads, Positions, Width, unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Role
-from arch.parts.layers import EVERY_LAYER
+from arch.parts.layers import EVERY_LAYER, layers_of
 from arch.parts.mla import LatentConfig
 from arch.scope import Scope
 
-# The runtime mixes the indexer's keys with one Hadamard matrix.
-_SMALLEST_HEAD = 64
+_SMALLEST_HADAMARD = 64
+_IndexerTypes = list[Literal["full", "shared"]]
+
+
+def indexer_keys(heads: int, size: int, picked: int) -> Metadata:
+    return {
+        "attention.indexer.head_count": heads,
+        "attention.indexer.key_length": size,
+        "attention.indexer.top_k": picked,
+    }
 
 
 class IndexerConfig(LatentConfig):
@@ -20,8 +33,23 @@ class IndexerConfig(LatentConfig):
     index_n_heads: Heads = 64
 
 
+def check_hadamard_size(config: IndexerConfig, rotary_size: int) -> None:
+    """The runtime mixes the keys of an indexer with one Hadamard matrix."""
+    size = config.index_head_dim
+    if size < max(_SMALLEST_HADAMARD, rotary_size) or size.bit_count() != 1:
+        reason = f"llama.cpp needs a power of two, no less than {_SMALLEST_HADAMARD} or qk_rope_head_dim"
+        raise unsupported("index_head_dim", size, reason)
+
+
+def _check_blocks(key: str, size: int, picked: int) -> None:
+    if size < 2 or picked % size:
+        raise unsupported(key, size, f"llama.cpp needs blocks of two or more that divide the {picked} tokens picked")
+
+
 @dataclass(frozen=True)
 class Indexer(Part):
+    """DeepSeek V3.2's, which scores every token."""
+
     config: IndexerConfig
     layers: Container[int] = EVERY_LAYER
 
@@ -33,23 +61,21 @@ class Indexer(Part):
     }
 
     def __post_init__(self) -> None:
-        config, size = self.config, self.config.index_head_dim
-        if not config.q_lora_rank:
-            raise unsupported("q_lora_rank", config.q_lora_rank, "the indexer reads the query LoRA")
-        if size < max(_SMALLEST_HEAD, config.qk_rope_head_dim) or size.bit_count() != 1:
-            reason = f"llama.cpp needs a power of two, no less than {_SMALLEST_HEAD} or qk_rope_head_dim"
-            raise unsupported("index_head_dim", size, reason)
+        if not self.config.q_lora_rank:
+            raise unsupported("q_lora_rank", self.config.q_lora_rank, "the indexer reads the query LoRA")
+        self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        check_hadamard_size(self.config, self.config.qk_rope_head_dim)
 
     def metadata(self) -> Metadata:
-        return {
-            "attention.indexer.head_count": self.config.index_n_heads,
-            "attention.indexer.key_length": self.config.index_head_dim,
-            "attention.indexer.top_k": self.config.index_topk,
-        }
+        return indexer_keys(self.config.index_n_heads, self.config.index_head_dim, self.config.index_topk)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        if index not in self.layers:
-            return
+        if index in self.layers:
+            yield from self._tensors(layer)
+
+    def _tensors(self, layer: Scope) -> Iterator[Output]:
         config = self.config
         hidden, heads, size = config.hidden_size, config.index_n_heads, config.index_head_dim
         yield layer.copy("indexer.attn_q_b.weight", Role.ATTENTION, heads * size, config.q_lora_rank or 0)
@@ -59,15 +85,136 @@ class Indexer(Part):
         yield layer.copy("indexer.proj.weight", Role.ROUTER, heads, hidden)
 
 
+class SharedIndexerConfig(IndexerConfig):
+    # Three ways to say which layers have an indexer, in order of precedence.
+    indexer_types: _IndexerTypes | None = None
+    index_topk_pattern: Annotated[str, Field(pattern="^[FS]*$")] | _IndexerTypes | None = None
+    index_topk_freq: Count = 1
+    index_skip_topk_offset: Count = 2
+
+    @cached_property
+    def layers_without_indexer(self) -> list[int]:
+        return layers_of("shared", self.per_layer(*self.indexer_kinds()))
+
+    def indexer_kinds(self) -> tuple[str, Sequence[str]]:
+        """The key that decides them, and the kind of each layer."""
+        if self.indexer_types is not None:
+            return "indexer_types", self.indexer_types
+        if (pattern := self.index_topk_pattern) is not None:
+            return "index_topk_pattern", [{"F": "full", "S": "shared"}.get(kind, kind) for kind in pattern]
+        steps = (max(index - self.index_skip_topk_offset + 1, 0) for index in range(self.num_hidden_layers))
+        return "index_skip_topk_offset", ["shared" if step % (self.index_topk_freq or 1) else "full" for step in steps]
+
+
+def unused_indexers(config: SharedIndexerConfig, layer_prefix: str) -> dict[str, str]:
+    """Rules for `Family.ignored`."""
+    prefixes = (layer_prefix.format(index) + "self_attn.indexer." for index in config.layers_without_indexer)
+    return {re.escape(prefix) + ".*": "indexers of layers that share another's" for prefix in prefixes}
+
+
 class SharedIndexer(Indexer):
-    """An indexer in some layers. Each of the others attends to the tokens that the last one picked."""
+    """GLM-5's, in some of `layers`. Each of the others attends to the tokens that the last one picked."""
+
+    config: SharedIndexerConfig
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if next(index for index in EVERY_LAYER if index in self.layers) in self.config.layers_without_indexer:
+            key = self.config.indexer_kinds()[0]
+            raise unsupported(key, getattr(self.config, key), "the first sparse layer has no indexer to share")
 
     def metadata(self) -> Metadata:
         # Left out, the runtime would guess them from the context length.
-        has_own = [index in self.layers for index in range(self.config.num_hidden_layers)]
+        has_own = [index not in self.config.layers_without_indexer for index in range(self.config.num_hidden_layers)]
         return super().metadata() | {"attention.indexer.types": has_own}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        # The config does not say whether a multi-token-prediction layer has one.
-        if index < self.config.num_hidden_layers or layer.has("indexer.attn_k.weight"):
+        is_mtp = index == self.config.num_hidden_layers
+        if self._in_mtp_layer(layer) if is_mtp else index not in self.config.layers_without_indexer:
             yield from super().layer_tensors(layer, index)
+
+    def _in_mtp_layer(self, layer: Scope) -> bool:
+        """The config does not say."""
+        return layer.has("indexer.attn_k.weight")
+
+
+class PooledIndexerConfig(SharedIndexerConfig):
+    index_kpool: Width = 16
+
+
+class PooledIndexer(SharedIndexer):
+    """GLM-5.3's, which scores blocks of tokens by a gated mean of their keys."""
+
+    config: PooledIndexerConfig
+
+    replacements = {
+        **Indexer.replacements,
+        "indexer_compressor_gate.weight": "self_attn.indexer.index_kpool_compress_gate",
+        "indexer_compressor_ape.weight": "self_attn.indexer.index_kpool_compress_ape",
+    }
+
+    def _check_sizes(self) -> None:
+        _check_blocks("index_kpool", self.config.index_kpool, self.config.index_topk)
+
+    def _in_mtp_layer(self, layer: Scope) -> bool:
+        return True  # the runtime insists
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | {
+            "attention.indexer.kpool": self.config.index_kpool,
+            "attention.indexer.kpool_select_tail": True,
+            "attention.layer_norm_epsilon": 1e-6,  # of the keys' norm, which no config sets
+        }
+
+    def _tensors(self, layer: Scope) -> Iterator[Output]:
+        config, size = self.config, self.config.index_head_dim
+        yield from super()._tensors(layer)
+        yield layer.copy("indexer_compressor_gate.weight", Role.ROUTER, size, config.hidden_size)
+        yield layer.copy("indexer_compressor_ape.weight", Role.CONSTANT, config.index_kpool, size)
+
+
+class BlockIndexerConfig(DecoderConfig):
+    indexer_n_heads: Heads = 4
+    indexer_kv_heads: Literal[1] = 1
+    indexer_head_dim: Width = 256
+    indexer_budget: Positions = 2048
+    indexer_compress_ratio: Width = 4
+
+
+@dataclass(frozen=True)
+class BlockIndexer(Part):
+    """Qwen4's, which scores blocks of tokens by the mean of their keys."""
+
+    config: BlockIndexerConfig
+    rotary_size: int
+    layers: Container[int]
+
+    replacements = {
+        "indexer.qk_proj": "self_attn.indexer.index_qk_proj",
+        "indexer.q_norm": "self_attn.indexer.q_layernorm",
+        "indexer.k_norm": "self_attn.indexer.k_layernorm",
+    }
+
+    def __post_init__(self) -> None:
+        config = self.config
+        _check_blocks("indexer_compress_ratio", config.indexer_compress_ratio, config.indexer_budget)
+        if config.indexer_head_dim < self.rotary_size:
+            reason = f"head_dim and partial_rotary_factor rotate {self.rotary_size} dimensions of it"
+            raise unsupported("indexer_head_dim", config.indexer_head_dim, reason)
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        ratios = [config.indexer_compress_ratio * (index in self.layers) for index in range(config.num_hidden_layers)]
+        keys = indexer_keys(config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget)
+        return keys | {"attention.compress_ratios": ratios}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.layers:
+            return
+        size = self.config.indexer_head_dim
+        width = self.config.indexer_n_heads * size
+        fused = layer.source("indexer.qk_proj.weight", width + size, self.config.hidden_size)
+        yield layer.output("indexer.q_proj.weight", Role.ATTENTION, fused.slice(0, 0, width))
+        yield layer.output("indexer.k_proj.weight", Role.ATTENTION, fused.slice(0, width, width + size))
+        yield layer.copy("indexer.q_norm.weight", Role.NORM, size)
+        yield layer.copy("indexer.k_norm.weight", Role.NORM, size)

@@ -1,14 +1,32 @@
 """Kimi delta attention: linear attention with a forget gate for each channel."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pydantic import Field
+
+from arch.config import Heads, Section, Width, unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Role
+from arch.parts.hybrid import HybridConfig
 from arch.repack import Repacker
 from arch.scope import Scope
 
 _STREAMS = "qkv"
+
+
+class DeltaAttentionSection(Section):
+    """The publishers' form of the `linear_*` keys."""
+
+    head_dim: Width | None = None
+    num_heads: Heads | None = None
+    short_conv_kernel_size: Width | None = None
+
+
+class DeltaAttentionConfig(HybridConfig):
+    linear_head_dim: Width = 128
+    linear_num_heads: Heads = 32
+    linear_attn_config: DeltaAttentionSection = Field(default_factory=DeltaAttentionSection)
 
 
 def _in_forget_gate(name: str) -> tuple[str, str]:
@@ -18,11 +36,7 @@ def _in_forget_gate(name: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class KimiDeltaAttention(Part):
-    hidden: int
-    heads: int
-    head_size: int
-    kernel: int
-    layers: Container[int]
+    config: DeltaAttentionConfig
 
     replacements = {
         **{f"attn_{stream}": f"self_attn.{stream}_proj" for stream in _STREAMS},
@@ -39,30 +53,68 @@ class KimiDeltaAttention(Part):
         "attn_output": "self_attn.o_proj",
     }
 
+    def __post_init__(self) -> None:
+        config, section = self.config, self.config.linear_attn_config
+        if (heads := section.num_heads or config.linear_num_heads) != config.num_attention_heads:
+            key = "linear_attn_config.num_heads" if section.num_heads else "linear_num_heads"
+            raise unsupported(key, heads, "llama.cpp needs it to equal num_attention_heads")
+
+    @property
+    def _size(self) -> int:
+        return self.config.linear_attn_config.head_dim or self.config.linear_head_dim
+
+    @property
+    def _kernel(self) -> int:
+        return self.config.linear_attn_config.short_conv_kernel_size or self.config.linear_conv_kernel_dim
+
+    def _kv_heads(self, layers: int) -> Metadata:
+        """The runtime tells the linear layers by their lack of KV heads, so this part follows the other attention."""
+        return {"attention.head_count_kv": [int(index not in self.config.linear_layers) for index in range(layers)]}
+
     def metadata(self) -> Metadata:
-        return {"ssm.conv_kernel": self.kernel, "kda.head_dim": self.head_size}
+        sizes = {"ssm.conv_kernel": self._kernel, "kda.head_dim": self._size}
+        return self._kv_heads(self.config.num_hidden_layers) | sizes
+
+    def mtp_metadata(self) -> Metadata:
+        return self._kv_heads(self.config.num_hidden_layers + 1)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        if index not in self.layers:
+        if index not in self.config.linear_layers:
             return
-        hidden, width = self.hidden, self.heads * self.head_size
+        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
+        width = heads * self._size
         for stream in _STREAMS:
             role = Role.ATTENTION_VALUE if stream == "v" else Role.ATTENTION
             yield layer.copy(f"attn_{stream}.weight", role, width, hidden)
             yield layer.output(f"ssm_conv1d_{stream}.weight", Role.CONSTANT, self._convolution(layer, stream))
         for gate in ("f", "g"):
-            yield layer.copy(f"ssm_{gate}_a.weight", Role.ATTENTION, self.head_size, hidden)
-            yield layer.copy(f"ssm_{gate}_b.weight", Role.ATTENTION, width, self.head_size)
-        decay = layer.source("ssm_a", 1, 1, self.heads, 1).reshape(self.heads, 1)
-        yield layer.output("ssm_a", Role.CONSTANT, decay.exp().scale(-1))
+            yield layer.copy(f"ssm_{gate}_a.weight", Role.ATTENTION, self._size, hidden)
+            yield layer.copy(f"ssm_{gate}_b.weight", Role.ATTENTION, width, self._size)
+        yield layer.output("ssm_a", Role.CONSTANT, self._log_decay(layer, heads).exp().scale(-1))
         yield layer.copy("ssm_dt.bias", Role.BIAS, width)
-        yield layer.copy("ssm_beta.weight", Role.ATTENTION, self.heads, hidden)
-        yield layer.copy("ssm_norm.weight", Role.NORM, self.head_size)
+        yield layer.copy("ssm_beta.weight", Role.ATTENTION, heads, hidden)
+        yield layer.copy("ssm_norm.weight", Role.NORM, self._size)
         yield layer.copy("attn_output.weight", Role.ATTENTION_OUTPUT, hidden, width)
 
+    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
+        return layer.source("ssm_a", 1, 1, heads, 1).reshape(heads, 1)
+
     def _convolution(self, layer: Scope, stream: str) -> Repacker:
-        width = self.heads * self.head_size
+        width = self.config.num_attention_heads * self._size
         if not layer.has("ssm_conv1d.weight"):
-            return layer.source(f"ssm_conv1d_{stream}.weight", width, 1, self.kernel)
+            return layer.source(f"ssm_conv1d_{stream}.weight", width, 1, self._kernel)
         start = _STREAMS.index(stream) * width
-        return layer.source("ssm_conv1d.weight", len(_STREAMS) * width, 1, self.kernel).slice(0, start, start + width)
+        return layer.source("ssm_conv1d.weight", len(_STREAMS) * width, 1, self._kernel).slice(0, start, start + width)
+
+
+@dataclass(frozen=True)
+class BoundedDeltaAttention(KimiDeltaAttention):
+    """GLM's, whose forget gate may be a sigmoid between a lower bound and zero."""
+
+    lower_bound: float | None
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | ({} if self.lower_bound is None else {"kda.gate_lower_bound": self.lower_bound})
+
+    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
+        return layer.source("ssm_a", heads)

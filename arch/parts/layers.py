@@ -19,9 +19,9 @@ def layers_of(kind: str, kinds: Sequence[str]) -> list[int]:
     return [index for index, each in enumerate(kinds) if each == kind]
 
 
-def leading_dense(is_dense: Sequence[bool], key: str, value: object) -> int:
-    """How many layers have a plain MLP. `key` and its `value` are blamed if they do not come first."""
-    count = sum(is_dense)
-    if not all(is_dense[:count]):
-        raise unsupported(key, value, "llama.cpp needs all dense layers before the sparse ones")
+def leading_count(is_of_kind: Sequence[bool], key: str, value: object, kind: str = "dense") -> int:
+    """How many layers are of a kind. `key` and its `value` are blamed if they do not come first."""
+    count = sum(is_of_kind)
+    if not all(is_of_kind[:count]):
+        raise unsupported(key, value, f"llama.cpp needs all {kind} layers before the others")
     return count

@@ -5,10 +5,12 @@ from typing import ClassVar, Literal
 from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
 from arch.family import Keys, Part
 from arch.parts.experts import Gating, RoutedExperts, Routing
-from arch.parts.layers import layers_from, leading_dense
+from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+# What transformers' sigmoid routers behave by, without reading the keys.
+SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 class MixtureConfig(DecoderConfig):
@@ -34,7 +36,7 @@ class MixtureConfig(DecoderConfig):
         if self.mlp_layer_types is None or is_counted:
             return min(self.first_k_dense_replace, self.num_hidden_layers)
         kinds = self.per_layer("mlp_layer_types", self.mlp_layer_types)
-        return leading_dense([kind == "dense" for kind in kinds], "mlp_layer_types", kinds)
+        return leading_count([kind == "dense" for kind in kinds], "mlp_layer_types", kinds)
 
     @property
     def normalises(self) -> bool:

@@ -1,6 +1,6 @@
 """Multi-head latent attention, in the absorbed form that llama.cpp runs."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from arch.config import Count, DecoderConfig, Width, unsupported
@@ -72,7 +72,7 @@ class LatentAttention(Part):
             "attention.value_length_mla": config.value_size,
         }
 
-    def remarks(self) -> Iterator[Remark]:
+    def remarks(self) -> Iterable[Remark]:
         return inner_norm_remarks(self.config, "the latent norms")
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:

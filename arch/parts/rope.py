@@ -33,12 +33,16 @@ class Rope(Part):
     """RoPE over `dimensions` of each head, or all. `kinds` are the scalings that the GGUF architecture can run."""
 
     def __init__(
-        self, config: DecoderConfig, dimensions: int | None = None, kinds: tuple[str, ...] = COMMON_KINDS
+        self,
+        config: DecoderConfig,
+        dimensions: int | None = None,
+        kinds: tuple[str, ...] = COMMON_KINDS,
+        section: tuple[str, RopeSection] | None = None,  # with its key, where the config has several
     ) -> None:
         self.config = config
-        self.key, self.section = rope_section(config)
+        self.key, self.section = section or rope_section(config)
         self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
-        self.kind = self.section.rope_type or self.section.type
+        self.kind = self.section.kind
         self.theta = self.section.rope_theta or config.rope_theta
         self.original_length = (
             config.original_max_position_embeddings
@@ -46,7 +50,8 @@ class Rope(Part):
             or config.max_position_embeddings
         )
         if self.kind not in ("default", *kinds):
-            raise unsupported(f"{self.key}.rope_type", self.kind, f"llama.cpp runs {', '.join(kinds)} for this model")
+            reason = f"llama.cpp runs {', '.join(kinds) or 'no scaling'} here"
+            raise unsupported(f"{self.key}.rope_type", self.kind, reason)
         if self.kind != "longrope" and self.factor < 1:
             raise unsupported(f"{self.key}.factor", self.factor, "a scaling factor is at least 1")
         if dimensions < 2 or dimensions % 2:

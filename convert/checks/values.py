@@ -128,7 +128,9 @@ class ValueChecker:
             return raw.view(_INTEGERS[tensor.type])
         values = gguf.quants.dequantize(raw, tensor.type)
         scale = self._model.tensors.get(f"{tensor.name.removesuffix('.weight')}.scale")
-        if scale and scale.type == Type.F32 and len(tensor.shape) > 1 and scale.shape == (prod(tensor.shape[:-2]),):
+        if scale is None or scale.name in self._expected:  # Gemma's is a weight of its own, and no part of this one
+            return values
+        if scale.type == Type.F32 and len(tensor.shape) > 1 and scale.shape == (prod(tensor.shape[:-2]),):
             values = values * read_raw_rows(scale, range(1)).view(np.float32)[0, rows.start // tensor.shape[-2]]
         return values
 

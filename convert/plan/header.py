@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValue
 from gguf import GGUFValueType as Kind
 
-from arch.output import Value
+from arch.output import Uint64s, Value
 from convert.plan.model import PlannedTensor
 
 _PREAMBLE = struct.Struct("<IIQQ")
@@ -68,6 +68,8 @@ def pack_header(entries: Sequence[bytes], tensors: Sequence[PlannedTensor]) -> t
 
 
 def _typed(value: Value) -> GGUFValue:
+    if isinstance(value, Uint64s):
+        return GGUFValue(value, Kind.ARRAY, Kind.UINT64)
     if isinstance(value, int) and not isinstance(value, bool):
         return GGUFValue(value, Kind.UINT32)
     return GGUFValue(value, Kind.get_type(value) if isinstance(value, bool | float | str) else Kind.ARRAY)

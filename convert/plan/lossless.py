@@ -1,6 +1,6 @@
 """Tensors whose quantised codes can go into the file as they are."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
 
 from gguf import GGMLQuantizationType as Type
@@ -18,8 +18,11 @@ _SCALED_MODULES = {
 _SCALED_UNLESS_LATENT = {"attn_q", "attn_k", "attn_v"}
 
 
-def repack_losslessly(output: Output, weights: dict[str, Weight], *, is_latent: bool) -> list[PlannedTensor]:
-    """The tensor and any `.scale` that it needs, whose sources are added to `weights`. Empty if it must be decoded."""
+def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collection[str]) -> list[PlannedTensor]:
+    """The tensor and any `.scale` that it needs, whose sources are added to `weights`. Empty if it must be decoded.
+
+    `names` are those of all outputs.
+    """
     sources = output.repacker.sources()
     types = {weights[source.name].exact_type for source in sources}
     type_ = types.pop() if len(types) == 1 else None
@@ -30,8 +33,11 @@ def repack_losslessly(output: Output, weights: dict[str, Weight], *, is_latent: 
     if not factors:
         return [tensor]
     stem = output.name.removesuffix(".weight")
+    is_latent = any(name.endswith(".attn_k_b.weight") for name in names)
     modules = _SCALED_MODULES if is_latent else _SCALED_MODULES | _SCALED_UNLESS_LATENT
     if stem.rpartition(".")[2] not in modules or not _has_one_factor_per_matrix(tensor, factors):
+        return []
+    if f"{stem}.scale" in names:  # Gemma's router has a scale of its own there
         return []
     weights |= factors
     scale = Concat(tuple(Source(name, factor.shape) for name, factor in factors.items()))

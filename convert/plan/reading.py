@@ -10,8 +10,9 @@ from typing import Any
 from arch.binding import Binding, Mtp, bind, describe
 from arch.config import DecoderConfig
 from arch.family import Family
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Role, Uint64s
 from arch.registry import load_family
+from convert.arrays import Scratch
 from convert.errors import InputError
 from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import merge_adapters, resized_config
@@ -75,11 +76,12 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     inputs = [*input_paths(folders, files), *filter(None, (options.metadata, options.chat_template, options.imatrix))]
     facts = [checkpoint.config, [file.stamp for file in files], [(each.document, scale) for each, scale in scaled]]
     digest = hashlib.sha256(json.dumps([*facts, imatrix and imatrix.digest]).encode()).hexdigest()
+    stored_keys = {key: _integers(weights[source.name]) for key, source in binding.stored_keys.items()}
     return Model(
         checkpoint=checkpoint,
         family=family,
         architecture=architecture,
-        keys=keys | binding.metadata,
+        keys=keys | binding.metadata | stored_keys,
         tokenizer=tokenizer,
         ollama_settings=ollama_settings,
         overrides=overrides,
@@ -137,12 +139,20 @@ def bind_weights(family: Family[DecoderConfig], weights: dict[str, Weight], mtp:
     indices = {
         each.name for output in binding.outputs if output.role is Role.INDEX for each in output.repacker.sources()
     }
+    indices.update(source.name for source in binding.stored_keys.values())
     for name, weight in weights.items():
         if name not in indices:
             weight.check()
         elif weight.format not in INDEX_DTYPES:
             raise InputError(f"{name} is {weight.format}, but it is a table of indices. Save it as I32 or I64.")
     return binding
+
+
+def _integers(vector: Weight) -> Uint64s:
+    values = Uint64s(vector.rows(0, 1, Scratch())[0].tolist())
+    if min(values) < 0:
+        raise InputError(f"{vector.stored.name} holds a negative number. Download or save the checkpoint again.")
+    return values
 
 
 def _has_tokenizer(folder: Path) -> bool:

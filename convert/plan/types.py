@@ -63,12 +63,10 @@ def assign_types(
         wanted |= {output.name: Type.Q8_0 for output in unnamed if _has_fp8(output, weights)}
     wanted |= named
 
-    is_latent = any(output.name.endswith(".attn_k_b.weight") for output in outputs)
+    names = {output.name for output in outputs}
     tensors: list[PlannedTensor] = []
     for output in outputs:
-        if _may_keep_codes(output, weights, choice, named) and (
-            exact := repack_losslessly(output, weights, is_latent=is_latent)
-        ):
+        if _may_keep_codes(output, weights, choice, named) and (exact := repack_losslessly(output, weights, names)):
             tensors += exact
         else:
             type_ = fitted(

@@ -13,8 +13,14 @@ NEEDED = {
     "DeepseekV2ForCausalLM": {"num_experts_per_tok": 6},
     "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2},
     "Glm4MoeForCausalLM": {"head_dim": 128},
+    "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},
     "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
 }
+
+
+def text_config_class(architecture):
+    config_class = getattr(transformers, architecture).config_class
+    return type(config_class().text_config) if "text_config" in config_class.__dataclass_fields__ else config_class
 
 
 def plain_defaults(config_class):
@@ -25,7 +31,7 @@ def plain_defaults(config_class):
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_each_declared_default(architecture):
     config = FAMILIES[architecture].config_type.parse(NEEDED.get(architecture, {}))
-    theirs = plain_defaults(getattr(transformers, architecture).config_class) | NEEDED.get(architecture, {})
+    theirs = plain_defaults(text_config_class(architecture)) | NEEDED.get(architecture, {})
     # Latent attention has no use for these.
     unused = {"head_dim", "num_key_value_heads"} if hasattr(config, "kv_lora_rank") else set()
     keys = (type(config).model_fields.keys() & theirs.keys()) - unused - {"rope_parameters"}
@@ -38,7 +44,7 @@ def test_each_declared_default(architecture):
 def test_an_empty_config_means_the_one_that_transformers_saves(architecture):
     """This covers what the classes derive: RoPE, head sizes, and the types of layers."""
     empty = {"architectures": [architecture], **NEEDED.get(architecture, {})}
-    saved = getattr(transformers, architecture).config_class(**empty).to_dict()
+    saved = text_config_class(architecture)(**empty).to_dict()
 
     assert describe(load_family(empty)) == describe(load_family(saved))
     assert type(load_family({**saved, "architectures": None})) is FAMILIES[architecture]

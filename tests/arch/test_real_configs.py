@@ -29,6 +29,7 @@ CONFIGS = {
     "deepseek-ai--DeepSeek-V3": ["deepseek2"],
     "deepseek-ai--DeepSeek-V3.1": ["deepseek2"],
     "deepseek-ai--DeepSeek-V3.2": ["deepseek32"],
+    "deepseek-ai--DeepSeek-V4-Flash": ["deepseek4"],
     "mistralai--Mistral-Small-4-119B-2603": ["mistral4"],
     "mistralai--Mixtral-8x7B-v0.1": ["llama"],
     "moonshotai--Kimi-K2-Instruct": ["deepseek2", BETAS],

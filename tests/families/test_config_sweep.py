@@ -7,7 +7,7 @@ import pytest
 from convert import InputError, hf2gguf
 from fixtures.families import RECIPES
 from fixtures.models import Inexact
-from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
+from tests.support.runtime import f32_gate, nmse, reference_logits, runtime_logits, tokens
 
 COMBINATIONS = 3
 
@@ -42,16 +42,16 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 @pytest.mark.parametrize(("recipe", "changes", "exact"), CASES)
 def test_parity_or_a_named_cause(recipe, changes, exact, tmp_path):
-    folder = recipe.publish(tmp_path / "model", **changes)
+    folder, ids = recipe.publish(tmp_path / "model", **changes), tokens(recipe.length)
     try:
         result = hf2gguf(folder, outtype="f32")
     except InputError as error:
         complaints = [str(error)]
     else:
         complaints = result.warnings
-        logits = runtime_logits(result.paths[0], tokens())  # a file with warnings must still run
+        logits = runtime_logits(result.paths[0], ids)  # a file with warnings must still run
     assert not (exact and complaints), complaints
     for complaint in complaints:
         assert any(key in complaint for key in changes), complaint
     if not complaints:
-        assert nmse(logits, reference_logits(folder, tokens(), recipe.model_class)) < F32_GATE
+        assert nmse(logits, reference_logits(folder, ids, recipe.model_class)) < f32_gate(recipe)

@@ -163,6 +163,38 @@ def test_the_draft_computes_what_the_module_does(name, with_mtp, published, tmp_
         assert nmse(draft_logits(path, ids, states), expected) < F32_GATE
 
 
+@torch.no_grad()
+def test_the_module_of_glm_5_3_has_one_residual_stream(published, tmp_path):
+    folder, prefix = shutil.copytree(published("glm-5.3-flash"), tmp_path / "model"), "model.language_model.layers"
+    model = RECIPES["glm-5.3-flash"].model_class.from_pretrained(folder, attn_implementation="eager")
+    decoder, ids, noise = (
+        model.get_decoder(),
+        tokens(16),
+        torch.randn(211, 96, generator=torch.Generator().manual_seed(0)),
+    )
+    states, (enorm, hnorm, head_norm), projection = noise[:16], noise[16:19], noise[19:].T / 14
+    around = {"enorm": enorm, "hnorm": hnorm, "shared_head.norm": head_norm, "eh_proj": projection}
+    with editing_tensors(folder) as tensors:
+        copied = [name for name in tensors if name.startswith(f"{prefix}.1.") and ".hc_" not in name]
+        tensors |= {name.replace(".1.", ".3.", 1): tensors[name] for name in copied}
+        tensors |= {f"{prefix}.3.{name}.weight": value for name, value in around.items()}
+
+    def norm(values, weight):
+        return torch.rms_norm(values, (96,), weight, 1e-5)
+
+    layer = decoder.layers[1]
+    hidden = torch.cat([norm(decoder.embed_tokens.weight[ids], enorm), norm(states, hnorm)], dim=1)[None] @ projection.T
+    hidden += layer.self_attn(layer.input_layernorm(hidden), attention_mask=torch.arange(17)[None])[0]
+    hidden += layer.mlp(layer.post_attention_layernorm(hidden))
+    expected = model.lm_head(norm(hidden[0, -1], head_norm)).numpy()
+
+    omitted, kept, draft = (convert(folder, tmp_path, mtp) for mtp in ("omit", "keep", "only"))
+
+    np.testing.assert_array_equal(runtime_logits(kept, tokens()), runtime_logits(omitted, tokens()))
+    for path in (kept, draft):
+        assert nmse(draft_logits(path, ids, states), expected) < F32_GATE
+
+
 def test_a_list_of_layer_types_grows_with_the_mtp_layer(tmp_path):
     kinds = ["full_attention", "full_attention", "linear_attention"]
     folder = RECIPES["qwen3-next"].publish(tmp_path / "model", layer_types=kinds)
@@ -215,5 +247,5 @@ def test_where_the_runtime_cannot_use_it(name, published, tmp_path):
         tensors["model.mtp_emb_norm.0.weight"] = torch.ones(128)  # as ERNIE names it
 
     convert(folder, tmp_path, "omit")
-    with pytest.raises(InputError, match=r"llama\.cpp has no multi-token prediction"):
+    with pytest.raises(InputError, match="multi-token prediction cannot be written"):
         convert(folder, tmp_path, "keep")

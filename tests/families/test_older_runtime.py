@@ -10,7 +10,7 @@ from convert import hf2gguf
 from fixtures.families import RECIPES
 from tests.families.model_table import model_table
 from tests.support.real import llama_program
-from tests.support.runtime import F32_GATE, nmse, reference_logits
+from tests.support.runtime import F32_GATE, f32_gate, nmse, reference_logits
 
 PROMPT = "QWERTYUIOPASDFGHJKLZXCVBNM0123456789QWERTYUIOPAS"  # one token a letter
 EXACT_SETTINGS = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-repack", "--no-warmup", "-fit", "off"]
@@ -47,4 +47,4 @@ def test_as_documented(name, program, published, tmp_path):
         assert last_token_nmse(PROMPT[: recipe.config["index_topk"]]) < F32_GATE < last_token_nmse(PROMPT)
     else:
         assert documented == "yes"
-        assert last_token_nmse(PROMPT) < F32_GATE
+        assert last_token_nmse(PROMPT) < f32_gate(recipe)

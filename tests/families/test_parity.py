@@ -12,6 +12,7 @@ from fixtures.families.deepseek import YARN
 from tests.support.runtime import (
     F32_GATE,
     MEDIAN_GATES,
+    f32_gate,
     median_nmse,
     nmse,
     reference_logits,
@@ -20,23 +21,27 @@ from tests.support.runtime import (
 )
 
 
+def text(name):
+    return tokens(RECIPES[name].length)
+
+
 @pytest.fixture(scope="module")
 def reference(published):
-    return cache(lambda name: reference_logits(published(name), tokens(), RECIPES[name].model_class))
+    return cache(lambda name: reference_logits(published(name), text(name), RECIPES[name].model_class))
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_f32(name, published, reference, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype="f32", strict=True).paths
-    assert nmse(runtime_logits(path, tokens()), reference(name)) < F32_GATE
-    assert nmse(runtime_logits(path, tokens(), step=1), reference(name)) < F32_GATE
+    assert nmse(runtime_logits(path, text(name)), reference(name)) < f32_gate(RECIPES[name])
+    assert nmse(runtime_logits(path, text(name), step=1), reference(name)) < f32_gate(RECIPES[name])
 
 
 @pytest.mark.parametrize("outtype", MEDIAN_GATES)
 @pytest.mark.parametrize("name", RECIPES)
 def test_narrower_types(name, outtype, published, reference, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype=outtype).paths
-    assert median_nmse(runtime_logits(path, tokens()), reference(name)) < MEDIAN_GATES[outtype]
+    assert median_nmse(runtime_logits(path, text(name)), reference(name)) < MEDIAN_GATES[outtype]
 
 
 def untranspose_k_b(tensors):

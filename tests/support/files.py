@@ -8,10 +8,15 @@ def read_keys(path):
     return {name: field.contents() for name, field in fields.items() if not name.startswith("GGUF.")}
 
 
+def _values(tensor):
+    is_integer = tensor.tensor_type == gguf.GGMLQuantizationType.I32
+    return tensor.data if is_integer else gguf.quants.dequantize(tensor.data, tensor.tensor_type)
+
+
 def read_tensors(*paths):
-    """Decoded to F32, in numpy order."""
+    """Decoded to F32 unless they are integers, in numpy order."""
     return {
-        tensor.name: gguf.quants.dequantize(tensor.data, tensor.tensor_type).reshape(tensor.shape[::-1].tolist()).copy()
+        tensor.name: _values(tensor).reshape(tensor.shape[::-1].tolist()).copy()
         for path in paths
         for tensor in gguf.GGUFReader(path).tensors
     }

@@ -10,8 +10,13 @@ import transformers
 from llama_cpp._logger import set_verbose
 
 F32_GATE = 1e-8
+F16_GELU_GATE = 1e-6
 # Below F32, rounding flips expert choices, so these bound the median over tokens.
 MEDIAN_GATES = {"f16": 2e-5, "bf16": 1e-3, "q8_0": 1e-2}
+
+
+def f32_gate(recipe):
+    return F16_GELU_GATE if recipe.has_f16_gelu else F32_GATE
 
 
 def tokens(count=48, vocabulary=300):

@@ -11,8 +11,9 @@ from tokenizer.files import Schema, parse_json, read_bytes
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.formats.pipeline import Step, flatten, identify_rules, report_normalizers, surrounding_ids
 from tokenizer.formats.sentencepiece_model import SPACE, byte_token_types
+from tokenizer.gemma import express_line_bpe
 from tokenizer.settings import Settings
-from tokenizer.source import AddedToken, Addition, ByteLevelBpe, SentencePieceBpe, Source, TokenType
+from tokenizer.source import AddedToken, Addition, Algorithm, ByteLevelBpe, SentencePieceBpe, Source, TokenType
 
 _BYTES_IN_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
 _FIRST_MERGE_PAIR = re.compile(rb'"merges": \[(\r?\n *)\[(\r?\n *)"')
@@ -69,7 +70,7 @@ def read_tokenizer_json(path: Path, settings: Settings, pre: str | None, finding
     )
     _check_numbering(file, findings)
 
-    algorithm: ByteLevelBpe | SentencePieceBpe
+    algorithm: Algorithm
     types: dict[int, TokenType] = {}
     roles: dict[str, int] = {}
     if any(step.type == "ByteLevel" for step in file.pre_tokenizers):
@@ -159,12 +160,16 @@ def _byte_level(file: _File, settings: Settings, pre: str | None, findings: Find
     return express_byte_level(model, settings.model_type, pre, findings)
 
 
-def _sentencepiece_style(file: _File, settings: Settings, findings: Findings) -> SentencePieceBpe:
+def _sentencepiece_style(file: _File, settings: Settings, findings: Findings) -> Algorithm:
     add_space_prefix = _read_space_handling(file, findings)
     if settings.tokenizer_class == "LlamaTokenizer" and settings.add_prefix_space is not None:
         add_space_prefix = settings.add_prefix_space  # That class rebuilds its steps from the flag.
     if add_space_prefix:
         _note_extra_spaces(file.pre_tokenizers, findings)
+    if file.model.ignore_merges:
+        findings.warnings.append(f"llama.cpp will not apply the ignore_merges of {file.path.name}")
+    if settings.model_type.startswith("gemma4") and file.merges and not add_space_prefix:
+        return express_line_bpe(file.path, file.ids, file.merges, file.added, findings)
 
     # llama.cpp joins any two neighbours that spell a token, best score first. That is BPE by rank,
     # except for a token whose two halves the source leaves apart.
@@ -173,8 +178,6 @@ def _sentencepiece_style(file: _File, settings: Settings, findings: Findings) ->
         findings.warnings.append(
             f"llama.cpp will form tokens that no merge in {file.path.name} makes: {examples(apart)}"
         )
-    if file.model.ignore_merges:
-        findings.warnings.append(f"llama.cpp will not apply the ignore_merges of {file.path.name}")
 
     scores = dict.fromkeys(file.ids.values(), -float(len(file.merges)))
     for rank, token in reversed(list(enumerate(products(file.merges)))):

@@ -24,6 +24,7 @@ _DEFAULT_CLASSES = {
     "granite": "GPT2Tokenizer",
     "olmo": "GPTNeoXTokenizer",
     "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen4": "Qwen3_5Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
 }

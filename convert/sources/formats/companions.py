@@ -41,6 +41,7 @@ class Companions:
             f"{module}.weight_scale_inv",
             f"{module}.weight_scale",
             f"{module}_weight_scale",
+            f"{module.partition('.shard_')[0]}.weight_scale",  # one for all shards of an n-gram table
         )
 
     @staticmethod

@@ -24,16 +24,24 @@ def decoder_tensors(config, source, layer_tensors, ffn_norm="ffn_norm"):
     }
     if "lm_head.weight" in source:
         tensors["output.weight"] = source["lm_head.weight"]
+    norms = {"attn_norm": "input_layernorm", ffn_norm: "post_attention_layernorm"}
+    return tensors | layers(config, source, lambda layer, index: weights(layer, norms) | layer_tensors(layer, index))
+
+
+def layers(config, source, layer_tensors, module="model.layers"):
+    tensors = {}
     for index in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{index}."
+        prefix = f"{module}.{index}."
         layer = {name[len(prefix) :]: value for name, value in source.items() if name.startswith(prefix)}
-        made = {
-            "attn_norm.weight": layer["input_layernorm.weight"],
-            f"{ffn_norm}.weight": layer["post_attention_layernorm.weight"],
-            **layer_tensors(layer, index),
-        }
+        made = layer_tensors(layer, index)
         tensors |= {f"blk.{index}.{name}": value for name, value in made.items() if value is not None}
     return tensors
+
+
+def weights(source, names, within=""):
+    """Those of the modules that are there, only renamed."""
+    stored = {f"{name}.weight": f"{within}{module}.weight" for name, module in names.items()}
+    return {name: source[key] for name, key in stored.items() if key in source}
 
 
 def mlp(layer, module="mlp", suffix=""):

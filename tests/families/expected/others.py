@@ -29,7 +29,7 @@ def delta_attention(layer):
     return {
         **attention(layer),
         **{f"{name}.weight": layer[f"self_attn.{module}.weight"] for name, module in modules.items()},
-        "ssm_a": -np.exp(layer["self_attn.A_log"][0, 0]),
+        "ssm_a": -np.exp(layer["self_attn.A_log"].reshape(-1, 1)),
         "ssm_dt.bias": layer["self_attn.dt_bias"],
     }
 

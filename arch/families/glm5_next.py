@@ -1,0 +1,112 @@
+"""GLM-5.3-Flash: delta attention, sparse latent attention without positions, and four residual streams."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
+from arch.family import Family, MtpLayout, Part
+from arch.mtp import NEXT_LAYER
+from arch.output import Metadata, Remark
+from arch.parts.decoder import Decoder
+from arch.parts.experts import Gating
+from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
+from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection
+from arch.parts.layers import layers_except
+from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
+from arch.parts.mla import LatentAttention
+from arch.parts.mlp import swiglu_clamp
+from arch.parts.streams import SinkhornConfig, SinkhornStreams
+
+_LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
+_DEFAULT_LOWER_BOUND = -5.0
+_DEFAULT_DENSE_LAYERS = 3
+
+
+class BoundedSection(DeltaAttentionSection):
+    gate_lower_bound: _LowerBound | None = None
+    safe_gate: bool | None = True
+
+
+class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, SinkhornConfig):
+    vocab_size: VocabularySize = 154880
+    intermediate_size: Width = 12288
+    moe_intermediate_size: Width = 2048
+    num_hidden_layers: Layers = 45
+    num_attention_heads: Heads = 64
+    max_position_embeddings: Positions = 1048576
+    rms_norm_eps: NonNegative = 1e-5
+    head_dim: Count | None = None  # saved as 0
+    qk_nope_head_dim: Width = 256
+    qk_rope_head_dim: Literal[0] = 0
+    v_head_dim: Width | None = 256
+    index_n_heads: Heads = 32
+    n_routed_experts: Experts = aliased(288, "num_local_experts", "n_routed_experts")
+    routed_scaling_factor: Positive = 2.5
+    swiglu_limit: float = 10.0
+    linear_num_heads: Heads = 64
+    linear_lower_bound: _LowerBound | None = _DEFAULT_LOWER_BOUND
+    linear_attn_config: BoundedSection = Field(default_factory=BoundedSection)
+
+    prefers_layer_types = True
+    pattern_key = "layer_types"
+
+    def linear_by_default(self) -> Sequence[int]:
+        return self.linear_between(4)
+
+    @property
+    def dense_layers(self) -> int:
+        """transformers does not read first_k_dense_replace here."""
+        if self.mlp_layer_types is None:
+            return min(_DEFAULT_DENSE_LAYERS, self.num_hidden_layers)
+        return super().dense_layers
+
+    @property
+    def lower_bound(self) -> float | None:
+        section = self.linear_attn_config
+        bound = section.gate_lower_bound if "gate_lower_bound" in section.model_fields_set else self.linear_lower_bound
+        is_safe = "linear_attn_config" in self.model_fields_set and section.safe_gate
+        return _DEFAULT_LOWER_BOUND if bound is None and is_safe else bound
+
+
+class SameEpsilonAttention(LatentAttention):
+    """transformers gives these latent norms rms_norm_eps, as llama.cpp does."""
+
+    def remarks(self) -> Iterable[Remark]:
+        return ()
+
+
+class Glm5Next(Family[Glm5NextConfig]):
+    architectures = ["Glm5NextForConditionalGeneration"]
+    model_types = ["glm5_next", "glm5_next_text"]
+    gguf_architecture = "glm5-next"
+    config_type = Glm5NextConfig
+    # Without the tail, the first tokens attend to nothing, and llama.cpp computes NaN.
+    required_settings = {"index_kpool_always_select_tail": True}
+    unread_settings = {**SIGMOID_ROUTING, "mla_use_nope": True, "mhc": True}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        attention_layers = layers_except(config.linear_layers)
+        return (
+            Decoder(config, needs_head=True),
+            SinkhornStreams(config, has_head=False),
+            SameEpsilonAttention(config, layers=attention_layers),
+            PooledIndexer(config, attention_layers),
+            BoundedDeltaAttention(config, config.lower_bound),
+            *mixture(config, Gating.SIGMOID),
+            swiglu_clamp(config.swiglu_limit),
+        )
+
+    def metadata(self) -> Metadata:
+        return {"rope.dimension_count": 0}
+
+    def ignored(self) -> Mapping[str, str]:
+        return unused_indexers(self.config, self.layer_prefix)
+
+    def mtp_layout(self) -> MtpLayout:
+        return NEXT_LAYER
+
+
+FAMILIES = (Glm5Next,)

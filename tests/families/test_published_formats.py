@@ -1,0 +1,102 @@
+"""The newest families in the quantised formats and odd layouts that they are published in."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from convert import InputError, hf2gguf
+from fixtures import quantised
+from fixtures.edit import editing_json, editing_tensors
+from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
+from tests.support.runtime import F32_GATE, MEDIAN_GATES, median_nmse, nmse, reference_logits, runtime_logits, tokens
+
+NGRAMS = "model.layers.0.ple.ple_embedding"
+SHARDS = [f"{NGRAMS}.ngram_embedding.shard_{number}.weight" for number in range(12)]
+TEXT = tokens(272)
+
+
+def convert(folder, outtype="f32"):
+    return hf2gguf(folder, folder.parent / f"{folder.name}-{outtype}.gguf", outtype=outtype, strict=True).paths[0]
+
+
+@pytest.fixture
+def qwen4(published, tmp_path):
+    return shutil.copytree(published("qwen4-moe"), tmp_path / "model")
+
+
+def test_deepseek_v4_keeps_its_mxfp4_experts_beside_fp8(published, tmp_path):
+    fp8, folder, twin = quantised.block_fp8(scale_dtype=torch.float8_e8m0fnu), tmp_path / "packed", tmp_path / "twin"
+
+    def scheme_of(name):
+        if ".experts." in name:
+            return quantised.SCHEMES["mxfp4-deepseek"]
+        return fp8 if ".attn.w" in name or "shared_experts" in name else None
+
+    quantised.quantise_checkpoint(published("deepseek-v4"), folder, twin, scheme_of, fp8.config)
+    with editing_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.endswith("weight_scale_inv")]:
+            tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
+        tensors["layers.0.ffn.gate.tid2eid"] = tensors["layers.0.ffn.gate.tid2eid"].int()
+        tensors |= {name.replace("layers.2", "mtp.0"): tensors[name] for name in tensors if "layers.2" in name}
+
+    path, expected = convert(folder, "auto"), read_tensors(convert(twin))
+
+    types, written = read_types(path), read_tensors(path)
+    experts = [name for name in expected if name.endswith("_exps.weight")]
+    assert [name for name in types if types[name] == "MXFP4"] == experts
+    for name in (*experts, "blk.0.ffn_gate_tid2eid.weight", "blk.1.attn_output_a.weight"):
+        np.testing.assert_array_equal(written[name], expected[name], err_msg=name, strict=True)
+    assert read_raw_tensors(convert(folder)) == read_raw_tensors(convert(twin))
+    # The runtime multiplies MXFP4 weights by Q8_0 activations.
+    assert median_nmse(runtime_logits(path, TEXT), reference_logits(twin, TEXT)) < MEDIAN_GATES["q8_0"]
+
+
+def test_qwen4_hashes_with_the_checkpoints_constants_whatever_the_seed(qwen4):
+    with editing_tensors(qwen4) as tensors:
+        tensors[f"{NGRAMS}.layer_multipliers"] = torch.tensor([2**54 + 1, 2**53 + 3, 7])
+
+    path = convert(qwen4)
+
+    assert read_keys(path)["qwen4exp.ple.layer_multipliers"] == [2**54 + 1, 2**53 + 3, 7]
+    assert nmse(runtime_logits(path, TEXT), reference_logits(qwen4, TEXT)) < F32_GATE
+
+
+def test_qwen4_joins_uneven_fp8_shards_under_one_scale(qwen4):
+    with editing_tensors(qwen4) as tensors:
+        codes = torch.cat([tensors.pop(name) for name in SHARDS]).to(torch.float8_e4m3fn)
+        tensors |= zip(SHARDS, codes.tensor_split([5, 300]), strict=False)
+        tensors[f"{NGRAMS}.ngram_embedding.weight_scale"] = torch.tensor([0.3])
+    with editing_json(qwen4 / "config.json") as config:
+        config |= {"split_ngram_parts": 3, "quantization_config": {"quant_method": "fp8"}}
+
+    table = read_tensors(convert(qwen4))["per_layer_token_embd.weight"]
+
+    np.testing.assert_array_equal(table, (codes.float() * 0.3).numpy())
+
+
+@pytest.mark.parametrize("name", [SHARDS[4], SHARDS[-1], f"{NGRAMS}.ngram_heads_offsets"])
+def test_qwen4_names_what_its_table_lacks(name, qwen4):
+    with editing_tensors(qwen4) as tensors:
+        del tensors[name]
+
+    with pytest.raises(InputError, match=f"config.json:\n  missing: {name}\nUse"):
+        convert(qwen4)
+
+
+def test_gemma_takes_experts_one_by_one_and_keeps_its_own_scale_of_them(published, tmp_path):
+    source = shutil.copytree(published("gemma-4-moe"), tmp_path / "split")
+    with editing_tensors(source) as tensors:
+        for block in ("model.layers.0.experts", "model.layers.1.experts"):
+            stacks = (*tensors.pop(f"{block}.gate_up_proj").chunk(2, dim=1), tensors.pop(f"{block}.down_proj"))
+            for projection, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                tensors |= {f"{block}.{number}.{projection}_proj.weight": each for number, each in enumerate(stack)}
+    nvfp4, folder, twin = quantised.SCHEMES["nvfp4"], tmp_path / "packed", tmp_path / "twin"
+    quantised.quantise_checkpoint(source, folder, twin, lambda name: ".experts." in name and nvfp4, nvfp4.config)
+
+    fused = read_raw_tensors(hf2gguf(published("gemma-4-moe"), tmp_path / "fused.gguf", outtype="f32").paths[0])
+
+    assert read_raw_tensors(convert(source)) == fused
+    logits = runtime_logits(convert(folder, "auto"), TEXT)
+    assert median_nmse(logits, runtime_logits(convert(twin), TEXT)) < MEDIAN_GATES["bf16"]
