@@ -84,7 +84,7 @@ def encode_blocks(values: Array, format_: Format, importance: Array | None, out:
 
 @cache
 def _trials(grid: Grid, search: Search) -> Array:
-    """The levels of a group's two ends, first as they are in plain rounding, then spread evenly over the range."""
+    """The levels of a group's two ends, first as in plain rounding, then spread evenly over the range."""
     numbers = np.arange(search.trials - 2)
     # Steps of the golden ratio scatter the second end over its range, whatever the first does.
     fractions = np.stack([numbers * 0.618034 + 0.25, (numbers + 0.5) / len(numbers)], axis=1) % 1
