@@ -33,11 +33,15 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmark --peer "$$PEER" $(ARGS)
 
 # The runtimes of --target compat and --target ollama, for the tests that use them.
-tools: .tools/bin/ollama
+# Each brings its own ggml, so they cannot share a prefix.
+CONDA_CREATE := micromamba create --yes --quiet --override-channels -c conda-forge --prefix
+tools: .tools/ollama/bin/ollama
 
-.tools/bin/ollama:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels -c conda-forge \
-		"llama.cpp=9222=cpu*" "ollama=0.24.0=cpu*"
+.tools/bin/llama-quantize:
+	$(CONDA_CREATE) "$(CURDIR)/.tools" "llama.cpp=9222=cpu*"
+
+.tools/ollama/bin/ollama: | .tools/bin/llama-quantize
+	$(CONDA_CREATE) "$(CURDIR)/.tools/ollama" "ollama=0.24.0=cpu*"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -33,6 +33,12 @@ _DEFAULTS: dict[str, object] = {
 }
 # A file may lack these: the runtime does not read them, or works them out.
 _OPTIONAL = ("vocab_size", "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "expert_feed_forward_length")
+_UNREAD = {
+    "kimi-linear": ("expert_weights_norm", "attention.q_lora_rank"),
+    "minimax-m2": ("expert_weights_norm", "expert_weights_scale"),
+    "ernie4_5-moe": ("expert_shared_count",),
+    "hunyuan-moe": ("expert_shared_count",),
+}
 # A file may add these where the architecture fixes them, and so does not read them.
 _UNREAD_UNLESS_EXPECTED = (
     "expert_gating_func",
@@ -62,7 +68,7 @@ def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
     expected, found = _effective(ours), _effective(files.own_keys)
     for key, value in expected.items():
         is_moot = key in _OPTIONAL if key not in found else key in _UNREAD_UNLESS_EXPECTED and key not in ours
-        if not is_moot and not _same(found.get(key), value):
+        if not is_moot and key not in _UNREAD.get(model.architecture, ()) and not _same(found.get(key), value):
             shown = files.own_keys.get(key, "missing")
             yield f"{model.architecture}.{key} is {shown!s:.100}, but the config implies {value!s:.100}"
 

@@ -13,7 +13,10 @@ _WITH_INDEXER = ("deepseek32", "glm-dsa")
 _NEWEST = ("deepseek4", "qwen4exp", "glm5-next")
 _LACKING = {"compat": _NEWEST, "ollama": (*_NEWEST, "kimi-linear", "mistral4")}
 # Measured: Ollama gives transformers' greedy tokens for these.
-_PROVEN_IN_OLLAMA = ("deepseek2",)
+_PROVEN_IN_OLLAMA = (
+    *("deepseek2", "minicpm3", "llama", "granitemoe", "glm4moe", "olmoe", "minimax-m2", "dots1", "ernie4_5-moe"),
+    *("hunyuan-moe", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next", "qwen35moe"),
+)
 _GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
 _PRE = "tokenizer.ggml.pre"
 
@@ -48,12 +51,22 @@ def adapt_keys(
     if "glm4_moe_lite" in family.model_types and tokenizer.get(_PRE) in _GLM_SPLIT_RULES and _is_plain(keys):
         tokenizer[_PRE] = "glm4"
         return "glm4moelite", _glm4moelite(keys)
-    if architecture == "deepseek2" and tokenizer.get(_PRE) == "deepseek-v3":
-        # The same split rules, under a name that keeps the file from Ollama's own engine, which computes it wrongly.
-        tokenizer[_PRE] = "hunyuan-dense"
     if tokenizer.get(_PRE) == "youtu":
         raise InputError("--target ollama lacks the split rules `youtu`. Name the nearest with --tokenizer-pre.")
-    return architecture, keys
+    return architecture, _older_deepseek2(keys, tokenizer) if architecture == "deepseek2" else keys
+
+
+def _older_deepseek2(keys: Metadata, tokenizer: Metadata) -> Metadata:
+    """For the llama.cpp inside Ollama."""
+    if not keys["deepseek2.attention.q_lora_rank"] and keys["deepseek2.block_count"] not in (26, 27):
+        raise InputError(
+            "config.json: q_lora_rank is null, which --target ollama can run only at 26 or 27 layers. "
+            "Leave out --target, and use llama.cpp."
+        )
+    if tokenizer.get(_PRE) == "deepseek-v3":
+        # The same split rules, under a name that keeps the file from Ollama's own engine, which computes it wrongly.
+        tokenizer[_PRE] = "hunyuan-dense"
+    return {"deepseek2.expert_weights_scale": 1.0, **keys}
 
 
 def _check_alternation(target: str, keys: Metadata, remarks: Remarks) -> None:

@@ -98,6 +98,12 @@ def greedy_text(family, folder):
         ("glm-4.7-flash", {}, "glm4moelite", "glm4"),
         ("glm-4.7-flash", {"n_group": 4, "topk_group": 2}, "deepseek2", "glm4"),
         ("deepseek-v3", {}, "deepseek2", "hunyuan-dense"),
+        ("deepseek-v2-lite", {"num_hidden_layers": 27}, "deepseek2", "llama-bpe"),
+        ("youtu", {}, "deepseek2", "llama-bpe"),
+        ("mixtral", {}, "llama", "llama-bpe"),
+        ("glm-4.5", {}, "glm4moe", "glm4"),
+        ("qwen3-moe", {}, "qwen3moe", "llama-bpe"),
+        ("qwen3.5-moe", {}, "qwen35moe", "llama-bpe"),
     ],
 )
 def test_ollama_gives_transformers_greedy_tokens(family, changes, architecture, pre, ollama, tmp_path):
@@ -143,3 +149,10 @@ def test_the_modelfile_renders_the_prompts_of_the_chat_template(ollama, model, t
 def test_what_ollama_cannot_take(options, model):
     with pytest.raises(UsageError):
         hf2gguf(model, target="ollama", dry_run=True, **options)
+
+
+def test_models_that_ollama_cannot_run_or_is_not_known_to(published):
+    for family, cause in (("moonlight-square", "q_lora_rank"), ("kimi-linear", "cannot run kimi-linear")):
+        with pytest.raises(InputError, match=cause):
+            hf2gguf(published(family), target="ollama", dry_run=True)
+    assert "not known to compute" in hf2gguf(published("gpt-oss"), target="ollama", dry_run=True).warnings[-1]

@@ -29,7 +29,8 @@ def real_model(repo_id):
 
 
 def llama_program(name):
-    path = shutil.which(name, path=ROOT / ".tools" / "bin") or shutil.which(name)
+    folders = [ROOT / ".tools" / "bin", ROOT / ".tools" / name / "bin", os.environ.get("PATH", "")]
+    path = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     if not path:
         pytest.skip(f"{name} is not installed; `make tools` takes it from conda-forge")
     return path
