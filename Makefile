@@ -29,7 +29,7 @@ lint: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed
+bench: .venv/installed-test
 	$(BIN)/python -m tests.benchmark --peer "$$PEER" $(ARGS)
 
 # The runtimes of --target compat and --target ollama, for the tests that use them.

@@ -21,7 +21,7 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
-    cleaned = {name: _TRAINING_WRAPPERS.sub("", name) if "_mod" in name else name for name in names}
+    cleaned = {name: _TRAINING_WRAPPERS.sub("", name) if "._" in f".{name}" else name for name in names}
     start = len(_common_prefix(cleaned.values()))
     text = {stored: name[start:] for stored, name in cleaned.items()}
     if any(map(_LANGUAGE_MODEL.match, text.values())):

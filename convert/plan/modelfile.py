@@ -1,6 +1,7 @@
 """The Modelfile that imports a GGUF file into Ollama."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any
 from convert.chat import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, ChatTemplateError, render, token_text
 from convert.errors import UsageError
 from convert.remarks import Remarks
-
-_MARK = "# Written by moe2gguf."
 
 
 def chat_settings(architecture: str, tokenizer: Mapping[str, Any], remarks: Remarks) -> str:
@@ -30,16 +29,22 @@ def chat_settings(architecture: str, tokenizer: Mapping[str, Any], remarks: Rema
 
 
 def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
-    """It is `Modelfile` beside the model, unless that name is taken by anything but this model's own."""
+    """It is `Modelfile` beside the model, unless that is another model's. One that was edited stays as it is."""
     if not gguf.name.isprintable() or '"' in gguf.name or gguf.name != gguf.name.strip():
         raise UsageError(f"a Modelfile cannot name {gguf.name!r}. Choose an --outfile without quotes or line breaks.")
-    opening = f"{_MARK}\nFROM ./{gguf.name}\n".encode()
+    source = f"\nFROM ./{gguf.name}\n".encode()
     for path in (gguf.with_name("Modelfile"), gguf.with_suffix(".Modelfile")):
-        if path != gguf and (not path.exists() or (path.is_file() and path.read_bytes().startswith(opening))):
-            return path, opening + settings.encode()
+        found = path.read_bytes() if path.is_file() else b""
+        if path != gguf and (not path.exists() or source in found):
+            is_edited = found and found != _signed(found[found.index(b"\n") :])
+            return path, found if is_edited else _signed(source + settings.encode())
     raise UsageError(
         f"{gguf.with_suffix('.Modelfile')} exists and is someone else's. Move it, or choose another --outfile."
     )
+
+
+def _signed(body: bytes) -> bytes:
+    return f"# Written by moe2gguf ({zlib.crc32(body):08x})".encode() + body
 
 
 def _go_template(template: str, keys: Mapping[str, Any]) -> str:

@@ -9,16 +9,17 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, measure, table
+from tests.benchmark.other_jobs import job_cases, planning_cases
 from tests.benchmark.quantising import quantising_cases
 
 MAX_RATIO = 2
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
 
 
-def checkpoint(kind, data):
+def checkpoint(kind, data, builder="fixtures.large"):
     folder = data / kind
     if not (folder / "config.json").exists():
-        subprocess.run([sys.executable, "-m", "fixtures.large", kind, folder], check=True)
+        subprocess.run([sys.executable, "-m", builder, kind, folder], check=True)
     print(f"{kind}: {sum(file.stat().st_size for file in folder.glob('*.safetensors')) / 1e9:.2f} GB")
     return folder
 
@@ -42,6 +43,11 @@ def build_cases(data, outfile, peer, every_baseline):
     cases += quantising_cases(large, outfile, every_baseline)
     ours = next(case for case in cases if case.name == "BF16 to Q4_K_M")
     pairs.append((Case("small BF16 to Q4_K_M", conversion(small, "q4_k_m", outfile)), ours))
+    cases += job_cases(large, outfile, cat)
+    for kind in ("deepseek-v4", "qwen4"):
+        command = conversion(checkpoint(kind, data, "fixtures.huge_tensors"), "auto", outfile)
+        cases.append(Case(f"{kind} with huge tensors", command, max_megabytes=MAX_MEGABYTES, rounds=1))
+    cases += planning_cases(data)
     return cases + [small for small, _ in pairs], pairs
 
 

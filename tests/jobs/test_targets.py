@@ -156,3 +156,12 @@ def test_models_that_ollama_cannot_run_or_is_not_known_to(published):
         with pytest.raises(InputError, match=cause):
             hf2gguf(published(family), target="ollama", dry_run=True)
     assert "not known to compute" in hf2gguf(published("gpt-oss"), target="ollama", dry_run=True).warnings[-1]
+
+
+def test_a_modelfile_follows_the_model_until_it_is_edited(model):
+    first = hf2gguf(model, target="ollama").modelfile.read_text()
+    (model / "chat_template.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    path = hf2gguf(model, target="ollama").modelfile
+    assert path.read_text() != first
+    path.write_text(edited := f"{path.read_text()}PARAMETER seed 1\n")
+    assert hf2gguf(model, target="ollama").modelfile.read_text() == edited
