@@ -10,12 +10,7 @@ from arch.repack import Concat, Repacker, Reshape, Source, Take
 from convert.plan.model import PlannedTensor
 from convert.sources.weights import Weight
 
-# The modules whose `.scale` tensor llama.cpp applies. In latent attention it loads attn_q's and ignores it.
-_SCALED_MODULES = {
-    *(f"ffn_{side}{kind}" for side in ("gate", "up", "down") for kind in ("", "_shexp", "_exps")),
-    "attn_output",
-}
-_SCALED_UNLESS_LATENT = {"attn_q", "attn_k", "attn_v"}
+_MLP_MODULES = {f"ffn_{side}{kind}" for side in ("gate", "up", "down") for kind in ("", "_shexp", "_exps")}
 
 
 def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collection[str]) -> list[PlannedTensor]:
@@ -33,15 +28,22 @@ def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collect
     if not factors:
         return [tensor]
     stem = output.name.removesuffix(".weight")
-    is_latent = any(name.endswith(".attn_k_b.weight") for name in names)
-    modules = _SCALED_MODULES if is_latent else _SCALED_MODULES | _SCALED_UNLESS_LATENT
-    if stem.rpartition(".")[2] not in modules or not _has_one_factor_per_matrix(tensor, factors):
+    if stem.rpartition(".")[2] not in _scaled_modules(names) or not _has_one_factor_per_matrix(tensor, factors):
         return []
     if f"{stem}.scale" in names:  # Gemma's router has a scale of its own there
         return []
     weights |= factors
     scale = Concat(tuple(Source(name, factor.shape) for name, factor in factors.items()))
     return [tensor, PlannedTensor(f"{stem}.scale", Type.F32, scale)]
+
+
+def _scaled_modules(names: Collection[str]) -> set[str]:
+    """Those whose `.scale` tensor llama.cpp applies in this model. It loads the others' too, and ignores them."""
+    if any(name.endswith(".ssm_f_a.weight") for name in names):  # Kimi's delta attention
+        return _MLP_MODULES
+    if any(name.endswith(".attn_k_b.weight") for name in names):  # latent attention
+        return _MLP_MODULES | {"attn_output"}
+    return _MLP_MODULES | {"attn_output", "attn_q", "attn_k", "attn_v"}
 
 
 def _moves_whole_rows(step: Repacker) -> bool:

@@ -1,4 +1,4 @@
-"""The newest families in the quantised formats and odd layouts that they are published in."""
+"""The newest families in the quantised formats and odd layouts that they are published in, and as K-quants."""
 
 import shutil
 
@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from convert import InputError, hf2gguf
+from convert import InputError, hf2gguf, verify
 from fixtures import quantised
 from fixtures.edit import editing_json, editing_tensors
+from fixtures.families import RECIPES
 from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
 from tests.support.runtime import F32_GATE, MEDIAN_GATES, median_nmse, nmse, reference_logits, runtime_logits, tokens
 
@@ -100,3 +101,24 @@ def test_gemma_takes_experts_one_by_one_and_keeps_its_own_scale_of_them(publishe
     assert read_raw_tensors(convert(source)) == fused
     logits = runtime_logits(convert(folder, "auto"), TEXT)
     assert median_nmse(logits, runtime_logits(convert(twin), TEXT)) < MEDIAN_GATES["bf16"]
+
+
+@pytest.mark.parametrize("name", ["glm-5.3-flash", "kimi-linear"])
+def test_nvfp4_is_decoded_where_delta_attention_would_ignore_its_scale(name, published, tmp_path):
+    nvfp4, folder, twin = quantised.SCHEMES["nvfp4"], tmp_path / "packed", tmp_path / "twin"
+    quantised.quantise_checkpoint(published(name), folder, twin, lambda key: ".o_proj." in key and nvfp4, nvfp4.config)
+
+    logits = runtime_logits(convert(folder, "auto"), tokens())
+
+    assert median_nmse(logits, runtime_logits(convert(twin), tokens())) < MEDIAN_GATES["bf16"]
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4", "glm-5.3-flash", "qwen4-moe", "gemma-4-moe"])
+def test_a_k_quant_preset_verifies_and_runs(name, tmp_path):
+    folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)  # rows of whole blocks
+
+    path = convert(folder, "q4_k_m")
+
+    assert {"Q4_K", "Q6_K"} <= set(read_types(path).values())
+    assert verify(path, folder).ok
+    assert np.isfinite(runtime_logits(path, tokens())).all()
