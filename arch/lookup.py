@@ -18,7 +18,8 @@ class Aliases:
 
     def __init__(self, family: Family[DecoderConfig], inventory: Inventory) -> None:
         table = family.replacement_table()
-        names = [name for key in table for name in ([key] if "." in key else [f"{key}.weight", f"{key}.bias"])]
+        # An entry is a module or a whole tensor, and either may hold a dot.
+        names = [key + suffix for key in table for suffix in ("", ".weight", ".bias")]
         prefixes = ["", *map(family.layer_prefix.format, range(family.config.num_hidden_layers))]
         self._inventory = inventory
         self._stored = {

@@ -13,6 +13,8 @@ from arch.plugins import load_plugins
 
 # This wrapper holds any text model, so its name tells nothing about the family.
 _MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
+# Unless they say otherwise, these tie the head, whatever the text model's config holds.
+_TYING_WRAPPERS = (*_MISTRAL_WRAPPER, "Gemma4ForConditionalGeneration", "gemma4")
 
 
 def supported_architectures() -> dict[str, FamilyType]:
@@ -34,9 +36,7 @@ def load_family(config: Mapping[str, Any]) -> Family[DecoderConfig]:
     """The family of a config or, if that is a multimodal wrapper's, of the text model inside."""
     text = _text_config(config)
     if text is not config and _name(config) in _MISTRAL_WRAPPER:
-        # Unless the wrapper says otherwise, it ties the head, whatever the text model's config holds.
-        tied = config.get("tie_word_embeddings") is not False
-        config = text = {"model_type": "mistral", **text, "tie_word_embeddings": tied}
+        config = text = {"model_type": "mistral", **text}
     family = _find(config) or _find(text)
     if family is None:
         raise _unsupported(config)
@@ -49,6 +49,8 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
         return config
     # The output head belongs to the wrapper.
     tied = config.get("tie_word_embeddings")
+    if tied is None and _name(config) in _TYING_WRAPPERS:
+        tied = True
     return text if tied is None else {**text, "tie_word_embeddings": tied}
 
 

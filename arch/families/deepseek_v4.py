@@ -81,7 +81,7 @@ class CompressedRope(PartialRope):
             reason = "llama.cpp rotates as many dimensions in every layer"
             raise unsupported(f"{self.key}.partial_rotary_factor", self.rotary_fraction, reason)
         if not math.isclose(self.magnitude, 1):
-            reason = "llama.cpp's deepseek4 always computes as if it were 1"
+            reason = "llama.cpp's deepseek4 runs only with 1"
             raise unsupported(f"{self.key}.attention_factor", self.section.attention_factor, reason)
 
     def metadata(self) -> Metadata:
@@ -115,7 +115,13 @@ class DeepseekV4(Family[DeepseekV4Config]):
     gguf_architecture = "deepseek4"
     config_type = DeepseekV4Config
     required_settings = {"scoring_func": "sqrtsoftplus", "mlp_bias": False}
-    unread_settings = {"norm_topk_prob": True, "n_shared_experts": 1, "topk_method": "noaux_tc"}
+    unread_settings = {
+        "norm_topk_prob": True,
+        "n_shared_experts": 1,
+        "topk_method": "noaux_tc",
+        "num_key_value_heads": 1,
+        "attention_bias": False,
+    }
 
     replacements = merge(
         {

@@ -1,4 +1,4 @@
-"""The indexers of sparse attention, which pick the tokens that attention looks at."""
+"""The indexers of sparse latent attention, which pick the tokens that it looks at."""
 
 import re
 from collections.abc import Container, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arch.config import Count, DecoderConfig, Heads, Positions, Width, unsupported
+from arch.config import Count, Heads, Positions, Width, unsupported
 from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER, layers_of
@@ -41,7 +41,7 @@ def check_hadamard_size(config: IndexerConfig, rotary_size: int) -> None:
         raise unsupported("index_head_dim", size, reason)
 
 
-def _check_blocks(key: str, size: int, picked: int) -> None:
+def check_blocks(key: str, size: int, picked: int) -> None:
     if size < 2 or picked % size:
         raise unsupported(key, size, f"llama.cpp needs blocks of two or more that divide the {picked} tokens picked")
 
@@ -154,7 +154,7 @@ class PooledIndexer(SharedIndexer):
     }
 
     def _check_sizes(self) -> None:
-        _check_blocks("index_kpool", self.config.index_kpool, self.config.index_topk)
+        check_blocks("index_kpool", self.config.index_kpool, self.config.index_topk)
 
     def _in_mtp_layer(self, layer: Scope) -> bool:
         return True  # the runtime insists
@@ -171,50 +171,3 @@ class PooledIndexer(SharedIndexer):
         yield from super()._tensors(layer)
         yield layer.copy("indexer_compressor_gate.weight", Role.ROUTER, size, config.hidden_size)
         yield layer.copy("indexer_compressor_ape.weight", Role.CONSTANT, config.index_kpool, size)
-
-
-class BlockIndexerConfig(DecoderConfig):
-    indexer_n_heads: Heads = 4
-    indexer_kv_heads: Literal[1] = 1
-    indexer_head_dim: Width = 256
-    indexer_budget: Positions = 2048
-    indexer_compress_ratio: Width = 4
-
-
-@dataclass(frozen=True)
-class BlockIndexer(Part):
-    """Qwen4's, which scores blocks of tokens by the mean of their keys."""
-
-    config: BlockIndexerConfig
-    rotary_size: int
-    layers: Container[int]
-
-    replacements = {
-        "indexer.qk_proj": "self_attn.indexer.index_qk_proj",
-        "indexer.q_norm": "self_attn.indexer.q_layernorm",
-        "indexer.k_norm": "self_attn.indexer.k_layernorm",
-    }
-
-    def __post_init__(self) -> None:
-        config = self.config
-        _check_blocks("indexer_compress_ratio", config.indexer_compress_ratio, config.indexer_budget)
-        if config.indexer_head_dim < self.rotary_size:
-            reason = f"head_dim and partial_rotary_factor rotate {self.rotary_size} dimensions of it"
-            raise unsupported("indexer_head_dim", config.indexer_head_dim, reason)
-
-    def metadata(self) -> Metadata:
-        config = self.config
-        ratios = [config.indexer_compress_ratio * (index in self.layers) for index in range(config.num_hidden_layers)]
-        keys = indexer_keys(config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget)
-        return keys | {"attention.compress_ratios": ratios}
-
-    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        if index not in self.layers:
-            return
-        size = self.config.indexer_head_dim
-        width = self.config.indexer_n_heads * size
-        fused = layer.source("indexer.qk_proj.weight", width + size, self.config.hidden_size)
-        yield layer.output("indexer.q_proj.weight", Role.ATTENTION, fused.slice(0, 0, width))
-        yield layer.output("indexer.k_proj.weight", Role.ATTENTION, fused.slice(0, width, width + size))
-        yield layer.copy("indexer.q_norm.weight", Role.NORM, size)
-        yield layer.copy("indexer.k_norm.weight", Role.NORM, size)
