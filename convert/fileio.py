@@ -11,6 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded where it names a home. Path.expanduser raises where it does not."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
     """An open descriptor. Errors inside the block that name no file get this one's name."""

@@ -10,8 +10,9 @@ from convert.checks.model_files import ModelFiles
 from convert.checks.vocabulary import named_stops, stop_ids, tokens_of
 from convert.plan.options import Options
 from convert.plan.reading import Model
+from tokenizer.split_rules import RULE_SETS
 
-_UNUSED = 5
+_NORMAL, _CONTROL, _UNUSED = 1, 3, 5
 _SOFTMAX = 1
 # What llama.cpp assumes where a key is absent.
 _DEFAULTS: dict[str, object] = {
@@ -117,6 +118,13 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
         and expected["tokenizer.ggml.pre"] != "kimi-k2"
     ):
         yield "tokenizer.ggml.merges differs from the source's"
+    pre, our_pre = keys.get("tokenizer.ggml.pre"), expected.get("tokenizer.ggml.pre")
+    if any(our_pre in rules.names and pre not in rules.names for rules in RULE_SETS):
+        yield f"tokenizer.ggml.pre is {pre}, but the source's split rules are those of {our_pre}"
+    kinds = keys.get("tokenizer.ggml.token_type")
+    pairs = zip(ours, types, kinds if isinstance(kinds, list) else (), strict=False)
+    if plain := [token for token, our_kind, kind in pairs if our_kind == _CONTROL and kind == _NORMAL]:
+        yield f"tokenizer.ggml.token_type makes ordinary text of {len(plain)} special tokens, such as {plain[0]}"
     for stop in sorted(named_stops(expected) - stop_ids(keys)):
         yield f"the stop token {ours[stop]} (eos_token_id {stop}) is lost: generation would run past it"
     for key in ("tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"):

@@ -72,6 +72,11 @@ class ValueChecker:
                     done += len(rows) * tensor.row_size
         if progress:
             progress(done, total)
+        # A shared expert that is zero throughout stands in for none, where llama.cpp insists on one.
+        for name in [name for name in found.unwritten if ".ffn_down_shexp." in name]:
+            trio = [name.replace("down", side) for side in ("gate", "up", "down")]
+            if all(found.unwritten.get(each, "").endswith("from row 0") for each in trio):
+                found.unwritten = {key: text for key, text in found.unwritten.items() if key not in trio}
         return found
 
     def _check(self, piece: tuple[GgufTensor, range]) -> list[tuple[str, str]]:
@@ -97,9 +102,7 @@ class ValueChecker:
         flat = raw.reshape(-1)
         is_whole_matrix = len(tensor.shape) > 1 and len(rows) == tensor.shape[-2] > 1
         if not flat.any():
-            if "_shexp." not in tensor.name and (
-                flat.size >= _LONGEST_ZERO_RUN or (is_whole_matrix and tensor.name.endswith(".weight"))
-            ):
+            if flat.size >= _LONGEST_ZERO_RUN or (is_whole_matrix and tensor.name.endswith(".weight")):
                 yield rows.start
             return
         pages = flat[: flat.size // _PAGE * _PAGE].view(np.uint64).reshape(-1, _PAGE // 8)

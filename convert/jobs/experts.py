@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from convert.errors import InputError, UsageError, public_errors
+from convert.jobs.dimensions import from_config
 from convert.plan.model import PlannedFile
 from convert.plan.safetensors import (
     Entry,
@@ -24,6 +25,7 @@ from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.expert_names import ExpertName, interleaved_blocks, parse_expert_name
 from convert.sources.formats.settings import read_settings
 from convert.sources.shards import read_tensors
+from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.stored import StoredTensor
 from convert.sources.weights import Weight
 from convert.units import parse_size
@@ -33,8 +35,8 @@ Layout = Literal["split", "stack", "fuse"]
 Singles = dict[ExpertName, StoredTensor]
 
 _CODES = ("weight", "weight_packed")
-_NUMBERED_MODELS = ("mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+_NUMBERED_MODELS = ("deepseek_v4", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
+_FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")  # transformers has no rule to fuse these as it loads
 _LARGEST_SIDE_FILE = 100_000_000
 _HEADER_BYTES_PER_TENSOR = 110  # besides its name
 
@@ -61,7 +63,13 @@ def rewrite_experts(
             raise InputError(f"{source} has no routed experts. Give the checkpoint of an MoE model.")
         weights: dict[str, Weight] = {}
         entries = [copied(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts]
-        entries += _Rewriter(checkpoint, {experts[name]: tensors[name] for name in experts}, weights).entries(layout)
+        rewriter = _Rewriter(checkpoint, {experts[name]: tensors[name] for name in experts}, weights)
+        entries += rewriter.entries(layout)
+        if layout != "fuse" and rewriter.model_type.startswith(_FUSED_ONLY_MODELS):
+            remarks.warn(
+                f"transformers loads {rewriter.model_type} only with fused experts; it would leave these random"
+            )
+        checkpoint.store.fetch_side_files()
         files = [*_shards(folder, entries, limit), *_side_files(checkpoint.store.folder, folder, remarks)]
         plan = folder_plan(folder, files, weights, sources)
         write(plan, threads, progress, remarks)
@@ -71,7 +79,7 @@ def rewrite_experts(
 class _Rewriter:
     def __init__(self, checkpoint: Checkpoint, stored: Singles, weights: dict[str, Weight]) -> None:
         text = inner if isinstance(inner := checkpoint.config.get("text_config"), dict) else checkpoint.config
-        self._model_type = str(text.get("model_type"))
+        self.model_type = str(text.get("model_type"))
         self._weights = weights
         blocks = read_settings(checkpoint.config, checkpoint.store.folder).blocks
         self._block_heights = {1, *(height for height, _ in blocks or [(128, 128)])}
@@ -86,16 +94,30 @@ class _Rewriter:
                 if self._singles.setdefault(single, piece) is not piece:
                     raise InputError(f"{tensor.name} holds experts that are stored twice. Remove the stale tensors.")
 
+        self._counts: dict[str, int] = defaultdict(int)
+        for name in self._singles:
+            self._counts[name.block] = max(self._counts[name.block], (name.number or 0) + 1)
+        declared = from_config(checkpoint.config).experts
+        for block, count in self._counts.items():
+            if count != (declared or count):
+                raise InputError(
+                    f"{block} has {count} experts, but config.json counts {declared}. "
+                    "Check that every shard is there; after pruning, update the count."
+                )
+            for projection in ("gate", "up", "down"):
+                parameter = next(
+                    (each for each in _CODES if ExpertName(block, 0, projection, each) in self._singles), _CODES[0]
+                )
+                self._require_all([ExpertName(block, number, projection, parameter) for number in range(count)])
+
     def entries(self, layout: Layout) -> Iterator[Entry]:
-        is_granite = self._model_type.startswith("granitemoe")
+        is_granite = self.model_type.startswith("granitemoe")
         if layout == "split":
             for name, piece in self._singles.items():
-                numbered = self._model_type in _NUMBERED_MODELS or (name.block.endswith("_moe") and not is_granite)
+                numbered = self.model_type in _NUMBERED_MODELS or (name.block.endswith("_moe") and not is_granite)
                 yield copied(name.spelled(numbered=numbered), piece.shape, [piece], self._weights)
             return
-        counts: dict[str, int] = defaultdict(int)
-        for name in self._singles:
-            counts[name.block] = max(counts[name.block], (name.number or 0) + 1)
+        counts = self._counts
         for name in dict.fromkeys(_joined_name(name, layout) for name in self._singles):
             halves = name.projection.split("_")
             members = [replace(name, number=n, projection=half) for n in range(counts[name.block]) for half in halves]
@@ -137,11 +159,14 @@ class _Rewriter:
             return
         raise InputError(f"{tensor.name} {list(tensor.shape)} does not line up with the rows of gate and up. {fix}")
 
-    def _alike(self, members: Sequence[ExpertName]) -> list[StoredTensor]:
+    def _require_all(self, members: Sequence[ExpertName]) -> None:
         if missing := [member.spelled() for member in members if member not in self._singles]:
             raise InputError(
                 f"{missing[0]} is missing. Check that every shard is there, and that experts count from 0."
             )
+
+    def _alike(self, members: Sequence[ExpertName]) -> list[StoredTensor]:
+        self._require_all(members)
         first, *_ = pieces = [self._singles[member] for member in members]
         for piece in pieces:
             if (piece.dtype, piece.shape) != (first.dtype, first.shape):
@@ -179,7 +204,7 @@ def _shards(folder: Path, entries: Sequence[Entry], limit: int) -> list[PlannedF
 
 def _side_files(source: Path, folder: Path, remarks: Remarks) -> Iterator[PlannedFile]:
     for path in sorted([*source.glob("[!.]*"), *source.glob("additional_chat_templates/*")]):
-        if not path.is_file() or path.name.endswith(_WEIGHT_SUFFIXES):
+        if not path.is_file() or path.name.endswith(WEIGHT_SUFFIXES):
             continue
         if path.stat().st_size > _LARGEST_SIDE_FILE:
             remarks.note(f"{path.name} is not copied: it is too large for a config or tokenizer file")

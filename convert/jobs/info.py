@@ -91,6 +91,8 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     except (InputError, ArchError) as error:
         notes.append(str(error))
     counts = {name: (weight.format, prod(weight.shape)) for name, weight in every.items()}
+    if checkpoint.config.get("tie_word_embeddings") and "model.embed_tokens.weight" in counts:
+        counts.pop("lm_head.weight", None)
     names = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
     architecture = str(names[0] if isinstance(names, list) else names) if names else None
     return _info(architecture, supported, dimensions, counts, size, sizes, notes)

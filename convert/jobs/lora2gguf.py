@@ -16,6 +16,7 @@ from arch.registry import load_family
 from arch.repack import Concat, Map, Repacker, Reshape, Source, Take, stack, zeros
 from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError, UsageError, public_errors
+from convert.fileio import user_path
 from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import EMBEDDING, HEAD
 from convert.lora.placement import Placement, Update, plain_name
@@ -28,6 +29,8 @@ from convert.plan.splits import SplitLimits, lay_out
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import open_checkpoint
+from convert.sources.derived import have_same_values
+from convert.sources.weights import Weight
 from convert.write.writer import OnProgress, thread_count, write
 
 _TYPES = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16}
@@ -47,12 +50,12 @@ def lora2gguf(
     threads: int | None = None,
     progress: OnProgress | None = None,
 ) -> Result:
-    """Convert an adapter. Of `base`, a folder or Hub id that defaults to the adapter's own, only headers are read."""
+    """Convert an adapter. `base` is a folder or a Hub id, by default the adapter's own; it is not downloaded."""
     outtype, threads, remarks = outtype.lower(), thread_count(threads), Remarks()
     if outtype not in _TYPES:
         raise UsageError(f"--outtype {outtype} is not supported for adapters. Choose from {', '.join(_TYPES)}.")
     with public_errors():
-        lora = read_adapter(Path(adapter).expanduser(), remarks)
+        lora = read_adapter(user_path(adapter), remarks)
         if not (base := base or lora.config.base_model_name_or_path):
             raise UsageError("the adapter does not name its base model. Give --base.")
         checkpoint = open_checkpoint(base, headers_only=True)
@@ -60,7 +63,7 @@ def lora2gguf(
         weights, base_files = checkpoint.read_weights(remarks, family)
         outputs = bind_weights(family, weights, Mtp.OMIT, Remarks(quiet=True)).outputs
         shapes = {name: weight.shape for name, weight in weights.items()}
-        _refuse_what_only_merges(lora, shapes)
+        _refuse_what_only_merges(lora, weights)
         placement = Placement(family, shapes)
         updates = [update for target in lora.targets for update in placement.updates(lora, target)]
         tensors = _tensors(outputs, updates, family.gguf_architecture, _TYPES[outtype])
@@ -82,16 +85,16 @@ def lora2gguf(
     return Result.of(plan, remarks, dry_run=False)
 
 
-def _refuse_what_only_merges(adapter: Adapter, shapes: Mapping[str, tuple[int, ...]]) -> None:
+def _refuse_what_only_merges(adapter: Adapter, weights: Mapping[str, Weight]) -> None:
     if adapter.config.use_dora:
         raise InputError(f"{adapter.folder} is a DoRA adapter (use_dora), which llama.cpp cannot apply. {_MERGE}")
     for name, key in adapter.saved.items():
-        # PEFT saves an untrained copy of an embedding that has factors.
-        is_copy = plain_name(name) in (EMBEDDING, HEAD) and adapter.weights[key].shape == shapes.get(EMBEDDING)
-        if not is_copy or any(f".{module}." in f".{name}" for module in adapter.config.modules_to_save):
+        # PEFT also saves a copy of an embedding that has factors.
+        base = weights.get(plain_name(name), weights.get(EMBEDDING)) if plain_name(name) in (EMBEDDING, HEAD) else None
+        if not base or not have_same_values(adapter.weights[key], base):
             raise InputError(f"{key} replaces a whole tensor (modules_to_save), which llama.cpp cannot do. {_MERGE}")
     for target in adapter.targets:
-        if HEAD not in shapes and plain_name(target.name) in (EMBEDDING, HEAD):
+        if HEAD not in weights and plain_name(target.name) in (EMBEDDING, HEAD):
             raise InputError(f"llama.cpp cannot apply an adapter on {target.module}, which is tied. {_MERGE}")
 
 

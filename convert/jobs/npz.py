@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -14,6 +14,7 @@ from arch.errors import ArchError
 from arch.registry import load_family
 from convert.arrays import Array, Scratch, as_bytes
 from convert.errors import InputError, UnwritableValueError, UsageError, public_errors
+from convert.fileio import user_path
 from convert.jobs.npz_names import npz_key
 from convert.plan.destination import check_replaceable, input_paths
 from convert.remarks import Remarks
@@ -40,17 +41,12 @@ def hf2npz(
     """Write every tensor of a checkpoint's text model, dequantised and with its rows in their stored order."""
     if dtype not in _TYPES:
         raise UsageError(f"--dtype {dtype} is not supported. Choose float16 or float32.")
-    path, remarks = Path(outfile).expanduser().absolute(), Remarks()
+    path, remarks = user_path(outfile).absolute(), Remarks()
     with public_errors():
         checkpoint = open_checkpoint(source)
         family = load_family(checkpoint.config) if tensor_parallel else None
         weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=tensor_parallel)
-        try:
-            bind(load_family(checkpoint.config), {name: weight.shape for name, weight in weights.items()})
-        except ArchError as error:
-            if tensor_parallel:
-                raise
-            remarks.note(f"every tensor is exported as it is stored, but hf2gguf would refuse this checkpoint: {error}")
+        _compare_with_config(checkpoint.config, weights, remarks, must_fit=tensor_parallel)
         check_replaceable([path], input_paths([checkpoint.store.folder], files))
         arrays = _by_key(weights)
         total = sum(prod(weight.shape) * _dtype_of(weight, dtype).itemsize for weight in arrays.values())
@@ -63,6 +59,20 @@ def hf2npz(
             for file in files:
                 file.check_unchanged()
         return Written((path,), path.stat().st_size, tuple(remarks.warnings), tuple(remarks.notes))
+
+
+def _compare_with_config(
+    config: Mapping[str, Any], weights: Mapping[str, Weight], remarks: Remarks, *, must_fit: bool
+) -> None:
+    """An export needs no family, so a mismatch is only a warning, unless slices were joined by the config."""
+    family = None
+    try:
+        family = load_family(config)
+        bind(family, {name: weight.shape for name, weight in weights.items()})
+    except ArchError as error:
+        if must_fit:
+            raise
+        (remarks.warn if family else remarks.note)(f"tensors are exported as they are stored, though {error}")
 
 
 def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:

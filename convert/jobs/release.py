@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from convert.errors import InputError, UsageError, public_errors
+from convert.fileio import user_path
 from convert.jobs.hf2gguf import carry_out
 from convert.jobs.verify import verify
 from convert.plan.build import build_plan
@@ -57,7 +58,7 @@ def release(
     **options: Unpack[ConversionOptions],
 ) -> Release:
     """Make each type from one reading of the source, verify it, and describe it. Nothing is uploaded."""
-    folder, remarks = Path(outdir).expanduser().absolute(), Remarks()
+    folder, remarks = user_path(outdir).absolute(), Remarks()
     choices = _options_by_type(types, options)
     thread_count(threads)
     with public_errors():
@@ -66,16 +67,25 @@ def release(
         if folder.resolve() == checkpoint.store.folder.resolve():
             raise UsageError(f"--outdir {outdir} is the checkpoint's own folder. Choose another.")
         check_replaceable([folder / name for name in (_CARD, _SUMS, manifests.NAME)], model.inputs)
-        plans = {plan.outtype: plan for plan in (_plan(model, choice, folder, remarks) for choice in choices)}
+        if (folder / _SUMS).exists() and not (folder / manifests.NAME).exists():
+            raise UsageError(f"{folder / _SUMS} is not from an earlier release. Move it, or choose another --outdir.")
+        draft = "mtp-" * (options.get("mtp") == "only")
+        plans = {draft + plan.outtype: plan for plan in (_plan(model, choice, folder, remarks) for choice in choices)}
         with exclusive(folder):
-            manifest = _manifest(model, options, manifests.read_manifest(folder), folder)
-            missing = [plan for plan in plans.values() if not _is_done(plan, manifest, folder, threads)]
-            carry_out(missing, threads, options, progress, remarks)
-            manifest.types |= {plan.outtype: _record(plan, folder, remarks) for plan in missing}
+            manifest = _manifest(model, options, manifests.read_manifest(folder))
+            manifest.types = {
+                key: record
+                for key, record in manifest.types.items()
+                if (key not in plans or _describes(record, plans[key], folder)) and _is_intact(record, folder, threads)
+            }
+            missing = {key: plan for key, plan in plans.items() if key not in manifest.types}
+            carry_out(list(missing.values()), threads, options, progress, remarks)
+            manifest.types |= {key: _record(plan, manifest, folder, remarks) for key, plan in missing.items()}
             _save(manifest, folder)  # now, so that an interruption while verifying costs no conversion
-            for outtype, plan in plans.items():
-                _prove(plan, manifest, folder, threads, remarks)
-                for warning in manifest.types[outtype].warnings:
+            for key in list(manifest.types):
+                _prove(key, manifest, folder, threads, remarks)
+            for key, plan in plans.items():
+                for warning in manifest.types[key].warnings:
                     remarks.warn(warning)
                 if model.ollama_settings is not None:
                     write_if_changed(*modelfile_for(plan.path, model.ollama_settings))
@@ -85,7 +95,7 @@ def release(
     return Release(
         folder=folder,
         paths=tuple(file.path for plan in plans.values() for file in plan.files),
-        written=tuple(file.path for plan in missing for file in plan.files),
+        written=tuple(file.path for plan in missing.values() for file in plan.files),
         upload_command=shlex.join(["hf", "upload", f"YOUR-NAME/{repository.strip('-.')}-GGUF", str(folder), "."]),
         warnings=tuple(remarks.warnings),
         notes=tuple(remarks.notes),
@@ -113,21 +123,17 @@ def _plan(model: Model, options: Options, folder: Path, remarks: Remarks) -> Pla
     return build_plan(model, replace(options, folder=folder / plan.outtype.upper()), remarks)
 
 
-def _manifest(model: Model, options: Mapping[str, Any], earlier: Manifest, folder: Path) -> Manifest:
-    """It keeps the types of earlier runs that came from the same source and are still there."""
+def _manifest(model: Model, options: Mapping[str, Any], earlier: Manifest) -> Manifest:
+    """It keeps the types of earlier runs that came from the same weights and tokenizer."""
     store = model.checkpoint.store
-    kept = {
-        outtype: record
-        for outtype, record in earlier.types.items()
-        if earlier.source_digest == model.digest and all((folder / file.path).is_file() for file in record.files)
-    }
+    digest = hashlib.sha256(json.dumps([model.digest, model.architecture, model.tokenizer]).encode()).hexdigest()
     return Manifest(
         tool_version=__version__,
         source=store.model_id.encode(errors="replace").decode(),
         source_revision=store.revision,
-        source_digest=model.digest,
+        source_digest=digest,
         options=json.loads(json.dumps({key: value for key, value in options.items() if value}, default=_plain)),
-        types=kept,
+        types=earlier.types if earlier.source_digest == digest else {},
         card_sha256=earlier.card_sha256,
     )
 
@@ -136,43 +142,48 @@ def _plain(value: object) -> object:
     return list(value) if isinstance(value, Iterable) else str(value)
 
 
-def _is_done(plan: Plan, manifest: Manifest, folder: Path, threads: int | None) -> bool:
-    record = manifest.types.get(plan.outtype)
-    if not record or record.fingerprint != plan.fingerprint:
-        return False
-    if [(folder / file.path, file.size) for file in record.files] != [(file.path, file.size) for file in plan.files]:
+def _describes(record: TypeRecord, plan: Plan, folder: Path) -> bool:
+    paths = [folder / file.path for file in record.files]
+    return record.fingerprint == plan.fingerprint and paths == [file.path for file in plan.files]
+
+
+def _is_intact(record: TypeRecord, folder: Path, threads: int | None) -> bool:
+    if not all(
+        (folder / file.path).is_file() and (folder / file.path).stat().st_size == file.size for file in record.files
+    ):
         return False
     recorded = [file.sha256 for file in record.files]
-    return not all(recorded) or recorded == _hashes(plan, threads)
+    return not all(recorded) or recorded == _hashes(record, folder, threads)
 
 
-def _hashes(plan: Plan, threads: int | None) -> list[str]:
+def _hashes(record: TypeRecord, folder: Path, threads: int | None) -> list[str]:
     with ThreadPoolExecutor(thread_count(threads)) as pool:
-        return list(pool.map(sha256_of, (file.path for file in plan.files)))
+        return list(pool.map(sha256_of, (folder / file.path for file in record.files)))
 
 
-def _record(plan: Plan, folder: Path, remarks: Remarks) -> TypeRecord:
+def _record(plan: Plan, manifest: Manifest, folder: Path, remarks: Remarks) -> TypeRecord:
     return TypeRecord(
         fingerprint=plan.fingerprint,
+        options=manifest.options,
         bits_per_weight=round(Result.of(plan, remarks, dry_run=False).bits_per_weight, 4),
         files=[FileRecord(path=file.path.relative_to(folder).as_posix(), size=file.size) for file in plan.files],
         warnings=list(remarks.warnings),
     )
 
 
-def _prove(plan: Plan, manifest: Manifest, folder: Path, threads: int | None, remarks: Remarks) -> None:
+def _prove(key: str, manifest: Manifest, folder: Path, threads: int | None, remarks: Remarks) -> None:
     """Verify and hash a type, unless that is done."""
-    record = manifest.types[plan.outtype]
+    record = manifest.types[key]
     if all(file.sha256 for file in record.files):
         return
-    path = plan.files[0].path
+    path = folder / record.files[0].path
     for check in (check for check in verify(path, threads=threads).checks if check.status == "fail"):
         if check.name not in _ADVISORY_CHECKS:
-            del manifest.types[plan.outtype]
+            del manifest.types[key]
             _save(manifest, folder)
             raise InputError(f"{path} fails verification: {check.details[0]}. Run again to write it anew.")
         record.warnings.append(f"{path.name}: {check.details[0]}")
-    for file, digest in zip(record.files, _hashes(plan, threads), strict=True):
+    for file, digest in zip(record.files, _hashes(record, folder, threads), strict=True):
         file.sha256 = digest
     remarks.note(f"verified {path.name}")
     _save(manifest, folder)
@@ -181,7 +192,6 @@ def _prove(plan: Plan, manifest: Manifest, folder: Path, threads: int | None, re
 def _describe(model: Model, manifest: Manifest, folder: Path, remarks: Remarks) -> str:
     """Write the checksums, the card and the manifest, and return the model's name."""
     name = str(model.overrides.get("name") or manifest.source.rpartition("/")[2])
-    manifest.types = {key: each for key, each in manifest.types.items() if all(file.sha256 for file in each.files)}
     write_if_changed(folder / _SUMS, checksums(manifest).encode())
     _save(manifest, folder)
     card = model_card(name, manifest, read_card(model.checkpoint.store.folder / _CARD, remarks)).encode()

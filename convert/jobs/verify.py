@@ -13,6 +13,7 @@ from convert.checks.source import key_problems, match_tensors, options_of, token
 from convert.checks.values import ValueChecker
 from convert.checks.vocabulary import stop_problems, template_problems
 from convert.errors import InputError, UsageError, public_errors
+from convert.fileio import user_path
 from convert.plan.reading import Model, read_model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
@@ -50,7 +51,7 @@ def verify(
         raise UsageError("--layers goes with --logits, and must be at least 1.")
     if logits:
         runtime.require_extras()
-    path, threads, remarks = Path(file).expanduser(), thread_count(threads), Remarks(quiet=True)
+    path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
         if not path.is_file():
             raise InputError(f"{file}: no such file. Give a GGUF file, or any one file of a split.")

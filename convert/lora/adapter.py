@@ -9,6 +9,7 @@ from typing import Any
 
 from arch.repack import Repacker, Source
 from convert.errors import InputError, UsageError
+from convert.fileio import user_path
 from convert.lora.config import AdapterConfig, parse_adapter_config
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
@@ -76,7 +77,7 @@ def parse_weighted(argument: WeightedPath, option: str) -> tuple[Path, float]:
             raise UsageError(f"{option} {argument}: {text!r} is not a number. Give FOLDER or FOLDER=NUMBER.") from None
     if not math.isfinite(number):
         raise UsageError(f"{option} {path}={number}: the number must be finite.")
-    return Path(path).expanduser(), float(number)
+    return user_path(path), float(number)
 
 
 def read_adapter(folder: Path, remarks: Remarks) -> Adapter:

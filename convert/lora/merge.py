@@ -14,7 +14,7 @@ from convert.errors import InputError
 from convert.lora.adapter import Adapter
 from convert.lora.placement import Placement, Update, misfit, plain_name
 from convert.remarks import Remarks
-from convert.sources.derived import WrappedWeight, read_rows
+from convert.sources.derived import WrappedWeight, have_same_values, read_rows
 from convert.sources.weights import Weight
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -87,9 +87,9 @@ def merge_adapters(
     remarks: Remarks,
 ) -> None:
     """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn."""
-    is_tied = family.config.tie_word_embeddings and HEAD not in weights and EMBEDDING in weights
+    is_tied = family.config.tie_word_embeddings and _is_one_tensor(weights, [adapter for adapter, _ in adapters])
     if is_tied:
-        weights[HEAD] = weights[EMBEDDING]
+        weights[HEAD] = weights[EMBEDDING] = weights.get(EMBEDDING) or weights[HEAD]
     _replace_saved(weights, [adapter for adapter, _ in adapters], family)
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
     updates: dict[str, list[Update]] = {}
@@ -108,6 +108,13 @@ def merge_adapters(
             )
     for name, listed in updates.items():
         weights[name] = MergedWeight(weights[name].stored, weights[name], tuple(listed))
+
+
+def _is_one_tensor(weights: Mapping[str, Weight], adapters: Sequence[Adapter]) -> bool:
+    """Where both of a tied pair are stored, transformers ties them only if they are equal."""
+    stored = [weights[name] for name in (EMBEDDING, HEAD) if name in weights]
+    is_targeted = any(plain_name(target.name) in (EMBEDDING, HEAD) for each in adapters for target in each.targets)
+    return len(stored) == 1 or (len(stored) == 2 and is_targeted and have_same_values(*stored))
 
 
 def _trains_the_pair_apart(adapter: Adapter) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import gguf
 
@@ -28,7 +29,10 @@ def build_plan(model: Model, options: Options, remarks: Remarks) -> Plan:
     remarks.refuse_warnings_if(options.strict)
 
     about = general.describe_model(model.checkpoint, model.outputs, model.overrides, remarks)
-    name = destination.default_name(about, outtype, vocab_only=options.vocab_only, draft=options.mtp is Mtp.ONLY)
+    # A merged model must not take its base's name.
+    tunings = [about.finetune, *(folder.resolve().name for folder, _ in options.adapters if not options.model_name)]
+    named = replace(about, finetune="-".join(filter(None, tunings)) or None)
+    name = destination.default_name(named, outtype, vocab_only=options.vocab_only, draft=options.mtp is Mtp.ONLY)
     if options.folder:
         path = options.folder / name
     else:
@@ -40,7 +44,7 @@ def build_plan(model: Model, options: Options, remarks: Remarks) -> Plan:
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
 
     destination.check_replaceable([path, *(file.path for file in files)], model.inputs)
-    fingerprint = fingerprint_of(model.digest, files)
+    fingerprint = fingerprint_of(f"{model.digest} {model.imatrix and model.imatrix.digest}", files)
     return Plan(path, architecture, outtype, files, model.weights, model.source_files, options.strict, fingerprint)
 
 

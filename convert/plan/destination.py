@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 
 from convert.errors import UsageError
+from convert.fileio import user_path
 from convert.remarks import Remarks
 from convert.sources.stored import LocalFile, WeightFile
 from tokenizer import TOKENIZER_FILES
@@ -31,7 +32,7 @@ def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: st
             return Path(name)
         return folder / name
     filled = _PLACEHOLDER.sub(lambda match: outtype.upper() if match[1].isupper() else outtype, str(outfile))
-    path = Path(filled).expanduser()
+    path = user_path(filled)
     return path / name if path.is_dir() or filled.endswith(("/", os.sep)) else path
 
 

@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +25,12 @@ from convert.plan.options import Options
 from convert.plan.targets import adapt_keys, family_for
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
+from convert.sources.formats.settings import read_settings
 from convert.sources.imatrix import Imatrix, read_imatrix
 from convert.sources.jsonfile import read_object
 from convert.sources.stored import WeightFile
 from convert.sources.weights import INDEX_DTYPES, Weight
-from tokenizer import Vocabulary, load_vocabulary
+from tokenizer import TokenizerError, Vocabulary, load_vocabulary
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Model:
     imatrix: Imatrix | None
     source_files: tuple[WeightFile, ...]
     inputs: Sequence[Path]  # which no output may overwrite
-    digest: str  # of all that decides the tensors and does not show in a header
+    digest: str  # of all that decides the tensors' values and does not show in a header
 
 
 def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Model:
@@ -52,6 +55,9 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     scaled = [(read_adapter(folder, remarks), scale) for folder, scale in options.adapters]
     adapters = [adapter for adapter, _ in scaled]
     family = family_for(options.target, load_family(resized_config(checkpoint.config, adapters)))
+    own = checkpoint.store.folder.resolve()
+    if checkpoint.store.has("adapter_config.json") and all(each.folder.resolve() != own for each in adapters):
+        remarks.warn(f"the folder also holds an adapter (adapter_config.json), which is not merged; add --lora {own}")
     overrides = general.read_overrides(options.metadata) if options.metadata else {}
     if options.model_name:
         overrides["name"] = options.model_name
@@ -74,8 +80,9 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
 
     folders = [checkpoint.store.folder, *(adapter.folder for adapter in adapters)]
     inputs = [*input_paths(folders, files), *filter(None, (options.metadata, options.chat_template, options.imatrix))]
-    facts = [checkpoint.config, [file.stamp for file in files], [(each.document, scale) for each, scale in scaled]]
-    digest = hashlib.sha256(json.dumps([*facts, imatrix and imatrix.digest]).encode()).hexdigest()
+    settings = None if options.vocab_only else asdict(read_settings(checkpoint.config, checkpoint.store.folder))
+    facts = [checkpoint.config, settings, [file.stamp for file in files], [(each.document, n) for each, n in scaled]]
+    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
     stored_keys = {key: _integers(weights[source.name]) for key, source in binding.stored_keys.items()}
     return Model(
         checkpoint=checkpoint,
@@ -110,18 +117,21 @@ def read_vocabulary(
     remarks: Remarks,
     adapters: Sequence[Adapter] = (),
 ) -> Vocabulary:
-    folder, config = checkpoint.store.folder, checkpoint.config
-    # A fine-tune's tokenizer has its added tokens and its chat template.
+    templates = [path for each in adapters if (path := each.folder / "chat_template.jinja").is_file()]
+    template = options.chat_template or next(reversed(templates), None)
+    load = partial(load_vocabulary, size=family.config.vocab_size, pre=options.tokenizer_pre, chat_template=template)
+    if template and not options.chat_template:
+        remarks.note(f"the chat template is {template}")
+    # A fine-tune's tokenizer has its added tokens.
     if own := [each.folder for each in adapters if _has_tokenizer(each.folder)]:
-        remarks.note(f"the tokenizer and chat template come from the adapter {own[-1]}")
-        folder, config = own[-1], _with_generation_stops(checkpoint)
-    vocabulary = load_vocabulary(
-        folder,
-        size=family.config.vocab_size,
-        model_config=config,
-        pre=options.tokenizer_pre,
-        chat_template=options.chat_template,
-    )
+        remarks.note(f"the tokenizer comes from the adapter {own[-1]}")
+        vocabulary = load(own[-1], model_config=_with_generation_stops(checkpoint))
+        if not vocabulary.chat_templates:
+            with suppress(TokenizerError):  # the base need not have a tokenizer then
+                base = load(checkpoint.store.folder, model_config=checkpoint.config)
+                vocabulary = replace(vocabulary, chat_templates=base.chat_templates)
+    else:
+        vocabulary = load(checkpoint.store.folder, model_config=checkpoint.config)
     for warning in vocabulary.warnings:
         remarks.warn(warning)
     for note in vocabulary.notes:

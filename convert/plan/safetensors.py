@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from arch.repack import Shape, Source
 from convert.arrays import Array, Scratch
 from convert.errors import UsageError
+from convert.fileio import user_path
 from convert.plan.build import fingerprint_of
 from convert.plan.model import Plan, PlannedFile, PlannedTensor
 from convert.sources.stored import DTYPES, StoredTensor, WeightFile
@@ -79,9 +80,11 @@ def json_file(path: Path, document: object) -> PlannedFile:
 
 
 def require_new_folder(folder: Path) -> Path:
-    folder = folder.expanduser().resolve()
+    folder = user_path(folder).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not an empty folder. Choose a new one, or remove it.")
+    if folder == Path.cwd() or folder.is_mount():  # the result takes its place in one rename
+        raise UsageError(f"{folder} is the current folder or a mount point. Name a new folder inside it.")
     return folder
 
 

@@ -25,6 +25,7 @@ class FileRecord(_Record):
 
 class TypeRecord(_Record):
     fingerprint: str  # of the plan
+    options: dict[str, Any]
     bits_per_weight: float
     files: list[FileRecord]
     warnings: list[str]

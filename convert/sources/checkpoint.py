@@ -10,6 +10,7 @@ from arch.config import DecoderConfig
 from arch.family import Family
 from arch.naming import PlainNames, plain_names
 from convert.errors import InputError, UsageError
+from convert.fileio import user_path
 from convert.remarks import Remarks
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
@@ -71,7 +72,7 @@ def open_checkpoint(
 
 
 def _open_store(source: str | Path, revision: str | None, *, remote: bool, headers_only: bool) -> Store:
-    path = Path(source).expanduser()
+    path = user_path(source)
     is_hub_id = isinstance(source, str) and bool(_HUB_ID.fullmatch(source))
     if remote or revision:
         if not is_hub_id:

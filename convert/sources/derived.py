@@ -58,3 +58,17 @@ class RepackedWeight(WrappedWeight):
 def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
     first = inputs[repacker.sources()[0].name]
     return RepackedWeight(first.stored, first, repacker, inputs)
+
+
+def have_same_values(first: Weight, second: Weight) -> bool:
+    """But for rounding to 16 bits. It reads both."""
+    from convert.kernels.floats import widened
+    from convert.write.chunks import row_ranges
+
+    scratch = Scratch()
+    for rows in row_ranges(first.shape) if first.shape == second.shape else ():
+        scratch.release()
+        ours, theirs = (widened(each.rows(rows.start, rows.stop, scratch), scratch) for each in (first, second))
+        if not np.allclose(ours, theirs, rtol=2**-7, atol=1e-7):
+            return False
+    return first.shape == second.shape

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors
 
 from convert.errors import InputError, StorageError
-from convert.sources.store import Store
+from convert.sources.store import WEIGHT_SUFFIXES, Store
 from convert.sources.stored import WeightFile
 from tokenizer import TOKENIZER_FILES
 
@@ -52,6 +52,9 @@ class HubStore(Store):
 
     def has(self, name: str) -> bool:
         return name in self._listing
+
+    def fetch_side_files(self) -> None:
+        self._download([escape(name) for name in self.names() if not name.endswith(WEIGHT_SUFFIXES)], self.commit)
 
     def open(self, names: Sequence[str]) -> list[WeightFile]:
         self._download([escape(name) for name in names], self.commit)

@@ -93,7 +93,8 @@ def _read_headers(files: Sequence[WeightFile], at_once: int, remarks: Remarks) -
 def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:
     """The names of the shards and, if an index lists them, its name and contents."""
     present = [name for name in store.names() if not _NOT_WEIGHTS.match(name)]
-    for format_ in _FORMATS:
+    # A stray file of one format must not hide a whole checkpoint in another.
+    for format_ in sorted(_FORMATS, key=lambda each: not _has_usual_names(present, each)):
         files = [name for name in present if name.endswith(format_.suffixes)]
         index_name = _index_name(present, format_)
         index = _read_index(store, index_name) if index_name else {}
@@ -121,6 +122,11 @@ def _no_weights(store: Store) -> InputError:
         f"{store.folder} holds no weights (*.safetensors, pytorch_model*.bin, *.pt or *.pth). "
         "Download them, or use --vocab-only."
     )
+
+
+def _has_usual_names(present: list[str], format_: _Format) -> bool:
+    series = any(name.endswith(format_.suffixes) and _NUMBERED.fullmatch(name) for name in present)
+    return series or format_.single in present or bool(_index_name(present, format_))
 
 
 def _has_other_format(present: list[str], format_: _Format) -> bool:

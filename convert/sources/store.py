@@ -5,6 +5,8 @@ from pathlib import Path
 
 from convert.sources.stored import LocalFile, WeightFile
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+
 
 class Store:
     """A local folder. Subclasses keep the small files in `folder` and fetch the weights from elsewhere."""
@@ -40,6 +42,9 @@ class Store:
     def has(self, name: str) -> bool:
         path = self.folder / name
         return path.is_symlink() or path.exists()
+
+    def fetch_side_files(self) -> None:
+        """Bring every top-level file that holds no weights into `folder`."""
 
     def open(self, names: Sequence[str]) -> list[WeightFile]:
         return [LocalFile(self.folder / name) for name in names]

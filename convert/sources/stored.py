@@ -63,6 +63,8 @@ class LocalFile:
                 if not complete or _stamp(os.fstat(descriptor)) != self.stamp:
                     raise self._changed()
         except FileNotFoundError:
+            if not self.path.parent.is_dir() or not any(self.path.parent.iterdir()):
+                raise  # a lost mount, after which the run can resume
             raise self._changed() from None
 
     def check_unchanged(self) -> None:

@@ -12,7 +12,7 @@ from collections import Counter
 
 import pytest
 
-from convert import fileio, hf2gguf
+from convert import StorageError, fileio, hf2gguf
 from fixtures.edit import editing_tensors
 from tests.support.command import IO_FAILURE, convert, run, run_process
 
@@ -230,3 +230,21 @@ def test_a_second_run_on_the_same_output_is_turned_away(model, tmp_path):
     assert rivals[0].returncode == IO_FAILURE
     assert "another run is writing" in rivals[0].stderr
     assert contents(tmp_path / "output") == clean_run(model, tmp_path / "clean")
+
+
+def test_a_source_folder_that_comes_back_is_resumed(model, tmp_path):
+    def unmount(done, total):
+        if model.exists():
+            model.rename(tmp_path / "away")
+
+    with pytest.raises(StorageError):
+        hf2gguf(model, tmp_path / "out.gguf", progress=unmount)
+    (tmp_path / "away").rename(model)
+    assert "resuming" in hf2gguf(model, tmp_path / "out.gguf").notes[0]
+
+
+def test_a_changed_quantisation_file_starts_afresh(model, tmp_path, interrupt):
+    (model / "quantize_config.json").write_text('{"bits": 4}')
+    interrupt(command(model, tmp_path / "output"))
+    (model / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "gptq_v2"}')
+    assert "starting afresh" in run(*command(model, tmp_path / "output")).stderr

@@ -118,3 +118,20 @@ def split_into(output, folder, runner):
     done = runner(folder, "--outfile", output / "out.gguf", "--split-max-tensors", 1, "--threads", 32)
     assert done.returncode == 0, done.stderr
     return sorted(output.iterdir())
+
+
+def test_a_stray_safetensors_file_does_not_hide_pytorch_weights(model):
+    expected, tensors = convert(model).read_bytes(), load_tensors(model)
+    torch.save(tensors, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    save_file({name: tensor + 1 for name, tensor in tensors.items()}, model / "old.safetensors")
+    assert convert(model).read_bytes() == expected
+
+
+def test_an_adapter_beside_the_weights_draws_a_warning(model):
+    (model / "adapter_config.json").write_text("{}")
+    assert "warning: the folder also holds an adapter" in run(model, "--dry-run").stderr
+
+
+def test_a_tilde_that_names_no_home():
+    assert "no such folder" in run("~nobody-at-all/model").stderr

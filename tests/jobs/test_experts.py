@@ -57,7 +57,7 @@ def test_round_trips(scheme, model, tmp_path):
     assert convert(stacked).read_bytes() == convert(source, name="source.gguf").read_bytes()
 
 
-@pytest.mark.parametrize("family", ["glm-4.7-flash", "mixtral", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["glm-4.7-flash", "mixtral", "qwen3-moe", "deepseek-v4"])
 def test_transformers_gives_the_same_logits(family, published, tmp_path):
     expected = reference_logits(published(family), tokens())
     fused = rewrite("fuse", published(family), tmp_path / "fused")
@@ -97,6 +97,10 @@ def test_refusals(model, published, tmp_path):
     with editing_tensors(model) as tensors:
         del tensors["model.layers.1.mlp.experts.11.up_proj.weight"]
     assert "experts.11.up_proj.weight is missing" in refusal(BAD_INPUT, model)
+    with editing_tensors(model) as tensors:
+        for projection in ("gate", "down"):
+            del tensors[f"model.layers.1.mlp.experts.11.{projection}_proj.weight"]
+    assert "has 11 experts, but config.json counts 12" in refusal(BAD_INPUT, model)
 
 
 def test_the_folder_appears_whole_and_resumes(model, tmp_path, monkeypatch):

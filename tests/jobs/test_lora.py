@@ -264,3 +264,31 @@ def test_what_the_runtime_would_ignore_is_not_exported(kind, published, tmp_path
     with pytest.raises(InputError, match="--lora"):
         lora2gguf(tmp_path / "adapter")
     assert not list(tmp_path.rglob("*.gguf*"))
+
+
+def test_a_tied_head_that_is_stored_too(published, tmp_path):
+    base = shutil.copytree(published("granite-moe"), tmp_path / "model")
+    tensors = load_tensors(base)
+    save_tensors(base, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    expected = logits_of(write_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens"]).merge_and_unload())
+    assert nmse(merged_logits(base, tmp_path, tmp_path / "adapter"), expected) < F32_GATE
+
+
+def test_a_changed_copy_of_the_embedding_is_not_exported(base, tmp_path):
+    write_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens"])
+    rewrite(tmp_path / "adapter", lambda tensors: {key: each + ("base_layer" in key) for key, each in tensors.items()})
+    with pytest.raises(InputError, match="--lora"):
+        lora2gguf(tmp_path / "adapter")
+
+
+def test_the_chat_template_is_the_adapters_or_else_the_bases(base, tmp_path):
+    adapter = tmp_path / "adapter"
+    write_adapter(base, adapter, target_modules=["o_proj"])
+    write_tiny_tokenizer(adapter)
+    with editing_json(adapter / "tokenizer_config.json") as config:
+        template = config.pop("chat_template")
+    assert read_keys(convert(base, "--lora", adapter))["tokenizer.chat_template"] == template
+    (adapter / "tokenizer.json").unlink()
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    assert read_keys(convert(base, "--lora", adapter))["tokenizer.chat_template"] == "{{ messages }}"
+    assert hf2gguf(base, dry_run=True).paths != hf2gguf(base, dry_run=True, lora=[adapter]).paths

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from convert import StorageError, UsageError, fileio, release
-from fixtures.edit import editing_tensors
+from fixtures.edit import add_mtp_layer, editing_tensors
 from tests.support.command import convert, run
 from tests.support.real import GRANITE, real_model
 from tests.test_real_models import answer
@@ -118,3 +118,16 @@ def test_granite(tmp_path):
     assert [answer(path) for path in result.paths] == [(True, "stop")] * 2
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert (manifest["source"], manifest["source_revision"]) == (GRANITE, real_model(GRANITE).name)
+
+
+def test_earlier_types_stay_listed_only_while_they_are_intact(model, tmp_path):
+    with editing_tensors(model) as tensors:
+        add_mtp_layer(tensors, 3)
+    folder = tmp_path / "release"
+    damaged, _ = release(model, folder, types="bf16,q8_0").paths
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"x")
+    release(model, folder, types="q8_0", mtp="only")
+    assert list(json.loads((folder / "manifest.json").read_text())["types"]) == ["q8_0", "mtp-q8_0"]
+    (folder / "manifest.json").unlink()
+    with pytest.raises(UsageError, match="SHA256SUMS"):
+        release(model, folder)

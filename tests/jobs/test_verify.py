@@ -167,6 +167,9 @@ def poison(tensors):
             "chat template",
             "SecurityError",
         ),
+        ({"tokenizer.ggml.pre": ("qwen2", Kind.STRING)}, None, "tokenizer", "tokenizer.ggml.pre"),
+        ({"tokenizer.ggml.token_type": ([1] * 300, Kind.ARRAY)}, None, "tokenizer", "token_type"),
+        ({}, lambda tensors: tensors["blk.1.ffn_down_shexp.weight"].fill(0), "unwritten regions", "ffn_down_shexp"),
         ({}, swap_experts, "tensors", "blk.2.ffn_down_exps.weight differs from the source, first in row 0 of expert 3"),
         ({}, swap_gate_and_up, "tensors", "blk.1.ffn_up_exps.weight"),
         ({}, untranspose_k_b, "tensors", "blk.1.attn_k_b.weight"),
@@ -255,3 +258,7 @@ def test_logits_show_a_fault_only_within_the_layers_that_run(sound, source):
         "llama.cpp cannot run"
         in failures(rewritten(sound, {"deepseek2.expert_count": None}), source, logits=True)["logits"]
     )
+
+
+def test_the_zeros_that_stand_for_no_shared_expert_pass(tmp_path):
+    assert failures(convert(RECIPES["deepseek-v3"].publish(tmp_path / "model", n_shared_experts=0))) == {}
