@@ -6,7 +6,7 @@ from gguf import TokenType
 from fixtures.tokenizers import added_token, write_json
 from tests.tokenizer.builders import convert_to_vocab_and_merges, editing, load, reference
 from tokenizer import TokenizerError
-from tokenizer.stopping import _STOP_TEXTS
+from tokenizer.stopping import STOP_TEXTS
 
 
 def add_tokens(folder, *texts, **options):
@@ -131,7 +131,7 @@ def test_stop_ids_come_from_every_file(tiny, llama):
 
 
 def test_tokens_that_stop_by_name_need_no_slot(tiny, llama):
-    names = [text for text in _STOP_TEXTS if text not in ("<|end|>", "</s>")]
+    names = [text for text in STOP_TEXTS if text not in ("<|end|>", "</s>")]
     add_tokens(tiny, *names)
     stops = [*range(300, 300 + len(names)), *range(10, 15)]
     vocabulary = load(tiny, config={"eos_token_id": stops})
