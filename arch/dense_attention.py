@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from arch.config import DecoderConfig
-from arch.families.deepseek import DeepseekV3, DeepseekV3Config
+from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32
 from arch.family import Family
 from arch.output import Remark
 
@@ -12,12 +12,14 @@ from arch.output import Remark
 class _WithoutIndexer(DeepseekV3):
     """The same weights as `deepseek2`: every token attends to all before it."""
 
+    unread_settings = DeepseekV32.unread_settings
+
     def __init__(self, sparse: Family[DecoderConfig]) -> None:
         super().__init__(cast(DeepseekV3Config, sparse.config))
-        vars(self)["unread_settings"] = sparse.unread_settings
+        self._kept_tokens: int = vars(sparse.config)["index_topk"]
 
     def remarks(self) -> Iterator[Remark]:
-        kept: int = vars(self.config)["index_topk"]
+        kept = self._kept_tokens
         if kept < self.config.max_position_embeddings:
             yield Remark(f"this target runs no indexer, so the file is exact only up to index_topk ({kept}) tokens")
 

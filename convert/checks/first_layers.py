@@ -23,6 +23,8 @@ def cut_config(config: dict[str, Any], layers: int, total: int | None = None) ->
             cut[key] = cut_config(value, layers, total)
         elif key == "num_hidden_layers":
             cut[key] = layers
+        elif key == "num_kv_shared_layers" and total:  # counted from the end
+            cut[key] = max(0, value - (total - layers))
         elif key in _LAYER_NUMBERS:
             cut[key] = [number for number in value if number <= layers]
         elif isinstance(value, list) and key.endswith(("_types", "_ratios", "_list")) and total and len(value) >= total:
@@ -39,6 +41,8 @@ def write_first_layers(model: ModelFiles, layers: int, path: Path) -> None:
     for key, value in model.own_keys.items():
         if key in _LAYER_COUNTS or key == "nextn_predict_layers":
             keys[f"{model.architecture}.{key}"] = min(value, layers) if key in _LAYER_COUNTS else 0
+        elif key == "attention.shared_kv_layers":
+            keys[f"{model.architecture}.{key}"] = max(0, value - (total - layers))
         elif isinstance(value, list) and len(value) == total and "sections" not in key:
             keys[f"{model.architecture}.{key}"] = value[:layers]
     kept = [

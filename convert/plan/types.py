@@ -145,7 +145,7 @@ def _check_encoders(tensors: Iterable[PlannedTensor]) -> None:
     if borrowed and not find_spec("llama_cpp"):
         raise UsageError(
             f"{borrowed.name} would be {borrowed.type.name}, which needs ggml's encoder. "
-            "Run `pip install 'moe2gguf[llama]'`, or choose a K type such as q4_k_m."
+            "In moe2gguf's folder run `pip install '.[llama]'`, or choose a K type such as q4_k_m."
         )
 
 

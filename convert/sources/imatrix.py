@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
-from gguf import GGUFValueType as Kind
+from gguf import GGMLQuantizationType
 
 from convert.arrays import F32, Array, as_bytes
 from convert.errors import InputError
+from convert.sources.gguf_file import read_gguf
 from convert.sources.stored import LocalFile, read_bytes
 
-_SCALARS = dict(zip(Kind, "BbHhIif?sxQqd", strict=True))
 _MAX_TEXT_BYTES = 2**20
-_MAX_ITEMS = 2**16  # of keys, entries, an array or a tensor's experts
+_MAX_ITEMS = 2**16  # of entries, or of a tensor's experts
 _VALUES_PER_READ = 2**20
 
 
@@ -110,14 +109,6 @@ class _Cursor:
         size = self.count(length_code, _MAX_TEXT_BYTES)
         return read_bytes(self.file, self.skip(size), size).decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
-        self.require(kind in _SCALARS, f"a key has the unknown type {kind}")
-        if kind == Kind.ARRAY:
-            item_kind = self.number("I")
-            self.require(item_kind != Kind.ARRAY, "a key holds nested arrays")
-            return [self.value(item_kind) for _ in range(self.count("Q"))]
-        return self.text("Q") if kind == Kind.STRING else self.number(_SCALARS[Kind(kind)])
-
 
 def _read_legacy(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
     entries = {}
@@ -132,15 +123,18 @@ def _read_legacy(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
 
 
 def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
-    cursor.skip(4)
-    cursor.require(cursor.number("I") in (2, 3), "its GGUF version is unknown")
-    tensor_count, key_count = cursor.count("Q"), cursor.count("Q")
-    keys = {}
-    for _ in range(key_count):
-        key = cursor.text("Q")
-        keys[key] = cursor.value(cursor.number("I"))
-        cursor.require(key != "general.architecture" or keys[key] in ("", "imatrix"), "it is a model")
-    tensors = _read_tensor_list(cursor, tensor_count, keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT))
+    try:
+        header = read_gguf(cursor.file.path)
+    except InputError as error:
+        raise InputError(f"--imatrix {error}") from None
+    keys, tensors = header.keys, {}
+    cursor.require(keys.get("general.architecture", "") in ("", "imatrix"), "it is a model")
+    for tensor in header.tensors:
+        cursor.require(
+            tensor.type == GGMLQuantizationType.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values"
+        )
+        cursor.require(tensor.offset + tensor.size <= cursor.file.size, "it ends too early")
+        tensors[tensor.name] = Entry(cursor.file, tensor.offset, prod(tensor.shape), (1,))
     entries = {}
     for name in (each.removesuffix(".in_sum2") for each in tensors if each.endswith(".in_sum2")):
         cursor.require(f"{name}.counts" in tensors, f"the entry for {name} has no counts")
@@ -150,22 +144,8 @@ def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
         cursor.require(_are_sums(counts), f"{name} has odd counts")
         entries[name] = Entry(cursor.file, sums.offset, sums.size, tuple(counts.round().tolist()))
     datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
-    dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else ""
+    dataset = str(datasets[0]).encode(errors="replace").decode() if isinstance(datasets, list) and datasets else ""
     return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0
-
-
-def _read_tensor_list(cursor: _Cursor, count: int, alignment: Any) -> dict[str, Entry]:
-    cursor.require(isinstance(alignment, int) and alignment > 0, "its alignment is no positive number")
-    places = {}
-    for _ in range(count):
-        name = cursor.text("Q")
-        size = prod(cursor.number("Q") for _ in range(cursor.count("I", 4)))
-        cursor.require(cursor.number("I") == GGMLQuantizationType.F32 and size > 0, f"{name} holds no F32 values")
-        places[name] = (cursor.number("Q"), size)
-    start = cursor.position + -cursor.position % alignment
-    for offset, size in places.values():
-        cursor.require(start + offset + size * F32.itemsize <= cursor.file.size, "it ends too early")
-    return {name: Entry(cursor.file, start + offset, size, (1,)) for name, (offset, size) in places.items()}
 
 
 def _are_sums(values: Array) -> bool:

@@ -256,7 +256,7 @@ def test_the_recipe_needs_experts(published):
 
 def test_iq_types_need_the_extra(model, monkeypatch):
     monkeypatch.setattr("convert.plan.types.find_spec", lambda name: None)
-    assert "moe2gguf[llama]" in refusal(model, "--outtype", "iq4_xs", code=USAGE)
+    assert ".[llama]" in refusal(model, "--outtype", "iq4_xs", code=USAGE)
 
 
 def test_the_output_cannot_replace_the_imatrix(model, imatrix):
