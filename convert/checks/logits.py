@@ -25,10 +25,10 @@ TEXTS = (
     "Grüße aus Köln! ¿Qué tal? Привет, мир. 今天天气很好。こんにちは 🙂",
 )
 _LENGTH = 48
-_F32_GATES = {"gemma4": 1e-6}  # its activation runs in F16
 _F32_GATE = 1e-8
 # On the median over tokens, since rounding flips some choices of experts. By the least bits per weight.
 _MEDIAN_GATES = {16: 1e-3, 8: 1e-2, 5: 0.1, 4: 0.3, 0: 0.7}
+_GEMMA_F32_GATE = 1e-6  # on the median too: llama.cpp runs its activation in F16
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int) -> Run
         done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, errors="replace")
         if done.returncode:
             causes = [line for line in done.stderr.splitlines() if any(word in line for word in ("error", "ASSERT"))]
-            raise LoadError(f"llama.cpp cannot run the file: {(causes or ['it gave no reason'])[0].strip():.300}")
+            subject = f"the first {layers} layers alone (try another --layers)" if layers else "the file"
+            raise LoadError(f"llama.cpp cannot run {subject}: {(causes or ['it gave no reason'])[0].strip():.300}")
         return RuntimeOutput(**json.loads(done.stdout.splitlines()[-1]), logits=np.load(logits))
 
 
@@ -119,10 +120,10 @@ def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:
     if found.shape != expected.shape:
         return False, f"llama.cpp gives logits of {list(found.shape)}, and transformers of {list(expected.shape)}"
     errors, sizes = np.square(found - expected.astype(np.float64)).sum(axis=1), np.square(expected).sum(axis=1)
-    if all(tensor.type in (Type.F32, Type.I32) for tensor in files.tensors.values()):
-        name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATES.get(files.architecture, _F32_GATE)
-    else:
-        bits = min(8 * tensor.row_size / tensor.shape[-1] for tensor in files.tensors.values())
-        gate = next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
-        name, value = "median NMSE", np.median(errors / sizes)
+    is_f32 = all(tensor.type in (Type.F32, Type.I32) for tensor in files.tensors.values())
+    bits = min(8 * tensor.row_size / tensor.shape[-1] for tensor in files.tensors.values())
+    name, value = "median NMSE", np.median(errors / sizes)
+    gate = _GEMMA_F32_GATE if is_f32 else next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
+    if is_f32 and files.architecture != "gemma4":
+        name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATE
     return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens; the gate is {gate:g}"
