@@ -17,7 +17,7 @@ Metadata = dict[str, Value]
 
 
 class Role(Enum):
-    """What a tensor does. The choice of its type goes by this, never by its name."""
+    """What a tensor does. This decides whether it stays F32; only llama-quantize's presets go by names."""
 
     EMBEDDING = auto()
     OUTPUT = auto()

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 MAX_MEGABYTES = 400
 
@@ -41,10 +42,22 @@ def conversion(folder, outtype, outfile):
     return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
 
 
+def warm_cache(command):
+    """Read the weights that a command names. All checkpoints together need not fit in the page cache."""
+    paths = [argument for argument in command if isinstance(argument, Path)]
+    buffer = bytearray(2**20)
+    for path in (file for each in paths for file in (each, *each.glob("*.safetensors")) if file.is_file()):
+        is_sparse = path.stat().st_blocks * 512 < path.stat().st_size / 2
+        with path.open("rb", buffering=0) as file:
+            while not is_sparse and file.readinto(buffer):
+                pass
+
+
 def run_once(command, output_folder):
     """Seconds and megabytes of a command that writes into `output_folder`, which is emptied first."""
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
+    warm_cache(command)
     # An installed package has its bytecode.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryFile() as log:
@@ -59,7 +72,7 @@ def run_once(command, output_folder):
 
 
 def measure(cases, rounds, output_folder):
-    """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round warms the caches."""
+    """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round compiles the kernels."""
     for case in cases:
         if case.preparation:
             run_once(case.preparation, output_folder)
