@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache
 
@@ -10,6 +11,10 @@ from fixtures.families import RECIPES
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks the millions of objects that torch and transformers have made
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def build_cases(data, outfile, peer, every_baseline):
         cases.append(ours)
         if peer:
             command = [*shlex.split(peer), large, "--outtype", outtype, "--outfile", outfile]
-            cases.append(Case(f"peer: BF16 to {outtype}", command, cat, rounds=1))
+            cases.append(Case(f"peer: BF16 to {outtype}", command, cat, rounds=1, may_fail=True))
     fp8, int4 = checkpoint("fp8", data), checkpoint("int4", data)
     for outtype in ("bf16", "q8_0"):
         cases.append(Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES))
@@ -68,6 +68,7 @@ def main():
         chosen = [case for case in cases if re.search(options.only, case.name)]
         cases = [case for case in cases if any(case in (each, each.baseline) for each in chosen)]
         measure(cases, options.rounds, output)
+    cases = [case for case in cases if case.times]
     print("", *table(cases), "", sep="\n")
     growth = max(
         (large.megabytes / small.megabytes for small, large in pairs if small.times and large.times), default=0

@@ -12,6 +12,10 @@ from pathlib import Path
 MAX_MEGABYTES = 400
 
 
+class CommandError(Exception):
+    pass
+
+
 @dataclass
 class Case:
     name: str
@@ -21,6 +25,7 @@ class Case:
     max_megabytes: int | None = None
     rounds: int | None = None  # fewer than the others, for a slow command
     preparation: list | None = None  # a command that makes its input, and is not timed
+    may_fail: bool = False  # if so, a failure only takes it out of the table
     times: list = field(default_factory=list)
     megabytes: float = 0
 
@@ -67,7 +72,7 @@ def run_once(command, output_folder):
         seconds = time.perf_counter() - started
         if status:
             log.seek(0)
-            sys.exit(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+            raise CommandError(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
     return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
@@ -81,8 +86,15 @@ def measure(cases, rounds, output_folder):
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for case in cases:
-            if number < (case.rounds or rounds):
+            if number >= (case.rounds or rounds):
+                continue
+            try:
                 seconds, megabytes = run_once(case.command, output_folder)
+            except CommandError as error:
+                if not case.may_fail:
+                    raise
+                print(error, file=sys.stderr)
+            else:
                 case.times.append(seconds)
                 case.megabytes = max(case.megabytes, megabytes)
 
