@@ -3,8 +3,8 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 OUTDIR ?= release
 TYPES ?= bf16,q8_0,q4_k_m
 BIN := .venv/bin
-# References for the GPTQ and AWQ tests. They would pull in CUDA, so they stand apart, without their dependencies.
-PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9
+# References that would pull in CUDA or hold other packages back, so they stand apart, without their dependencies.
+PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9 auto-round==0.16.1 mistral-common==1.13.1
 
 # Passed through the environment, so that the shell never reads them as code.
 override MODEL := $(value MODEL)
