@@ -17,7 +17,7 @@ from tokenizer.special_tokens import choose_special_tokens
 from tokenizer.token_table import build_token_table
 from tokenizer.vocabulary import Vocabulary
 
-MAX_VOCABULARY_SIZE = 1 << 21  # Eight times the largest published vocabulary.
+MAX_VOCABULARY_SIZE = 1 << 22  # Sixteen times the largest published vocabulary.
 
 # The first file that is present wins. As in transformers, tokenizer.json comes first.
 _READERS = {
@@ -49,18 +49,20 @@ def load_vocabulary(
     model_config: Mapping[str, Any],
     pre: str | None = None,
     chat_template: Path | None = None,
+    prefers_mistral: bool = False,
 ) -> Vocabulary:
     """Read the tokenizer in `folder`, padded to the `size` rows of the model's embedding.
 
     `model_config` is the parsed config.json. `pre` names llama.cpp's split rules, in place of
     identifying them, and `chat_template` is a file that replaces the checkpoint's templates.
+    `prefers_mistral` puts Mistral's own files before tokenizer.json.
     """
     if not 0 < size <= MAX_VOCABULARY_SIZE:
         raise TokenizerError(
             f"{folder / 'config.json'}: a vocabulary of {size} tokens is outside the limits "
             f"of 1 to {MAX_VOCABULARY_SIZE}. Correct vocab_size."
         )
-    path = _find_tokenizer(folder)
+    path = _find_tokenizer(folder, prefers_mistral)
     findings = Findings()
     settings = read_settings(folder, model_config)
     templates = read_chat_templates(settings, chat_template, findings)
@@ -101,8 +103,8 @@ def load_vocabulary(
     )
 
 
-def _find_tokenizer(folder: Path) -> Path:
-    for name in _READERS:
+def _find_tokenizer(folder: Path, prefers_mistral: bool) -> Path:
+    for name in ("tokenizer.model", *_READERS) if prefers_mistral else _READERS:
         if is_present(folder / name):
             return folder / name
     raise TokenizerError(
