@@ -74,6 +74,8 @@ class Family(ABC, Generic[ConfigT]):
     required_settings: ClassVar[Mapping[str, object]] = {}
     # Config keys that the transformers class does not read, with the value that it behaves by.
     unread_settings: ClassVar[Mapping[str, object]] = {}
+    # What reading config.json gave cause to say, such as that its class name is an odd one.
+    config_remarks: tuple[Remark, ...] = ()
 
     def __init__(self, config: ConfigT) -> None:
         self.config = config

@@ -14,7 +14,13 @@ from arch.plugins import load_plugins
 # This wrapper holds any text model, so its name tells nothing about the family.
 _MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
 # Unless they say otherwise, these tie the head, whatever the text model's config holds.
-_TYING_WRAPPERS = (*_MISTRAL_WRAPPER, "Gemma4ForConditionalGeneration", "gemma4")
+_TYING_WRAPPERS = (
+    *_MISTRAL_WRAPPER,
+    "Gemma4ForConditionalGeneration",
+    "gemma4",
+    "Gemma4UnifiedForConditionalGeneration",
+    "gemma4_unified",
+)
 
 
 def supported_architectures() -> dict[str, FamilyType]:

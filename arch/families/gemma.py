@@ -119,6 +119,12 @@ class Gemma4(Family[Gemma4Config]):
             GemmaAttention(config),
             DenseMlp(hidden, config.intermediate_size, range(config.layers_with_keys)),
             DenseMlp(hidden, self._late_width, layers_from(config.layers_with_keys)),
+            *self.optional_parts(),
+        )
+
+    def optional_parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
             *(self._mixture() if config.enable_moe_block else ()),
             *([LayerInputs(config)] if config.hidden_size_per_layer_input else ()),
         )
@@ -152,4 +158,26 @@ class Gemma4(Family[Gemma4Config]):
         return {rf"model\.layers\.({sharing})\.self_attn\.[kv]_(proj|norm)\..*": "keys of layers that share another's"}
 
 
-FAMILIES = (Gemma4,)
+class Gemma4UnifiedConfig(Gemma4Config):
+    max_position_embeddings: Positions = 262144
+    sliding_window: Positions = 1024
+    use_bidirectional_attention: Literal["all", "vision"] | None = "vision"
+    hidden_size_per_layer_input: Count = 0
+
+
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B, whose class has neither experts nor an embedding for each layer."""
+
+    architectures = ["Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration"]
+    model_types = ["gemma4_unified", "gemma4_unified_text"]
+    config_type = Gemma4UnifiedConfig
+    unread_settings = {"enable_moe_block": False, "hidden_size_per_layer_input": 0}
+
+    def optional_parts(self) -> Sequence[Part]:
+        return ()
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | {"embedding_length_per_layer_input": 0}
+
+
+FAMILIES = (Gemma4, Gemma4Unified)

@@ -9,12 +9,14 @@ from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS, Rope
 
+LLAMA_KINDS = (*COMMON_KINDS, "llama3", "longrope")
+
 
 def llama_attention(config: DecoderConfig, bias: bool = False) -> tuple[Part, ...]:
     """The decoder of `llama` and of the architectures derived from it, up to its MLPs."""
     return (
         Decoder(config),
-        Rope(config, kinds=(*COMMON_KINDS, "llama3", "longrope")),
+        Rope(config, kinds=LLAMA_KINDS),
         GroupedAttention(config, interleave=True, qkv_bias=bias, output_bias=bias),
     )
 

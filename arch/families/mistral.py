@@ -1,4 +1,4 @@
-"""Mistral, Mixtral and Mistral 4."""
+"""Mistral, Mixtral, Ministral 3 and Mistral 4."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -19,14 +19,17 @@ from arch.config import (
     aliased,
 )
 from arch.families.deepseek import DeepseekConfig, Latent
-from arch.families.llama import llama_attention
+from arch.families.llama import LLAMA_KINDS, llama_attention
 from arch.family import Family, Part
 from arch.output import Metadata
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, Gating, RoutedExperts
 from arch.parts.latent_rope import Deepseek32Rope
 from arch.parts.mixture import mixture
 from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp
+from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, WindowConfig
 
 
@@ -69,16 +72,60 @@ class Mixtral(Family[MixtralConfig]):
         return *llama_attention(config), LostWindow(config), experts
 
 
-def _mistral4_yarn() -> RopeSection:
+def _published_yarn(theta: float, factor: float, original_length: int) -> RopeSection:
     return RopeSection(
         type="yarn",
-        rope_theta=10000,
-        factor=128,
-        original_max_position_embeddings=8192,
+        rope_theta=theta,
+        factor=factor,
+        original_max_position_embeddings=original_length,
         mscale=1,
         mscale_all_dim=1,
         llama_4_scaling_beta=0.1,
     )
+
+
+def _temperature(rope: Rope, length_key: str) -> Metadata:
+    """Queries grow with the logarithm of their position, in steps of the original context length."""
+    if not (beta := rope.section.llama_4_scaling_beta):
+        return {}
+    # Only the kinds that scale by this length take it from outside the section.
+    is_scaled = rope.kind in ("yarn", "llama3", "longrope")
+    length = None if is_scaled else rope.section.original_max_position_embeddings
+    return {"attention.temperature_scale": beta, length_key: length or rope.original_length}
+
+
+class Ministral3Config(MistralConfig):
+    vocab_size: VocabularySize = 131072
+    num_hidden_layers: Layers = 34
+    head_dim: Width | None = 128
+    max_position_embeddings: Positions = 262144
+    rms_norm_eps: NonNegative = 1e-5
+    sliding_window: Positions | Literal[0] | None = None
+    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e6, 16, 16384))
+
+
+class Ministral3Rope(Rope):
+    def metadata(self) -> Metadata:
+        return super().metadata() | _temperature(self, "rope.scaling.original_context_length")
+
+
+class Ministral3(Family[Ministral3Config]):
+    """Ministral 3 and Devstral 2: Mistral, except for the queries' temperature."""
+
+    architectures = ["Ministral3ForCausalLM"]
+    model_types = ["ministral3"]
+    gguf_architecture = "mistral3"
+    config_type = Ministral3Config
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config),
+            Ministral3Rope(config, kinds=LLAMA_KINDS),
+            GroupedAttention(config, interleave=True),
+            LostWindow(config),
+            DenseMlp(config.hidden_size, config.intermediate_size),
+        )
 
 
 class Mistral4Config(DeepseekConfig):
@@ -87,7 +134,7 @@ class Mistral4Config(DeepseekConfig):
     moe_intermediate_size: Width = 2048
     num_hidden_layers: Layers = 36
     max_position_embeddings: Positions = 1048576
-    rope_parameters: RopeSection = Field(default_factory=_mistral4_yarn)
+    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e4, 128, 8192))
     q_lora_rank: Count | None = 1024
     kv_lora_rank: Width = 256
     qk_nope_head_dim: Width = 64
@@ -96,8 +143,6 @@ class Mistral4Config(DeepseekConfig):
 
 
 class Mistral4Rope(Deepseek32Rope):
-    """Queries also grow with the logarithm of their position, in steps of the original context length."""
-
     config: LatentConfig
 
     def _dimensions(self, available: int) -> int:
@@ -106,13 +151,7 @@ class Mistral4Rope(Deepseek32Rope):
         return available if is_share else super()._dimensions(available)
 
     def metadata(self) -> Metadata:
-        metadata = super().metadata()
-        if beta := self.section.llama_4_scaling_beta:
-            # Only the scaled kinds take the length from outside the section.
-            length = self.section.original_max_position_embeddings if self.kind != "yarn" else None
-            metadata["attention.temperature_scale"] = beta
-            metadata["attention.temperature_length"] = length or self.original_length
-        return metadata
+        return super().metadata() | _temperature(self, "attention.temperature_length")
 
 
 class Mistral4(Latent[Mistral4Config]):
@@ -129,4 +168,4 @@ class Mistral4(Latent[Mistral4Config]):
         return *super().parts(), *mixture(self.config, Gating.SOFTMAX)
 
 
-FAMILIES = (Mistral, Mixtral, Mistral4)
+FAMILIES = (Mistral, Mixtral, Ministral3, Mistral4)

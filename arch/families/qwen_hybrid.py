@@ -1,9 +1,10 @@
-"""Qwen3-Next and Qwen3.5 MoE: gated delta nets, with gated attention in every few layers."""
+"""Qwen3-Next and Qwen3.5: gated delta nets, with gated attention in every few layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar, TypeVar
 
-from arch.config import Count, Experts, Heads, Layers, Positive, VocabularySize, Width
+from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
 from arch.families.qwen import ALL_SPARSE, SHARED_EXPERT_NAMES, QwenMoeConfig, gated_shared_expert, qwen_experts
 from arch.family import Family, MtpLayout, Part
 from arch.mtp import OWN_MODULE
@@ -12,7 +13,38 @@ from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.delta_net import DeltaNetConfig, FusedDeltaNet, TiledDeltaNet
 from arch.parts.layers import layers_except
+from arch.parts.mlp import DenseMlp
 from arch.parts.rope import PartialRope
+
+ConfigT = TypeVar("ConfigT", bound=DeltaNetConfig, covariant=True)
+
+
+class _Hybrid(Family[ConfigT]):
+    """The decoder that these families share, up to its MLPs."""
+
+    rope_type: ClassVar[type[PartialRope]]
+    delta_net_type: ClassVar[type[FusedDeltaNet | TiledDeltaNet]]
+
+    def decoder(self) -> Part:
+        return Decoder(self.config, ffn_norm="post_attention_norm")
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            self.decoder(),
+            self.rope_type(config),
+            self.delta_net_type(config),
+            GroupedAttention(config, qk_norm="per_head", gated=True, layers=layers_except(config.linear_layers)),
+        )
+
+    def repack(self, output: Output) -> Output:
+        # Norms are stored as their distance from one, except that of the delta net.
+        if output.role is Role.NORM and not output.name.endswith(".ssm_norm.weight"):
+            return replace(output, repacker=output.repacker.add(1))
+        return output
+
+    def mtp_layout(self) -> MtpLayout | None:
+        return OWN_MODULE
 
 
 class Qwen3NextConfig(QwenMoeConfig, DeltaNetConfig):
@@ -27,42 +59,18 @@ class Qwen3NextConfig(QwenMoeConfig, DeltaNetConfig):
     norm_topk_prob: bool = True
 
 
-class Qwen3Next(Family[Qwen3NextConfig]):
+class Qwen3Next(_Hybrid[Qwen3NextConfig]):
     architectures = ["Qwen3NextForCausalLM"]
     model_types = ["qwen3_next"]
     gguf_architecture = "qwen3next"
     config_type = Qwen3NextConfig
     replacements = SHARED_EXPERT_NAMES
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
-
-    def decoder(self) -> Part:
-        return Decoder(self.config, ffn_norm="post_attention_norm")
-
-    def rope(self) -> Part:
-        return PartialRope(self.config)
-
-    def delta_net(self) -> Part:
-        return FusedDeltaNet(self.config)
+    rope_type = PartialRope
+    delta_net_type: ClassVar[type[FusedDeltaNet | TiledDeltaNet]] = FusedDeltaNet
 
     def parts(self) -> Sequence[Part]:
-        config = self.config
-        return (
-            self.decoder(),
-            self.rope(),
-            self.delta_net(),
-            GroupedAttention(config, qk_norm="per_head", gated=True, layers=layers_except(config.linear_layers)),
-            qwen_experts(config),
-            *gated_shared_expert(config),
-        )
-
-    def repack(self, output: Output) -> Output:
-        # Norms are stored as their distance from one, except that of the delta net.
-        if output.role is Role.NORM and not output.name.endswith(".ssm_norm.weight"):
-            return replace(output, repacker=output.repacker.add(1))
-        return output
-
-    def mtp_layout(self) -> MtpLayout | None:
-        return OWN_MODULE
+        return *super().parts(), qwen_experts(self.config), *gated_shared_expert(self.config)
 
 
 class Qwen35MoeConfig(Qwen3NextConfig):
@@ -94,15 +102,35 @@ class Qwen35Moe(Qwen3Next):
     config_type = Qwen35MoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attn_output_gate": True}
-
-    def rope(self) -> Part:
-        return SectionedRope(self.config)
-
-    def delta_net(self) -> Part:
-        return TiledDeltaNet(self.config)
+    rope_type = SectionedRope
+    delta_net_type = TiledDeltaNet
 
     def metadata(self) -> Metadata:
         return {"feed_forward_length": self.config.moe_intermediate_size}  # the config has no dense width
 
 
-FAMILIES = (Qwen3Next, Qwen35Moe)
+class Qwen35Config(DeltaNetConfig):
+    vocab_size: VocabularySize = 248320
+    intermediate_size: Width = 12288
+    num_attention_heads: Heads = 16
+    num_key_value_heads: Heads | None = 4
+    head_dim: Width = 256
+    max_position_embeddings: Positions = 32768
+    partial_rotary_factor: Positive | None = 0.25
+
+
+class Qwen35(_Hybrid[Qwen35Config]):
+    architectures = ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"]
+    model_types = ["qwen3_5", "qwen3_5_text"]
+    gguf_architecture = "qwen35"
+    config_type = Qwen35Config
+    required_settings = {"attention_bias": False}
+    unread_settings = {"attn_output_gate": True}
+    rope_type = SectionedRope
+    delta_net_type = TiledDeltaNet
+
+    def parts(self) -> Sequence[Part]:
+        return *super().parts(), DenseMlp(self.config.hidden_size, self.config.intermediate_size)
+
+
+FAMILIES = (Qwen3Next, Qwen35Moe, Qwen35)

@@ -1,8 +1,11 @@
 """What changes when a file is meant for llama.cpp b9222 (`compat`) or for Ollama 0.24."""
 
+import math
+
 from arch.config import DecoderConfig
 from arch.family import Family
 from arch.output import Metadata
+from arch.parts.rope import Rope
 from convert.errors import InputError
 from convert.remarks import Remarks
 from tokenizer.stopping import STOP_ROLES
@@ -15,7 +18,7 @@ _LACKING = {"compat": _NEWEST, "ollama": (*_NEWEST, "kimi-linear", "mistral4")}
 # Measured: Ollama gives transformers' greedy tokens for these.
 _PROVEN_IN_OLLAMA = (
     *("deepseek2", "minicpm3", "llama", "granitemoe", "glm4moe", "olmoe", "minimax-m2", "dots1", "ernie4_5-moe"),
-    *("hunyuan-moe", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next", "qwen35moe"),
+    *("hunyuan-moe", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next", "qwen35moe", "qwen35", "mistral3"),
 )
 _GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
 _PRE = "tokenizer.ggml.pre"
@@ -53,6 +56,8 @@ def adapt_keys(
         return "glm4moelite", _glm4moelite(keys)
     if tokenizer.get(_PRE) == "youtu":
         raise InputError("--target ollama lacks the split rules `youtu`. Name the nearest with --tokenizer-pre.")
+    if architecture == "mistral3":
+        return architecture, keys | _own_mistral3(family, keys, remarks)
     return architecture, _older_deepseek2(keys, tokenizer) if architecture == "deepseek2" else keys
 
 
@@ -67,6 +72,19 @@ def _older_deepseek2(keys: Metadata, tokenizer: Metadata) -> Metadata:
         # The same split rules, under a name that keeps the file from Ollama's own engine, which computes it wrongly.
         tokenizer[_PRE] = "hunyuan-dense"
     return {"deepseek2.expert_weights_scale": 1.0, **keys}
+
+
+def _own_mistral3(family: Family[DecoderConfig], keys: Metadata, remarks: Remarks) -> Metadata:
+    """Ollama's own engine reads the queries' temperature and YaRN's magnitude from keys of its own."""
+    rope = next(part for part in family.parts() if isinstance(part, Rope))
+    own: Metadata = {"mistral3.rope.scaling_beta": keys.get("mistral3.attention.temperature_scale", 0.0)}
+    if rope.kind == "yarn" and math.isclose(rope.magnitude, 1):
+        own |= {"mistral3.rope.scaling.mscale": 1.0, "mistral3.rope.scaling.mscale_all_dim": 1.0}
+    elif rope.kind == "yarn" and not math.isclose(rope.magnitude, rope.gain()):
+        remarks.warn(f"--target ollama cannot apply this attention_factor or mscale of {rope.key}: logits differ")
+    elif rope.kind in ("llama3", "longrope"):
+        remarks.warn(f"--target ollama cannot apply {rope.key}.rope_type {rope.kind} to this model: logits differ")
+    return own
 
 
 def _check_alternation(target: str, keys: Metadata, remarks: Remarks) -> None:

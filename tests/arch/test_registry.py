@@ -36,7 +36,7 @@ def test_no_name_belongs_to_two_families():
         ({"architectures": ["Qwen9MoeForCausalLM"]}, "Qwen9MoeForCausalLM is not supported.*Qwen3MoeForCausalLM"),
         ({"architectures": ["Qwen3ForSequenceClassification"], "model_type": "qwen3"}, "Classification is not"),
         ({"model_type": "mamba"}, "mamba is not supported"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3 is not supported"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "mamba is not supported"),
         ({}, "neither"),
     ],
 )

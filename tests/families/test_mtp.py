@@ -30,7 +30,10 @@ OWN_MODULE = {
     "hnorm": "pre_fc_norm_hidden",
     "shared_head_norm": "norm",
 }
-FAMILIES = ["deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-4.7-flash", "glm-5", "qwen3-next", "qwen3.5-moe-wrapped"]
+FAMILIES = [
+    *("deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-4.7-flash", "glm-5"),
+    *("qwen3-next", "qwen3.5-moe-wrapped", "qwen3.5-wrapped"),
+]
 
 
 def is_qwen(name):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from transformers.activations import GELUTanh
 
 from convert import hf2gguf
 from fixtures.families import RECIPES
@@ -24,6 +26,17 @@ def program():
     return path
 
 
+@pytest.fixture
+def f16_gelu(monkeypatch):
+    """The reference rounds GELU as llama.cpp does: in the logits of a single token, that does not average out."""
+
+    def forward(_, values):
+        return torch.nn.functional.gelu(values.half().float(), approximate="tanh").half().float()
+
+    monkeypatch.setattr(GELUTanh, "forward", forward)
+
+
+@pytest.mark.usefixtures("f16_gelu")
 @pytest.mark.parametrize("name", RECIPES)
 def test_as_documented(name, program, published, tmp_path):
     recipe = RECIPES[name]

@@ -51,7 +51,7 @@ def gemma(more, config, source):
         "attention.sliding_window": 24,
         "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
         "attention.shared_kv_layers": config.get("num_kv_shared_layers", 0),
-        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", 0),
         "final_logit_softcapping": config.get("final_logit_softcapping", 0.0),
     }
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
@@ -60,7 +60,10 @@ def gemma(more, config, source):
 
 
 mixture = partial(gemma, {"attention.head_count_kv": [2, 1], **expert_keys(3, 64)})
+unified = partial(gemma, {"attention.head_count_kv": [2, 1]})
 EXPECTED = {
+    "gemma-4-unified": unified,
+    "gemma-4-unified-wrapped": unwrapped(unified),
     "gemma-4-moe": mixture,
     "gemma-4-moe-wrapped": unwrapped(mixture),
     "gemma-4-sharing": partial(

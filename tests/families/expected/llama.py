@@ -8,6 +8,7 @@ from tests.families.expected.common import (
     mixtral_experts,
     mlp,
     unwrapped,
+    yarn_keys,
 )
 
 
@@ -16,13 +17,21 @@ def paired(weight, head_size=16):
     return np.stack([halves[:, 0], halves[:, 1]], axis=2).reshape(weight.shape)
 
 
-def paired_attention(layer):
-    return attention(layer) | {f"attn_{each}.weight": paired(layer[f"self_attn.{each}_proj.weight"]) for each in "qk"}
+def paired_attention(layer, head_size=16):
+    rotated = {f"attn_{each}.weight": paired(layer[f"self_attn.{each}_proj.weight"], head_size) for each in "qk"}
+    return attention(layer) | rotated
 
 
 def mistral(config, source):
     tensors = decoder_tensors(config, source, lambda layer, _: paired_attention(layer) | mlp(layer))
     return "llama", grouped_keys(config, 1e-6), tensors
+
+
+def ministral3(config, source):
+    tensors = decoder_tensors(config, source, lambda layer, _: paired_attention(layer, 32) | mlp(layer))
+    # The runtime multiplies by YaRN's gain, which equal mscales cancel.
+    keys = {"rope.scaling.attn_factor": float(1 / (1 + 0.1 * np.log(16))), "attention.temperature_scale": 0.3}
+    return "mistral3", grouped_keys(config, 1e-5, 32) | yarn_keys(16.0, 16) | keys, tensors
 
 
 def mixtral(config, source):
@@ -63,5 +72,7 @@ EXPECTED = {
     "granite-moe": granite,
     "mistral": mistral,
     "mistral-wrapped": unwrapped(mistral),
+    "ministral-3": ministral3,
+    "ministral-3-wrapped": unwrapped(ministral3),
     "mixtral": mixtral,
 }

@@ -14,7 +14,6 @@ from tests.families.expected.common import (
 
 SHARED_KEYS = expert_keys(3, 64) | {"expert_shared_feed_forward_length": 96}
 HYBRID_KEYS = {
-    **SHARED_KEYS,
     "ssm.conv_kernel": 4,
     "ssm.state_size": 32,
     "ssm.group_count": 2,
@@ -74,24 +73,28 @@ def tiled_delta_net(layer):
     }
 
 
-def hybrid(architecture, linear_attention, keys, config, source):
+def hybrid(architecture, linear_attention, feed_forward, keys, config, source):
     def layer_tensors(layer, index):
-        return (attention(layer) if index % 2 else linear_attention(layer)) | with_shared_expert(layer)
+        return (attention(layer) if index % 2 else linear_attention(layer)) | feed_forward(layer)
 
     tensors = decoder_tensors(config, source, layer_tensors, "post_attention_norm")
     tensors |= {name: 1 + value for name, value in tensors.items() if "norm" in name and "ssm" not in name}
     return architecture, grouped_keys(config, 1e-6, size=64, rotary=16) | HYBRID_KEYS | keys, tensors
 
 
-qwen35 = partial(
-    hybrid, "qwen35moe", tiled_delta_net, {"feed_forward_length": 64, "rope.dimension_sections": [3, 3, 2, 0]}
+SECTIONS = {"rope.dimension_sections": [3, 3, 2, 0]}
+qwen35 = partial(hybrid, "qwen35", tiled_delta_net, mlp, SECTIONS)
+qwen35_moe = partial(
+    hybrid, "qwen35moe", tiled_delta_net, with_shared_expert, SHARED_KEYS | SECTIONS | {"feed_forward_length": 64}
 )
 EXPECTED = {
     "qwen2": partial(qwen, "qwen2", 16, mlp, {}),
     "qwen3": partial(qwen, "qwen3", 32, mlp, {}),
     "qwen2-moe": partial(qwen, "qwen2moe", 16, with_shared_expert, SHARED_KEYS),
     "qwen3-moe": partial(qwen, "qwen3moe", 32, partial(experts, count=12), expert_keys(3, 64)),
-    "qwen3-next": partial(hybrid, "qwen3next", fused_delta_net, {}),
-    "qwen3.5-moe": unwrapped(qwen35),
-    "qwen3.5-moe-wrapped": unwrapped(qwen35),
+    "qwen3-next": partial(hybrid, "qwen3next", fused_delta_net, with_shared_expert, SHARED_KEYS),
+    "qwen3.5": unwrapped(qwen35),
+    "qwen3.5-wrapped": unwrapped(qwen35),
+    "qwen3.5-moe": unwrapped(qwen35_moe),
+    "qwen3.5-moe-wrapped": unwrapped(qwen35_moe),
 }
