@@ -1,6 +1,7 @@
 """Kills, power cuts, full disks and rival runs lose nothing and harm nothing."""
 
 import errno
+import itertools
 import multiprocessing
 import os
 import random
@@ -9,15 +10,20 @@ import shutil
 import signal
 import threading
 from collections import Counter
+from concurrent import futures
 
 import pytest
 
 from convert import StorageError, fileio, hf2gguf
+from convert.write import writer
+from convert.write.queue import Queue
 from fixtures.edit import editing_tensors
 from tests.support.command import IO_FAILURE, convert, run, run_process
 
 SPLIT = ("--split-max-tensors", 20)
 SYSTEM_CALLS = ("pwrite", "fsync", "ftruncate", "replace", "unlink", "rmdir")
+CHUNKS_PER_RECORD = 4
+CHUNKS_IN_FLIGHT = 3
 
 
 def contents(folder):
@@ -33,11 +39,34 @@ def clean_run(model, folder, *options):
     return contents(folder)
 
 
+def replace_timer_and_threads(generator):
+    """In a child: the one worker finishes chunks out of order, as several would, and pauses for each record."""
+    take, in_flight, taken = Queue.take, [], itertools.count()
+    workers_turn, recorders_turn = threading.Semaphore(0), threading.Semaphore(0)
+
+    def take_out_of_order(queue):
+        number = next(taken)
+        if number % CHUNKS_PER_RECORD == 0:
+            if number:
+                recorders_turn.release()
+            workers_turn.acquire()
+        if not in_flight:
+            in_flight.extend(filter(None, (take(queue) for _ in range(CHUNKS_IN_FLIGHT))))
+            generator.shuffle(in_flight)
+        return in_flight.pop() if in_flight else {}
+
+    def wait_for_pause(workers, seconds):
+        workers[0].add_done_callback(lambda _: recorders_turn.release())
+        workers_turn.release()
+        recorders_turn.acquire()
+        return futures.wait(workers, 0)
+
+    Queue.take, writer.wait = take_out_of_order, wait_for_pause
+
+
 def run_until_power_cut(arguments, staging, fatal_call):
     """In a child: die at one system call, in the middle if it is a write, and lose the data that was not synced."""
-    import convert.write.writer
-
-    convert.write.writer._SECONDS_BETWEEN_RECORDS = 0.001
+    replace_timer_and_threads(random.Random(str(fatal_call)))
     calls, lock, synced = Counter(), threading.Lock(), {}
 
     def sabotaged(name, call):
@@ -59,11 +88,11 @@ def run_until_power_cut(arguments, staging, fatal_call):
 
     for name in SYSTEM_CALLS:
         setattr(os, name, sabotaged(name, getattr(os, name)))
-    run(*arguments)
+    run(*arguments, "--threads", 1)
 
 
 def kill_points(file_count, seed):
-    """Every step of publishing, and seeded moments before it."""
+    """Every step of publishing, and seeded writes of data and of the journal before it."""
     last_steps = [(name, count) for name in ("replace", "ftruncate") for count in range(1, file_count + 1)]
     fixed = [*last_steps, ("unlink", 1), ("rmdir", 1), ("pwrite", 1), *(("fsync", count) for count in range(1, 8))]
     return fixed + [("pwrite", count) for count in random.Random(seed).sample(range(2, 130), 50 - len(fixed))]
@@ -98,21 +127,35 @@ def test_fifty_kills(options, model, tmp_path):
     assert resumed_midway > 25
 
 
+def before_writing_chunk(patch, number, action):
+    """Chunks are counted in file order, so it is the same one however the threads are scheduled."""
+    take, write_at = Queue.take, fileio.write_at
+    lock, taken, own = threading.Lock(), itertools.count(1), threading.local()
+
+    def counting(queue):
+        with lock:
+            own.number = next(taken)
+            return take(queue)
+
+    def writing(*arguments):
+        if getattr(own, "number", None) == number:
+            action()
+        write_at(*arguments)
+
+    patch.setattr(Queue, "take", counting)
+    patch.setattr(fileio, "write_at", writing)
+
+
 @pytest.fixture
 def interrupt(monkeypatch):
     """Run the command until `error` strikes one write."""
 
-    def interrupt(arguments, error=None, at=60):
-        write_at, writes = fileio.write_at, []
-
-        def failing(*arguments):
-            writes.append(None)
-            if len(writes) == at:
-                raise error or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            write_at(*arguments)
+    def interrupt(arguments, error=None):
+        def fail():
+            raise error or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with monkeypatch.context() as patch:
-            patch.setattr(fileio, "write_at", failing)
+            before_writing_chunk(patch, 60, fail)
             return run(*arguments)
 
     return interrupt
@@ -162,22 +205,22 @@ def test_data_whose_sync_failed_is_written_again(model, tmp_path, monkeypatch):
 
 
 def test_ctrl_c(model, tmp_path, monkeypatch):
-    write_at, writes, handled = fileio.write_at, [], threading.Event()
+    waiting, handled = threading.Event(), threading.Event()
 
     def on_interrupt(*arguments):
         handled.set()
         raise KeyboardInterrupt
 
-    def interrupting(*arguments):
-        writes.append(write_at(*arguments))
-        if len(writes) == 60:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            handled.wait()
+    def press_ctrl_c():
+        waiting.wait()  # Ctrl-C inside the thread pool's own start-up would test Python, not the writer
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        handled.wait()
 
     previous = signal.signal(signal.SIGINT, on_interrupt)
     with monkeypatch.context() as patch:
-        patch.setattr(fileio, "write_at", interrupting)
-        done = run(*command(model, tmp_path / "output"))
+        before_writing_chunk(patch, 60, press_ctrl_c)
+        patch.setattr(writer, "wait", lambda *arguments: waiting.set() or futures.wait(*arguments))
+        done = run(*command(model, tmp_path / "output", "--threads", 1))
     signal.signal(signal.SIGINT, previous)
     assert (done.returncode, contents(tmp_path / "output")) == (130, {})
     again = run(*command(model, tmp_path / "output")).stderr
