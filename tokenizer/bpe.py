@@ -69,18 +69,23 @@ def products(merges: Sequence[str]) -> Iterator[str]:
     return map(str.replace, merges, repeat(" "), repeat(""))
 
 
+def encoder_of(tokenizer: Any) -> Any:
+    """What encodes for a `tokenizers.Tokenizer`: itself before version 1.0, and its compiled form since."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
 def unreachable_tokens(ids: dict[str, int], merges: Sequence[str]) -> dict[str, int]:
     """The tokens that merging their own characters does not rebuild, with the pieces it leaves.
 
     Only these can tell apart the variants of BPE: by rank or by score, with or without `ignore_merges`.
     """
+    from tokenizers import Tokenizer
     from tokenizers.models import BPE
 
     pairs = (merge.partition(" ")[::2] for merge in merges)
     model = BPE(
         {token: index for index, token in enumerate(ids)},
         [(left, right) for left, right in pairs if left in ids and right in ids],
-        cache_capacity=0,
     )
-    counts = map(len, map(model.tokenize, ids))
+    counts = map(len, map(encoder_of(Tokenizer(model)).encode, ids))
     return {token: count for token, count in zip(ids, counts, strict=True) if count > 1}

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from tokenizer.bpe import text_of, unreachable_tokens
 from tokenizer.findings import Findings, TokenizerError, examples, quote
+from tokenizer.implied import OTHER_EFFECTS, WHOLE_WORD_NAMES
 from tokenizer.source import ByteLevelBpe
-from tokenizer.split_rules import DEEPSEEK_V2, LLAMA3, RULE_SETS, RuleSet
-
-_WHOLE_WORD_NAMES = {"glm4", "llama3"} | {rules.whole_word_name for rules in RULE_SETS}
+from tokenizer.split_rules import DEEPSEEK_V2, LLAMA3, RuleSet
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,9 @@ def express_byte_level(
             "If llama.cpp has these split rules under some name, pass --tokenizer-pre NAME."
         )
     if model.rules and name in model.rules.names:
-        _compare(model, model.rules, name, findings)
+        _compare_rules(model, model.rules, name, findings)
+    if model.rules is None or name in model.rules.names:  # Any other name has drawn a warning already.
+        _compare_implied(model, name, findings)
     return ByteLevelBpe(name, model.merges)
 
 
@@ -70,11 +71,10 @@ def _check_requested(model: ByteLevelModel, name: str, findings: Findings) -> st
     return name
 
 
-def _compare(model: ByteLevelModel, rules: RuleSet, name: str, findings: Findings) -> None:
-    if rules.limit:
-        findings.notes.append(f"llama.cpp only approximates the {name} split rules: {rules.limit}")
-
-    if model.ignore_merges != (name in _WHOLE_WORD_NAMES):
+def _compare_implied(model: ByteLevelModel, name: str, findings: Findings) -> None:
+    if name in OTHER_EFFECTS:
+        findings.warnings.append(f"--tokenizer-pre {name} also makes llama.cpp {OTHER_EFFECTS[name]}")
+    if model.ignore_merges != (name in WHOLE_WORD_NAMES):
         unreachable = unreachable_tokens(model.ids, model.merges)
         texts = (text_of(token) for token in unreachable if token not in model.added_texts)
         if words := [text for text in texts if text]:
@@ -83,6 +83,15 @@ def _compare(model: ByteLevelModel, rules: RuleSet, name: str, findings: Finding
                 f"llama.cpp's {name}, so these words may be tokenised differently: {examples(words)}"
             )
 
+
+def _compare_rules(model: ByteLevelModel, rules: RuleSet, name: str, findings: Findings) -> None:
+    if rules.limit:
+        findings.notes.append(f"llama.cpp only approximates the {name} split rules: {rules.limit}")
+    if rules is LLAMA3 and "<|im_middle|>" in model.added_texts:
+        findings.notes.append(
+            f"{model.path.name} has Kimi's tokens but Llama 3's split rules, as transformers saves a tiktoken.model "
+            "without Kimi's code; for Kimi's own rules, convert with the publisher's tokenizer files"
+        )
     # llama.cpp keeps a run of digits together here, which matters only if digits can merge.
     if rules is DEEPSEEK_V2 and (numbers := _numbers(model)):
         findings.warnings.append(

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json
 
 from tokenizer.findings import TokenizerError, quote
+from tokenizer.jsonfile import Limits, parse_object, read_limited, refuse_lfs_pointer
 
+MAX_VOCABULARY_SIZE = 1 << 22  # Sixteen times the largest published vocabulary.
 MAX_FILE_BYTES = 256 << 20  # The largest published tokenizer.json files are under 40 MB.
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_JSON_LIMITS = Limits(values=8 * MAX_VOCABULARY_SIZE, depth=200, allows_lone_surrogates=False)
 
 
 def damaged(path: Path, problem: str) -> TokenizerError:
@@ -23,17 +24,8 @@ def is_present(path: Path) -> bool:
 
 
 def read_bytes(path: Path) -> bytes:
-    if not path.is_file():
-        if path.exists():
-            raise TokenizerError(f"{path} is not a regular file. Put the file itself there.")
-        if path.is_symlink():
-            raise TokenizerError(f"{path} is a link to a missing file. Download the file again.")
-        raise TokenizerError(f"{path} does not exist. Check the path, or download the file.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise damaged(path, f"it is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    if data.startswith(_LFS_POINTER):
-        raise TokenizerError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    data = read_limited(path, MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
+    refuse_lfs_pointer(str(path), data)
     return data
 
 
@@ -49,15 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, path: Path) -> dict[str, Any]:
-    # Unlike the standard library's, this parser needs no decoded copy of the file, limits
-    # nesting to 200 levels, and rejects the lone surrogates that GGUF could not store.
-    try:
-        document = from_json(data, cache_strings=False)
-    except ValueError as error:
-        raise damaged(path, f"it is not valid UTF-8 JSON ({error})") from None
-    if not isinstance(document, dict):
-        raise damaged(path, "it does not hold a JSON object")
-    return document
+    return parse_object(data, str(path), _JSON_LIMITS)
 
 
 class Schema(BaseModel):

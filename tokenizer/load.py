@@ -1,23 +1,26 @@
 """From a checkpoint folder to a `Vocabulary`."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenizer.chat_templates import read_chat_templates
-from tokenizer.files import is_present
+from tokenizer.files import MAX_VOCABULARY_SIZE, is_present
 from tokenizer.findings import Findings, TokenizerError
 from tokenizer.formats.sentencepiece_model import read_sentencepiece_model
+from tokenizer.formats.tekken import read_tekken
 from tokenizer.formats.tiktoken_model import read_hunyuan_tiktoken, read_tiktoken_model
 from tokenizer.formats.tokenizer_json import read_tokenizer_json
 from tokenizer.formats.vocab_merges import read_vocab_and_merges
+from tokenizer.padding import drop_pad_past_embedding
 from tokenizer.settings import read_settings
 from tokenizer.source import ByteLevelBpe, LineBpe
 from tokenizer.special_tokens import choose_special_tokens
 from tokenizer.token_table import build_token_table
 from tokenizer.vocabulary import Vocabulary
 
-MAX_VOCABULARY_SIZE = 1 << 22  # Sixteen times the largest published vocabulary.
+_VERSIONED_MODEL = "tokenizer.model.v*"
 
 # The first file that is present wins. As in transformers, tokenizer.json comes first.
 _READERS = {
@@ -26,7 +29,10 @@ _READERS = {
     "tiktoken.model": read_tiktoken_model,
     "hy.tiktoken": read_hunyuan_tiktoken,
     "vocab.json": read_vocab_and_merges,
+    "tekken.json": read_tekken,
+    _VERSIONED_MODEL: read_sentencepiece_model,
 }
+_MISTRAL_FILES = ("tekken.json", _VERSIONED_MODEL, "tokenizer.model")
 
 TOKENIZER_FILES: tuple[str, ...] = (
     *_READERS,
@@ -62,11 +68,14 @@ def load_vocabulary(
             f"{folder / 'config.json'}: a vocabulary of {size} tokens is outside the limits "
             f"of 1 to {MAX_VOCABULARY_SIZE}. Correct vocab_size."
         )
-    path = _find_tokenizer(folder, prefers_mistral)
+    pattern, path = _find_tokenizer(folder, prefers_mistral)
     findings = Findings()
+    if pattern != "tekken.json" and is_present(folder / "tekken.json"):  # transformers may take either.
+        findings.notes.append(f"the tokenizer is {path.name}; tekken.json beside it is read only for --mistral-format")
     settings = read_settings(folder, model_config)
     templates = read_chat_templates(settings, chat_template, findings)
-    source = _READERS[path.name](path, settings, pre, findings)
+    source = _READERS[pattern](path, settings, pre, findings)
+    source, settings = drop_pad_past_embedding(source, settings, size, findings)
     table = build_token_table(source, settings, size, findings)
     special = choose_special_tokens(source, table, settings, templates, findings)
 
@@ -98,16 +107,26 @@ def load_vocabulary(
         add_eos=special.add_eos,
         add_space_prefix=add_space_prefix,
         chat_templates=templates,
-        warnings=tuple(findings.warnings),
-        notes=tuple(findings.notes),
+        needs_template=settings.needs_template,
+        suppressed_ids=tuple(token_id for token_id in settings.suppressed_ids if 0 <= token_id < size),
+        findings=findings,
     )
 
 
-def _find_tokenizer(folder: Path, prefers_mistral: bool) -> Path:
-    for name in ("tokenizer.model", *_READERS) if prefers_mistral else _READERS:
-        if is_present(folder / name):
-            return folder / name
+def _find_tokenizer(folder: Path, prefers_mistral: bool) -> tuple[str, Path]:
+    """The pattern of `_READERS` that wins, and its file."""
+    for pattern in (*_MISTRAL_FILES, *_READERS) if prefers_mistral else _READERS:
+        path = _newest_versioned_model(folder) if pattern == _VERSIONED_MODEL else folder / pattern
+        if path and is_present(path):
+            return pattern, path
     raise TokenizerError(
         f"{folder} has no tokenizer: none of {', '.join(_READERS)} is there. "
         "Copy the tokenizer files from the model that this one was trained from."
     )
+
+
+def _newest_versioned_model(folder: Path) -> Path | None:
+    """Mistral's endings are like `.v3` and `.v7m1`."""
+    endings = {path: re.fullmatch(r"\.v(\d+)(m\d+)?", path.suffix) for path in folder.glob(_VERSIONED_MODEL)}
+    versions = [(int(ending[1]), path) for path, ending in endings.items() if ending]
+    return max(versions)[1] if versions else None

@@ -34,6 +34,7 @@ class _TokenizerConfig(Schema):
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     legacy: bool = True
+    fix_mistral_regex: bool = False
     bos_token: _TokenText = ""
     eos_token: _TokenText = ""
     unk_token: _TokenText = ""
@@ -61,10 +62,13 @@ class _ModelConfig(Schema):
     """config.json, its `text_config`, or generation_config.json."""
 
     model_type: str = ""
+    architectures: Any = None
+    transformers_version: Any = None
     bos_token_id: _Ids = ()
     eos_token_id: _Ids = ()
     pad_token_id: _Ids = ()
     stop_strings: _TokenTexts = ()
+    suppress_tokens: _Ids = ()
     text_config: "_ModelConfig | None" = None
 
 
@@ -73,6 +77,10 @@ class Settings:
     folder: Path
     tokenizer_class: str
     model_type: str
+    needs_template: bool
+    """Whether this is a chat model whose publisher ships no chat template."""
+    fixes_mistral_regex: bool
+    """Whether transformers puts the split rule of tekken.json in place of the one in tokenizer.json."""
     add_bos: bool | None
     add_eos: bool | None
     add_prefix_space: bool | None
@@ -82,11 +90,14 @@ class Settings:
     """The tokens that the tokenizer's config names as `bos`, `eos`, `unknown` and `padding`."""
     special_texts: list[str]
     """Those, and every other token that it lists as special."""
+    pad_texts: list[str]
+    """Every token that some config file names as `pad_token`."""
     role_ids: dict[str, list[int]]
     """The `bos` and `padding` ids of the model's configs, the most trusted first."""
     stop_ids: dict[int, str]
     """Every stop id of the model's configs, with the name of a file that gives it."""
     stop_strings: tuple[str, ...]
+    suppressed_ids: tuple[int, ...]
     chat_template: object
 
 
@@ -116,6 +127,8 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
         folder=folder,
         tokenizer_class=config.tokenizer_class.removesuffix("Fast"),
         model_type=text_model.model_type or model.model_type,
+        needs_template=_needs_template(model),
+        fixes_mistral_regex=config.fix_mistral_regex and _is_early_mistral(model),
         add_bos=config.add_bos_token,
         add_eos=config.add_eos_token,
         add_prefix_space=config.add_prefix_space,
@@ -123,14 +136,27 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
         additions=additions,
         role_texts=role_texts,
         special_texts=list(dict.fromkeys(special_texts)),
+        pad_texts=[file.pad_token for file in (config, token_map) if file.pad_token],
         role_ids={
             "bos": [token_id for _, file in configs for token_id in file.bos_token_id],
             "padding": [token_id for _, file in configs for token_id in file.pad_token_id],
         },
         stop_ids={token_id: name for name, file in configs for token_id in file.eos_token_id},
         stop_strings=generation.stop_strings,
+        suppressed_ids=(generation if is_present(folder / "generation_config.json") else model).suppress_tokens,
         chat_template=config.chat_template,
     )
+
+
+def _needs_template(model: _ModelConfig) -> bool:
+    """DeepSeek gives the prompt format of V3.2 and V4 only as Python code."""
+    names = f"{model.model_type} {model.architectures}".lower().replace("_", "")
+    return "deepseekv32" in names or "deepseekv4" in names
+
+
+def _is_early_mistral(model: _ModelConfig) -> bool:
+    is_mistral = model.model_type in ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
+    return is_mistral and str(model.transformers_version or "4.").startswith("4.")
 
 
 def _read_added_tokens(path: Path) -> list[Addition]:

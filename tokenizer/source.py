@@ -2,21 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from pathlib import Path
 
+from gguf import TokenType
+
 from tokenizer.files import Schema
-
-
-class TokenType(IntEnum):
-    """GGUF and SentencePiece number these alike."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
 
 
 class AddedToken(Schema):
@@ -80,3 +70,7 @@ class Source:
     suffix: Sequence[int] = ()
     """The ids that the file puts around every text."""
     add_bos_by_default: bool = False
+    heeds_add_eos: bool = True
+    """Whether the library that reads this file applies the `add_eos_token` of tokenizer_config.json."""
+    pad_text: str | None = None
+    """The token that the file itself pads batches with."""

@@ -25,7 +25,8 @@ def choose_special_tokens(
 
     bos_flag = (source.add_bos_by_default and "bos" in ids) if settings.add_bos is None else settings.add_bos
     add_bos = _is_added("bos", source.prefix, bos_flag, ids, findings)
-    add_eos = _is_added("eos", source.suffix, bool(settings.add_eos), ids, findings)
+    add_eos = _is_added("eos", source.suffix, bool(settings.add_eos) and source.heeds_add_eos, ids, findings)
+    _report_eos(add_eos, source, settings, findings)
     if isinstance(source.algorithm, LineBpe) and not add_bos:
         findings.warnings.append(
             "llama.cpp puts BOS before every text for Gemma 4, "
@@ -41,6 +42,24 @@ def choose_special_tokens(
             f"llama.cpp will write {examples([table.tokens[ids['bos']]])} where transformers writes nothing"
         )
     return SpecialTokens(dict(sorted(ids.items())), add_bos, add_eos)
+
+
+def _report_eos(add_eos: bool, source: Source, settings: Settings, findings: Findings) -> None:
+    """Training ends each text with EOS. After a prompt, it tells the model that the text is over."""
+    if add_eos and settings.add_eos:
+        findings.warnings.append(
+            "tokenizer_config.json sets add_eos_token, so llama.cpp will end every prompt with EOS; "
+            "if that is left from training, save the tokenizer with add_eos_token=False"
+        )
+    elif add_eos:
+        findings.notes.append(
+            f"the post_processor of {source.path.name} ends every prompt with EOS, and so will llama.cpp; "
+            "if that is left from training, save the tokenizer with add_eos_token=False"
+        )
+    elif settings.add_eos and not source.heeds_add_eos:
+        findings.notes.append(
+            f"the add_eos_token of tokenizer_config.json has no effect beside {source.path.name}, so no EOS is added"
+        )
 
 
 def _tokenizer_roles(source: Source, table: TokenTable, settings: Settings) -> dict[str, int]:

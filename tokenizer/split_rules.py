@@ -32,6 +32,7 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UP_TO_3_DIGITS = r"\p{N}{1,3}"
+_DIGITS_BY_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
 DIGIT = r"\p{N}"
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -94,6 +95,11 @@ TEKKEN = RuleSet(
     whole_word_name="tekken",
     limit=_ASCII_CASE_ONLY,
 )
+TEKKEN_THOUSANDS = RuleSet(
+    (_either(_cased_words(ending=""), _DIGITS_BY_THOUSANDS, _SYMBOLS_AND_SLASHES, _SPACES),),
+    whole_word_name="tekken-num3",
+    limit="it does not split words at a capital outside ASCII; b9222 lacks these rules",
+)
 KIMI = RuleSet(
     (_either(r"[\p{Han}]+", _cased_words(excluding=r"&&[^\p{Han}]"), _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
     "kimi-k2",
@@ -139,7 +145,10 @@ YOUTU = RuleSet(
     limit="it does not split words at a capital, as in camelCase",
 )
 
-RULE_SETS = (GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, KIMI, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU)
+RULE_SETS = (
+    *(GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, TEKKEN_THOUSANDS),
+    *(KIMI, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU),
+)
 
 _EQUIVALENT_SPELLINGS = {
     "\r": r"\r",

@@ -1,8 +1,10 @@
 """Makes llama.cpp end generation on every stop id, though GGUF has no list of them."""
 
+from gguf import TokenType
+
 from tokenizer.findings import Findings, TokenizerError, examples, quote
+from tokenizer.implied import MARKER_TEXTS
 from tokenizer.settings import Settings
-from tokenizer.source import TokenType
 from tokenizer.token_table import TokenTable
 
 _TURN_SLOTS = ("eot", "eom")
@@ -91,10 +93,10 @@ def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, 
 
 
 def _note_ordinary_stop_texts(table: TokenTable, stops: list[int], findings: Findings) -> None:
-    present = [table.ids[text] for text in STOP_TEXTS if text in table.ids]
+    present = [table.ids[text] for text in (*STOP_TEXTS, *MARKER_TEXTS) if text in table.ids]
     ordinary = [index for index in present if table.types[index] == TokenType.NORMAL and index not in stops]
     if ordinary:
         findings.notes.append(
             f"llama.cpp treats {examples([table.tokens[index] for index in ordinary])} as a special "
-            "token that ends generation, though it is ordinary text in this vocabulary"
+            "token that may end generation, though it is ordinary text in this vocabulary"
         )

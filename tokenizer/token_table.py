@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf import TokenType
+
 from tokenizer.files import damaged
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.settings import Settings
-from tokenizer.source import Addition, LineBpe, Source, TokenType
+from tokenizer.source import Addition, LineBpe, Source
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
 _SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
@@ -32,7 +34,7 @@ class TokenTable:
 
 def build_token_table(source: Source, settings: Settings, size: int, findings: Findings) -> TokenTable:
     table = _base_table(source, size)
-    _add_tokens(table, source, [*source.additions, *settings.additions], findings)
+    _add_tokens(table, source, [*source.additions, *_current_additions(source, settings, findings)], findings)
     _mark_special(table, settings.special_texts, findings)
     if isinstance(source.algorithm, LineBpe):
         for text in filter(table.ids.__contains__, source.algorithm.visible):
@@ -44,6 +46,20 @@ def build_token_table(source: Source, settings: Settings, size: int, findings: F
         else:
             table.put_placeholder(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
     return table
+
+
+def _current_additions(source: Source, settings: Settings, findings: Findings) -> list[Addition]:
+    """As in transformers, an id that the main file adds supersedes that id in the older added_tokens.json."""
+    own = {addition.id: addition.token.content for addition in source.additions}
+    current, stale = [], []
+    for addition in settings.additions:
+        if addition.path.name != "added_tokens.json" or addition.id not in own:
+            current.append(addition)
+        elif addition.token.content != own[addition.id]:
+            stale.append(addition.token.content)
+    if stale:
+        findings.notes.append(f"added_tokens.json is stale: {source.path.name} has replaced {examples(stale)}")
+    return current
 
 
 def _check_id(token_id: int, text: str, size: int, path: Path) -> None:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gguf import ExpertGatingFuncType, Keys
+
 from arch.repack import Shape
 from convert.checks.model_files import ModelFiles
 
@@ -28,7 +30,7 @@ _KEYS_OF_ARCHITECTURES = {
 }
 # In these, a routing bias belongs to sigmoid gating, which llama.cpp does not assume.
 _GATED_BY_KEY = ("deepseek2", "deepseek32", "glm4moelite", "kimi-linear", "minimax-m2", "dots1")
-_SIGMOID = 2
+_SIGMOID = ExpertGatingFuncType.SIGMOID.value
 # A layer has all of a group or none. `a|b` is either.
 _GROUPS = (
     ("ffn_gate", "ffn_up", "ffn_down"),
@@ -107,7 +109,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         _number(keys, key) for key in ("embedding_length", "expert_count", "attention.head_count")
     )
     latent, width = _number(keys, "attention.kv_lora_rank"), _number(keys, "expert_feed_forward_length")
-    tokens = model.keys.get("tokenizer.ggml.tokens")
+    tokens = model.keys.get(Keys.Tokenizer.LIST)
     vocabulary = len(tokens) if isinstance(tokens, list) else 0
     # Zero stands for any size.
     shapes = {

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
+
 from arch.binding import Mtp
 from arch.repack import Concat, Repacker, Shape
 from convert.checks.model_files import ModelFiles
@@ -11,15 +13,14 @@ from convert.checks.vocabulary import named_stops, stop_ids, tokens_of
 from convert.plan.options import Options
 from convert.plan.reading import Model
 from tokenizer.split_rules import RULE_SETS
+from tokenizer.vocabulary import SUPPRESS_TOKENS
 
-_NORMAL, _CONTROL, _UNUSED = 1, 3, 5
-_SOFTMAX = 1
 # What llama.cpp assumes where a key is absent.
 _DEFAULTS: dict[str, object] = {
     "attention.q_lora_rank": 0,
     "expert_count": 0,
     "expert_used_count": 0,
-    "expert_gating_func": _SOFTMAX,
+    "expert_gating_func": ExpertGatingFuncType.SOFTMAX,
     "expert_group_count": 1,
     "expert_group_used_count": 1,
     "expert_weights_norm": False,
@@ -27,7 +28,7 @@ _DEFAULTS: dict[str, object] = {
     "leading_dense_block_count": 0,
     "nextn_predict_layers": 0,
     "rope.freq_base": 10000.0,
-    "rope.scaling.type": "none",
+    "rope.scaling.type": RopeScalingType.NONE.value,
     "rope.scaling.factor": 1.0,
     "rope.scaling.attn_factor": 1.0,
     "rope.scaling.yarn_log_multiplier": 0.0,
@@ -100,40 +101,47 @@ def _same(found: Any, expected: Any) -> bool:
 
 
 def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
-    tokens, ours, types = tokens_of(keys), tokens_of(expected), expected["tokenizer.ggml.token_type"]
+    tokens, ours, types = tokens_of(keys), tokens_of(expected), expected[Keys.Tokenizer.TOKEN_TYPE]
     if len(tokens) != len(ours):
         yield f"tokenizer.ggml.tokens has {len(tokens)} tokens, but the source has {len(ours)}"
     # Converters name padding differently, and some write an added token's ▁ as a space.
     differing = (
         index
         for index, (token, our) in enumerate(zip(tokens, ours, strict=False))
-        if token != our and types[index] != _UNUSED and token != our.replace("▁", " ") and not token.startswith("[PAD")
+        if token != our
+        and types[index] != TokenType.UNUSED
+        and token != our.replace("▁", " ")
+        and not token.startswith("[PAD")
     )
     if (index := next(differing, None)) is not None:
         yield f"tokenizer.ggml.tokens has {tokens[index]!r} at {index}, but the source has {ours[index]!r}"
-    if keys.get("tokenizer.ggml.model") != expected["tokenizer.ggml.model"]:
-        yield f"tokenizer.ggml.model is {keys.get('tokenizer.ggml.model')}, not {expected['tokenizer.ggml.model']}"
+    if keys.get(Keys.Tokenizer.MODEL) != expected[Keys.Tokenizer.MODEL]:
+        yield f"tokenizer.ggml.model is {keys.get(Keys.Tokenizer.MODEL)}, not {expected[Keys.Tokenizer.MODEL]}"
     elif (
-        keys.get("tokenizer.ggml.merges") != expected.get("tokenizer.ggml.merges")
-        and expected["tokenizer.ggml.pre"] != "kimi-k2"
+        keys.get(Keys.Tokenizer.MERGES) != expected.get(Keys.Tokenizer.MERGES)
+        and expected[Keys.Tokenizer.PRE] != "kimi-k2"
     ):
         yield "tokenizer.ggml.merges differs from the source's"
-    pre, our_pre = keys.get("tokenizer.ggml.pre"), expected.get("tokenizer.ggml.pre")
+    pre, our_pre = keys.get(Keys.Tokenizer.PRE), expected.get(Keys.Tokenizer.PRE)
     if any(our_pre in rules.names and pre not in rules.names for rules in RULE_SETS):
         yield f"tokenizer.ggml.pre is {pre}, but the source's split rules are those of {our_pre}"
-    kinds = keys.get("tokenizer.ggml.token_type")
+    kinds = keys.get(Keys.Tokenizer.TOKEN_TYPE)
     pairs = zip(ours, types, kinds if isinstance(kinds, list) else (), strict=False)
-    if plain := [token for token, our_kind, kind in pairs if our_kind == _CONTROL and kind == _NORMAL]:
+    if plain := [
+        token for token, our_kind, kind in pairs if our_kind == TokenType.CONTROL and kind == TokenType.NORMAL
+    ]:
         yield f"tokenizer.ggml.token_type makes ordinary text of {len(plain)} special tokens, such as {plain[0]}"
     for stop in sorted(named_stops(expected) - stop_ids(keys)):
         yield f"the stop token {ours[stop]} (eos_token_id {stop}) is lost: generation would run past it"
-    for key in ("tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"):
+    for key in (Keys.Tokenizer.ADD_BOS, Keys.Tokenizer.ADD_EOS):
         if keys.get(key, expected[key]) != expected[key]:
             yield f"{key} is {keys[key]}, but the source implies {expected[key]}"
-    bos = "tokenizer.ggml.bos_token_id"
-    if expected["tokenizer.ggml.add_bos_token"] and keys.get(bos) != expected.get(bos):
+    bos = Keys.Tokenizer.BOS_ID
+    if expected[Keys.Tokenizer.ADD_BOS] and keys.get(bos) != expected.get(bos):
         yield f"{bos} is {keys.get(bos, 'missing')}, but the source has {expected.get(bos)}"
-    if "tokenizer.chat_template" in expected and "tokenizer.chat_template" not in keys:
+    if SUPPRESS_TOKENS in expected and keys.get(SUPPRESS_TOKENS) != expected[SUPPRESS_TOKENS]:
+        yield f"{SUPPRESS_TOKENS} does not hold the suppress_tokens of generation_config.json"
+    if Keys.Tokenizer.CHAT_TEMPLATE in expected and Keys.Tokenizer.CHAT_TEMPLATE not in keys:
         yield "tokenizer.chat_template is missing, though the source has one"
 
 

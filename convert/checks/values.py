@@ -22,7 +22,6 @@ from convert.write.writer import OnProgress
 
 _PAGE = 4096
 _LONGEST_ZERO_RUN = 16 * _PAGE
-_NORMAL_TOKEN = 1
 # For each type: the byte offsets of a block's F16 fields, which alone can be NaN or infinite.
 _HALF_FIELDS = {
     **dict.fromkeys((Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.IQ4_NL, Type.IQ4_XS), (0,)),
@@ -54,8 +53,8 @@ class ValueChecker:
     def __init__(self, model: ModelFiles, expected: Mapping[str, Repacker], weights: Mapping[str, Weight]) -> None:
         self._model, self._expected, self._weights = model, expected, weights
         self._own = threading.local()
-        types = model.keys.get("tokenizer.ggml.token_type")
-        self._is_ordinary_token = np.array(types if isinstance(types, list) else []) == _NORMAL_TOKEN
+        types = model.keys.get(gguf.Keys.Tokenizer.TOKEN_TYPE)
+        self._is_ordinary_token = np.array(types if isinstance(types, list) else []) == gguf.TokenType.NORMAL
 
     def run(self, threads: int, progress: OnProgress | None) -> ValueProblems:
         found, done = ValueProblems(), 0

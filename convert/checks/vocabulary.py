@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from gguf import Keys, TokenType
+
 from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplateError, render
+from tokenizer.implied import model_name_problem
 from tokenizer.stopping import STOP_ROLES, STOP_TEXTS
 
-_CONTROL = 3
-_TEMPLATE = "tokenizer.chat_template"
+_TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE
 
 
 def tokens_of(keys: Mapping[str, Any]) -> list[str]:
-    tokens = keys.get("tokenizer.ggml.tokens")
+    tokens = keys.get(Keys.Tokenizer.LIST)
     return tokens if isinstance(tokens, list) and all(isinstance(token, str) for token in tokens[:1]) else []
 
 
@@ -28,11 +30,13 @@ def stop_ids(keys: Mapping[str, Any]) -> set[int]:
 
 
 def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
-    tokens, types = tokens_of(keys), keys.get("tokenizer.ggml.token_type")
+    tokens, types = tokens_of(keys), keys.get(Keys.Tokenizer.TOKEN_TYPE)
     if not tokens:
         yield "tokenizer.ggml.tokens is missing"
         return
-    if "tokenizer.ggml.eos_token_id" not in keys:
+    if problem := model_name_problem(str(keys.get(Keys.General.NAME, "")), tokens):
+        yield problem
+    if Keys.Tokenizer.EOS_ID not in keys:
         yield "tokenizer.ggml.eos_token_id is missing, so llama.cpp would stop on an arbitrary token"
     for key, value in keys.items():
         if key.startswith("tokenizer.ggml.") and key.endswith("_token_id") and value not in range(len(tokens)):
@@ -46,7 +50,7 @@ def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
         enders = {
             index
             for index, token in enumerate(tokens)
-            if types[index] == _CONTROL and token and after.startswith(token)
+            if types[index] == TokenType.CONTROL and token and after.startswith(token)
         }
         if enders and not enders & stop_ids(keys):
             yield f"the chat template ends an answer with {tokens[min(enders)]}, which is no stop token"

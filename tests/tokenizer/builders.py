@@ -10,7 +10,14 @@ import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from fixtures.corpus import CORPUS
-from fixtures.tokenizers import added_token, byte_level_document, write_json
+from fixtures.tokenizers import (
+    CHAT_TEMPLATE,
+    added_token,
+    byte_level_document,
+    write_json,
+    write_tiny_tekken,
+    write_tiny_tokenizer,
+)
 from tokenizer import load_vocabulary
 
 
@@ -23,6 +30,16 @@ def editing(path):
     document = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     yield document
     write_json(path, document)
+
+
+def add_template(folder):
+    """So that no note says that it is missing."""
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+
+
+def configure(folder, **keys):
+    with editing(folder / "tokenizer_config.json") as config:
+        config |= keys
 
 
 def reference(folder):
@@ -48,6 +65,7 @@ def write_revealing_tokenizer(folder, pre_tokenizer, ignore_merges, texts=CORPUS
     added = [added_token(len(tokens), "<|endoftext|>")]
     document = byte_level_document(tokens, merges, added, pre_tokenizer, ignore_merges)
     write_json(folder / "tokenizer.json", document)
+    add_template(folder)
     return len(tokens) + 1
 
 
@@ -104,3 +122,28 @@ def write_small_tiktoken(folder, words=(b"th", b"he", b"the", b" the")):
     added = {len(tokens): {"content": "[BOS]", "special": True}, len(tokens) + 1: {"content": "[EOS]"}}
     config = {"tokenizer_class": "TikTokenTokenizer", "bos_token": "[BOS]", "eos_token": "[EOS]"}
     write_json(folder / "tokenizer_config.json", config | {"added_tokens_decoder": added})
+
+
+def _write_vocab_and_merges(folder):
+    write_tiny_tokenizer(folder)
+    convert_to_vocab_and_merges(folder)
+
+
+def _write_hunyuan(folder):
+    write_small_tiktoken(folder)
+    (folder / "tiktoken.model").rename(folder / "hy.tiktoken")
+    write_json(folder / "tokenizer_config.json", {"eos_token": "<|eos|>"})
+
+
+# By format: what writes one into an empty folder. Each fits an embedding of `FORMAT_ROWS`.
+FORMATS = {
+    "byte-level": write_tiny_tokenizer,
+    "sentencepiece-style": lambda folder: write_json(folder / "tokenizer.json", sentencepiece_style_document()),
+    "sentencepiece": lambda folder: (folder / "tokenizer.model").write_bytes(train_sentencepiece()),
+    "versioned": lambda folder: (folder / "tokenizer.model.v3").write_bytes(train_sentencepiece()),
+    "vocab": _write_vocab_and_merges,
+    "tiktoken": write_small_tiktoken,
+    "hunyuan": _write_hunyuan,
+    "tekken": write_tiny_tekken,
+}
+FORMAT_ROWS = 480

@@ -2,7 +2,10 @@
 
 import json
 
-from fixtures.tokenizers import GLM_PATTERN, byte_level, sequence, split
+import pytest
+
+from fixtures.quantised import PRODUCERS
+from fixtures.tokenizers import GLM_PATTERN, TEKKEN_PATTERN, byte_level, sequence, split
 from tests.support.real import real_file
 
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -14,6 +17,7 @@ O200K = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 )
 _O200K_SINGLE_DIGITS = O200K.replace("{1,3}", "")
+TEKKEN_THOUSANDS = TEKKEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}|")
 _QWEN35 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES
 _LING = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*"
@@ -40,6 +44,7 @@ FAMILIES = {
     "gpt-oss": (_splits(O200K), True, "gpt-4o"),
     "minimax-m2": (sequence(split(O200K, "Removed", invert=True), byte_level()), False, "gpt-4o"),
     "tekken": (_splits(_O200K_SINGLE_DIGITS.replace(_CONTRACTION + "?", "")), True, "tekken"),
+    "tekken-num3": (_splits(TEKKEN_THOUSANDS), True, "tekken-num3"),
     "kimi": ("kimi-k2.json", False, "kimi-k2"),
     "deepseek-v2": ("deepseek-v2.json", False, "deepseek-llm"),
     "deepseek-v3": ("deepseek-v3.json", False, "deepseek-v3"),
@@ -49,6 +54,14 @@ FAMILIES = {
 
 def published_rules(name):
     return json.loads(real_file(f"pretokenizers/{name}").read_text(encoding="utf-8"))
+
+
+def mistral_file(name):
+    """One of the published tokenizers that mistral-common ships."""
+    path = PRODUCERS / "mistral_common" / "data" / name
+    if not path.exists():
+        pytest.skip("mistral-common is absent; `make test` installs it")
+    return path
 
 
 def pre_tokenizer_of(family):

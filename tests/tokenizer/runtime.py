@@ -22,8 +22,9 @@ _SCALAR_TYPES = {
 }
 
 
-def write_gguf(vocabulary, path):
+def write_gguf(vocabulary, path, name="Tiny"):
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(name)
     for key, value in vocabulary.metadata().items():
         if isinstance(value, list):
             writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, _ARRAY_TYPES[type(value[0])])
@@ -65,6 +66,12 @@ class Runtime:
     def stop_ids(self):
         size = self.api.llama_vocab_n_tokens(self.vocab)
         return {token_id for token_id in range(size) if self.api.llama_vocab_is_eog(self.vocab, token_id)}
+
+    def suppressed_ids(self):
+        read = self.api.llama_cpp._lib.llama_vocab_get_suppress_tokens
+        read.argtypes, read.restype = [ctypes.c_void_p, ctypes.c_void_p], ctypes.POINTER(ctypes.c_int32)
+        count = ctypes.c_int32()
+        return read(self.vocab, ctypes.byref(count))[: count.value]
 
     def chat_template(self, name=None):
         text = self.api.llama_model_chat_template(self.model, name and name.encode())

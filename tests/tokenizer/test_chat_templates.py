@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fixtures.tokenizers import CHAT_TEMPLATE, write_json
@@ -48,6 +50,20 @@ def test_named_templates_without_a_default_warn(tiny):
 def test_a_base_model_has_no_template_keys(tiny):
     set_template(tiny, "")
     assert not [key for key in load(tiny).metadata() if "chat_template" in key]
+    assert load(tiny).warnings == ()
+    assert "no chat template" in load(tiny).notes[0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"model_type": "deepseek_v32"}, {"model_type": "deepseek_v4"}, {"architectures": ["DeepseekV32ForCausalLM"]}],
+)
+def test_a_chat_model_without_a_template_warns(config, tiny):
+    assert load(tiny, config=config).warnings == ()
+    set_template(tiny, None)
+    vocabulary = load(tiny, config=config)
+    assert "--chat-template" in vocabulary.warnings[0]
+    assert replace(vocabulary, chat_templates={"default": "from the base model"}).warnings == ()
 
 
 @pytest.mark.parametrize(

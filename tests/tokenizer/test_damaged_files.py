@@ -13,7 +13,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fixtures.tokenizers import write_json, write_tiny_tokenizer
+from convert.sources.jsonfile import read_object
+from fixtures.tokenizers import write_json, write_tiny_tekken, write_tiny_tokenizer
 from tests.support.real import ROOT
 from tests.tokenizer.builders import (
     convert_to_vocab_and_merges,
@@ -43,6 +44,8 @@ FILES = [
     ("tiktoken", "tiktoken.model"),
     ("tiktoken", "tokenizer_config.json"),
     ("hunyuan", "hy.tiktoken"),
+    ("tekken", "tekken.json"),
+    ("versioned", "tokenizer.model.v3"),
 ]
 JSON_FILES = [entry for entry in FILES if entry[1].endswith(".json")]
 SEEDED = settings(
@@ -75,6 +78,8 @@ def root(tmp_path_factory):
     write_json(root / "vocab/special_tokens_map.json", {"pad_token": {"content": "<pad>"}})
     write_small_tiktoken(root / "tiktoken")
     shutil.copyfile(root / "tiktoken/tiktoken.model", root / "hunyuan/hy.tiktoken")
+    write_tiny_tekken(root / "tekken", "v13", ["<unk>", "<s>", "</s>"])
+    shutil.copyfile(root / "sentencepiece/tokenizer.model", root / "versioned/tokenizer.model.v3")
     return root
 
 
@@ -104,10 +109,10 @@ def assert_sound_or_refused(folder, config=None):
 
 
 def test_every_file_that_may_be_read_is_covered():
-    assert {name.replace("tool_use", "*") for _, name in FILES} == set(TOKENIZER_FILES)
+    assert {name.replace("tool_use", "*").replace("v3", "v*") for _, name in FILES} == set(TOKENIZER_FILES)
 
 
-@pytest.mark.parametrize(("kind", "name"), [entry for entry in FILES if entry[1] != "tokenizer.model"])
+@pytest.mark.parametrize(("kind", "name"), [entry for entry in FILES if "tokenizer.model" not in entry[1]])
 def test_a_bom_and_crlf_change_nothing(kind, name, root):
     expected = load(root / kind, SIZE)
     with restoring(root / kind / name) as original:
@@ -121,6 +126,27 @@ def test_ids_written_as_floats_change_nothing(kind, name, root):
     with restoring(root / kind / name) as original:
         write_json(root / kind / name, json.loads(original, parse_int=float))
         assert repr(load(root / kind, SIZE).metadata()) == repr(expected.metadata())
+
+
+@pytest.mark.parametrize(("kind", "name"), JSON_FILES)
+def test_utf_16_changes_nothing(kind, name, root):
+    expected = load(root / kind, SIZE)
+    with restoring(root / kind / name) as original:
+        (root / kind / name).write_bytes(original.decode().encode("utf-16"))
+        assert load(root / kind, SIZE) == expected
+
+
+def test_only_a_true_lone_surrogate_is_refused_and_only_in_a_tokenizer(tiny):
+    (tiny / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|eos|>", "chat_template": "\\ud800 🙂"}))
+    assert load(tiny).chat_templates == {"default": "\\ud800 🙂"}
+    (tiny / "config.json").write_text(json.dumps({"_name_or_path": "caf\udce9", "a": math.inf}), encoding="utf-16")
+    assert read_object(tiny / "config.json") == {"_name_or_path": "caf\udce9", "a": math.inf}
+
+
+def test_the_largest_vocabulary(tiny):
+    assert len(load(tiny, 4_194_304).tokens) == 4_194_304
+    with pytest.raises(TokenizerError, match="vocab_size"):
+        load(tiny, 4_194_305)
 
 
 def test_infinity_and_nulls_change_nothing(tiny):
@@ -253,6 +279,6 @@ def test_the_usual_path_imports_nothing_heavy(tiny):
     program = (
         "import pathlib, sys, tokenizer\n"
         "tokenizer.load_vocabulary(pathlib.Path(sys.argv[1]), size=300, model_config={})\n"
-        "assert not {'numpy', 'sentencepiece', 'tokenizers', 'torch', 'transformers'} & set(sys.modules)"
+        "assert not {'google.protobuf', 'tokenizers', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, tiny], cwd=ROOT, check=True)

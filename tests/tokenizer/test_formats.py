@@ -16,6 +16,7 @@ from fixtures.tokenizers import (
     write_tiny_tokenizer,
 )
 from tests.tokenizer.builders import (
+    add_template,
     convert_to_vocab_and_merges,
     editing,
     load,
@@ -134,6 +135,7 @@ def test_models_that_are_refused(change, message, tiny):
 @pytest.mark.parametrize("steps", [{}, {"normalizer": None, "pre_tokenizer": METASPACE}])
 def test_sentencepiece_style_scores_follow_the_merges(steps, tmp_path, llama):
     write_json(tmp_path / "tokenizer.json", sentencepiece_style_document(**steps))
+    add_template(tmp_path)
     vocabulary = load(tmp_path)
     assert (vocabulary.model, vocabulary.warnings, vocabulary.notes) == ("llama", (), ())
     assert vocabulary.add_space_prefix == (not steps)
@@ -189,6 +191,7 @@ def test_sentencepiece_style_refusals(change, message, tmp_path):
 def test_sentencepiece_model(options, tmp_path, llama):
     model = train_sentencepiece(**options)
     (tmp_path / "tokenizer.model").write_bytes(model)
+    add_template(tmp_path)
     source = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocabulary = load(tmp_path, 416)
     assert (vocabulary.warnings, vocabulary.notes) == ((), ())

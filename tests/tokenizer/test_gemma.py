@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from gguf import TokenType
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import GemmaTokenizer
 
 from fixtures.corpus import CORPUS
 from tests.tokenizer.builders import editing, load, reference
-from tokenizer.source import TokenType
 
 SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>", "<|channel>", "<|tool_response>"]
 CONFIG = {"model_type": "gemma4", "eos_token_id": [1, 4], "text_config": {"model_type": "gemma4_text"}}
@@ -41,6 +42,13 @@ def test_it_tokenises_and_stops_as_the_source_does(folder, llama):
     assert runtime.disagreements(reference(folder), texts) == []
     assert runtime.stop_ids() == {1, 4, 6}
     assert vocabulary.token_types[4:6] == (TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+def test_saved_again_by_transformers(folder, llama):
+    GemmaTokenizer.from_pretrained(folder).save_pretrained(folder)
+    vocabulary = load(folder, SIZE, {"model_type": "gemma4_unified"})
+    assert (vocabulary.model, vocabulary.warnings) == ("gemma4", ())
+    assert llama(vocabulary).disagreements(GemmaTokenizer.from_pretrained(folder).encode, CORPUS) == []
 
 
 def drop_bos(document):

@@ -52,7 +52,8 @@ def test_llama_2_sentencepiece_model(llama):
     source = sentencepiece.SentencePieceProcessor(str(path))
     vocabulary = load(path.parent, 32000)
 
-    assert (vocabulary.warnings, vocabulary.notes) == ((), ())
+    assert vocabulary.warnings == ()
+    assert ["no chat template" in note for note in vocabulary.notes] == [True]
     assert vocabulary.scores == tuple(map(source.get_score, range(32000)))
     assert llama(vocabulary).disagreements(lambda text: source.encode(text, add_bos=True), CORPUS) == []
 

@@ -2,9 +2,10 @@
 
 import pytest
 from gguf import TokenType
+from transformers import AutoTokenizer
 
 from fixtures.tokenizers import added_token, write_json
-from tests.tokenizer.builders import convert_to_vocab_and_merges, editing, load, reference
+from tests.tokenizer.builders import configure, convert_to_vocab_and_merges, editing, load, reference
 from tokenizer import TokenizerError
 from tokenizer.stopping import STOP_TEXTS
 
@@ -12,11 +13,6 @@ from tokenizer.stopping import STOP_TEXTS
 def add_tokens(folder, *texts, **options):
     with editing(folder / "tokenizer.json") as document:
         document["added_tokens"] += [added_token(*entry, **options) for entry in enumerate(texts, 300)]
-
-
-def configure(folder, **keys):
-    with editing(folder / "tokenizer_config.json") as config:
-        config |= keys
 
 
 def surround(folder, before, after):
@@ -103,10 +99,55 @@ def test_the_post_processor_adds_bos_whatever_the_flag(flag, after, tiny, llama)
     assert llama(vocabulary).disagreements(reference(tiny), ["", "Hi"]) == []
 
 
-@pytest.mark.parametrize(("flag", "expected"), [(None, []), (False, []), (True, [0, 1])])
-def test_otherwise_the_flags_decide(flag, expected, tiny, llama):
-    configure(tiny, add_bos_token=flag, add_eos_token=flag)
+@pytest.mark.parametrize(("flag", "expected"), [(None, []), (False, []), (True, [0])])
+def test_otherwise_the_flag_decides_on_bos(flag, expected, tiny, llama):
+    configure(tiny, add_bos_token=flag)
     assert llama(load(tiny)).encode("") == expected
+
+
+def test_add_eos_token_has_no_effect_beside_tokenizer_json(tiny, llama):
+    configure(tiny, add_eos_token=True)
+    vocabulary = load(tiny)
+    assert llama(vocabulary).encode("Hi") == AutoTokenizer.from_pretrained(tiny).encode("Hi")
+    assert (vocabulary.add_eos, vocabulary.warnings) == (False, ())
+    assert "add_eos_token" in vocabulary.notes[0]
+
+
+def test_add_eos_token_warns_where_it_has_effect(tiny, llama):
+    convert_to_vocab_and_merges(tiny)
+    configure(tiny, add_eos_token=True)
+    vocabulary = load(tiny)
+    assert llama(vocabulary).encode("") == AutoTokenizer.from_pretrained(tiny).encode("") == [1]
+    assert "add_eos_token" in vocabulary.warnings[0]
+
+
+def test_eos_from_the_post_processor_is_named(tiny):
+    surround(tiny, [], ["<|eos|>"])
+    assert "ends every prompt with EOS" in load(tiny).notes[0]
+
+
+def test_suppress_tokens_reach_llama_cpp(tiny, llama):
+    assert llama(load(tiny, config={"suppress_tokens": [9]})).suppressed_ids() == [9]
+    write_json(tiny / "generation_config.json", {"suppress_tokens": [7, 299, 320, -1]})
+    assert llama(load(tiny, config={"suppress_tokens": [9]})).suppressed_ids() == [7, 299]
+    write_json(tiny / "generation_config.json", {"suppress_tokens": []})
+    assert not [key for key in load(tiny).metadata() if "suppress" in key]
+
+
+def test_a_stale_added_tokens_json_yields_to_tokenizer_json(tiny, llama):
+    add_tokens(tiny, "<|im_end|>")
+    write_json(tiny / "added_tokens.json", {"<old>": 300, "<new>": 301})
+    vocabulary = load(tiny)
+    assert vocabulary.warnings == ()
+    assert "'<old>'" in vocabulary.notes[0]
+    assert llama(vocabulary).disagreements(AutoTokenizer.from_pretrained(tiny).encode, ["<old><|im_end|><new>"]) == []
+
+
+def test_a_stale_vocab_json_yields_to_tokenizer_json(tiny):
+    expected = load(tiny)
+    write_json(tiny / "vocab.json", {"a": 0})
+    (tiny / "merges.txt").write_text("")
+    assert load(tiny) == expected
 
 
 @pytest.mark.parametrize("before", [["<|eos|>"], ["<|bos|>", "<|eos|>"]])
@@ -169,11 +210,12 @@ def test_stops_that_gguf_cannot_hold_warn(keys, message, tiny):
     assert message in warning
 
 
-def test_ordinary_text_that_llama_cpp_stops_on_is_noted(tiny, llama):
+@pytest.mark.parametrize("text", ["</s>", "<PAD>"])
+def test_ordinary_text_that_llama_cpp_stops_on_is_noted(text, tiny, llama):
     with editing(tiny / "tokenizer.json") as document:
-        document["model"]["vocab"]["</s>"] = 300
+        document["model"]["vocab"][text] = 300
     vocabulary = load(tiny)
-    assert "</s>" in vocabulary.notes[0]
+    assert text in vocabulary.notes[0]
     assert llama(vocabulary).stop_ids() == {1, 300}
 
 

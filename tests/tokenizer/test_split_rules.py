@@ -3,11 +3,12 @@
 import pytest
 
 from fixtures.corpus import CORPUS
-from fixtures.tokenizers import GLM_PATTERN, byte_level, sequence, split
+from fixtures.tokenizers import GLM_PATTERN, added_token, byte_level, sequence, split
 from tests.tokenizer.builders import editing, load, reference, write_revealing_tokenizer
 from tests.tokenizer.publishers import FAMILIES, pre_tokenizer_of
-from tests.tokenizer.runtime import encode_with_program
+from tests.tokenizer.runtime import Runtime, encode_with_program, write_gguf
 from tokenizer import TokenizerError
+from tokenizer.implied import WHOLE_WORD_NAMES, model_name_problem
 from tokenizer.split_rules import RULE_SETS
 
 
@@ -24,6 +25,7 @@ COMBINING_MARKS = {text_with("नमस्ते"), text_with("สวัสด�
 KNOWN_DIFFERENCES = {
     "gpt-4o": {CYRILLIC_CASE},
     "tekken": {CYRILLIC_CASE},
+    "tekken-num3": {CYRILLIC_CASE},
     "youtu": {CYRILLIC_CASE, CAMEL_CASE},
     "kimi-k2": {CYRILLIC_CASE, CAMEL_CASE, *COMBINING_MARKS},
     "deepseek-llm": {WIDE_SPACE},
@@ -63,7 +65,7 @@ def test_llama_cpp_splits_as_the_source(family, tmp_path, llama):
     assert [runtime.decode(runtime.encode(text)) for text in TEXTS] == TEXTS
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "tekken-num3"])
 def test_the_older_build_agrees(family, tmp_path, llama):
     vocabulary = convert_family(tmp_path, family)
     runtime = llama(vocabulary)
@@ -110,6 +112,43 @@ def test_a_word_that_no_merge_makes(family, ignore_merges, matches, tiny, llama)
     vocabulary = load(tiny)
     assert (llama(vocabulary).encode("zebra") == reference(tiny)("zebra")) == matches
     assert ["ignore_merges" in warning for warning in vocabulary.warnings] == ([] if matches else [True])
+
+
+@pytest.mark.parametrize("name", [*WHOLE_WORD_NAMES, "falcon", "chatglm-bpe", "chameleon"])
+def test_a_name_taken_on_trust_implies_nothing_in_silence(name, tiny, llama):
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = sequence(split(r"\w+"), byte_level())
+        document["model"]["ignore_merges"] = False
+        document["model"]["vocab"]["zebra"] = 300
+    vocabulary = load(tiny, pre=name)
+    runtime = llama(vocabulary)
+    differs = runtime.encode("zebra") != reference(tiny)("zebra")
+    assert ["ignore_merges" in warning for warning in vocabulary.warnings] == ([True] if differs else [])
+    assert runtime.encode("") == []
+    assert runtime.decode(runtime.encode("a , it 's")) == "a , it 's"
+
+
+@pytest.mark.parametrize(("name", "text"), [("sarvam-moe", "a b"), ("jina-v2-code", "a <mask>")])
+def test_a_name_with_other_effects_warns(name, text, tiny, llama):
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = sequence(split(r"\w+"), byte_level())
+        document["added_tokens"].append(added_token(300, "<mask>"))
+    vocabulary = load(tiny, pre=name)
+    assert f"--tokenizer-pre {name} also" in vocabulary.warnings[0]
+    assert llama(vocabulary).disagreements(reference(tiny), [text]) == [text]
+
+
+def test_a_model_name_that_changes_the_tokenizer(tiny, tmp_path):
+    with editing(tiny / "tokenizer.json") as document:
+        texts = ["<s>", "</s>", "<unk>", "<|endoftext|>"]
+        document["added_tokens"] += [added_token(*entry) for entry in enumerate(texts, 300)]
+    vocabulary = load(tiny)
+    for name, is_changed in [("My-Phi-3-merge", True), ("Dolphin3", False)]:
+        runtime = Runtime(write_gguf(vocabulary, tmp_path / f"{name}.gguf", name))
+        assert bool(runtime.disagreements(reference(tiny), ["<|eos|> e"])) == is_changed
+        assert bool(model_name_problem(name, vocabulary.tokens)) == is_changed
+        runtime.close()
+    assert "fail to load" in model_name_problem("phi3", ["<s>"])
 
 
 def test_only_the_newer_build_takes_glm_words_unmerged(tiny, llama):

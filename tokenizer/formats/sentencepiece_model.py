@@ -1,71 +1,64 @@
-"""tokenizer.model: a SentencePiece BPE model."""
+"""tokenizer.model, or Mistral's tokenizer.model.v3 and the like: a SentencePiece BPE model."""
 
 import math
 import re
-import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
 
 from tokenizer.files import damaged, read_bytes
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.formats.protobuf import fields
 from tokenizer.settings import Settings
-from tokenizer.source import SentencePieceBpe, Source, TokenType
+from tokenizer.source import SentencePieceBpe, Source
 
 SPACE = "\u2581"
 _MARKER = re.compile(r"<.+>|\[.+\]")  # Like <|user|> or [INST]: not found in ordinary text.
 
-# Field numbers, by message, of sentencepiece_model.proto.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_MODEL_TYPE, _WHITESPACE_AS_SUFFIX = 3, 24
-_ROLE_IDS = {"unknown": (40, 0), "bos": (41, 1), "eos": (42, 2), "padding": (43, -1)}  # With defaults.
-_CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES, _ESCAPE_WHITESPACES = 2, 3, 4, 5
-_BPE = 2
-
-_Message = dict[int, int | bytes]
-
-
-@dataclass(frozen=True)
-class _Piece:
-    text: str
-    score: float
-    type: TokenType
-
 
 def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
-    try:
-        pieces, trainer, normalizer = _parse(read_bytes(path))
-    except ValueError as error:
-        raise damaged(path, f"it is not a SentencePiece model ({error})") from None
+    model = _parse(path)
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
     _check_options(trainer, normalizer, path, findings)
 
     ids: dict[str, int] = {}
-    for token_id, piece in enumerate(pieces):
-        # llama.cpp looks for user-defined pieces in the raw text, before it marks the spaces.
-        text = piece.text.replace(SPACE, " ") if piece.type is TokenType.USER_DEFINED else piece.text
+    scores: dict[int, float] = {}
+    types: dict[int, TokenType] = {}
+    for token_id, piece in enumerate(model.pieces):
+        text, kind = piece.piece, TokenType(piece.type)  # GGUF numbers the types as SentencePiece does.
+        if not isinstance(text, str) or math.isnan(piece.score):  # protobuf gives bytes for invalid UTF-8.
+            raise damaged(path, f"piece {token_id} is malformed")
+        if kind is TokenType.USER_DEFINED:
+            text = as_raw_text(text)
         if ids.setdefault(text, token_id) != token_id:
             raise damaged(path, f"the piece {quote(text)} appears twice")
-    types = {index: piece.type for index, piece in enumerate(pieces) if piece.type is not TokenType.NORMAL}
+        scores[token_id] = piece.score
+        if kind is not TokenType.NORMAL:
+            types[token_id] = kind
     byte_types = byte_token_types(ids, path)
     if any(kind is TokenType.BYTE and index not in byte_types for index, kind in types.items()):
         raise damaged(path, "a byte piece is not spelt like <0x41>")
 
-    add_space_prefix = settings.add_prefix_space
-    if add_space_prefix is None:
-        add_space_prefix = bool(normalizer.get(_ADD_DUMMY_PREFIX, True))
+    add_space_prefix = normalizer.add_dummy_prefix if settings.add_prefix_space is None else settings.add_prefix_space
     if add_space_prefix:
-        _report_extra_spaces(pieces, settings, path, findings)
+        user_defined = [model.pieces[index].piece for index, kind in types.items() if kind is TokenType.USER_DEFINED]
+        report_extra_spaces(user_defined, settings.space_after_special, path, findings)
 
-    role_ids = {role: trainer.get(*field) for role, field in _ROLE_IDS.items()}
+    roles = {"unknown": trainer.unk_id, "bos": trainer.bos_id, "eos": trainer.eos_id, "padding": trainer.pad_id}
     return Source(
         path,
-        SentencePieceBpe({index: piece.score for index, piece in enumerate(pieces)}, add_space_prefix),
+        SentencePieceBpe(scores, add_space_prefix),
         ids,
         types | byte_types,
-        roles={role: id_ for role, id_ in role_ids.items() if isinstance(id_, int) and id_ in range(len(ids))},
+        roles={role: token_id for role, token_id in roles.items() if 0 <= token_id < len(ids)},
         add_bos_by_default=True,
     )
+
+
+def as_raw_text(piece: str) -> str:
+    """llama.cpp looks for user-defined pieces in the raw text, before it marks the spaces."""
+    return piece.replace(SPACE, " ")
 
 
 def byte_token_types(ids: dict[str, int], path: Path) -> dict[int, TokenType]:
@@ -78,53 +71,43 @@ def byte_token_types(ids: dict[str, int], path: Path) -> dict[int, TokenType]:
         ) from None
 
 
-def _parse(data: bytes) -> tuple[list[_Piece], _Message, _Message]:
-    pieces = []
-    sections: dict[int, _Message] = {}
-    for number, value in fields(data):
-        if not isinstance(value, bytes):
-            raise ValueError("it is in another format")
-        if number == _PIECE:
-            pieces.append(_parse_piece(dict(fields(value))))
-        elif number in (_TRAINER, _NORMALIZER):
-            sections[number] = dict(fields(value))
-    if len(sections) < 2:  # Both follow the pieces.
-        raise ValueError("it is truncated")
-    return pieces, sections[_TRAINER], sections[_NORMALIZER]
-
-
-def _parse_piece(message: _Message) -> _Piece:
-    match message.get(_TEXT), message.get(_SCORE, bytes(4)), message.get(_TYPE, TokenType.NORMAL):
-        case bytes(text), bytes(packed), int(kind) if len(packed) == 4:
-            (score,) = struct.unpack("<f", packed)
-            if not math.isnan(score):
-                return _Piece(text.decode(), score, TokenType(kind))
-    raise ValueError("a piece is malformed")
-
-
-def _check_options(trainer: _Message, normalizer: _Message, path: Path, findings: Findings) -> None:
-    if trainer.get(_MODEL_TYPE) != _BPE:
-        raise TokenizerError(
-            f"{path} is not a BPE model (it may be Unigram), and only BPE can be converted. "
-            "Check that this is the model's own tokenizer."
-        )
-    if trainer.get(_WHITESPACE_AS_SUFFIX) or not normalizer.get(_ESCAPE_WHITESPACES, True):
-        raise TokenizerError(
-            f"{path} does not start words with {SPACE}, as llama.cpp assumes (treat_whitespace_as_suffix, "
-            "escape_whitespaces). Check that this is the model's own tokenizer."
-        )
-    if normalizer.get(_CHARACTER_MAP):
-        findings.warnings.append(f"llama.cpp will not apply the normalization rules of {path.name}")
-    if normalizer.get(_REMOVE_EXTRA_WHITESPACES, True):
-        findings.warnings.append(f"llama.cpp will not apply the remove_extra_whitespaces of {path.name}")
-
-
-def _report_extra_spaces(pieces: list[_Piece], settings: Settings, path: Path, findings: Findings) -> None:
+def report_extra_spaces(user_defined: Sequence[str], space_after_special: bool, path: Path, findings: Findings) -> None:
     """llama.cpp puts the space prefix after every token that it matches whole, not only at the start."""
-    user_defined = [piece.text for piece in pieces if piece.type is TokenType.USER_DEFINED]
     if ordinary := [text for text in user_defined if not _MARKER.fullmatch(text)]:
         findings.warnings.append(
             f"llama.cpp will add a space after these user-defined pieces of {path.name}: {examples(ordinary)}"
         )
-    elif user_defined or not settings.space_after_special:
+    elif user_defined or not space_after_special:
         findings.notes.append("unlike this tokenizer, llama.cpp adds a space after each special token")
+
+
+def _parse(path: Path) -> Any:
+    # Only the message itself shows the user-defined pieces and the options; SentencePieceProcessor hides them.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    unreadable = damaged(path, "it is truncated, or is not a SentencePiece model")
+    try:
+        model = ModelProto.FromString(read_bytes(path))
+    except DecodeError:
+        raise unreadable from None
+    if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):  # Both follow the pieces.
+        raise unreadable
+    return model
+
+
+def _check_options(trainer: Any, normalizer: Any, path: Path, findings: Findings) -> None:
+    if trainer.model_type != trainer.BPE:
+        raise TokenizerError(
+            f"{path} is not a BPE model (it may be Unigram), and only BPE can be converted. "
+            "Check that this is the model's own tokenizer."
+        )
+    if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
+        raise TokenizerError(
+            f"{path} does not start words with {SPACE}, as llama.cpp assumes (treat_whitespace_as_suffix, "
+            "escape_whitespaces). Check that this is the model's own tokenizer."
+        )
+    if normalizer.precompiled_charsmap:
+        findings.warnings.append(f"llama.cpp will not apply the normalization rules of {path.name}")
+    if normalizer.remove_extra_whitespaces:
+        findings.warnings.append(f"llama.cpp will not apply the remove_extra_whitespaces of {path.name}")

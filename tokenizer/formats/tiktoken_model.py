@@ -16,7 +16,7 @@ from tokenizer.split_rules import KIMI, QWEN2
 _RESERVED_IDS = 256
 # Only the publisher's Python code names these. Their ids follow those of the file.
 _HUNYUAN_SPECIALS = ("endoftext", "startoftext", "bos", "eos", "pad", *(f"extra_{number}" for number in range(205)))
-_MAX_TOKEN_BYTES = 4096  # Deriving a token's merges takes time quadratic in its length.
+MAX_TOKEN_BYTES = 4096  # Deriving a token's merges takes time quadratic in its length.
 
 
 def read_tiktoken_model(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
@@ -25,7 +25,7 @@ def read_tiktoken_model(path: Path, settings: Settings, pre: str | None, finding
     model = ByteLevelModel(
         path,
         ids,
-        _derive_merges(ids),
+        derive_merges(ids),
         KIMI if is_kimi else None,
         why_unknown="this format has no split rules, and the config files do not say that it is Kimi's.",
         ignore_merges=True,
@@ -49,7 +49,7 @@ def read_hunyuan_tiktoken(path: Path, settings: Settings, pre: str | None, findi
     if (stop := max(settings.stop_ids, default=0)) > additions[-1].id:
         raise damaged(path, f"it looks truncated: it has {len(ids)} tokens, and generation stops at id {stop}")
     report_normalizers(["NFC"], path, findings)
-    model = ByteLevelModel(path, ids, _derive_merges(ids), QWEN2, why_unknown="", ignore_merges=True)
+    model = ByteLevelModel(path, ids, derive_merges(ids), QWEN2, why_unknown="", ignore_merges=True)
     return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids, additions=additions)
 
 
@@ -71,12 +71,12 @@ def _read_lines(path: Path) -> Iterator[tuple[int, str, int]]:
             token, rank = spell_bytes(b64decode(encoded, validate=True)), int(digits)
         except ValueError:
             raise damaged(path, f"line {number} is not a base64 token and a rank") from None
-        if len(token) > _MAX_TOKEN_BYTES:
-            raise damaged(path, f"the token on line {number} is over the limit of {_MAX_TOKEN_BYTES} bytes")
+        if len(token) > MAX_TOKEN_BYTES:
+            raise damaged(path, f"the token on line {number} is over the limit of {MAX_TOKEN_BYTES} bytes")
         yield number, token, rank
 
 
-def _derive_merges(ids: dict[str, int]) -> list[str]:
+def derive_merges(ids: dict[str, int]) -> list[str]:
     """tiktoken joins any two neighbours that spell a token, lowest rank first: list every such pair."""
     return [
         f"{token[:cut]} {token[cut:]}"
