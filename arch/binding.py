@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
@@ -10,9 +10,11 @@ from typing import TypeVar
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
+from arch.mismatches import Mismatches
 from arch.mtp import find_module
-from arch.output import Metadata, Output, Remark
-from arch.repack import Shape, Source
+from arch.naming import EXTRA_HEAD
+from arch.output import Metadata, Output, Remark, Role
+from arch.repack import Source
 from arch.scope import Inventory, Scope
 
 T = TypeVar("T")
@@ -21,9 +23,10 @@ _MTP_REASON = "multi-token prediction"
 _ALWAYS_IGNORED = {
     r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers",
     r"(model\.)?mtp[._].*": _MTP_REASON,
+    EXTRA_HEAD: "a value head or another head from training",
+    r".*\.original_module\..*": "the untrained twins of modules that PEFT saves whole",
 }
 _MTP_MARKERS = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.norm.weight")
-_LISTED_PER_KIND = 40
 
 
 class Mtp(Enum):
@@ -57,7 +60,7 @@ def describe(family: Family[DecoderConfig]) -> Description:
         metadata |= part.metadata()
         remarks += part.remarks()
     metadata |= family.metadata()
-    remarks += (*_unread_settings(family), *family.remarks())
+    remarks += (*family.config_remarks, *_unread_settings(family), *family.remarks())
     return Description(_prefixed(family, metadata), tuple(remarks))
 
 
@@ -73,24 +76,36 @@ def _unread_settings(family: Family[DecoderConfig]) -> Iterator[Remark]:
             yield Remark(text, is_warning=bool(family.config.auto_map))
 
 
-def bind(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp = Mtp.OMIT) -> Binding:
-    """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches."""
+def bind(
+    family: Family[DecoderConfig],
+    inventory: Inventory,
+    mtp: Mtp = Mtp.OMIT,
+    are_zero: Callable[[list[str]], bool] = lambda names: False,
+) -> Binding:
+    """Account for every tensor of the checkpoint, or raise an ArchError that lists all mismatches.
+
+    `are_zero` tells whether tensors hold nothing but zeros. It is asked about biases that the family does not have.
+    """
     outputs = outputs_of(family, inventory, mtp)
     stored_keys = {} if mtp is Mtp.ONLY else _stored_keys(family, inventory)
     sources = [*(source for output in outputs for source in output.repacker.sources()), *stored_keys.values()]
     expected = {source.name: source.shape for source in sources}
     ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected], mtp)
-    problems = {
-        "missing": [name for name in expected if name not in inventory],
-        "misshapen": [
-            f"{name} is {list(inventory[name])}, but the config implies {list(shape)}"
-            for name, shape in expected.items()
-            if inventory.get(name, shape) != shape
-        ],
-        "unexpected": sorted(extra),
-    }
-    if any(problems.values()):
-        raise ArchError(_report(problems, _likely_causes(family, inventory, expected)))
+    biases = [name for name in extra if name.endswith((".bias", "_bias"))]
+    if biases and are_zero(biases):
+        ignored["biases that are all zeros"] = biases
+        extra = list(set(extra) - set(biases))
+    if extra or any(inventory.get(name) != shape for name, shape in expected.items()):
+        routers = [output.repacker for output in outputs if output.role is Role.ROUTER]
+        mismatches = Mismatches(
+            inventory,
+            expected,
+            unexpected=sorted(extra),
+            routers=[source.name for router in routers if len(router.shape) == 2 for source in router.sources()],
+            stored_layers=_stored_layers(family, inventory) - _mtp_layers(family, inventory, inventory),
+            layer_count=family.config.num_hidden_layers,
+        )
+        raise ArchError(mismatches.report())
     return Binding(outputs, ignored, {} if mtp is Mtp.OMIT else _mtp_metadata(family), stored_keys)
 
 
@@ -163,32 +178,3 @@ def _sort_leftovers(
         else:
             extra.append(name)
     return dict(ignored), extra
-
-
-def _likely_causes(family: Family[DecoderConfig], inventory: Inventory, expected: Mapping[str, Shape]) -> list[str]:
-    causes = []
-    layers = len(_stored_layers(family, inventory) - _mtp_layers(family, inventory, inventory))
-    if layers != family.config.num_hidden_layers:
-        causes.append(f"num_hidden_layers is {family.config.num_hidden_layers}, but the weights have {layers} layers")
-    stored, wanted = _expert_numbers(inventory), _expert_numbers(expected)
-    if stored and wanted and stored != wanted:
-        causes.append(
-            f"the config counts {len(wanted)} routed experts, but the weights have {len(stored)}; "
-            "after pruning, number the experts from 0 and update the count"
-        )
-    return causes
-
-
-def _expert_numbers(names: Iterable[str]) -> set[str]:
-    return {match[1] for match in map(re.compile(r"\.experts\.(\d+)\.").search, names) if match}
-
-
-def _report(problems: Mapping[str, list[str]], causes: list[str]) -> str:
-    lines = ["the weights do not match config.json:"]
-    for kind, entries in problems.items():
-        lines += (f"  {kind}: {entry}" for entry in entries[:_LISTED_PER_KIND])
-        if len(entries) > _LISTED_PER_KIND:
-            lines.append(f"  {kind}: {len(entries) - _LISTED_PER_KIND} more")
-    lines += (f"Likely cause: {cause}." for cause in causes)
-    lines.append("Use the config.json that was saved with these weights, and check that every shard is there.")
-    return "\n".join(lines)

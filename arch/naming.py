@@ -7,10 +7,21 @@ from itertools import takewhile
 
 from arch.errors import ArchError
 
-# torch.compile, FSDP and activation checkpointing put these anywhere in a name.
-_TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
-_LANGUAGE_MODEL = re.compile(r"(model\.)?language_model\.")
-_TEXT_MODEL = ("lm_head.", "mtp.", "model.layers.")
+# Heads that reinforcement learning and speculative decoding add beside the model. No logit depends on them.
+EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\..*"
+
+# torch.compile, FSDP, activation checkpointing and PEFT put these anywhere in a name.
+_TRAINING_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer|modules_to_save\.[^.]+)\."
+)
+# Savers repeat, drop and reorder these at the start of a name.
+_OUTER_MODULES = re.compile(r"((model|language_model|text_model|base_model|pretrained_model|module)\.)*")
+_TOWER = re.compile(
+    r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
+    r"|patch_merger|pre_mm_projector_norm)\."
+)
+_DECODER = ("layers.", "embed_tokens.", "norm.")
+_BESIDE_DECODER = re.compile(rf"(lm_head|mtp)\..*|{EXTRA_HEAD}")
 
 
 @dataclass(frozen=True)
@@ -21,26 +32,40 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
-    cleaned = {name: _TRAINING_WRAPPERS.sub("", name) if "._" in f".{name}" else name for name in names}
-    start = len(_common_prefix(cleaned.values()))
-    text = {stored: name[start:] for stored, name in cleaned.items()}
-    if any(map(_LANGUAGE_MODEL.match, text.values())):
-        text = {
-            stored: name[match.end() :] if match else name
-            for stored, name in text.items()
-            if (match := _LANGUAGE_MODEL.match(name)) or name.startswith(_TEXT_MODEL)
-        }
-    is_bare = any(name.startswith("layers.") for name in text.values())
+    cleaned = {name: _TRAINING_WRAPPERS.sub("", name) for name in names}
+    prefix = _common_prefix([name for name in cleaned.values() if not _may_lie_outside(name)])
+    parted = {stored: _outer_and_inner(name.removeprefix(prefix)) for stored, name in cleaned.items()}
+    is_multimodal = any("language_model." in outer for outer, _ in parted.values())
+    is_bare = any(not outer and inner.startswith("layers.") for outer, inner in parted.values())
+
     stored_by_name: dict[str, str] = {}
-    for stored, name in text.items():
-        plain = f"model.{name}" if is_bare and not name.startswith(_TEXT_MODEL) else name
+    other_modalities = []
+    for stored, (outer, inner) in parted.items():
+        is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or "language_model." in outer
+        if _TOWER.match(inner) or (is_multimodal and not is_text):
+            other_modalities.append(stored)
+            continue
+        is_in_decoder = outer or is_bare or inner.startswith(_DECODER)
+        plain = f"model.{inner}" if is_in_decoder and not _BESIDE_DECODER.fullmatch(inner) else inner
         if stored_by_name.setdefault(plain, stored) != stored:
             raise ArchError(f"{stored_by_name[plain]} and {stored} are both {plain}. Remove the stale one.")
-    return PlainNames(stored_by_name, [name for name in names if name not in text])
+    return PlainNames(stored_by_name, other_modalities)
+
+
+def _outer_and_inner(name: str) -> tuple[str, str]:
+    match = _OUTER_MODULES.match(name)
+    end = match.end() if match else 0
+    return name[:end], name[end:]
+
+
+def _may_lie_outside(name: str) -> bool:
+    """Whether a tensor is of a kind that need not share the prefix of the model's own."""
+    _, inner = _outer_and_inner(name)
+    return bool(re.fullmatch(EXTRA_HEAD, inner))
 
 
 def _common_prefix(names: Collection[str]) -> str:
-    """The modules that all names lie in. What the first and last in order share, all share."""
+    """The modules that all names lie in, down to the decoder. What the first and last in order share, all share."""
     first, last = (pick(names, default="").split(".")[:-1] for pick in (min, max))
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    shared = takewhile(lambda pair: pair[0] == pair[1] != "layers", zip(first, last, strict=False))
     return "".join(f"{module}." for module, _ in shared)

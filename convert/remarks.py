@@ -1,8 +1,10 @@
 """Warnings and notes: logged as they arise, and kept for the result."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from arch.output import Remark
 from convert.errors import InputError
 
 logger = logging.getLogger("moe2gguf")
@@ -21,6 +23,10 @@ class Remarks:
 
     def note(self, text: str) -> None:
         self._add(self.notes, logging.INFO, text)
+
+    def add(self, remarks: Iterable[Remark]) -> None:
+        for remark in remarks:
+            (self.warn if remark.is_warning else self.note)(remark.text)
 
     def refuse_warnings_if(self, strict: bool) -> None:
         if strict and self.warnings:

@@ -18,15 +18,13 @@ from convert.result import Result, bits_per_weight
 from convert.units import format_size
 
 # Flags of llama.cpp's convert_hf_to_gguf.py. The first ask for what happens anyway.
-_UNNEEDED = ("--use-temp-file", "--no-lazy")
+_UNNEEDED = ("--use-temp-file", "--no-lazy", "--disable-mistral-community-chat-template")
 _LACKING = {
     "--bigendian": "files are little-endian; gguf-convert-endian can swap one afterwards",
     "--mmproj": "only text models are converted",
     "--dspark": "draft models are not converted",
     "--target-model-dir": "draft models are not converted",
-    "--mistral-format": "only the Hugging Face format is read",
-    "--disable-mistral-community-chat-template": "the checkpoint's own template is used",
-    "--sentence-transformers-dense-modules": "embedding models are not converted",
+    "--sentence-transformers-dense-modules": "of an embedding model's modules, only the pooling is converted",
     "--fuse-gate-up-exps": "gate and up are written as two tensors",
     "--fuse-qkv": "Q, K and V are written as three tensors",
     "--ple-only": "all tensors go into one model",

@@ -38,6 +38,9 @@ def _conversion_options(
     mtp: Annotated[bool, Option("--mtp", help="Write only those layers, as a draft model.")] = False,
     lora: Annotated[list[str] | None, Option(metavar="DIR[=SCALE]", help="Merge a PEFT adapter. Repeatable.")] = None,
     tensor_parallel: TensorParallel = False,
+    mistral_format: Annotated[
+        bool, Option("--mistral-format", help="Read Mistral's own files, though those for transformers are there too.")
+    ] = False,
     remote: Annotated[bool, Option("--remote", help="Read a Hub model by ranges, without storing it.")] = False,
     revision: Revision = None,
     target: Annotated[str, Option(metavar="NAME", help="The runtime: llama.cpp, compat or ollama.")] = "llama.cpp",
@@ -68,6 +71,7 @@ def _conversion_options(
         mtp="keep" if keep_mtp else "only" if mtp else "omit",
         lora=lora or (),
         tensor_parallel=tensor_parallel,
+        mistral_format=mistral_format,
         remote=remote,
         revision=revision,
         target=target,

@@ -13,7 +13,7 @@ from convert.plan.options import ConversionOptions, Options
 from convert.plan.reading import read_model
 from convert.remarks import Remarks
 from convert.result import Result
-from convert.sources.checkpoint import open_checkpoint
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.write.staging import write_if_changed
 from convert.write.writer import OnProgress, thread_count, write_together
 
@@ -39,10 +39,7 @@ def hf2gguf(
     parsed, remarks = Options.parse(options, outfile, outtype, vocab_only=vocab_only), Remarks()
     thread_count(threads)
     with public_errors():
-        revision, remote = options.get("revision"), options.get("remote", False)
-        model = read_model(
-            open_checkpoint(source, revision=revision, remote=remote, headers_only=dry_run), parsed, remarks
-        )
+        model = read_model(open_source(source, options, headers_only=dry_run), parsed, remarks)
         plan = build_plan(model, parsed, remarks)
         modelfile = None if model.ollama_settings is None else modelfile_for(plan.path, model.ollama_settings)
         if not dry_run:
@@ -50,6 +47,16 @@ def hf2gguf(
         if modelfile and not dry_run:
             write_if_changed(*modelfile)
     return replace(Result.of(plan, remarks, dry_run=dry_run), modelfile=modelfile[0].absolute() if modelfile else None)
+
+
+def open_source(source: str | Path, options: ConversionOptions, *, headers_only: bool = False) -> Checkpoint:
+    return open_checkpoint(
+        source,
+        revision=options.get("revision"),
+        remote=options.get("remote", False),
+        headers_only=headers_only,
+        mistral_format=options.get("mistral_format", False),
+    )
 
 
 def carry_out(

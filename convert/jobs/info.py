@@ -9,7 +9,9 @@ from math import prod
 from pathlib import Path
 
 from arch.binding import Mtp, describe
+from arch.config import DecoderConfig
 from arch.errors import ArchError
+from arch.family import Family
 from arch.registry import load_family, supported_architectures
 from convert.errors import InputError, public_errors
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
@@ -74,7 +76,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     try:
         size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
         try:
-            weights, _ = checkpoint.read_weights(quiet, None)
+            weights, _ = checkpoint.read_weights(quiet, _family_if_supported(checkpoint))
             every = dict(weights)
         except (InputError, ArchError) as error:
             every = {name: PlainWeight(each) for name, each in read_tensors(checkpoint.store, quiet)[0].items()}
@@ -96,6 +98,12 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     names = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
     architecture = str(names[0] if isinstance(names, list) else names) if names else None
     return _info(architecture, supported, dimensions, counts, size, sizes, notes)
+
+
+def _family_if_supported(checkpoint: Checkpoint) -> Family[DecoderConfig] | None:
+    with suppress(ArchError):
+        return load_family(checkpoint.config)
+    return None
 
 
 def _output_sizes(checkpoint: Checkpoint, weights: dict[str, Weight]) -> dict[str, int]:

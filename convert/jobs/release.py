@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.hf2gguf import carry_out
+from convert.jobs.hf2gguf import carry_out, open_source
 from convert.jobs.verify import verify
 from convert.plan.build import build_plan
 from convert.plan.choice import parse_outtype
@@ -27,7 +27,6 @@ from convert.publishing.card import checksums, model_card
 from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, sha256_of
 from convert.remarks import Remarks
 from convert.result import Result
-from convert.sources.checkpoint import open_checkpoint
 from convert.version import __version__
 from convert.write.staging import exclusive, write_if_changed
 from convert.write.writer import OnProgress, thread_count
@@ -62,7 +61,7 @@ def release(
     choices = _options_by_type(types, options)
     thread_count(threads)
     with public_errors():
-        checkpoint = open_checkpoint(source, revision=options.get("revision"), remote=options.get("remote", False))
+        checkpoint = open_source(source, options)
         model = read_model(checkpoint, choices[0], remarks)
         if folder.resolve() == checkpoint.store.folder.resolve():
             raise UsageError(f"--outdir {outdir} is the checkpoint's own folder. Choose another.")

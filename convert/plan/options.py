@@ -27,6 +27,7 @@ class ConversionOptions(TypedDict, total=False):
     mtp: Literal["omit", "keep", "only"]  # "keep" is --keep-mtp, and "only" is --mtp
     lora: Iterable[WeightedPath]  # folders, "FOLDER=SCALE" strings or (folder, scale) pairs
     tensor_parallel: bool
+    mistral_format: bool
     remote: bool
     revision: str | None
     target: str

@@ -11,6 +11,7 @@ from typing import Any
 
 from arch.binding import Binding, Mtp, bind, describe
 from arch.config import DecoderConfig
+from arch.errors import ArchError
 from arch.family import Family
 from arch.output import Metadata, Output, Role, Uint64s
 from arch.registry import load_family
@@ -25,12 +26,16 @@ from convert.plan.options import Options
 from convert.plan.targets import adapt_keys, family_for
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
+from convert.sources.derived import is_all_zeros
 from convert.sources.formats.settings import read_settings
 from convert.sources.imatrix import Imatrix, read_imatrix
 from convert.sources.jsonfile import read_object
+from convert.sources.pooling import read_pooling
 from convert.sources.stored import WeightFile
 from convert.sources.weights import INDEX_DTYPES, Weight
 from tokenizer import TokenizerError, Vocabulary, load_vocabulary
+
+_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,15 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     # The small files come first: a refusal should not wait for a download of the weights.
     scaled = [(read_adapter(folder, remarks), scale) for folder, scale in options.adapters]
     adapters = [adapter for adapter, _ in scaled]
-    family = family_for(options.target, load_family(resized_config(checkpoint.config, adapters)))
+    remarks.add(checkpoint.config_remarks)
+    config = resized_config(checkpoint.config, adapters)
+    pooling = read_pooling(checkpoint.store.folder, remarks)
+    if pooling is not None:  # an embedding model needs no head, and tying is how a config says that there may be none
+        config["tie_word_embeddings"] = True
+    family, unless_biases_are_zero = _load_family(config)
+    if unless_biases_are_zero and options.vocab_only:
+        raise unless_biases_are_zero
+    family = family_for(options.target, family)
     own = checkpoint.store.folder.resolve()
     if checkpoint.store.has("adapter_config.json") and all(each.folder.resolve() != own for each in adapters):
         remarks.warn(f"the folder also holds an adapter (adapter_config.json), which is not merged; add --lora {own}")
@@ -65,6 +78,8 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     keys = _describe(family, remarks)
     tokenizer: Metadata = dict(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
     architecture, keys = adapt_keys(options.target, family, keys, tokenizer, remarks)
+    if pooling is not None:
+        keys = keys | {f"{architecture}.pooling_type": int(pooling)}
     ollama_settings = chat_settings(architecture, tokenizer, remarks) if options.target == "ollama" else None
     remarks.refuse_warnings_if(options.strict)
 
@@ -75,7 +90,7 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
         weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=options.tensor_parallel)
         if adapters:
             merge_adapters(weights, scaled, family, remarks)
-        binding = bind_weights(family, weights, options.mtp, remarks)
+        binding = bind_weights(family, weights, options.mtp, remarks, unless_biases_are_zero)
     files += tuple(adapter.file for adapter in adapters)
 
     folders = [checkpoint.store.folder, *(adapter.folder for adapter in adapters)]
@@ -101,10 +116,30 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     )
 
 
+def _load_family(config: Mapping[str, Any]) -> tuple[Family[DecoderConfig], ArchError | None]:
+    """If only the config's biases are refused: the family without them, and the refusal that holds unless all are 0."""
+    try:
+        family = load_family(config)
+        family.parts()
+    except ArchError as refusal:
+        with suppress(ArchError):
+            family = load_family(_without_biases(config))
+            family.parts()
+            return family, refusal
+        raise
+    return family, None
+
+
+def _without_biases(config: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {key: False if key in _BIAS_SETTINGS else value for key, value in config.items()}
+    if isinstance(text := config.get("text_config"), Mapping):
+        changed["text_config"] = _without_biases(text)
+    return changed
+
+
 def _describe(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
     description = describe(family)
-    for remark in description.remarks:
-        (remarks.warn if remark.is_warning else remarks.note)(remark.text)
+    remarks.add(description.remarks)
     for key, value in description.metadata.items():
         logger.debug("%s = %s", key, value)
     return description.metadata
@@ -119,7 +154,13 @@ def read_vocabulary(
 ) -> Vocabulary:
     templates = [path for each in adapters if (path := each.folder / "chat_template.jinja").is_file()]
     template = options.chat_template or next(reversed(templates), None)
-    load = partial(load_vocabulary, size=family.config.vocab_size, pre=options.tokenizer_pre, chat_template=template)
+    load = partial(
+        load_vocabulary,
+        size=family.config.vocab_size,
+        pre=options.tokenizer_pre,
+        chat_template=template,
+        prefers_mistral=checkpoint.mistral_format,
+    )
     if template and not options.chat_template:
         remarks.note(f"the chat template is {template}")
     # A fine-tune's tokenizer has its added tokens.
@@ -139,9 +180,23 @@ def read_vocabulary(
     return vocabulary
 
 
-def bind_weights(family: Family[DecoderConfig], weights: dict[str, Weight], mtp: Mtp, remarks: Remarks) -> Binding:
+def bind_weights(
+    family: Family[DecoderConfig],
+    weights: dict[str, Weight],
+    mtp: Mtp,
+    remarks: Remarks,
+    unless_biases_are_zero: ArchError | None = None,
+) -> Binding:
     """Weights that the outputs leave out are removed from `weights`."""
-    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp)
+
+    def are_zero(names: list[str]) -> bool:
+        if all(is_all_zeros(weights[name]) for name in names):
+            return True
+        if unless_biases_are_zero:
+            raise unless_biases_are_zero
+        return False
+
+    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp, are_zero)
     for reason, names in binding.ignored.items():
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
         for name in names:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arch.repack import Repacker, Shape
+from arch.repack import Repacker, Shape, Source
 from convert.arrays import Array, Scratch
-from convert.sources.weights import Weight
+from convert.errors import InputError
+from convert.sources.weights import FLOAT_DTYPES, Weight
 
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
@@ -51,6 +52,10 @@ class RepackedWeight(WrappedWeight):
     def shape(self) -> Shape:
         return self.repacker.shape
 
+    def check(self) -> None:
+        for source in self.repacker.sources():
+            self.inputs[source.name].check()
+
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         return read_rows(self.repacker, self.inputs, start, stop, scratch)
 
@@ -58,6 +63,33 @@ class RepackedWeight(WrappedWeight):
 def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
     first = inputs[repacker.sources()[0].name]
     return RepackedWeight(first.stored, first, repacker, inputs)
+
+
+def restored(weights: Mapping[str, Weight], recipes: Mapping[str, Repacker]) -> dict[str, Weight]:
+    """The weights with those that the recipes make, in place of those that they are made from."""
+    used = {source.name for recipe in recipes.values() for source in recipe.sources()}
+    result = {name: weight for name, weight in weights.items() if name not in used}
+    for name, recipe in recipes.items():
+        inputs = {source.name: weights[source.name] for source in recipe.sources()}
+        first = next(iter((inputs or weights).values()))  # a constant takes the format of any weight
+        if name in result:
+            raise InputError(f"{name} is stored twice, once as {first.stored.name}. Remove the stale one.")
+        result[name] = first if isinstance(recipe, Source) else RepackedWeight(first.stored, first, recipe, inputs)
+    return result
+
+
+def is_all_zeros(weight: Weight) -> bool:
+    """It reads the weight. Floats are judged by their bits, so that no kernel has to be loaded."""
+    from convert.write.chunks import row_ranges
+
+    scratch = Scratch()
+    for span in row_ranges(weight.shape):
+        scratch.release()
+        rows = weight.rows(span.start, span.stop, scratch)
+        without_sign = rows.view(f"u{rows.itemsize}") << 1 if weight.format in FLOAT_DTYPES else rows
+        if without_sign.any():
+            return False
+    return True
 
 
 def have_same_values(first: Weight, second: Weight) -> bool:

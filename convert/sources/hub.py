@@ -8,11 +8,12 @@ from pathlib import Path
 from huggingface_hub import constants, errors
 
 from convert.errors import InputError, StorageError
+from convert.sources.pooling import MODULE_FILES
 from convert.sources.store import WEIGHT_SUFFIXES, Store
 from convert.sources.stored import WeightFile
 from tokenizer import TOKENIZER_FILES
 
-SMALL_FILES = ["*config.json", "*.index.json", "README.md", *TOKENIZER_FILES]
+SMALL_FILES = ["*config.json", "params.json", "*.index.json", "README.md", *MODULE_FILES, *TOKENIZER_FILES]
 
 
 def refusal(repo_id: str, hub_code: str) -> InputError:

@@ -14,6 +14,21 @@ _FETCH_AGAIN = "Download or save it again."
 
 
 def read_safetensors(file: WeightFile) -> list[StoredTensor]:
+    header, data_start = _read_header(file)
+    header.pop("__metadata__", None)
+    tensors = [_tensor(file, name, entry, data_start) for name, entry in header.items()]
+    _check_coverage(file, tensors, data_start)
+    return tensors
+
+
+def saving_library(file: WeightFile) -> object:
+    """What the header says under `format`, such as "pt" or "mlx"."""
+    metadata = _read_header(file)[0].get("__metadata__")
+    return metadata.get("format") if isinstance(metadata, dict) else None
+
+
+def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
+    """The header, and where the data starts."""
     start = read_bytes(file, 0, min(file.size, 64))
     refuse_lfs_pointer(file.name, start)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
@@ -24,10 +39,7 @@ def read_safetensors(file: WeightFile) -> list[StoredTensor]:
         raise InputError(f"{file.name} claims a header past the limit of {MAX_HEADER_BYTES:,} bytes. {_FETCH_AGAIN}")
     _require_size(file, data_start)
     header = parse_object(read_bytes(file, _LENGTH_BYTES, length), f"the header of {file.name}", MAX_HEADER_VALUES)
-    header.pop("__metadata__", None)
-    tensors = [_tensor(file, name, entry, data_start) for name, entry in header.items()]
-    _check_coverage(file, tensors, data_start)
-    return tensors
+    return header, data_start
 
 
 def _tensor(file: WeightFile, name: str, entry: Any, data_start: int) -> StoredTensor:

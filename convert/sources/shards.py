@@ -17,9 +17,10 @@ from convert.sources.stored import StoredTensor, WeightFile
 MAX_TENSORS = 1_000_000
 MAX_INDEX_BYTES = 200_000_000
 
+_CONSOLIDATED = "consolidated.safetensors"
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\.\w+)")
 # What training tools and file managers leave beside the weights.
-_NOT_WEIGHTS = re.compile(r"\.|adapter_|optimizer|scheduler|scaler|rng_state|training_args")
+_NOT_WEIGHTS = re.compile(r"\.|adapters?[_.]|value_head\.|optimizer|scheduler|scaler|rng_state|training_args")
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,16 @@ class Shards:
     index: dict[str, str]
 
 
-def open_shards(store: Store, remarks: Remarks) -> Shards:
-    names, index_name, index = _choose(store, remarks)
+def open_shards(store: Store, remarks: Remarks, *, mistral_format: bool = False) -> Shards:
+    names, index_name, index = _choose(store, _candidates(store, mistral_format), remarks)
     return Shards(names, tuple(store.open(names)), index_name, index)
 
 
-def read_tensors(store: Store, remarks: Remarks) -> tuple[dict[str, StoredTensor], tuple[WeightFile, ...]]:
+def read_tensors(
+    store: Store, remarks: Remarks, *, mistral_format: bool = False
+) -> tuple[dict[str, StoredTensor], tuple[WeightFile, ...]]:
     """Every tensor of the checkpoint, from headers alone, and the shards."""
-    shards = open_shards(store, remarks)
+    shards = open_shards(store, remarks, mistral_format=mistral_format)
     tensors: dict[str, StoredTensor] = {}
     shard_of: dict[str, str] = {}
     for name, contents in zip(shards.names, _read_headers(shards.files, store.parallel_reads, remarks), strict=True):
@@ -63,14 +66,18 @@ def read_tensors(store: Store, remarks: Remarks) -> tuple[dict[str, StoredTensor
             tensors[tensor.name], shard_of[tensor.name] = tensor, name
         if len(tensors) > MAX_TENSORS:
             raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
-    if shards.index_name and shards.index != shard_of:
+    if shards.index_name and shards.index.keys() != shard_of.keys():
         raise _disagreement(shards.index_name, shards.index, shard_of)
+    if shards.index_name and shards.index != shard_of:
+        remarks.note(f"{shards.index_name} is stale: the shards hold the tensors that it lists, in another split")
     return tensors, shards.files
 
 
-def read_ranks(store: Store, remarks: Remarks) -> tuple[list[dict[str, StoredTensor]], tuple[WeightFile, ...]]:
+def read_ranks(
+    store: Store, remarks: Remarks, *, mistral_format: bool = False
+) -> tuple[list[dict[str, StoredTensor]], tuple[WeightFile, ...]]:
     """The tensors of each shard, in natural order. An index cannot describe repeated names, so none is used."""
-    present = [name for name in store.names() if not _NOT_WEIGHTS.match(name)]
+    present = _candidates(store, mistral_format)
     names = next(filter(None, ([name for name in present if name.endswith(each.suffixes)] for each in _FORMATS)), None)
     if not names:
         raise _no_weights(store)
@@ -90,9 +97,22 @@ def _read_headers(files: Sequence[WeightFile], at_once: int, remarks: Remarks) -
             yield from pool.map(read, files[start : start + at_once])
 
 
-def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:
-    """The names of the shards and, if an index lists them, its name and contents."""
+def _candidates(store: Store, mistral_format: bool) -> list[str]:
+    """The names to choose among. Mistral publishes its own files beside those for transformers, which come first."""
     present = [name for name in store.names() if not _NOT_WEIGHTS.match(name)]
+    suffixes = tuple(suffix for each in _FORMATS for suffix in each.suffixes)
+    consolidated = [name for name in present if name.startswith("consolidated")]
+    others = [name for name in present if not name.startswith("consolidated")]
+    has_consolidated, has_others = (any(name.endswith(suffixes) for name in each) for each in (consolidated, others))
+    if mistral_format and not has_consolidated:
+        raise InputError(
+            f"{store.folder} has no consolidated*.safetensors. Download it, or leave out --mistral-format."
+        )
+    return consolidated if mistral_format or (has_consolidated and not has_others) else others
+
+
+def _choose(store: Store, present: list[str], remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:
+    """The names of the shards and, if an index lists them, its name and contents."""
     # A stray file of one format must not hide a whole checkpoint in another.
     for format_ in sorted(_FORMATS, key=lambda each: not _has_usual_names(present, each)):
         files = [name for name in present if name.endswith(format_.suffixes)]
@@ -100,12 +120,15 @@ def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict
         index = _read_index(store, index_name) if index_name else {}
         shards = sorted(set(index.values()))
         missing = [shard for shard in shards if not store.has(shard)]
-        if index_name and missing == shards and format_.single in files:
-            remarks.note(f"{index_name} is left over: none of its shards is there, so {format_.single} is used")
+        has_own_split = any(name in (format_.single, _CONSOLIDATED) or _NUMBERED.fullmatch(name) for name in files)
+        if index_name and missing == shards and has_own_split:
+            remarks.note(f"{index_name} is stale: none of its shards is there, so it is ignored")
         elif index_name and missing == shards and not files and _has_other_format(present, format_):
             continue
         elif missing:
-            raise InputError(f"{index_name} lists shards that are missing: {_some(missing)}. Download them.")
+            unlisted = [name for name in files if name not in shards and _NUMBERED.fullmatch(name)]
+            stale = f" If {unlisted[0]} is the right one, remove the stale index and its shards." if unlisted else ""
+            raise InputError(f"{index_name} lists shards that are missing: {_some(missing)}. Download them.{stale}")
         elif index_name:
             if format_.single in files and format_.single not in shards:
                 remarks.warn(
@@ -118,6 +141,10 @@ def _choose(store: Store, remarks: Remarks) -> tuple[list[str], str | None, dict
 
 
 def _no_weights(store: Store) -> InputError:
+    if store.has("zero_to_fp32.py") or any(name.startswith("global_step") for name in store.names()):
+        return InputError(f"{store.folder} holds only DeepSpeed's pieces. Gather them with its zero_to_fp32.py.")
+    if any(name.endswith(".distcp") or name.startswith("pytorch_model_fsdp") for name in store.names()):
+        return InputError(f"{store.folder} holds only FSDP's pieces. Gather them with `accelerate merge-weights`.")
     return InputError(
         f"{store.folder} holds no weights (*.safetensors, pytorch_model*.bin, *.pt or *.pth). "
         "Download them, or use --vocab-only."
@@ -157,7 +184,8 @@ def _read_index(store: Store, name: str) -> dict[str, str]:
 
 
 def _unindexed(files: list[str], format_: _Format, remarks: Remarks) -> list[str]:
-    chosen = [format_.single] if format_.single in files else _complete_series(files) or files
+    singles = [name for name in (format_.single, _CONSOLIDATED) if name in files]
+    chosen = singles or _complete_series(files) or files
     if unused := [name for name in files if name not in chosen]:
         remarks.note(f"there is no index; reading {_some(chosen)} and not {_some(unused)}")
     return chosen
@@ -187,14 +215,14 @@ def _complete_series(files: list[str]) -> list[str]:
 
 
 def _disagreement(index_name: str, index: dict[str, str], shard_of: dict[str, str]) -> InputError:
-    differing = [name for name in {**index, **shard_of} if index.get(name) != shard_of.get(name)]
+    differing = sorted(index.keys() ^ shard_of.keys())
     lines = [
         f"  {name}: listed in {index.get(name, 'no shard')}, found in {shard_of.get(name, 'no shard')}"
-        for name in differing[:20]
+        for name in differing[:3]
     ]
     return InputError(
         "\n".join([f"{index_name} disagrees with the shards about {len(differing)} tensors:", *lines])
-        + "\nUse the index and shards of one revision, or delete the index if the shards are right."
+        + "\nIf the shards are right, the index is stale: remove it. Otherwise take both from one revision."
     )
 
 

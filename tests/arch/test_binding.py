@@ -50,8 +50,8 @@ def test_the_likely_cause_is_named(changes, cause, shapes):
 def test_a_long_report_is_cut_short(shapes):
     lines = report(family("deepseek-v3", n_routed_experts=256), shapes("deepseek-v3"))
 
-    assert f"  missing: {2 * 3 * 244 - 40} more" in lines
-    assert len(lines) < 50
+    assert f"  missing: {2 * 3 * 244 - 3} more" in lines
+    assert len(lines) < 15
 
 
 def test_what_is_left_out_has_a_reason(shapes):

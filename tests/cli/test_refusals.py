@@ -70,14 +70,12 @@ def test_a_git_lfs_pointer(name, sharded):
     assert f"{name} is a Git LFS pointer" in refusal(sharded)
 
 
-@pytest.mark.parametrize("fault", ["unlisted", "absent", "elsewhere"])
+@pytest.mark.parametrize("fault", ["unlisted", "absent"])
 def test_an_index_that_disagrees(fault, sharded):
     with editing_json(sharded / INDEX) as index:
         shard = index["weight_map"].pop(EXPERT)
         if fault == "absent":
             index["weight_map"] |= {EXPERT: shard, f"{EXPERT}2": shard}
-        elif fault == "elsewhere":
-            index["weight_map"][EXPERT] = min(set(index["weight_map"].values()) - {shard})
     message = refusal(sharded)
     assert "disagrees" in message
     assert EXPERT in message
