@@ -11,21 +11,19 @@ from arch.layouts import mistral
 from arch.layouts.mistral_params import config_from_params
 from arch.naming import plain_names
 from arch.output import Remark
-from convert.errors import InputError, UsageError
-from convert.fileio import user_path
+from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
 from convert.sources.jsonfile import read_object
 from convert.sources.layouts import from_mistral, from_mlx
+from convert.sources.locate import open_store
 from convert.sources.lora_layers import without_lora_layers
 from convert.sources.shards import read_ranks, read_tensors
 from convert.sources.store import Store
 from convert.sources.stored import StoredTensor, WeightFile
 from convert.sources.tensor_parallel import join_ranks
 from convert.sources.weights import Weight
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ def open_checkpoint(
     mistral_format: bool = False,
 ) -> Checkpoint:
     """A folder, or a Hub id. With `remote` or `headers_only`, a Hub model's weights are not downloaded."""
-    store = _open_store(source, revision, remote=remote, headers_only=headers_only)
+    store = open_store(source, revision, remote=remote, headers_only=headers_only)
     has_config, has_params = store.has("config.json"), store.has("params.json")
     if store.has("adapter_config.json") and not ((has_config or has_params) and _has_model_weights(store)):
         raise _is_an_adapter(source)
@@ -111,30 +109,6 @@ def _is_an_adapter(source: str | Path) -> InputError:
         f"{source} is a LoRA adapter (adapter_config.json), not a model. "
         "Convert its base model with --lora, or the adapter alone with lora2gguf."
     )
-
-
-def _open_store(source: str | Path, revision: str | None, *, remote: bool, headers_only: bool) -> Store:
-    path = user_path(source)
-    is_hub_id = isinstance(source, str) and bool(_HUB_ID.fullmatch(source))
-    if remote or revision:
-        if not is_hub_id:
-            raise UsageError(f"--remote and --revision need a Hub id such as org/model, which {source} is not.")
-    elif path.is_dir():
-        return Store(path)
-    elif path.exists():
-        raise InputError(f"{source} is a file. Give the folder that holds config.json.")
-    elif not is_hub_id or path.parent.is_dir():  # a mistyped path is not sent to the Hub
-        raise InputError(f"{source}: no such folder. Give a checkpoint's folder, or a Hub id such as org/model.")
-
-    from huggingface_hub.constants import HF_HUB_OFFLINE
-
-    from convert.sources.hub import HubStore
-    from convert.sources.remote import RemoteStore
-
-    if remote and HF_HUB_OFFLINE:
-        raise UsageError("--remote needs the network, but HF_HUB_OFFLINE is set. Leave out one of them.")
-    by_ranges = remote or (headers_only and not HF_HUB_OFFLINE)
-    return (RemoteStore if by_ranges else HubStore)(str(source), revision)
 
 
 def _has_model_weights(store: Store) -> bool:
