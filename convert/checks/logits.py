@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,8 +16,10 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import Array
 from convert.checks.first_layers import cut_config, write_first_layers
 from convert.checks.model_files import ModelFiles
+from convert.checks.peft_reference import merged_by_peft
 from convert.errors import InputError, UsageError
-from convert.sources.checkpoint import Checkpoint
+from convert.lora.adapter import Adapter
+from convert.plan.reading import Model
 
 TEXTS = (
     "The river rose all night, and by morning the old bridge carried nothing but water.",
@@ -42,11 +44,13 @@ class LoadError(Exception):
     """llama.cpp cannot run the file."""
 
 
-def require_extras() -> None:
+def require_extras(*, with_peft: bool) -> None:
     if missing := [name for name in ("llama_cpp", "torch", "transformers") if not find_spec(name)]:
         raise UsageError(
             f"--logits needs {missing[0]}. In moe2gguf's folder run `pip install '.[transformers,llama]'`."
         )
+    if with_peft and not find_spec("peft"):
+        raise UsageError("--logits with --lora needs peft, which merges the reference. Run `pip install peft`.")
 
 
 def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int) -> RuntimeOutput:
@@ -86,26 +90,29 @@ def token_problems(found: list[list[int]], expected: list[list[int]]) -> Iterato
             yield f"{text!r} is {theirs} in llama.cpp, but {ours} in the source's tokenizer"
 
 
-def source_logits(checkpoint: Checkpoint, ids: list[int], layers: int | None) -> Array:
+def source_logits(
+    source: Model, adapters: Sequence[tuple[Adapter, float]], ids: list[int], layers: int | None
+) -> Array:
     import torch
-    import transformers
 
+    checkpoint = source.checkpoint
     config = cut_config(checkpoint.config, layers) if layers else checkpoint.config
     try:
-        names = config.get("architectures") or []
-        # By class name: transformers knows Kimi K2's class but not its model_type.
-        kind: Any = getattr(transformers, names[0]) if names else None
-        parsed = kind.config_class.from_dict(config) if kind else transformers.AutoConfig.for_model(**config)
-        model: Any = (kind or transformers.AutoModelForCausalLM).from_pretrained(
+        kind = _model_class(config, source.family.architectures)
+        model = kind.from_pretrained(
             checkpoint.store.folder,
-            config=parsed,
+            config=kind.config_class.from_dict(config),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
             trust_remote_code=False,
         )
         with torch.no_grad():
+            if adapters:
+                model = merged_by_peft(model, adapters, source.family.config.vocab_size)
             logits: Array = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    except InputError:
+        raise
     except Exception as error:  # transformers raises whatever its layers do
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -113,6 +120,21 @@ def source_logits(checkpoint: Checkpoint, ids: list[int], layers: int | None) ->
             "otherwise leave out --logits."
         ) from None
     return logits
+
+
+def _model_class(config: Mapping[str, Any], of_the_family: Sequence[str]) -> Any:
+    """A class that gives logits. `architectures` may name a wrapper's class, or one with another head or none."""
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    tables = [auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES] if "text_config" in config else []
+    tables += [auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+    by_type = [table.get(config.get("model_type", "")) for table in tables]
+    # The family comes last, for a model_type that transformers does not know, such as Kimi K2's.
+    for name in map(str, [*(config.get("architectures") or []), *by_type, *of_the_family]):
+        if name.endswith(("ForCausalLM", "ForConditionalGeneration")) and hasattr(transformers, name):
+            return getattr(transformers, name)
+    raise LookupError(f"it has no class for the model_type {config.get('model_type')}")
 
 
 def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:

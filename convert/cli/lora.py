@@ -7,21 +7,59 @@ from typer import Argument, Option
 
 import convert
 from convert.cli.console import print_json, print_written, reporting
-from convert.cli.options import AsJson, Threads
+from convert.cli.options import AsJson, Threads, Verbose
+from convert.errors import UsageError
+from convert.result import Result
+from convert.units import format_size
 
 
 def lora2gguf(
     adapter: Annotated[Path, Argument(help="A PEFT adapter's folder.")],
     base: Annotated[str | None, Option(help="The base model's folder or Hub id. Default: the adapter's own.")] = None,
-    outfile: Annotated[str | None, Option(metavar="PATH", help="Default: in the adapter's folder.")] = None,
-    outtype: Annotated[str, Option(metavar="TYPE", help="f32, f16 or bf16.")] = "f32",
+    base_model_id: Annotated[str | None, Option(metavar="ID", help="A Hub id, which overrides --base.")] = None,
+    outfile: Annotated[
+        str | None,
+        Option(metavar="PATH", help="A file or folder. {ftype} stands for the type. Default: in the adapter's folder."),
+    ] = None,
+    outtype: Annotated[str, Option(metavar="TYPE", help="f32, f16, bf16, q8_0 or auto.")] = "f32",
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan; write nothing.")] = False,
     threads: Threads = None,
     as_json: AsJson = False,
+    verbose: Verbose = False,
+    # The other flags of llama.cpp's convert_lora_to_gguf.py. --no-lazy changes nothing in its output.
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", hidden=True)] = False,
+    no_lazy: Annotated[bool, Option("--no-lazy", hidden=True)] = False,
+    bigendian: Annotated[bool, Option("--bigendian", hidden=True)] = False,
 ) -> None:
     """Convert a LoRA adapter to a GGUF adapter."""
-    with reporting() as progress:
-        result = convert.lora2gguf(adapter, base, outfile, outtype=outtype, threads=threads, progress=progress)
-    (print_json if as_json else print_written)(result)
+    if bigendian:
+        raise UsageError(
+            "--bigendian is not supported: files are little-endian; gguf-convert-endian can swap one afterwards. "
+            "Leave it out."
+        )
+    with reporting(verbose=verbose) as progress:
+        result = convert.lora2gguf(
+            adapter,
+            base,
+            outfile,
+            base_model_id=base_model_id,
+            outtype=outtype,
+            dry_run=dry_run,
+            trust_remote_code=trust_remote_code,
+            threads=threads,
+            progress=progress,
+        )
+    if as_json:
+        print_json(result)
+    else:
+        (_print_plan if dry_run else print_written)(result)
+
+
+def _print_plan(result: Result) -> None:
+    width = max(len(tensor.name) for tensor in result.tensors)
+    for tensor in result.tensors:
+        print(f"{tensor.name:{width}}  {tensor.type:5} {' x '.join(map(str, tensor.shape))}")
+    print(f"would write {result.paths[0]}\n{format_size(result.size)} in all")
 
 
 def lora_merge(

@@ -17,6 +17,9 @@ _DETAILS_SHOWN = 200
 def verify(
     file: Annotated[Path, Argument(help="A GGUF file, or any one file of a split.")],
     source: Annotated[str | None, Option(metavar="DIR", help="The checkpoint to compare it with.")] = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
+    ] = None,
     logits: Annotated[bool, Option("--logits", help="Also run both, in llama.cpp and transformers.")] = False,
     layers: Annotated[int | None, Option(metavar="N", help="Run only the first N layers.")] = None,
     threads: Threads = None,
@@ -24,7 +27,9 @@ def verify(
 ) -> None:
     """Check a GGUF model before publishing it."""
     with reporting(activity="checking") as progress:
-        result = convert.verify(file, source, logits=logits, layers=layers, threads=threads, progress=progress)
+        result = convert.verify(
+            file, source, lora=lora or (), logits=logits, layers=layers, threads=threads, progress=progress
+        )
     if as_json:
         print_json(result)
     else:

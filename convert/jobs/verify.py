@@ -14,11 +14,15 @@ from convert.checks.values import ValueChecker
 from convert.checks.vocabulary import stop_problems, template_problems
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
+from convert.lora.adapter import WeightedPath, read_adapter
+from convert.plan.options import Options
 from convert.plan.reading import Model, read_model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
+
+_Adapters = tuple[tuple[Path, float], ...]  # folders and scales
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,25 @@ def verify(
     file: str | Path,
     source: str | Path | None = None,
     *,
+    lora: Iterable[WeightedPath] = (),
     logits: bool = False,
     layers: int | None = None,
     threads: int | None = None,
     progress: OnProgress | None = None,
 ) -> Verification:
-    """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both."""
+    """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both.
+
+    `lora` names the adapters that were merged into it, as for `hf2gguf`.
+    """
+    adapters = Options.parse({"lora": lora}, None, "auto", vocab_only=False).adapters
+    if adapters and not source:
+        raise UsageError("--lora needs the base model that the adapters were merged into. Add --source.")
     if logits and not source:
         raise UsageError("--logits needs the checkpoint to compare with. Add --source.")
     if layers is not None and (not logits or layers < 1):
         raise UsageError("--layers goes with --logits, and must be at least 1.")
     if logits:
-        runtime.require_extras()
+        runtime.require_extras(with_peft=bool(adapters))
     path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
         if not path.is_file():
@@ -58,10 +69,10 @@ def verify(
         files, problems = open_model(path)
         checks = [_check("structure", problems)]
         if not problems:
-            model = _read_source(files, source, remarks) if source else None
+            model = _read_source(files, source, adapters, remarks) if source else None
             checks += _content_checks(files, model, threads, progress)
             if model and logits:
-                checks += _runtime_checks(files, model, layers, threads)
+                checks += _runtime_checks(files, model, adapters, layers, threads)
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
 
 
@@ -70,9 +81,10 @@ def _check(name: str, problems: Iterable[str]) -> Check:
     return Check(name, "fail" if details else "pass", details)
 
 
-def _read_source(files: ModelFiles, source: str | Path, remarks: Remarks) -> Model:
+def _read_source(files: ModelFiles, source: str | Path, adapters: _Adapters, remarks: Remarks) -> Model:
     checkpoint = open_checkpoint(source)
     options = options_of(files, has_indexer=hasattr(load_family(checkpoint.config).config, "index_topk"))
+    options = replace(options, adapters=adapters)
     try:
         return read_model(checkpoint, options, remarks)
     except TokenizerError:  # its split rules may have needed the name that the file has
@@ -108,7 +120,9 @@ def _content_checks(
         yield _check("tensors", [*mismatches, *values.different.values()])
 
 
-def _runtime_checks(files: ModelFiles, model: Model, layers: int | None, threads: int) -> Iterator[Check]:
+def _runtime_checks(
+    files: ModelFiles, model: Model, adapters: _Adapters, layers: int | None, threads: int
+) -> Iterator[Check]:
     if files.architecture == "glm4moelite":
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
@@ -118,9 +132,11 @@ def _runtime_checks(files: ModelFiles, model: Model, layers: int | None, threads
     except runtime.LoadError as error:
         yield _check("logits", [str(error)])
         return
-    if tokens := runtime.source_tokens(model.checkpoint.store.folder):
+    scaled = [(read_adapter(folder, Remarks(quiet=True)), scale) for folder, scale in adapters]
+    tokenizers = [model.checkpoint.store.folder, *(adapter.folder for adapter, _ in scaled if adapter.has_tokenizer)]
+    if tokens := runtime.source_tokens(tokenizers[-1]):
         yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
     else:
         yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
-    agrees, figures = runtime.judge(files, output.logits, runtime.source_logits(model.checkpoint, output.ids, layers))
+    agrees, figures = runtime.judge(files, output.logits, runtime.source_logits(model, scaled, output.ids, layers))
     yield Check("logits", "pass" if agrees else "fail", (figures,))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from arch.repack import Repacker, Source
 from convert.errors import InputError, UsageError
 from convert.fileio import user_path
-from convert.lora.config import AdapterConfig, parse_adapter_config
+from convert.lora.config import AdapterConfig, Scaling, parse_adapter_config
+from convert.lora.names import part_beside_the_text_model, split_prefix, without_training_wrappers
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
 from convert.sources.pytorch_file import read_pytorch
@@ -23,6 +24,7 @@ WeightedPath = str | Path | tuple[str | Path, float]
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPER = ".base_layer"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,11 @@ class Adapter:
     targets: tuple[Target, ...]
     saved: Mapping[str, str]  # the keys of whole tensors, by the name of the tensor that each replaces
 
+    @property
+    def has_tokenizer(self) -> bool:
+        has_vocabulary = any((self.folder / name).exists() for name in _VOCABULARIES)
+        return has_vocabulary and (self.folder / "tokenizer_config.json").exists()
+
 
 def parse_weighted(argument: WeightedPath, option: str) -> tuple[Path, float]:
     """`PATH`, `PATH=NUMBER` or a pair. A folder whose own name holds an equals sign is taken whole."""
@@ -80,35 +87,69 @@ def parse_weighted(argument: WeightedPath, option: str) -> tuple[Path, float]:
     return user_path(path), float(number)
 
 
-def read_adapter(folder: Path, remarks: Remarks) -> Adapter:
+def read_adapter(folder: Path, remarks: Remarks, *, text_only: bool = True) -> Adapter:
+    """With `text_only`, tensors on a vision tower and the like are left out, with a note."""
     config_path = folder / "adapter_config.json"
     if not config_path.is_symlink() and not config_path.exists():
         raise InputError(f"{folder} has no adapter_config.json. Give the folder in which PEFT saved the adapter.")
     document = read_object(config_path)
     config = parse_adapter_config(document, config_path)
+    scaling = Scaling(config, config_path)
     path, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
     file = LocalFile(pickled if pickled.exists() and not path.exists() else path)
     stored = read_pytorch(file, remarks) if file.path.suffix == pickled.suffix else read_safetensors(file)
     weights: dict[str, Weight] = {tensor.name: PlainWeight(tensor) for tensor in stored}
     if not weights:
         raise InputError(f"{file.name} holds no tensors. Save the adapter again.")
+    if text_only:
+        weights = _on_the_text_model(weights, file.name, remarks)
     factors: dict[str, dict[str, Source]] = {}
     saved = {}
     for key, weight in weights.items():
         weight.check()
         if 0 in weight.shape or not weight.shape:
             raise InputError(f"{file.name}: {key} is empty. Gather the adapter's shards before saving it.")
-        name = key.removeprefix(KEY_PREFIX)
+        name = without_training_wrappers(key).removeprefix(KEY_PREFIX)
         if match := _FACTOR.fullmatch(name):
-            factors.setdefault(match[1], {})[match[2]] = Source(key, weight.shape)
+            earlier = factors.setdefault(match[1], {}).setdefault(match[2], Source(key, weight.shape))
+            if earlier.name != key:
+                raise InputError(f"{file.name}: {earlier.name} and {key} are one factor. Remove the stale one.")
         elif "lora_" in name:
             raise InputError(f"{file.name}: {key} cannot be applied. Merge the adapter with PEFT.")
         elif ".original_module." not in name:  # the frozen twin of a module that is saved whole
             saved[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\b", "", name)] = key
-    return Adapter(folder, document, config, file, weights, tuple(_targets(factors, config, file.name)), saved)
+    targets = tuple(_targets(factors, config, scaling, file.name))
+    return Adapter(folder, document, config, file, weights, targets, saved)
 
 
-def _targets(factors: Mapping[str, Mapping[str, Source]], config: AdapterConfig, file_name: str) -> Iterator[Target]:
+def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remarks: Remarks, *, is_all: bool) -> None:
+    """Note the keys that lie on parts which the GGUF file lacks. Refuse an adapter that has no others."""
+    if is_all and by_part:
+        raise InputError(
+            f"{file_name} changes only what the GGUF file leaves out: {' and '.join(by_part)}, such as "
+            f"{min(map(min, by_part.values()))}. Use the base model without this adapter."
+        )
+    for part, keys in by_part.items():
+        remarks.note(f"left out {len(keys):,} tensors of the adapter ({part}), such as {min(keys)}")
+
+
+def _on_the_text_model(weights: Mapping[str, Weight], file_name: str, remarks: Remarks) -> dict[str, Weight]:
+    kept: dict[str, Weight] = {}
+    left_out: dict[str, list[str]] = {}
+    for key, weight in weights.items():
+        if part := part_beside_the_text_model(key):
+            left_out.setdefault(part, []).append(key)
+        else:
+            kept[key] = weight
+    report_left_out(file_name, left_out, remarks, is_all=not kept)
+    return kept
+
+
+def _targets(
+    factors: Mapping[str, Mapping[str, Source]], config: AdapterConfig, scaling: Scaling, file_name: str
+) -> Iterator[Target]:
+    # The config may know a parameter under another prefix than its key has.
+    targeted = {split_prefix(name)[1] for name in config.target_parameters}
     for wrapped, found in factors.items():
         module = wrapped.replace(_WRAPPER, "")
         a, b = (found.get(side) or found.get(f"embedding_{side}") for side in "AB")
@@ -116,26 +157,28 @@ def _targets(factors: Mapping[str, Mapping[str, Source]], config: AdapterConfig,
         if not a or not b or config.use_dora != bool(magnitude):
             needed = "lora_A, lora_B and lora_magnitude_vector" if config.use_dora else "lora_A and lora_B"
             raise InputError(f"{file_name}: by its config, {module} must have just {needed}. Save the adapter again.")
-        parameter = _parameter(wrapped, factors, config)
-        is_parameter = any(f".{module}.{parameter}".endswith(f".{each}") for each in config.target_parameters)
-        is_parameter |= parameter != "weight"
-        path = f"{module}.{parameter}" if is_parameter else module
-        rank = config.rank(path)
+        parameter = _parameter(wrapped, factors, targeted)
+        is_parameter = parameter != "weight" or _ends_with_any(f"{module}.weight", targeted)
+        rank, scale = scaling.rank_and_scale(f"{module}.{parameter}" if is_parameter else module)
         fits = len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] and a.shape[0] % rank == 0
         if not fits or (parameter == "weight" and a.shape[0] != rank):
             raise InputError(
                 f"{file_name}: the factors of {module} are {list(a.shape)} and {list(b.shape)}, which do not fit the "
                 f"rank {rank}. Use the adapter_config.json that was saved with them."
             )
-        yield Target(module, parameter, a, b, rank, config.scale(path), "embedding_A" in found, is_parameter, magnitude)
+        yield Target(module, parameter, a, b, rank, scale, "embedding_A" in found, is_parameter, magnitude)
 
 
-def _parameter(wrapped: str, factors: Mapping[str, object], config: AdapterConfig) -> str:
+def _parameter(wrapped: str, factors: Mapping[str, object], targeted: set[str]) -> str:
     """Keys do not name an expert parameter. PEFT wraps them in the module's order, so the first lies deepest."""
     module = wrapped.replace(_WRAPPER, "")
     if not module.endswith(".experts"):
         return "weight"
     if f"{module}{_WRAPPER}" in factors:
         return "down_proj" if wrapped == module else "gate_up_proj"
-    targets_gate_up = any(f".{module}.gate_up_proj".endswith(f".{each}") for each in config.target_parameters)
-    return "gate_up_proj" if targets_gate_up else "down_proj"
+    return "gate_up_proj" if _ends_with_any(f"{module}.gate_up_proj", targeted) else "down_proj"
+
+
+def _ends_with_any(name: str, endings: set[str]) -> bool:
+    parts = name.split(".")
+    return any(".".join(parts[start:]) in endings for start in range(len(parts)))

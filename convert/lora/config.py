@@ -4,15 +4,15 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from arch.config import Section, Width
 from arch.errors import ArchError
 from convert.errors import InputError
+from convert.lora.patterns import PatternTable
 
-T = TypeVar("T")
 Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 # Settings under which the adapter is more than a fixed change of the weights.
@@ -44,13 +44,6 @@ class AdapterConfig(Section):
     ensure_weight_tying: bool = False
     init_lora_weights: bool | str = True
 
-    def rank(self, path: str) -> int:
-        return _first_match(self.rank_pattern, path, self.r)
-
-    def scale(self, path: str) -> float:
-        rank = self.rank(path)
-        return _first_match(self.alpha_pattern, path, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
-
     @property
     def transposes_experts(self) -> bool:
         """Before 0.19, PEFT took every 3-D parameter for [experts, in, out]."""
@@ -58,15 +51,24 @@ class AdapterConfig(Section):
         return not self.peft_version or bool(version and int(version[1]) < 19)
 
 
+class Scaling:
+    """The rank and scale of each module."""
+
+    def __init__(self, config: AdapterConfig, path: Path) -> None:
+        self._ranks = PatternTable(config.rank_pattern, config.r, f"{path}: rank_pattern")
+        self._alphas = PatternTable(config.alpha_pattern, config.lora_alpha, f"{path}: alpha_pattern")
+        self._is_rank_stabilised = config.use_rslora
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = self._ranks.value_for(module)
+        return rank, self._alphas.value_for(module) / (math.sqrt(rank) if self._is_rank_stabilised else rank)
+
+
 def parse_adapter_config(document: Mapping[str, Any], path: Path) -> AdapterConfig:
     try:
         config = AdapterConfig.parse(document)
-        for pattern in (*config.rank_pattern, *config.alpha_pattern):
-            re.compile(rf"(.*\.)?({pattern})")
     except ArchError as error:
         raise InputError(str(error).replace("config.json", str(path), 1)) from None
-    except re.error as error:
-        raise InputError(f"{path}: a rank or alpha pattern is no regular expression ({error}). Correct it.") from None
     merge_in_peft = "Merge it with PEFT, and convert the result."
     if config.peft_type.upper() != "LORA":
         raise InputError(f"{path}: peft_type is {config.peft_type:.40}, and only LORA is read. {merge_in_peft}")
@@ -79,7 +81,3 @@ def parse_adapter_config(document: Mapping[str, Any], path: Path) -> AdapterConf
             "Save the adapter with path_initial_model_for_weight_conversion, or merge it with PEFT."
         )
     return config
-
-
-def _first_match(table: Mapping[str, T], path: str, default: T) -> T:
-    return next((value for pattern, value in table.items() if re.fullmatch(rf"(.*\.)?({pattern})", path)), default)

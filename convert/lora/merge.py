@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from arch.binding import Mtp
 from arch.config import DecoderConfig
 from arch.family import Family
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
 from convert.lora.adapter import Adapter
-from convert.lora.placement import Placement, Update, misfit, plain_name
+from convert.lora.left_out import without_left_out_modules
+from convert.lora.names import EMBEDDING, HEAD, plain_name, split_prefix
+from convert.lora.placement import Placement, Update, misfit
 from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight, have_same_values, read_rows
 from convert.sources.weights import Weight
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +85,10 @@ def merge_adapters(
     adapters: Sequence[tuple[Adapter, float]],
     family: Family[DecoderConfig],
     remarks: Remarks,
+    mtp: Mtp = Mtp.KEEP,
 ) -> None:
     """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn."""
+    adapters = [(without_left_out_modules(each, family, weights, mtp, remarks), scale) for each, scale in adapters]
     is_tied = family.config.tie_word_embeddings and _is_one_tensor(weights, [adapter for adapter, _ in adapters])
     if is_tied:
         weights[HEAD] = weights[EMBEDDING] = weights.get(EMBEDDING) or weights[HEAD]
@@ -94,7 +96,7 @@ def merge_adapters(
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
     updates: dict[str, list[Update]] = {}
     for adapter, strength in adapters:
-        for update in (update for target in adapter.targets for update in placement.updates(adapter, target)):
+        for update in placement.updates(adapter):
             updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
         if strength != 1 and adapter.config.modules_to_save:
             remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
@@ -124,6 +126,11 @@ def _trains_the_pair_apart(adapter: Adapter) -> bool:
     return saves_one or adapter.config.ensure_weight_tying
 
 
+def is_trained_whole(adapter: Adapter, name: str) -> bool:
+    """PEFT also saves a copy of an embedding that it has not trained."""
+    return any(f".{split_prefix(module)[1]}." in f".{name}" for module in adapter.config.modules_to_save)
+
+
 def _replace_saved(weights: dict[str, Weight], adapters: Sequence[Adapter], family: Family[DecoderConfig]) -> None:
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
     is_tied = HEAD in weights and weights[HEAD] is weights.get(EMBEDDING)
@@ -133,8 +140,7 @@ def _replace_saved(weights: dict[str, Weight], adapters: Sequence[Adapter], fami
             stored = placement.stored(name)
             if stored is None:
                 raise misfit(adapter, key, "is not in the base's text model")
-            # PEFT also saves a copy of an embedding that it has not trained.
-            is_trained = any(f".{module}." in f".{name}" for module in adapter.config.modules_to_save)
+            is_trained = is_trained_whole(adapter, name)
             if stored in trained_by and is_trained:
                 raise InputError(
                     f"{trained_by[stored].folder} and {adapter.folder} both replace {stored}. "

@@ -3,7 +3,6 @@
 Adapters use transformers' names and layouts in memory, and a checkpoint's may differ in both.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
@@ -14,6 +13,7 @@ from arch.lookup import Aliases
 from arch.repack import Repacker, Shape, Source
 from convert.errors import InputError
 from convert.lora.adapter import Adapter, Target
+from convert.lora.names import plain_name
 from convert.sources.expert_matrices import Rows, expert_matrices, matrices_in
 from convert.sources.expert_names import ExpertName, parse_expert_name
 from convert.sources.weights import Weight
@@ -37,13 +37,23 @@ class Placement:
         self._aliases = Aliases(family, shapes)
         self._shapes = shapes
         self._matrices = {_identity(name): rows for name, rows in expert_matrices(shapes).items()}
+        self._has_mtp_beside_model = any(name.startswith("mtp.") for name in shapes)
 
     def stored(self, name: str) -> str | None:
         """The checkpoint's name for a tensor."""
-        name = plain_name(name)
+        name = self._plain(name)
         return f"{name}_blocks" if f"{name}_blocks" in self._shapes else self._aliases.stored_name(name)
 
-    def updates(self, adapter: Adapter, target: Target) -> Iterator[Update]:
+    def updates(self, adapter: Adapter) -> Iterator[Update]:
+        seen: dict[str, Target] = {}  # under two prefixes, one module would be changed twice
+        for target in adapter.targets:
+            if (earlier := seen.setdefault(plain_name(target.name), target)) is not target:
+                raise InputError(
+                    f"{adapter.file.name}: {earlier.a.name} and {target.a.name} are one factor. Remove the stale one."
+                )
+            yield from self._updates(adapter, target)
+
+    def _updates(self, adapter: Adapter, target: Target) -> Iterator[Update]:
         if target.is_embedding and target.magnitude:
             raise InputError(f"{adapter.file.name}: DoRA on {target.module} is not supported. Merge it with PEFT.")
         for rows, left, right in self._placed(adapter, target):
@@ -54,9 +64,13 @@ class Placement:
                 )
             yield Update(rows, left, right, target.scale, target.magnitude, adapter.weights)
 
+    def _plain(self, name: str) -> str:
+        name = plain_name(name)
+        return name.removeprefix("model.") if self._has_mtp_beside_model and name.startswith("model.mtp.") else name
+
     def _placed(self, adapter: Adapter, target: Target) -> Iterator[tuple[Rows, Repacker, Repacker]]:
         stored = self.stored(target.name)
-        expert = parse_expert_name(plain_name(target.name))
+        expert = parse_expert_name(self._plain(target.name))
         if stored and not (expert and _identity(replace(expert, number=0, projection="down")) in self._matrices):
             shape = self._shapes[stored]
             if len(shape) not in (2, 3) or prod(shape[:-2]) != target.experts:
@@ -92,12 +106,6 @@ class Placement:
         if rows := self._matrices.get(_identity(expert)):
             return rows
         raise misfit(adapter, name, f"needs expert {expert.number}, which the base lacks")
-
-
-def plain_name(name: str) -> str:
-    """Without the prefix of a multimodal wrapper."""
-    inner = re.sub(r"^(model\.)?language_model\.", "", name)
-    return inner if inner.startswith(("model.", "lm_head.")) else f"model.{inner}"
 
 
 def misfit(adapter: Adapter, name: str, problem: str) -> InputError:

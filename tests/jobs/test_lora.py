@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from convert import InputError, hf2gguf, lora2gguf
-from fixtures.adapters import load_base, merged_by_peft, write_adapter
-from fixtures.edit import editing_json, fuse_experts, load_file, load_tensors, save_file, save_tensors
+from fixtures import adapters
+from fixtures.adapters import load_base, merged_by_peft, rewrite, write_adapter
+from fixtures.edit import editing_json, fuse_experts, load_tensors, save_file, save_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from fixtures.tokenizers import write_tiny_tokenizer
 from tests.support.command import USAGE, convert, refusal, run
 from tests.support.files import read_keys, read_raw_tensors, read_tensors
-from tests.support.runtime import F32_GATE, nmse, runtime_logits, tokens
+from tests.support.runtime import F32_GATE, f32_gate, median_nmse, nmse, runtime_logits, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -53,12 +54,12 @@ KINDS = {
 
 
 def logits_of(model):
-    with torch.no_grad():
-        return model(torch.tensor([tokens()]), use_cache=False).logits[0].numpy()
+    return adapters.logits_of(model, tokens())
 
 
-def merged_logits(base, tmp_path, *adapters):
-    return runtime_logits(hf2gguf(base, tmp_path / "merged.gguf", outtype="f32", lora=adapters).paths[0], tokens())
+def merged_logits(base, tmp_path, *folders, length=48):
+    (path,) = hf2gguf(base, tmp_path / "merged.gguf", outtype="f32", lora=folders).paths
+    return runtime_logits(path, tokens(length))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -73,11 +74,6 @@ def test_merging(kind, published, tmp_path, monkeypatch):
 @pytest.fixture
 def base(published, tmp_path):
     return shutil.copytree(published(GLM), tmp_path / "model")
-
-
-def rewrite(adapter, change):
-    path = adapter / "adapter_model.safetensors"
-    save_file({key: tensor.contiguous().clone() for key, tensor in change(load_file(path)).items()}, path)
 
 
 def one_by_one(tensors):
@@ -218,7 +214,7 @@ def test_the_runtime_applies_every_target_that_is_exported(family, published, tm
         try:
             lora2gguf(adapter, base, tmp_path / "lora.gguf")
         except InputError as error:
-            assert "--lora" in str(error) or "text model" in str(error)  # noqa: PT017
+            assert "--lora" in str(error) or "leaves out" in str(error)  # noqa: PT017
         else:
             accepted |= factors
     save_file(accepted, adapter / "adapter_model.safetensors")
@@ -226,8 +222,10 @@ def test_the_runtime_applies_every_target_that_is_exported(family, published, tm
     (exported,), (plain,) = lora2gguf(adapter, base).paths, hf2gguf(base, tmp_path / "plain.gguf", outtype="f32").paths
 
     assert accepted
-    gate = getattr(RECIPES[family], "gate", None) or F32_GATE
-    assert nmse(runtime_logits(plain, tokens(), adapter=exported), merged_logits(base, tmp_path, adapter)) < gate
+    length = RECIPES[family].length  # an indexer shows only in a long text
+    expected = merged_logits(base, tmp_path, adapter, length=length)
+    error = median_nmse if RECIPES[family].has_f16_gelu else nmse  # its rounding flips a few choices of experts
+    assert error(runtime_logits(plain, tokens(length), adapter=exported), expected) < f32_gate(RECIPES[family])
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,22 @@ from gguf import GGUFValueType as Kind
 from hypothesis import given
 from hypothesis import strategies as st
 
-from convert import hf2gguf, verify
+from convert import UsageError, hf2gguf, verify
+from convert.checks.logits import source_logits
+from convert.plan.options import Options
+from convert.plan.reading import read_model
+from convert.remarks import Remarks
+from convert.sources.checkpoint import open_checkpoint
+from fixtures.adapters import rewrite, write_adapter
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
+from fixtures.tokenizers import write_tiny_tokenizer
 from tests.convert.test_damaged_input import damaged_bytes, quick
 from tests.families.test_parity import swap_gate_and_up, untranspose_k_b
 from tests.support.command import USAGE, convert, run
 from tests.support.real import llama_program
+from tests.support.runtime import reference_logits, tokens
 
 GATING = "deepseek2.expert_gating_func"
 
@@ -262,3 +270,61 @@ def test_logits_show_a_fault_only_within_the_layers_that_run(sound, source):
 
 def test_the_zeros_that_stand_for_no_shared_expert_pass(tmp_path):
     assert failures(convert(RECIPES["deepseek-v3"].publish(tmp_path / "model", n_shared_experts=0))) == {}
+
+
+def test_merged_adapters(source, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    write_adapter(source, first, target_modules=["o_proj", "embed_tokens"], target_parameters=["experts.down_proj"])
+    write_adapter(source, second, seed=1, target_modules=["o_proj", "kv_b_proj"], use_dora=True)
+    options = ("--lora", f"{first}=0.5", "--lora", f"{second}=0.75")
+    path = convert(source, "--outtype", "f32", *options)
+
+    done = run(path, "--source", source, *options, "--logits", command="verify")
+
+    assert (done.returncode, done.stdout.splitlines()[-2].split()[:2]) == (0, ["logits", "pass"]), done
+    assert set(failures(path, source)) == {"tensors"}
+    assert set(failures(path, source, lora=[first, (second, 0.75)], logits=True)) == {"tensors", "logits"}
+    assert run(path, "--lora", first, command="verify").returncode == USAGE
+
+
+def test_a_fault_of_our_own_merge_shows_in_the_logits(source, tmp_path, monkeypatch):
+    write_adapter(source, tmp_path / "adapter", target_modules=["o_proj"])
+    monkeypatch.setattr("convert.lora.merge._apply", lambda *arguments: None)
+    path = convert(source, "--lora", tmp_path / "adapter", "--outtype", "f32")
+    assert set(failures(path, source, lora=tmp_path / "adapter", logits=True)) == {"logits"}
+
+
+def test_an_adapter_with_new_tokens(source, tmp_path):
+    adapter = tmp_path / "adapter"
+    write_adapter(
+        source, adapter, vocab_size=320, target_modules="all-linear", modules_to_save=["embed_tokens", "lm_head"]
+    )
+    write_tiny_tokenizer(adapter, 320)
+    path = convert(source, "--lora", adapter, "--outtype", "f32")
+    assert failures(path, source, lora=[adapter], logits=True, layers=2) == {}
+
+
+def test_an_adapter_of_the_text_class_on_the_multimodal_one(published, tmp_path):
+    base, adapter = published("qwen3.5-moe-wrapped"), tmp_path / "adapter"
+    patterns = {"rank_pattern": {"^model.layers.0.linear_attn.out_proj": 2}, "alpha_pattern": {"in_proj_z": 1}}
+    write_adapter(base, adapter, target_modules=r"model\.layers\..*\.(out_proj|in_proj_z)", **patterns)
+    rewrite(adapter, lambda tensors: {f"_orig_mod.{key}": each for key, each in tensors.items()})
+    (path,) = hf2gguf(base, tmp_path, outtype="f32", lora=[adapter]).paths
+    assert failures(path, base, lora=[adapter], logits=True) == {}
+
+
+def test_logits_with_adapters_need_peft(sound, source, monkeypatch):
+    monkeypatch.setattr("convert.checks.logits.find_spec", lambda name: name != "peft")
+    with pytest.raises(UsageError, match="pip install peft"):
+        verify(sound, source, lora=["adapter"], logits=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("qwen3-moe", "FSDPQwen3MoeForCausalLM"), ("llama", "LlamaModel"), ("qwen3.5-moe-wrapped", "Qwen3_5MoeModel")],
+)
+def test_the_reference_under_an_odd_class_name(family, name, published):
+    model = read_model(open_checkpoint(published(family)), Options(), Remarks())
+    model.checkpoint.config["architectures"] = [name]
+    expected = reference_logits(published(family), tokens(), RECIPES[family].model_class)
+    np.testing.assert_array_equal(source_logits(model, [], tokens(), None), expected)

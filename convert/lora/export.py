@@ -1,0 +1,131 @@
+"""An adapter's factors, repacked as the tensors that they change are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from arch.output import Output, Role
+from arch.repack import Concat, Map, Repacker, Reshape, Source, Take, stack, zeros
+from convert.arrays import F32, Array, Scratch
+from convert.errors import InputError
+from convert.lora.placement import Update
+from convert.lora.runtime import applied_outputs, module_of
+
+MERGE_INSTEAD = "Merge the adapter into the model instead, with `hf2gguf --lora`."
+
+
+def exported_factors(
+    outputs: Sequence[Output],
+    updates: Sequence[Update],
+    architecture: str,
+    read_scales: Callable[[Source], list[float]],
+) -> list[Output]:
+    """`lora_a` and `lora_b` of each output that changes. It refuses all that llama.cpp would not apply."""
+    by_source: dict[str, list[Update]] = {}
+    for update in updates:
+        by_source.setdefault(update.rows.weight, []).append(update)
+    applied = applied_outputs(architecture, outputs)
+    by_name = {output.name: output for output in outputs}
+    exported: list[Output] = []
+    refused: dict[str, None] = {}
+    for output in outputs:
+        changed = [source.name for source in output.repacker.sources() if source.name in by_source]
+        if not changed:
+            continue
+        rows, column_order = _rows_and_column_order(output.repacker)
+        if output.name not in applied or not all(map(_keeps_columns, rows.walk())):
+            refused[f"{changed[0].removesuffix('.weight').rpartition('.')[2]} ({module_of(output)})"] = None
+        elif factors := _factors(rows, by_source):
+            b, a = factors
+            a = a.take(-1, column_order) if column_order else a
+            if output.role is Role.EXPERT_DOWN and (scale := by_name.get(output.name.replace(".weight", ".scale"))):
+                a = _scaled_by_expert(a, read_scales(scale.repacker.sources()[0]))
+            pair = {"a": b, "b": a.transpose()} if output.role is Role.EMBEDDING else {"a": a, "b": b}
+            exported += (Output(f"{output.name}.lora_{side}", output.role, pair[side]) for side in "ab")
+    if refused:
+        raise InputError(f"llama.cpp would load an adapter on {', '.join(refused)} and not apply it. {MERGE_INSTEAD}")
+    return exported
+
+
+def _scaled_by_expert(factor: Repacker, scales: Sequence[float]) -> Repacker:
+    """Gemma scales each expert's output, and llama.cpp does that before it adds the adapter's."""
+    return Concat(tuple(factor.slice(0, expert, expert + 1).scale(scale) for expert, scale in enumerate(scales)))
+
+
+def _rows_and_column_order(step: Repacker) -> tuple[Repacker, Sequence[int] | None]:
+    """The steps that B goes through, and the order that A's columns take after them."""
+    if isinstance(step, Take) and step.axis == len(step.shape) - 1:
+        return step.of, step.indices
+    if isinstance(step, Reshape) and len(step.shape) == 1:  # a matrix of one row, written as a vector
+        return step.of, None
+    return step, None
+
+
+def _keeps_columns(step: Repacker) -> bool:
+    if isinstance(step, Map):
+        return step.function == "multiply"
+    if isinstance(step, Take | Concat):
+        return step.axis < len(step.shape) - 1
+    return isinstance(step, Source) or (isinstance(step, Reshape) and step.shape[-1] == step.of.shape[-1])
+
+
+def _factors(step: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
+    """B and A. B's rows go through the repacker as the weight's do; each matrix takes the A of its rows."""
+    *leading, height, columns = step.shape
+    owners = [_update_of_matrix(step, matrix * height, by_source) for matrix in range(prod(leading))]
+    rank = max(update.right.shape[0] for source in step.sources() for update in by_source.get(source.name, ()))
+    if not any(owners):
+        return None
+    rights = [_padded(owner.right, 0, rank) if owner else zeros(rank, columns) for owner in owners]
+    return _as_left_factor(step, by_source, rank), stack(rights).reshape(*leading, rank, columns)
+
+
+def _update_of_matrix(step: Repacker, first_row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
+    """Where gate and up are written as one matrix, its first and last rows come from two sources."""
+    first = _update_of_row(step, first_row, by_source)
+    if isinstance(step, Concat) and step.axis == len(step.shape) - 2:
+        last = _update_of_row(step, first_row + step.shape[-2] - 1, by_source)
+        if first and last and first.right != last.right:
+            raise InputError(
+                f"llama.cpp joins {first.rows.weight} and {last.rows.weight}, so it cannot give each factors of its "
+                f"own. {MERGE_INSTEAD}"
+            )
+        return first or last
+    return first
+
+
+def _update_of_row(step: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
+    from convert.write.rows import RowReader
+
+    found: list[Update] = []
+
+    def load(name: str, start: int, stop: int) -> Array:
+        found.extend(each for each in by_source.get(name, ()) if each.rows.start <= start < each.rows.stop)
+        return np.zeros((stop - start, step.shape[-1]), F32)
+
+    RowReader(load, Scratch()).rows(step, np.array([row]))
+    return found[0] if found else None
+
+
+def _as_left_factor(step: Repacker, by_source: Mapping[str, list[Update]], rank: int) -> Repacker:
+    """The same steps, on sources that are `rank` wide."""
+    if isinstance(step, Concat):
+        return replace(step, parts=tuple(_as_left_factor(part, by_source, rank) for part in step.parts))
+    if isinstance(step, Reshape):
+        return Reshape(_as_left_factor(step.of, by_source, rank), (*step.shape[:-1], rank))
+    if isinstance(step, Take | Map):
+        return replace(step, of=_as_left_factor(step.of, by_source, rank))
+    (source,) = step.sources()
+    pieces, position = [], 0
+    for update in sorted(by_source.get(source.name, ()), key=lambda update: update.rows.start):
+        pieces += [zeros(update.rows.start - position, rank), _padded(update.left.scale(update.scale), 1, rank)]
+        position = update.rows.stop
+    pieces.append(zeros(prod(source.shape[:-1]) - position, rank))
+    return Concat(tuple(piece for piece in pieces if piece.shape[0])).reshape(*source.shape[:-1], rank)
+
+
+def _padded(factor: Repacker, axis: int, rank: int) -> Repacker:
+    shape = [rank - size if number == axis else size for number, size in enumerate(factor.shape)]
+    return Concat((factor, zeros(*shape)), axis) if shape[axis] else factor
