@@ -1,5 +1,6 @@
 """Rewriting a checkpoint's experts between the per-expert, stacked and fused layouts, byte for byte."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,7 +24,8 @@ from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.expert_names import ExpertName, interleaved_blocks, parse_expert_name
-from convert.sources.formats.settings import read_settings
+from convert.sources.formats import may_be_codes
+from convert.sources.formats.settings import Settings, read_settings
 from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.stored import StoredTensor
@@ -37,6 +39,12 @@ Singles = dict[ExpertName, StoredTensor]
 _CODES = ("weight", "weight_packed")
 _NUMBERED_MODELS = ("deepseek_v4", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")  # transformers has no rule to fuse these as it loads
+# Formats that tie a weight to its module's name or shape, by the companions that give them away.
+_FIXED_FORMATS = {
+    "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.\w+)$"),
+    "MLX's quantisation": re.compile(r"\.(scales|biases)$"),
+    "ModelOpt's smoothing": re.compile(r"pre_quant_scale$"),
+}
 _LARGEST_SIDE_FILE = 100_000_000
 _HEADER_BYTES_PER_TENSOR = 110  # besides its name
 
@@ -61,9 +69,11 @@ def rewrite_experts(
         experts = {name: expert for name in tensors if (expert := parse_expert_name(name))}
         if not experts:
             raise InputError(f"{source} has no routed experts. Give the checkpoint of an MoE model.")
+        settings = read_settings(checkpoint.config, checkpoint.store.folder)
+        _refuse_fixed_formats(tensors, experts, settings)
         weights: dict[str, Weight] = {}
         entries = [copied(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts]
-        rewriter = _Rewriter(checkpoint, {experts[name]: tensors[name] for name in experts}, weights)
+        rewriter = _Rewriter(checkpoint, settings, {experts[name]: tensors[name] for name in experts}, weights)
         entries += rewriter.entries(layout)
         if layout != "fuse" and rewriter.model_type.startswith(_FUSED_ONLY_MODELS):
             remarks.warn(
@@ -76,17 +86,35 @@ def rewrite_experts(
     return Written.of(plan, remarks)
 
 
+def _refuse_fixed_formats(tensors: dict[str, StoredTensor], experts: dict[str, ExpertName], settings: Settings) -> None:
+    for name, expert in experts.items():
+        if settings.refusal and may_be_codes(name, tensors[name]):
+            raise InputError(f"{name} is {tensors[name].dtype}: {settings.refusal}")
+        if expert.parameter == "qweight":
+            raise InputError(
+                f"{name} is stored transposed, as GPTQ, AWQ and AutoRound do, so its bytes cannot be kept."
+            )
+    for name in tensors:
+        # Some companions have one or two parts more than an expert's name.
+        if any(name.rsplit(".", parts)[0] in experts for parts in (0, 1, 2)):
+            for format_, pattern in _FIXED_FORMATS.items():
+                if pattern.search(name):
+                    raise InputError(
+                        f"{name} belongs to {format_}, whose experts cannot change their layout. "
+                        "Rewrite the unquantised checkpoint; hf2gguf reads this one as it is."
+                    )
+
+
 class _Rewriter:
-    def __init__(self, checkpoint: Checkpoint, stored: Singles, weights: dict[str, Weight]) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, stored: Singles, weights: dict[str, Weight]) -> None:
         text = inner if isinstance(inner := checkpoint.config.get("text_config"), dict) else checkpoint.config
         self.model_type = str(text.get("model_type"))
         self._weights = weights
-        blocks = read_settings(checkpoint.config, checkpoint.store.folder).blocks
-        self._block_heights = {1, *(height for height, _ in blocks or [(128, 128)])}
+        self._block_heights = {1, *(height for height, _ in settings.blocks or [(128, 128)])}
         for name, tensor in stored.items():
             is_transposed = name.projection == "gate_up" and name.parameter == "weight" and tensor.dtype != "U8"
             is_transposed &= tensor.shape[-2:-1] == (text.get("hidden_size"),) != tensor.shape[-1:]
-            if is_transposed or name.parameter == "qweight" or name.block in interleaved_blocks([name]):
+            if is_transposed or name.block in interleaved_blocks([name]):
                 raise InputError(f"{tensor.name} is stored transposed or interleaved, so its bytes cannot be kept.")
         self._singles: Singles = {}
         for name, tensor in stored.items():

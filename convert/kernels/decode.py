@@ -4,9 +4,10 @@ import numpy as np
 
 from convert.arrays import Array
 from convert.kernels.bits import from_half, kernel
-from convert.kernels.simd import load, store
+from convert.kernels.simd import astype, largest_lane, load, store, view
 
 _LANES = 16
+_PLACES = np.arange(8, dtype=np.uint64)
 
 
 @kernel
@@ -42,6 +43,31 @@ def from_uint4_pairs(pairs: Array, out: Array) -> None:
 
 
 @kernel
+def from_integers(codes: Array, out: Array) -> None:
+    for index in range(codes.size):
+        out[index] = codes[index]
+
+
+@kernel
+def from_bit_streams(streams: Array, bits: int, out: Array) -> None:
+    """Each row of bytes is a row of codes of up to 8 bits, lowest bit first. The row may end in padding."""
+    places, columns, mask = load(_PLACES, 0, 8), out.shape[1], (1 << bits) - 1
+    shifts, nothing = places * bits, places * 0
+    for row in range(len(out)):
+        stream, column, byte = streams[row], 0, 0
+        # Eight codes fill `bits` bytes, which one load of eight bytes covers.
+        while column + 8 <= columns and byte + 8 <= stream.size:
+            word = largest_lane(view(load(stream, byte, 8), np.uint64))
+            codes = astype((nothing | word) >> shifts, np.int32) & mask
+            store(out, row * columns + column, astype(codes, np.float32))
+            column, byte = column + 8, byte + bits
+        for rest in range(column, columns):
+            byte, shift = divmod(rest * bits, 8)
+            pair = np.int64(stream[byte]) | np.int64(stream[min(byte + 1, stream.size - 1)]) << 8
+            out[row, rest] = pair >> shift & mask
+
+
+@kernel
 def from_uint4_lanes(words: Array, word_rows: Array, shifts: Array, out: Array) -> None:
     """Row r of `out` is the nibbles at `shifts[r]` in row `word_rows[r]` of `words`."""
     for row in range(len(out)):
@@ -64,6 +90,20 @@ def scale_groups(values: Array, scales: Array, zeros: Array, scale_rows: Array, 
             while start < stop:
                 values[row, start] = (values[row, start] - zero) * scale
                 start += 1
+
+
+@kernel
+def scale_and_shift(values: Array, scales: Array, biases: Array) -> None:
+    """In place over flat arrays: value * scale + bias, with one of each for an equal share of the values."""
+    group = values.size // scales.size
+    for number in range(scales.size):
+        scale, bias, start, stop = scales[number], biases[number], number * group, (number + 1) * group
+        while start + _LANES <= stop:
+            store(values, start, load(values, start, _LANES) * scale + bias)
+            start += _LANES
+        while start < stop:
+            values[start] = values[start] * scale + bias
+            start += 1
 
 
 @kernel

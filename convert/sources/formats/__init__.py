@@ -1,50 +1,70 @@
 """Quantised formats. Checkpoints mix them, so each weight's is told from its dtype and its companions."""
 
-import re
 from collections.abc import Mapping
 
+from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.formats import fp4, fp8, gptq, int4
+from convert.sources.formats import bitsandbytes, fp4, gptq, leftovers, mlx, packed, scaled, smoothing
 from convert.sources.formats.companions import Companions
 from convert.sources.formats.settings import Settings
 from convert.sources.stored import StoredTensor
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
 
-_RUN_TIME_SCALES = re.compile(
-    r"[._]((input|output|activation|k|v|q|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|[kv]_bmm_quantizer\._amax)$"
-)
-
 
 def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: Remarks) -> dict[str, Weight]:
     """Fold scales and other companions into the weights that they belong to."""
     companions = Companions(tensors)
-    weights: dict[str, Weight] = {}
+    weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
     for name, tensor in tensors.items():
-        if tensor.dtype not in FLOAT_DTYPES and len(tensor.shape) >= 2:
+        if name not in companions.used and may_be_codes(name, tensor):
             found = _recognise(name, tensor, companions, settings)
             if found and found[0] not in weights and (found[0] == name or found[0] not in tensors):
                 weights[found[0]] = found[1]
                 companions.used.add(name)
             elif found:
                 raise companions.conflict(tensor, found[0])
-    rest = [name for name in tensors if name not in companions.used]
-    if dropped := {name for name in rest if _RUN_TIME_SCALES.search(name)}:
-        remarks.note(f"left out {len(dropped):,} tensors (scales of activations and caches), such as {min(dropped)}")
-    return weights | {name: PlainWeight(tensors[name]) for name in rest if name not in dropped}
+    weights |= leftovers.settle(tensors, companions, settings, remarks)
+    smoothing.fold(weights, tensors, companions)
+    if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
+        _report_stale(settings, remarks)
+    return weights | {name: PlainWeight(tensor) for name, tensor in tensors.items() if name not in companions.used}
+
+
+def may_be_codes(name: str, tensor: StoredTensor) -> bool:
+    """Floats are not, nor are companions and tables of indices, such as DeepSeek V4's experts by token."""
+    if tensor.dtype in (*FLOAT_DTYPES, "I64", "BOOL") or len(tensor.shape) < 2:
+        return False
+    return not name.endswith("tid2eid") and not leftovers.is_companion(name)
 
 
 def _recognise(
     name: str, tensor: StoredTensor, companions: Companions, settings: Settings
 ) -> tuple[str, Weight] | None:
     """The name and the weight, if this tensor holds a weight's codes."""
+    if weight := mlx.assemble(name, tensor, companions, settings) or bitsandbytes.assemble_8bit(
+        name, tensor, companions, settings
+    ):
+        return name, weight
+    if settings.refusal:
+        raise InputError(f"{tensor.name} is {tensor.dtype}: {settings.refusal}")
     if name.endswith(".qweight"):
         return name.removesuffix("qweight") + "weight", gptq.assemble(name, tensor, companions, settings)
     weight_name = name.removesuffix("_packed")
-    weight: Weight | None = None
     if tensor.dtype == "I32" and name.endswith("_packed"):
-        weight = int4.assemble(weight_name, tensor, companions, settings)
-    elif tensor.dtype in fp8.DTYPES:
-        weight = fp8.assemble(name, tensor, companions, settings)
+        weight = packed.assemble(weight_name, tensor, companions, settings)
+    elif tensor.dtype in scaled.FP8_DTYPES or scaled.is_int8(name, tensor, companions):
+        weight = scaled.assemble(name, tensor, companions, settings)
     elif tensor.dtype in ("U8", "I8"):
         weight = fp4.assemble(weight_name, tensor, companions)
     return (weight_name, weight) if weight else None
+
+
+def _report_stale(settings: Settings, remarks: Remarks) -> None:
+    if settings.method == "bitnet":
+        remarks.warn(
+            "the config names bitnet, which rounds float weights to three values as it runs; the file does not"
+        )
+    else:
+        remarks.note(
+            f"the quantization_config ({settings.method:.100}) is ignored, since no weight is stored quantised"
+        )

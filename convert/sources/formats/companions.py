@@ -1,5 +1,6 @@
 """The tensors that accompany a weight's codes: finding them, checking them and reading them."""
 
+import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -11,15 +12,22 @@ from convert.sources.stored import StoredTensor
 
 SCALE_DTYPES = ("F32", "BF16", "F16")
 EXPONENT_DTYPES = ("U8", "F8_E8M0")
+BAD_SCALE = "has a scale that is NaN or out of range. The checkpoint is damaged: download or save it again"
+_NUMBER = re.compile(r"\.\d+\.")
 
 
 class Companions:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
         self.used: set[str] = set()
+        self.columns: dict[object, int] = {}  # as read from `weight_shape`, once for each kind of weight
+
+    def find(self, *names: str) -> StoredTensor | None:
+        """The first of these that is stored."""
+        return next(filter(None, map(self._tensors.get, names)), None)
 
     def take(self, *names: str) -> StoredTensor | None:
-        """The first of these that is stored."""
+        """The first of these that is stored, which then counts as used."""
         for name in names:
             if tensor := self._tensors.get(name):
                 self.used.add(name)
@@ -31,22 +39,34 @@ class Companions:
             return tensor
         raise InputError(f"{names[0]} is missing, and {codes.name} needs it. Check that every shard is there.")
 
+    def find_scale(self, name: str) -> StoredTensor | None:
+        return self.find(*_scale_names(name))
+
     def take_scale(self, name: str) -> StoredTensor | None:
-        """The scale of the weight `name`, as any producer calls it."""
-        module = name.removesuffix(".weight")
-        return self.take(
-            f"{name}_scale_inv",
-            f"{name}_scale",
-            f"{module}.scale",
-            f"{module}.weight_scale_inv",
-            f"{module}.weight_scale",
-            f"{module}_weight_scale",
-            f"{module.partition('.shard_')[0]}.weight_scale",  # one for all shards of an n-gram table
-        )
+        return self.take(*_scale_names(name))
 
     @staticmethod
     def conflict(codes: StoredTensor, name: str) -> InputError:
         return InputError(f"{name} is stored twice, once as {codes.name}. Remove the stale one.")
+
+
+def _scale_names(name: str) -> tuple[str, ...]:
+    """The scale of the weight `name`, as any producer calls it."""
+    module = name.removesuffix(".weight")
+    return (
+        f"{name}_scale_inv",
+        f"{name}_scale",
+        f"{module}.scale",
+        f"{module}.weight_scale_inv",
+        f"{module}.weight_scale",
+        f"{module}_weight_scale",
+        f"{module.partition('.shard_')[0]}.weight_scale",  # one for all shards of an n-gram table
+    )
+
+
+def kind_of(name: str) -> str:
+    """What the same tensor of every layer and expert has in common."""
+    return _NUMBER.sub(".", name)
 
 
 def expect(tensor: StoredTensor, dtypes: Collection[str], shape: Shape, codes: StoredTensor) -> None:
@@ -59,6 +79,18 @@ def mismatch(tensor: StoredTensor, codes: StoredTensor, needed: str) -> InputErr
         f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, but {codes.name} {list(codes.shape)} needs {needed}. "
         "Check that quantization_config in config.json belongs to these weights."
     )
+
+
+def read_codes(codes: StoredTensor, start: int, stop: int, scratch: Scratch) -> Array:
+    """Rows of FP8 or int8 codes as F32, also where they were cast to floats."""
+    from convert.kernels.decode import from_e4m3, from_e5m2, from_integers
+    from convert.kernels.floats import to_f32
+
+    rows = codes.rows(start, stop, scratch)
+    values = scratch.empty(rows.shape, F32)
+    kernel = {"F8_E4M3": from_e4m3, "F8_E5M2": from_e5m2, "I8": from_integers}.get(codes.dtype, to_f32)
+    kernel(rows.reshape(-1), values.reshape(-1))
+    return values
 
 
 def read_scales(scales: StoredTensor, start: int, stop: int, scratch: Scratch) -> Array:
@@ -87,6 +119,21 @@ def apply_scales(
 
     zeros = np.full(scales.shape, zeros, F32)
     scale_groups(values, scales, zeros, np.arange(len(values)) if rows is None else rows, group)
+    return values
+
+
+def apply_group_scales(
+    values: Array, scales: Array, zeros: Array | float, group: int, column_groups: StoredTensor | None, scratch: Scratch
+) -> Array:
+    """Columns form consecutive groups, unless a `g_idx` tensor assigns them."""
+    from convert.kernels.decode import scale_columns
+
+    groups = column_groups.rows(0, 1, scratch)[0] if column_groups else None
+    if column_groups is None or groups is None or (groups == np.arange(len(groups)) // group).all():
+        return apply_scales(values, scales, group, zeros)
+    if groups.min() < 0 or groups.max() >= scales.shape[1]:
+        raise InputError(f"{column_groups.name} names a group that has no scale. Download or quantise the model again.")
+    scale_columns(values, scales, np.full(scales.shape, zeros, F32), groups.astype(np.int32))
     return values
 
 

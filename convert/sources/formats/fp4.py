@@ -10,6 +10,7 @@ from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError, UnwritableValueError
 from convert.sources.formats.companions import (
+    BAD_SCALE,
     EXPONENT_DTYPES,
     SCALE_DTYPES,
     Companions,
@@ -18,13 +19,13 @@ from convert.sources.formats.companions import (
     mismatch,
     read_scales,
 )
+from convert.sources.formats.settings import unreadable
 from convert.sources.stored import StoredTensor
 from convert.sources.weights import Blocks, Weight
 
 _MX_GROUP = 32
 _NV_GROUP = 16
 _NV_BLOCK = 64
-_BAD_SCALE = "has a scale that is NaN or out of range. The checkpoint is damaged: download or save it again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ class _Fp4Weight(Weight):
     def _scale_bytes(self, start: int, stop: int, scratch: Scratch, largest: int) -> Array:
         scales = self.scales.rows(start, stop, scratch).reshape(-1)
         if scales.max() > largest:
-            raise UnwritableValueError(_BAD_SCALE)
+            raise UnwritableValueError(BAD_SCALE)
         return scales
 
 
@@ -81,23 +82,24 @@ class GlobalScale(Weight):
 
     matrices: int
     is_reciprocal: bool  # as compressed-tensors stores it
+    divisor: int = 1  # MLX stores the matrix's largest magnitude
 
     @property
     def shape(self) -> Shape:
         return (self.matrices,)
 
-    def as_stored(self, scratch: Scratch) -> Array:
+    def factors(self, scratch: Scratch) -> Array:
         flat = replace(self.stored, shape=(prod(self.stored.shape),))
-        return np.broadcast_to(read_scales(flat, 0, 1, scratch)[0], self.matrices)
+        return np.broadcast_to(read_scales(flat, 0, 1, scratch)[0] / np.float32(self.divisor), self.matrices)
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         with np.errstate(all="ignore"):  # the encoder reports what is not finite
-            return np.array([1 / self.as_stored(scratch) if self.is_reciprocal else self.as_stored(scratch)])
+            return np.array([1 / self.factors(scratch) if self.is_reciprocal else self.factors(scratch)])
 
 
 @dataclass(frozen=True, slots=True)
 class Nvfp4Weight(_Fp4Weight):
-    global_scale: GlobalScale
+    global_scale: GlobalScale | None
 
     @property
     def format(self) -> str:
@@ -108,14 +110,15 @@ class Nvfp4Weight(_Fp4Weight):
         return None if self.shape[-1] % _NV_BLOCK else Type.NVFP4
 
     @property
-    def block_factor(self) -> Weight:
+    def block_factor(self) -> Weight | None:
         return self.global_scale
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         scales = read_scales(self.scales, start, stop, scratch)
-        factors = self.global_scale.as_stored(scratch)[np.arange(start, stop) // self.shape[-2], None]
-        with np.errstate(all="ignore"):
-            (np.divide if self.global_scale.is_reciprocal else np.multiply)(scales, factors, out=scales)
+        if self.global_scale:
+            factors = self.global_scale.factors(scratch)[np.arange(start, stop) // self.shape[-2], None]
+            with np.errstate(all="ignore"):
+                (np.divide if self.global_scale.is_reciprocal else np.multiply)(scales, factors, out=scales)
         return apply_scales(self._unscaled(start, stop, scratch), scales, _NV_GROUP)
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
@@ -137,12 +140,13 @@ def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight |
         return None
     *leading, pairs = codes.shape
     if scales.dtype in SCALE_DTYPES:
-        raise InputError(
-            f"{codes.name} is int8 with a float scale, which cannot be read. Convert the original checkpoint."
-        )
+        scheme = "integers packed in bytes, such as ModelOpt's 4-bit AWQ"
+        raise InputError(f"{codes.name} is {codes.dtype} with a float scale: {unreadable(scheme)}")
     group = _NV_GROUP if scales.dtype == "F8_E4M3" else _MX_GROUP
     if 2 * pairs % group:
         raise mismatch(scales, codes, f"whole groups of {group}")
+    if scales.shape == (prod(leading) * 2 * pairs // group, 1):  # as ModelOpt holds them before an export
+        scales = replace(scales, shape=(*leading, 2 * pairs // group))
     expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), (*leading, 2 * pairs // group), codes)
     if group == _MX_GROUP:
         return Mxfp4Weight(codes, scales)

@@ -1,4 +1,4 @@
-"""4-bit GPTQ and AWQ. Both store a matrix as [in, out], so each of our rows is a column of theirs."""
+"""GPTQ, AWQ and AutoRound. All store a matrix as [in, out], so each of our rows is a column of theirs."""
 
 import threading
 from dataclasses import dataclass
@@ -9,45 +9,44 @@ import numpy as np
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError
-from convert.sources.formats.companions import SCALE_DTYPES, Companions, expect, mismatch
-from convert.sources.formats.int4 import dequantise, group_size, unpack_rows
-from convert.sources.formats.settings import Settings
+from convert.sources.formats.companions import SCALE_DTYPES, Companions, apply_group_scales, expect, mismatch
+from convert.sources.formats.packed import group_size, unpack_rows
+from convert.sources.formats.settings import Settings, unreadable
 from convert.sources.stored import DTYPES, StoredTensor
 from convert.sources.weights import Weight
 
-_BAND_WEIGHTS = 2**25
+_BAND_WEIGHTS = 2**25  # of up to 4 bits
 _READ_BYTES = 2**21
-_NATURAL_SHIFTS = 4 * np.arange(8)
-_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
+_AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
+_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
+# GPTQModel spreads 5 to 7 bits over planes, where AutoRound packs a stream.
+_WIDTHS = {"gptq": (2, 3, 4, 8), "awq": (4,), "auto-round": (2, 3, 4, 5, 6, 7, 8)}
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnarWeight(Weight):
+    bits: int
     scales: StoredTensor  # [groups, out]
-    zeros: StoredTensor  # [groups, out / 8]
+    zeros: StoredTensor  # [groups, out * bits / 32]
     column_groups: StoredTensor | None
     group: int
     settings: Settings
 
     @property
-    def is_awq(self) -> bool:
-        return self.settings.method == "awq"
-
-    @property
     def shape(self) -> Shape:
         rows, columns = self.stored.shape
-        return (8 * columns, rows) if self.is_awq else (columns, 8 * rows)
+        return (8 * columns, rows) if self.settings.is_awq else (columns, 32 * rows // self.bits)
 
     @property
     def format(self) -> str:
-        return self.settings.method.upper()
+        return _NAMES[self.settings.method]
 
     @property
     def prefers_f16(self) -> bool:
         return self.scales.dtype == "F16"
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        height = 8 * max(1, _BAND_WEIGHTS // self.shape[1] // 8)
+        height = 32 * max(1, _BAND_WEIGHTS * 4 // max(4, self.bits) // self.shape[1] // 32)
         pieces = []
         for first in range(start - start % height, stop, height):
             band = _shared_band(self, first, min(first + height, self.shape[0]))
@@ -69,25 +68,32 @@ class _Band:
         weight = self._weight
         with self._lock:
             codes, scales, zeros = self._arrays = self._arrays or self._load()
-        shifts = _AWQ_SHIFTS if weight.is_awq else _NATURAL_SHIFTS
-        values = (
-            _lanes(codes, start, stop, shifts, scratch) if weight.is_awq else unpack_rows(codes[start:stop], scratch)
-        )
-        zeros = _lanes(zeros, start, stop, shifts, scratch)
-        return dequantise(
-            values, widened(scales[start:stop], scratch), zeros, weight.group, weight.column_groups, scratch
-        )
+        if weight.settings.is_awq:
+            values = _awq_rows(codes, start, stop, scratch)
+        else:
+            values = unpack_rows(codes[start:stop], weight.bits, weight.shape[1], scratch)
+        scales = widened(scales[start:stop], scratch)
+        return apply_group_scales(values, scales, zeros[start:stop], weight.group, weight.column_groups, scratch)
 
     def _load(self) -> tuple[Array, Array, Array]:
         weight, outputs = self._weight, slice(self._start, self._stop)
-        words = slice(self._start // 8, self._stop // 8)
-        zeros = _columns(weight.zeros, words).view(np.uint32)
-        if weight.settings.zeros_are_decremented and weight.settings.zeros_borrow:
-            zeros += 0x11111111
-        elif weight.settings.zeros_are_decremented:
-            zeros = ((zeros & 0x77777777) + 0x11111111) ^ (zeros & 0x88888888)
-        codes = _columns(weight.stored, words if weight.is_awq else outputs).view(np.uint32)
-        return codes, _columns(weight.scales, outputs), zeros
+        words = slice(self._start * weight.bits // 32, self._stop * weight.bits // 32)
+        codes = _columns(weight.stored, words if weight.settings.is_awq else outputs).view(np.uint32)
+        return codes, _columns(weight.scales, outputs), self._zeros(_columns(weight.zeros, words).view(np.uint32))
+
+    def _zeros(self, words: Array) -> Array:
+        """A row for each output, from words that pack the outputs down each column."""
+        settings, bits, count = self._weight.settings, self._weight.bits, self._stop - self._start
+        if settings.is_awq:
+            return _awq_rows(words, 0, count, Scratch()).astype(np.int16)
+        if settings.zeros_are_decremented and settings.zeros_borrow:
+            words += 0xFFFFFFFF // (2**bits - 1)  # a one in each code
+        zeros = unpack_rows(words.T.copy(), bits, count, Scratch()).T.astype(np.int16, order="C")
+        if settings.zeros_are_decremented and not settings.zeros_borrow:
+            zeros += 1
+            if settings.method == "gptq":  # AutoRound does not wrap
+                zeros &= 2**bits - 1
+        return zeros
 
 
 _shared_band = lru_cache(maxsize=4)(_Band)
@@ -104,32 +110,48 @@ def _columns(tensor: StoredTensor, wanted: slice) -> Array:
     return out
 
 
-def _lanes(words: Array, start: int, stop: int, shifts: Array, scratch: Scratch) -> Array:
+def _awq_rows(words: Array, start: int, stop: int, scratch: Scratch) -> Array:
     """Rows of a matrix that packs eight rows into each row of words."""
     from convert.kernels.decode import from_uint4_lanes
 
     rows = np.arange(start, stop)
     out = scratch.empty((len(rows), words.shape[1]), F32)
-    from_uint4_lanes(words, rows // 8, shifts[rows % 8], out)
+    from_uint4_lanes(words, rows // 8, 4 * _AWQ_PLACES[rows % 8], out)
     return out
 
 
 def assemble(name: str, codes: StoredTensor, companions: Companions, settings: Settings) -> ColumnarWeight:
-    if settings.method not in ("gptq", "awq"):
+    if settings.method not in _NAMES:
         raise InputError(
-            f"{codes.name} is packed, but the config names neither GPTQ nor AWQ. Restore quantization_config."
+            f"{codes.name} is packed, but the config names no GPTQ, AWQ or AutoRound. Restore quantization_config."
         )
     module = name.removesuffix(".qweight")
     scales, zeros = (companions.require(codes, f"{module}.{part}") for part in ("scales", "qzeros"))
     expect(codes, ("I32",), codes.shape[-2:], codes)
-    height, width = codes.shape
-    rows, columns = (8 * width, height) if settings.method == "awq" else (width, 8 * height)
+    bits, (height, width) = _bits(codes, scales, zeros, settings), codes.shape
+    rows, columns = (8 * width, height) if settings.is_awq else (width, 32 * height // bits)
     count = scales.shape[0] if scales.shape else 0
     group = group_size(columns, count, settings)
-    if group is None or rows % 8:
+    if group is None or rows * bits % 32:
         raise mismatch(scales, codes, "one scale per output and group of group_size inputs")
     expect(scales, SCALE_DTYPES, (count, rows), codes)
-    expect(zeros, ("I32",), (count, rows // 8), codes)
+    expect(zeros, ("I32",), (count, rows * bits // 32), codes)
     if column_groups := companions.take(f"{module}.g_idx"):
         expect(column_groups, ("I32", "I64"), (columns,), codes)
-    return ColumnarWeight(codes, scales, zeros, column_groups, group, settings)
+    return ColumnarWeight(codes, bits, scales, zeros, column_groups, group, settings)
+
+
+def _bits(codes: StoredTensor, scales: StoredTensor, zeros: StoredTensor, settings: Settings) -> int:
+    """Each output has a scale and a packed zero, so their shapes give the width, whatever the config sets by module."""
+    bits, remainder = divmod(32 * zeros.columns, max(1, scales.columns))
+    if remainder or not 0 < bits <= 8 or zeros.shape[:-1] != scales.shape[:-1]:
+        raise mismatch(zeros, codes, f"a packed zero for each of {scales.name} {list(scales.shape)}")
+    method = "awq" if settings.is_awq else settings.method
+    if bits not in _WIDTHS[method]:
+        raise InputError(f"{codes.name}: {unreadable(f'{bits}-bit {method}')}")
+    if bits == 3 and settings.zeros_are_decremented and settings.zeros_borrow:
+        raise InputError(
+            f"{codes.name} is GPTQModel's 3-bit GPTQ, whose zero points mean different things in its versions. "
+            "Convert the original checkpoint, or save this one in the gptq_v2 format."
+        )
+    return bits

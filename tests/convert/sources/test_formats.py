@@ -7,40 +7,11 @@ import pytest
 import torch
 
 from fixtures.edit import editing_json, editing_tensors, fuse_experts, load_tensors, save_tensors, stack_experts
-from fixtures.families import RECIPES
-from fixtures.quantised import PRODUCERS, SCHEMES, block_fp8, int4, quantise_checkpoint
+from fixtures.quantised import SCHEMES, block_fp8, int4
 from tests.support.command import convert, refusal, run
 from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
 from tests.support.runtime import MEDIAN_GATES, median_nmse, reference_logits, runtime_logits, tokens
-
-EXPERT = "model.layers.1.mlp.experts.10.up_proj"
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """Widths that every packer takes: multiples of 32, and of 64 in the experts."""
-    folder = tmp_path_factory.mktemp("source") / "model"
-    sizes = {"moe_intermediate_size": 64, "qk_rope_head_dim": 32, "num_hidden_layers": 2}
-    return RECIPES["deepseek-v3"].publish(folder, torch.bfloat16, **sizes)
-
-
-@pytest.fixture
-def quantise(source, tmp_path):
-    def quantise(scheme, base=source, scheme_of=None):
-        if str(scheme).startswith(("gptq", "awq")) and not PRODUCERS.exists():
-            pytest.skip("AutoGPTQ and AutoAWQ are absent; `make test` installs them")
-        scheme = SCHEMES[scheme] if isinstance(scheme, str) else scheme
-        scheme_of = scheme_of or (lambda name: scheme if "_proj" in name and name.endswith("weight") else None)
-        quantise_checkpoint(base, tmp_path / "model", tmp_path / "twin", scheme_of, scheme.config)
-        return tmp_path / "model", tmp_path / "twin"
-
-    return quantise
-
-
-def assert_same_values(path, twin, names=None):
-    found, expected = read_tensors(path), read_tensors(convert(twin, "--outtype", "f32", name="twin.gguf"))
-    for name in names or found | expected:
-        np.testing.assert_array_equal(found[name], expected[name], err_msg=name, strict=True)
+from tests.support.twins import EXPERT, assert_same_values
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -210,27 +181,6 @@ def test_a_block_size_that_contradicts_the_scales_is_refused(quantise):
     with editing_json(folder / "config.json") as config:
         config["quantization_config"]["weight_block_size"] = [64, 64]
     assert "64x64" in refusal(folder)
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("bitsandbytes", {"quant_method": "bitsandbytes", "load_in_4bit": True}),
-        ("bitsandbytes", {"load_in_8bit": True}),
-        ("hqq", {"quant_method": "hqq"}),
-        ("MLX", {"group_size": 64, "bits": 4}),
-        ("8-bit gptq", {"quant_method": "gptq", "bits": 8}),
-        ("marlin", {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}),
-        ("gemv", {"quant_method": "awq", "bits": 4, "version": "GEMV"}),
-        ("W4A8_AWQ", {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}),
-        ("int8", int4(num_bits=8).config),
-        ("transform_config", {**int4().config, "transform_config": {"config_groups": {"R1": {}}}}),
-    ],
-)
-def test_other_schemes_are_refused_by_name(name, settings, model):
-    with editing_json(model / "config.json") as config:
-        config["quantization_config"] = settings
-    assert name in refusal(model)
 
 
 @pytest.mark.parametrize("place", ["text_config", "quantize_config.json"])

@@ -1,0 +1,101 @@
+"""Scales and other companions that no codes have claimed."""
+
+import re
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from convert.arrays import BF16, F16, F32, Array
+from convert.errors import InputError
+from convert.remarks import Remarks
+from convert.sources.formats import bitsandbytes, scaled
+from convert.sources.formats.companions import EXPONENT_DTYPES, SCALE_DTYPES, Companions
+from convert.sources.formats.settings import Settings
+from convert.sources.stored import DTYPES, StoredTensor, read_bytes
+from convert.sources.weights import FLOAT_DTYPES, Weight
+
+_RUN_TIME_SCALES = re.compile(
+    r"[._]((input|output|activation|k|v|q|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub"
+    r"|(input|output|[qkv]_bmm)_quantizer\._amax)$"
+)
+# What follows the name of a weight, or of its module.
+_COMPANION = re.compile(
+    r"(_(scale(_inv|_2|s)?|global_scale|zero_point|zp|g_idx|shape|format|amax)"
+    r"|\.(scales?|biases|global_scale|qzeros|zeros|g_idx|SCB|amax|(nested_)?(absmax|quant_map)|quant_state\.\w+)"
+    r"|[._]weight_quantizer\._?(amax|global_amax|scale))$"
+)
+_SAMPLE = 4096
+_LARGEST_E4M3 = 448
+
+
+def is_companion(name: str) -> bool:
+    return bool(_COMPANION.search(name))
+
+
+def settle(
+    tensors: Mapping[str, StoredTensor], companions: Companions, settings: Settings, remarks: Remarks
+) -> dict[str, Weight]:
+    """Leave out those that change nothing. Returns the weights whose floats turn out to be codes still."""
+    rest = [name for name in tensors if name not in companions.used]
+    run_time = {name for name in rest if _RUN_TIME_SCALES.search(name)}
+    owners = {name: owner for name in rest if name not in run_time and (owner := _float_owner(name, tensors))}
+    weights: dict[str, Weight] = {}
+    for name in dict.fromkeys(owners.values()):
+        if name not in companions.used and (weight := _cast_codes(name, tensors[name], companions, settings)):
+            weights[name] = weight
+            companions.used.add(name)
+    if weights:
+        remarks.warn(
+            f"{len(weights):,} weights, such as {min(weights)}, are 8-bit codes that were cast to floats without their "
+            "scales, so the scales are applied now; a program that loads them as plain floats computes something else"
+        )
+    stale = {name for name in owners if name not in companions.used}
+    for names, kind in ((run_time, "scales of activations and caches"), (stale, "scales left beside float weights")):
+        if names:
+            remarks.note(f"left out {len(names):,} tensors ({kind}), such as {min(names)}")
+        companions.used |= names
+    return weights
+
+
+def _float_owner(name: str, tensors: Mapping[str, StoredTensor]) -> str | None:
+    """The float matrix that this tensor once accompanied."""
+    if match := _COMPANION.search(name):
+        stem = name[: match.start()]
+        for owner in (stem, f"{stem}.weight", stem.removesuffix("_weight")):
+            if (weight := tensors.get(owner)) and weight.dtype in FLOAT_DTYPES and len(weight.shape) >= 2:
+                return owner
+    return None
+
+
+def _cast_codes(name: str, floats: StoredTensor, companions: Companions, settings: Settings) -> Weight | None:
+    """The weight, if its values are int8 or FP8 codes that still need their scales."""
+    scales = companions.find_scale(name) or companions.find(f"{name.removesuffix('.weight')}.SCB")
+    if not scales or floats.dtype not in SCALE_DTYPES or scales.dtype not in (*SCALE_DTYPES, *EXPONENT_DTYPES):
+        return None
+    values = _sample(floats)
+    peak = np.abs(values).max(initial=0)
+    is_int8 = 0 < peak <= 128 and (values == np.rint(values)).all()
+    # Scales that are powers of two leave FP8's three bits of fraction too, but then no value exceeds their reach.
+    has_three_bits = not (values.view(np.uint32) & 0x000FFFFF).any()
+    is_fp8 = has_three_bits and peak > max(1, _LARGEST_E4M3 * float(_sample(scales).max(initial=0)))
+    if not is_int8 and not is_fp8:
+        return None
+    if settings.refusal:
+        raise InputError(f"{floats.name} holds codes, though as {floats.dtype}: {settings.refusal}")
+    return bitsandbytes.assemble_8bit(name, floats, companions, settings, was_cast=True) or scaled.assemble(
+        name, floats, companions, settings
+    )
+
+
+def _sample(tensor: StoredTensor) -> Array:
+    """The first values as F32. It uses no kernel, since planning does not wait for numba."""
+    dtype = DTYPES[tensor.dtype]
+    values = np.frombuffer(
+        read_bytes(tensor.file, tensor.offset, min(prod(tensor.shape), _SAMPLE) * dtype.itemsize), dtype
+    )
+    if dtype == F16:
+        return values.view(np.float16).astype(F32)
+    if dtype == F32:
+        return values
+    return (values.astype(np.uint32) << (16 if dtype == BF16 else 23)).view(F32)

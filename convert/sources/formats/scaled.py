@@ -1,0 +1,115 @@
+"""FP8 and int8 weights, a code to a byte, with a scale per block, per row or per matrix."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+from convert.arrays import Array, Scratch
+from convert.sources.formats.companions import (
+    EXPONENT_DTYPES,
+    SCALE_DTYPES,
+    Companions,
+    apply_group_scales,
+    apply_scales,
+    ceil_div,
+    expect,
+    mismatch,
+    read_codes,
+    read_scales,
+)
+from convert.sources.formats.settings import Settings
+from convert.sources.stored import StoredTensor
+from convert.sources.weights import Weight
+
+FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
+_USUAL_BLOCK = (128, 128)
+_MX_GROUP = 32
+
+
+@dataclass(frozen=True, slots=True)
+class ScaledWeight(Weight):
+    scales: StoredTensor  # a row for each row of blocks
+    height: int  # blocks begin anew after this many rows: at each expert, say
+    block: tuple[int, int]
+    zero_points: StoredTensor | None = None
+    column_groups: StoredTensor | None = None
+
+    @property
+    def format(self) -> str:
+        return "FP8" if self.stored.dtype in FP8_DTYPES else "int8" if self.stored.dtype == "I8" else self.stored.dtype
+
+    @property
+    def prefers_f16(self) -> bool:
+        return self.stored.dtype == "I8" and self.scales.dtype == "F16"
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        values = read_codes(self.stored, start, stop, scratch)
+        matrix, row = np.divmod(np.arange(start, stop), self.height)
+        scale_rows = matrix * ceil_div(self.height, self.block[0]) + row // self.block[0]
+        first, last = int(scale_rows[0]), int(scale_rows[-1]) + 1
+        scales = read_scales(self.scales, first, last, scratch)
+        zeros = read_codes(self.zero_points, first, last, scratch) if self.zero_points else 0
+        if self.column_groups:
+            return apply_group_scales(values, scales, zeros, self.block[1], self.column_groups, scratch)
+        return apply_scales(values, scales, self.block[1], zeros, scale_rows - first)
+
+
+def is_int8(name: str, codes: StoredTensor, companions: Companions) -> bool:
+    """Pairs of 4-bit floats are stored as I8 too, but their scales are bytes."""
+    scales = companions.find_scale(name) if codes.dtype == "I8" else None
+    return scales is not None and scales.dtype in SCALE_DTYPES
+
+
+def assemble(name: str, codes: StoredTensor, companions: Companions, settings: Settings) -> ScaledWeight | None:
+    scales = companions.take_scale(name)
+    if scales is None or 0 in codes.shape:
+        return None
+    layout = _layout(name, codes, scales, settings) if scales.dtype in (*SCALE_DTYPES, *EXPONENT_DTYPES) else None
+    if layout is None:
+        blocks = " or ".join(f"{rows}x{columns}" for rows, columns in settings.blocks or [_USUAL_BLOCK])
+        raise mismatch(scales, codes, f"a scale per tensor, per row, per group or per {blocks} block")
+    height, block = layout
+    columns = ceil_div(codes.columns, block[1])
+    grid = (prod(scales.shape) // columns, columns)
+    zero_points = companions.take(f"{name}_zero_point")
+    if codes.dtype in FP8_DTYPES:  # its zero points, which some producers store, are zeros
+        zero_points = None
+    elif zero_points or settings.needs_zero_points:
+        zero_points = companions.require(codes, f"{name}_zero_point")
+        expect(zero_points, ("I8", *FP8_DTYPES, *SCALE_DTYPES), scales.shape, codes)
+        zero_points = replace(zero_points, shape=grid)
+    if column_groups := companions.take(f"{name}_g_idx") if block[0] == 1 else None:
+        expect(column_groups, ("I32", "I64"), (codes.columns,), codes)
+    return ScaledWeight(codes, replace(scales, shape=grid), height, block, zero_points, column_groups)
+
+
+def _layout(
+    name: str, codes: StoredTensor, scales: StoredTensor, settings: Settings
+) -> tuple[int, tuple[int, int]] | None:
+    """The height and block under which the scales have their shape. A block's size is never found by division."""
+    *experts, rows, columns = codes.shape
+    if prod(scales.shape) == 1:
+        every_row = prod(experts) * rows
+        return every_row, (every_row, columns)
+    if list(scales.shape[: len(experts)]) != experts:
+        return None
+    grid = (*scales.shape[len(experts) :], 1, 1)[: max(2, len(scales.shape) - len(experts))]
+    squares = []
+    if len(grid) == 4 and grid[1::2] == (1, 1):  # ModelOpt keeps the axes within a block, and calls its side a group
+        grid, squares = grid[::2], [(size, size) for size in settings.groups]
+    groups = [*settings.groups, *settings.module_groups, *([_MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
+    # Fusing gate and up may have joined two matrices that were scaled apart.
+    for parts in (1, 2) if "gate_up" in name and rows % 2 == 0 else (1,):
+        height = rows // parts
+        blocks = [
+            *squares,
+            *(settings.blocks or [_USUAL_BLOCK]),
+            (1, columns),
+            (height, columns),
+            *((1, size) for size in groups),
+        ]
+        for block in blocks:
+            if grid == (parts * ceil_div(height, block[0]), ceil_div(columns, block[1])):
+                return height, block
+    return None

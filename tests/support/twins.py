@@ -1,0 +1,14 @@
+"""Comparing a quantised checkpoint with its dequantised twin."""
+
+import numpy as np
+
+from tests.support.command import convert
+from tests.support.files import read_tensors
+
+EXPERT = "model.layers.1.mlp.experts.10.up_proj"
+
+
+def assert_same_values(path, twin, names=None):
+    found, expected = read_tensors(path), read_tensors(convert(twin, "--outtype", "f32", name="twin.gguf"))
+    for name in names or found | expected:
+        np.testing.assert_array_equal(found[name], expected[name], err_msg=name, strict=True)
