@@ -1,7 +1,7 @@
 """Typed views of config.json. Defaults are those of the transformers config classes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -77,6 +77,8 @@ def unsupported(key: str, value: object, reason: str) -> ArchError:
 class RopeSection(Section):
     """`rope_scaling` in transformers 4, `rope_parameters` in 5."""
 
+    model_config = ConfigDict(extra="allow")
+
     rope_type: str | None = None
     type: str = "default"
     rope_theta: Positive | None = None
@@ -106,6 +108,15 @@ class RopeSection(Section):
     def kind(self) -> str:
         return self.rope_type or self.type
 
+    @property
+    def scales_nothing(self) -> bool:
+        """Whether it names a kind of scaling, and computes what the default kind does."""
+        if self.factor != 1 or self.attention_factor not in (None, 1):
+            return False
+        if self.kind == "longrope":
+            return {*(self.short_factor or ()), *(self.long_factor or ())} == {1}
+        return self.kind in ("linear", "yarn", "llama3")
+
 
 class DecoderConfig(Section):
     """The keys that every family has, with Llama's defaults."""
@@ -134,6 +145,9 @@ class DecoderConfig(Section):
     is_causal: bool = True
     auto_map: dict[str, Any] | None = None
 
+    # Whether the transformers class passes over partial_rotary_factor as long as RoPE is not scaled.
+    ignores_rotary_fraction: ClassVar[bool] = False
+
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
@@ -151,6 +165,10 @@ class DecoderConfig(Section):
         """A key for a message, under every name that config.json may give it."""
         aliases = cls.model_fields[key].validation_alias if key in cls.model_fields else None
         return " / ".join(map(str, aliases.choices)) if isinstance(aliases, AliasChoices) else key
+
+    def why_no_effect(self, key: str) -> str | None:
+        """Why the value of a family's required setting computes what the required one does, if it does."""
+        return None
 
     def per_layer(self, key: str, values: Sequence[T]) -> Sequence[T]:
         """The entries of a key that has one for each layer. Those of MTP layers may follow."""

@@ -17,6 +17,7 @@ class _WithoutIndexer(DeepseekV3):
     def __init__(self, sparse: Family[DecoderConfig]) -> None:
         super().__init__(cast(DeepseekV3Config, sparse.config))
         self._kept_tokens: int = vars(sparse.config)["index_topk"]
+        self.config_remarks = sparse.config_remarks
 
     def remarks(self) -> Iterator[Remark]:
         kept = self._kept_tokens

@@ -63,14 +63,14 @@ class Family(ABC, Generic[ConfigT]):
     """A model family: its KV metadata, its replacement table and its repackers, most of them from parts."""
 
     architectures: ClassVar[Sequence[str]]  # as in config.json
-    model_types: ClassVar[Sequence[str]] = ()  # for configs that name no architecture
+    model_types: ClassVar[Sequence[str]] = ()  # for configs whose class name is absent or odd
     gguf_architecture: ClassVar[str]
     config_type: ClassVar[type[DecoderConfig]]
 
     layer_prefix: ClassVar[str] = "model.layers.{}."
     # Names to try before those in the parts' own tables.
     replacements: ClassVar[Replacements] = {}
-    # Config keys that llama.cpp can run with only this value. Any other is refused.
+    # Config keys that llama.cpp can run with only this value. Any other is refused, unless it changes nothing.
     required_settings: ClassVar[Mapping[str, object]] = {}
     # Config keys that the transformers class does not read, with the value that it behaves by.
     unread_settings: ClassVar[Mapping[str, object]] = {}
@@ -81,9 +81,13 @@ class Family(ABC, Generic[ConfigT]):
         self.config = config
         for key, required in {"is_causal": True, **self.required_settings}.items():
             # Null, false and an empty list all mean "off".
-            if ((value := getattr(config, key, required)) or None) != (required or None):
+            if ((value := getattr(config, key, required)) or None) == (required or None):
+                continue
+            if not (why := config.why_no_effect(key)):
                 reason = f"llama.cpp's {self.gguf_architecture} runs only with {required!r}"
                 raise unsupported(config.spellings(key), value, reason)
+            text = f"{config.spellings(key)} is {value!r:.60}, which changes nothing: {why}"
+            self.config_remarks += (Remark(text, is_warning=False),)
 
     @abstractmethod
     def parts(self) -> Sequence[Part]: ...

@@ -1,25 +1,36 @@
 """The supported families, and the choice of one for a config."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NoReturn
 
+from arch.class_names import class_names, fits_any_model, generates_text, has_other_head, meant_names, own_class
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.families import builtin_families
 from arch.family import Family, FamilyType
+from arch.output import Remark
+from arch.parts.rope_keys import misplaced_keys
 from arch.plugins import load_plugins
+
+Config = Mapping[str, Any]
+Choice = tuple[FamilyType, list[Remark]]
 
 # This wrapper holds any text model, so its name tells nothing about the family.
 _MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
 # Unless they say otherwise, these tie the head, whatever the text model's config holds.
 _TYING_WRAPPERS = (
     *_MISTRAL_WRAPPER,
-    "Gemma4ForConditionalGeneration",
-    "gemma4",
-    "Gemma4UnifiedForConditionalGeneration",
-    "gemma4_unified",
+    *("Gemma4ForConditionalGeneration", "gemma4", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified"),
+)
+# The keys of mechanisms that a family without them cannot simply pass over.
+_MECHANISMS = (
+    {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"},
+    {"kv_lora_rank"},
+    {"index_topk"},
+    {"linear_num_key_heads"},
+    {"rotary_dim"},
 )
 
 
@@ -33,64 +44,155 @@ def supported_architectures() -> dict[str, FamilyType]:
 
 def builtin_family(architecture: str) -> FamilyType:
     """The class that converts an architecture, for a plug-in to derive from."""
-    if family := _match({"architectures": [architecture]}, builtin_families(architecture)):
-        return family
+    for family in builtin_families(architecture):
+        if architecture in family.architectures:
+            return family
     raise ArchError(f"{architecture} is not a built-in architecture.")
 
 
-def load_family(config: Mapping[str, Any]) -> Family[DecoderConfig]:
+def load_family(config: Config) -> Family[DecoderConfig]:
     """The family of a config or, if that is a multimodal wrapper's, of the text model inside."""
     text = _text_config(config)
-    if text is not config and _name(config) in _MISTRAL_WRAPPER:
-        config = text = {"model_type": "mistral", **text}
-    family = _find(config) or _find(text)
-    if family is None:
-        raise _unsupported(config)
-    return family(family.config_type.parse(text))
+    if text is config:
+        family_type, remarks = _choose(config) or _refuse(config)
+    else:
+        family_type, remarks = _choose_for_wrapper(config, text)
+        remarks += misplaced_keys(config, text)
+    family = family_type(family_type.config_type.parse(text))
+    family.config_remarks = (*remarks, *family.config_remarks)
+    return family
 
 
-def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def _text_config(config: Config) -> Config:
     text = config.get("text_config")
     if not isinstance(text, Mapping):
         return config
     # The output head belongs to the wrapper.
     tied = config.get("tie_word_embeddings")
-    if tied is None and _name(config) in _TYING_WRAPPERS:
+    if tied is None and _is_one_of(config, _TYING_WRAPPERS):
         tied = True
     return text if tied is None else {**text, "tie_word_embeddings": tied}
 
 
-def _architectures(config: Mapping[str, Any]) -> list[str]:
-    listed = config.get("architectures") or []
-    return [str(name) for name in (listed if isinstance(listed, list) else [listed])]
+def _choose_for_wrapper(config: Config, text: Config) -> Choice:
+    name = _name(config)
+    if _is_one_of(config, _MISTRAL_WRAPPER):
+        if not class_names(text):
+            text = {"model_type": "mistral", **text}
+        family, remarks = _choose(text) or _refuse(text)
+    elif choice := _choose(config):
+        return choice
+    else:
+        family, remarks = _choose(text) or _refuse(config)
+    if not name or name in _MISTRAL_WRAPPER:
+        return family, remarks
+    is_plain = generates_text(name) or fits_any_model(name) or _MISTRAL_WRAPPER[0] in meant_names(name)
+    return family, [_odd_class(config, family, "text_config", is_plain or not class_names(config)), *remarks]
 
 
-def _name(config: Mapping[str, Any]) -> str:
-    return next(iter(_architectures(config)), str(config.get("model_type") or ""))[:100]
+def _choose(config: Config) -> Choice | None:
+    """By the class and by model_type, either of which may be absent or odd."""
+    names, model_type = class_names(config), _model_type(config)
+    named = _of_class(names) or _of_class([meant for name in names for meant in meant_names(name)])
+    if named is None:
+        if (typed := _of_model_type(model_type)) is None:
+            return None
+        if not names:
+            return typed, []
+        is_plain = fits_any_model(names[0]) or names[0].endswith(tuple(typed.architectures))
+        return typed, [_odd_class(config, typed, "model_type", is_plain)]
+    is_exact = not set(names).isdisjoint(named.architectures)
+    # A plug-in answers for its class, whatever model_type it shares with others.
+    is_plug_in = named not in builtin_families(named.architectures[0])
+    if model_type and model_type not in named.model_types and not is_plug_in:
+        return _settle(config, named)
+    if is_exact and (is_plug_in or not _foreign_class(config, named)):
+        return named, []
+    return named, [_odd_class(config, named, "its name", is_plain=True)]
+
+
+def _settle(config: Config, named: FamilyType) -> Choice:
+    """Between a class and a model_type that contradict each other. transformers goes by model_type."""
+    name, typed = _name(config), _of_model_type(_model_type(config))
+    facts = f"architectures names {name}, but model_type is {_model_type(config):.100}"
+    if own_class(config) and not _foreign_class(config, named):
+        return named, [Remark(f"{facts}; the class is followed, as in auto_map", is_warning=False)]
+    if typed is None or _lacks_mechanism(typed, named, config):
+        return named, [Remark(f"{facts}; the file follows the class, where transformers would follow model_type")]
+    if _foreign_class(config, typed):
+        return typed, [_odd_class(config, typed, "model_type", is_plain=False)]
+    text = f"{facts}; as in transformers, model_type decides: converted as {typed.architectures[0]}"
+    return typed, [Remark(text, is_warning=False)]
+
+
+def _lacks_mechanism(typed: FamilyType, named: FamilyType, config: Config) -> bool:
+    """Whether the config describes something, such as experts, that only the family of its class has."""
+    given = {key for key, value in config.items() if value}
+    known, lacking = named.config_type.model_fields, typed.config_type.model_fields
+    return any(keys & given and keys & known.keys() and not keys & lacking.keys() for keys in _MECHANISMS)
+
+
+def _odd_class(config: Config, family: FamilyType, reason: str, is_plain: bool) -> Remark:
+    """`is_plain` says whether the name gives no cause to think that the class computes anything else."""
+    name = _name(config)
+    if has_other_head(name):
+        raise ArchError(
+            f"config.json: the architecture {name} is not supported: its head does not predict tokens. "
+            "Convert the language model that it was made from."
+        )
+    outcome = f"converted as {family.architectures[0]}, going by {reason}"
+    if foreign := _foreign_class(config, family):
+        return Remark(f"{name} is {outcome}, but auto_map names {foreign:.100}, whose code may compute something else")
+    if not is_plain:
+        return Remark(f"the unknown class {name} is {outcome}; it may compute something else")
+    return Remark(f"the class {name} is {outcome}", is_warning=False)
+
+
+def _foreign_class(config: Config, family: FamilyType) -> str | None:
+    """The class of the checkpoint's own code, unless that is its publisher's code for this family."""
+    own = own_class(config)
+    return own if own and {own, *meant_names(own)}.isdisjoint(family.architectures) else None
+
+
+def _model_type(config: Config) -> str:
+    return str(config.get("model_type") or "")
+
+
+def _name(config: Config) -> str:
+    return next(iter(class_names(config)), _model_type(config))[:100]
+
+
+def _is_one_of(config: Config, names: Collection[str]) -> bool:
+    return _name(config) in names or _model_type(config) in names
 
 
 def _by_name(families: Iterable[FamilyType]) -> dict[str, FamilyType]:
     return {name: family for family in families for name in family.architectures}
 
 
-def _find(config: Mapping[str, Any]) -> FamilyType | None:
-    return _match(config, builtin_families(_name(config))) or _match(config, load_plugins().families)
+def _families(likely: str) -> Iterator[FamilyType]:
+    """Plug-ins are imported only if the search gets that far."""
+    yield from builtin_families(likely)
+    yield from load_plugins().families
 
 
-def _match(config: Mapping[str, Any], families: Iterable[FamilyType]) -> FamilyType | None:
-    if names := set(_architectures(config)):
-        return next((family for family in families if names.intersection(family.architectures)), None)
-    return next((family for family in families if config.get("model_type") in family.model_types), None)
+def _of_class(names: list[str]) -> FamilyType | None:
+    families = _families(names[0]) if names else ()
+    return next((family for family in families if not set(names).isdisjoint(family.architectures)), None)
 
 
-def _unsupported(config: Mapping[str, Any]) -> ArchError:
+def _of_model_type(model_type: str) -> FamilyType | None:
+    return next((family for family in _families(model_type) if model_type in family.model_types), None)
+
+
+def _refuse(config: Config) -> NoReturn:
     name = _name(config)
     if not name:
-        return ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
+        raise ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
     plugins = load_plugins()
     nearest = ", ".join(get_close_matches(name, _by_name([*plugins.families, *builtin_families()]), cutoff=0))
     refusal = (
         f"config.json: the architecture {name} is not supported. The nearest supported ones are {nearest}; "
         "--print-supported-models lists them all."
     )
-    return ArchError(" ".join([refusal, *plugins.failures]))
+    raise ArchError(" ".join([refusal, *plugins.failures]))

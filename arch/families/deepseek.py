@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, TypeVar
 
+from gguf import ExpertGatingFuncType as Gating
+
 from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
 from arch.family import Family, MtpLayout, Part
 from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.decoder import Decoder
-from arch.parts.experts import Gating
 from arch.parts.indexer import Indexer, IndexerConfig
 from arch.parts.latent_rope import Deepseek2Rope, Deepseek32Rope, LatentRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
@@ -109,7 +110,7 @@ class DeepseekV2(Latent[DeepseekV2Config]):
 
 class DeepseekV3(Latent[DeepseekV3Config]):
     architectures = ["DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"]
-    model_types = ["deepseek_v3", "kimi_k2"]
+    model_types = ["deepseek_v3", "kimi_k2", "kimi_k25"]
     config_type = DeepseekV3Config
     unread_settings = SIGMOID_ROUTING
 

@@ -20,15 +20,18 @@ from arch.config import (
 )
 from arch.errors import ArchError
 from arch.family import Family, Part
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Remark, Role
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.decoder import Decoder
-from arch.parts.experts import NUMBERED_NAMES, Gating, RoutedExperts, Routing, numbered_expert_names
+from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
 from arch.parts.layers import leading_count
 from arch.parts.mlp import SharedExperts, swiglu_clamp
 from arch.parts.rope import PartialRope, rope_section
+from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.scope import Scope, merge
+
+_SQRT_SOFTPLUS = 4  # llama.cpp's gating function, which ExpertGatingFuncType lacks in gguf 0.19
 
 
 class DeepseekV4Config(CompressedAttentionConfig, SinkhornConfig):
@@ -83,6 +86,24 @@ class CompressedRope(PartialRope):
         if not math.isclose(self.magnitude, 1):
             reason = "llama.cpp's deepseek4 runs only with 1"
             raise unsupported(f"{self.key}.attention_factor", self.section.attention_factor, reason)
+
+    def key_remarks(self) -> Iterator[Remark]:
+        config, main = self.config, self.main
+        key, section = rope_section(config)
+        yield from hidden_keys(config, {"rope_theta": main.theta, "partial_rotary_factor": self.rotary_fraction})
+        yield from stray_keys(config)
+        if section.main and section.compress:
+            yield from outer_remarks(key, section, ("main", "compress"))
+            for name, rope in (("rope_theta", main), ("compress_rope_theta", self)):
+                yield from overruled(config, name, rope.key, rope.theta)
+                yield from section_remarks(rope.key, rope.section)
+            yield from overruled(config, "partial_rotary_factor", self.key, self.rotary_fraction)
+            return
+        yield from section_remarks(key, section)
+        if section.rope_theta not in (None, main.theta, self.theta):
+            yield Remark(f"{key}.rope_theta is ignored: this model reads rope_theta and compress_rope_theta beside it")
+        if section.partial_rotary_factor not in (None, self.rotary_fraction):
+            yield Remark(f"{key}.partial_rotary_factor is ignored: this model reads it only beside {key}")
 
     def metadata(self) -> Metadata:
         metadata = super().metadata()
@@ -146,7 +167,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
             rope,
             CompressedAttention(config, rope.dimensions),
             experts,
-            Routing(experts, Gating.SQRT_SOFTPLUS, normalise=True, scale=config.routed_scaling_factor),
+            Routing(experts, _SQRT_SOFTPLUS, normalise=True, scale=config.routed_scaling_factor),
             HashRouting(config),
             SharedExperts(hidden, width),
             swiglu_clamp(config.swiglu_limit),

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from gguf import ExpertGatingFuncType as Gating
+
 from arch.config import Count, Experts, Heads, Layers, VocabularySize, Width, aliased
 from arch.family import Family, Part
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import Gating
 from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig

@@ -19,7 +19,7 @@ from arch.family import Family, Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
+from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts
 from arch.parts.rope import Rope
@@ -48,6 +48,8 @@ class Ernie45MoeConfig(DecoderConfig):
     moe_layer_end_index: int = -1
     moe_layer_interval: Layers = 1
     moe_norm_min: NonNegative = 1e-12
+
+    ignores_rotary_fraction = True
 
     @property
     def dense_layers(self) -> int:
@@ -79,7 +81,7 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
     gguf_architecture = "ernie4_5-moe"
     config_type = Ernie45MoeConfig
     required_settings = {"use_bias": False}
-    unread_settings = {"moe_gate_act": "softmax", "moe_use_aux_free": True}
+    unread_settings = {"moe_gate_act": "softmax", "moe_use_aux_free": True, "attention_bias": False}
 
     def parts(self) -> Sequence[Part]:
         config = self.config
@@ -105,9 +107,15 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
         }
 
     def remarks(self) -> Iterator[Remark]:
-        if self.config.moe_norm_min > _RUNTIME_NORM_MIN:
+        config = self.config
+        if config.moe_norm_min <= _RUNTIME_NORM_MIN:
+            return
+        setting = f"moe_norm_min is {config.moe_norm_min:g}"
+        if config.moe_k == config.moe_num_experts and config.moe_norm_min <= 1:
+            yield Remark(f"{setting}, which changes nothing: {ALL_EXPERTS_USED}", is_warning=False)
+        else:
             yield Remark(
-                f"moe_norm_min is {self.config.moe_norm_min:g}, but llama.cpp uses {_RUNTIME_NORM_MIN:.2g}: "
+                f"{setting}, but llama.cpp uses {_RUNTIME_NORM_MIN:.2g}: "
                 "tokens whose expert weights sum to less than the former differ"
             )
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from gguf import ExpertGatingFuncType as Gating
+
 from arch.config import (
     Count,
     Experts,
@@ -20,7 +22,6 @@ from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import Gating
 from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexers
 from arch.parts.latent_rope import GlmDsaRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
@@ -83,6 +84,7 @@ class Glm4MoeLiteConfig(DeepseekV3Config):
     first_k_dense_replace: Count = 1
 
     prefers_layer_types = True
+    ignores_rotary_fraction = False
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal
 
+from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
 from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
@@ -10,13 +11,13 @@ from arch.family import Family, MtpLayout, Part
 from arch.mtp import NEXT_LAYER
 from arch.output import Metadata, Remark
 from arch.parts.decoder import Decoder
-from arch.parts.experts import Gating
 from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
 from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection
 from arch.parts.layers import layers_except
 from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention
 from arch.parts.mlp import swiglu_clamp
+from arch.parts.rope import NoRope
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 
 _LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
@@ -92,6 +93,7 @@ class Glm5Next(Family[Glm5NextConfig]):
         return (
             Decoder(config, needs_head=True),
             SinkhornStreams(config, has_head=False),
+            NoRope(config),
             SameEpsilonAttention(config, layers=attention_layers),
             PooledIndexer(config, attention_layers),
             BoundedDeltaAttention(config, config.lower_bound),

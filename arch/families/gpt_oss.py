@@ -21,9 +21,10 @@ from arch.output import Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
+from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.parts.window import AlternatingWindow, MixedWindowConfig
-from arch.repack import Repacker, zeros
+from arch.repack import Repacker, Source, stack, zeros
 from arch.scope import Scope
 
 
@@ -63,34 +64,56 @@ class SinkAttention(GroupedAttention):
 
 
 class InterleavedExperts(RoutedExperts):
-    """Gate and up alternate row by row. MXFP4 matrices are [out, in], and unquantised ones [in, out]."""
+    """Gate and up alternate row by row, except as mlx-lm saves them.
+
+    Matrices are [out, in], except the unquantised ones of transformers.
+    """
 
     replacements = {
-        "ffn_gate_inp": "mlp.router",
+        "ffn_gate_inp": ("mlp.router", "mlp.router.linear"),
         "gate_up.weight": "mlp.experts.gate_up_proj",
         "gate_up.blocks": "mlp.experts.gate_up_proj_blocks",
         "gate_up.bias": "mlp.experts.gate_up_proj_bias",
         "down.weight": "mlp.experts.down_proj",
         "down.blocks": "mlp.experts.down_proj_blocks",
         "down.bias": "mlp.experts.down_proj_bias",
+        # Unsloth's linear layer for each expert.
+        "gate_up_exp": "mlp.experts.gate_up_projs.{}",
+        "down_exp": "mlp.experts.down_projs.{}",
+        # mlx-lm's.
+        **{f"ffn_{projection}_exps": f"mlp.experts.{projection}_proj" for projection in PROJECTIONS},
     }
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         yield from layer.linear("ffn_gate_inp", Role.ROUTER, self.count, self.hidden, bias=True)
-        rows = 2 * self.width
-        weight = self._matrices(layer, "gate_up", rows, self.hidden)
-        bias = layer.source("gate_up.bias", self.count, rows)
-        for first, projection in enumerate(("gate", "up")):
-            yield layer.output(f"ffn_{projection}_exps.weight", Role.EXPERT, weight.slice(1, first, rows, 2))
-            yield layer.output(f"ffn_{projection}_exps.bias", Role.BIAS, bias.slice(1, first, rows, 2))
-        down = self._matrices(layer, "down", self.hidden, self.width)
-        yield layer.output("ffn_down_exps.weight", Role.EXPERT_DOWN, down)
-        yield layer.output("ffn_down_exps.bias", Role.BIAS, layer.source("down.bias", self.count, self.hidden))
+        for projection in PROJECTIONS:
+            weight, bias = self._weight_and_bias(layer, projection)
+            role = Role.EXPERT_DOWN if projection == "down" else Role.EXPERT
+            yield layer.output(f"ffn_{projection}_exps.weight", role, weight)
+            yield layer.output(f"ffn_{projection}_exps.bias", Role.BIAS, bias)
 
-    def _matrices(self, layer: Scope, module: str, rows: int, columns: int) -> Repacker:
+    def _weight_and_bias(self, layer: Scope, projection: str) -> tuple[Repacker, Repacker]:
+        rows, columns = (self.hidden, self.width) if projection == "down" else (self.width, self.hidden)
+        if layer.has("ffn_gate_exps.weight") or layer.has("ffn_up_exps.weight"):
+            weight = layer.source(f"ffn_{projection}_exps.weight", self.count, rows, columns)
+            return weight, layer.source(f"ffn_{projection}_exps.bias", self.count, rows)
+        if projection == "down":
+            return self._stacked(layer, "down", rows, columns)
+        weights, biases = self._stacked(layer, "gate_up", 2 * rows, columns)
+        first = 0 if projection == "gate" else 1
+        return weights.slice(1, first, 2 * rows, 2), biases.slice(1, first, 2 * rows, 2)
+
+    def _stacked(self, layer: Scope, module: str, rows: int, columns: int) -> tuple[Repacker, Repacker]:
+        weight_name, bias_name = (layer.source_name(f"{module}_exp.{kind}").format for kind in ("weight", "bias"))
+        if weight_name(0) in layer.inventory:
+            return (
+                stack([Source(weight_name(expert), (rows, columns)) for expert in range(self.count)]),
+                stack([Source(bias_name(expert), (rows,)) for expert in range(self.count)]),
+            )
+        bias = layer.source(f"{module}.bias", self.count, rows)
         if layer.has(f"{module}.blocks"):
-            return layer.source(f"{module}.blocks", self.count, rows, columns)
-        return layer.source(f"{module}.weight", self.count, columns, rows).transpose()
+            return layer.source(f"{module}.blocks", self.count, rows, columns), bias
+        return layer.source(f"{module}.weight", self.count, columns, rows).transpose(), bias
 
 
 class GptOss(Family[GptOssConfig]):
@@ -99,12 +122,13 @@ class GptOss(Family[GptOssConfig]):
     gguf_architecture = "gpt-oss"
     config_type = GptOssConfig
     required_settings = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+    unread_settings = {"hidden_act": "silu"}
 
     def parts(self) -> Sequence[Part]:
         config = self.config
         count, used = config.num_local_experts, config.num_experts_per_tok
         return (
-            Decoder(config, ffn_norm="post_attention_norm", needs_head=True),
+            Decoder(config, activations=(config.hidden_act,), ffn_norm="post_attention_norm", needs_head=True),
             Rope(config),
             SinkAttention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias),
             AlternatingWindow(config),

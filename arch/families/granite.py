@@ -18,6 +18,8 @@ class GraniteMoeConfig(DecoderConfig):
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
+    ignores_rotary_fraction = True
+
 
 class GraniteMoe(Family[GraniteMoeConfig]):
     architectures = ["GraniteMoeForCausalLM"]

@@ -32,9 +32,13 @@ class HunyuanMoeConfig(DecoderConfig):
     num_experts: UniformExperts = aliased(1, "num_local_experts", "num_experts")
     moe_topk: UniformExperts = aliased(1, "num_experts_per_tok", "moe_topk")
 
+    ignores_rotary_fraction = True
+
 
 class AlphaRope(Rope):
     """Hunyuan's "dynamic" scaling with an `alpha` is static: it only raises the base."""
+
+    own_keys = ("alpha",)
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)

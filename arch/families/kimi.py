@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
 from arch.config import (
@@ -20,12 +21,13 @@ from arch.families.deepseek import DeepseekConfig
 from arch.family import Family, Part
 from arch.output import Metadata
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, Gating
+from arch.parts.experts import MIXTRAL_NAMES
 from arch.parts.kda import DeltaAttentionConfig, DeltaAttentionSection, KimiDeltaAttention
 from arch.parts.layers import layers_except
 from arch.parts.mixture import mixture
 from arch.parts.mla import LatentAttention
 from arch.parts.mlp import mlp_names
+from arch.parts.rope import NoRope
 from arch.scope import merge
 
 
@@ -54,6 +56,10 @@ class KimiLinearConfig(DeepseekConfig, DeltaAttentionConfig):
 
     prefers_layer_types = True
     pattern_key = "linear_attn_config"
+
+    def why_no_effect(self, key: str) -> str | None:
+        is_dense = self.dense_layers == self.num_hidden_layers
+        return "no layer has experts" if key == "norm_topk_prob" and is_dense else None
 
     def linear_by_default(self) -> Sequence[int]:
         linear, full = self.linear_attn_config.kda_layers, self.linear_attn_config.full_attn_layers
@@ -90,6 +96,7 @@ class KimiLinear(Family[KimiLinearConfig]):
         config = self.config
         return (
             Decoder(config, needs_head=True),
+            NoRope(config),
             LatentAttention(config, layers=layers_except(config.linear_layers)),
             KimiDeltaAttention(config),
             *mixture(config, Gating.SIGMOID),

@@ -24,6 +24,8 @@ def llama_attention(config: DecoderConfig, bias: bool = False) -> tuple[Part, ..
 class LlamaConfig(DecoderConfig):
     mlp_bias: bool = False
 
+    ignores_rotary_fraction = True
+
 
 class Llama(Family[LlamaConfig]):
     architectures = ["LlamaForCausalLM", "LLaMAForCausalLM"]

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from gguf import ExpertGatingFuncType as Gating
+
 from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
 from arch.family import Family, Part
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, Gating, RoutedExperts, Routing
+from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts, Routing
 from arch.parts.rope import PartialRope
 from arch.scope import merge
 
@@ -41,6 +43,7 @@ class MiniMaxM2(Family[MiniMaxM2Config]):
         "use_qk_norm": True,
         "qk_norm_type": "per_layer",
         "sliding_window": None,
+        "attention_bias": False,
         "layernorm_full_attention_beta": 1,
         "layernorm_mlp_beta": 1,
     }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
 from arch.config import (
@@ -24,13 +25,16 @@ from arch.family import Family, Part
 from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, Gating, RoutedExperts
+from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
 from arch.parts.latent_rope import Deepseek32Rope
 from arch.parts.mixture import mixture
 from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, WindowConfig
+
+_TEMPERATURE_KEYS = ("llama_4_scaling_beta", "original_max_position_embeddings")
+_NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 
 
 class MistralConfig(WindowConfig):
@@ -44,6 +48,7 @@ class Mistral(Family[MistralConfig]):
     model_types = ["mistral"]
     gguf_architecture = "llama"
     config_type = MistralConfig
+    unread_settings = _NO_BIASES
 
     def parts(self) -> Sequence[Part]:
         config = self.config
@@ -63,6 +68,7 @@ class Mixtral(Family[MixtralConfig]):
     model_types = ["mixtral"]
     gguf_architecture = "llama"
     config_type = MixtralConfig
+    unread_settings = _NO_BIASES
     replacements = MIXTRAL_NAMES
 
     def parts(self) -> Sequence[Part]:
@@ -105,6 +111,8 @@ class Ministral3Config(MistralConfig):
 
 
 class Ministral3Rope(Rope):
+    own_keys = _TEMPERATURE_KEYS
+
     def metadata(self) -> Metadata:
         return super().metadata() | _temperature(self, "rope.scaling.original_context_length")
 
@@ -116,6 +124,7 @@ class Ministral3(Family[Ministral3Config]):
     model_types = ["ministral3"]
     gguf_architecture = "mistral3"
     config_type = Ministral3Config
+    unread_settings = _NO_BIASES
 
     def parts(self) -> Sequence[Part]:
         config = self.config
@@ -144,6 +153,7 @@ class Mistral4Config(DeepseekConfig):
 
 class Mistral4Rope(Deepseek32Rope):
     config: LatentConfig
+    own_keys = (*Deepseek32Rope.own_keys, *_TEMPERATURE_KEYS)
 
     def _dimensions(self, available: int) -> int:
         # transformers saves the rotary share of the whole head.

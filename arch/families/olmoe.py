@@ -6,8 +6,10 @@ from arch.config import DecoderConfig, Experts, Heads, Layers, NonNegative, Posi
 from arch.family import Family, Part
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
+from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.rope import Rope
+
+_FLOAT16_MAX = 65504
 
 
 class OlmoeConfig(DecoderConfig):
@@ -20,6 +22,15 @@ class OlmoeConfig(DecoderConfig):
     rms_norm_eps: NonNegative = 1e-5
     num_experts: Experts = aliased(64, "num_local_experts", "num_experts")
     num_experts_per_tok: Experts = 8
+
+    ignores_rotary_fraction = True
+
+    def why_no_effect(self, key: str) -> str | None:
+        if key == "norm_topk_prob" and self.num_experts_per_tok == self.num_experts:
+            return ALL_EXPERTS_USED
+        if key == "clip_qkv" and isinstance(limit := getattr(self, key), int | float) and limit >= _FLOAT16_MAX:
+            return "no value in llama.cpp's 16-bit cache is that large"
+        return None
 
 
 class Olmoe(Family[OlmoeConfig]):

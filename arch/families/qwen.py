@@ -7,7 +7,7 @@ from arch.config import Count, DecoderConfig, Experts, Heads, Layers, Positions,
 from arch.family import Family, Keys, Part
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
+from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig, WindowConfig
@@ -75,6 +75,14 @@ class QwenMoeConfig(DecoderConfig):
     num_experts: Experts = 60
     num_experts_per_tok: Experts = 4
     norm_topk_prob: bool = False
+
+    def why_no_effect(self, key: str) -> str | None:
+        if key == "norm_topk_prob" and self.num_experts_per_tok == self.num_experts:
+            return ALL_EXPERTS_USED
+        if key == "mlp_only_layers" and isinstance(listed := getattr(self, key), list):
+            is_used = any(index in listed for index in range(self.num_hidden_layers))
+            return None if is_used else f"there are only {self.num_hidden_layers} layers"
+        return None
 
 
 def qwen_experts(config: QwenMoeConfig) -> RoutedExperts:

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 
 from arch.config import unsupported
 from arch.family import Part
@@ -13,6 +12,7 @@ from arch.repack import Concat, Repacker, Source, stack
 from arch.scope import Replacements, Scope, merge
 
 NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+ALL_EXPERTS_USED = "every token uses all experts, whose softmax weights already sum to 1"
 
 
 def expert_names(block: str) -> Replacements:
@@ -96,18 +96,12 @@ class FusedExperts(RoutedExperts):
             yield layer.output(name, Role.EXPERT, Concat(halves, axis=1))
 
 
-class Gating(IntEnum):
-    SOFTMAX = 1
-    SIGMOID = 2
-    SQRT_SOFTPLUS = 4
-
-
 @dataclass(frozen=True)
 class Routing(Part):
     """How experts are chosen and weighted, for GGUF architectures that read this from the file."""
 
     experts: RoutedExperts
-    gating: Gating
+    gating: int  # an ExpertGatingFuncType
     normalise: bool
     scale: float = 1.0
     has_bias: bool = False

@@ -9,14 +9,16 @@ from pydantic import ConfigDict, Field
 from arch.config import Count, Heads, Positions, RopeSection, Section, Width, unsupported
 from arch.errors import ArchError
 from arch.family import Part
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.rope import rope_section
+from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.window import MixedWindowConfig
 from arch.repack import Constant
 from arch.scope import Scope
 
 _STANDSTILL = 1e30  # a divisor that stops a frequency
+_KINDS = ("sliding_attention", "full_attention")
 
 
 class _LayerOverrides(Section):
@@ -132,6 +134,8 @@ class GemmaRope(Part):
         if section is None or section.rope_theta is None:
             raise ArchError(f"config.json: {key}.{kind}.rope_theta is missing. Add it.")
         if section.kind not in rope_types:
+            if section.scales_nothing and (section.partial_rotary_factor or self.config.rotary_fraction) == 1:
+                return RopeSection(rope_theta=section.rope_theta)
             raise unsupported(f"{key}.{kind}.rope_type", section.kind, f"llama.cpp runs {', '.join(rope_types)} here")
         return section
 
@@ -143,6 +147,21 @@ class GemmaRope(Part):
         sliding = self._section("sliding_attention", "default")
         self._divisors()  # refuses before any weight is fetched
         return {"rope.freq_base": self._full.rope_theta or 0.0, "rope.freq_base_swa": sliding.rope_theta or 0.0}
+
+    def remarks(self) -> Iterator[Remark]:
+        config, (key, sections) = self.config, rope_section(self.config)
+        own: dict[str, RopeSection] = {kind: getattr(sections, kind) for kind in _KINDS}
+        yield from hidden_keys(config, {})
+        yield from stray_keys(config)
+        yield from outer_remarks(key, sections, _KINDS)
+        if all(section.rope_theta != config.rope_theta for section in own.values()):
+            yield from overruled(config, "rope_theta", f"{key}.full_attention", self._full.rope_theta or 0.0)
+        for kind, section in own.items():
+            yield from section_remarks(f"{key}.{kind}", section)
+            if section.scales_nothing:
+                yield Remark(f"{key}.{kind}.factor is 1, so its scaling changes nothing", is_warning=False)
+            if section.kind == "default" and section.partial_rotary_factor not in (None, 1):
+                yield Remark(f"{key}.{kind}.partial_rotary_factor has no effect on the default type", is_warning=False)
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(self._divisors()))

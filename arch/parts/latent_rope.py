@@ -4,6 +4,7 @@ Each GGUF architecture derives that scale in its own way. What its keys cannot e
 """
 
 import math
+from typing import ClassVar
 
 from arch.output import Metadata
 from arch.parts.mla import LatentConfig
@@ -12,6 +13,8 @@ from arch.parts.rope import COMMON_KINDS, Rope
 
 class LatentRope(Rope):
     """For an architecture whose softmax scale ignores RoPE."""
+
+    own_keys: ClassVar[tuple[str, ...]] = ("mscale_all_dim",)
 
     def __init__(self, config: LatentConfig, kinds: tuple[str, ...] = COMMON_KINDS) -> None:
         super().__init__(config, config.qk_rope_head_dim, kinds)

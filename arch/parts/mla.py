@@ -23,6 +23,8 @@ class LatentConfig(DecoderConfig):
     v_head_dim: Width | None = 128
     rope_interleave: bool | None = True
 
+    ignores_rotary_fraction = True
+
     @property
     def value_size(self) -> int:
         return self.v_head_dim or self.hidden_size // self.num_attention_heads

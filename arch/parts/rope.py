@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from gguf import RopeScalingType
 
 from arch.config import DecoderConfig, RopeSection, unsupported
 from arch.errors import ArchError
 from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
+from arch.parts.rope_keys import hidden_keys, overruled, section_remarks, stray_keys
 from arch.repack import Constant
 from arch.scope import Scope
 
@@ -32,6 +36,8 @@ def interleaved_order(size: int) -> list[int]:
 class Rope(Part):
     """RoPE over `dimensions` of each head, or all. `kinds` are the scalings that the GGUF architecture can run."""
 
+    own_keys: ClassVar[tuple[str, ...]] = ()  # of the section, which only this model reads
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -42,8 +48,8 @@ class Rope(Part):
         self.config = config
         self.key, self.section = section or rope_section(config)
         self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
-        self.kind = self.section.kind
-        self.theta = self.section.rope_theta or config.rope_theta
+        self.kind = "default" if self.section.kind not in kinds and self.section.scales_nothing else self.section.kind
+        self.theta = self._given_theta
         self.original_length = (
             config.original_max_position_embeddings
             or self.section.original_max_position_embeddings
@@ -61,9 +67,17 @@ class Rope(Part):
             )
 
     def _dimensions(self, available: int) -> int:
-        if self.rotary_fraction != 1:
+        if self.rotary_fraction != 1 and not self._ignores_fraction:
             raise unsupported("partial_rotary_factor", self.rotary_fraction, "this model rotates whole heads")
         return available
+
+    @property
+    def _ignores_fraction(self) -> bool:
+        return self.config.ignores_rotary_fraction and self.section.kind == "default"
+
+    @property
+    def _given_theta(self) -> float:
+        return self.section.rope_theta or self.config.rope_theta
 
     @property
     def rotary_fraction(self) -> float:
@@ -102,7 +116,7 @@ class Rope(Part):
     def metadata(self) -> Metadata:
         metadata: Metadata = {"rope.dimension_count": self.dimensions, "rope.freq_base": self.theta}
         if self.kind in ("linear", "yarn"):
-            metadata |= {"rope.scaling.type": self.kind, "rope.scaling.factor": self.factor}
+            metadata |= {"rope.scaling.type": RopeScalingType(self.kind).value, "rope.scaling.factor": self.factor}
         if self.kind == "yarn":
             metadata |= {
                 "rope.scaling.original_context_length": self.original_length,
@@ -113,13 +127,40 @@ class Rope(Part):
             }
         if self.kind == "longrope":
             metadata |= {
-                "rope.scaling.type": self.kind,
+                "rope.scaling.type": RopeScalingType.LONGROPE.value,
                 "rope.scaling.original_context_length": self.original_length,
                 "rope.scaling.attn_factor": self.magnitude,
             }
         return metadata
 
     def remarks(self) -> Iterator[Remark]:
+        yield from self.key_remarks()
+        yield from self._scaling_remarks()
+
+    def key_remarks(self) -> Iterator[Remark]:
+        """On the keys that change nothing."""
+        config, section = self.config, self.section
+        used = {"rope_theta": self._given_theta, "partial_rotary_factor": self.rotary_fraction}
+        yield from hidden_keys(config, used | {"original_max_position_embeddings": self.original_length})
+        for name, value in used.items():
+            yield from overruled(config, name, self.key, value)
+        yield from section_remarks(self.key, section, self.own_keys)
+        yield from stray_keys(config)
+        if self.rotary_fraction != 1 and self._ignores_fraction:
+            yield Remark(
+                f"partial_rotary_factor is {self.rotary_fraction:g}, but transformers rotates this model's whole "
+                "heads, and so does the file",
+                is_warning=bool(config.auto_map),
+            )
+        if section.original_max_position_embeddings not in (None, self.original_length):
+            yield Remark(
+                f"original_max_position_embeddings is {self.original_length}, and overrules that of {self.key}",
+                is_warning=False,
+            )
+
+    def _scaling_remarks(self) -> Iterator[Remark]:
+        if self.section.scales_nothing:
+            yield Remark(f"{self.key}.factor is 1, so {self.section.kind} scaling changes nothing", is_warning=False)
         if self.kind == "dynamic":
             yield Remark(
                 f"{self.key}.rope_type is dynamic, which llama.cpp lacks: the file is exact only up to "
@@ -132,16 +173,35 @@ class Rope(Part):
                 f"{self.original_length} tokens, llama.cpp whenever its context does: for shorter texts, run it with "
                 f"--ctx-size {self.original_length}"
             )
-        if self.kind != "yarn" or self.factor == 1:
-            return
+        if self.kind == "yarn" and self.factor != 1:
+            yield from self._yarn_remarks()
+
+    def _yarn_remarks(self) -> Iterator[Remark]:
+        stretched, context = round(self.factor * self.original_length), self.config.max_position_embeddings
+        if stretched > context:
+            yield Remark(
+                f"{self.key}.factor stretches the context to {stretched} tokens, but max_position_embeddings is "
+                f"{context}, and llama-server allows no more than that. Raise it to use them.",
+                is_warning=False,
+            )
         if self.betas != _RUNTIME_BETAS:
             fast, slow = self.betas
-            yield Remark(
-                f"{self.key}.beta_fast and beta_slow are {fast:g} and {slow:g}, but llama.cpp uses 32 and 1 "
-                f"whatever the file says: run it with --yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}"
-            )
+            betas = f"{self.key}.beta_fast and beta_slow are {fast:g} and {slow:g}"
+            if self.section.truncate and self._ramp(fast, slow) == self._ramp(*_RUNTIME_BETAS):
+                yield Remark(f"{betas}, which give the same ramp as llama.cpp's 32 and 1", is_warning=False)
+            else:
+                yield Remark(
+                    f"{betas}, but llama.cpp uses 32 and 1 whatever the file says: run it with "
+                    f"--yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}"
+                )
         if not self.section.truncate:
             yield Remark(f"{self.key}.truncate is false, but llama.cpp rounds YaRN's ramp: logits differ slightly")
+
+    def _ramp(self, fast: float, slow: float) -> tuple[int, int]:
+        """The pairs between which YaRN blends: those that turn `fast` and `slow` times in the original context."""
+        per_pair = 2 * math.log(self.theta) / self.dimensions or 1.0  # with a base of 1, all turn alike
+        first, last = (math.log(self.original_length / (2 * math.pi * turns)) / per_pair for turns in (fast, slow))
+        return max(math.floor(first), 0), min(math.ceil(last), self.dimensions - 1)
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         if self.kind == "llama3":
@@ -175,7 +235,23 @@ class Rope(Part):
 class PartialRope(Rope):
     """RoPE over the first `partial_rotary_factor` of each head."""
 
+    @property
+    def _ignores_fraction(self) -> bool:
+        return False
+
     def _dimensions(self, available: int) -> int:
         if self.rotary_fraction > 1:
             raise unsupported("partial_rotary_factor", self.rotary_fraction, "it cannot exceed 1")
         return int(available * self.rotary_fraction)
+
+
+@dataclass(frozen=True)
+class NoRope(Part):
+    """For a model whose attention has no positions."""
+
+    config: DecoderConfig
+
+    def remarks(self) -> Iterator[Remark]:
+        key, section = rope_section(self.config)
+        if section.kind != "default":
+            yield Remark(f"{key} has no effect: this model has no RoPE to scale", is_warning=False)

@@ -13,6 +13,8 @@ from arch.parts.layers import layers_of
 class WindowConfig(DecoderConfig):
     sliding_window: Positions | Literal[0] | None = 4096
 
+    ignores_rotary_fraction = True
+
     @property
     def sliding_layers(self) -> Sequence[int]:
         return range(self.num_hidden_layers)

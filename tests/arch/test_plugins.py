@@ -73,6 +73,16 @@ def test_the_documented_family_from_a_built_in_one(tmp_path):
     assert_parity(folder, expected)
 
 
+@pytest.mark.usefixtures("documented")
+def test_a_plug_in_keeps_its_class_whatever_the_model_type():
+    for name, remarks in (("AcmeForCausalLM", 0), ("FSDPAcmeForCausalLM", 1)):
+        own_code = {"AutoModelForCausalLM": "modeling_acme.AcmeForCausalLM"}
+        family = load_family({"architectures": [name], "model_type": "llama", "auto_map": own_code})
+
+        assert family.architectures == ["AcmeForCausalLM"]
+        assert [remark.is_warning for remark in family.config_remarks] == [False] * remarks
+
+
 def test_the_page_lists_the_whole_api():
     assert sorted(re.findall(r"^\| `([A-Z]\w+|builtin_family)\b", PAGE, re.MULTILINE)) == sorted(arch.__all__)
 

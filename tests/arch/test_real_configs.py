@@ -22,6 +22,7 @@ CONFIGS = {
     "Qwen--Qwen3-32B-AWQ": ["qwen3"],
     "Qwen--Qwen3-Next-80B-A3B-Instruct": ["qwen3next"],
     "Qwen--Qwen3.5-35B-A3B": ["qwen35moe"],
+    "Qwen--Qwen3.8-Flash-Next": ["qwen4exp"],
     "allenai--OLMoE-1B-7B-0924": ["olmoe"],
     "deepseek-ai--DeepSeek-R1": ["deepseek2"],
     "deepseek-ai--DeepSeek-V2": ["deepseek2", "group_limited_greedy"],
@@ -30,6 +31,11 @@ CONFIGS = {
     "deepseek-ai--DeepSeek-V3.1": ["deepseek2"],
     "deepseek-ai--DeepSeek-V3.2": ["deepseek32"],
     "deepseek-ai--DeepSeek-V4-Flash": ["deepseek4"],
+    "deepseek-ai--DeepSeek-V4-Flash-0731": ["deepseek4"],
+    "google--gemma-4-12B-it": ["gemma4"],
+    "google--gemma-4-26B-A4B": ["gemma4"],
+    "google--gemma-4-31B-it": ["gemma4"],
+    "google--gemma-4-E2B-it": ["gemma4"],
     "mistralai--Mistral-Small-4-119B-2603": ["mistral4"],
     "mistralai--Mixtral-8x7B-v0.1": ["llama"],
     "moonshotai--Kimi-K2-Instruct": ["deepseek2", BETAS],
@@ -37,6 +43,7 @@ CONFIGS = {
     "moonshotai--Kimi-K2.5": ["deepseek2"],
     "moonshotai--Kimi-Linear-48B-A3B-Base": ["kimi-linear"],
     "nvidia--DeepSeek-V3.1-NVFP4": ["deepseek2"],
+    "nvidia--DeepSeek-V4-Flash-NVFP4": ["deepseek4"],
     "nvidia--Kimi-K2.5-NVFP4": ["deepseek2"],
     "openai--gpt-oss-20b": ["gpt-oss", TRUNCATE],
     "openbmb--MiniCPM3-4B": ["minicpm3"],
@@ -45,6 +52,7 @@ CONFIGS = {
     "zai-org--GLM-4.7-Flash": ["deepseek2"],
     "zai-org--GLM-5": ["glm-dsa"],
     "zai-org--GLM-5-FP8": ["glm-dsa"],
+    "zai-org--GLM-5.3-Flash": ["glm5-next"],
 }
 
 
@@ -60,6 +68,7 @@ def test_architecture_and_warnings(name):
     warnings = [remark.text for remark in describe(family).remarks if remark.is_warning]
 
     assert family.gguf_architecture == architecture
+    assert not family.config_remarks
     assert len(warnings) == len(expected), warnings
     assert all(words in warning for words, warning in zip(expected, warnings, strict=True))
 
@@ -69,7 +78,8 @@ def test_the_full_size_model_that_transformers_builds_binds(name):
     config = read_config(name)
     family = load_family(config)
     model_class = getattr(transformers, family.architectures[0])
-    theirs = model_class.config_class.from_dict(read_config(name).get("text_config") or read_config(name))
+    is_wrapper = "text_config" in model_class.config_class.__dataclass_fields__
+    theirs = model_class.config_class.from_dict(read_config(name) if is_wrapper else config.get("text_config", config))
     with torch.device("meta"):
         shapes = {key: tuple(tensor.shape) for key, tensor in model_class(theirs).state_dict().items()}
 

@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 def model_table():
-    section = (ROOT / "docs" / "models.md").read_text(encoding="utf-8").split("\n## Families\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / "models.md").read_text(encoding="utf-8").split("\n## Families\n")[1].split("\n#")[0]
     lines = [line for line in section.splitlines() if line.startswith("|")][2:]
     cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return [Row(name, re.findall("`(.*?)`", classes), gguf.strip("`"), *rest) for name, classes, gguf, *rest in cells]
