@@ -18,7 +18,7 @@ from tests.families.expected.common import (
 )
 from tests.families.expected.deepseek import indexer, latent_attention, latent_keys, mixture, mixture_keys
 from tests.families.expected.others import delta_attention
-from tests.families.expected.qwen import HYBRID_KEYS, tiled_delta_net, with_shared_expert
+from tests.families.expected.qwen import HYBRID_KEYS, SHARED_KEYS, tiled_delta_net, with_shared_expert
 
 SINKHORN_KEYS = {
     "hyper_connection.count": 4,
@@ -156,6 +156,7 @@ def qwen4(config, source):
     keys = {
         **grouped_keys({**config, "intermediate_size": 64}, 1e-6, size=64, rotary=16),
         **HYBRID_KEYS,
+        **SHARED_KEYS,
         **indexer_keys(32, 40),
         "rope.dimension_sections": [3, 3, 2, 0],
         "attention.compress_ratios": [0, 4],
