@@ -13,6 +13,15 @@ from tests.benchmark.other_jobs import job_cases, planning_cases
 from tests.benchmark.quantising import quantising_cases
 
 MAX_RATIO = 2
+# The name of a case, by the kind of its checkpoint. Their only target is memory.
+OTHER_FORMATS = {
+    "llm-int8": "LLM.int8",
+    "int8": "int8",
+    "gptq8": "8-bit GPTQ",
+    "auto-round": "3-bit AutoRound",
+    "mlx": "6-bit MLX",
+    "modelopt": "ModelOpt blocks",
+}
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
 
 
@@ -40,6 +49,11 @@ def build_cases(data, outfile, peer, every_baseline):
     for outtype in ("bf16", "q8_0"):
         cases.append(Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES))
     cases.append(Case("int4 to Q4_0", conversion(int4, "auto", outfile), cat, max_megabytes=MAX_MEGABYTES))
+    nf4 = checkpoint("nf4", data)
+    cases.append(Case("NF4 to bf16", conversion(nf4, "bf16", outfile), cat, MAX_RATIO, MAX_MEGABYTES))
+    for kind, name in OTHER_FORMATS.items():
+        command = conversion(checkpoint(kind, data), "bf16", outfile)
+        cases.append(Case(f"{name} to bf16", command, cat, max_megabytes=MAX_MEGABYTES, rounds=2))
     cases += quantising_cases(large, outfile, every_baseline)
     ours = next(case for case in cases if case.name == "BF16 to Q4_K_M")
     pairs.append((Case("small BF16 to Q4_K_M", conversion(small, "q4_k_m", outfile)), ours))

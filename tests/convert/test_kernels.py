@@ -79,10 +79,19 @@ def test_every_fp8_code(kernel, dtype):
     np.testing.assert_array_equal(out, torch.from_numpy(codes).view(dtype).float().numpy())
 
 
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("columns", [1, 8, 13, 64, 203])
+def test_bit_streams(bits, columns):
+    codes, out = np.random.default_rng(0).integers(0, 2**bits, (3, columns)), np.empty((3, columns), np.float32)
+    digits = (codes[..., None] >> np.arange(bits) & 1).reshape(3, -1)
+    decode.from_bit_streams(np.packbits(digits, axis=1, bitorder="little"), bits, out)
+    np.testing.assert_array_equal(out, codes)
+
+
 def test_half_conversions_on_a_cpu_without_instructions_for_them(tmp_path):
     program = """
 import numpy as np
-from convert.kernels import bits, floats
+from convert.kernels import bits, floats, levels
 assert bits.to_half is bits._software_half
 halves, wide = np.arange(2**16, dtype=np.uint16).view(np.float16), np.empty(2**16, np.float32)
 floats.to_f32(halves.view(np.int16), wide)
@@ -93,6 +102,9 @@ values = values[np.abs(values) < 65520]
 narrow = np.empty(len(values), np.int16)
 floats.to_f16(values, narrow)
 assert narrow.tobytes() == values.astype(np.float16).tobytes()
+pairs, tables, picked = np.arange(256, dtype=np.uint8), np.arange(128, dtype=np.uint16), np.empty(512, np.uint16)
+levels.look_up_pairs(pairs, tables, 64, picked)
+assert (picked == np.stack([pairs >> 4, pairs & 15], 1).ravel() + np.arange(512) // 64 * 16).all()
 """
     environment = ENVIRONMENT | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -58,7 +57,7 @@ class PackedWeight(Weight):
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         values = unpack_rows(self.stored.rows(start, stop, scratch), self.bits, self.columns, scratch)
-        scales = _per_row(self.scales, read_scales, start, stop, scratch)
+        scales = self._per_row(self.scales, read_scales, start, stop, scratch)
         zeros = self._zeros(start, stop, scratch)
         return apply_group_scales(values, scales, zeros, self.group, self.column_groups, scratch)
 
@@ -69,7 +68,7 @@ class PackedWeight(Weight):
 
         pairs = self.stored.rows(start, stop, scratch).view(np.uint8)
         count = self.shape[-1] // _Q4_0_BLOCK
-        scales = _per_row(self.scales, read_scales, start, stop, scratch)
+        scales = self._per_row(self.scales, read_scales, start, stop, scratch)
         if self.group != _Q4_0_BLOCK:
             scales = np.ascontiguousarray(scales.repeat(self.group // _Q4_0_BLOCK, axis=1)[:, :count])
         try:
@@ -81,12 +80,21 @@ class PackedWeight(Weight):
         rounded = np.flatnonzero(widened(halves, scratch) != scales.reshape(-1))
         return Blocks(out, is_exact=bool((pairs.reshape(-1, 16)[rounded] == _ZERO_PAIR).all()))
 
+    def _per_row(
+        self, tensor: StoredTensor, read: Callable[..., Array], start: int, stop: int, scratch: Scratch
+    ) -> Array:
+        """Rows of scales or zero points, of which there may be only one for each matrix."""
+        if tensor.shape[:-1] == self.shape[:-1]:
+            return read(tensor, start, stop, scratch)
+        matrices = np.arange(start, stop) // self.shape[-2]
+        return read(tensor, int(matrices[0]), int(matrices[-1]) + 1, scratch)[matrices - matrices[0]]
+
     def _zeros(self, start: int, stop: int, scratch: Scratch) -> Array | float:
         offset = 1 << self.bits - 1
         if not self.zero_points:
             return offset
         if self.zero_points.dtype == "I8":
-            return _per_row(self.zero_points, read_codes, start, stop, scratch) + offset
+            return self._per_row(self.zero_points, read_codes, start, stop, scratch) + offset
         # Packed down the columns, each matrix on its own. A code may reach into the next word.
         matrix, row = np.divmod(np.arange(start, stop), self.shape[-2])
         top, bit = matrix * self.zero_points.shape[-2], row * self.bits
@@ -95,13 +103,6 @@ class PackedWeight(Weight):
         both = words[low - low[0]] | words[high - low[0]].astype(np.uint64) << 32
         zeros: Array = both >> (bit % 32).astype(np.uint64)[:, None] & (2**self.bits - 1)
         return zeros
-
-
-def _per_row(tensor: StoredTensor, read: Callable[..., Array], start: int, stop: int, scratch: Scratch) -> Array:
-    """Rows of scales or zero points, of which there may be only one for the whole matrix."""
-    if prod(tensor.shape) == 1:
-        return read(tensor, 0, 1, scratch).repeat(stop - start, axis=0)
-    return read(tensor, start, stop, scratch)
 
 
 def unpack_rows(words: Array, bits: int, columns: int, scratch: Scratch) -> Array:
@@ -130,7 +131,8 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
     group = group_size(columns, scales.columns, settings)
     if group is None:
         raise mismatch(scales, codes, f"a scale per row or per group of {' or '.join(map(str, settings.groups))}")
-    expect(scales, SCALE_DTYPES, scales.shape if prod(scales.shape) == 1 else (*leading, scales.columns), codes)
+    is_per_matrix = scales.shape in ((*leading[:-1], 1), (*leading[:-1], 1, 1))
+    expect(scales, SCALE_DTYPES, scales.shape if is_per_matrix else (*leading, scales.columns), codes)
     zero_name = f"{name}_zero_point"
     zero_points = companions.require(codes, zero_name) if settings.needs_zero_points else companions.take(zero_name)
     if zero_points and zero_points.dtype == "I8":

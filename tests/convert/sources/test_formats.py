@@ -147,6 +147,11 @@ def test_a_scale_too_small_for_f16_draws_a_warning(quantise):
         ("fp8-128", "weight", float("nan")),
         ("fp8-128", "weight_scale_inv", float("inf")),
         ("gptq-act-order", "g_idx", 99),
+        ("nf4", "weight.absmax", float("nan")),
+        ("nf4", "weight.quant_map", 7),
+        ("nf4-double", "weight.nested_absmax", float("inf")),
+        ("int8-bnb", "SCB", float("nan")),
+        ("mlx-4", "biases", float("nan")),
     ],
 )
 def test_bad_values_are_refused(scheme, suffix, value, quantise):
@@ -164,6 +169,10 @@ def test_bad_values_are_refused(scheme, suffix, value, quantise):
         ("int4-asymmetric", "weight_zero_point"),
         ("nvfp4-modelopt", "weight_scale_2"),
         ("awq", "qzeros"),
+        ("int8-groups", "weight_zero_point"),
+        ("nf4-double", "weight.nested_absmax"),
+        ("int8-bnb", "SCB"),
+        ("mlx-4", "biases"),
     ],
 )
 @pytest.mark.parametrize("fault", ["missing", "misshapen"])
