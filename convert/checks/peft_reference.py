@@ -5,6 +5,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +56,13 @@ def _save_renamed(adapter: Adapter, decoder: str, folder: Path, *, is_first: boo
     else:
         modules = (target.module for target in adapter.targets if not target.is_parameter)
         config["target_modules"] = sorted({renamed(module) for module in modules})
-    for setting in ("target_parameters", "modules_to_save"):
-        config[setting] = [split_prefix(name)[1] for name in config.get(setting) or ()] or None
+    config["target_parameters"] = [split_prefix(name)[1] for name in adapter.config.target_parameters] or None
+    # A tower may have modules of the same names, and the copy has no tensors for those.
+    beside_text = rf"(?!{re.escape(decoder)}\.|lm_head).*"
+    endings = tuple(split_prefix(module)[1] for module in adapter.config.modules_to_save)
+    holders = {module for name in adapter.saved for module in accumulate(renamed(name).split("."), "{}.{}".format)}
+    saved = {module for module in holders if module.endswith(endings)}
+    config |= {"exclude_modules": beside_text, "modules_to_save": sorted(saved) or None}
     for setting in ("rank_pattern", "alpha_pattern"):
         config[setting] = _with_prefix(config.get(setting) or {}, adapter, decoder)
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -10,7 +10,8 @@ _TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkp
 # PEFT, DDP, TRL and multimodal classes put these before a name, in any order and any number of times.
 _PREFIXES = re.compile(r"((base_model|pretrained_model|language_model|text_model|model|module)\.)*")
 _TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merger")
-_VALUE_HEADS = ("v_head", "value_head")
+# Not `score`: an adapter with that was trained to classify, and is refused.
+_VALUE_HEADS = ("v_head", "value_head", "reward_head", "critic_head")
 
 
 def without_training_wrappers(name: str) -> str:

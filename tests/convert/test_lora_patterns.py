@@ -33,7 +33,7 @@ def compound(inner):
 KEYS = st.lists(ATOMS, max_size=4).map("".join) | st.recursive(ATOMS, compound, max_leaves=5)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(KEYS, min_size=1, max_size=4))
 def test_the_first_match_is_pefts(keys):
     from peft.utils.other import get_pattern_key

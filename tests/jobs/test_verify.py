@@ -313,6 +313,13 @@ def test_an_adapter_of_the_text_class_on_the_multimodal_one(published, tmp_path)
     assert failures(path, base, lora=[adapter], logits=True) == {}
 
 
+def test_an_adapter_that_also_covers_the_towers(published, tmp_path):
+    base, adapter, recipe = published("mistral-wrapped"), tmp_path / "adapter", RECIPES["mistral-wrapped"]
+    write_adapter(base, adapter, model_class=recipe.model_class, target_modules="all-linear", modules_to_save=["norm"])
+    (path,) = hf2gguf(base, tmp_path, outtype="f32", lora=[adapter]).paths
+    assert failures(path, base, lora=[adapter], logits=True) == {}
+
+
 def test_logits_with_adapters_need_peft(sound, source, monkeypatch):
     monkeypatch.setattr("convert.checks.logits.find_spec", lambda name: name != "peft")
     with pytest.raises(UsageError, match="pip install peft"):
