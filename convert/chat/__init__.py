@@ -1,0 +1,86 @@
+"""Chat templates, rendered as transformers renders them, but in bounded time and memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from convert.chat.dates import SAMPLE_DAY, format_day
+
+SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "SystemText", "FirstQuestion", "FirstAnswer", "SecondQuestion"
+_ROLES = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant", FOLLOW_UP: "user"}
+# transformers' names for the special tokens that a file need not have, and GGUF's.
+_OPTIONAL_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
+_CONTINUATION = "ContinueHere"
+
+
+class ChatTemplateError(Exception):
+    """The template does not render."""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+def token_text(keys: Mapping[str, Any], role: str) -> str:
+    """The text of the token in a role such as `bos`, or nothing."""
+    tokens, index = keys.get("tokenizer.ggml.tokens"), keys.get(f"tokenizer.ggml.{role}_token_id")
+    return str(tokens[index]) if isinstance(tokens, list) and type(index) is int and 0 <= index < len(tokens) else ""
+
+
+def render(template: str, keys: Mapping[str, Any], *turns: str) -> str:
+    """The prompt for a conversation of the sample turns above. `keys` are the file's."""
+    return ChatTemplate(template, keys).prompt(Message(_ROLES[turn], turn) for turn in turns)
+
+
+def _sample_clock(format_: str) -> str:
+    return format_day(SAMPLE_DAY, format_)
+
+
+class ChatTemplate:
+    """A template that is compiled once, for one thread. `clock` stands in for its `strftime_now`."""
+
+    def __init__(self, source: str, keys: Mapping[str, Any]) -> None:
+        from convert.chat.sandbox import Sandbox  # here, since most commands need no Jinja
+
+        self._tokens = {f"{role}_token": token_text(keys, role) for role in ("bos", "eos")}
+        self._tokens |= {
+            f"{name}_token": text for name, role in _OPTIONAL_TOKENS.items() if (text := token_text(keys, role))
+        }
+        with _template_errors():
+            self._sandbox = Sandbox(source)
+
+    def prompt(self, messages: Iterable[Message], clock: Callable[[str], str] = _sample_clock) -> str:
+        """The text that asks for a new answer."""
+        return self._render(messages, clock, add_generation_prompt=True)
+
+    def continuation(self, messages: Iterable[Message], clock: Callable[[str], str] = _sample_clock) -> str:
+        """The text that ends within the last message, as with transformers' `continue_final_message`."""
+        *earlier, last = messages
+        marked = Message(last.role, f"{last.content}{_CONTINUATION} ")
+        text, found, rest = self._render([*earlier, marked], clock, add_generation_prompt=False).rpartition(
+            _CONTINUATION
+        )
+        if not found:
+            raise ChatTemplateError("it leaves out the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, messages: Iterable[Message], clock: Callable[[str], str], *, add_generation_prompt: bool) -> str:
+        variables = {
+            "messages": [message._asdict() for message in messages],
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": lambda format: clock(format),
+            **self._tokens,
+        }
+        with _template_errors():
+            return self._sandbox.run(variables)
+
+
+@contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template's expressions can raise anything
+        raise ChatTemplateError(f"{type(error).__name__}: {error!s:.200}") from None

@@ -1,0 +1,229 @@
+"""transformers' Jinja environment, in which each step is paid for from a budget.
+
+Jinja's own sandbox keeps a template from Python's internals, but bounds neither time nor memory.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, Undefined, nodes, pass_context
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
+
+from convert.chat.costs import STEP, LimitError, call_cost, operator_cost, size_of, widths_in
+
+_LONGEST_SOURCE = 1_000_000
+_MOST_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest real chat templates have 15,000
+_LONGEST_PROMPT = 1_000_000
+_BUDGET = 32_000_000  # for one prompt
+_TOTAL_BUDGET = 8 * _BUDGET  # for all prompts of a template
+_CALL = 8 * STEP
+_LONG_BRANCH = 64 * STEP
+# Jinja's compiler writes out every variable in scope for each of these.
+_COPYING_THE_SCOPE = (nodes.Block, nodes.Include, nodes.Import, nodes.FromImport)
+_REPEATABLE = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """The environment of one template."""
+
+    intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _Syntax],
+            undefined=_Undefined,
+            optimized=False,
+            finalize=pass_context(lambda context, value: self._read(value)),
+        )
+        self._spent, self._limit = 0, _BUDGET
+        # Nothing is random, so that the same template always gives the same text.
+        self.globals |= {"raise_exception": raise_exception, "dict": _Dict(), "lipsum": lambda *_, **__: "Lorem ipsum"}
+        filters: dict[str, Any] = {**self.filters, "tojson": _tojson, "random": self.filters["first"]}
+        self.filters = {name: self._priced(name, function) for name, function in filters.items()}
+        self.filters |= {"_read": self._read, "_spend": self.spend}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: self._priced("test", function) for name, function in tests.items()}
+        if len(source) > _LONGEST_SOURCE:
+            raise LimitError(f"it is longer than {_LONGEST_SOURCE:,} characters")
+        tree = self.parse(source)
+        self._names: set[str] = set()
+        self._branches = 0
+        self._meter(tree)
+        self.spend(len(self._names) * self._branches * 4)  # the compiler copies the table of names for each branch
+        self._template = self.from_string(tree)
+
+    def run(self, variables: Mapping[str, Any]) -> str:
+        self._limit = min(self._spent + _BUDGET, _TOTAL_BUDGET)
+        prompt = self._template.render(variables)
+        if len(prompt) > _LONGEST_PROMPT:
+            raise LimitError(f"its output is longer than {_LONGEST_PROMPT:,} characters")
+        return prompt
+
+    def spend(self, cost: int) -> bool:
+        """It returns true, so that it can stand in a loop's condition."""
+        self._spent = min(self._spent + abs(int(cost)), self._limit + 1)
+        if self._spent > self._limit:
+            raise LimitError("it takes too much time or memory")
+        return True
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        self.spend(operator_cost(operator, self._read(left), self._read(right)))
+        return self._read(super().call_binop(context, operator, left, right))
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self.spend(4 * STEP)  # filters come here once for each item and attribute
+        return super().getitem(obj, self._read(argument))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        named = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}  # Jinja's own
+        self.spend(_CALL + size_of([args, named]))
+        if not isinstance(function, Macro | LoopContext | Undefined):  # the first two pay as they go
+            self._pay_for_method(getattr(function, "__wrapped__", None), function, args, named)
+        return self._read(super().call(context, function, *args, **kwargs))
+
+    def _pay_for_method(self, wrapped: Any, function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        method = wrapped if hasattr(wrapped, "__self__") else function  # Jinja wraps `format`
+        name, owner = getattr(method, "__name__", "dict").lower(), self._read(getattr(method, "__self__", None))
+        if isinstance(owner, str) and name in ("format", "format_map"):
+            _Rehearsal(self).vformat(str(owner), args, args[0] if args and name == "format_map" else named)
+        elif name in ("join", "fromkeys"):  # they work on their argument, as the filter does
+            self.spend(call_cost(name, [*args, owner]))
+        elif owner is not None:
+            self.spend(call_cost(name, [owner, *args, *named.values()]))
+
+    def _read(self, value: Any) -> Any:
+        self.spend(size_of(value))
+        return value
+
+    def _priced(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        start = int(hasattr(function, "jinja_pass_arg"))  # some take Jinja's state first
+
+        @wraps(function)
+        def priced(*args: Any, **kwargs: Any) -> Any:
+            operands = [*args[start:], *kwargs.values()]
+            self.spend(_CALL + size_of([operands, list(kwargs)]))
+            self.spend(call_cost(name, operands))
+            result = function(*args, **kwargs)
+            if isinstance(result, Iterator) and not isinstance(result, LoopContext):
+                result = iter([self._read(item) for item in result])  # a generator's size could not be known
+            return self._read(result)
+
+        return priced
+
+    def _meter(self, node: nodes.Node) -> int:
+        """Make the code under `node` pay for what no hook above sees. Return the cost that its parent has to pay."""
+        if isinstance(node, _COPYING_THE_SCOPE):
+            self.spend(_BUDGET // 16)
+        if isinstance(node, nodes.Name):
+            self._names.add(node.name)
+        self._branches += isinstance(node, nodes.If | nodes.CondExpr)
+        costs = {id(child): self._meter(child) for child in node.iter_child_nodes()}
+        cost = STEP + sum(costs.values())
+        if isinstance(node, nodes.TemplateData):
+            return cost + len(node.data)
+        if isinstance(node, nodes.Const):
+            return size_of(node.value)
+        if isinstance(node, _REPEATABLE):
+            node.body.insert(0, nodes.ExprStmt(_payment(cost), lineno=node.lineno))
+        if isinstance(node, nodes.If) and (branch := sum(costs[id(each)] for each in node.body)) > _LONG_BRANCH:
+            node.body.insert(0, nodes.ExprStmt(_payment(branch), lineno=node.lineno))
+            return cost - branch
+        _read_operands(node)
+        if isinstance(node, nodes.For) and node.test:
+            node.test = nodes.And(_payment(costs[id(node.test)]), node.test, lineno=node.lineno)
+        return cost
+
+
+def _read_operands(node: nodes.Node) -> None:
+    """Of the operations that Jinja compiles to plain Python."""
+    if isinstance(node, nodes.Concat):
+        node.nodes = list(map(_reading, node.nodes))
+    elif isinstance(node, nodes.Compare | nodes.Operand):
+        node.expr = _reading(node.expr)
+    elif isinstance(node, nodes.Pair):
+        node.key = _reading(node.key)
+    elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+        node.node = _reading(node.node)
+    elif isinstance(node, nodes.For):
+        node.iter = _reading(node.iter)
+
+
+def _reading(value: nodes.Node) -> nodes.Expr:
+    if isinstance(value, nodes.Const | nodes.Filter | nodes.Call):  # these are paid for
+        return value
+    return nodes.Filter(value, "_read", [], [], None, None, lineno=value.lineno)
+
+
+def _payment(cost: int) -> nodes.Expr:
+    return nodes.Filter(nodes.Const(cost), "_spend", [], [], None, None, lineno=1)
+
+
+class _Syntax(Extension):
+    """`{% generation %}`, which only marks spans for training, and a limit on the code to compile."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+    def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+        for count, token in enumerate(stream):
+            if count == _MOST_TOKENS:
+                raise LimitError(f"it has more than {_MOST_TOKENS:,} words and signs of code")
+            yield token
+
+
+class _Rehearsal(SandboxedFormatter):
+    """Pays for each field of `str.format`, whose width may come from another field."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__(sandbox)
+        self._sandbox = sandbox
+
+    def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
+        value, key = super().get_field(field_name, args, kwargs)
+        self._sandbox.spend(_CALL + size_of(value))
+        return value, key
+
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        self._sandbox.spend(widths_in(format_spec))
+        return super().format_field(value, format_spec)
+
+
+class _Undefined(Undefined):
+    """A special token that GGUF has no key for, such as `image_token`, can still be added to a text."""
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, str) and str(self._undefined_name).endswith("_token"):
+            return other
+        return self._fail_with_undefined_error()
+
+    __radd__ = __add__
+
+
+class _Dict:
+    """`dict`, without the methods that would change one that is passed to them."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
