@@ -8,7 +8,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from pathlib import Path
+
+# How file systems say that they lack a call. 524 is Linux's ENOTSUPP, which NFS lets out.
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, 524)
 
 
 def user_path(path: str | Path) -> Path:
@@ -75,18 +79,38 @@ def allocated_size(path: Path) -> int:
     return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)
 
 
+def sync(descriptor: int) -> None:
+    """Bring a file's data to the disk itself. On macOS, fsync leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:  # as on some network file systems, where fsync is all there is
+                raise
+    os.fsync(descriptor)
+
+
 def sync_file(path: Path) -> None:
     with opened(path, os.O_WRONLY) as descriptor:
-        os.fsync(descriptor)
+        sync(descriptor)
 
 
 def sync_folder(path: Path) -> None:
     """Make renames and new names durable, where the system can."""
     with suppress(OSError), opened(path, os.O_RDONLY) as descriptor:
-        os.fsync(descriptor)
+        sync(descriptor)
 
 
-def try_lock(descriptor: int) -> bool:
+class Lock(Enum):
+    TAKEN = auto()
+    BUSY = auto()
+    UNSUPPORTED = auto()
+
+
+def try_lock(descriptor: int) -> Lock:
     """Take a lock that ends with the descriptor, and so with a killed process."""
     try:
         if sys.platform == "win32":
@@ -98,5 +122,9 @@ def try_lock(descriptor: int) -> bool:
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        return False
-    return True
+        return Lock.BUSY
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return Lock.UNSUPPORTED
+    return Lock.TAKEN

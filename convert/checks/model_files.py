@@ -1,17 +1,20 @@
 """The file or files of one GGUF model, and the check of their structure."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array, as_bytes
 from convert.errors import InputError
-from convert.sources.gguf_file import GgufFile, GgufTensor, read_gguf, split_paths
+from convert.sources.gguf_file import GgufFile, GgufTensor, read_gguf
+
+_ACTIVATION_TYPES = (Type.Q8_1, Type.Q8_K)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,9 @@ def read_raw_rows(tensor: GgufTensor, rows: range) -> Array:
     return out
 
 
-def open_model(path: Path) -> tuple[ModelFiles, list[str]]:
-    """The files that can be read, and what is wrong with their structure."""
-    files, problems, paths = [], [], split_paths(path)
+def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
+    """Those of a model's files that can be read, and what is wrong with their structure."""
+    files, problems = [], []
     for number, each in enumerate(paths):
         try:
             files.append(read_gguf(each))
@@ -70,6 +73,9 @@ def _layout_problems(file: GgufFile) -> Iterator[str]:
     """llama.cpp needs the tensors in order and without gaps."""
     position = end = file.data_start
     for tensor in file.tensors:
+        if tensor.type in _ACTIVATION_TYPES:
+            yield f"{tensor.name} is {tensor.type.name}, which llama.cpp uses for activations and cannot run as weights"
+            return
         if tensor.offset != position:
             yield f"{tensor.name} in {file.file.name} does not start where the tensor before it ends"
             return

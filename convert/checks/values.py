@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import prod
 
@@ -13,27 +13,25 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
+from convert.checks.decoding import INTEGERS, decode, is_finite
 from convert.checks.model_files import ModelFiles, read_raw_rows
 from convert.sources.derived import read_rows
 from convert.sources.gguf_file import GgufTensor
 from convert.sources.weights import Weight
-from convert.write.chunks import row_ranges
+from convert.write.chunks import CHUNK_WEIGHTS, row_ranges
 from convert.write.writer import OnProgress
 
 _PAGE = 4096
 _LONGEST_ZERO_RUN = 16 * _PAGE
-# For each type: the byte offsets of a block's F16 fields, which alone can be NaN or infinite.
-_HALF_FIELDS = {
-    **dict.fromkeys((Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.IQ4_NL, Type.IQ4_XS), (0,)),
-    **dict.fromkeys((Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K), (0, 2)),
-    Type.Q2_K: (80, 82),
-    Type.Q3_K: (108,),
-    Type.Q6_K: (208,),
-}
-_EXPONENTS = {Type.F32: (np.uint32, 0x7F800000), Type.F16: (np.uint16, 0x7C00), Type.BF16: (np.uint16, 0x7F80)}
-_INTEGERS = {Type.I8: np.int8, Type.I16: np.int16, Type.I32: np.int32, Type.I64: np.int64}
+_MOST_MATRICES = 2**16
 # Floats are compared one by one. 16 bits allow for a passage through the other 16-bit type.
-_ELEMENT_TOLERANCES = {Type.F32: 1e-5, Type.F16: 2**-7, Type.BF16: 2**-7, **dict.fromkeys(_INTEGERS, 0.0)}
+_ELEMENT_TOLERANCES = {
+    Type.F64: 1e-5,
+    Type.F32: 1e-5,
+    Type.F16: 2**-7,
+    Type.BF16: 2**-7,
+    **dict.fromkeys(INTEGERS, 0.0),
+}
 # Quantised types are compared by row: the error's length over the row's, by the least bits per weight.
 # Zeros would give 1, and an unrelated row 1.4.
 _ROW_TOLERANCES = {8: 0.04, 6: 0.12, 5: 0.2, 4: 0.35, 3: 0.6, 2: 0.8, 0: 0.95}
@@ -47,6 +45,7 @@ class ValueProblems:
     not_finite: dict[str, str] = field(default_factory=dict)
     unwritten: dict[str, str] = field(default_factory=dict)
     different: dict[str, str] = field(default_factory=dict)
+    undecoded: dict[str, str] = field(default_factory=dict)
 
 
 class ValueChecker:
@@ -58,7 +57,7 @@ class ValueChecker:
 
     def run(self, threads: int, progress: OnProgress | None) -> ValueProblems:
         found, done = ValueProblems(), 0
-        tensors = list(self._model.tensors.values())
+        tensors = [each if each.name in self._expected else _in_pieces(each) for each in self._model.tensors.values()]
         total = sum(tensor.size for tensor in tensors)
         pieces = ((tensor, rows) for tensor in tensors for rows in row_ranges(tensor.shape))
         with ThreadPoolExecutor(threads) as pool:
@@ -81,16 +80,19 @@ class ValueChecker:
     def _check(self, piece: tuple[GgufTensor, range]) -> list[tuple[str, str]]:
         tensor, rows = piece
         raw = read_raw_rows(tensor, rows)
-        with np.errstate(all="ignore"):
-            problems = [] if _is_finite(raw, tensor.type) else [("not_finite", "holds NaN or infinity")]
-            wrong_row = self._first_wrong_row(tensor, rows, raw) if tensor.name in self._expected else None
+        try:
+            with np.errstate(all="ignore"):
+                problems = [] if is_finite(raw, tensor.type) else [("not_finite", "holds NaN or infinity")]
+                wrong_row = self._first_wrong_row(tensor, rows, raw) if tensor.name in self._expected else None
+        except NotImplementedError:
+            return [("undecoded", f"is {tensor.type.name}, which cannot be decoded, so its values are not checked")]
         if wrong_row is not None:
             problems.append(("different", f"differs from the source, first in {_place(tensor, wrong_row)}"))
         # Zeros that the source has too were written.
         if wrong_row is not None or tensor.name not in self._expected:
-            problems += (
-                ("unwritten", f"is all zeros from {_place(tensor, row)}") for row in self._zeros(tensor, rows, raw)
-            )
+            stored = self._model.tensors[tensor.name]  # `tensor` may have other rows
+            starts = (row * tensor.shape[-1] // stored.shape[-1] for row in self._zeros(tensor, rows, raw))
+            problems += (("unwritten", f"is all zeros from {_place(stored, row)}") for row in starts)
         return problems
 
     def _zeros(self, tensor: GgufTensor, rows: range, raw: Array) -> Iterator[int]:
@@ -114,7 +116,7 @@ class ValueChecker:
         scratch = vars(self._own).setdefault("scratch", Scratch())
         scratch.release()
         source = read_rows(self._expected[tensor.name], self._weights, rows.start, rows.stop, scratch)
-        source = source if tensor.type in _INTEGERS else widened(source, scratch)
+        source = source if tensor.type in INTEGERS else widened(source, scratch)
         error = np.abs(self._decoded(tensor, rows, raw) - source)
         if tensor.type in _ELEMENT_TOLERANCES:
             is_right = (error <= _ELEMENT_TOLERANCES[tensor.type] * np.abs(source) + 1e-7).all(axis=1)
@@ -126,9 +128,7 @@ class ValueChecker:
         return None if is_right.all() else rows.start + int(is_right.argmin())
 
     def _decoded(self, tensor: GgufTensor, rows: range, raw: Array) -> Array:
-        if tensor.type in _INTEGERS:
-            return raw.view(_INTEGERS[tensor.type])
-        values = gguf.quants.dequantize(raw, tensor.type)
+        values = decode(raw, tensor.type)
         scale = self._model.tensors.get(f"{tensor.name.removesuffix('.weight')}.scale")
         if scale is None or scale.name in self._expected:  # Gemma's is a weight of its own, and no part of this one
             return values
@@ -137,18 +137,12 @@ class ValueChecker:
         return values
 
 
-def _is_finite(raw: Array, type_: Type) -> bool:
-    if type_ in _INTEGERS:
-        return True
-    if type_ in _EXPONENTS:
-        dtype, exponent = _EXPONENTS[type_]
-        return bool((raw.view(dtype) & exponent).max() < exponent)
-    blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[type_][1])
-    if type_ in _HALF_FIELDS:
-        return all((blocks[:, offset + 1] & 0x7C).max() < 0x7C for offset in _HALF_FIELDS[type_])
-    if type_ == Type.MXFP4:
-        return bool(blocks[:, 0].max() < 0xFF)
-    return bool(np.isfinite(gguf.quants.dequantize(raw, type_)).all())
+def _in_pieces(tensor: GgufTensor) -> GgufTensor:
+    """The same bytes in rows of one block, if its own rows are too long or its matrices too many to go by."""
+    if tensor.shape[-1] <= CHUNK_WEIGHTS and prod(tensor.shape[:-2]) <= _MOST_MATRICES:
+        return tensor
+    block = gguf.GGML_QUANT_SIZES[tensor.type][0]
+    return replace(tensor, shape=(prod(tensor.shape) // block, block))
 
 
 def _place(tensor: GgufTensor, row: int) -> str:

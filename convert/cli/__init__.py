@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from convert.cli import export, hf2gguf, info, lora, publish
+from convert.cli.streams import printable_lines, protect_streams
 from convert.errors import ConvertError
 from convert.version import __version__
 
@@ -43,11 +44,9 @@ def _root(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
+    protect_streams()
     try:
         app()
     except ConvertError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable_lines(error)}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -12,6 +12,8 @@ from typing import Any
 
 from typer import Exit
 
+from convert.cli.streams import output_failure, printable, printable_lines
+from convert.errors import StorageError
 from convert.remarks import logger
 from convert.result import Result, Written
 from convert.units import format_size
@@ -25,7 +27,7 @@ _INTERRUPTED = 130
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since the progress bar redirects it.
-        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{record.getMessage()}\n")
+        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{printable_lines(record.getMessage())}\n")
 
 
 @contextmanager
@@ -45,11 +47,18 @@ def reporting(*, verbose: bool = False, activity: str = "writing") -> Iterator[O
 
 def print_json(result: Any) -> None:
     print(json.dumps(asdict(result), default=str))
+    require_output()
+
+
+def require_output() -> None:
+    """For output that is the result itself. A summary that cannot be printed is no failure."""
+    if failure := output_failure():
+        raise StorageError(f"standard output could not be written ({failure.strerror}); all else is done.")
 
 
 def print_written(result: Result | Written) -> None:
     for path in result.paths:
-        print(f"wrote {path}")
+        print(f"wrote {printable(path)}")
     print(f"{format_size(result.size)} in all")
 
 

@@ -8,8 +8,9 @@ from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
 from arch.registry import supported_architectures
-from convert.cli.console import print_json, reporting
+from convert.cli.console import print_json, reporting, require_output
 from convert.cli.options import AsJson, Threads, Verbose, with_conversion_options
+from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.jobs.hf2gguf import hf2gguf
 from convert.plan.choice import OUTTYPES
@@ -89,6 +90,8 @@ def run(
     if dry_run:
         _print_tensors(result)
     _print_summary(result, time.monotonic() - started)
+    if dry_run:
+        require_output()
 
 
 def _print_tensors(result: Result) -> None:
@@ -101,7 +104,7 @@ def _print_tensors(result: Result) -> None:
 
 def _print_summary(result: Result, seconds: float) -> None:
     for path in filter(None, (*result.paths, result.modelfile)):
-        print(f"{'would write' if result.dry_run else 'wrote'} {path}")
+        print(f"{'would write' if result.dry_run else 'wrote'} {printable(path)}")
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"
     facts = [result.architecture, f"{types} tensors", f"{format_size(result.size)} ({result.size:,} bytes)"]

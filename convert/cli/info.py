@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 import convert
-from convert.cli.console import print_json, reporting
+from convert.cli.console import print_json, reporting, require_output
 from convert.cli.options import AsJson, Revision
+from convert.cli.streams import printable, printable_lines
 from convert.units import format_size
 
 if TYPE_CHECKING:
@@ -27,9 +28,10 @@ def info(
         return
     for label, text in _lines(found):
         if text:
-            print(f"{label:16}{text}")
+            print(f"{label:16}{printable(text)}")
     for note in found.notes:
-        print(f"note: {note}")
+        print(f"note: {printable_lines(note)}")
+    require_output()
 
 
 def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import convert
-from convert.cli.console import print_json, print_written, reporting
+from convert.cli.console import print_json, print_written, reporting, require_output
 from convert.cli.options import AsJson, Threads, Verbose
+from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.result import Result
 from convert.units import format_size
@@ -59,7 +60,8 @@ def _print_plan(result: Result) -> None:
     width = max(len(tensor.name) for tensor in result.tensors)
     for tensor in result.tensors:
         print(f"{tensor.name:{width}}  {tensor.type:5} {' x '.join(map(str, tensor.shape))}")
-    print(f"would write {result.paths[0]}\n{format_size(result.size)} in all")
+    print(f"would write {printable(result.paths[0])}\n{format_size(result.size)} in all")
+    require_output()
 
 
 def lora_merge(

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 import convert
 from convert.cli.console import print_json, reporting
 from convert.cli.options import AsJson, Threads, Verbose, with_conversion_options
+from convert.cli.streams import printable, printable_command, printable_lines
 from convert.plan.options import ConversionOptions
 
 _FAILED = 1
@@ -34,12 +35,16 @@ def verify(
         print_json(result)
     else:
         for check in result.checks:
-            details = list(check.details[:_DETAILS_SHOWN])
+            details = list(map(printable, check.details[:_DETAILS_SHOWN]))
             if len(check.details) > _DETAILS_SHOWN:
                 details.append(f"and {len(check.details) - _DETAILS_SHOWN} more, which --json lists")
             status = "FAIL" if check.status == "fail" else check.status
             print(f"{check.name:19}{status}  {(chr(10) + ' ' * 25).join(details)}".rstrip())
-        print(*(f"warning: {warning}" for warning in result.warnings), "passed" if result.ok else "FAILED", sep="\n")
+        print(
+            *(f"warning: {printable_lines(warning)}" for warning in result.warnings),
+            "passed" if result.ok else "FAILED",
+            sep="\n",
+        )
     if not result.ok:
         raise Exit(_FAILED)
 
@@ -61,5 +66,5 @@ def release(
         print_json(result)
         return
     for path in result.paths:
-        print(f"{'wrote' if path in result.written else 'kept'} {path}")
-    print(f"Nothing was uploaded. To publish the release, run:\n  {result.upload_command}")
+        print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
+    print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")

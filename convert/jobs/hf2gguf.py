@@ -1,6 +1,7 @@
 """The conversion as one call."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -14,8 +15,9 @@ from convert.plan.reading import read_model
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.write.staging import write_if_changed
-from convert.write.writer import OnProgress, thread_count, write_together
+from convert.write.partial_folder import write_if_changed
+from convert.write.staging import Staging
+from convert.write.writer import OnProgress, finished, thread_count
 
 
 def hf2gguf(
@@ -43,7 +45,8 @@ def hf2gguf(
         plan = build_plan(model, parsed, remarks)
         modelfile = None if model.ollama_settings is None else modelfile_for(plan.path, model.ollama_settings)
         if not dry_run:
-            carry_out([plan], threads, options, progress, remarks)
+            with writing([plan], threads, options, progress, remarks):
+                pass
         if modelfile and not dry_run:
             write_if_changed(*modelfile)
     return replace(Result.of(plan, remarks, dry_run=dry_run), modelfile=modelfile[0].absolute() if modelfile else None)
@@ -59,18 +62,16 @@ def open_source(source: str | Path, options: ConversionOptions, *, headers_only:
     )
 
 
-def carry_out(
+def writing(
     plans: Sequence[Plan],
     threads: int | None,
     options: ConversionOptions,
     progress: OnProgress | None,
     remarks: Remarks,
-) -> None:
-    """Write plans of one model, here or on the cluster that the options name."""
-    if address := options.get("scheduler"):
-        from convert.write.cluster import write_on_cluster
+) -> AbstractContextManager[list[Staging]]:
+    """Write plans of one model, here or on the cluster that the options name. The block may still refuse them."""
+    if plans and (address := options.get("scheduler")):
+        from convert.write.cluster import finished_on_cluster
 
-        for plan in plans:
-            write_on_cluster(plan, address, threads, progress, remarks)
-    elif plans:
-        write_together(plans, thread_count(threads, remote=options.get("remote", False)), progress, remarks)
+        return finished_on_cluster(plans, address, threads, progress, remarks)
+    return finished(plans, thread_count(threads, remote=options.get("remote", False)), progress, remarks)

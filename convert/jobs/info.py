@@ -14,6 +14,7 @@ from arch.errors import ArchError
 from arch.family import Family
 from arch.registry import load_family, supported_architectures
 from convert.errors import InputError, public_errors
+from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
 from convert.plan.choice import TypeChoice
 from convert.plan.header import pack_entries
@@ -54,8 +55,8 @@ class ModelInfo(Dimensions):
 def model_info(source: str | Path, *, revision: str | None = None) -> ModelInfo:
     """Describe a checkpoint's folder, a Hub id or a GGUF file. No weight is read, and no code is run."""
     with public_errors():
-        if Path(source).is_file() and not revision:
-            return _of_gguf(Path(source))
+        if user_path(source).is_file() and not revision:
+            return _of_gguf(user_path(source))
         return _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True))
 
 

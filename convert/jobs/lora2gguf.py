@@ -74,8 +74,9 @@ def lora2gguf(
         }
         files = lay_out(path, pack_entries(keys), tensors, SplitLimits())
         destination.check_replaceable([path], destination.input_paths([lora.folder, model.checkpoint.store.folder], ()))
-        facts = [model.checkpoint.config, lora.document, lora.file.stamp, *model.scales.values()]
-        fingerprint = fingerprint_of(json.dumps(facts), files)
+        configs, scales = [model.checkpoint.config, lora.document], list(model.scales.values())
+        stamped = json.dumps([*configs, lora.file.stamp, *scales])
+        fingerprint = fingerprint_of(json.dumps([*configs, *scales]), stamped, files)
         plan = Plan(path, architecture, outtype, files, lora.weights, (lora.file,), False, fingerprint)
         if not dry_run:
             write(plan, threads, progress, remarks)

@@ -25,7 +25,8 @@ from convert.sources.expert_matrices import expert_matrices
 from convert.sources.stored import DTYPES
 from convert.sources.weights import INDEX_DTYPES, Weight
 from convert.write.chunks import row_ranges
-from convert.write.staging import require_space, whole_file
+from convert.write.partial_folder import whole_file
+from convert.write.staging import require_space
 
 _TYPES = {"float16": Type.F16, "float32": Type.F32}
 
@@ -50,7 +51,7 @@ def hf2npz(
         check_replaceable([path], input_paths([checkpoint.store.folder], files))
         arrays = _by_key(weights)
         total = sum(prod(weight.shape) * _dtype_of(weight, dtype).itemsize for weight in arrays.values())
-        with whole_file(path) as part:
+        with whole_file(path, remarks) as part:
             require_space(part.parent, path, total)
             with zipfile.ZipFile(part, "w") as archive:
                 for done in _write_arrays(archive, arrays, dtype):

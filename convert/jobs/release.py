@@ -3,20 +3,20 @@
 import hashlib
 import json
 import shlex
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Unpack
 
+from convert.checks.vocabulary import stop_problems
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.hf2gguf import carry_out, open_source
-from convert.jobs.verify import verify
+from convert.jobs.hf2gguf import open_source, writing
+from convert.jobs.verify import failed_checks
 from convert.plan.build import build_plan
 from convert.plan.choice import parse_outtype
 from convert.plan.destination import check_replaceable
-from convert.plan.general import read_card
+from convert.plan.front_matter import read_front_matter
 from convert.plan.model import Plan
 from convert.plan.modelfile import modelfile_for
 from convert.plan.options import ConversionOptions, Options
@@ -24,11 +24,12 @@ from convert.plan.presets import PRESETS
 from convert.plan.reading import Model, read_model
 from convert.publishing import manifest as manifests
 from convert.publishing.card import checksums, model_card
-from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, sha256_of
+from convert.publishing.earlier import EarlierTypes
+from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, hashes_of, sha256_of
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.version import __version__
-from convert.write.staging import exclusive, write_if_changed
+from convert.write.partial_folder import exclusive, write_if_changed
 from convert.write.writer import OnProgress, thread_count
 
 _HUB_FILE_LIMIT = "50G"
@@ -70,25 +71,33 @@ def release(
             raise UsageError(f"{folder / _SUMS} is not from an earlier release. Move it, or choose another --outdir.")
         draft = "mtp-" * (options.get("mtp") == "only")
         plans = {draft + plan.outtype: plan for plan in (_plan(model, choice, folder, remarks) for choice in choices)}
-        with exclusive(folder):
-            manifest = _manifest(model, options, manifests.read_manifest(folder))
-            manifest.types = {
-                key: record
-                for key, record in manifest.types.items()
-                if (key not in plans or _describes(record, plans[key], folder)) and _is_intact(record, folder, threads)
-            }
-            missing = {key: plan for key, plan in plans.items() if key not in manifest.types}
-            carry_out(list(missing.values()), threads, options, progress, remarks)
-            manifest.types |= {key: _record(plan, manifest, folder, remarks) for key, plan in missing.items()}
-            _save(manifest, folder)  # now, so that an interruption while verifying costs no conversion
-            for key in list(manifest.types):
-                _prove(key, manifest, folder, threads, remarks)
-            for key, plan in plans.items():
-                for warning in manifest.types[key].warnings:
-                    remarks.warn(warning)
-                if model.ollama_settings is not None:
+        strict, own_threads = options.get("strict", False), thread_count(threads)
+        for problem in stop_problems(model.tokenizer):
+            remarks.warn(problem)
+        remarks.refuse_warnings_if(strict)
+        with exclusive(folder, remarks):
+            previous = manifests.read_manifest(folder)
+            manifest = _manifest(model, options, previous)
+            earlier = EarlierTypes(previous, manifest, folder, own_threads, remarks)
+            records = earlier.up_to_date(plans)
+            missing = {key: plan for key, plan in plans.items() if key not in records}
+            for record in records.values():
+                _prove(record, [folder / file.path for file in record.files], own_threads, remarks)
+            _repeat_warnings(records.values(), strict, remarks)
+            # New files are proven before they take their names, so a refusal leaves the folder as it was.
+            with writing(list(missing.values()), threads, options, progress, remarks) as stagings:
+                for key, staging in zip(missing, stagings, strict=True):
+                    records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
+                    _prove(records[key], staging.finish(), own_threads, remarks)
+                records |= earlier.others(plans, records.values())
+                for record in records.values():
+                    _prove(record, [folder / file.path for file in record.files], own_threads, remarks)
+                _repeat_warnings((records[key] for key in missing), strict, remarks)
+            manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
+            _save(manifest, folder)
+            if model.ollama_settings is not None:
+                for plan in plans.values():
                     write_if_changed(*modelfile_for(plan.path, model.ollama_settings))
-            remarks.refuse_warnings_if(options.get("strict", False))
             name = _describe(model, manifest, folder, remarks)
     repository = "".join(each if each.isascii() and (each.isalnum() or each in "._") else "-" for each in name)
     return Release(
@@ -123,16 +132,19 @@ def _plan(model: Model, options: Options, folder: Path, remarks: Remarks) -> Pla
 
 
 def _manifest(model: Model, options: Mapping[str, Any], earlier: Manifest) -> Manifest:
-    """It keeps the types of earlier runs that came from the same weights and tokenizer."""
+    """Without its types."""
+
+    def digest(weights: str) -> str:
+        return hashlib.sha256(json.dumps([weights, model.architecture, model.tokenizer]).encode()).hexdigest()
+
     store = model.checkpoint.store
-    digest = hashlib.sha256(json.dumps([model.digest, model.architecture, model.tokenizer]).encode()).hexdigest()
     return Manifest(
         tool_version=__version__,
         source=store.model_id.encode(errors="replace").decode(),
         source_revision=store.revision,
-        source_digest=digest,
+        source_digest=digest(model.digest.stamped),
+        model_digest=digest(model.digest.plan),
         options=json.loads(json.dumps({key: value for key, value in options.items() if value}, default=_plain)),
-        types=earlier.types if earlier.source_digest == digest else {},
         card_sha256=earlier.card_sha256,
     )
 
@@ -141,28 +153,11 @@ def _plain(value: object) -> object:
     return list(value) if isinstance(value, Iterable) else str(value)
 
 
-def _describes(record: TypeRecord, plan: Plan, folder: Path) -> bool:
-    paths = [folder / file.path for file in record.files]
-    return record.fingerprint == plan.fingerprint and paths == [file.path for file in plan.files]
-
-
-def _is_intact(record: TypeRecord, folder: Path, threads: int | None) -> bool:
-    if not all(
-        (folder / file.path).is_file() and (folder / file.path).stat().st_size == file.size for file in record.files
-    ):
-        return False
-    recorded = [file.sha256 for file in record.files]
-    return not all(recorded) or recorded == _hashes(record, folder, threads)
-
-
-def _hashes(record: TypeRecord, folder: Path, threads: int | None) -> list[str]:
-    with ThreadPoolExecutor(thread_count(threads)) as pool:
-        return list(pool.map(sha256_of, (folder / file.path for file in record.files)))
-
-
-def _record(plan: Plan, manifest: Manifest, folder: Path, remarks: Remarks) -> TypeRecord:
+def _record(plan: Plan, checksum: int, manifest: Manifest, folder: Path, remarks: Remarks) -> TypeRecord:
     return TypeRecord(
-        fingerprint=plan.fingerprint,
+        fingerprint=plan.fingerprint.stamped,
+        plan=plan.fingerprint.plan,
+        source_checksum=f"{checksum:016x}",
         options=manifest.options,
         bits_per_weight=round(Result.of(plan, remarks, dry_run=False).bits_per_weight, 4),
         files=[FileRecord(path=file.path.relative_to(folder).as_posix(), size=file.size) for file in plan.files],
@@ -170,22 +165,26 @@ def _record(plan: Plan, manifest: Manifest, folder: Path, remarks: Remarks) -> T
     )
 
 
-def _prove(key: str, manifest: Manifest, folder: Path, threads: int | None, remarks: Remarks) -> None:
-    """Verify and hash a type, unless that is done."""
-    record = manifest.types[key]
+def _prove(record: TypeRecord, paths: Sequence[Path], threads: int, remarks: Remarks) -> None:
+    """Verify and hash a type whose files lie at `paths`, unless that is done."""
     if all(file.sha256 for file in record.files):
         return
-    path = folder / record.files[0].path
-    for check in (check for check in verify(path, threads=threads).checks if check.status == "fail"):
+    name = PurePosixPath(record.files[0].path).name
+    for check in failed_checks(paths, threads):
         if check.name not in _ADVISORY_CHECKS:
-            del manifest.types[key]
-            _save(manifest, folder)
-            raise InputError(f"{path} fails verification: {check.details[0]}. Run again to write it anew.")
-        record.warnings.append(f"{path.name}: {check.details[0]}")
-    for file, digest in zip(record.files, _hashes(record, folder, threads), strict=True):
+            raise InputError(f"{name} fails verification: {check.details[0]}. Remove it if it is there, and run again.")
+        if not any(check.details[0] in warning for warning in record.warnings):
+            record.warnings.append(f"{name}: {check.details[0]}")
+    for file, digest in zip(record.files, hashes_of(paths, threads), strict=True):
         file.sha256 = digest
-    remarks.note(f"verified {path.name}")
-    _save(manifest, folder)
+    remarks.note(f"verified {name}")
+
+
+def _repeat_warnings(records: Iterable[TypeRecord], strict: bool, remarks: Remarks) -> None:
+    for record in records:
+        for warning in record.warnings:
+            remarks.warn(warning)
+    remarks.refuse_warnings_if(strict)
 
 
 def _describe(model: Model, manifest: Manifest, folder: Path, remarks: Remarks) -> str:
@@ -193,12 +192,13 @@ def _describe(model: Model, manifest: Manifest, folder: Path, remarks: Remarks) 
     name = str(model.overrides.get("name") or manifest.source.rpartition("/")[2])
     write_if_changed(folder / _SUMS, checksums(manifest).encode())
     _save(manifest, folder)
-    card = model_card(name, manifest, read_card(model.checkpoint.store.folder / _CARD, remarks)).encode()
-    digest, path = hashlib.sha256(card).hexdigest(), folder / _CARD
+    card = model_card(name, manifest, read_front_matter(model.checkpoint.store.folder / _CARD, remarks))
+    contents = card.encode(errors="replace")  # a warning may name a file that is not UTF-8
+    digest, path = hashlib.sha256(contents).hexdigest(), folder / _CARD
     if path.exists() and sha256_of(path) not in (manifest.card_sha256, digest):
         remarks.note(f"{path} has been edited, so it is left as it is")
     else:
-        write_if_changed(path, card)
+        write_if_changed(path, contents)
         manifest.card_sha256 = digest
         _save(manifest, folder)
     listed = {folder / file.path for record in manifest.types.values() for file in record.files}

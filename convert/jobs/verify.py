@@ -1,6 +1,6 @@
 """Proof that a GGUF file is sound, whichever converter made it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -19,6 +19,7 @@ from convert.plan.options import Options
 from convert.plan.reading import Model, read_model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
+from convert.sources.gguf_file import split_paths
 from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
 
@@ -66,7 +67,7 @@ def verify(
     with public_errors():
         if not path.is_file():
             raise InputError(f"{file}: no such file. Give a GGUF file, or any one file of a split.")
-        files, problems = open_model(path)
+        files, problems = open_model(split_paths(path))
         checks = [_check("structure", problems)]
         if not problems:
             model = _read_source(files, source, adapters, remarks) if source else None
@@ -74,6 +75,13 @@ def verify(
             if model and logits:
                 checks += _runtime_checks(files, model, adapters, layers, threads)
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
+
+
+def failed_checks(paths: Sequence[Path], threads: int) -> list[Check]:
+    """What `verify` finds without a source, for a model's files under any names."""
+    files, problems = open_model(paths)
+    checks = [_check("structure", problems)] if problems else _content_checks(files, None, threads, None)
+    return [check for check in checks if check.status == "fail"]
 
 
 def _check(name: str, problems: Iterable[str]) -> Check:
@@ -113,6 +121,8 @@ def _content_checks(
     expected, mismatches = match_tensors(files, model) if model else ({}, [])
     values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
     yield _check("finite values", values.not_finite.values())
+    if values.undecoded:
+        yield Check("other values", "skip", tuple(values.undecoded.values()))
     yield _check("unwritten regions", values.unwritten.values())
     if model:
         yield _check("metadata", key_problems(files, model))

@@ -15,6 +15,8 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
+from convert.kernels.cache import enable_cache
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 MAGNITUDE = np.uint32(0x7FFFFFFF)
@@ -25,10 +27,9 @@ def kernel(function: FunctionT) -> FunctionT:
     """Compile a function that runs without the GIL."""
     # numba's cache goes by this name and by the function's own file, and would miss a change in a helper's.
     function.__qualname__ += f"_{_SOURCE_CHECKSUM:08x}"
-    try:
-        return cast(FunctionT, numba.njit(function, nogil=True, error_model="numpy", cache=True))
-    except RuntimeError:  # there is no writable folder for the cache
-        return cast(FunctionT, numba.njit(function, nogil=True, error_model="numpy"))
+    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+    enable_cache(dispatcher)
+    return cast(FunctionT, dispatcher)
 
 
 def inline(function: FunctionT) -> FunctionT:

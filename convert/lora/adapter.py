@@ -76,7 +76,7 @@ class Adapter:
 def parse_weighted(argument: WeightedPath, option: str) -> tuple[Path, float]:
     """`PATH`, `PATH=NUMBER` or a pair. A folder whose own name holds an equals sign is taken whole."""
     path, number = argument if isinstance(argument, tuple) else (argument, 1.0)
-    if isinstance(argument, str) and "=" in argument and not Path(argument).exists():
+    if isinstance(argument, str) and "=" in argument and not user_path(argument).exists():
         path, _, text = argument.rpartition("=")
         try:
             number = float(text)

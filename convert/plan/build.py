@@ -11,7 +11,7 @@ from arch.output import Value
 from convert.plan import destination, general
 from convert.plan.header import pack_entries
 from convert.plan.importance import imatrix_keys
-from convert.plan.model import Plan, PlannedFile, PlannedTensor
+from convert.plan.model import Fingerprint, Plan, PlannedFile, PlannedTensor
 from convert.plan.modelfile import modelfile_for
 from convert.plan.options import Options
 from convert.plan.presets import Traits
@@ -44,12 +44,17 @@ def build_plan(model: Model, options: Options, remarks: Remarks) -> Plan:
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
 
     destination.check_replaceable([path, *(file.path for file in files)], model.inputs)
-    fingerprint = fingerprint_of(f"{model.digest} {model.imatrix and model.imatrix.digest}", files)
+    importance = model.imatrix and model.imatrix.digest
+    fingerprint = fingerprint_of(f"{model.digest.plan} {importance}", f"{model.digest.stamped} {importance}", files)
     return Plan(path, architecture, outtype, files, model.weights, model.source_files, options.strict, fingerprint)
 
 
-def fingerprint_of(inputs: str, files: Sequence[PlannedFile]) -> str:
-    """Options and the small files show in the headers. `inputs` stands for all else that decides the bytes."""
+def fingerprint_of(inputs: str, stamped_inputs: str, files: Sequence[PlannedFile]) -> Fingerprint:
+    """Options and the small files show in the headers. `inputs` stands for all else but the weights."""
+    return Fingerprint(_digest(inputs, files), _digest(stamped_inputs, files))
+
+
+def _digest(inputs: str, files: Sequence[PlannedFile]) -> str:
     digest = hashlib.sha256(f"{__version__} {inputs}".encode())
     if any(tensor.uses_ggml for file in files for tensor in file.tensors):
         from importlib.metadata import version

@@ -1,6 +1,5 @@
 """The `general.*` keys: what the model card, the generation config and the user say about the model."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -9,17 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import yaml
 
 from arch.output import Output, Role
 from convert.errors import InputError
+from convert.plan.front_matter import read_front_matter
 from convert.plan.header import pack_entry
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.jsonfile import read_object
 
-_MAX_CARD_BYTES = 1_000_000
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
 _SAMPLING = {
     "top_k": "sampling_top_k",
     "top_p": "sampling_top_p",
@@ -27,6 +24,7 @@ _SAMPLING = {
     "temperature": "sampling_temp",
     "repetition_penalty": "sampling_penalty_repeat",
 }
+_LARGEST_FLOAT = 3.4e38
 _FIELDS = [field.name for field in fields(gguf.Metadata)]
 # What gguf's heuristics and our packing raise on a value of the wrong kind.
 _WRONG_KIND = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -55,12 +53,12 @@ def describe_model(
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
     model_id = _printable(overrides.get("name") or checkpoint.store.model_id)
     guessed = gguf.Metadata()
-    for key, value in read_card(folder / "README.md", remarks).items():
+    for key, value in read_front_matter(folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself
             gguf.Metadata.apply_metadata_heuristic(guessed, {key: value}, None, None, total)
     with suppress(*_WRONG_KIND):
         gguf.Metadata.apply_metadata_heuristic(guessed, None, {"_name_or_path": model_id}, None, total)
-    found = {**vars(guessed), **_sampling(folder / "generation_config.json")}
+    found = {**vars(guessed), **_sampling(folder / "generation_config.json", remarks)}
     defaults = gguf.Metadata(name=model_id or "Model", size_label=_size_label(outputs, total) if outputs else None)
     usable = {field: value for field, value in found.items() if value is not None and _is_writable(field, value)}
     return replace(defaults, **{**usable, **overrides})
@@ -77,8 +75,12 @@ def _is_writable(field: str, value: Any) -> bool:
     item_type = dict if field in ("base_models", "datasets") else str
     if is_list and not (isinstance(value, list) and all(isinstance(item, item_type) for item in value)):
         return False
+    if not is_list and isinstance(value, list):
+        return False
     try:
         for key, typed in general_keys(replace(gguf.Metadata(name=""), **{field: value})).items():
+            if typed.type == gguf.GGUFValueType.FLOAT32 and not abs(float(typed.value)) <= _LARGEST_FLOAT:
+                return False  # NaN too
             pack_entry(key, typed)
     except _WRONG_KIND:
         return False
@@ -89,25 +91,17 @@ def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
 
 
-def read_card(path: Path, remarks: Remarks) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            match = _FRONT_MATTER.match(file.read(_MAX_CARD_BYTES))
-        # BaseLoader keeps every scalar a string: Norwegian, `no`, is not False.
-        card = yaml.load(match[1], yaml.BaseLoader) if match else {}
-    except (OSError, RecursionError, yaml.YAMLError):
-        card = None
-    if not isinstance(card, dict):
-        remarks.note(f"the front matter of {path} cannot be read, so the file carries nothing from the model card")
-        return {}
-    return {key: value for key, value in card.items() if value not in ("", "~", "null")}
-
-
-def _sampling(path: Path) -> dict[str, Any]:
+def _sampling(path: Path, remarks: Remarks) -> dict[str, Any]:
     settings = read_object(path) if path.exists() else {}
-    return {field: settings[key] for key, field in _SAMPLING.items() if key in settings}
+    usable = {}
+    for key, field in _SAMPLING.items():
+        if (value := settings.get(key)) is not None and _is_writable(field, value):
+            usable[field] = value
+        elif value is not None:
+            remarks.note(
+                f"{path.name}: {key} is {value!r:.40}, which cannot be a default for sampling, so it is left out"
+            )
+    return usable
 
 
 def _size_label(outputs: Sequence[Output], total: int) -> str:

@@ -56,6 +56,12 @@ class PlannedFile:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    plan: str  # equal only for plans that write the same bytes from the same weights
+    stamped: str  # and whose source files have the same sizes and times, which vouch for the weights
+
+
+@dataclass(frozen=True)
 class Plan:
     path: Path  # as the user names the output; the files of a split are named after it
     architecture: str
@@ -64,7 +70,7 @@ class Plan:
     weights: Mapping[str, Weight]
     source_files: tuple[WeightFile, ...]
     is_strict: bool  # whether a warning that only the weights can reveal is an error
-    fingerprint: str  # equal only for plans that write the same bytes
+    fingerprint: Fingerprint
 
     @property
     def tensors(self) -> list[PlannedTensor]:

@@ -7,6 +7,7 @@ from typing import Literal, Self, TypedDict
 
 from arch.binding import Mtp
 from convert.errors import UsageError
+from convert.fileio import user_path
 from convert.lora.adapter import WeightedPath, parse_weighted
 from convert.plan.choice import TypeChoice, parse_outtype, parse_patterns, parse_type
 from convert.plan.splits import SplitLimits
@@ -75,9 +76,9 @@ class Options:
             types=_type_choice(given, outtype),
             imatrix=_existing_file(given.get("imatrix"), "--imatrix"),
             vocab_only=vocab_only,
-            model_name=given.get("model_name"),
+            model_name=_text(given.get("model_name"), "--model-name"),
             metadata=_existing_file(given.get("metadata"), "--metadata"),
-            tokenizer_pre=given.get("tokenizer_pre"),
+            tokenizer_pre=_text(given.get("tokenizer_pre"), "--tokenizer-pre"),
             chat_template=_existing_file(given.get("chat_template"), "--chat-template"),
             strict=given.get("strict", False),
             mtp=Mtp(mtp),
@@ -123,6 +124,14 @@ def _split_limits(given: ConversionOptions) -> SplitLimits:
 
 
 def _existing_file(given: str | Path | None, option: str) -> Path | None:
-    if given and not Path(given).is_file():
+    if given and not user_path(given).is_file():
         raise UsageError(f"{option} {given}: no such file. Check the path.")
-    return Path(given) if given else None
+    return user_path(given) if given else None
+
+
+def _text(given: str | None, option: str) -> str | None:
+    if given and given.encode(errors="replace").decode() != given:
+        raise UsageError(
+            f"{option} {given} is not UTF-8, as GGUF needs it. Type it in a terminal that is set to UTF-8."
+        )
+    return given

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from arch.family import Family
 from arch.output import Metadata, Output, Role, Uint64s
 from arch.registry import load_family
 from convert.arrays import Scratch
+from convert.checks.vocabulary import template_problems
 from convert.errors import InputError
 from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import merge_adapters, resized_config
 from convert.plan import general
 from convert.plan.destination import input_paths
+from convert.plan.model import Fingerprint
 from convert.plan.modelfile import chat_settings
 from convert.plan.options import Options
 from convert.plan.targets import adapt_keys, family_for
@@ -52,7 +54,7 @@ class Model:
     imatrix: Imatrix | None
     source_files: tuple[WeightFile, ...]
     inputs: Sequence[Path]  # which no output may overwrite
-    digest: str  # of all that decides the tensors' values and does not show in a header
+    digest: Fingerprint  # of all that decides the tensors' values and does not show in a header
 
 
 def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Model:
@@ -77,6 +79,8 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     imatrix = read_imatrix(options.imatrix) if options.imatrix else None
     keys = _describe(family, remarks)
     tokenizer: Metadata = dict(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
+    for problem in template_problems(tokenizer) if "tokenizer.chat_template" in tokenizer else ():
+        remarks.warn(f"{problem}; chat will fail or go wrong, so give a sound one with --chat-template")
     architecture, keys = adapt_keys(options.target, family, keys, tokenizer, remarks)
     if pooling is not None:
         keys = keys | {f"{architecture}.pooling_type": int(pooling)}
@@ -95,9 +99,12 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
 
     folders = [checkpoint.store.folder, *(adapter.folder for adapter in adapters)]
     inputs = [*input_paths(folders, files), *filter(None, (options.metadata, options.chat_template, options.imatrix))]
-    settings = None if options.vocab_only else asdict(read_settings(checkpoint.config, checkpoint.store.folder))
-    facts = [checkpoint.config, settings, [file.stamp for file in files], [(each.document, n) for each, n in scaled]]
-    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    settings = None if options.vocab_only else read_settings(checkpoint.config, checkpoint.store.folder).facts()
+    tunings = [(adapter.document, scale) for adapter, scale in scaled]
+    digest = Fingerprint(
+        plan=_sha256([checkpoint.config, settings, tunings]),
+        stamped=_sha256([checkpoint.config, settings, [file.stamp for file in files], tunings]),
+    )
     stored_keys = {key: _integers(weights[source.name]) for key, source in binding.stored_keys.items()}
     return Model(
         checkpoint=checkpoint,
@@ -114,6 +121,10 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
         inputs=inputs,
         digest=digest,
     )
+
+
+def _sha256(facts: list[object]) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def _load_family(config: Mapping[str, Any]) -> tuple[Family[DecoderConfig], ArchError | None]:

@@ -96,5 +96,5 @@ def folder_plan(
     settings: str = "",
 ) -> Plan:
     """`settings` is whatever decides the tensors besides the sources and the headers."""
-    fingerprint = fingerprint_of(json.dumps([settings, *(file.stamp for file in sources)]), files)
+    fingerprint = fingerprint_of(settings, json.dumps([settings, *(file.stamp for file in sources)]), files)
     return Plan(folder, "", "", tuple(files), weights, tuple(sources), is_strict=False, fingerprint=fingerprint)

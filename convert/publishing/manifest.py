@@ -1,6 +1,8 @@
 """manifest.json: what a release holds and how it was made. A later run reads it to see what is missing."""
 
 import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,10 @@ class FileRecord(_Record):
 
 
 class TypeRecord(_Record):
-    fingerprint: str  # of the plan
+    fingerprint: str  # of the plan, with the sizes and times of the source's files
+    # The first release wrote neither of these two.
+    plan: str | None = None  # its fingerprint without them
+    source_checksum: str | None = None  # of the source values
     options: dict[str, Any]
     bits_per_weight: float
     files: list[FileRecord]
@@ -37,6 +42,7 @@ class Manifest(_Record):
     source: str = ""
     source_revision: str | None = None
     source_digest: str = ""
+    model_digest: str | None = None  # the same without the sizes and times of the source's files
     options: dict[str, Any] = {}
     warnings: list[str] = []
     types: dict[str, TypeRecord] = {}
@@ -56,6 +62,11 @@ def read_manifest(folder: Path) -> Manifest:
     raise UsageError(
         f"{path} is not a manifest of version {VERSION} from moe2gguf. Move it, or choose another --outdir."
     )
+
+
+def hashes_of(paths: Iterable[Path], threads: int) -> list[str]:
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(sha256_of, paths))
 
 
 def sha256_of(path: Path) -> str:

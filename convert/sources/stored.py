@@ -1,6 +1,8 @@
 """Weight files, and the tensors in them as ranges of bytes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 from arch.repack import Shape
 from convert import fileio
 from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
-from convert.errors import InputError
+from convert.errors import SourceChangedError
 from convert.sources.jsonfile import require_file
 
 _BYTE = np.dtype(np.uint8)
@@ -55,23 +57,34 @@ class LocalFile:
         self.name = str(path)
         self.size = status.st_size
         self.stamp = _stamp(status)
+        self._modified = status.st_mtime_ns
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        try:
-            with fileio.opened(self.path, os.O_RDONLY) as descriptor:
-                complete = fileio.read_at(descriptor, buffer, offset) == len(buffer)
-                if not complete or _stamp(os.fstat(descriptor)) != self.stamp:
-                    raise self._changed()
-        except FileNotFoundError:
-            if not self.path.parent.is_dir() or not any(self.path.parent.iterdir()):
-                raise  # a lost mount, after which the run can resume
-            raise self._changed() from None
+        with self._present(), fileio.opened(self.path, os.O_RDONLY) as descriptor:
+            is_complete = fileio.read_at(descriptor, buffer, offset) == len(buffer)
+            # Not the whole stamp: chmod and links change st_ctime, and Windows gives fstat another than stat.
+            status = os.fstat(descriptor)
+            if not is_complete or (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                raise self._changed()
 
     def check_unchanged(self) -> None:
-        self.read_into(memoryview(bytearray()), 0)
+        with self._present():
+            if _stamp(self.path.stat()) != self.stamp:
+                raise self._changed()
 
-    def _changed(self) -> InputError:
-        return InputError(f"{self.name} changed during the run. Wait until nothing writes to it, then run again.")
+    @contextmanager
+    def _present(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if not self.path.parent.is_dir() or not any(self.path.parent.iterdir()):
+                raise  # a lost mount
+            raise self._changed() from None
+
+    def _changed(self) -> SourceChangedError:
+        return SourceChangedError(
+            f"{self.name} changed during the run. Wait until nothing writes to it or moves it, then run again."
+        )
 
 
 def _stamp(status: os.stat_result) -> str:

@@ -6,14 +6,14 @@ was given up for lost can do no harm if it goes on.
 
 import pickle
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from convert.errors import StorageError, UsageError, public_errors
-from convert.plan.model import Plan
+from convert.plan.model import Fingerprint, Plan
 from convert.remarks import Remarks
 from convert.sources.stored import LocalFile
 from convert.version import __version__
@@ -24,25 +24,30 @@ _CONNECT_SECONDS = 30
 _RETRIES = 2
 
 
-def write_on_cluster(
-    plan: Plan, address: str, threads: int | None, progress: OnProgress | None, remarks: Remarks
-) -> None:
-    """`threads` is per task; by default, each worker's cores."""
-    if len(plan.files) == 1:
-        remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
-    # Parts are whole or empty here, so a local run's journal does not describe them.
-    with (
-        _client(address) as client,
-        staged(replace(plan, fingerprint=f"{plan.fingerprint} cluster"), remarks) as staging,
-    ):
+@contextmanager
+def finished_on_cluster(
+    plans: Sequence[Plan], address: str, threads: int | None, progress: OnProgress | None, remarks: Remarks
+) -> Iterator[list[Staging]]:
+    """The plans are published if the block ends well. `threads` is per task; by default, each worker's cores."""
+    own_threads, stagings = thread_count(threads), []
+    with _client(address) as client, ExitStack() as stack:
         if not client.nthreads():
             remarks.note(f"the cluster at {address} has no workers yet; waiting for one")
-        for done in _run_tasks(client, staging, threads):
-            if progress:
-                progress(done, staging.total)
-        for file in plan.source_files:
-            file.check_unchanged()
-        staging.publish()
+        for plan in plans:
+            if len(plan.files) == 1:
+                remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
+            # Parts are whole or empty here, so a local run's journal does not describe them.
+            fingerprint = Fingerprint(f"{plan.fingerprint.plan} cluster", f"{plan.fingerprint.stamped} cluster")
+            own_plan = replace(plan, fingerprint=fingerprint)
+            staging = stack.enter_context(staged(own_plan, own_threads, remarks, by_files=True))
+            for done in _run_tasks(client, staging, threads):
+                if progress:
+                    progress(done, staging.total)
+            staging.confirm_source(staging.done, own_threads)
+            stagings.append(staging)
+        yield stagings
+        for staging in stagings:
+            staging.publish()
 
 
 @contextmanager
@@ -74,18 +79,18 @@ def _run_tasks(client: Any, staging: Staging, threads: int | None) -> Iterator[i
 
     files, done = staging.plan.files, staging.total
     tasks = {}
-    for number, (part, file) in enumerate(zip(staging.parts, files, strict=True)):
-        if file.tensors and not staging.progress.complete and part.stat().st_size != file.size:
+    for number, file in enumerate(files):
+        if file.tensors and not staging.is_whole(number):
             # As bytes, so that Dask does not search a plan for its own objects.
             job = pickle.dumps(_plan_of_one_file(staging, number))
             tasks[client.submit(write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
             done -= sum(tensor.size for tensor in file.tensors)
     yield done
     for future in distributed.as_completed(tasks, loop=client.loop):
-        path, warnings = future.result()
+        path, warnings, checksum = future.result()
         for warning in warnings:
             staging.warn(warning)
-        staging.adopt(tasks[future], Path(path))
+        staging.adopt(tasks[future], Path(path), checksum)
         done += sum(tensor.size for tensor in files[tasks[future]].tensors)
         yield done
 
@@ -99,8 +104,8 @@ def _plan_of_one_file(staging: Staging, number: int) -> Plan:
     return replace(plan, path=staging.workshop.absolute(), files=files, weights=weights, source_files=())
 
 
-def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str]]:
-    """On a worker. Return the path of the finished file, and any warnings."""
+def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str], int]:
+    """On a worker. Return the path of the finished file, any warnings, and the checksum of its source values."""
     if version != __version__:
         raise UsageError(f"a worker has moe2gguf {__version__}, and the client {version}. Install the same on all.")
     plan: Plan = pickle.loads(job)
@@ -109,8 +114,7 @@ def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, 
     if unseen := [path for path in paths if not path.exists()]:
         raise StorageError(f"a worker cannot see {unseen[0]}. Mount the source and output at the same paths on each.")
     path, remarks = plan.path / uuid.uuid4().hex, Remarks(quiet=True)
+    own_plan = replace(plan, path=path, files=(replace(plan.files[0], path=path),))
     with public_errors():
-        write(
-            replace(plan, path=path, files=(replace(plan.files[0], path=path),)), thread_count(threads), None, remarks
-        )
-    return str(path), remarks.warnings
+        checksum = write(own_plan, thread_count(threads), None, remarks)
+    return str(path), remarks.warnings, checksum

@@ -1,11 +1,13 @@
 """The bytes of a chunk: decode, repack, encode."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
+import xxhash
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import Array, Scratch
+from convert.arrays import Array, Scratch, as_bytes
 from convert.errors import InputError, UnwritableValueError
 from convert.kernels.encode import encode
 from convert.sources.weights import Weight
@@ -13,37 +15,51 @@ from convert.write.chunks import Chunk
 from convert.write.rows import RowReader
 
 
-def compute(
-    chunks: Sequence[Chunk], weights: Mapping[str, Weight], scratch: Scratch, warn: Callable[[str], None]
-) -> Iterator[Array]:
-    """Encode the same rows once for each chunk, reading them once. Results last until the scratch is used again."""
-    tensor, span = chunks[0].tensor, chunks[0].rows
-    read: dict[str, None] = {}
+class ChunkRows:
+    """The rows of a chunk, decoded and repacked. They last until the scratch is used for another chunk."""
 
-    def load(name: str, start: int, stop: int) -> Array:
-        weight = weights[name]
-        read[weight.stored.name] = None
-        if not tensor.is_lossless:
-            return weight.rows(start, stop, scratch)
-        blocks = weight.blocks(start, stop, scratch)
+    def __init__(
+        self, chunk: Chunk, weights: Mapping[str, Weight], scratch: Scratch, warn: Callable[[str], None]
+    ) -> None:
+        self._tensor, self._weights, self._scratch, self._warn = chunk.tensor, weights, scratch, warn
+        self._sources_read: dict[str, None] = {}
+        scratch.release()
+        with self._naming_sources():
+            wanted = np.arange(chunk.rows.start, chunk.rows.stop)
+            self._rows = RowReader(self._load, scratch).rows(chunk.tensor.repacker, wanted)
+        # It does not depend on the type, so all of a release's files have the same.
+        place = xxhash.xxh3_64_intdigest(f"{chunk.tensor.name} {chunk.rows.start} {self._rows.dtype}".encode())
+        self.checksum = xxhash.xxh3_64(as_bytes(self._rows), seed=place).intdigest()
+
+    def encoded(self, chunk: Chunk) -> Array:
+        """In the type of `chunk`, which may be that of another plan for the same rows."""
+        with self._naming_sources():
+            if chunk.tensor.type == Type.I32:
+                return _indices(self._rows)
+            if chunk.tensor.is_lossless:
+                return self._rows
+            return encode(self._rows, chunk.tensor.type, self._scratch, _importance(chunk))
+
+    def _load(self, name: str, start: int, stop: int) -> Array:
+        weight = self._weights[name]
+        self._sources_read[weight.stored.name] = None
+        if not self._tensor.is_lossless:
+            return weight.rows(start, stop, self._scratch)
+        blocks = weight.blocks(start, stop, self._scratch)
         if not blocks.is_exact:
-            warn(
-                f"{weight.stored.name} has scales that do not fit F16, so {tensor.type.name} rounds them, as it may in "
-                "later tensors; --outtype f32 is exact"
+            self._warn(
+                f"{weight.stored.name} has scales that do not fit F16, so {self._tensor.type.name} rounds them, as it "
+                "may in later tensors; --outtype f32 is exact"
             )
         return blocks.rows
 
-    scratch.release()
-    try:
-        rows = RowReader(load, scratch).rows(tensor.repacker, np.arange(span.start, span.stop))
-        for chunk in chunks:
-            if tensor.type == Type.I32:
-                yield _indices(rows)
-            else:
-                yield rows if tensor.is_lossless else encode(rows, chunk.tensor.type, scratch, _importance(chunk))
-    except UnwritableValueError as error:
-        sources = ", ".join(read or [source.name for source in tensor.repacker.sources()[:1]])
-        raise InputError(f"{sources} (for {tensor.name}) {error}.") from None
+    @contextmanager
+    def _naming_sources(self) -> Iterator[None]:
+        try:
+            yield
+        except UnwritableValueError as error:
+            sources = ", ".join(self._sources_read or [source.name for source in self._tensor.repacker.sources()[:1]])
+            raise InputError(f"{sources} (for {self._tensor.name}) {error}.") from None
 
 
 def _indices(rows: Array) -> Array:

@@ -7,57 +7,102 @@ so an unfinished one is never a GGUF file.
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from convert import fileio
-from convert.errors import InputError, StorageError
+from convert.errors import InputError, SourceChangedError, StorageError
 from convert.plan.model import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
-from convert.write.journal import Journal, Progress
-
-_GROWING_FOLDER = "folder"
-_WORKSHOP = "workshop"
+from convert.write.checksums import Done, add, checksum_of_source
+from convert.write.chunks import chunks_of
+from convert.write.journal import Journal, Progress, Record
+from convert.write.partial_folder import GROWING_FOLDER, WORKSHOP, locked_folder, remove_parts
 
 
 class Staging:
-    def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks) -> None:
+    def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks, *, by_files: bool) -> None:
         self.plan = plan
         self.folder = folder
-        self.workshop = folder / _WORKSHOP  # where other machines write
+        self.workshop = folder / WORKSHOP  # where other machines write
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
         # An output that is a folder grows under its own names, and appears in one rename.
         self._is_folder = plan.path in plan.files[0].path.parents
         if self._is_folder:
-            self.parts = [folder / _GROWING_FOLDER / file.path.relative_to(plan.path) for file in plan.files]
+            self.parts = [folder / GROWING_FOLDER / file.path.relative_to(plan.path) for file in plan.files]
         self.progress = Progress()
+        self._by_files = by_files  # each part is then whole or empty
         self._journal = journal
         self._remarks = remarks
         self._warning = ""
         self._data_sizes = [sum(tensor.size for tensor in file.tensors) for file in plan.files]
         self.total = sum(self._data_sizes)
 
-    def resume_or_begin(self) -> None:
-        recorded = self._journal.read()
-        if recorded is not None and self._parts_hold(recorded):
-            self.progress = recorded
-            self._remarks.note(
-                f"resuming an interrupted run: {format_size(recorded.done)} of {format_size(self.total)} done"
-            )
-            if recorded.warning:
-                self.warn(recorded.warning)
+    @property
+    def done(self) -> Done:
+        return Done(self.progress.done, self.progress.checksum or 0)
+
+    @property
+    def holds_work(self) -> bool:
+        return bool(self.progress.done or self.progress.checksum)
+
+    def resume_or_begin(self, threads: int) -> None:
+        record = self._journal.read()
+        if record is None:
+            cause = "the source, the options or the version changed"
+        elif not self._parts_hold(record.progress):
+            cause = "its files are damaged"
+        elif self._resume(record, threads):
             return
+        else:
+            cause = "weights that it used have changed"
         if self._journal.size:
-            cause = "its files are damaged" if recorded else "the source, the options or the version changed"
             self._remarks.note(f"starting afresh: an interrupted run cannot be continued, as {cause}")
         self._journal.clear()  # first, so that it never vouches for parts that are gone
-        _remove_parts(self.folder)
+        remove_parts(self.folder)
         for part in self.parts:
             part.parent.mkdir(parents=True, exist_ok=True)
             part.touch()
         fileio.sync_folder(self.parts[0].parent)
-        self._journal.begin()
+        self._advance(Progress())
+
+    def _resume(self, record: Record, threads: int) -> bool:
+        """Take up the recorded progress, unless the weights behind it have changed."""
+        progress = self.progress = record.progress
+        if not record.has_same_stamps or progress.checksum is None:
+            if self.holds_work:
+                self._remarks.note("reading the weights that an interrupted run used, to see that they are the same")
+            checksum = self.checksum_of_source(progress.done, threads)
+            if progress.checksum not in (None, checksum):
+                self.progress = Progress()
+                return False
+            self._advance(replace(progress, checksum=checksum))
+        self._remarks.note(
+            f"resuming an interrupted run: {format_size(progress.done)} of {format_size(self.total)} done"
+        )
+        if progress.warning:
+            self.warn(progress.warning)
+        return True
+
+    def checksum_of_source(self, done: int, threads: int) -> int:
+        """What the source gives now, for the first `done` bytes of tensor data or the parts that were adopted."""
+        adopted = {number for number in range(len(self.parts)) if self._by_files and self.is_whole(number)}
+        chunks = (chunk for chunk in chunks_of(self.plan) if chunk.position < done or chunk.file in adopted)
+        return checksum_of_source(chunks, self.plan.weights, threads)
+
+    def is_whole(self, number: int) -> bool:
+        return self.progress.complete or self.parts[number].stat().st_size == self.plan.files[number].size
+
+    def confirm_source(self, done: Done, threads: int) -> None:
+        """Refuse a source that changed under the run. For one that was only linked, say, the checksum decides."""
+        try:
+            for file in self.plan.source_files:
+                file.check_unchanged()
+        except SourceChangedError:
+            if self.checksum_of_source(done.size, threads) != done.checksum:
+                raise
 
     def warn(self, text: str) -> None:
         """Report the first warning that the weights raise. The journal keeps it for a resumed run."""
@@ -70,24 +115,24 @@ class Staging:
     def missing_space(self) -> int:
         return 0 if self.progress.complete else self.plan.size - sum(map(fileio.allocated_size, self.parts))
 
-    def adopt(self, number: int, finished: Path) -> None:
-        """Take a file from the workshop as a part. The journal then keeps any warning, and nothing else."""
-        self._advance(Progress(warning=self._warning))
+    def adopt(self, number: int, finished: Path, checksum: int) -> None:
+        """Take a file from the workshop as a part. Its size then shows that it is done."""
+        self._advance(Progress(warning=self._warning, checksum=add(self.done.checksum, checksum)))
         finished.replace(self.parts[number])
 
-    def record(self, done: int) -> None:
-        """Make the first `done` bytes of tensor data durable, and only then say so in the journal."""
-        if done <= self.progress.done:
+    def record(self, done: Done) -> None:
+        """Make the finished tensor data durable, and only then say so in the journal."""
+        if done.size <= self.progress.done:
             return
         start = 0
         for part, size in zip(self.parts, self._data_sizes, strict=True):
-            if start < done and start + size > self.progress.done:
+            if start < done.size and start + size > self.progress.done:
                 fileio.sync_file(part)
             start += size
-        self._advance(Progress(done, warning=self._warning))
+        self._advance(Progress(done.size, warning=self._warning, checksum=done.checksum))
 
-    def publish(self) -> None:
-        """Finish the parts and give them their names."""
+    def finish(self) -> list[Path]:
+        """Write the headers, and return where the complete files lie until they are published."""
         files = self.plan.files
         if not self.progress.complete:
             for part, file in zip(self.parts, files, strict=True):
@@ -95,9 +140,14 @@ class Staging:
                     os.ftruncate(descriptor, file.size)
                     fileio.write_at(descriptor, memoryview(file.header), 0)
                 fileio.sync_file(part)
-            self._advance(Progress(self.total, complete=True, warning=self._warning))
+            self._advance(replace(self.progress, done=self.total, complete=True, warning=self._warning))
+        return [part if part.exists() else file.path for part, file in zip(self.parts, files, strict=True)]
+
+    def publish(self) -> None:
+        """Give the parts their names."""
+        self.finish()
         if self._is_folder:
-            (self.folder / _GROWING_FOLDER).replace(self.plan.path)
+            (self.folder / GROWING_FOLDER).replace(self.plan.path)
         else:
             self._rename_parts()
         fileio.sync_folder(self.folder.parent)
@@ -156,78 +206,20 @@ def require_space(folder: Path, output: Path, needed: int) -> None:
 
 
 @contextmanager
-def staged(plan: Plan, remarks: Remarks) -> Iterator[Staging]:
+def staged(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False) -> Iterator[Staging]:
     """Hold the staging folder. It stays behind only if running again can make use of it."""
-    with _locked_folder(plan.path) as (folder, descriptor):
-        staging = Staging(plan, folder, Journal(descriptor, plan.fingerprint), remarks)
-        worth_keeping = True
+    with locked_folder(plan.path, remarks) as held:
+        staging = Staging(plan, held.folder, Journal(held.descriptor, plan.fingerprint), remarks, by_files=by_files)
         try:
-            staging.resume_or_begin()
-            worth_keeping = staging.missing_space() < plan.size
-            require_space(folder, plan.path, staging.missing_space())
-            worth_keeping = True
+            staging.resume_or_begin(threads)
+            held.is_kept = staging.missing_space() < plan.size
+            require_space(held.folder, plan.path, staging.missing_space())
+            held.is_kept = True
             yield staging
-            worth_keeping = False
-        except InputError:
-            worth_keeping = False
+            held.is_kept = False
+        except SourceChangedError:
+            held.is_kept = staging.holds_work
             raise
-        finally:
-            if not worth_keeping:
-                _remove(folder)
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `path` if the block ends well. It cannot be resumed."""
-    with _locked_folder(path) as (folder, descriptor):
-        try:
-            os.ftruncate(descriptor, 0)
-            part = folder / "whole.part"
-            yield part
-            fileio.sync_file(part)
-            part.replace(path)
-            fileio.sync_folder(path.parent)
-        finally:
-            _remove(folder)
-
-
-def write_if_changed(path: Path, contents: bytes) -> None:
-    if not path.is_file() or path.read_bytes() != contents:
-        with whole_file(path) as part:
-            part.write_bytes(contents)
-
-
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Keep other runs out of a folder of outputs."""
-    with _locked_folder(folder / ".lock") as (lock, _):
-        try:
-            yield
-        finally:
-            _remove(lock)
-
-
-@contextmanager
-def _locked_folder(output: Path) -> Iterator[tuple[Path, int]]:
-    """The staging folder of an output, and the descriptor of its journal."""
-    folder = output.with_name(f"{output.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    with fileio.opened(folder / "journal", os.O_RDWR | os.O_CREAT) as descriptor:
-        # With no links, it is the journal of a run that was just ending.
-        if not fileio.try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
-            raise StorageError(f"another run is writing {output}. Wait for it, or write the output elsewhere.")
-        yield folder, descriptor
-
-
-def _remove_parts(folder: Path) -> None:
-    for part in folder.glob("*.part"):
-        part.unlink()
-    for name in (_GROWING_FOLDER, _WORKSHOP):
-        shutil.rmtree(folder / name, ignore_errors=True)
-
-
-def _remove(folder: Path) -> None:
-    _remove_parts(folder)
-    with suppress(OSError):  # Windows keeps an open file; a later run starts afresh over it
-        (folder / "journal").unlink()
-        folder.rmdir()
+        except InputError:
+            held.is_kept = False
+            raise

@@ -1,15 +1,15 @@
 """The writer: threads take chunks in file order, compute them, and write each at its planned offset."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from itertools import groupby
 
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
-from convert.errors import UsageError
+from convert.errors import InputError, UsageError
 from convert.plan.model import Plan
 from convert.remarks import Remarks, logger
 from convert.write.queue import Queue, Task
@@ -24,25 +24,32 @@ _RESERVE_STEP = 32 * 2**20
 
 
 def thread_count(given: int | None, *, remote: bool = False) -> int:
+    """Each thread costs memory, so there are never more than can be of use."""
     if given is not None and given < 1:
         raise UsageError("--threads must be at least 1.")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return given or min(max(cores or 1, _THREADS_TO_HIDE_LATENCY * remote), _MAX_DEFAULT_THREADS)
+    cores = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+    useful = max(cores, _THREADS_TO_HIDE_LATENCY)
+    return min(given, useful) if given else min(useful if remote else cores, _MAX_DEFAULT_THREADS)
 
 
-def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> None:
-    write_together([plan], threads, progress, remarks)
+def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:
+    """Return the checksum of the source values."""
+    with finished([plan], threads, progress, remarks) as (staging,):
+        return staging.done.checksum
 
 
-def write_together(plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks) -> None:
-    """Write plans that share their weights, and read each row once for all."""
+@contextmanager
+def finished(
+    plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks
+) -> Iterator[list[Staging]]:
+    """Write plans that share their weights, reading each row once. They are published if the block ends well."""
     with ExitStack() as stack:
-        stagings = [stack.enter_context(staged(plan, remarks)) for plan in plans]
+        stagings = [stack.enter_context(staged(plan, threads, remarks)) for plan in plans]
         if len(plans) > 1:
             require_space(stagings[0].folder, plans[0].path.parent, sum(each.missing_space() for each in stagings))
-        _Run(stagings, progress).fill(threads)
-        for file in plans[0].source_files:
-            file.check_unchanged()
+        if stagings:
+            _Run(stagings, progress).fill(threads)
+        yield stagings
         for staging in stagings:
             staging.publish()
 
@@ -51,12 +58,17 @@ class _Run:
     def __init__(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
         self._stagings = stagings
         self._progress = progress
-        self._queue = Queue([each.plan for each in stagings], [each.progress.done for each in stagings])
+        self._queue = Queue([each.plan for each in stagings], [each.done for each in stagings])
 
     def fill(self, threads: int) -> None:
         self._record()
-        if all(staging.progress.done == staging.total for staging in self._stagings):
-            return
+        if any(staging.progress.done < staging.total for staging in self._stagings):
+            self._run_workers(threads)
+        for staging, done in zip(self._stagings, self._queue.done(), strict=True):
+            staging.confirm_source(done, threads)
+        self._record()
+
+    def _run_workers(self, threads: int) -> None:
         with ThreadPoolExecutor(threads, "writer") as pool:
             try:
                 self._reserve_space_until(pool.submit(import_module, "convert.write.compute"))
@@ -70,17 +82,17 @@ class _Run:
             finally:
                 self._queue.close()
         for failure in filter(None, (worker.exception() for worker in workers)):
-            with suppress(OSError):
-                self._record()
+            if not isinstance(failure, InputError):  # what was read last of a bad source is not worth keeping
+                with suppress(OSError):
+                    self._record()
             raise failure
-        self._record()
 
     def _record(self) -> None:
-        positions = self._queue.done()
-        for staging, done in zip(self._stagings, positions, strict=True):
+        every_done = self._queue.done()
+        for staging, done in zip(self._stagings, every_done, strict=True):
             staging.record(done)
         if self._progress:
-            self._progress(sum(positions), sum(staging.total for staging in self._stagings))
+            self._progress(sum(done.size for done in every_done), sum(staging.total for staging in self._stagings))
 
     def _reserve_space_until(self, loading: Future[object]) -> None:
         """Use the wait for numba to allocate the output, which on a fast disk is most of the cost of writing."""
@@ -106,15 +118,15 @@ class _Run:
             self._queue.close()
 
     def _carry_out(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
-        from convert.write.compute import compute
+        from convert.write.compute import ChunkRows
 
-        staging = self._stagings[next(iter(task))]
-        results = compute(list(task.values()), staging.plan.weights, scratch, staging.warn)
-        for (number, chunk), descriptor, data in zip(task.items(), descriptors, results, strict=True):
+        first = next(iter(task))
+        rows = ChunkRows(task[first], self._stagings[first].plan.weights, scratch, self._stagings[first].warn)
+        for (number, chunk), descriptor in zip(task.items(), descriptors, strict=True):
             if not chunk.rows.start:
                 logger.debug("%s %s %s", chunk.tensor.name, chunk.tensor.type.name, list(chunk.tensor.shape))
-            fileio.write_at(descriptor, as_bytes(data), chunk.offset)
-            self._queue.finish(number, chunk)
+            fileio.write_at(descriptor, as_bytes(rows.encoded(chunk)), chunk.offset)
+            self._queue.finish(number, chunk, rows.checksum)
 
 
 def _files_of(task: Task) -> list[tuple[int, int]]:

@@ -19,24 +19,12 @@ from convert.write import writer
 from convert.write.queue import Queue
 from fixtures.edit import editing_tensors
 from tests.support.command import IO_FAILURE, convert, run, run_process
+from tests.support.interrupting import before_writing_chunk, clean_run, command, contents, interrupt
 
 SPLIT = ("--split-max-tensors", 20)
 SYSTEM_CALLS = ("pwrite", "fsync", "ftruncate", "replace", "unlink", "rmdir")
 CHUNKS_PER_RECORD = 4
 CHUNKS_IN_FLIGHT = 3
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
-def command(model, folder, *options):
-    return model, "--outfile", folder / "out.gguf", "--model-name", "Tiny", *options
-
-
-def clean_run(model, folder, *options):
-    assert run(*command(model, folder, *options)).returncode == 0
-    return contents(folder)
 
 
 def replace_timer_and_threads(generator):
@@ -127,43 +115,9 @@ def test_fifty_kills(options, model, tmp_path):
     assert resumed_midway > 25
 
 
-def before_writing_chunk(patch, number, action):
-    """Chunks are counted in file order, so it is the same one however the threads are scheduled."""
-    take, write_at = Queue.take, fileio.write_at
-    lock, taken, own = threading.Lock(), itertools.count(1), threading.local()
-
-    def counting(queue):
-        with lock:
-            own.number = next(taken)
-            return take(queue)
-
-    def writing(*arguments):
-        if getattr(own, "number", None) == number:
-            action()
-        write_at(*arguments)
-
-    patch.setattr(Queue, "take", counting)
-    patch.setattr(fileio, "write_at", writing)
-
-
-@pytest.fixture
-def interrupt(monkeypatch):
-    """Run the command until `error` strikes one write."""
-
-    def interrupt(arguments, error=None):
-        def fail():
-            raise error or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-        with monkeypatch.context() as patch:
-            before_writing_chunk(patch, 60, fail)
-            return run(*arguments)
-
-    return interrupt
-
-
 @pytest.mark.parametrize("options", [(), SPLIT], ids=["single", "split"])
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO])
-def test_a_failed_write(number, options, model, tmp_path, interrupt, monkeypatch):
+def test_a_failed_write(number, options, model, tmp_path, monkeypatch):
     earlier = clean_run(model, tmp_path / "output", *options, "--outtype", "f16")
     done = interrupt(command(model, tmp_path / "output", *options), OSError(number, os.strerror(number)))
     assert (done.returncode, contents(tmp_path / "output")) == (IO_FAILURE, earlier)
@@ -248,12 +202,12 @@ CHANGES = {
     "split": (lambda *_: None, SPLIT),
     "lost part": (lambda _, staging: (staging / "00001.part").unlink(), ()),
     "cut part": (lambda _, staging: os.truncate(staging / "00001.part", 50_000), ()),
-    "later version": (lambda _, staging: (staging / "journal").write_text('{"version": 2}'), ()),
+    "later version": (lambda _, staging: (staging / "journal").write_text('{"version": 3}'), ()),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_starts_afresh(name, model, tmp_path, interrupt):
+def test_a_change_starts_afresh(name, model, tmp_path):
     change, options = CHANGES[name]
     interrupt(command(model, tmp_path / "output"))
     change(model, tmp_path / "output" / "out.gguf.partial")
@@ -286,7 +240,7 @@ def test_a_source_folder_that_comes_back_is_resumed(model, tmp_path):
     assert "resuming" in hf2gguf(model, tmp_path / "out.gguf").notes[0]
 
 
-def test_a_changed_quantisation_file_starts_afresh(model, tmp_path, interrupt):
+def test_a_changed_quantisation_file_starts_afresh(model, tmp_path):
     (model / "quantize_config.json").write_text('{"bits": 4}')
     interrupt(command(model, tmp_path / "output"))
     (model / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "gptq_v2"}')

@@ -46,7 +46,8 @@ def test_a_worker_is_killed_in_the_middle_of_a_file(cluster, model, tmp_path):
     assert sorted(output.iterdir()) == list(result.paths)
 
 
-def test_an_interrupted_client_keeps_the_finished_files(cluster, model, tmp_path):
+@pytest.mark.parametrize("change", ["none", "touch", "weights"])
+def test_an_interrupted_client_keeps_the_finished_files(change, cluster, model, tmp_path):
     seen = []
 
     def interrupt(done, total):
@@ -56,8 +57,12 @@ def test_an_interrupted_client_keeps_the_finished_files(cluster, model, tmp_path
     options = {"scheduler": cluster.scheduler_address, **OPTIONS}
     with pytest.raises(KeyboardInterrupt):
         hf2gguf(model, tmp_path / "a.gguf", progress=interrupt, **options)
+    if change != "none":
+        with editing_tensors(model) as tensors:
+            for tensor in tensors.values() if change == "weights" else ():
+                tensor *= 2
     result = hf2gguf(model, tmp_path / "a.gguf", progress=lambda done, total: seen.append(done / total), **options)
-    assert seen[0] > 0.5
+    assert seen[0] == 0 if change == "weights" else seen[0] > 0.5
     assert contents(result) == contents(hf2gguf(model, tmp_path / "b.gguf", **OPTIONS))
 
 

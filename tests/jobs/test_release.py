@@ -10,7 +10,7 @@ import yaml
 
 from convert import StorageError, UsageError, fileio, release
 from fixtures.edit import add_mtp_layer, editing_tensors
-from tests.support.command import convert, run
+from tests.support.command import convert, refusal, run
 from tests.support.real import GRANITE, real_model
 from tests.test_real_models import answer
 
@@ -131,3 +131,53 @@ def test_earlier_types_stay_listed_only_while_they_are_intact(model, tmp_path):
     (folder / "manifest.json").unlink()
     with pytest.raises(UsageError, match="SHA256SUMS"):
         release(model, folder)
+
+
+def zero_an_expert(model, tmp_path):
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.1.mlp.experts.3.up_proj.weight"].zero_()
+    return ()
+
+
+def break_the_template(model, tmp_path):
+    (tmp_path / "bad.jinja").write_text("{% for message in messages %}")
+    return "--chat-template", tmp_path / "bad.jinja"
+
+
+@pytest.mark.parametrize(("spoil", "words"), [(break_the_template, "does not render"), (zero_an_expert, "all zeros")])
+def test_a_refused_run_changes_nothing(spoil, words, model, tmp_path):
+    folder = tmp_path / "release"
+    arguments = (model, "--outdir", folder, "--types", "bf16,q8_0", "--split-max-size", "2M")
+    assert run(*arguments, "--strict", command="release").returncode == 0
+    before, entries = stamps(folder), set(folder.rglob("*"))
+    arguments += spoil(model, tmp_path)
+
+    done = run(*arguments, "--strict", command="release")
+
+    assert (done.returncode, stamps(folder), set(folder.rglob("*"))) == (3, before, entries)
+    assert words in done.stderr
+    assert run(*arguments, command="release").returncode == 0
+    assert words in (folder / "README.md").read_text()
+
+
+def test_hf2gguf_warns_of_a_template_that_does_not_parse(model, tmp_path):
+    options = break_the_template(model, tmp_path)
+    assert "warning: tokenizer.chat_template does not render" in run(model, "--dry-run", *options).stderr
+    assert "does not render" in refusal(model, "--strict", *options)
+
+
+@pytest.mark.parametrize("asked", ["q8_0", "f16"])
+def test_finished_types_outlive_a_touch_and_not_a_change(asked, model, tmp_path):
+    folder = tmp_path / "release"
+    release(model, folder, types="bf16,q8_0")
+
+    def rerun():
+        written = release(model, folder, types=asked).written
+        return len(written), set(json.loads((folder / "manifest.json").read_text())["types"])
+
+    (model / "model.safetensors").touch()
+    assert rerun() == (asked == "f16", {"bf16", "q8_0", asked})
+    assert release(model, folder, types="bf16").written == ()
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.2.mlp.experts.11.down_proj.weight"][-1, -1] += 1
+    assert rerun() == (1, {asked})

@@ -1,0 +1,62 @@
+"""Which types of an earlier release are still those of this source."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from convert.plan.model import Plan
+from convert.publishing.manifest import Manifest, TypeRecord, hashes_of
+from convert.remarks import Remarks
+from convert.write.checksums import checksum_of_source
+from convert.write.chunks import chunks_of
+
+
+class EarlierTypes:
+    """If the source's files have their recorded sizes and times, those vouch for it. Otherwise checksums do."""
+
+    def __init__(self, earlier: Manifest, now: Manifest, folder: Path, threads: int, remarks: Remarks) -> None:
+        self._folder, self._threads, self._remarks = folder, threads, remarks
+        self._has_same_stamps = earlier.source_digest == now.source_digest
+        is_same_model = self._has_same_stamps or earlier.model_digest == now.model_digest
+        self.records = earlier.types if is_same_model else {}
+        self._checksums: dict[tuple[tuple[str, bool], ...], int] = {}
+
+    def up_to_date(self, plans: Mapping[str, Plan]) -> dict[str, TypeRecord]:
+        """The records of the plans that need not be written again."""
+        return {
+            key: record.model_copy(update={"fingerprint": plans[key].fingerprint.stamped})
+            for key, record in self.records.items()
+            if key in plans and self._is_made_by(record, plans[key]) and self._is_intact(record)
+        }
+
+    def others(self, plans: Mapping[str, Plan], current: Iterable[TypeRecord]) -> dict[str, TypeRecord]:
+        """The intact types that were not asked for this time, if they come from the weights of the `current` ones."""
+        checksums = {record.source_checksum for record in current} - {None}
+        return {
+            key: record
+            for key, record in self.records.items()
+            if key not in plans
+            and (self._has_same_stamps or record.source_checksum in checksums)
+            and self._is_intact(record)
+        }
+
+    def _is_made_by(self, record: TypeRecord, plan: Plan) -> bool:
+        if [self._folder / file.path for file in record.files] != [file.path for file in plan.files]:
+            return False
+        if record.fingerprint == plan.fingerprint.stamped:
+            return True
+        return record.plan == plan.fingerprint.plan and record.source_checksum == f"{self._checksum(plan):016x}"
+
+    def _checksum(self, plan: Plan) -> int:
+        reading = tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)  # most types share theirs
+        if reading not in self._checksums:
+            self._remarks.note("reading the weights, whose files were touched, to see that they are the same")
+            self._checksums[reading] = checksum_of_source(chunks_of(plan), plan.weights, self._threads)
+        return self._checksums[reading]
+
+    def _is_intact(self, record: TypeRecord) -> bool:
+        paths = [self._folder / file.path for file in record.files]
+        sizes = [path.stat().st_size if path.is_file() else None for path in paths]
+        if sizes != [file.size for file in record.files]:
+            return False
+        recorded = [file.sha256 for file in record.files]
+        return not all(recorded) or recorded == hashes_of(paths, self._threads)

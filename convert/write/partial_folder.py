@@ -1,0 +1,92 @@
+"""The locked folder `OUTPUT.partial`, in which an output grows until it is whole."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from convert import fileio
+from convert.errors import StorageError
+from convert.remarks import Remarks
+
+GROWING_FOLDER = "folder"  # an output that is itself a folder
+WORKSHOP = "workshop"  # where other machines write
+
+
+@contextmanager
+def whole_file(path: Path, remarks: Remarks | None = None) -> Iterator[Path]:
+    """A path to write to, which becomes `path` if the block ends well. It cannot be resumed."""
+    with locked_folder(path, remarks) as held:
+        held.is_kept = False
+        os.ftruncate(held.descriptor, 0)
+        part = held.folder / "whole.part"
+        yield part
+        fileio.sync_file(part)
+        part.replace(path)
+        fileio.sync_folder(path.parent)
+
+
+def write_if_changed(path: Path, contents: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != contents:
+        with whole_file(path) as part:
+            part.write_bytes(contents)
+
+
+@contextmanager
+def exclusive(folder: Path, remarks: Remarks) -> Iterator[None]:
+    """Keep other runs out of a folder of outputs."""
+    with locked_folder(folder / ".lock", remarks) as held:
+        held.is_kept = False
+        yield
+
+
+@dataclass
+class HeldFolder:
+    folder: Path
+    descriptor: int  # of its journal
+    is_kept: bool = True  # when the lock ends
+
+
+@contextmanager
+def locked_folder(output: Path, remarks: Remarks | None) -> Iterator[HeldFolder]:
+    """The staging folder of an output."""
+    folder = output.with_name(f"{output.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    # Elsewhere the journal goes while it is still locked, but Windows cannot remove an open file.
+    with ExitStack() as after_closing, fileio.opened(folder / "journal", os.O_RDWR | os.O_CREAT) as descriptor:
+        lock = fileio.try_lock(descriptor)
+        # With no links, it is the journal of a run that was just ending.
+        if lock is fileio.Lock.BUSY or not os.fstat(descriptor).st_nlink:
+            raise StorageError(f"another run is writing {output}. Wait for it, or write the output elsewhere.")
+        if lock is fileio.Lock.UNSUPPORTED and remarks:
+            remarks.note("the output's file system has no locks, so take care that no second run writes the same file")
+        held = HeldFolder(folder, descriptor)
+        try:
+            yield held
+        finally:
+            if not held.is_kept:
+                remove_parts(folder)
+                after_closing.callback(_remove_if_empty, folder)  # last: NFS keeps a stand-in for an open file
+                if not _remove_journal(folder):
+                    after_closing.callback(_remove_journal, folder)
+
+
+def remove_parts(folder: Path) -> None:
+    for part in folder.glob("*.part"):
+        part.unlink()
+    for name in (GROWING_FOLDER, WORKSHOP):
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+def _remove_journal(folder: Path) -> bool:
+    with suppress(OSError):
+        (folder / "journal").unlink()
+        return True
+    return False
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
