@@ -96,7 +96,7 @@ class _Band:
         return zeros
 
 
-_shared_band = lru_cache(maxsize=4)(_Band)
+_shared_band = lru_cache(maxsize=2)(_Band)  # chunks start in order, so few bands are in demand at once
 
 
 def _columns(tensor: StoredTensor, wanted: slice) -> Array:

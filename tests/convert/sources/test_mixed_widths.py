@@ -1,10 +1,15 @@
 """Checkpoints whose modules differ in their widths, groups or modes."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 from fixtures.edit import editing_json, editing_tensors, load_tensors, save_tensors, stack_experts
+from fixtures.families import RECIPES
+from fixtures.mlx import resave
 from fixtures.quantised import SCHEMES, Scheme, int4
 from fixtures.quantised.columnar import auto_round, gptq
 from fixtures.quantised.mlx import mlx
@@ -78,6 +83,33 @@ def test_a_mixed_mlx_recipe(prefix, quantise):
     save_tensors(folder, {prefix + name: tensor for name, tensor in stacked_by_mlx(load_tensors(folder)).items()})
     assert_same_values(convert(folder, "--outtype", "f32", "--strict"), twin)
     assert read_types(convert(folder))["blk.0.ffn_up.weight"] == "MXFP4"
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "module"),
+    [
+        ("deepseek-v3", {"qk_nope_head_dim": 32, "kv_lora_rank": 64}, "self_attn.embed_q"),
+        ("qwen3-moe", {"tie_word_embeddings": True}, "mlp.gate"),
+    ],
+)
+def test_models_that_mlx_lm_quantised(family, sizes, module, tmp_path):
+    import mlx.core as mx
+
+    source = RECIPES[family].publish(tmp_path / "source", hidden_size=128, moe_intermediate_size=64, **sizes)
+    folder = resave(source, tmp_path / "model", quantise={"group_size": 32, "bits": 5})
+    settings = json.loads((folder / "config.json").read_text())["quantization"]
+    arrays = mx.load(str(folder / "model.safetensors"))
+    modules = {name.removesuffix(".scales") for name in arrays if name.endswith(".scales")}
+    assert modules > {"model.embed_tokens", "model.layers.1.mlp.switch_mlp.down_proj", f"model.layers.1.{module}"}
+    for name in modules:
+        parts, own = (
+            [arrays.pop(f"{name}.{part}") for part in ("weight", "scales", "biases")],
+            settings.get(name, settings),
+        )
+        arrays[f"{name}.weight"] = mx.dequantize(*parts, group_size=own["group_size"], bits=own["bits"])
+    twin = shutil.copytree(folder, tmp_path / "twin", ignore=shutil.ignore_patterns("*.safetensors*"))
+    mx.save_safetensors(str(twin / "model.safetensors"), arrays, {"format": "mlx"})
+    assert_same_values(convert(folder, "--outtype", "f32", "--strict"), twin)
 
 
 def stacked_by_mlx(tensors):
