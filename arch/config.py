@@ -12,7 +12,6 @@ MAX_LAYERS = 512
 MAX_EXPERTS = 1024
 MAX_HEADS = 4096
 MAX_WIDTH = 2**20
-MAX_VOCABULARY = 2**22
 _FLOAT32_MAX = 3.4e38
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ Width = Annotated[int, Field(gt=0, le=MAX_WIDTH), BeforeValidator(_no_bool)]
 Heads = Annotated[int, Field(gt=0, le=MAX_HEADS), BeforeValidator(_no_bool)]
 Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS), BeforeValidator(_no_bool)]
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(_no_bool)]
-VocabularySize = Annotated[int, Field(gt=0, le=MAX_VOCABULARY), BeforeValidator(_no_bool)]
+VocabularySize = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_no_bool)]  # the tokenizer has the limit
 Positions = Annotated[int, Field(gt=0, lt=2**32), BeforeValidator(_no_bool)]
 Positive = Annotated[float, Field(ge=1 / _FLOAT32_MAX, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]
 NonNegative = Annotated[float, Field(ge=0, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]

@@ -10,10 +10,9 @@ from arch.errors import ArchError
 # Heads that reinforcement learning and speculative decoding add beside the model. No logit depends on them.
 EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\..*"
 
-# torch.compile, FSDP, activation checkpointing and PEFT put these anywhere in a name.
-_TRAINING_WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer|modules_to_save\.[^.]+)\."
-)
+# torch.compile, FSDP and activation checkpointing put the first anywhere in a name, and PEFT the second.
+_TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
 _OUTER_MODULES = re.compile(r"((model|language_model|text_model|base_model|pretrained_model|module)\.)*")
 _TOWER = re.compile(
@@ -32,9 +31,9 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
-    cleaned = {name: _TRAINING_WRAPPERS.sub("", name) for name in names}
+    cleaned = {name: _PEFT_WRAPPERS.sub("", without_training_wrappers(name)) for name in names}
     prefix = _common_prefix([name for name in cleaned.values() if not _may_lie_outside(name)])
-    parted = {stored: _outer_and_inner(name.removeprefix(prefix)) for stored, name in cleaned.items()}
+    parted = {stored: outer_and_inner(name.removeprefix(prefix)) for stored, name in cleaned.items()}
     is_multimodal = any("language_model." in outer for outer, _ in parted.values())
     is_bare = any(not outer and inner.startswith("layers.") for outer, inner in parted.values())
 
@@ -52,7 +51,12 @@ def plain_names(names: Collection[str]) -> PlainNames:
     return PlainNames(stored_by_name, other_modalities)
 
 
-def _outer_and_inner(name: str) -> tuple[str, str]:
+def without_training_wrappers(name: str) -> str:
+    return _TRAINING_WRAPPERS.sub("", name)
+
+
+def outer_and_inner(name: str) -> tuple[str, str]:
+    """What leads to a model, and the name within it, such as `layers.0.mlp` or `lm_head`."""
     match = _OUTER_MODULES.match(name)
     end = match.end() if match else 0
     return name[:end], name[end:]
@@ -60,7 +64,7 @@ def _outer_and_inner(name: str) -> tuple[str, str]:
 
 def _may_lie_outside(name: str) -> bool:
     """Whether a tensor is of a kind that need not share the prefix of the model's own."""
-    _, inner = _outer_and_inner(name)
+    _, inner = outer_and_inner(name)
     return bool(re.fullmatch(EXTRA_HEAD, inner))
 
 

@@ -130,8 +130,9 @@ def _model_class(config: Mapping[str, Any], of_the_family: Sequence[str]) -> Any
     tables = [auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES] if "text_config" in config else []
     tables += [auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
     by_type = [table.get(config.get("model_type", "")) for table in tables]
+    listed = [name for name in config.get("architectures") or [] if name in of_the_family]
     # The family comes last, for a model_type that transformers does not know, such as Kimi K2's.
-    for name in map(str, [*(config.get("architectures") or []), *by_type, *of_the_family]):
+    for name in map(str, [*listed, *by_type, *of_the_family]):
         if name.endswith(("ForCausalLM", "ForConditionalGeneration")) and hasattr(transformers, name):
             return getattr(transformers, name)
     raise LookupError(f"it has no class for the model_type {config.get('model_type')}")

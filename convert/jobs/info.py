@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from arch.bias_settings import load_family_despite_biases
 from arch.binding import Mtp, describe
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
-from arch.registry import load_family, supported_architectures
+from arch.registry import supported_architectures
 from convert.errors import InputError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
@@ -75,24 +76,30 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     weights: dict[str, Weight] = {}
     every: Mapping[str, Weight] = {}
     try:
+        family, refusal = load_family_despite_biases(checkpoint.config)
+        keys = describe(family).metadata
+        dimensions = dimensions.completed_by(from_keys(family.gguf_architecture, keys))
+    except ArchError as error:
+        family, refusal = None, error
+    try:
         size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
         try:
-            weights, _ = checkpoint.read_weights(quiet, _family_if_supported(checkpoint))
+            weights, _ = checkpoint.read_weights(quiet, family)
             every = dict(weights)
         except (InputError, ArchError) as error:
             every = {name: PlainWeight(each) for name, each in read_tensors(checkpoint.store, quiet)[0].items()}
             notes.append(f"parameters are counted as they are stored, since {error}")
     except InputError as error:
         notes.append(str(error))
-    supported, sizes = False, {}
+    sizes: dict[str, int] = {}
     try:
-        family = load_family(checkpoint.config)
-        keys = describe(family).metadata
-        supported, dimensions = True, dimensions.completed_by(from_keys(family.gguf_architecture, keys))
-        if weights:
-            sizes = _output_sizes(checkpoint, weights)
+        if family and weights:
+            sizes = _output_sizes(checkpoint, family, weights, refusal)
     except (InputError, ArchError) as error:
         notes.append(str(error))
+    supported = refusal is None or bool(sizes)  # only the weights can show that refused biases are zero
+    if refusal and not supported and str(refusal) not in notes:
+        notes.append(str(refusal))
     counts = {name: (weight.format, prod(weight.shape)) for name, weight in every.items()}
     if checkpoint.config.get("tie_word_embeddings") and "model.embed_tokens.weight" in counts:
         counts.pop("lm_head.weight", None)
@@ -101,20 +108,17 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     return _info(architecture, supported, dimensions, counts, size, sizes, notes)
 
 
-def _family_if_supported(checkpoint: Checkpoint) -> Family[DecoderConfig] | None:
-    with suppress(ArchError):
-        return load_family(checkpoint.config)
-    return None
-
-
-def _output_sizes(checkpoint: Checkpoint, weights: dict[str, Weight]) -> dict[str, int]:
+def _output_sizes(
+    checkpoint: Checkpoint, family: Family[DecoderConfig], weights: dict[str, Weight], refusal: ArchError | None
+) -> dict[str, int]:
     """As planned, but for a few hundred bytes of `general.*`."""
-    quiet, family = Remarks(quiet=True), load_family(checkpoint.config)
+    quiet = Remarks(quiet=True)
     keys = describe(family).metadata
     entries = pack_entries(keys)
     with suppress(TokenizerError):
         entries += pack_entries(read_vocabulary(checkpoint, family, Options(), quiet).metadata())
-    outputs, traits = bind_weights(family, weights, Mtp.OMIT, quiet).outputs, Traits.of(family.gguf_architecture, keys)
+    outputs = bind_weights(family, weights, Mtp.OMIT, quiet, refusal).outputs
+    traits = Traits.of(family.gguf_architecture, keys)
     sizes = {}
     for outtype in ("auto", *_OUTTYPES):
         tensors, _ = assign_types(outputs, weights, traits, TypeChoice(outtype), None, quiet)

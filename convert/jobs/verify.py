@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from arch.registry import load_family, supported_architectures
+from arch.bias_settings import load_family_despite_biases
+from arch.registry import supported_architectures
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
 from convert.checks.model_files import ModelFiles, open_model
@@ -91,7 +92,8 @@ def _check(name: str, problems: Iterable[str]) -> Check:
 
 def _read_source(files: ModelFiles, source: str | Path, adapters: _Adapters, remarks: Remarks) -> Model:
     checkpoint = open_checkpoint(source)
-    options = options_of(files, has_indexer=hasattr(load_family(checkpoint.config).config, "index_topk"))
+    family, _ = load_family_despite_biases(checkpoint.config)
+    options = options_of(files, has_indexer=hasattr(family.config, "index_topk"))
     options = replace(options, adapters=adapters)
     try:
         return read_model(checkpoint, options, remarks)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from arch.naming import without_training_wrappers
 from arch.repack import Repacker, Source
 from convert.errors import InputError, UsageError
 from convert.fileio import user_path
 from convert.lora.config import AdapterConfig, Scaling, parse_adapter_config
-from convert.lora.names import part_beside_the_text_model, split_prefix, without_training_wrappers
+from convert.lora.names import part_beside_the_text_model, split_prefix
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
 from convert.sources.pytorch_file import read_pytorch

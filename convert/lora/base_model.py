@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from arch.bias_settings import load_family_despite_biases
 from arch.binding import Mtp, outputs_of
 from arch.lookup import Aliases, expected_shapes
 from arch.naming import plain_names
-from arch.registry import load_family
 from arch.repack import Shape, Source
 from convert.arrays import Scratch
 from convert.errors import InputError
@@ -30,7 +30,7 @@ class BaseModel:
     def __init__(self, source: str | Path, adapter: Adapter) -> None:
         self._source, self._adapter = source, adapter
         self.checkpoint = _open(source)
-        self.family = load_family(self.checkpoint.config)
+        self.family, _ = load_family_despite_biases(self.checkpoint.config)  # no factor depends on a bias
         self.scales: dict[str, list[float]] = {}  # those that have been read
         layout = self._layout()
         self.outputs = outputs_of(self.family, layout, Mtp.OMIT)

@@ -2,27 +2,18 @@
 
 import re
 
+from arch.naming import outer_and_inner, without_training_wrappers
+
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-# torch.compile, FSDP and activation checkpointing put these anywhere in a name.
-_TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
-# PEFT, DDP, TRL and multimodal classes put these before a name, in any order and any number of times.
-_PREFIXES = re.compile(r"((base_model|pretrained_model|language_model|text_model|model|module)\.)*")
 _TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merger")
 # Not `score`: an adapter with that was trained to classify, and is refused.
 _VALUE_HEADS = ("v_head", "value_head", "reward_head", "critic_head")
 
 
-def without_training_wrappers(name: str) -> str:
-    return _TRAINING_WRAPPERS.sub("", name)
-
-
 def split_prefix(name: str) -> tuple[str, str]:
-    """What leads to the text model, and the name within it, such as `layers.0.mlp` or `lm_head`."""
-    name = without_training_wrappers(name)
-    inner = _PREFIXES.sub("", name, count=1)
-    return name.removesuffix(inner), inner
+    return outer_and_inner(without_training_wrappers(name))
 
 
 def plain_name(name: str) -> str:

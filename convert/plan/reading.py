@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from arch.bias_settings import load_family_despite_biases
 from arch.binding import Binding, Mtp, bind, describe
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
 from arch.output import Metadata, Output, Role, Uint64s
-from arch.registry import load_family
 from convert.arrays import Scratch
 from convert.checks.vocabulary import template_problems
 from convert.errors import InputError
@@ -36,8 +36,6 @@ from convert.sources.pooling import read_pooling
 from convert.sources.stored import WeightFile
 from convert.sources.weights import INDEX_DTYPES, Weight
 from tokenizer import TokenizerError, Vocabulary, load_vocabulary
-
-_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias")
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     pooling = read_pooling(checkpoint.store.folder, remarks)
     if pooling is not None:  # an embedding model needs no head, and tying is how a config says that there may be none
         config["tie_word_embeddings"] = True
-    family, unless_biases_are_zero = _load_family(config)
+    family, unless_biases_are_zero = load_family_despite_biases(config)
     if unless_biases_are_zero and options.vocab_only:
         raise unless_biases_are_zero
     family = family_for(options.target, family)
@@ -93,7 +91,7 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     if not options.vocab_only:
         weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=options.tensor_parallel)
         if adapters:
-            merge_adapters(weights, scaled, family, remarks)
+            merge_adapters(weights, scaled, family, remarks, options.mtp)
         binding = bind_weights(family, weights, options.mtp, remarks, unless_biases_are_zero)
     files += tuple(adapter.file for adapter in adapters)
 
@@ -127,27 +125,6 @@ def _sha256(facts: list[object]) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def _load_family(config: Mapping[str, Any]) -> tuple[Family[DecoderConfig], ArchError | None]:
-    """If only the config's biases are refused: the family without them, and the refusal that holds unless all are 0."""
-    try:
-        family = load_family(config)
-        family.parts()
-    except ArchError as refusal:
-        with suppress(ArchError):
-            family = load_family(_without_biases(config))
-            family.parts()
-            return family, refusal
-        raise
-    return family, None
-
-
-def _without_biases(config: Mapping[str, Any]) -> dict[str, Any]:
-    changed = {key: False if key in _BIAS_SETTINGS else value for key, value in config.items()}
-    if isinstance(text := config.get("text_config"), Mapping):
-        changed["text_config"] = _without_biases(text)
-    return changed
-
-
 def _describe(family: Family[DecoderConfig], remarks: Remarks) -> Metadata:
     description = describe(family)
     remarks.add(description.remarks)
@@ -175,7 +152,7 @@ def read_vocabulary(
     if template and not options.chat_template:
         remarks.note(f"the chat template is {template}")
     # A fine-tune's tokenizer has its added tokens.
-    if own := [each.folder for each in adapters if _has_tokenizer(each.folder)]:
+    if own := [each.folder for each in adapters if each.has_tokenizer]:
         remarks.note(f"the tokenizer comes from the adapter {own[-1]}")
         vocabulary = load(own[-1], model_config=_with_generation_stops(checkpoint))
         if not vocabulary.chat_templates:
@@ -229,11 +206,6 @@ def _integers(vector: Weight) -> Uint64s:
     if min(values) < 0:
         raise InputError(f"{vector.stored.name} holds a negative number. Download or save the checkpoint again.")
     return values
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    vocabularies = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
-    return (folder / "tokenizer_config.json").exists() and any((folder / name).exists() for name in vocabularies)
 
 
 def _with_generation_stops(checkpoint: Checkpoint) -> dict[str, Any]:

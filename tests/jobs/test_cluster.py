@@ -2,8 +2,7 @@
 
 import os
 import signal
-import threading
-import time
+from contextlib import suppress
 
 import pytest
 from distributed import LocalCluster
@@ -28,20 +27,26 @@ def contents(result):
 
 
 def test_a_worker_is_killed_in_the_middle_of_a_file(cluster, model, tmp_path):
-    output, killed = tmp_path / "cluster", threading.Event()
+    output, killed = tmp_path / "cluster", tmp_path / "killed"
 
-    def kill_a_busy_worker():
-        # Both are loading numba then, with a file of their own begun.
-        deadline = time.monotonic() + 60
-        while len(list(output.glob("*.partial/workshop/*.partial"))) < 2 and time.monotonic() < deadline:
-            time.sleep(0.002)
-        os.kill(cluster.workers[0].pid, signal.SIGKILL)
-        killed.set()
+    def die_after_writing_a_chunk():
+        """On each worker. Only the first to get there dies."""
+        from convert.write.queue import Queue
 
-    threading.Thread(target=kill_a_busy_worker).start()
+        def finish(*arguments):
+            Queue.finish = usual
+            with suppress(FileExistsError):
+                killed.touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+            usual(*arguments)
+
+        usual, Queue.finish = Queue.finish, finish
+
+    with cluster.get_client() as client:
+        client.run(die_after_writing_a_chunk)
     result = hf2gguf(model, output / "m.gguf", scheduler=cluster.scheduler_address, **OPTIONS)
 
-    assert killed.is_set()
+    assert killed.exists()
     assert contents(result) == contents(hf2gguf(model, tmp_path / "m.gguf", **OPTIONS))
     assert sorted(output.iterdir()) == list(result.paths)
 

@@ -335,3 +335,12 @@ def test_the_reference_under_an_odd_class_name(family, name, published):
     model.checkpoint.config["architectures"] = [name]
     expected = reference_logits(published(family), tokens(), RECIPES[family].model_class)
     np.testing.assert_array_equal(source_logits(model, [], tokens(), None), expected)
+
+
+@pytest.mark.parametrize("name", ["FSDPQwen3MoeForCausalLM", "Qwen3MoeModel", "LlamaForCausalLM"])
+def test_logits_under_an_odd_class_name(name, published, tmp_path):
+    folder = shutil.copytree(published("qwen3-moe"), tmp_path / "model")
+    with editing_json(folder / "config.json") as config:
+        config["architectures"] = [name]
+    checks = verify(convert(folder, "--outtype", "f32"), folder, logits=True).checks
+    assert (checks[-1].name, checks[-1].status) == ("logits", "pass")

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+from convert import model_info, verify
 from fixtures.adapters import load_base
 from fixtures.edit import editing_json, editing_tensors, fuse_experts, load_tensors, save_file, save_tensors
 from fixtures.families import RECIPES
@@ -100,6 +101,7 @@ def test_biases_that_the_runtime_lacks(name, setting, copy):
     add_biases(folder, 0)
     assert convert(folder).read_bytes() == expected
     assert "biases that are all zeros" in notes(folder)
+    assert (model_info(folder).supported, verify(folder.parent / "out.gguf", folder).ok) == (True, True)
     add_biases(folder, 1e-4)
     assert (f"{setting} = True" if setting else "these biases are not zero") in refusal(folder)
 
