@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
 import pytest
@@ -13,10 +14,13 @@ import torch
 from packaging.requirements import Requirement
 
 from fixtures.families import RECIPES
+from fixtures.mistral_format import write_mistral_format
 from fixtures.quantised import PRODUCERS, SCHEMES, quantise_checkpoint
-from tests.support.command import run
+from fixtures.tokenizers import write_json, write_tiny_tekken
+from tests.convert.sources.test_mistral_format import DENSE
+from tests.support.command import BAD_INPUT, run
 from tests.support.real import GRANITE, ROOT, real_file, real_model
-from tests.tokenizer.builders import FORMAT_ROWS, FORMATS
+from tests.tokenizer.builders import FORMAT_ROWS, FORMATS, sentencepiece_style_document
 from tests.tokenizer.publishers import mistral_file
 
 pytestmark = pytest.mark.xdist_group("install")
@@ -27,15 +31,15 @@ import contextlib, io, json, sys, traceback
 from convert.cli import main
 
 for line in sys.stdin:
-    sys.argv, output, code = ["moe2gguf", *json.loads(line)], io.StringIO(), 1
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+    sys.argv, out, err, code = ["moe2gguf", *json.loads(line)], io.StringIO(), io.StringIO(), 1
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             main()
         except SystemExit as exit_:
             code = exit_.code
         except Exception:
             traceback.print_exc()
-    print(json.dumps([code, output.getvalue()]), flush=True)
+    print(json.dumps([code, out.getvalue(), err.getvalue()]), flush=True)
 """
 VARIABLES = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 
@@ -68,9 +72,9 @@ class Install:
 
     def run(self, *arguments, code=0):
         print(json.dumps(list(map(str, arguments))), file=self.driver.stdin, flush=True)
-        found, output = json.loads(self.driver.stdout.readline())
-        assert found == code, output
-        return output
+        found, out, err = json.loads(self.driver.stdout.readline())
+        assert found == code, out + err
+        return err if code else out
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +88,9 @@ def installs(tmp_path_factory):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", root, source)
     shutil.rmtree(source)
     (wheel,) = root.glob("*.whl")
-    installs = {"newest": Install(root / "newest", wheel, []), "oldest": Install(root / "oldest", wheel, oldest_pins())}
+    pins = {"newest": [], "oldest": oldest_pins()}
+    with ThreadPoolExecutor() as pool:
+        installs = dict(zip(pins, pool.map(lambda age: Install(root / age, wheel, pins[age]), pins), strict=True))
     yield installs
     for install in installs.values():
         install.driver.communicate()
@@ -93,15 +99,20 @@ def installs(tmp_path_factory):
 
 @pytest.fixture
 def assert_same_bytes(installs, tmp_path):
-    """Converts a folder here and in each install, and compares the files."""
+    """Converts a folder here and in each install, and compares the files and the warnings."""
 
     def check(folder, *options):
         arguments = (folder, "--model-name", "Tiny", *options, "--outfile")
-        done = run(*arguments, tmp_path / "here.gguf")
+        done = run(*arguments, tmp_path / "here.gguf", "--json")
         assert done.returncode == 0, done.stderr
-        for name, install in installs.items():
-            install.run("hf2gguf", *arguments, tmp_path / f"{name}.gguf")
-            assert (tmp_path / f"{name}.gguf").read_bytes() == (tmp_path / "here.gguf").read_bytes(), name
+
+        def convert_in(age):
+            return json.loads(installs[age].run("hf2gguf", *arguments, tmp_path / f"{age}.gguf", "--json"))
+
+        with ThreadPoolExecutor() as pool:
+            for age, result in zip(installs, pool.map(convert_in, installs), strict=True):
+                assert result["warnings"] == json.loads(done.stdout)["warnings"], age
+                assert (tmp_path / f"{age}.gguf").read_bytes() == (tmp_path / "here.gguf").read_bytes(), age
 
     return check
 
@@ -137,6 +148,15 @@ def test_every_tokenizer_format(kind, source, assert_same_bytes, tmp_path):
     assert_same_bytes(folder)
 
 
+def test_every_version_of_tokenizers_finds_a_word_that_no_merge_makes(installs, source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    document = sentencepiece_style_document()
+    document["model"]["vocab"]["cc"] = 268
+    write_json(folder / "tokenizer.json", document)
+    for install in installs.values():
+        assert "makes: 'cc'" in install.run("hf2gguf", folder, "--dry-run", "--strict", code=BAD_INPUT)
+
+
 @pytest.mark.parametrize(
     ("dtype", "outtype"), [(torch.float32, "f16"), (torch.float16, "q8_0"), (torch.bfloat16, "q4_k_m")], ids=str
 )
@@ -156,6 +176,14 @@ def test_every_quantised_format(name, source, assert_same_bytes, tmp_path):
 
     quantise_checkpoint(source, tmp_path / "model", tmp_path / "twin", scheme_of, scheme.config)
     assert_same_bytes(tmp_path / "model")
+
+
+def test_mistrals_own_format(published, assert_same_bytes, tmp_path):
+    folder = write_mistral_format(published("mistral"), tmp_path / "model", DENSE)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    write_tiny_tekken(folder)
+    assert_same_bytes(folder, "--mistral-format")
 
 
 def test_the_real_kimi_tokenizer(assert_same_bytes):
