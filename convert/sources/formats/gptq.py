@@ -1,8 +1,10 @@
 """GPTQ, AWQ and AutoRound. All store a matrix as [in, out], so each of our rows is a column of theirs."""
 
+import mmap
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from convert.sources.weights import Weight
 
 _BAND_WEIGHTS = 2**25  # of up to 4 bits
 _READ_BYTES = 2**21
+_MAPPED_BYTES = 2**22
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
 # GPTQModel spreads 5 to 7 bits over planes, where AutoRound packs a stream.
@@ -102,7 +105,10 @@ _shared_band = lru_cache(maxsize=2)(_Band)  # chunks start in order, so few band
 def _columns(tensor: StoredTensor, wanted: slice) -> Array:
     """Columns of a stored matrix, as rows."""
     dtype, height = DTYPES[tensor.dtype], tensor.shape[0]
-    out = np.empty((wanted.stop - wanted.start, height), dtype)
+    shape = (wanted.stop - wanted.start, height)
+    size = prod(shape) * dtype.itemsize
+    # malloc would keep freed bands in each thread's arena, whereas a mapping goes back to the system.
+    out = np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _MAPPED_BYTES else None)
     scratch, step = Scratch(), max(1, _READ_BYTES // (tensor.columns * dtype.itemsize))
     for start in range(0, height, step):
         scratch.release()

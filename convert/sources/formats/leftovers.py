@@ -25,19 +25,20 @@ _COMPANION = re.compile(
     r"|\.(scales?|biases|global_scale|qzeros|zeros|g_idx|SCB|amax|(nested_)?(absmax|quant_map)|quant_state\.\w+)"
     r"|[._]weight_quantizer\._?(amax|global_amax|scale))$"
 )
+_WEIGHTS = (".weight", ".weight_packed", ".qweight")  # most names, which need no search
 _SAMPLE = 4096
 _LARGEST_E4M3 = 448
 
 
 def is_companion(name: str) -> bool:
-    return bool(_COMPANION.search(name))
+    return not name.endswith(_WEIGHTS) and bool(_COMPANION.search(name))
 
 
 def settle(
     tensors: Mapping[str, StoredTensor], companions: Companions, settings: Settings, remarks: Remarks
 ) -> dict[str, Weight]:
     """Leave out those that change nothing. Returns the weights whose floats turn out to be codes still."""
-    rest = [name for name in tensors if name not in companions.used]
+    rest = [name for name in tensors if name not in companions.used and not name.endswith(_WEIGHTS)]
     run_time = {name for name in rest if _RUN_TIME_SCALES.search(name)}
     owners = {name: owner for name in rest if name not in run_time and (owner := _float_owner(name, tensors))}
     weights: dict[str, Weight] = {}

@@ -18,6 +18,7 @@ from tests.support.twins import EXPERT, assert_same_values
 def test_f32_equals_the_twin(scheme, quantise, monkeypatch):
     monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)  # so that chunks end inside blocks
     monkeypatch.setattr("convert.sources.formats.gptq._BAND_WEIGHTS", 9000)
+    monkeypatch.setattr("convert.sources.formats.gptq._MAPPED_BYTES", 2000)
     folder, twin = quantise(scheme)
     assert_same_values(convert(folder, "--outtype", "f32", "--strict"), twin)
 
