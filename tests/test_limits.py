@@ -19,7 +19,7 @@ LIMITS = {
     "Tensors in a checkpoint": [shards.MAX_TENSORS],
     "An index": [shards.MAX_INDEX_BYTES],
     "A config file": [jsonfile.MAX_CONFIG_BYTES, jsonfile.MAX_CONFIG_VALUES, MAX_DEPTH],
-    "A tokenizer file": [files.MAX_FILE_BYTES, files._JSON_LIMITS.values, files._JSON_LIMITS.depth],
+    "A tokenizer file": [files.MAX_FILE_BYTES, files.JSON_LIMITS.values, files.JSON_LIMITS.depth],
     "A model card's front matter": [front_matter.MAX_FRONT_MATTER],
     "The header of a GGUF file that is read": [gguf_file.MAX_HEADER_BYTES],
     "Layers": [config.MAX_LAYERS],

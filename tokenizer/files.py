@@ -11,7 +11,7 @@ from tokenizer.jsonfile import Limits, parse_object, read_limited, refuse_lfs_po
 
 MAX_VOCABULARY_SIZE = 1 << 22  # Sixteen times the largest published vocabulary.
 MAX_FILE_BYTES = 256 << 20  # The largest published tokenizer.json files are under 40 MB.
-_JSON_LIMITS = Limits(values=8 * MAX_VOCABULARY_SIZE, depth=200, allows_lone_surrogates=False)
+JSON_LIMITS = Limits(values=8 * MAX_VOCABULARY_SIZE, depth=200, allows_lone_surrogates=False)
 
 
 def damaged(path: Path, problem: str) -> TokenizerError:
@@ -41,7 +41,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, path: Path) -> dict[str, Any]:
-    return parse_object(data, str(path), _JSON_LIMITS)
+    return parse_object(data, str(path), JSON_LIMITS)
 
 
 class Schema(BaseModel):

@@ -20,6 +20,7 @@ from convert.checks.peft_reference import merged_by_peft
 from convert.errors import InputError, UsageError
 from convert.lora.adapter import Adapter
 from convert.plan.reading import Model
+from tokenizer.bpe import encoder_of
 
 TEXTS = (
     "The river rose all night, and by morning the old bridge carried nothing but water.",
@@ -77,7 +78,7 @@ def source_tokens(folder: Path) -> list[list[int]] | None:
     try:
         if (folder / "tokenizer.json").exists():  # AutoTokenizer may put other split rules in place of the file's
             tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-            return [tokenizer.encode(text, add_special_tokens=False).ids for text in TEXTS]
+            return [encoder_of(tokenizer).encode(text, add_special_tokens=False).ids for text in TEXTS]
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return [loaded.encode(text, add_special_tokens=False) for text in TEXTS]
     except Exception:  # these libraries have no error type of their own

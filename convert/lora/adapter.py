@@ -25,7 +25,7 @@ WeightedPath = str | Path | tuple[str | Path, float]
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPER = ".base_layer"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "hy.tiktoken", "tekken.json")
 
 
 @dataclass(frozen=True)

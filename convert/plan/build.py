@@ -8,6 +8,7 @@ import gguf
 
 from arch.binding import Mtp
 from arch.output import Value
+from convert.checks.vocabulary import tokens_of
 from convert.plan import destination, general
 from convert.plan.header import pack_entries
 from convert.plan.importance import imatrix_keys
@@ -20,15 +21,18 @@ from convert.plan.splits import lay_out
 from convert.plan.types import FILE_TYPES, assign_types
 from convert.remarks import Remarks
 from convert.version import __version__
+from tokenizer.implied import model_name_problem
 
 
 def build_plan(model: Model, options: Options, remarks: Remarks) -> Plan:
     architecture, store = model.architecture, model.checkpoint.store
     traits = Traits.of(architecture, model.keys)
     tensors, outtype = assign_types(model.outputs, model.weights, traits, options.types, model.imatrix, remarks)
+    about = general.describe_model(model.checkpoint, model.outputs, model.overrides, remarks)
+    if problem := model_name_problem(about.name or "", tokens_of(model.tokenizer)):
+        remarks.warn(problem)
     remarks.refuse_warnings_if(options.strict)
 
-    about = general.describe_model(model.checkpoint, model.outputs, model.overrides, remarks)
     # A merged model must not take its base's name.
     tunings = [about.finetune, *(folder.resolve().name for folder, _ in options.adapters if not options.model_name)]
     named = replace(about, finetune="-".join(filter(None, tunings)) or None)

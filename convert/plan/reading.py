@@ -154,7 +154,7 @@ def read_vocabulary(
     # A fine-tune's tokenizer has its added tokens.
     if own := [each.folder for each in adapters if each.has_tokenizer]:
         remarks.note(f"the tokenizer comes from the adapter {own[-1]}")
-        vocabulary = load(own[-1], model_config=_with_generation_stops(checkpoint))
+        vocabulary = load(own[-1], model_config=_with_generation_settings(checkpoint))
         if not vocabulary.chat_templates:
             with suppress(TokenizerError):  # the base need not have a tokenizer then
                 base = load(checkpoint.store.folder, model_config=checkpoint.config)
@@ -208,9 +208,11 @@ def _integers(vector: Weight) -> Uint64s:
     return values
 
 
-def _with_generation_stops(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The config with the stop ids of generation_config.json too, which an adapter's folder lacks."""
+def _with_generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config with what generation_config.json says about tokens, which an adapter's folder lacks."""
     path = checkpoint.store.folder / "generation_config.json"
-    found = [each.get("eos_token_id") for each in (checkpoint.config, read_object(path) if path.exists() else {})]
+    generation = read_object(path) if path.exists() else {}
+    found = [each.get("eos_token_id") for each in (checkpoint.config, generation)]
     stops = [id_ for ids in found if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])]
-    return {**checkpoint.config, "eos_token_id": stops or None}
+    suppressed = (generation or checkpoint.config).get("suppress_tokens")
+    return {**checkpoint.config, "eos_token_id": stops or None, "suppress_tokens": suppressed}

@@ -20,6 +20,7 @@ _PROVEN_IN_OLLAMA = (
     *("deepseek2", "minicpm3", "llama", "granitemoe", "glm4moe", "olmoe", "minimax-m2", "dots1", "ernie4_5-moe"),
     *("hunyuan-moe", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next", "qwen35moe", "qwen35", "mistral3"),
 )
+_LACKING_SPLIT_RULES = {"compat": ("tekken-num3",), "ollama": ("tekken-num3", "youtu")}
 _GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
 _PRE = "tokenizer.ggml.pre"
 
@@ -44,6 +45,8 @@ def adapt_keys(
     architecture = family.gguf_architecture
     if target != "llama.cpp" and architecture == "gpt-oss":
         _check_alternation(target, keys, remarks)
+    if (pre := tokenizer.get(_PRE)) in _LACKING_SPLIT_RULES.get(target, ()):
+        raise InputError(f"--target {target} lacks the split rules `{pre}`. Name the nearest with --tokenizer-pre.")
     if target != "ollama":
         return architecture, keys
     # Ollama's own engine takes its stop ids from a list.
@@ -54,8 +57,6 @@ def adapt_keys(
     if "glm4_moe_lite" in family.model_types and tokenizer.get(_PRE) in _GLM_SPLIT_RULES and _is_plain(keys):
         tokenizer[_PRE] = "glm4"
         return "glm4moelite", _glm4moelite(keys)
-    if tokenizer.get(_PRE) == "youtu":
-        raise InputError("--target ollama lacks the split rules `youtu`. Name the nearest with --tokenizer-pre.")
     if architecture == "mistral3":
         return architecture, keys | _own_mistral3(family, keys, remarks)
     return architecture, _older_deepseek2(keys, tokenizer) if architecture == "deepseek2" else keys

@@ -138,7 +138,7 @@ def test_warnings_are_lines_and_strict_refuses_them(model):
     assert "beta_fast" in refusal(model, "--strict")
     done = run(model)
     assert done.returncode == 0
-    assert done.stderr.startswith("warning: rope_scaling.beta_fast")
+    assert any(line.startswith("warning: rope_scaling.beta_fast") for line in done.stderr.splitlines())
 
 
 def test_supported_models_and_verbose(model):
@@ -184,3 +184,12 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(model):
 def test_a_conversion_imports_neither_torch_nor_transformers(model):
     program = "import sys, convert; convert.hf2gguf(sys.argv[1]); print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program, model], env=ENVIRONMENT, text=True) == "set()\n"
+
+
+def test_a_name_that_llama_cpp_acts_on(model):
+    assert "choose another with --model-name" in refusal(model, "--model-name", "Phi-3 distilled", "--strict")
+
+
+@pytest.mark.parametrize(("target", "rules"), [("compat", "tekken-num3"), ("ollama", "youtu")])
+def test_split_rules_that_a_target_lacks(target, rules, model):
+    assert f"lacks the split rules `{rules}`" in refusal(model, "--target", target, "--tokenizer-pre", rules)
