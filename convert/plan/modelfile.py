@@ -1,31 +1,70 @@
 """The Modelfile that imports a GGUF file into Ollama."""
 
-import json
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from convert.chat import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, ChatTemplateError, render, token_text
+from convert.chat import ChatTemplateError
+from convert.chat.differences import PLAIN, differing_kinds, merged, refused_kinds
+from convert.chat.go_template import go_template
+from convert.chat.outline import learn_outline
+from convert.chat.samples import Conversation, Reference
 from convert.errors import UsageError
 from convert.remarks import Remarks
 
 
 def chat_settings(architecture: str, tokenizer: Mapping[str, Any], remarks: Remarks) -> str:
     """The lines that make chat work. Ollama does not run a file's Jinja template."""
-    template = tokenizer.get("tokenizer.chat_template")
-    if not template:
+    source = tokenizer.get("tokenizer.chat_template")
+    if not source:
         return ""
-    if architecture == "glm4moelite" and "<|observation|>" in template and "<arg_key>" in template:
-        return "RENDERER glm-4.7\nPARSER glm-4.7\n"
+    is_glm = architecture == "glm4moelite" and "<|observation|>" in source and "<arg_key>" in source
+    renderer = "RENDERER glm-4.7\nPARSER glm-4.7\n" if is_glm else ""
     try:
-        translated = _go_template(template, tokenizer)
-    except (ChatTemplateError, ValueError):
-        remarks.note("the chat template could not be translated for Ollama; add a TEMPLATE to the Modelfile")
-        return ""
-    remarks.note("the Modelfile's TEMPLATE covers plain chat, without tools or a switch for thinking")
-    return f'TEMPLATE """{translated}"""\n'
+        reference = Reference(source, tokenizer)
+        outline = learn_outline(reference)
+    except ChatTemplateError:
+        remarks.note(
+            "the chat template could not be compared with Ollama's renderer glm-4.7, which the Modelfile names"
+            if is_glm
+            else "the chat template could not be translated for Ollama; add a TEMPLATE to the Modelfile"
+        )
+        return renderer
+    if is_glm:
+        advice = "Without its RENDERER and PARSER lines the Modelfile uses its TEMPLATE, which has no tools"
+        _report("Ollama's renderer glm-4.7", differing_kinds(reference, _glm_prompt), advice, remarks)
+    else:
+        remarks.note("the Modelfile's TEMPLATE covers plain chat, without tools or a switch for thinking")
+        kinds = differing_kinds(reference, lambda messages: outline.prompt(merged(messages)))
+        _report("the Modelfile's TEMPLATE", kinds, "llama.cpp runs the chat template itself", remarks)
+    _report_the_rest(reference, remarks)
+    return f'{renderer}TEMPLATE """{go_template(outline)}"""\n'
+
+
+def _glm_prompt(messages: Conversation) -> str:
+    """What Ollama's renderer gives. It starts a new answer even after a prefilled one."""
+    turns = (f"<|{role}|>{'</think>' if role == 'assistant' else ''}{content}" for role, content in messages)
+    return f"[gMASK]<sop>{''.join(turns)}<|assistant|><think>"
+
+
+def _report(subject: str, kinds: list[str], advice: str, remarks: Remarks) -> None:
+    if kinds:
+        say = remarks.warn if PLAIN in kinds else remarks.note
+        say(f"{subject} gives another prompt than the chat template for: {'; '.join(kinds)}. {advice}")
+
+
+def _report_the_rest(reference: Reference, remarks: Remarks) -> None:
+    if kinds := refused_kinds(reference):
+        remarks.note(
+            f"Ollama makes a prompt even where the chat template refuses to, as it can for: {'; '.join(kinds)}"
+        )
+    if reference.has_blanks:
+        remarks.note(
+            "the chat template prints a time or a form of the date that Ollama lacks, so the TEMPLATE leaves that blank"
+        )
+    if reference.lacks_bos:
+        remarks.note("Ollama begins each prompt with the BOS token, as add_bos_token asks; the chat template does not")
 
 
 def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
@@ -45,33 +84,3 @@ def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
 
 def _signed(body: bytes) -> bytes:
     return f"# Written by moe2gguf ({zlib.crc32(body):08x})".encode() + body
-
-
-def _go_template(template: str, keys: Mapping[str, Any]) -> str:
-    """Learn the text around each kind of turn by rendering samples. ValueError if a sample's words get lost."""
-    opening, ending = render(template, keys, QUESTION).split(QUESTION)
-    _, rest = render(template, keys, QUESTION, ANSWER, FOLLOW_UP).split(QUESTION)
-    before_answer, rest = rest.split(ANSWER)
-    before_question, _ = rest.split(FOLLOW_UP)
-    before_system, after_system = opening, "\n\n"
-    with suppress(ChatTemplateError, ValueError):  # some templates have no system turn
-        before_system, after_system = render(template, keys, SYSTEM, QUESTION).split(QUESTION)[0].split(SYSTEM)
-    if keys.get("tokenizer.ggml.add_bos_token"):  # Ollama adds it
-        opening, before_system = (text.removeprefix(token_text(keys, "bos")) for text in (opening, before_system))
-    return (
-        f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
-        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
-        '{{ $started := false }}{{ range .Messages }}{{ if eq .Role "assistant" }}'
-        f"{_literal(before_answer)}{{{{ .Content }}}}"
-        '{{ else if ne .Role "system" }}'
-        f"{{{{ if $started }}}}{_literal(before_question)}{{{{ end }}}}"
-        "{{ $started = true }}{{ .Content }}{{ end }}{{ end }}"
-        f"{_literal(ending)}"
-    )
-
-
-def _literal(text: str) -> str:
-    """A Go string constant, in which the text can neither act as a template nor end the Modelfile's quotes."""
-    quoted = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\u0022")
-    safe = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in quoted)
-    return f'{{{{ "{safe}" }}}}' if text else ""

@@ -34,6 +34,11 @@ class Ollama:
         assert reply.ok, reply.text
         return reply.json()
 
+    def prompt(self, messages):
+        """What the model would be sent. It stays loaded for the next call."""
+        reply = self.post("chat", messages=messages, _debug_render_only=True, truncate=False, keep_alive=60)
+        return reply["_debug_info"]["rendered_template"]
+
 
 @contextmanager
 def running_ollama(home):
