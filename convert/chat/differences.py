@@ -42,7 +42,9 @@ def _samples() -> Iterator[tuple[_Kind, Conversation]]:
         yield _kind_of(messages), messages
     for initials in ("uu", "ssu", "uaau"):
         yield ("consecutive messages of one role",), conversation(initials)
-    for messages in map(conversation, ("su", "uau", "ua")):
+    twice = with_content(conversation("uauau"), 1, "<think>Thought</think>More</think>Answer")
+    yield ("reasoning within an answer", "a second </think>"), twice
+    for messages in map(conversation, ("su", "uauau", "ua")):
         for index, (role, content) in enumerate(messages):
             yield (*_kind_of(messages), "an empty message"), with_content(messages, index, "")
             for padded in (f"\n {content} \n", f" \n{content}\n ", f"\t{content}\u3000"):

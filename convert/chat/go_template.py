@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from convert.chat.dates import MONTHS
-from convert.chat.outline import STATES, STRIPPED, Outline, Systems, state_after
+from convert.chat.outline import END_OF_REASONING, STATES, STRIPPED, Outline, Systems, state_after
 from convert.chat.samples import DATE_MARK, YESTERDAY
 
 Actions = list[str]  # each without its braces
@@ -15,8 +15,9 @@ _MONTH, _DAY = "slice currentDate 5 7", "slice currentDate 8 10"
 
 def go_template(outline: Outline) -> str:
     """It gives what `Outline.prompt` does. Any role but the system's and the assistant's counts as the user's."""
+    trims = sorted({*outline.trims.values(), _trim_of_answer(outline)})
     actions = [
-        *(action for ends in sorted(set(outline.trims.values())) for action in _define_trim(*ends)),
+        *(action for ends in trims for action in _define_trim(*ends)),
         '$state := "start"',
         "$continues := false",
         *_system_at_the_top(outline),
@@ -87,8 +88,35 @@ def _message(outline: Outline, role: str) -> Actions:
 
 def _turn(outline: Outline, role: str, content: str, *, is_last: bool) -> Actions:
     joints = {state: _text(outline.joint(state, role, is_last)) for state in STATES}
-    name = _trim_name(*outline.trim(role, is_last))
-    return [*_switch("$state", joints), f'template "{name}" {content}' if name else content]
+    left, right = outline.trim(role, is_last)
+    printing = [_print(content, left, right)]
+    if outline.after_reasoning and role == "assistant" and not is_last:
+        printing = _without_reasoning(_print("$answer", *_trim_of_answer(outline)), otherwise=printing)
+    return [*_switch("$state", joints), *printing]
+
+
+def _print(content: str, left: str, right: str) -> str:
+    name = _trim_name(left, right)
+    return f'template "{name}" {content}' if name else content
+
+
+def _without_reasoning(print_answer: str, otherwise: Actions) -> Actions:
+    length = len(END_OF_REASONING)
+    return [
+        "$answer := .Content",
+        "range $at := len .Content",
+        f'if eq (printf "%.{length}s" (slice $message.Content $at)) "{END_OF_REASONING}"',
+        f"$answer = slice (slice $message.Content $at) {length}",
+        "end",
+        "end",
+        *("if ne $answer .Content", print_answer, "else", *otherwise, "end"),
+    ]
+
+
+def _trim_of_answer(outline: Outline) -> tuple[str, str]:
+    """For an earlier answer that has lost its reasoning."""
+    left, right = outline.trim("assistant", False)
+    return outline.after_reasoning or left, right
 
 
 def _next_state(role: str) -> Actions:

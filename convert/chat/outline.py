@@ -1,6 +1,6 @@
 """A chat template reduced to the text around each message, which is learnt from sample prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import product
@@ -12,6 +12,7 @@ from convert.chat.samples import ORDERS, Conversation, Reference, conversation, 
 # What was printed last. An `opening` message is one before the user has spoken.
 STATES = ("start", "opening system", "opening assistant", "system", "user", "assistant")
 BETWEEN_MERGED = "\n\n"  # as Ollama joins messages
+END_OF_REASONING = "</think>"
 # The characters that a template may strip from an end of a message. Unicode has no space past U+3000.
 STRIPPED = {"nothing": "", "newlines": "\n", "spaces": "".join(filter(str.isspace, map(chr, range(0x3001))))}
 
@@ -51,11 +52,15 @@ class Outline:
     joints: dict[tuple[str, str, bool], str] = field(default_factory=dict)  # by state, role and `is_last`
     endings: dict[str, str] = field(default_factory=dict)  # by state
     trims: dict[tuple[str, bool], tuple[str, str]] = field(default_factory=dict)  # keys of STRIPPED, left and right
+    # If earlier answers lose their reasoning: the key of STRIPPED for what goes with it.
+    after_reasoning: str | None = None
 
     def prompt(self, messages: Conversation) -> str:
         text, state = "", "start"
         for role, content, is_last in self.turns(messages):
             left, right = self.trim(role, is_last)
+            if self.after_reasoning and role == "assistant" and not is_last and END_OF_REASONING in content:
+                content, left = content.rpartition(END_OF_REASONING)[2], self.after_reasoning
             text += self.joint(state, role, is_last) + content.lstrip(STRIPPED[left]).rstrip(STRIPPED[right])
             state = state_after(state, role)
         return text if messages[-1].role == "assistant" else text + self.ending(state)
@@ -121,10 +126,17 @@ def learn_outline(reference: Reference) -> Outline:
     outline = min(outlines, key=lambda each: _misses(each, reference))
     for key, (initials, index) in _TRIM_SAMPLES.items():
         padded = with_content(conversation(initials), index, "\n Padded \n")
-        trials = (replace(outline, trims=outline.trims | {key: ends}) for ends in product(STRIPPED, repeat=2))
-        outline = next((each for each in trials if each.prompt(padded) == reference.prompt(padded)), outline)
+        trials = (replace(outline, trims=outline.trims | {key: ends}) for ends in product(STRIPPED, STRIPPED))
+        outline = _first_to_fit(trials, padded, reference) or outline
+    reasoned = with_content(conversation("uau"), 1, f"<think>Thought{END_OF_REASONING}\n Answer")
+    trials = (replace(outline, after_reasoning=stripped) for stripped in STRIPPED)
+    outline = _first_to_fit(trials, reasoned, reference) or outline
     empty = with_content(conversation("su"), 0, "")
     return replace(outline, skips_empty_system=reference.prompt(empty) != outline.prompt(empty))
+
+
+def _first_to_fit(trials: Iterable[Outline], messages: Conversation, reference: Reference) -> Outline | None:
+    return next((each for each in trials if each.prompt(messages) == reference.prompt(messages)), None)
 
 
 def _misses(outline: Outline, reference: Reference) -> list[bool]:

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.xdist_group("ollama")
 
 LATE, FIRST, PREFILLED = "system message that is not the first", "speaks first", "prefilled"
 CONSECUTIVE, EMPTY, SPACES, REASONING = "consecutive", "empty", "spaces around", "reasoning"
+TWICE = "second </think>"
+WORDS = (LATE, FIRST, PREFILLED, CONSECUTIVE, EMPTY, SPACES, REASONING, TWICE)
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 
 
@@ -41,6 +43,8 @@ CONVERSATIONS = [
     (chat("sua", m2=""), (EMPTY, PREFILLED)),
     (chat("suau", m0=" S\n", m1="\n\n\xa0é é\u2003\t", m2="\n A \n", m3=" Q\r\n"), (SPACES,)),
     (chat("ua", m1="\nWell, "), (SPACES, PREFILLED)),
+    (chat("uauau", m1="é</think>é</think>\n No.", m3="\n</think"), (REASONING, TWICE, SPACES)),
+    (chat("ua", m1="<think>Hm.</think>So"), (PREFILLED, REASONING)),
     (chat("uau", m1="<think>\nHm.\n</think>\n\nYes."), (REASONING,)),
 ]
 
@@ -65,14 +69,19 @@ TEMPLATES = {
         "{% if m is sameas messages[-1] and m.role == 'user' and texts %}{{ texts|join('\n\n') }}: {% endif %}"
         "{{ m.content }}",
     ),
+    "reasoning dropped from earlier answers": IN_PLACE.replace(
+        "m.content",
+        "m.content.split('</think>')[-1].lstrip('\n') if m.role == 'assistant' and not loop.last "
+        "and '</think>' in m.content else m.content",
+    ),
     "a last answer of its own kind": IN_PLACE.replace(
         "{{ m.content }}", "{{ '<final>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
     ),
 }
 PUBLISHED = {
-    "zai-org--GLM-4.5/chat_template.jinja": {CONSECUTIVE, EMPTY, REASONING},
+    "zai-org--GLM-4.5/chat_template.jinja": {CONSECUTIVE, EMPTY, (PREFILLED, REASONING)},
     "moonshotai--Kimi-K2-Instruct/tokenizer_config.json": {CONSECUTIVE},
-    "deepseek-ai--DeepSeek-V3.1/tokenizer_config.json": {CONSECUTIVE, REASONING},
+    "deepseek-ai--DeepSeek-V3.1/tokenizer_config.json": {CONSECUTIVE, (PREFILLED, REASONING), (REASONING, TWICE)},
 }
 
 
@@ -105,17 +114,20 @@ def expected_prompt(tokenizer, messages):
 def differences(ollama, result, tokenizer):
     """What the note names. Any other difference fails the test."""
     ollama.create(result.modelfile)
-    remarks = [each for each in (*result.notes, *result.warnings) if "gives another prompt" in each]
-    named = {word for _, words in CONVERSATIONS for word in words if word in "".join(remarks)}
+    listed = re.findall(r"gives another prompt .* for: (.*?)\.", "\n".join(result.notes))
+    named = {tuple(word for word in WORDS if word in kind) for each in listed for kind in each.split("; ")}
+    assert () not in named
     for messages, words in CONVERSATIONS:
         found = ollama.prompt(messages)
         try:
             expected = expected_prompt(tokenizer, messages)
         except TemplateError:
             assert any("refuses" in note for note in result.notes)
+        except ValueError:  # transformers will not continue an answer that the template rewrites
+            assert any(set(kind) <= set(words) for kind in named)
         else:
-            assert found == expected or named & set(words), (found, expected)
-    return named
+            assert found == expected or any(set(kind) <= set(words) for kind in named), (found, expected)
+    return {kind[0] if len(kind) == 1 else kind for kind in named}
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
