@@ -51,7 +51,7 @@ def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None 
 
 
 def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Array | None) -> Array:
-    from convert.kernels import ggml  # here, so that the plain types start no later for these
+    from convert.kernels import ggml, mxfp4  # here, so that the plain types start no later for these
     from convert.kernels.blocks.formats import FORMATS, encode_blocks, whole_tiles
 
     block, block_bytes = GGML_QUANT_SIZES[type_]
@@ -61,6 +61,9 @@ def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Ar
     if format_ := FORMATS.get(type_):
         _check(peak, format_.overflow, type_)
         encode_blocks(values, format_, importance, out, scratch)
+    elif type_ == Type.MXFP4:
+        _check(peak, mxfp4.OVERFLOW, type_)
+        mxfp4.to_mxfp4(values[: rows.size], importance, out)
     else:
         _check(peak, F16_OVERFLOW, type_)
         ggml.quantise(values[: rows.size].reshape(-1, rows.shape[-1]), type_, importance, out)

@@ -27,6 +27,7 @@ PRESETS = {
     **dict.fromkeys(("iq3_xs", "iq3_s", "iq3_m"), Type.IQ3_S),
     "iq4_nl": Type.IQ4_NL,
     "iq4_xs": Type.IQ4_XS,
+    "mxfp4_moe": Type.MXFP4,
 }
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 
@@ -117,6 +118,8 @@ class Mix:
         """Before any fallback."""
         if (pattern := _EIGHT_BITS.get(self._traits.architecture)) and re.search(pattern, name):
             return Type.Q8_0
+        if self._preset == "mxfp4_moe":  # b9222 takes any stack of matrices for experts, even latent attention's heads
+            return Type.MXFP4 if re.search(r"(_exps|attn_[kv]_b)\.weight", name) else Type.Q8_0
         if name == "output.weight" or (self._is_tied and name in EMBEDDINGS):
             return self._head(columns)
         rule = self._under_three_bits if self._preset in _UNDER_THREE_BITS else self._three_bits_or_more

@@ -11,6 +11,7 @@ from gguf import LlamaFileType
 from arch.output import Output, Role
 from convert.errors import UsageError
 from convert.plan.choice import TypeChoice
+from convert.plan.exact_notes import report_kept, report_needless_loss
 from convert.plan.importance import attach_importance
 from convert.plan.lossless import repack_losslessly
 from convert.plan.model import PlannedTensor
@@ -35,6 +36,8 @@ FILE_TYPES = {
 }
 
 _FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
+# The outtypes and tensors' types, other than `auto`, under which codes that fit a type exactly are kept.
+_KEPT_BY = {"q4_0": Type.Q4_0, "mxfp4": Type.MXFP4, "mxfp4_moe": Type.MXFP4}
 
 
 def assign_types(
@@ -46,6 +49,31 @@ def assign_types(
     remarks: Remarks,
 ) -> tuple[list[PlannedTensor], str]:
     """The tensors, and the key of FILE_TYPES that describes them."""
+    tensors = attach_importance(
+        _typed(outputs, weights, traits, choice, imatrix, remarks), imatrix, choice.outtype, remarks
+    )
+    _check_encoders(tensors)
+    commonest = report_kept(tensors, remarks)
+
+    def tensors_as(outtype: str) -> list[PlannedTensor]:
+        other = TypeChoice(outtype, keeps_nvfp4=choice.keeps_nvfp4)
+        return _typed(outputs, dict(weights), traits, other, None, Remarks(quiet=True))
+
+    if not remarks.quiet and any(weight.exact_type for weight in weights.values()):  # it plans again, which takes time
+        report_needless_loss(choice.outtype, tensors, tensors_as, remarks)
+    if choice.outtype != "auto":
+        return tensors, choice.outtype
+    return tensors, (commonest or _sixteen_bit_type(weights.values())).name.lower()
+
+
+def _typed(
+    outputs: Sequence[Output],
+    weights: dict[str, Weight],
+    traits: Traits,
+    choice: TypeChoice,
+    imatrix: Imatrix | None,
+    remarks: Remarks,
+) -> list[PlannedTensor]:
     matrices = [output for output in outputs if output.role not in _FIXED_TYPES]
     unquantised = _sixteen_bit_type(weights.values())
     named = _named_types(matrices, choice, remarks)
@@ -73,11 +101,8 @@ def assign_types(
                 wanted[output.name] if output.name in wanted else _FIXED_TYPES[output.role], output.repacker.shape[-1]
             )
             tensors.append(PlannedTensor(output.name, type_, output.repacker))
-    tensors = attach_importance(tensors, imatrix, choice.outtype, remarks)
-    _check_encoders(tensors)
     _report_fallbacks(tensors, wanted, remarks)
-    commonest = _report_lossless(tensors, remarks)
-    return tensors, (commonest or unquantised).name.lower() if choice.outtype == "auto" else choice.outtype
+    return tensors
 
 
 def _named_types(matrices: Sequence[Output], choice: TypeChoice, remarks: Remarks) -> dict[str, Type]:
@@ -119,12 +144,12 @@ def _preset_types(outputs: Sequence[Output], mix: Mix, choice: TypeChoice) -> di
 def _may_keep_codes(
     output: Output, weights: Mapping[str, Weight], choice: TypeChoice, named: Mapping[str, Type]
 ) -> bool:
-    """Exact codes in Q4_0 beat whatever else its preset would give them."""
+    """Exact codes in Q4_0 or MXFP4 beat whatever else that type's preset would give them."""
     if output.role in _FIXED_TYPES:
         return False
     asked = named[output.name].name.lower() if output.name in named else choice.outtype
-    if asked == "q4_0":
-        return all(weights[source.name].exact_type == Type.Q4_0 for source in output.repacker.sources())
+    if asked in _KEPT_BY:
+        return all(weights[source.name].exact_type == _KEPT_BY[asked] for source in output.repacker.sources())
     is_nvfp4 = any(weights[source.name].exact_type == Type.NVFP4 for source in output.repacker.sources())
     return asked == "auto" and (choice.keeps_nvfp4 or not is_nvfp4)
 
@@ -155,14 +180,3 @@ def _report_fallbacks(tensors: Iterable[PlannedTensor], wanted: Mapping[str, Typ
         example = next(tensor.name for tensor in changed if tensor.type == type_)
         block = 32 if type_ == Type.F16 else 256
         remarks.note(f"{count} tensors, such as {example}, are {type_.name}: their rows are no multiple of {block}")
-
-
-def _report_lossless(tensors: Sequence[PlannedTensor], remarks: Remarks) -> Type | None:
-    """Return the commonest type among the tensors that are repacked, if any are."""
-    counts = Counter(tensor.type for tensor in tensors if tensor.is_lossless)
-    for type_, count in counts.items():
-        remarks.note(
-            f"{count} tensors are repacked to {type_.name} losslessly, without passing through floats; "
-            "for a file to give to llama-quantize, use --outtype bf16"
-        )
-    return counts.most_common(1)[0][0] if counts else None

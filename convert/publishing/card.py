@@ -7,6 +7,7 @@ from urllib.parse import quote
 import yaml
 
 from convert.markdown import code_span
+from convert.plan.exact_notes import NVFP4_CAVEAT
 from convert.publishing.manifest import Manifest
 from convert.units import format_size
 
@@ -32,6 +33,11 @@ def model_card(name: str, manifest: Manifest, source_card: Mapping[str, Any]) ->
         ),
         "\nOf a type with several files, download all and load the first. `sha256sum -c SHA256SUMS` checks a download.",
     ]
+    if any(outtype.removeprefix("mtp-") == "nvfp4" for outtype in manifest.types):
+        lines += [
+            "\n## NVFP4\n",
+            f"Beware that {NVFP4_CAVEAT}. Run the NVFP4 files in a current llama.cpp, or take another type.",
+        ]
     if manifest.warnings:
         lines += ["\n## Warnings\n", *(f"- {code_span(warning)}" for warning in manifest.warnings)]
     return "\n".join([*lines, ""])

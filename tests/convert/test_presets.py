@@ -13,7 +13,7 @@ from tests.support.real import GRANITE, llama_program, real_model
 PRESETS = [
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q2_K_S", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M"),
     *("Q5_K_S", "Q5_K_M", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS"),
-    *("IQ3_S", "IQ3_M", "IQ4_NL", "IQ4_XS"),
+    *("IQ3_S", "IQ3_M", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"),
 ]
 CHANGED_BY_AN_IMATRIX = ("Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS")
 # Rules go by eighths and sixteenths of the layers, and most apply only to rows of 256.
@@ -61,7 +61,15 @@ def planned_types(folder, outtype, **options):
 def test_every_preset(name, prepared):
     folder, unquantised, imatrix = prepared(name)
     for preset in PRESETS:
-        if name == "mla with awkward widths" and preset in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"):
+        if name == "mla with awkward widths" and preset in (
+            "Q4_0",
+            "Q4_1",
+            "Q5_0",
+            "Q5_1",
+            "Q8_0",
+            "IQ4_NL",
+            "MXFP4_MOE",
+        ):
             continue  # llama-quantize gives up where 32 does not divide a row
         expected = llama_quantize_types(unquantised, preset)
         assert planned_types(folder, preset) == expected, preset
@@ -92,6 +100,13 @@ def test_overrides(name, options, prepared):
         for word in ("--" + option.replace("_", "-"), value)
     ]
     assert planned_types(folder, "q4_k_m", **options) == llama_quantize_types(unquantised, "Q4_K_M", *flags)
+
+
+def test_mxfp4_for_single_tensors(prepared):
+    folder, unquantised, _ = prepared("mla")
+    expected = llama_quantize_types(unquantised, "Q4_K_M", "--tensor-type", "ffn_up=mxfp4")
+    assert planned_types(folder, "q4_k_m", tensor_type="ffn_up=mxfp4") == expected
+    assert "MXFP4" in expected.values()
 
 
 def test_pure(prepared):

@@ -1,0 +1,71 @@
+"""MXFP4: a power of two and 32 four-bit floats per block."""
+
+from typing import Any
+
+import numpy as np
+
+from convert.arrays import F32, Array
+from convert.kernels.bits import MAGNITUDE, float_from_bits, inline, kernel
+from convert.kernels.simd import astype, largest_lane, load, magnitude, maximum, minimum, store, view
+
+OVERFLOW = 2.0**127  # from here on, a value could round up to infinity
+
+_BLOCK = 32
+_HALF = 16
+_BLOCK_BYTES = 17
+_LEAST_IMPORTANCE = 1e-10  # of the greatest
+
+
+def to_mxfp4(rows: Array, importance: Array | None, out: Array) -> None:
+    """`rows` are F32. `importance` has a value for each column."""
+    guide = np.ones(_BLOCK, F32) if importance is None else np.maximum(importance / importance.max(), _LEAST_IMPORTANCE)
+    _encode(rows.reshape(-1), guide, out.reshape(-1))
+
+
+@inline
+def _nearest_level(size: Any) -> Any:
+    """Of 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
+    size = minimum(size, 6.0)
+    power = view(view(maximum(size, 1.0), np.int32) & 0x7F800000, np.float32)
+    rounder = power * (1.5 * 2**22)  # a sum with it has no bits left below half of `power`
+    return size + rounder - rounder
+
+
+@inline
+def _gain_of_doubling(scaled: Any) -> Any:
+    """How much less each squared error is under twice the scale."""
+    size = magnitude(scaled)
+    fine, coarse = size - _nearest_level(size), size - _nearest_level(size * 0.5) * 2.0
+    return fine * fine - coarse * coarse
+
+
+@inline
+def _codes(scaled: Any) -> Any:
+    level = _nearest_level(magnitude(scaled))
+    number = minimum(minimum(level * 2.0, level + 2.0), level * 0.5 + 4.0)  # the levels lie on three lines
+    return astype(number, np.uint32) | ((view(scaled, np.uint32) >> 28) & 8)
+
+
+@inline
+def _inverse_scale(exponent: Any) -> Any:
+    return float_from_bits(np.uint32((254 - exponent) << 23))
+
+
+@kernel
+def _encode(values: Array, guide: Array, out: Array) -> None:
+    """ggml's scale puts a block's peak between 4 and 8, and clips it to 6. Twice that is taken where it errs less."""
+    gains = np.empty(_HALF, np.float32)
+    column = 0
+    for block in range(values.size // _BLOCK):
+        low, high = load(values, block * _BLOCK, _HALF), load(values, block * _BLOCK + _HALF, _HALF)
+        peak = largest_lane(maximum(view(low, np.uint32) & MAGNITUDE, view(high, np.uint32) & MAGNITUDE))
+        exponent = max(np.int64(peak >> 23) - 2, 0)
+        inverse = _inverse_scale(exponent)
+        low_gain = _gain_of_doubling(low * inverse) * load(guide, column, _HALF)
+        store(gains, 0, low_gain + _gain_of_doubling(high * inverse) * load(guide, column + _HALF, _HALF))
+        store(gains, 0, load(gains, 0, 4) + load(gains, 4, 4) + (load(gains, 8, 4) + load(gains, 12, 4)))
+        exponent += gains[0] + gains[1] + (gains[2] + gains[3]) > 0
+        inverse = _inverse_scale(exponent)
+        out[block * _BLOCK_BYTES] = exponent
+        store(out, block * _BLOCK_BYTES + 1, astype(_codes(low * inverse) | (_codes(high * inverse) << 4), np.uint8))
+        column = column + _BLOCK if column + _BLOCK < guide.size else 0
