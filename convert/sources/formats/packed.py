@@ -87,7 +87,8 @@ class PackedWeight(Weight):
         if tensor.shape[:-1] == self.shape[:-1]:
             return read(tensor, start, stop, scratch)
         matrices = np.arange(start, stop) // self.shape[-2]
-        return read(tensor, int(matrices[0]), int(matrices[-1]) + 1, scratch).take(matrices - matrices[0], axis=0)
+        rows: Array = read(tensor, int(matrices[0]), int(matrices[-1]) + 1, scratch)[matrices - matrices[0]]
+        return rows
 
     def _zeros(self, start: int, stop: int, scratch: Scratch) -> Array | float:
         offset = 1 << self.bits - 1
