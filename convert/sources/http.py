@@ -1,149 +1,185 @@
-"""HTTP requests that time out, retry, and keep the token to the Hub's own host."""
+"""Requests for a file on the Hub, through huggingface_hub's session. The token stays with the endpoint's origin."""
 
 import re
 import threading
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
-import requests
+from huggingface_hub import constants, get_session
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, but in no __all__
 
 from convert.errors import StorageError
-from convert.remarks import logger
+from convert.sources.retries import PASSING_STATUSES, PassingError, RefusedError, failure_of, retrying
+from convert.sources.waiting import Sink, Stop, Watch
 from convert.version import __version__
 
 T = TypeVar("T")
 
-TIMEOUT_SECONDS = (10, 30)  # to connect, and between bytes
+TIMEOUT_SECONDS = (10, 30)  # to connect, and for a reply to make progress
 BACKOFF_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 16)
-_LONGEST_PAUSE = 300
 _MAX_REDIRECTS = 10
-_PIECE = 2**18
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 
 
-class RefusedError(Exception):
-    """An answer that asking again would not change."""
+class Resource:
+    """One file's URL, and the address that it resolves to."""
 
-    def __init__(self, response: requests.Response) -> None:
-        super().__init__(f"HTTP {response.status_code}")
-        self.status = response.status_code
-        self.hub_code = response.headers.get("X-Error-Code", "")
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._headers = build_hf_headers(library_name="moe2gguf", library_version=__version__)
+        self._address: str | None = None
+        self._resolving = threading.Lock()
 
+    def get(self, max_bytes: int, stop: Stop) -> bytes:
+        """The whole of a small file."""
+        body = bytearray()
 
-class _PassingError(Exception):
-    def __init__(self, reason: str, pause: float = 0) -> None:
-        super().__init__(reason)
-        self.pause = pause
-
-
-class Client:
-    def __init__(self, endpoint: str, token: str | None) -> None:
-        self._origin = _origin(endpoint)
-        self._token = token
-        self._sessions = threading.local()
-        self._redirects: dict[str, str] = {}
-
-    def get(self, url: str, max_bytes: int) -> bytes:
-        def receive(response: requests.Response) -> bytes:
-            body = bytearray()
-            for piece in response.iter_content(_PIECE):
-                body += piece
-                if len(body) > max_bytes:
-                    raise StorageError(f"{url} is larger than the limit of {max_bytes:,} bytes. Check the repository.")
+        def receive(watch: Watch) -> bytes:
+            with self._open(self.url, {}) as response:
+                for piece in response.iter_bytes():
+                    watch.deliver(piece, body.extend)
+                    if len(body) > max_bytes:
+                        raise StorageError(
+                            f"{self.url} is larger than the limit of {max_bytes:,} bytes. Check the repository."
+                        )
             return bytes(body)
 
-        return self._fetch(url, {}, receive)
+        def attempt() -> bytes:
+            body.clear()
+            return _watched(receive, stop)
 
-    def read_range(self, url: str, buffer: memoryview, offset: int) -> int:
-        """Fill the buffer with the bytes from `offset` on, and return the size of the whole file."""
-        last = offset + len(buffer) - 1
+        return retrying(self.url, attempt, BACKOFF_SECONDS, stop)
 
-        def receive(response: requests.Response) -> int:
-            if response.status_code != 206:
-                raise StorageError(
-                    f"the server of {url} ignores Range requests. Leave out --remote to download instead."
-                )
-            stated = response.headers.get("Content-Range", "")
-            match = re.fullmatch(rf"bytes {offset}-{last}/(\d{{1,18}})", stated)
-            if not match or response.headers.get("Content-Encoding", "identity") != "identity":
-                raise _PassingError(f"asked for the range {offset}-{last}, and got {stated!r:.60}")
-            filled = 0
-            for piece in response.iter_content(_PIECE):
-                if filled + len(piece) > len(buffer):
-                    raise _PassingError("the reply is longer than its range")
-                buffer[filled : filled + len(piece)] = piece
-                filled += len(piece)
-            if filled < len(buffer):
-                raise _PassingError("the reply is shorter than its range")
-            return int(match[1])
+    def get_range(self, wanted: range, sink: Sink, stop: Stop, size: int | None = None) -> int:
+        """Pass these bytes to `sink` in order, and return the file's size. A retry asks only for what is missing."""
+        transfer = _Transfer(self.url, wanted, sink, size)
 
-        return self._fetch(url, {"Range": f"bytes={offset}-{last}", "Accept-Encoding": "identity"}, receive)
+        def receive(address: str, watch: Watch) -> int:
+            with self._open(address, transfer.headers()) as response:
+                return transfer.receive(response, watch)
 
-    def _fetch(self, url: str, headers: dict[str, str], receive: Callable[[requests.Response], T]) -> T:
-        pauses = iter(BACKOFF_SECONDS)
-        while True:
+        def attempt() -> int:
+            address = self._resolved(stop)
             try:
-                with self._open(url, headers) as response:
-                    return receive(response)
-            except (_PassingError, requests.RequestException) as error:
-                # The library's messages can quote a signed URL.
-                reason = (
-                    str(error)
-                    if isinstance(error, _PassingError)
-                    else f"the connection failed ({type(error).__name__})"
-                )
-                self._redirects.pop(url, None)
-                if (pause := next(pauses, None)) is None:
-                    raise StorageError(
-                        f"{url}: {reason}, after {len(BACKOFF_SECONDS) + 1} tries. "
-                        "Run the same command again to continue."
-                    ) from None
-                logger.debug("%s: %s; trying again", url, reason)
-                time.sleep(max(pause, getattr(error, "pause", 0)))
+                return _watched(partial(receive, address), stop)
+            except RefusedError as error:
+                if _is_resolver(address) or error.status == 416:
+                    raise
+                self._forget(address)  # its signature has expired
+                raise PassingError(str(error)) from None
 
-    def _open(self, url: str, headers: dict[str, str]) -> requests.Response:
-        """Follow redirects, and remember where they end: the Hub limits how often a file may be resolved."""
-        location = self._redirects.get(url, url)
+        return retrying(self.url, attempt, BACKOFF_SECONDS, stop)
+
+    def _resolved(self, stop: Stop) -> str:
+        """The Hub counts each resolving against a quota, so one thread does it for all."""
+        with self._resolving:
+            self._address = self._address or _watched(lambda _: self._resolve(), stop)
+            return self._address
+
+    def _forget(self, address: str) -> None:
+        with self._resolving:
+            if self._address is address:  # or another thread has renewed it already
+                self._address = None
+
+    def _resolve(self) -> str:
+        """Without a Range header, which would have the address signed for that range alone."""
+        address = self.url
         for _ in range(_MAX_REDIRECTS):
-            response = self._send(location, headers)
-            if response.status_code in (200, 206):
-                self._redirects[url] = location
-                return response
-            response.close()
-            if response.is_redirect:
-                location = urljoin(location, response.headers["Location"])
-            elif response.status_code in _PASSING_STATUSES or location != url:  # a signed address expires
-                raise _PassingError(f"HTTP {response.status_code}", _requested_pause(response))
-            else:
-                raise RefusedError(response)
-        raise _PassingError("too many redirects")
+            with self._send("HEAD", address, {}) as response:
+                response.read()  # there is no body, but only this frees the connection for the next request
+            if response.status_code in PASSING_STATUSES:
+                raise failure_of(response)
+            if not response.has_redirect_location:
+                return address  # a refusal will show again when the bytes are asked for
+            address = urljoin(address, response.headers["Location"])
+            if not _is_resolver(address) and _origin(address) != _origin(self.url):
+                return address
+        raise PassingError("too many redirects")
 
-    def _send(self, url: str, headers: dict[str, str]) -> requests.Response:
-        if not hasattr(self._sessions, "own"):
-            self._sessions.own = requests.Session()
-        session: requests.Session = self._sessions.own
+    @contextmanager
+    def _open(self, address: str, headers: Mapping[str, str]) -> Iterator[Any]:
+        for _ in range(_MAX_REDIRECTS):
+            with self._send("GET", address, headers) as response:
+                if response.status_code in (200, 206):
+                    yield response
+                    return
+            if not response.has_redirect_location:
+                raise failure_of(response)
+            address = urljoin(address, response.headers["Location"])
+        raise PassingError("too many redirects")
 
-        def authorise(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            if self._token and _origin(request.url or "") == self._origin:
-                request.headers["Authorization"] = f"Bearer {self._token}"
-            return request
-
-        headers = {"User-Agent": f"moe2gguf/{__version__}", **headers}
-        return session.get(
-            url, headers=headers, auth=authorise, timeout=TIMEOUT_SECONDS, stream=True, allow_redirects=False
+    def _send(self, method: str, address: str, headers: Mapping[str, str]) -> Any:
+        is_hub = _origin(address) == _origin(constants.ENDPOINT)
+        ours = {name: value for name, value in self._headers.items() if is_hub or name.lower() != "authorization"}
+        timeout: Any = TIMEOUT_SECONDS
+        return get_session().stream(
+            method, address, headers={**ours, **headers}, timeout=timeout, follow_redirects=False
         )
+
+
+class _Transfer:
+    """What is still missing of a range, which may reach past the end of the file."""
+
+    def __init__(self, url: str, wanted: range, sink: Sink, size: int | None) -> None:
+        self._url, self._sink, self._size = url, sink, size
+        self._next, self._end = wanted.start, wanted.stop
+
+    def headers(self) -> dict[str, str]:
+        return {"Range": f"bytes={self._next}-{self._end - 1}", "Accept-Encoding": "identity"}
+
+    def receive(self, response: Any, watch: Watch) -> int:
+        size, missing = self._checked(response)
+        # The last piece waits for the reply's end, so that a failure always leaves something to ask for.
+        held = b""
+        for piece in response.iter_raw():
+            missing -= len(piece)
+            if missing < 0:
+                raise PassingError("the reply is longer than its range")
+            if missing:
+                watch.deliver(piece, self._advance)
+            else:
+                held += piece
+        if missing:
+            raise PassingError("the reply is shorter than its range")
+        watch.deliver(held, self._sink)
+        return size
+
+    def _advance(self, piece: bytes) -> None:
+        self._sink(piece)
+        self._next += len(piece)
+
+    def _checked(self, response: Any) -> tuple[int, int]:
+        """The size of the file, and the length of the reply."""
+        if response.status_code != 206:
+            raise StorageError(
+                f"the server of {self._url} ignores Range requests. Leave out --remote to download instead."
+            )
+        stated = response.headers.get("Content-Range", "")
+        match = re.fullmatch(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})", stated)
+        first, last, size = map(int, match.groups()) if match else (-1, -1, 0)
+        is_plain = response.headers.get("Content-Encoding", "identity") == "identity"
+        if (first, last + 1) != (self._next, min(self._end, size)) or not is_plain:
+            raise PassingError(f"asked for the range {self._next}-{self._end - 1}, and got {stated!r:.60}")
+        if self._size not in (None, size):
+            raise StorageError(f"{self._url} changed its size within one commit. Check HF_ENDPOINT's server.")
+        length = last + 1 - first
+        if int(response.headers.get("Content-Length", length)) != length:
+            raise PassingError("the reply is not as long as its range")
+        return size, length
+
+
+def _watched(work: Callable[[Watch], T], stop: Stop) -> T:
+    watch = Watch(TIMEOUT_SECONDS[1])
+    return watch.run(partial(work, watch), stop)
+
+
+def _is_resolver(address: str) -> bool:
+    """Whether it is /resolve/ or /api/resolve-cache/ on a Hub or a mirror, and so not signed."""
+    return "/resolve" in urlsplit(address).path
 
 
 def _origin(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower()
-
-
-def _requested_pause(response: requests.Response) -> float:
-    """Seconds, from Retry-After or from the Hub's RateLimit header."""
-    match = re.fullmatch(r"(\d{1,9})", response.headers.get("Retry-After", ""))
-    if not match and response.status_code == 429:
-        match = re.search(r"\bt=(\d{1,9})", response.headers.get("RateLimit", ""))
-    return min(int(match[1]), _LONGEST_PAUSE) if match else 0

@@ -1,96 +1,106 @@
-"""A Hub repository read by ranges, so that its weights are never stored."""
+"""A Hub repository read by ranges, so that its weights need not be stored."""
 
-import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from collections.abc import Sequence
+from pathlib import Path
 from urllib.parse import quote
 
-from huggingface_hub import constants, get_token
+from huggingface_hub import constants
 
 from convert.errors import InputError, StorageError
-from convert.sources.http import Client, RefusedError
-from convert.sources.hub import SMALL_FILES, HubStore, refusal
-from convert.sources.jsonfile import MAX_CONFIG_BYTES, MAX_CONFIG_VALUES, parse_object
+from convert.sources.http import Resource
+from convert.sources.hub import ListedStore, Listing, hub_errors
+from convert.sources.retries import RefusedError
+from convert.sources.safetensors_file import MAX_HEADER_BYTES
 from convert.sources.shards import MAX_INDEX_BYTES
+from convert.sources.spool import SpooledFile
 from convert.sources.stored import WeightFile
+from convert.sources.waiting import Sink, Stop, in_batches
+from convert.sources.windows import Windows
+
+_AT_ONCE = 8
+_FIRST_BYTES = 64  # enough to tell the header's length, and what kind of file it is
 
 
-class RemoteFile:
-    def __init__(self, client: Client, url: str, commit: str) -> None:
+class RemoteFile(SpooledFile):
+    """Its header is fetched when it is opened, and kept in the file `head`."""
+
+    def __init__(self, url: str, commit: str, head: Path, windows: Windows, stop: Stop) -> None:
         self.name = url
-        self._client = client
-        with _refusals_of(url):
-            self.size = client.read_range(url, memoryview(bytearray(1)), 0)
+        self._resource = Resource(url)
+        self._head, self._windows = head, windows
+        start = bytearray()
+        self.size = self._get(range(_FIRST_BYTES), start.extend, stop, None)
         self.stamp = f"{commit}:{self.size}"
+        length = int.from_bytes(start[:8], "little")
+        with head.open("wb") as file:
+            file.write(start)
+            if start[8:9] == b"{" and length <= MAX_HEADER_BYTES:
+                self.fetch(range(len(start), min(8 + length, self.size)), file.write, stop)
+            self._head_size = file.tell()
+
+    def fetch(self, wanted: range, sink: Sink, stop: Stop) -> None:
+        if wanted:
+            self._get(wanted, sink, stop, self.size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with _refusals_of(self.name):
-            if len(buffer) and self._client.read_range(self.name, buffer, offset) != self.size:
-                raise StorageError(f"{self.name} changed its size within one commit. Check HF_ENDPOINT's server.")
+        if offset + len(buffer) <= self._head_size:
+            with self._head.open("rb") as file:
+                file.seek(offset)
+                buffer[:] = file.read(len(buffer))
+        elif self.spool:
+            self._windows.clear()
+            self.spool.read_into(self, buffer, offset)
+        else:
+            self._windows.read_into(self, buffer, offset)
 
     def check_unchanged(self) -> None:
         """A commit does not change."""
 
+    def _get(self, wanted: range, sink: Sink, stop: Stop, size: int | None) -> int:
+        try:
+            return self._resource.get_range(wanted, sink, stop, size)
+        except RefusedError as error:
+            if error.status == 416:
+                raise InputError(
+                    f"{self.name} is truncated. Check the repository, or choose another --revision."
+                ) from None
+            # Not an InputError, which would discard the work that is done.
+            raise StorageError(
+                f"{self.name}: {error}. If the model is gated or private, set HF_TOKEN; then run again."
+            ) from None
 
-class RemoteStore(HubStore):
-    """The small files are fetched into a temporary folder."""
 
-    parallel_reads = 8
+class RemoteStore(ListedStore):
+    """The small files and the headers are fetched into a temporary folder."""
 
-    def _fetch_small_files(self, revision: str | None) -> tuple[Path, str]:
-        self._client = Client(constants.ENDPOINT, get_token())
-        commit, self._listing = self._resolve(revision or "main")
-        self._base = f"{constants.ENDPOINT}/{self.repo_id}/resolve/{commit}"
-        folder = Path(tempfile.mkdtemp(prefix="moe2gguf-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        for name in filter(_is_small_file, self._listing):
-            (folder / name).parent.mkdir(exist_ok=True)
-            with _refusals_of(self._url(name)):
-                (folder / name).write_bytes(self._client.get(self._url(name), MAX_INDEX_BYTES))
-        return folder, commit
+    def __init__(self, listing: Listing) -> None:
+        temporary = Path(tempfile.mkdtemp(prefix="moe2gguf-"))
+        self._files: dict[str, WeightFile] = {}
+        self._windows = Windows()
+        # Every file refers to the windows, and a plan may keep the files for longer than the store.
+        weakref.finalize(self._windows, shutil.rmtree, temporary, ignore_errors=True)
+        self._heads = temporary / "heads"
+        super().__init__(listing, temporary / "model")
+        for folder in (self._heads, self.folder):
+            folder.mkdir()
+        with hub_errors(listing.repo_id):
+            in_batches(self._fetch_small_file, listing.small_files(), _AT_ONCE)
 
     def open(self, names: Sequence[str]) -> list[WeightFile]:
-        with ThreadPoolExecutor(self.parallel_reads) as pool:
-            return list(pool.map(lambda name: RemoteFile(self._client, self._url(name), self.commit), names))
+        new = [name for name in names if name not in self._files]
+        self._files.update(zip(new, in_batches(self._open, new, _AT_ONCE), strict=True))
+        return [self._files[name] for name in names]
+
+    def _open(self, name: str, stop: Stop) -> WeightFile:
+        head = self._heads / str(self.listing.names.index(name))
+        return RemoteFile(self._url(name), self.revision, head, self._windows, stop)
+
+    def _fetch_small_file(self, name: str, stop: Stop) -> None:
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        (self.folder / name).write_bytes(Resource(self._url(name)).get(MAX_INDEX_BYTES, stop))
 
     def _url(self, name: str) -> str:
-        return f"{self._base}/{quote(name)}"
-
-    def _resolve(self, revision: str) -> tuple[str, list[str]]:
-        """The commit that a revision stands for now, and its files."""
-        url = f"{constants.ENDPOINT}/api/models/{self.repo_id}/revision/{quote(revision, safe='')}"
-        try:
-            info = parse_object(self._client.get(url, MAX_CONFIG_BYTES), url, MAX_CONFIG_VALUES)
-            commit, names = info["sha"], sorted(str(sibling["rfilename"]) for sibling in info["siblings"])
-            if re.fullmatch(r"[0-9a-f]{40,64}", commit):
-                return commit, names
-        except RefusedError as error:
-            raise refusal(self.repo_id, error.hub_code) from None
-        except (InputError, KeyError, TypeError):
-            pass
-        raise StorageError(f"{url} did not answer with a commit and its files. Check HF_ENDPOINT.")
-
-
-def _is_small_file(name: str) -> bool:
-    path = PureWindowsPath(name)
-    if path.anchor or ".." in path.parts or not name.isprintable():
-        return False
-    return any(
-        len(path.parts) == pattern.count("/") + 1 and PurePosixPath(name).match(pattern) for pattern in SMALL_FILES
-    )
-
-
-@contextmanager
-def _refusals_of(url: str) -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        if error.status == 416:
-            raise InputError(f"{url} is truncated. Check the repository, or choose another --revision.") from None
-        # Not an InputError, which would discard the work that is done.
-        raise StorageError(f"{url}: {error}. If the model is gated or private, set HF_TOKEN; then run again.") from None
+        return f"{constants.ENDPOINT}/{self.model_id}/resolve/{self.revision}/{quote(name)}"

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from convert.arrays import Scratch
+from convert.plan.model import Plan
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
+from convert.write.read_ahead import reading_ahead
 
 _CHUNKS_PER_THREAD = 8  # handed out at once
 
@@ -28,8 +30,10 @@ def add(first: int, second: int) -> int:
     return (first + second) % 2**64
 
 
-def checksum_of_source(chunks: Iterable[Chunk], weights: Mapping[str, Weight], threads: int) -> int:
-    """Read the chunks' rows again, and neither encode nor write them."""
+def checksum_of_source(
+    chunks: Iterable[Chunk], weights: Mapping[str, Weight], threads: int, plan: Plan | None = None
+) -> int:
+    """Read the chunks' rows again, and neither encode nor write them. Given their plan, it reads ahead."""
     from convert.write.compute import ChunkRows
 
     own = threading.local()
@@ -38,8 +42,9 @@ def checksum_of_source(chunks: Iterable[Chunk], weights: Mapping[str, Weight], t
         scratch = vars(own).setdefault("scratch", Scratch())
         return ChunkRows(chunk, weights, scratch, warn=lambda text: None).checksum
 
-    total, remaining = 0, iter(chunks)
-    with ThreadPoolExecutor(threads, "checker") as pool:
+    total, position, remaining = 0, 0, iter(chunks)
+    with ThreadPoolExecutor(threads, "checker") as pool, reading_ahead([plan] if plan else [], lambda: [position]):
         while batch := list(islice(remaining, _CHUNKS_PER_THREAD * threads)):
+            position = batch[0].position
             total = add(total, sum(pool.map(read, batch)))
     return total

@@ -90,7 +90,7 @@ class Staging:
         """What the source gives now, for the first `done` bytes of tensor data or the parts that were adopted."""
         adopted = {number for number in range(len(self.parts)) if self._by_files and self.is_whole(number)}
         chunks = (chunk for chunk in chunks_of(self.plan) if chunk.position < done or chunk.file in adopted)
-        return checksum_of_source(chunks, self.plan.weights, threads)
+        return checksum_of_source(chunks, self.plan.weights, threads, self.plan)
 
     def is_whole(self, number: int) -> bool:
         return self.progress.complete or self.parts[number].stat().st_size == self.plan.files[number].size

@@ -13,6 +13,7 @@ from convert.errors import InputError, UsageError
 from convert.plan.model import Plan
 from convert.remarks import Remarks, logger
 from convert.write.queue import Queue, Task
+from convert.write.read_ahead import reading_ahead
 from convert.write.staging import Staging, require_space, staged
 
 OnProgress = Callable[[int, int], None]  # bytes of tensor data done, and in all
@@ -69,7 +70,12 @@ class _Run:
         self._record()
 
     def _run_workers(self, threads: int) -> None:
-        with ThreadPoolExecutor(threads, "writer") as pool:
+        plans = [each.plan for each in self._stagings]
+        missing_space = sum(each.missing_space() for each in self._stagings)
+        with (
+            ThreadPoolExecutor(threads, "writer") as pool,
+            reading_ahead(plans, lambda: [done.size for done in self._queue.done()], missing_space),
+        ):
             try:
                 self._reserve_space_until(pool.submit(import_module, "convert.write.compute"))
                 workers = [pool.submit(self._work) for _ in range(threads)]

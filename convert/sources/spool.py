@@ -1,0 +1,150 @@
+"""Spans of remote files, fetched ahead of the reads and held in a temporary file until their last use.
+
+A shard interleaves each expert's gate, up and down, and the output wants all gates first. So a span that is fetched
+for a gate waits for the ups and downs, and a layer's worth of such spans would not fit in memory.
+"""
+
+import io
+import threading
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from convert import fileio
+from convert.remarks import logger
+from convert.sources.spans import Span
+from convert.sources.waiting import POLL_SECONDS, Sink, Stop, in_background
+
+_SPANS_AHEAD = 5
+_RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor
+_BYTES_BETWEEN_WAKINGS = 2**20
+
+
+class SpooledFile(ABC):
+    """A file that costs a request for each range. While it has a spool, it reads through that."""
+
+    name: str
+    size: int
+    stamp: str
+    spool: "Spool | None" = None
+
+    @abstractmethod
+    def fetch(self, wanted: range, sink: Sink, stop: Stop) -> None:
+        """Pass these bytes to `sink`, in order."""
+
+
+@dataclass(slots=True)
+class _Slot:
+    """The place of one span in the temporary file."""
+
+    offset: int
+    filled: int = 0
+    read: int = 0
+    failure: Exception | None = None
+
+
+class Spool:
+    def __init__(self, planned: Sequence[Span], descriptor: int, room: int, step: Callable[[], int]) -> None:
+        """`room` is the most bytes that the file may take, and `step` tells the earliest step that is unfinished."""
+        self._planned, self._descriptor, self._step = planned, descriptor, step
+        self._numbers = {span: number for number, span in enumerate(planned)}
+        self._by_file: dict[object, list[Span]] = {}
+        for span in sorted(planned, key=lambda span: span.start):
+            self._by_file.setdefault(span.file, []).append(span)
+        self._slot_size = max((span.size for span in planned), default=1)
+        self._unused = iter(range(0, room - self._slot_size + 1, self._slot_size))
+        self._held: dict[Span, _Slot] = {}  # the one that was read last comes last
+        self._begun: set[Span] = set()
+        self._has_run_out = False
+        self._stop = Stop()
+        self._changed = threading.Condition()  # which also guards the descriptor
+
+    def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            span = self._span_at(file, offset)
+            part = buffer[: span.stop - offset] if span else buffer
+            if not span or not self._read_held(span, part, offset - span.start):
+                data = io.BytesIO()
+                file.fetch(range(offset, offset + len(part)), data.write, self._stop)
+                part[:] = data.getbuffer()
+            buffer, offset = buffer[len(part) :], offset + len(part)
+
+    def close(self) -> None:
+        """End every fetch and every wait for one. The descriptor is not used after this."""
+        with self._changed:
+            self._stop.set()
+            self._changed.notify_all()
+
+    def _span_at(self, file: SpooledFile, offset: int) -> Span | None:
+        of_file = self._by_file.get(file, [])
+        position = bisect_right(of_file, offset, key=lambda span: span.start)
+        return of_file[position - 1] if position and offset < of_file[position - 1].stop else None
+
+    def _read_held(self, span: Span, buffer: memoryview, offset: int) -> bool:
+        """Wait for bytes of a span. False if there is no room for it."""
+        with self._changed:
+            while True:
+                self._stop.check()
+                if span not in self._held and not self._begin(span):
+                    self._note_lack_of_room()
+                    return False
+                slot = self._held[span] = self._held.pop(span)
+                self._begin_those_after(span)
+                if span not in self._held:
+                    continue
+                if slot.filled >= offset + len(buffer):
+                    fileio.read_at(self._descriptor, buffer, slot.offset + offset)
+                    slot.read += len(buffer)
+                    return True
+                if slot.failure:
+                    raise slot.failure
+                self._changed.wait(POLL_SECONDS)
+
+    def _begin_those_after(self, span: Span) -> None:
+        first = self._numbers[span] + 1
+        for following in self._planned[first : first + _SPANS_AHEAD]:
+            if following not in self._begun and not self._begin(following):
+                return
+
+    def _begin(self, span: Span) -> bool:
+        spent = self._spent_span()
+        offset = self._held.pop(spent).offset if spent else next(self._unused, None)
+        if offset is None:
+            return False
+        slot = self._held[span] = _Slot(offset)
+        self._begun.add(span)
+        in_background(partial(self._fill, span, slot))
+        return True
+
+    def _spent_span(self) -> Span | None:
+        """One that is past its last step or, within a tensor of any size, one that the reads have gone through."""
+        step, recent = self._step(), list(self._held)[-_RECENT_SPANS:]
+        for span, slot in self._held.items():
+            is_read = span.first_step == span.last_step and slot.read >= span.size and span not in recent
+            if slot.filled == span.size and (span.last_step < step or is_read):
+                return span
+        return None
+
+    def _fill(self, span: Span, slot: _Slot) -> None:
+        assert isinstance(span.file, SpooledFile)
+        try:
+            span.file.fetch(range(span.start, span.stop), partial(self._append, slot), self._stop)
+        except Exception as error:
+            slot.failure = error
+        with self._changed:
+            self._changed.notify_all()
+
+    def _append(self, slot: _Slot, piece: bytes) -> None:
+        with self._changed:
+            self._stop.check()
+            fileio.write_at(self._descriptor, memoryview(piece), slot.offset + slot.filled)
+            slot.filled += len(piece)
+            if slot.filled % _BYTES_BETWEEN_WAKINGS < len(piece):
+                self._changed.notify_all()
+
+    def _note_lack_of_room(self) -> None:
+        if not self._has_run_out:
+            self._has_run_out = True
+            logger.info("the output's disk cannot also hold a layer of the source, so reading takes many more requests")
