@@ -48,6 +48,12 @@ class Mismatches:
                 "gathering them from DeepSpeed ZeRO-3. Save again with stage3_gather_16bit_weights_on_model_save, or "
                 "run zero_to_fp32.py on the training checkpoint."
             )
+        in_layers = [shape for name, shape in self.inventory.items() if _LAYER_NUMBER.search(name)]
+        if self.missing and in_layers and all(len(shape) < 2 for shape in in_layers) and not flat:
+            return (
+                f"the layers have no matrices, such as {self.missing[-1]}: the weights were saved without gathering "
+                "them from DeepSpeed ZeRO-3, and safetensors dropped the placeholders. Gather them, and save again."
+            )
         if len(flat) > 1 or (flat and flat[0] in self.unexpected):
             return (
                 f"{len(flat):,} tensors, such as {flat[0]}, are flat pieces of matrices: the weights were saved "

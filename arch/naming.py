@@ -14,7 +14,8 @@ EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\.
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
-_OUTER_MODULES = re.compile(r"((model|language_model|text_model|base_model|pretrained_model|module)\.)*")
+_OUTER_MODULES = ("model", "language_model", "text_model", "base_model", "pretrained_model", "module")
+_EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(
     r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
     r"|patch_merger|pre_mm_projector_norm)\."
@@ -31,9 +32,11 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
-    cleaned = {name: _PEFT_WRAPPERS.sub("", without_training_wrappers(name)) for name in names}
+    cleaned = {name: _without_wrappers(name) for name in names}
     prefix = _common_prefix([name for name in cleaned.values() if not _may_lie_outside(name)])
-    parted = {stored: outer_and_inner(name.removeprefix(prefix)) for stored, name in cleaned.items()}
+    cleaned = {stored: name.removeprefix(prefix) for stored, name in cleaned.items()}
+    own_path, other_roots = _embedding_paths(cleaned.values())
+    parted = {stored: outer_and_inner(name, own_path) for stored, name in cleaned.items()}
     is_multimodal = any("language_model." in outer for outer, _ in parted.values())
     is_bare = any(not outer and inner.startswith("layers.") for outer, inner in parted.values())
 
@@ -41,7 +44,7 @@ def plain_names(names: Collection[str]) -> PlainNames:
     other_modalities = []
     for stored, (outer, inner) in parted.items():
         is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or "language_model." in outer
-        if _TOWER.match(inner) or (is_multimodal and not is_text):
+        if _TOWER.match(inner) or (is_multimodal and not is_text) or cleaned[stored].startswith(other_roots):
             other_modalities.append(stored)
             continue
         is_in_decoder = outer or is_bare or inner.startswith(_DECODER)
@@ -51,15 +54,37 @@ def plain_names(names: Collection[str]) -> PlainNames:
     return PlainNames(stored_by_name, other_modalities)
 
 
+def _without_wrappers(name: str) -> str:
+    name = without_training_wrappers(name)
+    # Of two LoRA layers on one module, only the depth of `base_layer` tells which is which.
+    return name if ".lora_" in name else _PEFT_WRAPPERS.sub("", name)
+
+
+def _embedding_paths(names: Collection[str]) -> tuple[str, tuple[str, ...]]:
+    """What leads to the embedding, whatever it is called, and the roots of other models, such as PPO's critic."""
+    paths = [name.removesuffix(_EMBEDDING) for name in names if f".{name}".endswith(f".{_EMBEDDING}")]
+    paths = [path for path in paths if not re.search(r"(?<![^.])(layers|mtp)\.", path) and not _TOWER.search(path)]
+    if len(paths) < 2:
+        return next(iter(paths), ""), ()
+    roots = {path: f"{path.partition('.')[0]}." for path in paths}
+    with_head = {f"{name.partition('.')[0]}." for name in names if name.endswith(".lm_head.weight")}
+    own = [path for path in paths if roots[path] in with_head]
+    return (own[0], tuple(roots[path] for path in paths if path not in own)) if len(own) == 1 else ("", ())
+
+
 def without_training_wrappers(name: str) -> str:
     return _TRAINING_WRAPPERS.sub("", name)
 
 
-def outer_and_inner(name: str) -> tuple[str, str]:
-    """What leads to a model, and the name within it, such as `layers.0.mlp` or `lm_head`."""
-    match = _OUTER_MODULES.match(name)
-    end = match.end() if match else 0
-    return name[:end], name[end:]
+def outer_and_inner(name: str, path: str = "") -> tuple[str, str]:
+    """What leads to a model, and the name within it, such as `layers.0.mlp` or `lm_head`.
+
+    The modules of `path` are known to lead to it, besides the usual ones.
+    """
+    *modules, _ = name.split(".")
+    known = path.split(".")
+    outer = "".join(f"{each}." for each in takewhile(lambda each: each in _OUTER_MODULES or each in known, modules))
+    return outer, name.removeprefix(outer)
 
 
 def _may_lie_outside(name: str) -> bool:

@@ -63,6 +63,15 @@ def load_family(config: Config) -> Family[DecoderConfig]:
     return family
 
 
+def config_by_class(config: Config) -> Config | None:
+    """Where the class and model_type name different families: the config with the model_type of the class."""
+    named = _of_class(class_names(config))
+    is_contradicted = named and _model_type(config) and _model_type(config) not in named.model_types
+    if not named or not named.model_types or not is_contradicted or "text_config" in config:
+        return None
+    return {**config, "model_type": named.model_types[0]}
+
+
 def _text_config(config: Config) -> Config:
     text = config.get("text_config")
     if not isinstance(text, Mapping):

@@ -25,6 +25,10 @@ class InputError(ConvertError):
     exit_code = 3
 
 
+class StrictError(InputError):
+    """--strict met a warning."""
+
+
 class SourceChangedError(InputError):
     """A file that is being read was written to or moved. Its bytes may still be the same."""
 

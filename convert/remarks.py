@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from arch.output import Remark
-from convert.errors import InputError
+from convert.errors import StrictError
 
 logger = logging.getLogger("moe2gguf")
 
@@ -31,7 +31,7 @@ class Remarks:
     def refuse_warnings_if(self, strict: bool) -> None:
         if strict and self.warnings:
             listed = "".join(f"  {warning}\n" for warning in self.warnings)
-            raise InputError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
+            raise StrictError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
 
     def _add(self, kept: list[str], level: int, text: str) -> None:
         if text not in kept:

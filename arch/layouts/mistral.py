@@ -34,8 +34,9 @@ _MIXTURE = ("gate", "experts", "shared_experts")
 _LAYER = re.compile(r"(model\.layers\.\d+)\.(.*)")
 
 
-def has_mistral_names(plain_names: Collection[str]) -> bool:
-    return "model.tok_embeddings.weight" in plain_names and "model.layers.0.attention_norm.weight" in plain_names
+def has_mistral_names(stored_names: Collection[str]) -> bool:
+    """Other publishers use some of these names, but under `model.`."""
+    return "tok_embeddings.weight" in stored_names and "layers.0.attention_norm.weight" in stored_names
 
 
 def transformers_name(plain_name: str) -> str:

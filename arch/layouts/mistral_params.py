@@ -120,7 +120,7 @@ def _parse(document: Mapping[str, Any]) -> _Params:
     try:
         return _Params.parse(document)
     except ArchError as error:
-        raise ArchError(str(error).replace("config.json", "params.json", 1)) from None
+        raise error.about("params.json") from None
 
 
 def _refusal(what: str) -> ArchError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import Keys, TokenType
 
-from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplateError, render
+from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate, ChatTemplateError, render
 from tokenizer.implied import model_name_problem
 from tokenizer.stopping import STOP_ROLES, STOP_TEXTS
 
@@ -57,9 +57,12 @@ def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
 
 
 def template_problems(keys: Mapping[str, Any]) -> Iterator[str]:
-    """Only the main template: named ones need tools or documents to render."""
-    try:
-        if QUESTION not in render(str(keys[_TEMPLATE]), keys, QUESTION):
-            yield f"{_TEMPLATE} leaves the user's message out of the prompt"
-    except ChatTemplateError as error:
-        yield f"{_TEMPLATE} does not render: {error}"
+    """Named templates are only compiled: they need tools or documents to render."""
+    for key in (key for key in keys if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")):
+        try:
+            if key != _TEMPLATE:
+                ChatTemplate(str(keys[key]), keys)
+            elif QUESTION not in render(str(keys[key]), keys, QUESTION):
+                yield f"{key} leaves the user's message out of the prompt"
+        except ChatTemplateError as error:
+            yield f"{key} does not render: {error}"

@@ -21,6 +21,7 @@ def verify(
     lora: Annotated[
         list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
     ] = None,
+    mistral_format: Annotated[bool, Option("--mistral-format", help="Compare with Mistral's own files.")] = False,
     logits: Annotated[bool, Option("--logits", help="Also run both, in llama.cpp and transformers.")] = False,
     layers: Annotated[int | None, Option(metavar="N", help="Run only the first N layers.")] = None,
     threads: Threads = None,
@@ -29,7 +30,14 @@ def verify(
     """Check a GGUF model before publishing it."""
     with reporting(activity="checking") as progress:
         result = convert.verify(
-            file, source, lora=lora or (), logits=logits, layers=layers, threads=threads, progress=progress
+            file,
+            source,
+            lora=lora or (),
+            mistral_format=mistral_format,
+            logits=logits,
+            layers=layers,
+            threads=threads,
+            progress=progress,
         )
     if as_json:
         print_json(result)

@@ -89,12 +89,13 @@ def release(
                 for key, staging in zip(missing, stagings, strict=True):
                     records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
                     _prove(records[key], staging.finish(), own_threads, remarks)
-                records |= earlier.others(plans, records.values())
+                records |= earlier.others(plans, records)
                 for record in records.values():
                     _prove(record, [folder / file.path for file in record.files], own_threads, remarks)
                 _repeat_warnings((records[key] for key in missing), strict, remarks)
-            manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
-            _save(manifest, folder)
+                manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
+                # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
+                _save(manifest, folder)
             if model.ollama_settings is not None:
                 for plan in plans.values():
                     write_if_changed(*modelfile_for(plan.path, model.ollama_settings))

@@ -19,7 +19,7 @@ from convert.lora.adapter import WeightedPath, read_adapter
 from convert.plan.options import Options
 from convert.plan.reading import Model, read_model
 from convert.remarks import Remarks
-from convert.sources.checkpoint import open_checkpoint
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.gguf_file import split_paths
 from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
@@ -46,6 +46,7 @@ def verify(
     source: str | Path | None = None,
     *,
     lora: Iterable[WeightedPath] = (),
+    mistral_format: bool = False,
     logits: bool = False,
     layers: int | None = None,
     threads: int | None = None,
@@ -71,7 +72,8 @@ def verify(
         files, problems = open_model(split_paths(path))
         checks = [_check("structure", problems)]
         if not problems:
-            model = _read_source(files, source, adapters, remarks) if source else None
+            checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
+            model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
             checks += _content_checks(files, model, threads, progress)
             if model and logits:
                 checks += _runtime_checks(files, model, adapters, layers, threads)
@@ -90,8 +92,7 @@ def _check(name: str, problems: Iterable[str]) -> Check:
     return Check(name, "fail" if details else "pass", details)
 
 
-def _read_source(files: ModelFiles, source: str | Path, adapters: _Adapters, remarks: Remarks) -> Model:
-    checkpoint = open_checkpoint(source)
+def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
     family, _ = load_family_despite_biases(checkpoint.config)
     options = options_of(files, has_indexer=hasattr(family.config, "index_topk"))
     options = replace(options, adapters=adapters)

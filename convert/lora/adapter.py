@@ -94,6 +94,8 @@ def read_adapter(folder: Path, remarks: Remarks, *, text_only: bool = True) -> A
     if not config_path.is_symlink() and not config_path.exists():
         raise InputError(f"{folder} has no adapter_config.json. Give the folder in which PEFT saved the adapter.")
     document = read_object(config_path)
+    if "lora_parameters" in document:
+        raise InputError(f"{folder} is an adapter from mlx-lm. Merge it with mlx_lm.fuse, and convert the result.")
     config = parse_adapter_config(document, config_path)
     scaling = Scaling(config, config_path)
     path, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"

@@ -8,12 +8,17 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 _TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merger")
+_PATH_TO_DECODER = re.compile(r"(.*?)(?<![^.])(layers\.\d|embed_tokens\b|lm_head\b)")
 # Not `score`: an adapter with that was trained to classify, and is refused.
 _VALUE_HEADS = ("v_head", "value_head", "reward_head", "critic_head")
 
 
 def split_prefix(name: str) -> tuple[str, str]:
-    return outer_and_inner(without_training_wrappers(name))
+    """What leads to the text model, and the name within it."""
+    name = without_training_wrappers(name)
+    path = _PATH_TO_DECODER.match(name)
+    is_to_text = path and not _TOWER.search(path[1]) and "mtp" not in path[1]
+    return outer_and_inner(name, path[1] if path and is_to_text else "")
 
 
 def plain_name(name: str) -> str:

@@ -56,6 +56,13 @@ class Model:
 
 
 def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Model:
+    try:
+        return _read_model(checkpoint, options, remarks)
+    except ArchError as error:
+        raise error.about(checkpoint.config_name) from None
+
+
+def _read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Model:
     # The small files come first: a refusal should not wait for a download of the weights.
     scaled = [(read_adapter(folder, remarks), scale) for folder, scale in options.adapters]
     adapters = [adapter for adapter, _ in scaled]
@@ -77,7 +84,7 @@ def read_model(checkpoint: Checkpoint, options: Options, remarks: Remarks) -> Mo
     imatrix = read_imatrix(options.imatrix) if options.imatrix else None
     keys = _describe(family, remarks)
     tokenizer: Metadata = dict(read_vocabulary(checkpoint, family, options, remarks, adapters).metadata())
-    for problem in template_problems(tokenizer) if "tokenizer.chat_template" in tokenizer else ():
+    for problem in template_problems(tokenizer):
         remarks.warn(f"{problem}; chat will fail or go wrong, so give a sound one with --chat-template")
     architecture, keys = adapt_keys(options.target, family, keys, tokenizer, remarks)
     if pooling is not None:

@@ -1,6 +1,6 @@
 """Which types of an earlier release are still those of this source."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from convert.plan.model import Plan
@@ -28,15 +28,16 @@ class EarlierTypes:
             if key in plans and self._is_made_by(record, plans[key]) and self._is_intact(record)
         }
 
-    def others(self, plans: Mapping[str, Plan], current: Iterable[TypeRecord]) -> dict[str, TypeRecord]:
+    def others(self, plans: Mapping[str, Plan], current: Mapping[str, TypeRecord]) -> dict[str, TypeRecord]:
         """The intact types that were not asked for this time, if they come from the weights of the `current` ones."""
-        checksums = {record.source_checksum for record in current} - {None}
+        checksums = {record.source_checksum for record in current.values()} - {None}
+        # Types that keep 4-bit codes have other checksums. An earlier type that is still right vouches for them,
+        # if it used the same tensors.
+        confirmed = {_scope(record) for record in self.records.values() if record.source_checksum in checksums}
         return {
             key: record
             for key, record in self.records.items()
-            if key not in plans
-            and (self._has_same_stamps or record.source_checksum in checksums)
-            and self._is_intact(record)
+            if key not in plans and (self._has_same_stamps or _scope(record) in confirmed) and self._is_intact(record)
         }
 
     def _is_made_by(self, record: TypeRecord, plan: Plan) -> bool:
@@ -60,3 +61,7 @@ class EarlierTypes:
             return False
         recorded = [file.sha256 for file in record.files]
         return not all(recorded) or recorded == hashes_of(paths, self._threads)
+
+
+def _scope(record: TypeRecord) -> object:
+    return record.options.get("mtp", "omit")

@@ -1,16 +1,21 @@
 """A checkpoint: its config, and its weights by name."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from arch.bias_settings import load_family_despite_biases
+from arch.binding import bind
 from arch.config import DecoderConfig
+from arch.errors import ArchError
 from arch.family import Family
 from arch.layouts import mistral
 from arch.layouts.mistral_params import config_from_params
 from arch.naming import plain_names
 from arch.output import Remark
+from arch.registry import config_by_class
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.formats import assemble
@@ -30,8 +35,9 @@ from convert.sources.weights import Weight
 class Checkpoint:
     store: Store
     config: dict[str, Any]
-    config_remarks: tuple[Remark, ...] = ()  # from translating params.json
+    config_remarks: tuple[Remark, ...] = ()  # from translating params.json, say
     mistral_format: bool = False  # whether Mistral's own files outrank those for transformers
+    config_name: str = "config.json"  # for messages
 
     def read_weights(
         self, remarks: Remarks, family: Family[DecoderConfig] | None, *, tensor_parallel: bool = False
@@ -50,7 +56,7 @@ class Checkpoint:
             remarks.note(f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}")
         if self.store.has("adapter_config.json") and not any(".layers." in name for name in names.stored):
             raise _is_an_adapter(self.store.folder)
-        is_mistral = self._is_from_mistral() and mistral.has_mistral_names(names.stored)
+        is_mistral = mistral.has_mistral_names(names.stored.values())
         stored_names = names.stored
         if is_mistral:
             stored_names = {mistral.transformers_name(plain): name for plain, name in stored_names.items()}
@@ -66,9 +72,16 @@ class Checkpoint:
         weights = join_ranks(assembled, family) if tensor_parallel else assembled[0]
         return from_mistral(weights, family) if is_mistral else from_mlx(weights, family, remarks), files
 
-    def _is_from_mistral(self) -> bool:
-        """Other publishers use some of Mistral's names, in families that list them."""
-        return any(name == "params.json" or name.startswith("consolidated") for name in self.store.names())
+    def fits_its_config(self) -> bool:
+        """Whether the config converts and, where the weights can be read, describes them."""
+        try:
+            family, _ = load_family_despite_biases(self.config)
+            with suppress(InputError):
+                weights, _ = self.read_weights(Remarks(quiet=True), family)
+                bind(family, {name: weight.shape for name, weight in weights.items()})
+        except ArchError:
+            return False
+        return True
 
     def _without_tied_copy(
         self, tensors: dict[str, StoredTensor], family: Family[DecoderConfig] | None
@@ -98,10 +111,25 @@ def open_checkpoint(
         raise InputError(f"{source} has no params.json. Download it, or leave out --mistral-format.")
     if has_params and (mistral_format or not has_config):
         config, remarks = config_from_params(read_object(store.folder / "params.json"))
-        return Checkpoint(store, config, tuple(remarks), mistral_format)
+        if store.has("lora.safetensors"):
+            remarks.append(Remark("the folder also holds Mistral's lora.safetensors, which is not merged"))
+        return Checkpoint(store, config, tuple(remarks), mistral_format, config_name="params.json")
     if not has_config:
         raise InputError(f"{source} has no config.json. Give the folder that holds the model's config and weights.")
-    return Checkpoint(store, read_object(store.folder / "config.json"))
+    return _settled(Checkpoint(store, read_object(store.folder / "config.json")))
+
+
+def _settled(checkpoint: Checkpoint) -> Checkpoint:
+    """Where the class and model_type disagree, model_type decides as in transformers, unless only the class fits."""
+    by_class = config_by_class(checkpoint.config)
+    if by_class is None or checkpoint.fits_its_config():
+        return checkpoint
+    warning = Remark(
+        f"model_type is {checkpoint.config['model_type']!r:.100}, but the config and the weights fit only the class in "
+        "architectures; the file follows the class, where transformers would follow model_type"
+    )
+    other = replace(checkpoint, config=dict(by_class), config_remarks=(warning,))
+    return other if other.fits_its_config() else checkpoint
 
 
 def _is_an_adapter(source: str | Path) -> InputError:

@@ -36,7 +36,10 @@ def _are_norms_shifted(weights: Weights, remarks: Remarks) -> bool:
     """For a checkpoint that may be only half way back from MLX. transformers stores these norms around 0."""
     norm = weights[mlx.FIRST_NORM]
     is_mlx_file = norm.stored.file.name.endswith(".safetensors") and saving_library(norm.stored.file) == "mlx"
-    if not (is_mlx_file or any(".switch_mlp." in name for name in weights)) or not _lies_around_one(norm):
+    has_mlx_names = norm.stored.name.startswith("language_model.model.") or any(
+        ".switch_mlp." in name for name in weights
+    )
+    if not (is_mlx_file or has_mlx_names) or not _lies_around_one(norm):
         return False
     signs = "the checkpoint has passed through MLX, which adds 1 to the norms, but its conv1d is not in MLX's layout"
     if is_mlx_file:

@@ -7,7 +7,8 @@ from gguf import PoolingType
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
 
-MODULE_FILES = ("[0-9]_*/config.json",)
+_MODULE_LIST, _MODULE_CONFIGS = "modules.json", "[0-9]_*/config.json"
+MODULE_FILES = (_MODULE_LIST, _MODULE_CONFIGS)
 
 _TYPES = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}  # older versions have a flag for each mode
@@ -15,9 +16,14 @@ _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}  # older versions have a fl
 
 def read_pooling(folder: Path, remarks: Remarks) -> PoolingType | None:
     """None for a model that is no embedding model, and NONE for a pooling that llama.cpp lacks."""
-    modules = sorted(path for pattern in MODULE_FILES for path in folder.glob(pattern))
+    modules = sorted(folder.glob(_MODULE_CONFIGS))
     poolings = [path for path in modules if path.parent.name.endswith("Pooling")]
     if not poolings:
+        if (folder / _MODULE_LIST).is_file():
+            remarks.warn(
+                f"{_MODULE_LIST} makes this an embedding model, but the file has no pooling: download the model's "
+                "pooling folder too, such as 1_Pooling"
+            )
         return None
     for module in (path.parent.name for path in modules):
         if module != poolings[0].parent.name and not module.endswith(("Normalize", "Transformer")):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
+from arch.naming import EXTRA_HEAD
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.jsonfile import read_object
@@ -66,6 +67,10 @@ def read_tensors(
             tensors[tensor.name], shard_of[tensor.name] = tensor, name
         if len(tensors) > MAX_TENSORS:
             raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
+    # TRL adds its value head to a shard, and not to the index.
+    shard_of = {
+        name: shard for name, shard in shard_of.items() if name in shards.index or not re.match(EXTRA_HEAD, name)
+    }
     if shards.index_name and shards.index.keys() != shard_of.keys():
         raise _disagreement(shards.index_name, shards.index, shard_of)
     if shards.index_name and shards.index != shard_of:
@@ -103,7 +108,8 @@ def _candidates(store: Store, mistral_format: bool) -> list[str]:
     suffixes = tuple(suffix for each in _FORMATS for suffix in each.suffixes)
     consolidated = [name for name in present if name.startswith("consolidated")]
     others = [name for name in present if not name.startswith("consolidated")]
-    has_consolidated, has_others = (any(name.endswith(suffixes) for name in each) for each in (consolidated, others))
+    has_consolidated = any(name.endswith(suffixes) for name in consolidated)
+    has_others = any(name.startswith(("model", "pytorch_model")) and name.endswith(suffixes) for name in others)
     if mistral_format and not has_consolidated:
         raise InputError(
             f"{store.folder} has no consolidated*.safetensors. Download it, or leave out --mistral-format."

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convert import fileio
-from convert.errors import InputError, SourceChangedError, StorageError
+from convert.errors import InputError, SourceChangedError, StorageError, StrictError
 from convert.plan.model import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
@@ -107,7 +107,7 @@ class Staging:
     def warn(self, text: str) -> None:
         """Report the first warning that the weights raise. The journal keeps it for a resumed run."""
         if self.plan.is_strict:
-            raise InputError(f"--strict refuses this warning: {text}.")
+            raise StrictError(f"--strict refuses this warning: {text}.")
         if not self._warning:
             self._warning = text
             self._remarks.warn(text)
@@ -210,8 +210,10 @@ def staged(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False
     """Hold the staging folder. It stays behind only if running again can make use of it."""
     with locked_folder(plan.path, remarks) as held:
         staging = Staging(plan, held.folder, Journal(held.descriptor, plan.fingerprint), remarks, by_files=by_files)
+        was_resumed = True
         try:
             staging.resume_or_begin(threads)
+            was_resumed = staging.holds_work
             held.is_kept = staging.missing_space() < plan.size
             require_space(held.folder, plan.path, staging.missing_space())
             held.is_kept = True
@@ -219,6 +221,9 @@ def staged(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False
             held.is_kept = False
         except SourceChangedError:
             held.is_kept = staging.holds_work
+            raise
+        except StrictError:
+            held.is_kept = was_resumed  # a refusal leaves what an earlier run left
             raise
         except InputError:
             held.is_kept = False

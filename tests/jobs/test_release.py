@@ -2,15 +2,19 @@
 
 import errno
 import json
+import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 
 from convert import StorageError, UsageError, fileio, release
 from fixtures.edit import add_mtp_layer, editing_tensors
+from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.command import convert, refusal, run
+from tests.support.interrupting import interrupt
 from tests.support.real import GRANITE, real_model
 from tests.test_real_models import answer
 
@@ -181,3 +185,38 @@ def test_finished_types_outlive_a_touch_and_not_a_change(asked, model, tmp_path)
     with editing_tensors(model) as tensors:
         tensors["model.layers.2.mlp.experts.11.down_proj.weight"][-1, -1] += 1
     assert rerun() == (1, {asked})
+
+
+def test_a_named_template_that_does_not_parse(model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("{% for")
+    assert "tokenizer.chat_template.tool_use does not render" in refusal(model, "--strict")
+
+
+def test_a_refused_run_leaves_the_work_of_an_interrupted_one(model, tmp_path):
+    zero_an_expert(model, tmp_path)
+    arguments = (model, "--outdir", tmp_path / "release", "--types", "bf16")
+    interrupt(arguments, command="release")
+    assert run(*arguments, "--strict", command="release").returncode == 3
+    assert "resuming" in run(*arguments, command="release").stderr
+
+
+def test_a_full_disk_at_the_manifest_costs_no_conversion(model, tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        with pytest.raises(StorageError):
+            release(model, tmp_path / "release", types="bf16")
+    (note,) = (note for note in release(model, tmp_path / "release", types="bf16").notes if "resuming" in note)
+    assert re.search(r": (.*) of \1 done", note)
+
+
+def test_a_type_with_exact_codes_outlives_a_touch(model, tmp_path):
+    scheme, source = SCHEMES["mxfp4"], tmp_path / "mxfp4"
+    quantise_checkpoint(model, source, tmp_path / "twin", lambda name: ".experts." in name and scheme, scheme.config)
+    release(source, tmp_path / "release", types="auto,q8_0")
+    next(source.glob("*.safetensors")).touch()
+    assert release(source, tmp_path / "release", types="q8_0").written == ()
+    assert release(source, tmp_path / "release", types="auto").written == ()

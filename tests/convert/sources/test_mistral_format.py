@@ -127,6 +127,7 @@ def test_the_flag_chooses_where_both_formats_are_there(dense, published, expecte
     assert (read_keys(path)["llama.rope.freq_base"], read_raw_tensors(path) == expected) == (500, False)
     path = convert(dense, "--mistral-format", "--disable-mistral-community-chat-template")
     assert (read_keys(path)["llama.rope.freq_base"], read_raw_tensors(path) == expected) == (20000, True)
+    assert (verify(path, dense, mistral_format=True).ok, verify(path, dense).ok) == (True, False)
 
 
 def test_the_flag_needs_mistrals_files(model):
@@ -151,6 +152,8 @@ def test_fp8(published, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
+        ({"n_kv_heads": 3}, "params.json: num_key_value_heads"),
+        ({"n_layers": 3}, "do not match params.json"),
         ({"dim": None}, "params.json: dim is missing"),
         ({"model_type": "mamba"}, "params.json: a model with model_type 'mamba'"),
         ({"dsa": {"index_topk": 8}}, "sparse attention"),
@@ -171,3 +174,10 @@ def test_params_that_the_file_does_not_follow(changes, words, dense):
     (dense / "params.json").write_text(json.dumps(DENSE | changes))
     (warning,) = json.loads(run(dense, "--dry-run", "--json").stdout)["warnings"]
     assert words in warning
+
+
+def test_other_files_of_weights_do_not_hide_it(dense, expected):
+    torch.save({"step": torch.ones(1)}, dense / "training_state.pt")
+    save_file({"layers.0.attention.wq.lora_A.weight": torch.ones(2, 2)}, dense / "lora.safetensors")
+    assert read_raw_tensors(convert(dense)) == expected
+    assert "lora.safetensors, which is not merged" in refusal(dense, "--strict")

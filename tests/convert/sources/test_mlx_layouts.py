@@ -82,10 +82,10 @@ def test_shifted_norms_beside_convolutions_that_were_turned_back(name, tmp_path)
 
 
 @pytest.mark.parametrize(("shift", "warns"), [(0, True), (-1, False)])
-def test_mlxs_names_in_a_file_from_torch(shift, warns, published, tmp_path):
-    folder = resave(published("qwen3-next"), tmp_path / "mlx")
-    originals = load_tensors(published("qwen3-next"))
+@pytest.mark.parametrize("name", ["qwen3-next", "qwen3.5-wrapped"])
+def test_mlxs_names_in_a_file_from_torch(name, shift, warns, published, tmp_path):
+    folder = resave(published(name), tmp_path / "mlx")
     with editing_tensors(folder) as tensors:
-        tensors |= {key: originals[key] for key in tensors if "conv1d" in key}
-        tensors |= {key: originals[key] + shift for key in tensors if key.endswith("input_layernorm.weight")}
+        tensors |= {key: each.mT for key, each in tensors.items() if "conv1d" in key}
+        tensors |= {key: each - 1 + shift for key, each in tensors.items() if key.endswith("input_layernorm.weight")}
     assert any("the file is garbage" in warning for warning in converted(folder)[1]) == warns

@@ -66,3 +66,9 @@ def test_what_the_runtime_cannot_do(settings, modules, words, written, embedder)
     (warning,) = result.warnings
     assert words in warning
     assert read_keys(*result.paths)["qwen3.pooling_type"] == written
+
+
+def test_a_download_without_the_pooling_folder(model):
+    (model / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
+    (warning,) = hf2gguf(model, dry_run=True).warnings
+    assert "the file has no pooling" in warning

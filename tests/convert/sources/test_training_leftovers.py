@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from convert import model_info, verify
-from fixtures.adapters import load_base
+from fixtures.adapters import load_base, write_adapter
 from fixtures.edit import editing_json, editing_tensors, fuse_experts, load_tensors, save_file, save_tensors
 from fixtures.families import RECIPES
 from tests.support.command import convert, refusal, run
@@ -48,6 +48,8 @@ def copy(published, tmp_path):
         (r"^lm_head", "model.lm_head"),
         (r"^model\.", "model.language_model.model."),
         (r"^model\.", "language_model.language_model."),
+        (r"^model\.", "transformer."),
+        (r"^model\.", "backbone.model."),
         (r"^", "base_model.model.base_model.model."),
     ],
 )
@@ -201,3 +203,46 @@ def test_an_index_with_the_remains_of_its_own_split(tmp_path):
     weight_map = {"a": "model-00001-of-00003.safetensors", "b": "model-00002-of-00003.safetensors"}
     (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     assert "remove the stale index" in cause(folder)
+
+
+@pytest.mark.parametrize("other", ["value_model.model.embed_tokens.weight", "vision_tower.patch.weight"])
+def test_a_model_and_its_adapter_under_a_prefix_of_their_own(other, copy, tmp_path):
+    folder = copy("llama")
+    write_adapter(folder, tmp_path / "adapter", target_modules=["o_proj"])
+    expected = convert(folder, "--lora", tmp_path / "adapter").read_bytes()
+    save_tensors(folder, renamed(load_tensors(folder), "^", "policy.") | {other: torch.ones(3, 2)})
+    factors = renamed(load_tensors(tmp_path / "adapter"), r"^base_model\.model\.", r"\g<0>policy.")
+    save_file(factors, tmp_path / "adapter" / "adapter_model.safetensors")
+    assert convert(folder, "--lora", tmp_path / "adapter").read_bytes() == expected
+
+
+def test_lora_layers_on_both_parameters_of_the_experts(copy):
+    folder = copy("qwen3-moe")
+    expected = convert(folder).read_bytes()
+    save_with_lora_layers(folder, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    assert convert(folder).read_bytes() == expected
+
+
+def test_a_value_head_that_the_index_lacks(model):
+    expected = convert(model).read_bytes()
+    save_tensors(model, load_tensors(model) | {"v_head.summary.bias": torch.ones(1)}, shards=2)
+    with editing_json(model / INDEX) as index:
+        del index["weight_map"]["v_head.summary.bias"]
+    assert convert(model).read_bytes() == expected
+
+
+def test_placeholders_that_safetensors_dropped(model):
+    save_tensors(model, {name: each for name, each in load_tensors(model).items() if each.ndim == 1})
+    assert "saved without gathering" in cause(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"), [("qwen2", "llama"), ("deepseek-v3", "deepseek_v2"), ("qwen3-moe", "qwen2_moe")]
+)
+def test_the_tensors_settle_a_model_type_that_contradicts_the_class(name, model_type, copy):
+    folder = copy(name)
+    expected = convert(folder).read_bytes()
+    with editing_json(folder / "config.json") as config:
+        config["model_type"] = model_type
+    assert convert(folder).read_bytes() == expected
+    assert "fit only the class" in refusal(folder, "--strict")
