@@ -5,6 +5,7 @@ import re
 import pytest
 
 from arch import config
+from convert.chat import sandbox
 from convert.plan import front_matter
 from convert.sources import gguf_file, jsonfile, safetensors_file, shards
 from fixtures.edit import editing_json
@@ -21,6 +22,7 @@ LIMITS = {
     "A config file": [jsonfile.MAX_CONFIG_BYTES, jsonfile.MAX_CONFIG_VALUES, MAX_DEPTH],
     "A tokenizer file": [files.MAX_FILE_BYTES, files.JSON_LIMITS.values, files.JSON_LIMITS.depth],
     "A model card's front matter": [front_matter.MAX_FRONT_MATTER],
+    "A chat template": [sandbox.MAX_SOURCE_CHARACTERS, sandbox.MAX_CODE_TOKENS, sandbox.MAX_PROMPT_CHARACTERS],
     "The header of a GGUF file that is read": [gguf_file.MAX_HEADER_BYTES],
     "Layers": [config.MAX_LAYERS],
     "Experts": [config.MAX_EXPERTS],

@@ -17,9 +17,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 
 from convert.chat.costs import STEP, LimitError, call_cost, operator_cost, size_of, widths_in
 
-_LONGEST_SOURCE = 1_000_000
-_MOST_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest real chat templates have 15,000
-_LONGEST_PROMPT = 1_000_000
+MAX_SOURCE_CHARACTERS = 1_000_000
+MAX_CODE_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest real chat templates have 15,000
+MAX_PROMPT_CHARACTERS = 1_000_000
 _BUDGET = 32_000_000  # for one prompt
 _TOTAL_BUDGET = 8 * _BUDGET  # for all prompts of a template
 _CALL = 8 * STEP
@@ -51,8 +51,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_read": self._read, "_spend": self.spend}
         tests: dict[str, Any] = self.tests
         self.tests = {name: self._priced("test", function) for name, function in tests.items()}
-        if len(source) > _LONGEST_SOURCE:
-            raise LimitError(f"it is longer than {_LONGEST_SOURCE:,} characters")
+        if len(source) > MAX_SOURCE_CHARACTERS:
+            raise LimitError(f"it is longer than {MAX_SOURCE_CHARACTERS:,} characters")
         tree = self.parse(source)
         self._names: set[str] = set()
         self._branches = 0
@@ -63,8 +63,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def run(self, variables: Mapping[str, Any]) -> str:
         self._limit = min(self._spent + _BUDGET, _TOTAL_BUDGET)
         prompt = self._template.render(variables)
-        if len(prompt) > _LONGEST_PROMPT:
-            raise LimitError(f"its output is longer than {_LONGEST_PROMPT:,} characters")
+        if len(prompt) > MAX_PROMPT_CHARACTERS:
+            raise LimitError(f"its output is longer than {MAX_PROMPT_CHARACTERS:,} characters")
         return prompt
 
     def spend(self, cost: int) -> bool:
@@ -177,8 +177,8 @@ class _Syntax(Extension):
 
     def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
         for count, token in enumerate(stream):
-            if count == _MOST_TOKENS:
-                raise LimitError(f"it has more than {_MOST_TOKENS:,} words and signs of code")
+            if count == MAX_CODE_TOKENS:
+                raise LimitError(f"it has more than {MAX_CODE_TOKENS:,} words and signs of code")
             yield token
 
 

@@ -80,6 +80,9 @@ def _load(file: LocalFile, *, mapped: bool) -> tuple[dict[str, Any], set[int]]:
         if state is outer:
             break
     items = state.items() if isinstance(state, Mapping) else ()
+    for name, layout in items:  # early bitsandbytes saved this as text
+        if str(name).endswith(".weight_format") and isinstance(layout, str) and layout != "row":
+            raise InputError(f"{file.name}: {name} is {layout:.40}, a GPU's own tiling. Load and save the model again.")
     tensors = {str(name): tensor for name, tensor in items if isinstance(tensor, torch.Tensor)}
     if not tensors:
         raise InputError(f"{file.name} holds no state dict. Remove it, or save the model's tensors in it by name.")

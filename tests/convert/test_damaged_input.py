@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from convert import InputError, fileio, hf2gguf
+from convert.plan.model import Fingerprint
 from convert.write.journal import Journal, Progress
 from fixtures.edit import editing_json, load_tensors, save_tensors
 from fixtures.quantised import block_fp8, int4, quantise_checkpoint
@@ -115,10 +116,10 @@ def test_safetensors_header(folder, data):
 def test_the_journal_never_claims_what_was_not_recorded(tmp_path, data):
     records = [Progress(), Progress(1000), Progress(23456, warning="rounded"), Progress(99999, complete=True)]
     with fileio.opened(tmp_path / "journal", os.O_RDWR | os.O_CREAT | os.O_TRUNC) as descriptor:
-        journal = Journal(descriptor, "plan")
-        journal.begin()
-        for record in records[1:]:
+        journal = Journal(descriptor, Fingerprint("plan", "stamps"))
+        for record in records:
             journal.record(record)
-        assert journal.read() == records[-1]
+        assert journal.read().progress == records[-1]
         (tmp_path / "journal").write_bytes(data.draw(damaged_bytes((tmp_path / "journal").read_bytes())))
-        assert journal.read() in [None, *records]
+        found = journal.read()
+        assert found is None or found.progress in records

@@ -26,6 +26,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
     weights |= leftovers.settle(tensors, companions, settings, remarks)
     smoothing.fold(weights, tensors, companions)
     if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
+        leftovers.refuse_codes_without_scales(tensors)
         _report_stale(settings, remarks)
     return weights | {name: PlainWeight(tensor) for name, tensor in tensors.items() if name not in companions.used}
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 from math import prod
 
 import numpy as np
@@ -26,7 +27,9 @@ _COMPANION = re.compile(
     r"|[._]weight_quantizer\._?(amax|global_amax|scale))$"
 )
 _WEIGHTS = (".weight", ".weight_packed", ".qweight")  # most names, which need no search
-_SAMPLE = 4096
+_SAMPLE, _LONGEST_SAMPLE = 4096, 2**20
+_SAMPLED_MATRICES = 16
+_LEAST_PEAK_OF_CODES = 32
 _LARGEST_E4M3 = 448
 
 
@@ -76,10 +79,9 @@ def _cast_codes(name: str, floats: StoredTensor, companions: Companions, setting
         return None
     values = _sample(floats)
     peak = np.abs(values).max(initial=0)
-    is_int8 = 0 < peak <= 128 and (values == np.rint(values)).all()
+    is_int8 = 0 < peak <= 128 and _are_whole(values)
     # Scales that are powers of two leave FP8's three bits of fraction too, but then no value exceeds their reach.
-    has_three_bits = not (values.view(np.uint32) & 0x000FFFFF).any()
-    is_fp8 = has_three_bits and peak > max(1, _LARGEST_E4M3 * float(_sample(scales).max(initial=0)))
+    is_fp8 = _have_three_bits(values) and peak > max(1, _LARGEST_E4M3 * float(_sample(scales).max(initial=0)))
     if not is_int8 and not is_fp8:
         return None
     if settings.refusal:
@@ -89,11 +91,40 @@ def _cast_codes(name: str, floats: StoredTensor, companions: Companions, setting
     )
 
 
+def refuse_codes_without_scales(tensors: Mapping[str, StoredTensor]) -> None:
+    """For floats under a config that says they are quantised. Trained weights are never this large and this coarse."""
+    matrices = (each for name, each in tensors.items() if "_proj" in name and len(each.shape) >= 2)
+    for floats in islice((each for each in matrices if each.dtype in SCALE_DTYPES), _SAMPLED_MATRICES):
+        values = _sample(floats)
+        if np.abs(values).max(initial=0) >= _LEAST_PEAK_OF_CODES and (_are_whole(values) or _have_three_bits(values)):
+            raise InputError(
+                f"{floats.name} holds 8-bit codes that were cast to {floats.dtype}, and their scales are gone. "
+                "Convert the quantised checkpoint, or dequantise it before saving."
+            )
+
+
+def _are_whole(values: Array) -> bool:
+    return bool((values == np.rint(values)).all())
+
+
+def _have_three_bits(values: Array) -> bool:
+    """Of fraction, as FP8 has."""
+    return not (values.view(np.uint32) & 0x000FFFFF).any()
+
+
 def _sample(tensor: StoredTensor) -> Array:
-    """The first values as F32. It uses no kernel, since planning does not wait for numba."""
+    """The first run of values that are not all zero, as F32."""
+    start, count, total = 0, _SAMPLE, prod(tensor.shape)
+    while not (values := _values(tensor, start, min(count, total - start))).any() and start + count < total:
+        start, count = start + count, min(2 * count, _LONGEST_SAMPLE)
+    return values
+
+
+def _values(tensor: StoredTensor, start: int, count: int) -> Array:
+    """It uses no kernel, since planning does not wait for numba."""
     dtype = DTYPES[tensor.dtype]
     values = np.frombuffer(
-        read_bytes(tensor.file, tensor.offset, min(prod(tensor.shape), _SAMPLE) * dtype.itemsize), dtype
+        read_bytes(tensor.file, tensor.offset + start * dtype.itemsize, count * dtype.itemsize), dtype
     )
     if dtype == F16:
         return values.view(np.float16).astype(F32)

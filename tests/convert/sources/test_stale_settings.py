@@ -9,7 +9,7 @@ from convert.sources.formats.settings import read_settings
 from fixtures.edit import editing_json, editing_tensors, load_tensors, save_tensors
 from fixtures.quantised import SCHEMES, Scheme, int4, int8
 from tests.support.command import convert, refusal, run
-from tests.support.files import read_raw_tensors
+from tests.support.files import read_raw_tensors, read_tensors
 from tests.support.twins import EXPERT, assert_same_values
 
 UNREADABLE = {
@@ -122,3 +122,23 @@ def test_the_facts_in_stored_fingerprints_stay_as_they_are(tmp_path):
         '{"method": "gptq", "blocks": [], "groups": [128], "needs_zero_points": false, '
         '"zeros_are_decremented": true, "zeros_borrow": false}'
     )
+
+
+@pytest.mark.parametrize("cast", [lambda codes: codes.round(), lambda codes: codes.to(torch.float8_e4m3fn).float()])
+def test_codes_that_were_cast_and_have_lost_their_scales(cast, model):
+    with editing_tensors(model) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            tensors[name] = cast(tensors[name].float() / tensors[name].abs().max() * 127).half()
+    with editing_json(model / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    assert "their scales are gone" in refusal(model)
+
+
+def test_cast_codes_that_begin_with_rows_of_zeros(model):
+    name = "model.layers.0.mlp.down_proj.weight"
+    with editing_tensors(model) as tensors:
+        codes = tensors[name] = (tensors[name].float() / tensors[name].abs().max() * 127).round()
+        codes[:50] = 0
+        tensors[f"{name}_scale"] = torch.full((len(codes), 1), 0.25)
+    written = read_tensors(convert(model, "--outtype", "f32"))["blk.0.ffn_down.weight"]
+    assert (written == codes.numpy() / 4).all()
