@@ -1,5 +1,6 @@
 """A Hub model as the cache has it, for when the Hub cannot be reached."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from convert.sources.shards import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
 from convert.sources.stored import WeightFile
 
 _CONFIGS = ("config.json", "params.json", "adapter_config.json")
+_NUMBERED = re.compile(r"([^/]*)-\d{5}-of-(\d{5})(\.\w+)")
 
 
 class CachedStore(ListedStore):
@@ -60,8 +62,17 @@ def _expected_weights(folder: Path, cached: set[str]) -> set[str]:
     """The shards of each index whose download has begun. If none has, those of all."""
     indexes = [_shards_of(folder, name) for name in cached if name.endswith(".index.json") and "/" not in name]
     if any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) and "/" not in name for name in cached):
-        return {shard for shards in indexes if shards & cached for shard in shards}
+        return {shard for shards in indexes if shards & cached for shard in shards} or _whole_series(cached)
     return {shard for shards in indexes for shard in shards} or {"model.safetensors"}
+
+
+def _whole_series(cached: set[str]) -> set[str]:
+    """Without an index, the numbers in the shards' names tell. They count from 0 or from 1."""
+    names: set[str] = set()
+    for stem, total, suffix in {match.groups() for name in cached if (match := _NUMBERED.fullmatch(name))}:
+        first = 0 if f"{stem}-00000-of-{total}{suffix}" in cached else 1
+        names |= {f"{stem}-{first + number:05}-of-{total}{suffix}" for number in range(int(total))}
+    return names
 
 
 def _shards_of(folder: Path, index_name: str) -> set[str]:

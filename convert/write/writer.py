@@ -20,6 +20,7 @@ OnProgress = Callable[[int, int], None]  # bytes of tensor data done, and in all
 
 _SECONDS_BETWEEN_RECORDS = 0.25
 _MAX_DEFAULT_THREADS = 16
+_MAX_DEFAULT_REMOTE_THREADS = 4  # the network sets the pace, and reading ahead hides its latency
 _THREADS_TO_HIDE_LATENCY = 8
 _RESERVE_STEP = 32 * 2**20
 
@@ -29,8 +30,9 @@ def thread_count(given: int | None, *, remote: bool = False) -> int:
     if given is not None and given < 1:
         raise UsageError("--threads must be at least 1.")
     cores = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
-    useful = max(cores, _THREADS_TO_HIDE_LATENCY)
-    return min(given, useful) if given else min(useful if remote else cores, _MAX_DEFAULT_THREADS)
+    if given:
+        return min(given, max(cores, _THREADS_TO_HIDE_LATENCY))
+    return min(cores, _MAX_DEFAULT_REMOTE_THREADS if remote else _MAX_DEFAULT_THREADS)
 
 
 def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:

@@ -1,14 +1,22 @@
-"""Requests, bytes and memory of `--remote` against a Hub on loopback: `python -m tests.benchmark.remote`."""
+"""Requests, bytes and memory of `--remote` against a Hub on loopback: `python -m tests.benchmark.remote [OPTIONS]`."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from fixtures.hub_layouts import write_as_published
-from tests.benchmark.measure import MAX_MEGABYTES, run_once
+from tests.benchmark.measure import MAX_MEGABYTES
+from tests.support.command import COMMAND, ENVIRONMENT
 from tests.support.hub import REPO, environment_for, serving
 
 MAX_REQUESTS_PER_GB = 100
+# A child's peak starts from its parent's, so a small process stands between the Hub and the command.
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _MANY_SMALL = {"num_hidden_layers": 3, "n_routed_experts": 128, "moe_intermediate_size": 768}
 _FEW_LARGE = {"num_hidden_layers": 2, "n_routed_experts": 24, "moe_intermediate_size": 7168}
 CASES = {
@@ -21,16 +29,21 @@ CASES = {
 }
 
 
+def peak_of_conversion(hub, outfile):
+    command = [*COMMAND, REPO, "--remote", "--outtype", "q8_0", "--outfile", outfile, *sys.argv[1:]]
+    environment = ENVIRONMENT | environment_for(hub)
+    done = subprocess.run([sys.executable, "-c", _PEAK, *command], env=environment, capture_output=True, check=True)
+    return int(done.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
 def main():
     print("| Source | GB | Requests a GB | Fetched / source | Peak MB |\n|---|---:|---:|---:|---:|")
     holds = True
     for name, (kind, sizes) in CASES.items():
         with tempfile.TemporaryDirectory() as temporary:
-            folder, output = write_as_published(kind, Path(temporary, "model"), **sizes), Path(temporary, "out")
+            folder = write_as_published(kind, Path(temporary, "model"), **sizes)
             with serving(folder) as hub:
-                settings = [f"{key}={value}" for key, value in environment_for(hub).items()]
-                command = ["env", *settings, sys.executable, "-m", "convert", "hf2gguf", REPO, "--remote"]
-                _, megabytes = run_once([*command, "--outtype", "q8_0", "--outfile", output / "out.gguf"], output)
+                megabytes = peak_of_conversion(hub, Path(temporary, "out.gguf"))
             size = sum(path.stat().st_size for path in hub.shards())
         rate = len(hub.requests) / size * 1e9
         print(f"| {name} | {size / 1e9:.1f} | {rate:.0f} | {hub.served / size:.2f} | {megabytes:.0f} |", flush=True)

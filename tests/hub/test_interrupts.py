@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from convert import hf2gguf
 from tests.support.command import COMMAND, ENVIRONMENT, convert
 from tests.support.hub import REPO, environment_for, from_hub
 
@@ -45,9 +46,22 @@ def test_while_reading_headers(hub):
 
 @pytest.mark.parametrize("fault", ["pause", "stall"])
 def test_while_writing(fault, hub):
-    hub.fault = lambda number: fault if number > HEADER_READS + 2 else None
+    hub.fault = lambda number: fault if number > HEADER_READS else None
     interrupt_when_stuck(hub, "--remote")
-    assert from_hub(hub, "--remote")[1].read_bytes() == convert(hub.folder).read_bytes()
+
+
+def test_the_work_before_the_wait_is_kept(hub, small_spans):
+    def interrupt(done, total):
+        if done and hub.is_stuck.is_set():
+            raise KeyboardInterrupt
+
+    hub.fault = lambda number: "pause" if number > HEADER_READS + 20 else None
+    with pytest.raises(KeyboardInterrupt):
+        hf2gguf(REPO, hub.folder.parent / "from-hub.gguf", remote=True, model_name="Tiny", progress=interrupt)
+    hub.fault = lambda number: None
+    done, path = from_hub(hub, "--remote")
+    assert "resuming" in done.stderr
+    assert path.read_bytes() == convert(hub.folder).read_bytes()
 
 
 def test_a_download_keeps_its_finished_files(hub):

@@ -10,7 +10,7 @@ HEADER_READS = 6  # two for each shard
 
 
 def assert_converts(hub, *options, repo=REPO):
-    done, path = from_hub(hub, "--remote", *options, repo=repo)
+    done, path = from_hub(hub, "--remote", "--threads", 8, *options, repo=repo)
     assert done.returncode == 0, done.stderr
     assert path.read_bytes() == convert(hub.folder).read_bytes()
     return done

@@ -55,7 +55,7 @@ def assert_read_once_in_spans(hub):
 @pytest.mark.parametrize("kind", ["bf16", "fused", "fp8-ragged", "int4-asymmetric", "nvfp4", "nf4-double"])
 def test_each_byte_is_fetched_once(kind, serve):
     with serve(kind) as hub:
-        done, path = from_hub(hub, "--remote")
+        done, path = from_hub(hub, "--remote", "--threads", 8)
     assert done.returncode == 0, done.stderr
     assert path.read_bytes() == convert(hub.folder).read_bytes()
     assert_read_once_in_spans(hub)
