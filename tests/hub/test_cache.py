@@ -36,7 +36,9 @@ def test_headers_are_read_from_the_cache_too(hub):
     assert run(REPO, "--dry-run").returncode == IO_FAILURE  # another revision
 
 
-@pytest.mark.parametrize("lost", ["*-00002-*", "*-00002-* *.index.json", "*.safetensors", "*.safetensors*", "config.json"])
+@pytest.mark.parametrize(
+    "lost", ["*-00002-*", "*-00002-* *.index.json", "*.safetensors", "*.safetensors*", "config.json"]
+)
 def test_a_half_cached_model_says_so(lost, hub):
     from_hub(hub)
     for path in [path for pattern in lost.split() for path in snapshot(hub).glob(pattern)]:

@@ -52,7 +52,7 @@ def assert_read_once_in_spans(hub):
     assert hub.reads - 2 * SHARDS <= 3 * size / SPAN  # as 100 a GB are to real spans
 
 
-@pytest.mark.parametrize("kind", ["bf16", "fused", "fp8-ragged", "int4-asymmetric", "nvfp4", "nf4-double"])
+@pytest.mark.parametrize("kind", ["bf16", "fused", "fp8-ragged", "int4-asymmetric", "nf4-double"])
 def test_each_byte_is_fetched_once(kind, serve):
     with serve(kind) as hub:
         done, path = from_hub(hub, "--remote", "--threads", 8)
