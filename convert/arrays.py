@@ -25,7 +25,7 @@ class Scratch:
     def __init__(self) -> None:
         self._buffers: list[Array] = []
         self._taken = 0
-        self._kept: dict[Hashable, Array] = {}
+        self._kept: dict[Hashable, tuple[object, Array]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An uninitialised array that is valid until `release`."""
@@ -40,10 +40,14 @@ class Scratch:
     def release(self) -> None:
         self._taken = 0
 
-    def keep(self, key: Hashable, load: Callable[[], Array]) -> Array:
-        """`load()`, unless one of the last two keys was the same: for data that successive chunks share."""
+    def keep(self, owner: object, part: Hashable, load: Callable[[], Array]) -> Array:
+        """`load()`, unless one of the last two calls was for this part of this very owner.
+
+        It is for data that successive chunks share.
+        """
+        key = (id(owner), part)
         if key not in self._kept:
             self._kept = dict(list(self._kept.items())[-1:])
             loaded = load()
-            self._kept[key] = loaded
-        return self._kept[key]
+            self._kept[key] = (owner, loaded)  # while the owner is held, no other object can have its id
+        return self._kept[key][1]

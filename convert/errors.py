@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 from arch.errors import ArchError
 from tokenizer import TokenizerError
@@ -40,7 +41,19 @@ class StorageError(ConvertError):
 
 
 class UnwritableValueError(Exception):
-    """Values that a file must not hold. The writer puts the tensor's name before the message."""
+    """Values that a file must not hold. Whoever catches it knows the tensor's name, and puts that first."""
+
+    def in_a_scale(self) -> Self:
+        self.args = (f"has a scale that {self}",)
+        return self
+
+
+class OverflowingValueError(UnwritableValueError):
+    """A finite value that a type cannot hold. The fix depends on the job's options."""
+
+    def __init__(self, magnitude: float, type_name: str) -> None:
+        super().__init__(f"holds a magnitude of {magnitude:g}, which overflows {type_name}")
+        self.type_name = type_name
 
 
 @contextmanager

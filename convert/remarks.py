@@ -17,6 +17,7 @@ class Remarks:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     quiet: bool = False
+    strict: bool = False  # whether warnings are refused
 
     def warn(self, text: str) -> None:
         self._add(self.warnings, logging.WARNING, text)
@@ -28,8 +29,8 @@ class Remarks:
         for remark in remarks:
             (self.warn if remark.is_warning else self.note)(remark.text)
 
-    def refuse_warnings_if(self, strict: bool) -> None:
-        if strict and self.warnings:
+    def refuse_if_strict(self) -> None:
+        if self.strict and self.warnings:
             listed = "".join(f"  {warning}\n" for warning in self.warnings)
             raise StrictError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
 

@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Self
 
-from convert.plan.model import Plan
+from convert.plan.plan import Plan
 from convert.remarks import Remarks
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from arch import config
 from convert.chat import sandbox
-from convert.plan import front_matter
-from convert.sources import gguf_file, jsonfile, safetensors_file, shards
+from convert.containers import gguf_file, jsonfile, safetensors_file
+from convert.model import front_matter
+from convert.sources import shards
 from fixtures.edit import editing_json
 from tests.support.command import refusal
 from tests.support.real import ROOT

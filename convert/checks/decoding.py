@@ -5,16 +5,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array
+from convert.tensor_types import facts_of
 
 INTEGERS = {Type.I8: np.int8, Type.I16: np.int16, Type.I32: np.int32, Type.I64: np.int64}
-# For each type: the byte offsets of a block's F16 fields, which alone can be NaN or infinite.
-_HALF_FIELDS = {
-    **dict.fromkeys((Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q1_0, Type.IQ4_NL, Type.IQ4_XS), (0,)),
-    **dict.fromkeys((Type.Q4_1, Type.Q5_1, Type.Q4_K, Type.Q5_K), (0, 2)),
-    Type.Q2_K: (80, 82),
-    Type.Q3_K: (108,),
-    Type.Q6_K: (208,),
-}
 _EXPONENTS = {Type.F32: (np.uint32, 0x7F800000), Type.F16: (np.uint16, 0x7C00), Type.BF16: (np.uint16, 0x7F80)}
 
 
@@ -39,8 +32,8 @@ def is_finite(raw: Array, type_: Type) -> bool:
         dtype, exponent = _EXPONENTS[type_]
         return bool((raw.view(dtype) & exponent).max() < exponent)
     blocks = raw.reshape(-1, gguf.GGML_QUANT_SIZES[type_][1])
-    if type_ in _HALF_FIELDS:
-        return all((blocks[:, offset + 1] & 0x7C).max() < 0x7C for offset in _HALF_FIELDS[type_])
+    if half_fields := facts_of(type_).half_fields:
+        return all((blocks[:, offset + 1] & 0x7C).max() < 0x7C for offset in half_fields)
     if type_ == Type.MXFP4:
         return bool(blocks[:, 0].max() < 0xFF)
     return bool(np.isfinite(decode(raw, type_)).all())

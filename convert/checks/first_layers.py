@@ -6,9 +6,9 @@ from typing import Any
 
 from arch.repack import Source
 from convert.checks.model_files import ModelFiles, read_raw_rows
-from convert.plan.header import pack_entries, pack_header
-from convert.plan.model import PlannedTensor
-from convert.write.chunks import row_ranges
+from convert.containers.gguf_packing import pack_entries, pack_header
+from convert.plan.plan import PlannedTensor
+from convert.rows.ranges import row_ranges
 
 _LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")
 _LAYER_NUMBERS = ("full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from arch.config import DecoderConfig
+from arch.family import Family
 from convert.arrays import Array
 from convert.checks.first_layers import cut_config, write_first_layers
 from convert.checks.model_files import ModelFiles
 from convert.checks.peft_reference import merged_by_peft
 from convert.errors import InputError, UsageError
 from convert.lora.adapter import Adapter
-from convert.plan.reading import Model
+from convert.sources.checkpoint import Checkpoint
 from tokenizer.bpe import encoder_of
 
 TEXTS = (
@@ -92,14 +94,17 @@ def token_problems(found: list[list[int]], expected: list[list[int]]) -> Iterato
 
 
 def source_logits(
-    source: Model, adapters: Sequence[tuple[Adapter, float]], ids: list[int], layers: int | None
+    checkpoint: Checkpoint,
+    family: Family[DecoderConfig],
+    adapters: Sequence[tuple[Adapter, float]],
+    ids: list[int],
+    layers: int | None,
 ) -> Array:
     import torch
 
-    checkpoint = source.checkpoint
     config = cut_config(checkpoint.config, layers) if layers else checkpoint.config
     try:
-        kind = _model_class(config, source.family.architectures)
+        kind = _model_class(config, family.architectures)
         model = kind.from_pretrained(
             checkpoint.store.folder,
             config=kind.config_class.from_dict(config),
@@ -110,7 +115,7 @@ def source_logits(
         )
         with torch.no_grad():
             if adapters:
-                model = merged_by_peft(model, adapters, source.family.config.vocab_size)
+                model = merged_by_peft(model, adapters, family.config.vocab_size)
             logits: Array = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
     except InputError:
         raise

@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array, as_bytes
+from convert.containers.gguf_file import GgufFile, GgufTensor, read_gguf
 from convert.errors import InputError
-from convert.sources.gguf_file import GgufFile, GgufTensor, read_gguf
 
 _ACTIVATION_TYPES = (Type.Q8_1, Type.Q8_K)
 

@@ -8,10 +8,10 @@ from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
 
 from arch.binding import Mtp
 from arch.repack import Concat, Repacker, Shape
+from convert.chat.problems import named_stops, stop_ids, tokens_of
 from convert.checks.model_files import ModelFiles
-from convert.checks.vocabulary import named_stops, stop_ids, tokens_of
-from convert.plan.options import Options
-from convert.plan.reading import Model
+from convert.model.model import Model
+from convert.specs import ModelSpec
 from tokenizer.split_rules import RULE_SETS
 from tokenizer.vocabulary import SUPPRESS_TOKENS
 
@@ -51,7 +51,7 @@ _UNREAD_UNLESS_EXPECTED = (
 _FUSED = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
 
-def options_of(files: ModelFiles, has_indexer: bool) -> Options:
+def options_of(files: ModelFiles, has_indexer: bool) -> ModelSpec:
     """The target and the choice about multi-token prediction that the file shows."""
     mtp = Mtp.OMIT
     if any(".nextn." in name for name in files.tensors):
@@ -59,14 +59,14 @@ def options_of(files: ModelFiles, has_indexer: bool) -> Options:
     target = "compat" if has_indexer and files.architecture == "deepseek2" else "llama.cpp"
     if files.architecture == "glm4moelite":
         target = "ollama"
-    return Options(mtp=mtp, target=target)
+    return ModelSpec(mtp=mtp, target=target)
 
 
 def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
     if files.architecture != model.architecture:
         yield f"general.architecture is {files.architecture}, but the source is {model.architecture}"
         return
-    ours = {key.removeprefix(f"{model.architecture}."): value for key, value in model.keys.items()}
+    ours = model.own_keys
     expected, found = _effective(ours), _effective(files.own_keys)
     for key, value in expected.items():
         is_moot = key in _OPTIONAL if key not in found else key in _UNREAD_UNLESS_EXPECTED and key not in ours

@@ -15,10 +15,10 @@ from arch.repack import Repacker
 from convert.arrays import Array, Scratch
 from convert.checks.decoding import INTEGERS, decode, is_finite
 from convert.checks.model_files import ModelFiles, read_raw_rows
+from convert.containers.gguf_file import GgufTensor
+from convert.rows.ranges import CHUNK_WEIGHTS, row_ranges
 from convert.sources.derived import read_rows
-from convert.sources.gguf_file import GgufTensor
 from convert.sources.weights import Weight
-from convert.write.chunks import CHUNK_WEIGHTS, row_ranges
 from convert.write.writer import OnProgress
 
 _PAGE = 4096
@@ -52,6 +52,7 @@ class ValueChecker:
     def __init__(self, model: ModelFiles, expected: Mapping[str, Repacker], weights: Mapping[str, Weight]) -> None:
         self._model, self._expected, self._weights = model, expected, weights
         self._own = threading.local()
+        self._zero_from_the_start: set[str] = set()
         types = model.keys.get(gguf.Keys.Tokenizer.TOKEN_TYPE)
         self._is_ordinary_token = np.array(types if isinstance(types, list) else []) == gguf.TokenType.NORMAL
 
@@ -73,7 +74,7 @@ class ValueChecker:
         # A shared expert that is zero throughout stands in for none, where llama.cpp insists on one.
         for name in [name for name in found.unwritten if ".ffn_down_shexp." in name]:
             trio = [name.replace("down", side) for side in ("gate", "up", "down")]
-            if all(found.unwritten.get(each, "").endswith("from row 0") for each in trio):
+            if self._zero_from_the_start.issuperset(trio):
                 found.unwritten = {key: text for key, text in found.unwritten.items() if key not in trio}
         return found
 
@@ -91,7 +92,9 @@ class ValueChecker:
         # Zeros that the source has too were written.
         if wrong_row is not None or tensor.name not in self._expected:
             stored = self._model.tensors[tensor.name]  # `tensor` may have other rows
-            starts = (row * tensor.shape[-1] // stored.shape[-1] for row in self._zeros(tensor, rows, raw))
+            starts = [row * tensor.shape[-1] // stored.shape[-1] for row in self._zeros(tensor, rows, raw)]
+            if 0 in starts:
+                self._zero_from_the_start.add(tensor.name)
             problems += (("unwritten", f"is all zeros from {_place(stored, row)}") for row in starts)
         return problems
 

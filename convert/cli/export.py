@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import convert
 from convert.cli.console import print_json, print_written, reporting
-from convert.cli.options import AsJson, TensorParallel, Threads
+from convert.cli.options import AsJson, Keywords, Threads, with_options
+from convert.specs import SourceSpec
 
 
 def experts(
@@ -33,14 +34,15 @@ def experts(
     (print_json if as_json else print_written)(result)
 
 
+@with_options(SourceSpec, only=["tensor_parallel"])
 def hf2npz(
+    options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
     outfile: Annotated[Path, Option(metavar="FILE", help="The .npz file to write.")],
     dtype: Annotated[Literal["float16", "float32"], Option(help="The type of the arrays.")] = "float16",
-    tensor_parallel: TensorParallel = False,
     as_json: AsJson = False,
 ) -> None:
     """Export a checkpoint's tensors to one NumPy file."""
     with reporting() as progress:
-        result = convert.hf2npz(source, outfile, dtype=dtype, tensor_parallel=tensor_parallel, progress=progress)
+        result = convert.hf2npz(source, outfile, dtype=dtype, progress=progress, **options)
     (print_json if as_json else print_written)(result)

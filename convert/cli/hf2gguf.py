@@ -9,13 +9,13 @@ from typer.core import TyperCommand
 
 from arch.registry import supported_architectures
 from convert.cli.console import print_json, reporting, require_output
-from convert.cli.options import AsJson, Threads, Verbose, with_conversion_options
+from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.jobs.hf2gguf import hf2gguf
-from convert.plan.choice import OUTTYPES
-from convert.plan.options import ConversionOptions
 from convert.result import Result, bits_per_weight
+from convert.specs import ALL_SPECS
+from convert.tensor_types import OUTTYPES
 from convert.units import format_size
 
 # Flags of llama.cpp's convert_hf_to_gguf.py. The first ask for what happens anyway.
@@ -47,9 +47,9 @@ def _print_supported_models(wanted: bool) -> None:
         raise Exit
 
 
-@with_conversion_options
+@with_options(*ALL_SPECS)
 def run(
-    options: ConversionOptions,
+    options: Keywords,
     model: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
     outfile: Annotated[
         str | None,
@@ -57,7 +57,7 @@ def run(
     ] = None,
     outtype: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(OUTTYPES)}.")] = "auto",
     vocab_only: Annotated[bool, Option("--vocab-only", help="Write the metadata and tokenizer alone.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan; read no weights, write nothing.")] = False,
+    dry_run: DryRun = False,
     threads: Threads = None,
     as_json: AsJson = False,
     verbose: Verbose = False,

@@ -7,22 +7,24 @@ from typer import Argument
 
 import convert
 from convert.cli.console import print_json, reporting, require_output
-from convert.cli.options import AsJson, Revision
+from convert.cli.options import AsJson, Keywords, with_options
 from convert.cli.streams import printable, printable_lines
+from convert.specs import SourceSpec
 from convert.units import format_size
 
 if TYPE_CHECKING:
     from convert import ModelInfo
 
 
+@with_options(SourceSpec, only=["revision"])
 def info(
+    options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
-    revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a model is, without reading its weights."""
     with reporting():
-        found = convert.model_info(source, revision=revision)
+        found = convert.model_info(source, **options)
     if as_json:
         print_json(found)
         return

@@ -2,102 +2,67 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from typer import Option
 
 from convert.errors import UsageError
-from convert.plan.options import ConversionOptions
+from convert.specs import option as declarations
+
+Command = Callable[..., None]
+Keywords = dict[str, Any]  # as the Python calls take them
 
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, up to 16.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor.")]
-Revision = Annotated[str | None, Option(metavar="REV", help="A branch, tag or commit of the Hub model.")]
-TensorParallel = Annotated[bool, Option("--tensor-parallel", help="Join shards that each hold a slice of a tensor.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan; read no weights, write nothing.")]
 
 
-def _conversion_options(
-    fp8_as_q8: Annotated[bool, Option("--fp8-as-q8", help="Write the weights that are FP8 as Q8_0.")] = False,
-    imatrix: Annotated[Path | None, Option(metavar="FILE", help="An importance matrix from llama-imatrix.")] = None,
-    recipe: Annotated[
-        str | None, Option(metavar="NAME", help="moe: routed experts at --outtype, and all else at Q8_0.")
-    ] = None,
-    pure: Annotated[bool, Option("--pure", help="Give every matrix the same type, not the preset's mix.")] = False,
-    tensor_type: Annotated[
-        list[str] | None,
-        Option(metavar="PATTERN=TYPE", help="The type of tensors that a regular expression finds. Repeatable."),
-    ] = None,
-    output_tensor_type: Annotated[str | None, Option(metavar="TYPE", help="The type of output.weight.")] = None,
-    token_embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The type of token_embd.weight.")] = None,
-    no_mtp: Annotated[
-        bool, Option("--no-mtp", "--no-nextn", help="Leave out multi-token prediction, as by default.")
-    ] = False,
-    keep_mtp: Annotated[bool, Option("--keep-mtp", help="Embed the multi-token-prediction layers.")] = False,
-    mtp: Annotated[bool, Option("--mtp", help="Write only those layers, as a draft model.")] = False,
-    lora: Annotated[list[str] | None, Option(metavar="DIR[=SCALE]", help="Merge a PEFT adapter. Repeatable.")] = None,
-    tensor_parallel: TensorParallel = False,
-    mistral_format: Annotated[
-        bool, Option("--mistral-format", help="Read Mistral's own files, though those for transformers are there too.")
-    ] = False,
-    remote: Annotated[bool, Option("--remote", help="Read a Hub model by ranges, without storing it.")] = False,
-    revision: Revision = None,
-    target: Annotated[str, Option(metavar="NAME", help="The runtime: llama.cpp, compat or ollama.")] = "llama.cpp",
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Refuse where there would be a warning.")] = False,
-    model_name: Annotated[str | None, Option(metavar="NAME", help="The value of general.name.")] = None,
-    metadata: Annotated[Path | None, Option(metavar="FILE", help="A JSON object of general.* keys.")] = None,
-    tokenizer_pre: Annotated[str | None, Option(metavar="NAME", help="llama.cpp's name for the split rules.")] = None,
-    chat_template: Annotated[Path | None, Option(metavar="FILE", help="A Jinja chat template to use instead.")] = None,
-    split_max_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The largest file, such as 48G; 0 is no limit.")
-    ] = None,
-    split_max_tensors: Annotated[int, Option(metavar="N", help="The most tensors in a file; 0 is no limit.")] = 0,
-    no_tensor_first_split: Annotated[
-        bool, Option("--no-tensor-first-split", help="Put only metadata in the first file.")
-    ] = False,
-) -> ConversionOptions:
-    if no_mtp + keep_mtp + mtp > 1:
-        raise UsageError("--no-mtp, --keep-mtp and --mtp exclude each other. Give one of them.")
-    options = ConversionOptions(
-        fp8_as_q8=fp8_as_q8,
-        imatrix=imatrix,
-        recipe=recipe,
-        pure=pure,
-        tensor_type=tensor_type or (),
-        output_tensor_type=output_tensor_type,
-        token_embedding_type=token_embedding_type,
-        mtp="keep" if keep_mtp else "only" if mtp else "omit",
-        lora=lora or (),
-        tensor_parallel=tensor_parallel,
-        mistral_format=mistral_format,
-        remote=remote,
-        revision=revision,
-        target=target,
-        scheduler=scheduler,
-        strict=strict,
-        model_name=model_name,
-        metadata=metadata,
-        tokenizer_pre=tokenizer_pre,
-        chat_template=chat_template,
-        split_max_tensors=split_max_tensors,
-        no_tensor_first_split=no_tensor_first_split,
-    )
-    if split_max_size is not None:  # the commands have different defaults
-        options["split_max_size"] = split_max_size
-    return options
+def with_options(*specs: type, only: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the options that these specs declare. It receives them together as its first argument."""
+    declared = {keyword: each for spec in specs for keyword, each in declarations.options_of(spec).items()}
+    if only:
+        declared = {keyword: declared[keyword] for keyword in only}
+
+    def extend(command: Command) -> Command:
+        _, *own = inspect.signature(command).parameters.values()
+        added = [parameter for keyword, each in declared.items() for parameter in _parameters(keyword, each)]
+
+        @functools.wraps(command)
+        def extended(**given: Any) -> None:
+            taken = {keyword: _take(keyword, each, given) for keyword, each in declared.items()}
+            command({keyword: value for keyword, value in taken.items() if value is not None}, **given)
+
+        extended.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        extended.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return extended
+
+    return extend
 
 
-def with_conversion_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the options above, which it receives together as its first argument."""
-    shared = inspect.signature(_conversion_options).parameters
-    _, *own = inspect.signature(command).parameters.values()
+def _parameters(keyword: str, declared: declarations.Option) -> Iterator[inspect.Parameter]:
+    for switch in declared.switches:
+        yield _parameter(f"{keyword}_{switch.value}", bool, Option(*switch.flags, help=switch.help))
+    if not declared.switches:
+        flag = Option(declarations.flag_of(keyword), metavar=declared.metavar, help=declared.help)
+        yield _parameter(
+            keyword, declared.typed_as, flag, declared.default if isinstance(declared.default, str) else None
+        )
 
-    @functools.wraps(command)
-    def extended(**given: Any) -> None:
-        command(_conversion_options(**{name: given.pop(name) for name in shared}), **given)
 
-    extended.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
-    extended.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared.values())}
-    return extended
+def _parameter(name: str, type_: Any, flag: Any, default: object = None) -> inspect.Parameter:
+    annotation: object = Annotated[type_ | None, flag]
+    if type_ is bool:
+        annotation, default = Annotated[bool, flag], False
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _take(keyword: str, declared: declarations.Option, given: Keywords) -> Any:
+    """Remove an option's parameters from `given`, and return its value."""
+    if not declared.switches:
+        return given.pop(keyword)
+    chosen = [switch for switch in declared.switches if given.pop(f"{keyword}_{switch.value}")]
+    if len(chosen) > 1:
+        raise UsageError(f"{' and '.join(switch.flags[0] for switch in chosen)} exclude each other. Give one of them.")
+    return (chosen or declared.switches)[0].value

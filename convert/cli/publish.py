@@ -7,9 +7,9 @@ from typer import Argument, Exit, Option
 
 import convert
 from convert.cli.console import print_json, reporting
-from convert.cli.options import AsJson, Threads, Verbose, with_conversion_options
+from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable, printable_command, printable_lines
-from convert.plan.options import ConversionOptions
+from convert.specs import ALL_SPECS
 
 _FAILED = 1
 _DETAILS_SHOWN = 200
@@ -57,9 +57,9 @@ def verify(
         raise Exit(_FAILED)
 
 
-@with_conversion_options
+@with_options(*ALL_SPECS)
 def release(
-    options: ConversionOptions,
+    options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
     outdir: Annotated[Path, Option(metavar="DIR", help="The folder to fill, or to complete.")],
     types: Annotated[str, Option(help="Values of --outtype, with commas between.")] = "bf16,q8_0,q4_k_m",

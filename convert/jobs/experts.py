@@ -8,9 +8,10 @@ from math import prod
 from pathlib import Path
 from typing import Literal
 
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError, UsageError, public_errors
 from convert.jobs.dimensions import from_config
-from convert.plan.model import PlannedFile
+from convert.plan.plan import PlannedFile
 from convert.plan.safetensors import (
     Entry,
     copied,
@@ -28,7 +29,6 @@ from convert.sources.formats import may_be_codes
 from convert.sources.formats.settings import Settings, read_settings
 from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Weight
 from convert.units import parse_size
 from convert.write.writer import thread_count, write

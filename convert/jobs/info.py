@@ -14,21 +14,21 @@ from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
 from arch.registry import supported_architectures
+from convert.containers.gguf_file import read_gguf, split_paths
+from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
-from convert.plan.choice import TypeChoice
-from convert.plan.header import pack_entries
-from convert.plan.options import Options
-from convert.plan.presets import Traits
-from convert.plan.reading import bind_weights, read_vocabulary
-from convert.plan.splits import SplitLimits, lay_out
+from convert.model.binding import bind_weights
+from convert.model.model import Model
+from convert.model.vocabulary import read_vocabulary
+from convert.plan.splits import lay_out
 from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.sources.gguf_file import read_gguf, split_paths
 from convert.sources.shards import open_shards, read_tensors
 from convert.sources.weights import PlainWeight, Weight
+from convert.specs import OutputSpec, SplitSpec
 from tokenizer import TokenizerError
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
@@ -85,7 +85,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
         size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
         try:
             weights, _ = checkpoint.read_weights(quiet, family)
-            every = dict(weights)
+            every = weights
         except (InputError, ArchError) as error:
             every = {name: PlainWeight(each) for name, each in read_tensors(checkpoint.store, quiet)[0].items()}
             notes.append(f"parameters are counted as they are stored, since {error}")
@@ -116,13 +116,13 @@ def _output_sizes(
     keys = describe(family).metadata
     entries = pack_entries(keys)
     with suppress(TokenizerError):
-        entries += pack_entries(read_vocabulary(checkpoint, family, Options(), quiet).metadata())
-    outputs = bind_weights(family, weights, Mtp.OMIT, quiet, refusal).outputs
-    traits = Traits.of(family.gguf_architecture, keys)
+        entries += pack_entries(read_vocabulary(checkpoint, family.config.vocab_size, quiet).metadata())
+    bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
+    model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)
     sizes = {}
     for outtype in ("auto", *_OUTTYPES):
-        tensors, _ = assign_types(outputs, weights, traits, TypeChoice(outtype), None, quiet)
-        sizes[outtype] = lay_out(Path(), entries, tensors, SplitLimits())[0].size
+        tensors, _ = assign_types(model, OutputSpec(outtype), None, quiet)
+        sizes[outtype] = lay_out(Path(), entries, tensors, SplitSpec())[0].size
     return sizes
 
 

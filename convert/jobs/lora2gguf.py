@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.binding import Mtp
 from arch.output import Metadata, Output, Role
+from convert.containers.gguf_packing import pack_entries
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import Adapter, read_adapter
@@ -17,13 +18,13 @@ from convert.lora.left_out import without_left_out_modules
 from convert.lora.names import EMBEDDING, HEAD, plain_name
 from convert.lora.placement import Placement
 from convert.plan import destination
-from convert.plan.build import fingerprint_of
-from convert.plan.header import pack_entries
-from convert.plan.model import Plan, PlannedTensor
-from convert.plan.presets import fitted
-from convert.plan.splits import SplitLimits, lay_out
+from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.splits import lay_out
 from convert.remarks import Remarks
 from convert.result import Result
+from convert.sources.inputs import input_paths
+from convert.specs import SplitSpec
+from convert.tensor_types import fitted
 from convert.write.writer import OnProgress, thread_count, write
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "auto")
@@ -72,12 +73,11 @@ def lora2gguf(
             "adapter.type": "lora",
             "adapter.lora.alpha": 0.0,  # which means a scale of 1: each module's own is folded into B
         }
-        files = lay_out(path, pack_entries(keys), tensors, SplitLimits())
-        destination.check_replaceable([path], destination.input_paths([lora.folder, model.checkpoint.store.folder], ()))
+        files = lay_out(path, pack_entries(keys), tensors, SplitSpec())
+        destination.check_replaceable([path], input_paths([lora.folder, model.checkpoint.store.folder], ()))
         configs, scales = [model.checkpoint.config, lora.document], list(model.scales.values())
-        stamped = json.dumps([*configs, lora.file.stamp, *scales])
-        fingerprint = fingerprint_of(json.dumps([*configs, *scales]), stamped, files)
-        plan = Plan(path, architecture, outtype, files, lora.weights, (lora.file,), False, fingerprint)
+        stamp = json.dumps([*configs, lora.file.stamp, *scales])
+        plan = Plan(path, files, lora.weights, (lora.file,), stamp, architecture=architecture, outtype=outtype)
         if not dry_run:
             write(plan, threads, progress, remarks)
     return Result.of(plan, remarks, dry_run=dry_run)

@@ -12,13 +12,14 @@ from gguf import GGMLQuantizationType as Type
 from arch.repack import Source
 from convert.errors import UsageError, public_errors
 from convert.lora import combine
-from convert.lora.adapter import WeightedPath, parse_weighted, read_adapter
+from convert.lora.adapter import read_adapter
 from convert.markdown import code_span
-from convert.plan.model import PlannedFile, PlannedTensor
+from convert.plan.plan import PlannedFile, PlannedTensor
 from convert.plan.safetensors import Entry, folder_plan, json_file, require_new_folder, safetensors_file, small_file
 from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.weights import Weight
+from convert.specs.values import WeightedPath, weighted_path
 from convert.write.writer import OnProgress, thread_count, write
 from tokenizer import TOKENIZER_FILES
 
@@ -37,7 +38,7 @@ def merge_loras(
     progress: OnProgress | None = None,
 ) -> Written:
     """Merge adapters, each a folder, a "FOLDER=WEIGHT" string or a pair, into the new folder `output`."""
-    given, threads, remarks = [parse_weighted(each, "--adapter") for each in adapters], thread_count(threads), Remarks()
+    given, threads, remarks = [weighted_path(each, "--adapter") for each in adapters], thread_count(threads), Remarks()
     total = sum(weight for _, weight in given)
     if method not in ("linear", "slerp", "cat"):
         raise UsageError(f"--method {method} is not known. Choose from linear, slerp and cat.")

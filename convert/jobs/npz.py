@@ -13,18 +13,19 @@ from arch.binding import bind
 from arch.errors import ArchError
 from arch.registry import load_family
 from convert.arrays import Array, Scratch, as_bytes
-from convert.errors import InputError, UnwritableValueError, UsageError, public_errors
+from convert.containers.stored import DTYPES
+from convert.errors import InputError, OverflowingValueError, UnwritableValueError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.npz_names import npz_key
-from convert.plan.destination import check_replaceable, input_paths
+from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Written
+from convert.rows.ranges import row_ranges
 from convert.sources.checkpoint import open_checkpoint
 from convert.sources.derived import repacked
 from convert.sources.expert_matrices import expert_matrices
-from convert.sources.stored import DTYPES
+from convert.sources.inputs import input_paths
 from convert.sources.weights import INDEX_DTYPES, Weight
-from convert.write.chunks import row_ranges
 from convert.write.partial_folder import whole_file
 from convert.write.staging import require_space
 
@@ -120,5 +121,5 @@ def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
         try:
             yield rows if weight.format in INDEX_DTYPES else encode(rows, type_, scratch)
         except UnwritableValueError as error:
-            problem, overflows, _ = str(error).partition(". Use --outtype")
-            raise InputError(f"{weight.stored.name} {problem}.{' Use --dtype float32.' if overflows else ''}") from None
+            fix = " Use --dtype float32." if isinstance(error, OverflowingValueError) else ""
+            raise InputError(f"{weight.stored.name} {error}.{fix}") from None

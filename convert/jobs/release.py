@@ -6,36 +6,38 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Unpack
+from typing import Any
 
-from convert.checks.vocabulary import stop_problems
+from convert.chat.problems import stop_problems
+from convert.containers.imatrix import Imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.hf2gguf import open_source, writing
+from convert.jobs.converting import Conversion
 from convert.jobs.verify import failed_checks
+from convert.model.front_matter import read_front_matter
+from convert.model.model import Kind, Loaded, Origin
 from convert.plan.build import build_plan
-from convert.plan.choice import parse_outtype
 from convert.plan.destination import check_replaceable
-from convert.plan.front_matter import read_front_matter
-from convert.plan.model import Plan
-from convert.plan.modelfile import modelfile_for
-from convert.plan.options import ConversionOptions, Options
-from convert.plan.presets import PRESETS
-from convert.plan.reading import Model, read_model
+from convert.plan.plan import Plan
 from convert.publishing import manifest as manifests
 from convert.publishing.card import checksums, model_card
 from convert.publishing.earlier import EarlierTypes
 from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, hashes_of, sha256_of
 from convert.remarks import Remarks
 from convert.result import Result
+from convert.specs import OutputSpec, Request
+from convert.targets import target_of
+from convert.targets.modelfile import modelfile_for
+from convert.tensor_types import PRESETS, full_outtype
 from convert.version import __version__
 from convert.write.partial_folder import exclusive, write_if_changed
 from convert.write.writer import OnProgress, thread_count
 
-_HUB_FILE_LIMIT = "50G"
+_HUB_FILE_LIMIT = 50 * 10**9
 _CARD, _SUMS = "README.md", "SHA256SUMS"
-# Failing these says something about the checkpoint, which the file then has right.
-_ADVISORY_CHECKS = ("unwritten regions", "stop tokens", "chat template")
+# Failing one of these says something about the source, which the file then has right.
+_CHECKS_THAT_WARN = ("unwritten regions",)
+_CHECKS_MADE_BEFORE_WRITING = ("stop tokens", "chat template")
 
 
 @dataclass(frozen=True)
@@ -55,98 +57,113 @@ def release(
     types: str | Iterable[str] = ("bf16", "q8_0", "q4_k_m"),
     threads: int | None = None,
     progress: OnProgress | None = None,
-    **options: Unpack[ConversionOptions],
+    **options: Any,
 ) -> Release:
     """Make each type from one reading of the source, verify it, and describe it. Nothing is uploaded."""
-    folder, remarks = user_path(outdir).absolute(), Remarks()
-    choices = _options_by_type(types, options)
-    thread_count(threads)
+    conversion, folder = Conversion.of(options, threads, progress), user_path(outdir).absolute()
+    outputs, remarks = _outputs(types, conversion.request), conversion.remarks
     with public_errors():
-        checkpoint = open_source(source, options)
-        model = read_model(checkpoint, choices[0], remarks)
-        if folder.resolve() == checkpoint.store.folder.resolve():
-            raise UsageError(f"--outdir {outdir} is the checkpoint's own folder. Choose another.")
-        check_replaceable([folder / name for name in (_CARD, _SUMS, manifests.NAME)], model.inputs)
-        if (folder / _SUMS).exists() and not (folder / manifests.NAME).exists():
-            raise UsageError(f"{folder / _SUMS} is not from an earlier release. Move it, or choose another --outdir.")
-        draft = "mtp-" * (options.get("mtp") == "only")
-        plans = {draft + plan.outtype: plan for plan in (_plan(model, choice, folder, remarks) for choice in choices)}
-        strict, own_threads = options.get("strict", False), thread_count(threads)
-        for problem in stop_problems(model.tokenizer):
+        imatrix = conversion.read_imatrix()
+        loaded = conversion.load_checkpoint(source)
+        _check_folder(folder, loaded.origin)
+        prefix = "mtp-" if loaded.model.kind is Kind.DRAFT else ""
+        planned = [_plan(loaded, output, imatrix, folder, remarks) for output in outputs]
+        plans = {prefix + plan.outtype: plan for plan in planned}
+        for problem in stop_problems(loaded.model.tokenizer):
             remarks.warn(problem)
-        remarks.refuse_warnings_if(strict)
+        remarks.refuse_if_strict()
         with exclusive(folder, remarks):
             previous = manifests.read_manifest(folder)
-            manifest = _manifest(model, options, previous)
-            earlier = EarlierTypes(previous, manifest, folder, own_threads, remarks)
-            records = earlier.up_to_date(plans)
-            missing = {key: plan for key, plan in plans.items() if key not in records}
-            for record in records.values():
-                _prove(record, [folder / file.path for file in record.files], own_threads, remarks)
-            _repeat_warnings(records.values(), strict, remarks)
-            # New files are proven before they take their names, so a refusal leaves the folder as it was.
-            with writing(list(missing.values()), threads, options, progress, remarks) as stagings:
-                for key, staging in zip(missing, stagings, strict=True):
-                    records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
-                    _prove(records[key], staging.finish(), own_threads, remarks)
-                records |= earlier.others(plans, records)
-                for record in records.values():
-                    _prove(record, [folder / file.path for file in record.files], own_threads, remarks)
-                _repeat_warnings((records[key] for key in missing), strict, remarks)
-                manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
-                # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
-                _save(manifest, folder)
-            if model.ollama_settings is not None:
+            manifest = _manifest(loaded, conversion.request.given, previous)
+            written = _write_missing_types(conversion, plans, previous, manifest, folder)
+            if loaded.modelfile_settings is not None:
                 for plan in plans.values():
-                    write_if_changed(*modelfile_for(plan.path, model.ollama_settings))
-            name = _describe(model, manifest, folder, remarks)
+                    write_if_changed(*modelfile_for(plan.path, loaded.modelfile_settings))
+            _write_side_files(loaded.origin, manifest, folder, remarks)
+    name = loaded.origin.title
     repository = "".join(each if each.isascii() and (each.isalnum() or each in "._") else "-" for each in name)
     return Release(
         folder=folder,
         paths=tuple(file.path for plan in plans.values() for file in plan.files),
-        written=tuple(file.path for plan in missing.values() for file in plan.files),
+        written=tuple(file.path for plan in written for file in plan.files),
         upload_command=shlex.join(["hf", "upload", f"YOUR-NAME/{repository.strip('-.')}-GGUF", str(folder), "."]),
         warnings=tuple(remarks.warnings),
         notes=tuple(remarks.notes),
     )
 
 
-def _options_by_type(types: str | Iterable[str], given: ConversionOptions) -> list[Options]:
-    names = [name.strip().lower() for name in (types.split(",") if isinstance(types, str) else types) if name.strip()]
+def _outputs(types: str | Iterable[str], request: Request) -> list[OutputSpec]:
+    names = [name.strip() for name in (types.split(",") if isinstance(types, str) else types) if name.strip()]
     if not names:
         raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
-    if given.get("target") != "ollama":
-        given = {"split_max_size": _HUB_FILE_LIMIT, **given}
+    split = request.split
+    if target_of(request).loads_splits and request.given.get("split_max_size") is None:
+        split = replace(split, split_max_size=_HUB_FILE_LIMIT)
     # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
-    outtypes = list(dict.fromkeys(map(parse_outtype, names)))
-    plain = given.copy()
+    outtypes = list(dict.fromkeys(map(full_outtype, names)))
+    plain = request.types
     if PRESETS.keys() & outtypes:
-        plain.update({"recipe": None, "tensor_type": (), "output_tensor_type": None, "token_embedding_type": None})
-    return [Options.parse(given if each in PRESETS else plain, None, each, vocab_only=False) for each in outtypes]
+        plain = replace(plain, recipe=None, tensor_type=(), output_tensor_type=None, token_embedding_type=None)
+    return [OutputSpec(outtype, request.types if outtype in PRESETS else plain, split) for outtype in outtypes]
 
 
-def _plan(model: Model, options: Options, folder: Path, remarks: Remarks) -> Plan:
-    plan = build_plan(model, replace(options, folder=folder), remarks)
+def _check_folder(folder: Path, origin: Origin) -> None:
+    if folder.resolve() == origin.folder.resolve():
+        raise UsageError(f"--outdir {folder} is the checkpoint's own folder. Choose another.")
+    check_replaceable([folder / name for name in (_CARD, _SUMS, manifests.NAME)], origin.inputs)
+    if (folder / _SUMS).exists() and not (folder / manifests.NAME).exists():
+        raise UsageError(f"{folder / _SUMS} is not from an earlier release. Move it, or choose another --outdir.")
+
+
+def _plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, folder: Path, remarks: Remarks) -> Plan:
+    """A type of several files gets a folder of its own."""
+    plan = build_plan(loaded, replace(output, folder=folder), imatrix, remarks)
     if len(plan.files) == 1:
         return plan
-    return build_plan(model, replace(options, folder=folder / plan.outtype.upper()), remarks)
+    return build_plan(loaded, replace(output, folder=folder / plan.outtype.upper()), imatrix, remarks)
 
 
-def _manifest(model: Model, options: Mapping[str, Any], earlier: Manifest) -> Manifest:
-    """Without its types."""
+def _write_missing_types(
+    conversion: Conversion, plans: Mapping[str, Plan], previous: Manifest, manifest: Manifest, folder: Path
+) -> list[Plan]:
+    """Fill in the manifest's types, and return the plans that had to be written."""
+    threads, remarks = thread_count(conversion.threads), conversion.remarks
+    earlier = EarlierTypes(previous, manifest, folder, threads, remarks)
+    records = earlier.up_to_date(plans)
+    missing = {key: plan for key, plan in plans.items() if key not in records}
+    for record in records.values():
+        _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
+    _repeat_warnings(records.values(), remarks)
+    # New files are verified before they take their names, so a refusal leaves the folder as it was.
+    with conversion.writing(list(missing.values())) as stagings:
+        for key, staging in zip(missing, stagings, strict=True):
+            records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
+            _verify_and_hash(records[key], staging.finish(), threads, remarks)
+        records |= earlier.others(plans, records)
+        for record in records.values():
+            _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
+        _repeat_warnings((records[key] for key in missing), remarks)
+        manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
+        # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
+        _save(manifest, folder)
+    return list(missing.values())
+
+
+def _manifest(loaded: Loaded, options: Mapping[str, Any], previous: Manifest) -> Manifest:
+    """The manifest of this run, as yet without types."""
+    model, origin = loaded.model, loaded.origin
 
     def digest(weights: str) -> str:
         return hashlib.sha256(json.dumps([weights, model.architecture, model.tokenizer]).encode()).hexdigest()
 
-    store = model.checkpoint.store
     return Manifest(
         tool_version=__version__,
-        source=store.model_id.encode(errors="replace").decode(),
-        source_revision=store.revision,
-        source_digest=digest(model.digest.stamped),
-        model_digest=digest(model.digest.plan),
+        source=origin.model_id,
+        source_revision=origin.revision,
+        source_digest=digest(origin.stamp),
+        model_digest=digest(origin.settings_digest),
         options=json.loads(json.dumps({key: value for key, value in options.items() if value}, default=_plain)),
-        card_sha256=earlier.card_sha256,
+        card_sha256=previous.card_sha256,
     )
 
 
@@ -166,34 +183,33 @@ def _record(plan: Plan, checksum: int, manifest: Manifest, folder: Path, remarks
     )
 
 
-def _prove(record: TypeRecord, paths: Sequence[Path], threads: int, remarks: Remarks) -> None:
-    """Verify and hash a type whose files lie at `paths`, unless that is done."""
+def _verify_and_hash(record: TypeRecord, paths: Sequence[Path], threads: int, remarks: Remarks) -> None:
+    """The type's files lie at `paths`. One that has its hashes was verified before."""
     if all(file.sha256 for file in record.files):
         return
     name = PurePosixPath(record.files[0].path).name
     for check in failed_checks(paths, threads):
-        if check.name not in _ADVISORY_CHECKS:
-            raise InputError(f"{name} fails verification: {check.details[0]}. Remove it if it is there, and run again.")
-        if not any(check.details[0] in warning for warning in record.warnings):
+        if check.name in _CHECKS_THAT_WARN:
             record.warnings.append(f"{name}: {check.details[0]}")
+        elif check.name not in _CHECKS_MADE_BEFORE_WRITING:
+            raise InputError(f"{name} fails verification: {check.details[0]}. Remove it if it is there, and run again.")
     for file, digest in zip(record.files, hashes_of(paths, threads), strict=True):
         file.sha256 = digest
     remarks.note(f"verified {name}")
 
 
-def _repeat_warnings(records: Iterable[TypeRecord], strict: bool, remarks: Remarks) -> None:
+def _repeat_warnings(records: Iterable[TypeRecord], remarks: Remarks) -> None:
     for record in records:
         for warning in record.warnings:
             remarks.warn(warning)
-    remarks.refuse_warnings_if(strict)
+    remarks.refuse_if_strict()
 
 
-def _describe(model: Model, manifest: Manifest, folder: Path, remarks: Remarks) -> str:
-    """Write the checksums, the card and the manifest, and return the model's name."""
-    name = str(model.overrides.get("name") or manifest.source.rpartition("/")[2])
+def _write_side_files(origin: Origin, manifest: Manifest, folder: Path, remarks: Remarks) -> None:
+    """Write the checksums, the card and the manifest."""
     write_if_changed(folder / _SUMS, checksums(manifest).encode())
     _save(manifest, folder)
-    card = model_card(name, manifest, read_front_matter(model.checkpoint.store.folder / _CARD, remarks))
+    card = model_card(origin.title, manifest, read_front_matter(origin.folder / _CARD, remarks))
     contents = card.encode(errors="replace")  # a warning may name a file that is not UTF-8
     digest, path = hashlib.sha256(contents).hexdigest(), folder / _CARD
     if path.exists() and sha256_of(path) not in (manifest.card_sha256, digest):
@@ -207,7 +223,6 @@ def _describe(model: Model, manifest: Manifest, folder: Path, remarks: Remarks) 
         remarks.note(
             f"{len(stray)} files, such as {stray[0].name}, are no part of this release; an upload would take them"
         )
-    return name
 
 
 def _save(manifest: Manifest, folder: Path) -> None:

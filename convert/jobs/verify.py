@@ -7,20 +7,22 @@ from typing import Literal
 
 from arch.bias_settings import load_family_despite_biases
 from arch.registry import supported_architectures
+from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
 from convert.checks.model_files import ModelFiles, open_model
 from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
 from convert.checks.values import ValueChecker
-from convert.checks.vocabulary import stop_problems, template_problems
+from convert.containers.gguf_file import split_paths
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.lora.adapter import WeightedPath, read_adapter
-from convert.plan.options import Options
-from convert.plan.reading import Model, read_model
+from convert.lora.adapter import read_adapter
+from convert.model.checkpoint import load_checkpoint
+from convert.model.model import Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.sources.gguf_file import split_paths
+from convert.specs import Request
+from convert.specs.values import WeightedPath, weighted_paths
 from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
 
@@ -56,7 +58,7 @@ def verify(
 
     `lora` names the adapters that were merged into it, as for `hf2gguf`.
     """
-    adapters = Options.parse({"lora": lora}, None, "auto", vocab_only=False).adapters
+    adapters = weighted_paths(lora, "--lora")
     if adapters and not source:
         raise UsageError("--lora needs the base model that the adapters were merged into. Add --source.")
     if logits and not source:
@@ -75,8 +77,8 @@ def verify(
             checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
             model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
             checks += _content_checks(files, model, threads, progress)
-            if model and logits:
-                checks += _runtime_checks(files, model, adapters, layers, threads)
+            if checkpoint and logits:
+                checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
 
 
@@ -94,12 +96,12 @@ def _check(name: str, problems: Iterable[str]) -> Check:
 
 def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
     family, _ = load_family_despite_biases(checkpoint.config)
-    options = options_of(files, has_indexer=hasattr(family.config, "index_topk"))
-    options = replace(options, adapters=adapters)
+    spec = replace(options_of(files, has_indexer=hasattr(family.config, "index_topk")), lora=adapters)
     try:
-        return read_model(checkpoint, options, remarks)
+        return load_checkpoint(checkpoint, Request(model=spec), remarks).model
     except TokenizerError:  # its split rules may have needed the name that the file has
-        return read_model(checkpoint, replace(options, tokenizer_pre=files.keys.get("tokenizer.ggml.pre")), remarks)
+        spec = replace(spec, tokenizer_pre=files.keys.get("tokenizer.ggml.pre"))
+        return load_checkpoint(checkpoint, Request(model=spec), remarks).model
 
 
 def _content_checks(
@@ -134,22 +136,24 @@ def _content_checks(
 
 
 def _runtime_checks(
-    files: ModelFiles, model: Model, adapters: _Adapters, layers: int | None, threads: int
+    files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, layers: int | None, threads: int
 ) -> Iterator[Check]:
     if files.architecture == "glm4moelite":
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
-    layers = layers if layers and layers < model.family.config.num_hidden_layers else None
+    family, _ = load_family_despite_biases(checkpoint.config)
+    layers = layers if layers and layers < family.config.num_hidden_layers else None
     try:
         output = runtime.run_in_llama_cpp(files, layers, threads)
     except runtime.LoadError as error:
         yield _check("logits", [str(error)])
         return
     scaled = [(read_adapter(folder, Remarks(quiet=True)), scale) for folder, scale in adapters]
-    tokenizers = [model.checkpoint.store.folder, *(adapter.folder for adapter, _ in scaled if adapter.has_tokenizer)]
+    tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter, _ in scaled if adapter.has_tokenizer)]
     if tokens := runtime.source_tokens(tokenizers[-1]):
         yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
     else:
         yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
-    agrees, figures = runtime.judge(files, output.logits, runtime.source_logits(model, scaled, output.ids, layers))
+    expected = runtime.source_logits(checkpoint, family, scaled, output.ids, layers)
+    agrees, figures = runtime.judge(files, output.logits, expected)
     yield Check("logits", "pass" if agrees else "fail", (figures,))

@@ -9,34 +9,35 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import BF16, F16, F32, Array, Scratch
-from convert.errors import UnwritableValueError
+from convert.errors import OverflowingValueError, UnwritableValueError
 from convert.kernels import floats
 from convert.kernels.q8_0 import to_q8_0
+from convert.tensor_types import Encoder, facts_of
 
 F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
 _BF16_OVERFLOW = 2.0**128 - 2.0**119
 
 
 @dataclass(frozen=True)
-class _Encoder:
+class _Kernel:
     kernel: Callable[[Array, Array], float]
     dtype: np.dtype[np.generic]
     overflow: float
 
 
-_ENCODERS = {
-    Type.F32: _Encoder(floats.to_f32, F32, math.inf),
-    Type.F16: _Encoder(floats.to_f16, F16, F16_OVERFLOW),
-    Type.BF16: _Encoder(floats.to_bf16, BF16, _BF16_OVERFLOW),
-    Type.Q8_0: _Encoder(to_q8_0, np.dtype(np.uint8), 127 * F16_OVERFLOW),
+_KERNELS = {
+    Type.F32: _Kernel(floats.to_f32, F32, math.inf),
+    Type.F16: _Kernel(floats.to_f16, F16, F16_OVERFLOW),
+    Type.BF16: _Kernel(floats.to_bf16, BF16, _BF16_OVERFLOW),
+    Type.Q8_0: _Kernel(to_q8_0, np.dtype(np.uint8), 127 * F16_OVERFLOW),
 }
 
 
 def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None = None) -> Array:
     """`importance` has a value for each column. Types of 8 bits and more have no use for it."""
-    if type_ not in _ENCODERS:
+    if facts_of(type_).encoder not in (Encoder.FLOATS, Encoder.Q8_0):
         return _encode_by_search(rows, type_, scratch, importance)
-    encoder = _ENCODERS[type_]
+    encoder = _KERNELS[type_]
     values = out = rows.reshape(-1)
     if values.dtype == encoder.dtype:
         peak = floats.peak(values)
@@ -58,10 +59,11 @@ def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Ar
     out = scratch.empty((rows.size // block, block_bytes), np.uint8)
     values = whole_tiles(rows.size, scratch)
     peak = floats.to_f32(rows.reshape(-1), values)
-    if format_ := FORMATS.get(type_):
+    if facts_of(type_).encoder is Encoder.BLOCKS:
+        format_ = FORMATS[type_]
         _check(peak, format_.overflow, type_)
         encode_blocks(values, format_, importance, out, scratch)
-    elif type_ == Type.MXFP4:
+    elif facts_of(type_).encoder is Encoder.MXFP4:
         _check(peak, mxfp4.OVERFLOW, type_)
         mxfp4.to_mxfp4(values[: rows.size], importance, out)
     else:
@@ -75,7 +77,4 @@ def _check(peak: float, overflow: float, type_: Type) -> None:
         kind = "NaN" if math.isnan(peak) else "infinity"
         raise UnwritableValueError(f"holds {kind}. The checkpoint is damaged: download or save it again")
     if peak >= overflow:
-        wider = "f32" if type_ == Type.BF16 else "bf16"
-        raise UnwritableValueError(
-            f"holds a magnitude of {peak:g}, which overflows {type_.name}. Use --outtype {wider}"
-        )
+        raise OverflowingValueError(peak, type_.name)

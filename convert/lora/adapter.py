@@ -1,6 +1,5 @@
 """An adapter's folder, read from headers alone."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +8,15 @@ from typing import Any
 
 from arch.naming import without_training_wrappers
 from arch.repack import Repacker, Source
-from convert.errors import InputError, UsageError
-from convert.fileio import user_path
+from convert.containers.jsonfile import read_object
+from convert.containers.pytorch_file import read_pytorch
+from convert.containers.safetensors_file import read_safetensors
+from convert.containers.stored import LocalFile
+from convert.errors import InputError
 from convert.lora.config import AdapterConfig, Scaling, parse_adapter_config
 from convert.lora.names import part_beside_the_text_model, split_prefix
 from convert.remarks import Remarks
-from convert.sources.jsonfile import read_object
-from convert.sources.pytorch_file import read_pytorch
-from convert.sources.safetensors_file import read_safetensors
-from convert.sources.stored import LocalFile
 from convert.sources.weights import PlainWeight, Weight
-
-WeightedPath = str | Path | tuple[str | Path, float]
 
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
@@ -72,20 +68,6 @@ class Adapter:
     def has_tokenizer(self) -> bool:
         has_vocabulary = any((self.folder / name).exists() for name in _VOCABULARIES)
         return has_vocabulary and (self.folder / "tokenizer_config.json").exists()
-
-
-def parse_weighted(argument: WeightedPath, option: str) -> tuple[Path, float]:
-    """`PATH`, `PATH=NUMBER` or a pair. A folder whose own name holds an equals sign is taken whole."""
-    path, number = argument if isinstance(argument, tuple) else (argument, 1.0)
-    if isinstance(argument, str) and "=" in argument and not user_path(argument).exists():
-        path, _, text = argument.rpartition("=")
-        try:
-            number = float(text)
-        except ValueError:
-            raise UsageError(f"{option} {argument}: {text!r} is not a number. Give FOLDER or FOLDER=NUMBER.") from None
-    if not math.isfinite(number):
-        raise UsageError(f"{option} {path}={number}: the number must be finite.")
-    return user_path(path), float(number)
 
 
 def read_adapter(folder: Path, remarks: Remarks, *, text_only: bool = True) -> Adapter:

@@ -10,6 +10,8 @@ from arch.lookup import Aliases, expected_shapes
 from arch.naming import plain_names
 from arch.repack import Shape, Source
 from convert.arrays import Scratch
+from convert.containers.jsonfile import read_object
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.fileio import user_path
 from convert.lora.adapter import Adapter
@@ -19,10 +21,8 @@ from convert.lora.names import EMBEDDING, HEAD, plain_name
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.derived import have_same_values
-from convert.sources.jsonfile import read_object
 from convert.sources.shards import read_tensors
 from convert.sources.store import Store
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
 
 

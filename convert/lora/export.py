@@ -97,7 +97,7 @@ def _update_of_matrix(step: Repacker, first_row: int, by_source: Mapping[str, li
 
 
 def _update_of_row(step: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
-    from convert.write.rows import RowReader
+    from convert.rows.interpreter import RowReader
 
     found: list[Update] = []
 

@@ -5,23 +5,19 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import gguf
-
 from convert.errors import UsageError
 from convert.fileio import user_path
+from convert.model.model import Kind
 from convert.remarks import Remarks
-from convert.sources.stored import LocalFile, WeightFile
-from tokenizer import TOKENIZER_FILES
 
-_INPUT_PATTERNS = ("*.json", "*.md", "*.safetensors", "*.bin", "*.pt", "*.pth", *TOKENIZER_FILES)
+_PREFIXES = {Kind.DRAFT: "mtp-"}
 _PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}")
 
 
-def default_name(model: gguf.Metadata, outtype: str, *, vocab_only: bool, draft: bool) -> str:
-    parts = (None, None, "vocab") if vocab_only else (model.size_label, outtype, None)
-    name = gguf.naming_convention(model.name, model.basename, model.finetune, model.version, *parts)
-    # A model card must not steer the path.
-    return "mtp-" * draft + re.sub(r"[^\w.+-]", "-", name).lstrip(".-")[-200:] + ".gguf"
+def default_name(stem: str, outtype: str, kind: Kind) -> str:
+    name = f"{stem}-vocab" if kind is Kind.VOCABULARY else f"{stem}-{outtype.upper()}"
+    harmless = re.sub(r"[^\w.+-]", "-", name).lstrip(".-")[-200:]  # a model card must not steer the path
+    return f"{_PREFIXES.get(kind, '')}{harmless}.gguf"
 
 
 def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: str, remarks: Remarks) -> Path:
@@ -34,11 +30,6 @@ def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: st
     filled = _PLACEHOLDER.sub(lambda match: outtype.upper() if match[1].isupper() else outtype, str(outfile))
     path = user_path(filled)
     return path / name if path.is_dir() or filled.endswith(("/", os.sep)) else path
-
-
-def input_paths(folders: Iterable[Path], files: Iterable[WeightFile]) -> list[Path]:
-    found = [path for folder in folders for pattern in _INPUT_PATTERNS for path in folder.glob(pattern)]
-    return found + [file.path for file in files if isinstance(file, LocalFile)]
 
 
 def check_replaceable(paths: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from gguf import GGMLQuantizationType as Type
 
-from convert.plan.model import PlannedTensor
-from convert.plan.presets import bits_per_weight
+from convert.plan.plan import PlannedTensor
 from convert.remarks import Remarks
+from convert.tensor_types import bits_per_weight
 from convert.units import format_size
 
 NVFP4_CAVEAT = (

@@ -6,11 +6,12 @@ from math import prod
 from pathlib import PureWindowsPath
 
 from arch.output import Metadata
+from convert.containers.imatrix import Entry, Imatrix
 from convert.errors import InputError, UsageError
-from convert.plan.model import PlannedTensor
-from convert.plan.presets import EMBEDDINGS, bits_per_weight, needs_imatrix
+from convert.plan.plan import PlannedTensor
+from convert.plan.presets import EMBEDDINGS, needs_imatrix
 from convert.remarks import Remarks
-from convert.sources.imatrix import Entry, Imatrix
+from convert.tensor_types import bits_per_weight
 
 
 def attach_importance(

@@ -7,14 +7,14 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.output import Output
 from arch.repack import Concat, Repacker, Reshape, Source, Take
-from convert.plan.model import PlannedTensor
+from convert.plan.plan import PlannedTensor
 from convert.sources.weights import Weight
 
 _MLP_MODULES = {f"ffn_{side}{kind}" for side in ("gate", "up", "down") for kind in ("", "_shexp", "_exps")}
 
 
-def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collection[str]) -> list[PlannedTensor]:
-    """The tensor and any `.scale` that it needs, whose sources are added to `weights`. Empty if it must be decoded.
+def repack_losslessly(output: Output, weights: Mapping[str, Weight], names: Collection[str]) -> list[PlannedTensor]:
+    """The tensor and any `.scale` that it needs. Empty if it must be decoded.
 
     `names` are those of all outputs.
     """
@@ -24,7 +24,7 @@ def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collect
     if type_ is None or not all(map(_moves_whole_rows, output.repacker.walk())):
         return []
     tensor = PlannedTensor(output.name, type_, output.repacker, is_lossless=True)
-    factors = {f"{source.name}:factor": factor for source in sources if (factor := weights[source.name].block_factor)}
+    factors = _factors({source.name: weights[source.name] for source in sources})
     if not factors:
         return [tensor]
     stem = output.name.removesuffix(".weight")
@@ -32,9 +32,17 @@ def repack_losslessly(output: Output, weights: dict[str, Weight], names: Collect
         return []
     if f"{stem}.scale" in names:  # Gemma's router has a scale of its own there
         return []
-    weights |= factors
     scale = Concat(tuple(Source(name, factor.shape) for name, factor in factors.items()))
     return [tensor, PlannedTensor(f"{stem}.scale", Type.F32, scale)]
+
+
+def with_scale_factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """The weights, and those that `.scale` tensors are made from."""
+    return {**weights, **_factors(weights)}
+
+
+def _factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {f"{name}:factor": factor for name, weight in weights.items() if (factor := weight.block_factor)}
 
 
 def _scaled_modules(names: Collection[str]) -> set[str]:

@@ -4,43 +4,17 @@ The promise is equality with that program, so these rules go by GGUF names, as i
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from arch.output import Metadata
+from convert.tensor_types import PRESETS, block_size, facts_of
 
-# The type of the tensors that no rule speaks of.
-PRESETS = {
-    **{name: Type[name.upper()] for name in ("q4_0", "q4_1", "q5_0", "q5_1")},
-    **dict.fromkeys(("q2_k", "q2_k_s"), Type.Q2_K),
-    **dict.fromkeys(("q3_k_s", "q3_k_m", "q3_k_l"), Type.Q3_K),
-    **dict.fromkeys(("q4_k_s", "q4_k_m"), Type.Q4_K),
-    **dict.fromkeys(("q5_k_s", "q5_k_m"), Type.Q5_K),
-    **{name: Type[name.upper()] for name in ("q6_k", "iq1_s", "iq1_m", "iq2_xxs", "iq2_xs")},
-    "iq2_s": Type.IQ2_XS,
-    "iq2_m": Type.IQ2_S,
-    "iq3_xxs": Type.IQ3_XXS,
-    **dict.fromkeys(("iq3_xs", "iq3_s", "iq3_m"), Type.IQ3_S),
-    "iq4_nl": Type.IQ4_NL,
-    "iq4_xs": Type.IQ4_XS,
-    "mxfp4_moe": Type.MXFP4,
-}
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 
 _UNDER_THREE_BITS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m")
-_FALLBACKS = {
-    Type.Q2_K: Type.Q4_0,
-    Type.Q3_K: Type.Q4_0,
-    Type.Q4_K: Type.Q5_0,
-    Type.Q5_K: Type.Q5_1,
-    Type.Q6_K: Type.Q8_0,
-    **{type_: Type.IQ4_NL for type_ in Type if type_.name.startswith("IQ")},
-}
-_NEEDING_IMATRIX = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS)
 # What down projections, and attention's values and output, get in any layer.
 _RAISED_DOWN = {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K}
 _RAISED_ATTENTION = _RAISED_DOWN | {"iq3_m": Type.Q4_K}
@@ -53,7 +27,7 @@ _EIGHT_BITS = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj"}
 
 
 @dataclass(frozen=True)
-class Traits:
+class Proportions:
     """What the rules ask about a model."""
 
     architecture: str
@@ -62,7 +36,7 @@ class Traits:
     heads_per_kv: int  # in the first layer; 0 if that has no attention
 
     @classmethod
-    def of(cls, architecture: str, keys: Metadata) -> "Traits":
+    def of(cls, architecture: str, keys: Mapping[str, Any]) -> "Proportions":
         def first(key: str) -> int:
             value: Any = keys.get(f"{architecture}.{key}", 0)
             return int(value if isinstance(value, int) else value[0])
@@ -76,24 +50,13 @@ class Traits:
         return self.layers == 80 and (is_grouped_llama or self.architecture == "qwen2")
 
 
-def bits_per_weight(type_: Type) -> float:
-    block, block_bytes = GGML_QUANT_SIZES[type_]
-    return 8 * block_bytes / block
-
-
-def fitted(type_: Type, columns: int) -> Type:
-    """`type_`, or what stands in for it where its blocks do not divide a row."""
-    candidates = (type_, _FALLBACKS.get(type_, Type.F16), Type.F16)
-    return next(each for each in candidates if columns % GGML_QUANT_SIZES[each][0] == 0)
-
-
 def needs_imatrix(name: str, type_: Type, outtype: str) -> bool:
-    is_too_coarse = type_ in _NEEDING_IMATRIX or (type_ == Type.Q2_K and outtype == "q2_k_s")
+    is_too_coarse = facts_of(type_).needs_imatrix or (type_ == Type.Q2_K and outtype == "q2_k_s")
     return is_too_coarse and name not in (*EMBEDDINGS, "output.weight")
 
 
-def is_left_unquantised(name: str, traits: Traits) -> bool:
-    pattern = _UNQUANTISED.get(traits.architecture)
+def is_left_unquantised(name: str, model: Proportions) -> bool:
+    pattern = _UNQUANTISED.get(model.architecture)
     return bool(pattern and re.search(pattern, name))
 
 
@@ -101,13 +64,13 @@ def layer_of(name: str) -> int:
     return int(name.split(".")[1]) if name.startswith("blk.") else -1
 
 
-class Mix:
+class PresetRules:
     """One preset on one model. Some rules count the tensors before, so ask in the order of layer, then name."""
 
-    def __init__(self, preset: str, traits: Traits, names: Collection[str], *, has_imatrix: bool) -> None:
+    def __init__(self, preset: str, model: Proportions, names: Collection[str], *, has_imatrix: bool) -> None:
         self._preset = preset
         self._usual = PRESETS[preset]
-        self._traits = traits
+        self._model = model
         self._has_imatrix = has_imatrix
         self._is_tied = "output.weight" not in names
         self._value_count = sum(name.endswith(_VALUES) for name in names)
@@ -115,8 +78,8 @@ class Mix:
         self._downs_seen = 0
 
     def next_type(self, name: str, columns: int) -> Type:
-        """Before any fallback."""
-        if (pattern := _EIGHT_BITS.get(self._traits.architecture)) and re.search(pattern, name):
+        """The type that the preset wants for the next tensor, whether or not its rows fit that."""
+        if (pattern := _EIGHT_BITS.get(self._model.architecture)) and re.search(pattern, name):
             return Type.Q8_0
         if self._preset == "mxfp4_moe":  # b9222 takes any stack of matrices for experts, even latent attention's heads
             return Type.MXFP4 if re.search(r"(_exps|attn_[kv]_b)\.weight", name) else Type.Q8_0
@@ -129,7 +92,7 @@ class Mix:
         return type_ or self._usual
 
     def _head(self, columns: int) -> Type:
-        if columns % GGML_QUANT_SIZES[self._usual][0]:
+        if columns % block_size(self._usual):
             return Type.Q8_0
         return Type.Q5_K if self._preset in (*_UNDER_THREE_BITS, "iq3_xxs") else Type.Q6_K
 
@@ -139,38 +102,38 @@ class Mix:
         return Type.Q2_K if self._preset in _UNDER_THREE_BITS else None
 
     def _under_three_bits(self, name: str) -> Type | None:
-        traits = self._traits
+        model = self._model
         raised = Type.IQ3_S if self._preset in ("iq2_s", "iq2_m") else Type.Q2_K
         if name.endswith(_VALUES):
-            return Type.Q4_K if max(traits.heads_per_kv, traits.experts) >= 4 else raised
-        if name.endswith("attn_k.weight") and traits.experts == 8:
+            return Type.Q4_K if max(model.heads_per_kv, model.experts) >= 4 else raised
+        if name.endswith("attn_k.weight") and model.experts == 8:
             return Type.Q4_K
-        if "ffn_down" in name and self._downs_seen < traits.layers // 8:
+        if "ffn_down" in name and self._downs_seen < model.layers // 8:
             return raised
         if name.endswith("attn_output.weight"):
             by_preset = {"iq1_s": Type.IQ2_XXS, "iq1_m": Type.IQ2_XXS, "iq2_s": raised, "iq2_m": raised}
-            return Type.Q5_K if traits.experts == 8 else by_preset.get(self._preset)
+            return Type.Q5_K if model.experts == 8 else by_preset.get(self._preset)
         return None
 
     def _three_bits_or_more(self, name: str) -> Type | None:
-        layers = self._traits.layers
-        if self._traits.experts == 8 and name.endswith((*_VALUES, "attn_k.weight")):
+        layers = self._model.layers
+        if self._model.experts == 8 and name.endswith((*_VALUES, "attn_k.weight")):
             return Type.Q8_0
         if name.endswith(_VALUES):
             type_ = self._value() or self._usual
-            return Type.Q5_K if self._traits.is_70b and type_ in (Type.Q3_K, Type.Q4_K) else type_
+            return Type.Q5_K if self._model.is_70b and type_ in (Type.Q3_K, Type.Q4_K) else type_
         if name.endswith(("attn_q.weight", "attn_k.weight")):
             return {"iq3_xs": Type.IQ3_XXS, "iq3_xxs": Type.IQ2_S}.get(self._preset)
         if name.endswith("attn_output.weight"):
             return self._attention_output()
         if "ffn_down" in name:
-            return self._down(layer_of(name) if self._traits.experts > 1 else self._downs_seen)
+            return self._down(layer_of(name) if self._model.experts > 1 else self._downs_seen)
         if self._preset == "iq3_xs" and ("ffn_gate" in name or "ffn_up" in name):
             return Type.IQ3_XXS if layers // 8 <= layer_of(name) < 7 * layers // 8 else None
         return None
 
     def _value(self) -> Type | None:
-        is_grouped, index = self._traits.heads_per_kv >= 4, self._values_seen
+        is_grouped, index = self._model.heads_per_kv >= 4, self._values_seen
         match self._preset:
             case "q2_k" | "q2_k_s" | "iq3_xxs" | "iq3_xs" | "iq3_s" if is_grouped:
                 return Type.Q4_K
@@ -187,18 +150,18 @@ class Mix:
         return _RAISED_ATTENTION.get(self._preset)
 
     def _attention_output(self) -> Type | None:
-        if self._traits.experts == 8:
+        if self._model.experts == 8:
             is_exempt = self._preset in ("q2_k_s", "q3_k_l", "q4_0", "q4_1", "q5_0", "q5_1", "q6_k")
             return None if is_exempt else Type.Q5_K
         return Type.IQ3_S if self._preset == "iq3_xxs" else _RAISED_ATTENTION.get(self._preset)
 
     def _down(self, layer: int) -> Type | None:
-        layers = self._traits.layers
+        layers = self._model.layers
         is_early, is_favoured = layer < layers // 8, _is_favoured(layer, layers)
         match self._preset:
             case "q2_k_s" | "iq3_m" if is_early:
                 return Type.Q4_K
-            case "iq3_m" if is_favoured and self._traits.experts == 8:
+            case "iq3_m" if is_favoured and self._model.experts == 8:
                 return Type.Q4_K
             case "iq3_xxs" if not self._has_imatrix:
                 return Type.Q4_K if is_early else Type.Q3_K

@@ -10,11 +10,10 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Shape, Source
 from convert.arrays import Array, Scratch
+from convert.containers.stored import DTYPES, StoredTensor, WeightFile
 from convert.errors import UsageError
 from convert.fileio import user_path
-from convert.plan.build import fingerprint_of
-from convert.plan.model import Plan, PlannedFile, PlannedTensor
-from convert.sources.stored import DTYPES, StoredTensor, WeightFile
+from convert.plan.plan import Plan, PlannedFile, PlannedTensor
 from convert.sources.weights import Blocks, Weight
 
 _LONGEST_ROW = 2**16  # small tensors are copied as one row, large ones in their own rows
@@ -96,5 +95,5 @@ def folder_plan(
     settings: str = "",
 ) -> Plan:
     """`settings` is whatever decides the tensors besides the sources and the headers."""
-    fingerprint = fingerprint_of(settings, json.dumps([settings, *(file.stamp for file in sources)]), files)
-    return Plan(folder, "", "", tuple(files), weights, tuple(sources), is_strict=False, fingerprint=fingerprint)
+    stamp = json.dumps([settings, *(file.stamp for file in sources)])
+    return Plan(folder, tuple(files), weights, tuple(sources), stamp)

@@ -1,30 +1,22 @@
 """The division of tensors among files, with llama.cpp's names and keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from gguf import GGUFValue, GGUFValueType
 
-from convert.plan.header import aligned, pack_entries, pack_header, tensor_entry, unpadded_size
-from convert.plan.model import PlannedFile, PlannedTensor
-
-
-@dataclass(frozen=True)
-class SplitLimits:
-    """Zero means no limit."""
-
-    max_size: int = 0
-    max_tensors: int = 0
-    empty_first: bool = False
+from convert.containers.gguf_packing import aligned, pack_entries, pack_header, tensor_entry, unpadded_size
+from convert.plan.plan import PlannedFile, PlannedTensor
+from convert.specs import SplitSpec
 
 
 def lay_out(
-    path: Path, entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitLimits
+    path: Path, entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitSpec
 ) -> tuple[PlannedFile, ...]:
     whole = _file(path, entries, tensors)
-    fits = whole.size <= (limits.max_size or whole.size) and len(tensors) <= (limits.max_tensors or len(tensors))
-    if not tensors or (fits and not limits.empty_first):
+    too_large = 0 < limits.split_max_size < whole.size
+    too_many = 0 < limits.split_max_tensors < len(tensors)
+    if not tensors or not (too_large or too_many or limits.no_tensor_first_split):
         return (whole,)
     groups = _group(entries, tensors, limits)
     stem = path.name.removesuffix(".gguf")
@@ -38,17 +30,15 @@ def lay_out(
     )
 
 
-def _group(
-    entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitLimits
-) -> list[list[PlannedTensor]]:
+def _group(entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitSpec) -> list[list[PlannedTensor]]:
     split_entries = _split_entries(0, 0, 0)
     groups: list[list[PlannedTensor]] = [[]]
     header_size, data_size = unpadded_size([*entries, *split_entries]), 0
     for tensor in tensors:
         entry_size, size = len(tensor_entry(tensor, 0)), aligned(tensor.size)
-        too_large = 0 < limits.max_size < aligned(header_size + entry_size) + data_size + size
-        too_many = 0 < limits.max_tensors <= len(groups[-1])
-        if too_large or too_many or (limits.empty_first and len(groups) == 1):
+        too_large = 0 < limits.split_max_size < aligned(header_size + entry_size) + data_size + size
+        too_many = 0 < limits.split_max_tensors <= len(groups[-1])
+        if too_large or too_many or (limits.no_tensor_first_split and len(groups) == 1):
             groups.append([])
             header_size, data_size = unpadded_size(split_entries), 0
         groups[-1].append(tensor)

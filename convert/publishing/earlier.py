@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from convert.plan.model import Plan
+from convert.plan.plan import Plan
 from convert.publishing.manifest import Manifest, TypeRecord, hashes_of
 from convert.remarks import Remarks
 from convert.write.checksums import checksum_of_source
@@ -23,7 +23,7 @@ class EarlierTypes:
     def up_to_date(self, plans: Mapping[str, Plan]) -> dict[str, TypeRecord]:
         """The records of the plans that need not be written again."""
         return {
-            key: record.model_copy(update={"fingerprint": plans[key].fingerprint.stamped})
+            key: _restamped(record, plans[key])
             for key, record in self.records.items()
             if key in plans and self._is_made_by(record, plans[key]) and self._is_intact(record)
         }
@@ -43,14 +43,16 @@ class EarlierTypes:
     def _is_made_by(self, record: TypeRecord, plan: Plan) -> bool:
         if [self._folder / file.path for file in record.files] != [file.path for file in plan.files]:
             return False
-        if record.fingerprint == plan.fingerprint.stamped:
+        if record.fingerprint in (plan.fingerprint.stamped, plan.fingerprint.stamped_v1):
             return True
         return record.plan == plan.fingerprint.plan and record.source_checksum == f"{self._checksum(plan):016x}"
 
     def _checksum(self, plan: Plan) -> int:
         reading = tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)  # most types share theirs
         if reading not in self._checksums:
-            self._remarks.note("reading the weights, whose files were touched, to see that they are the same")
+            self._remarks.note(
+                "reading the weights, to see that they are the same though files or moe2gguf have changed"
+            )
             self._checksums[reading] = checksum_of_source(chunks_of(plan), plan.weights, self._threads)
         return self._checksums[reading]
 
@@ -61,6 +63,11 @@ class EarlierTypes:
             return False
         recorded = [file.sha256 for file in record.files]
         return not all(recorded) or recorded == hashes_of(paths, self._threads)
+
+
+def _restamped(record: TypeRecord, plan: Plan) -> TypeRecord:
+    """A record without a checksum has only its first fingerprint to vouch for it, and keeps that."""
+    return record.model_copy(update={"fingerprint": plan.fingerprint.stamped} if record.source_checksum else {})
 
 
 def _scope(record: TypeRecord) -> object:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from convert.containers.jsonfile import read_object
 from convert.errors import UsageError
-from convert.sources.jsonfile import read_object
 
 NAME = "manifest.json"
 VERSION = 1

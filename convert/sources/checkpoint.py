@@ -16,17 +16,17 @@ from arch.layouts.mistral_params import config_from_params
 from arch.naming import plain_names
 from arch.output import Remark
 from arch.registry import config_by_class
+from convert.containers.jsonfile import read_object
+from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
-from convert.sources.jsonfile import read_object
 from convert.sources.layouts import from_mistral, from_mlx
 from convert.sources.locate import open_store
 from convert.sources.lora_layers import without_lora_layers
 from convert.sources.shards import read_ranks, read_tensors
 from convert.sources.store import Store
-from convert.sources.stored import StoredTensor, WeightFile
 from convert.sources.tensor_parallel import join_ranks
 from convert.sources.weights import Weight
 

@@ -8,11 +8,12 @@ import numpy as np
 from arch.repack import Repacker, Shape, Source
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
+from convert.rows.ranges import row_ranges
 from convert.sources.weights import FLOAT_DTYPES, Weight
 
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
-    from convert.write.rows import RowReader
+    from convert.rows.interpreter import RowReader
 
     reader = RowReader(lambda name, first, last: weights[name].rows(first, last, scratch), scratch)
     return reader.rows(repacker, np.arange(start, stop))
@@ -80,8 +81,6 @@ def restored(weights: Mapping[str, Weight], recipes: Mapping[str, Repacker]) -> 
 
 def is_all_zeros(weight: Weight) -> bool:
     """It reads the weight. Floats are judged by their bits, so that no kernel has to be loaded."""
-    from convert.write.chunks import row_ranges
-
     scratch = Scratch()
     for span in row_ranges(weight.shape):
         scratch.release()
@@ -95,7 +94,6 @@ def is_all_zeros(weight: Weight) -> bool:
 def have_same_values(first: Weight, second: Weight) -> bool:
     """But for rounding to 16 bits. It reads both."""
     from convert.kernels.floats import widened
-    from convert.write.chunks import row_ranges
 
     scratch = Scratch()
     for rows in row_ranges(first.shape) if first.shape == second.shape else ():

@@ -6,9 +6,9 @@ from arch.config import DecoderConfig
 from arch.family import Family
 from arch.layouts import mistral, mlx
 from convert.arrays import Scratch
+from convert.containers.safetensors_file import saving_library
 from convert.remarks import Remarks
 from convert.sources.derived import restored
-from convert.sources.safetensors_file import saving_library
 from convert.sources.weights import Weight
 
 Weights = Mapping[str, Weight]

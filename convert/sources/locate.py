@@ -5,7 +5,7 @@ from pathlib import Path
 from convert.errors import InputError, StorageError, UsageError
 from convert.fileio import user_path
 from convert.remarks import logger
-from convert.sources.hub_url import HUB_ID, is_url, parse_url
+from convert.sources.hub.url import HUB_ID, is_url, parse_url
 from convert.sources.store import Store
 
 
@@ -30,10 +30,10 @@ def open_store(source: str | Path, revision: str | None, *, remote: bool, header
 def _open_on_hub(repo_id: str, revision: str | None, *, remote: bool, headers_only: bool) -> Store:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
-    from convert.sources.hub import HubStore, list_commit
-    from convert.sources.hub_cache import find_cached
-    from convert.sources.remote import RemoteStore
-    from convert.sources.retries import UnreachableError
+    from convert.sources.hub.cache import find_cached
+    from convert.sources.hub.download import HubStore, list_commit
+    from convert.sources.hub.remote import RemoteStore
+    from convert.sources.hub.retries import UnreachableError
 
     if remote and HF_HUB_OFFLINE:
         raise UsageError("--remote needs the network, but HF_HUB_OFFLINE is set. Leave out one of them.")

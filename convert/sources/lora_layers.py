@@ -3,10 +3,10 @@
 import re
 from collections import defaultdict
 
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.derived import is_all_zeros
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import PlainWeight
 
 _LORA_TENSOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector|a|b)(\..*)?")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from gguf import PoolingType
 
+from convert.containers.jsonfile import read_object
 from convert.remarks import Remarks
-from convert.sources.jsonfile import read_object
 
 _MODULE_LIST, _MODULE_CONFIGS = "modules.json", "[0-9]_*/config.json"
 MODULE_FILES = (_MODULE_LIST, _MODULE_CONFIGS)

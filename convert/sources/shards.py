@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
 from arch.naming import EXTRA_HEAD
+from convert.containers.jsonfile import read_object
+from convert.containers.pytorch_file import read_pytorch
+from convert.containers.safetensors_file import read_safetensors
+from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.jsonfile import read_object
-from convert.sources.pytorch_file import read_pytorch
-from convert.sources.safetensors_file import read_safetensors
 from convert.sources.store import Store
-from convert.sources.stored import StoredTensor, WeightFile
 
 MAX_TENSORS = 1_000_000
 MAX_INDEX_BYTES = 200_000_000

@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
-from convert.sources.stored import StoredTensor
 
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 INDEX_DTYPES = ("I32", "I64")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from convert.arrays import Scratch
-from convert.plan.model import Plan
+from convert.plan.plan import Plan
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
 from convert.write.read_ahead import reading_ahead

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 
-from arch.repack import Shape
-from convert.plan.model import Plan, PlannedTensor
-
-CHUNK_WEIGHTS = 2**20
+from convert.plan.plan import Plan, PlannedTensor
+from convert.rows.ranges import row_ranges
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +30,3 @@ def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
                 if position + rows.stop * row_size > skip:
                     yield Chunk(tensor, rows, number, offset + rows.start * row_size, position + rows.start * row_size)
             position += tensor.size
-
-
-def row_ranges(shape: Shape) -> Iterator[range]:
-    *leading, height, columns = (1, 1, *shape)
-    if height == 1:  # a convolution's kernels are no matrices, and would make a chunk of each row
-        leading, height = [], prod(leading)
-    step = max(1, CHUNK_WEIGHTS // max(1, columns))
-    for first in range(0, prod(leading) * height if columns else 0, max(1, height)):
-        for start in range(first, first + height, step):
-            yield range(start, min(start + step, first + height))

@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from convert.containers.stored import LocalFile
 from convert.errors import StorageError, UsageError, public_errors
-from convert.plan.model import Fingerprint, Plan
+from convert.plan.plan import Plan
 from convert.remarks import Remarks
-from convert.sources.stored import LocalFile
 from convert.version import __version__
 from convert.write.staging import Staging, staged
 from convert.write.writer import OnProgress, thread_count, write
@@ -36,10 +36,7 @@ def finished_on_cluster(
         for plan in plans:
             if len(plan.files) == 1:
                 remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
-            # Parts are whole or empty here, so a local run's journal does not describe them.
-            fingerprint = Fingerprint(f"{plan.fingerprint.plan} cluster", f"{plan.fingerprint.stamped} cluster")
-            own_plan = replace(plan, fingerprint=fingerprint)
-            staging = stack.enter_context(staged(own_plan, own_threads, remarks, by_files=True))
+            staging = stack.enter_context(staged(plan, own_threads, remarks, by_files=True))
             for done in _run_tasks(client, staging, threads):
                 if progress:
                     progress(done, staging.total)
@@ -101,7 +98,7 @@ def _plan_of_one_file(staging: Staging, number: int) -> Plan:
     names = {source.name for tensor in file.tensors for source in tensor.repacker.sources()}
     weights = {name: plan.weights[name] for name in names}
     files = (replace(file, header=b""),)
-    return replace(plan, path=staging.workshop.absolute(), files=files, weights=weights, source_files=())
+    return replace(plan, path=staging.workers_folder.absolute(), files=files, weights=weights, source_files=())
 
 
 def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str], int]:

@@ -8,11 +8,11 @@ import xxhash
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array, Scratch, as_bytes
-from convert.errors import InputError, UnwritableValueError
+from convert.errors import InputError, OverflowingValueError, UnwritableValueError
 from convert.kernels.encode import encode
+from convert.rows.interpreter import RowReader
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
-from convert.write.rows import RowReader
 
 
 class ChunkRows:
@@ -59,7 +59,13 @@ class ChunkRows:
             yield
         except UnwritableValueError as error:
             sources = ", ".join(self._sources_read or [source.name for source in self._tensor.repacker.sources()[:1]])
-            raise InputError(f"{sources} (for {self._tensor.name}) {error}.") from None
+            raise InputError(f"{sources} (for {self._tensor.name}) {error}.{_wider_type(error)}") from None
+
+
+def _wider_type(error: UnwritableValueError) -> str:
+    if not isinstance(error, OverflowingValueError):
+        return ""
+    return " Use --outtype f32." if error.type_name == "BF16" else " Use --outtype bf16."
 
 
 def _indices(rows: Array) -> Array:

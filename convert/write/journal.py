@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from convert import fileio
-from convert.plan.model import Fingerprint
+from convert.plan.fingerprint import Fingerprint
 
 VERSION = 2
 _TAIL_BYTES = 16384
@@ -54,7 +54,7 @@ class Journal:
                 continue
             if line == _line(fingerprint, progress):
                 is_this_plan = fingerprint.plan == self._fingerprint.plan
-                return Record(progress, fingerprint == self._fingerprint) if is_this_plan else None
+                return Record(progress, fingerprint.stamped == self._fingerprint.stamped) if is_this_plan else None
         return self._read_version_1()
 
     def clear(self) -> None:
@@ -69,7 +69,7 @@ class Journal:
 
     def _read_version_1(self) -> Record | None:
         """Its first line names the plan with its stamps, and each later one holds only progress."""
-        opening = json.dumps({"version": 1, "plan": self._fingerprint.stamped}).encode()
+        opening = json.dumps({"version": 1, "plan": self._fingerprint.stamped_v1}).encode()
         if self._read(0, len(opening)) != opening:
             return None
         for _, fields in self._last_lines():
@@ -97,5 +97,5 @@ class Journal:
 
 
 def _line(fingerprint: Fingerprint, progress: Progress) -> bytes:
-    fields = {"version": VERSION, **asdict(fingerprint), **asdict(progress)}
+    fields = {"version": VERSION, "plan": fingerprint.plan, "stamped": fingerprint.stamped, **asdict(progress)}
     return json.dumps({**fields, "check": zlib.crc32(json.dumps(fields).encode())}).encode()

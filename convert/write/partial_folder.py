@@ -12,7 +12,7 @@ from convert.errors import StorageError
 from convert.remarks import Remarks
 
 GROWING_FOLDER = "folder"  # an output that is itself a folder
-WORKSHOP = "workshop"  # where other machines write
+WORKERS_FOLDER = "workshop"  # where other machines write
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def locked_folder(output: Path, remarks: Remarks | None) -> Iterator[HeldFolder]
 def remove_parts(folder: Path) -> None:
     for part in folder.glob("*.part"):
         part.unlink()
-    for name in (GROWING_FOLDER, WORKSHOP):
+    for name in (GROWING_FOLDER, WORKERS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 

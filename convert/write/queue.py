@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 
-from convert.plan.model import Plan
+from convert.plan.plan import Plan
 from convert.write.checksums import Done, add
 from convert.write.chunks import Chunk, chunks_of
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import accumulate
 
-from convert.plan.model import Plan, PlannedTensor
-from convert.sources.spans import plan_spans, tensors_of
-from convert.sources.spool import Spool, SpooledFile
-from convert.sources.stored import StoredTensor
+from convert.containers.stored import StoredTensor
+from convert.plan.plan import Plan, PlannedTensor
+from convert.sources.hub.spans import plan_spans, tensors_of
+from convert.sources.hub.spool import Spool, SpooledFile
 
 _DISK_RESERVE = 2**26  # for journals, side files and the file system's own needs
 

@@ -13,20 +13,20 @@ from pathlib import Path
 
 from convert import fileio
 from convert.errors import InputError, SourceChangedError, StorageError, StrictError
-from convert.plan.model import Plan, PlannedFile
+from convert.plan.plan import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
 from convert.write.checksums import Done, add, checksum_of_source
 from convert.write.chunks import chunks_of
 from convert.write.journal import Journal, Progress, Record
-from convert.write.partial_folder import GROWING_FOLDER, WORKSHOP, locked_folder, remove_parts
+from convert.write.partial_folder import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, remove_parts
 
 
 class Staging:
     def __init__(self, plan: Plan, folder: Path, journal: Journal, remarks: Remarks, *, by_files: bool) -> None:
         self.plan = plan
         self.folder = folder
-        self.workshop = folder / WORKSHOP  # where other machines write
+        self.workers_folder = folder / WORKERS_FOLDER  # where other machines write
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
         # An output that is a folder grows under its own names, and appears in one rename.
         self._is_folder = plan.path in plan.files[0].path.parents
@@ -106,7 +106,7 @@ class Staging:
 
     def warn(self, text: str) -> None:
         """Report the first warning that the weights raise. The journal keeps it for a resumed run."""
-        if self.plan.is_strict:
+        if self._remarks.strict:
             raise StrictError(f"--strict refuses this warning: {text}.")
         if not self._warning:
             self._warning = text
@@ -116,7 +116,7 @@ class Staging:
         return 0 if self.progress.complete else self.plan.size - sum(map(fileio.allocated_size, self.parts))
 
     def adopt(self, number: int, finished: Path, checksum: int) -> None:
-        """Take a file from the workshop as a part. Its size then shows that it is done."""
+        """Take a file that a worker has finished as a part. Its size then shows that it is done."""
         self._advance(Progress(warning=self._warning, checksum=add(self.done.checksum, checksum)))
         finished.replace(self.parts[number])
 
@@ -209,7 +209,9 @@ def require_space(folder: Path, output: Path, needed: int) -> None:
 def staged(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False) -> Iterator[Staging]:
     """Hold the staging folder. It stays behind only if running again can make use of it."""
     with locked_folder(plan.path, remarks) as held:
-        staging = Staging(plan, held.folder, Journal(held.descriptor, plan.fingerprint), remarks, by_files=by_files)
+        # A cluster's parts are whole or empty, so a local run's journal does not describe them.
+        fingerprint = plan.fingerprint.marked("cluster") if by_files else plan.fingerprint
+        staging = Staging(plan, held.folder, Journal(held.descriptor, fingerprint), remarks, by_files=by_files)
         was_resumed = True
         try:
             staging.resume_or_begin(threads)

@@ -10,7 +10,7 @@ from itertools import groupby
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
 from convert.errors import InputError, UsageError
-from convert.plan.model import Plan
+from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.write.queue import Queue, Task
 from convert.write.read_ahead import reading_ahead
@@ -121,11 +121,11 @@ class _Run:
                     parts = [self._stagings[number].parts[file] for number, file in files]
                     descriptors = [stack.enter_context(fileio.opened(part, os.O_WRONLY)) for part in parts]
                     for task in tasks:
-                        self._carry_out(task, descriptors, scratch)
+                        self._write_chunks(task, descriptors, scratch)
         finally:
             self._queue.close()
 
-    def _carry_out(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
+    def _write_chunks(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
         from convert.write.compute import ChunkRows
 
         first = next(iter(task))

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from convert import InputError, fileio, hf2gguf
-from convert.plan.model import Fingerprint
+from convert.plan.fingerprint import Fingerprint
 from convert.write.journal import Journal, Progress
 from fixtures.edit import editing_json, load_tensors, save_tensors
 from fixtures.quantised import block_fp8, int4, quantise_checkpoint

@@ -7,7 +7,7 @@ import pytest
 
 from arch.repack import Concat, Source
 from convert.arrays import Scratch
-from convert.write.rows import RowReader
+from convert.rows.interpreter import RowReader
 
 
 def random_step(rng, step, array):

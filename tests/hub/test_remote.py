@@ -2,7 +2,7 @@
 
 import pytest
 
-from convert.sources.waiting import Stop
+from convert.sources.hub.waiting import Stop
 from tests.support.command import BAD_INPUT, IO_FAILURE, USAGE, convert, run
 from tests.support.hub import COMMIT, FORMER_NAME, REPO, from_hub
 
@@ -110,8 +110,8 @@ def test_the_pause_that_the_server_asks_for(fault, seconds, hub, pauses):
 
 @pytest.mark.parametrize("fault", ["stall", "stall in body", "trickle", "trickle in headers"])
 def test_a_reply_that_never_ends_is_given_up(fault, hub, monkeypatch):
-    monkeypatch.setattr("convert.sources.http.TIMEOUT_SECONDS", (60, 0.5))
-    monkeypatch.setattr("convert.sources.http.BACKOFF_SECONDS", (0.001,) * 100)  # a slow machine only retries more
+    monkeypatch.setattr("convert.sources.hub.http.TIMEOUT_SECONDS", (60, 0.5))
+    monkeypatch.setattr("convert.sources.hub.http.BACKOFF_SECONDS", (0.001,) * 100)  # a slow machine only retries more
     hub.fault = lambda number: fault if number == HEADER_READS + 1 else None
     assert_converts(hub)
 

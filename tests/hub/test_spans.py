@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from convert.sources.spool import Spool
+from convert.sources.hub.spool import Spool
 from fixtures.edit import fuse_experts, load_tensors, save_tensors
 from fixtures.families import RECIPES
 from fixtures.hub_layouts import write_as_published
@@ -28,7 +28,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture
 def serve(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.sources.spans.SPAN_BYTES", SPAN)
+    monkeypatch.setattr("convert.sources.hub.spans.SPAN_BYTES", SPAN)
 
     def serve(kind="bf16"):
         folder = tmp_path / "model"

@@ -11,11 +11,9 @@ from gguf import GGUFValueType as Kind
 from hypothesis import given
 from hypothesis import strategies as st
 
+from arch.registry import load_family
 from convert import UsageError, hf2gguf, verify
 from convert.checks.logits import source_logits
-from convert.plan.options import Options
-from convert.plan.reading import read_model
-from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from fixtures.adapters import rewrite, write_adapter
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
@@ -331,10 +329,12 @@ def test_logits_with_adapters_need_peft(sound, source, monkeypatch):
     [("qwen3-moe", "FSDPQwen3MoeForCausalLM"), ("llama", "LlamaModel"), ("qwen3.5-moe-wrapped", "Qwen3_5MoeModel")],
 )
 def test_the_reference_under_an_odd_class_name(family, name, published):
-    model = read_model(open_checkpoint(published(family)), Options(), Remarks())
-    model.checkpoint.config["architectures"] = [name]
+    checkpoint = open_checkpoint(published(family))
+    checkpoint.config["architectures"] = [name]
     expected = reference_logits(published(family), tokens(), RECIPES[family].model_class)
-    np.testing.assert_array_equal(source_logits(model, [], tokens(), None), expected)
+    np.testing.assert_array_equal(
+        source_logits(checkpoint, load_family(checkpoint.config), [], tokens(), None), expected
+    )
 
 
 @pytest.mark.parametrize("name", ["FSDPQwen3MoeForCausalLM", "Qwen3MoeModel", "LlamaForCausalLM"])

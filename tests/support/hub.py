@@ -212,7 +212,7 @@ def as_the_hub(folder, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder.parent / "cache"))
-        monkeypatch.setattr("convert.sources.http.BACKOFF_SECONDS", (0.001,) * 7)
+        monkeypatch.setattr("convert.sources.hub.http.BACKOFF_SECONDS", (0.001,) * 7)
         monkeypatch.setenv("HF_TOKEN", "secret")
         yield hub
 

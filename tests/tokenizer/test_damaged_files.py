@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from convert.sources.jsonfile import read_object
+from convert.containers.jsonfile import read_object
 from fixtures.tokenizers import write_json, write_tiny_tekken, write_tiny_tokenizer
 from tests.support.real import ROOT
 from tests.tokenizer.builders import (

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.formats import bitsandbytes, fp4, gptq, leftovers, mlx, packed, scaled, smoothing
 from convert.sources.formats.companions import Companions
 from convert.sources.formats.settings import Settings
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from arch.repack import Shape
 from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.containers.stored import StoredTensor, read_bytes
 from convert.errors import InputError, UnwritableValueError
 from convert.sources.formats.companions import (
     BAD_SCALE,
@@ -24,7 +25,6 @@ from convert.sources.formats.companions import (
     read_scales,
 )
 from convert.sources.formats.settings import Settings, unreadable
-from convert.sources.stored import StoredTensor, read_bytes
 from convert.sources.weights import FLOAT_DTYPES, Weight
 
 _STATE = ".quant_state.bitsandbytes__"

@@ -7,8 +7,8 @@ import numpy as np
 
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
-from convert.sources.stored import StoredTensor
 
 SCALE_DTYPES = ("F32", "BF16", "F16")
 EXPONENT_DTYPES = ("U8", "F8_E8M0")

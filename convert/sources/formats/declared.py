@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, Field
 
 from arch.config import Section, Width
+from convert.containers.jsonfile import read_object
 from convert.errors import InputError
-from convert.sources.jsonfile import read_object
 
 _METHODS = (
     *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"),

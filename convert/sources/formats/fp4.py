@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError, UnwritableValueError
 from convert.sources.formats.companions import (
     BAD_SCALE,
@@ -20,7 +21,6 @@ from convert.sources.formats.companions import (
     read_scales,
 )
 from convert.sources.formats.settings import unreadable
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Blocks, Weight
 
 _MX_GROUP = 32

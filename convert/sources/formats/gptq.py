@@ -10,11 +10,11 @@ import numpy as np
 
 from arch.repack import Shape
 from convert.arrays import F32, Array, Scratch
+from convert.containers.stored import DTYPES, StoredTensor
 from convert.errors import InputError
 from convert.sources.formats.companions import SCALE_DTYPES, Companions, apply_group_scales, expect, mismatch
 from convert.sources.formats.packed import group_size, unpack_rows
 from convert.sources.formats.settings import Settings, unreadable
-from convert.sources.stored import DTYPES, StoredTensor
 from convert.sources.weights import Weight
 
 _BAND_WEIGHTS = 2**25  # of up to 4 bits

@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 
 from convert.arrays import BF16, F16, F32, Array
+from convert.containers.stored import DTYPES, StoredTensor, read_bytes
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.formats import bitsandbytes, scaled
 from convert.sources.formats.companions import EXPONENT_DTYPES, SCALE_DTYPES, Companions
 from convert.sources.formats.settings import Settings
-from convert.sources.stored import DTYPES, StoredTensor, read_bytes
 from convert.sources.weights import FLOAT_DTYPES, Weight
 
 _RUN_TIME_SCALES = re.compile(

@@ -5,13 +5,13 @@ from math import prod
 
 from arch.repack import Shape
 from convert.arrays import Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.sources.formats.companions import SCALE_DTYPES, Companions, expect, mismatch, read_scales
 from convert.sources.formats.fp4 import GlobalScale, Mxfp4Weight, Nvfp4Weight
 from convert.sources.formats.packed import unpack_rows
 from convert.sources.formats.scaled import ScaledWeight
 from convert.sources.formats.settings import Settings
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Weight
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)

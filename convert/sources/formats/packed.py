@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Shape
 from convert.arrays import F16, F32, Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import UnwritableValueError
 from convert.sources.formats.companions import (
     SCALE_DTYPES,
@@ -21,7 +22,6 @@ from convert.sources.formats.companions import (
     read_scales,
 )
 from convert.sources.formats.settings import Settings
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Blocks, Weight
 
 _Q4_0_BLOCK = 32
@@ -74,7 +74,7 @@ class PackedWeight(Weight):
         try:
             halves = encode(scales, Type.F16, scratch).view(F16)
         except UnwritableValueError as error:
-            raise UnwritableValueError(f"has a scale that {error}") from None
+            raise error.in_a_scale() from None
         out = scratch.empty((stop - start, count * 18), np.uint8)
         to_blocks_of_32(pairs.reshape(-1), halves, out.reshape(-1))
         rounded = np.flatnonzero(widened(halves, scratch) != scales.reshape(-1))

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from convert.arrays import Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.sources.formats.companions import (
     EXPONENT_DTYPES,
     SCALE_DTYPES,
@@ -19,7 +20,6 @@ from convert.sources.formats.companions import (
     read_scales,
 )
 from convert.sources.formats.settings import Settings
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Weight
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")

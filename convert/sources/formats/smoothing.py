@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from convert.arrays import Array, Scratch
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.sources.derived import WrappedWeight
 from convert.sources.formats.companions import SCALE_DTYPES, Companions, expect, read_scales
-from convert.sources.stored import StoredTensor
 from convert.sources.weights import Weight
 
 

@@ -158,7 +158,7 @@ def test_pytorch_shards_with_a_tied_pair(tmp_path):
 def test_pytorch_weights_are_read_from_the_file_and_not_through_the_mapping(model, monkeypatch):
     expected = convert(model).read_bytes()
     pickle_weights(model, "pytorch_model.bin")
-    monkeypatch.delattr("convert.sources.pytorch_file._LoadedTensor")
+    monkeypatch.delattr("convert.containers.pytorch_file._LoadedTensor")
     assert convert(model).read_bytes() == expected
 
 

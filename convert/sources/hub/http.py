@@ -12,8 +12,8 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, but in no __all__
 
 from convert.errors import StorageError
-from convert.sources.retries import PASSING_STATUSES, PassingError, RefusedError, failure_of, retrying
-from convert.sources.waiting import Sink, Stop, Watch
+from convert.sources.hub.retries import PASSING_STATUSES, PassingError, RefusedError, failure_of, retrying
+from convert.sources.hub.waiting import Sink, Stop, Watch
 from convert.version import __version__
 
 T = TypeVar("T")

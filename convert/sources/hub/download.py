@@ -9,13 +9,13 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 
+from convert.containers.stored import WeightFile
 from convert.errors import ConvertError, InputError, StorageError
-from convert.sources import http
+from convert.sources.hub import http
+from convert.sources.hub.retries import RefusedError, retrying
+from convert.sources.hub.waiting import Stop, Watch
 from convert.sources.pooling import MODULE_FILES
-from convert.sources.retries import RefusedError, retrying
 from convert.sources.store import WEIGHT_SUFFIXES, Store
-from convert.sources.stored import WeightFile
-from convert.sources.waiting import Stop, Watch
 from tokenizer import TOKENIZER_FILES
 
 SMALL_FILES = ["*config.json", "params.json", "*.index.json", "README.md", *MODULE_FILES, *TOKENIZER_FILES]

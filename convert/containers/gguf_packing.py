@@ -7,14 +7,15 @@ vocabulary. The plan needs these bytes in memory, so they are packed here.
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValue
+from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.output import Uint64s, Value
-from convert.plan.model import PlannedTensor
+from arch.repack import Shape
 
 _PREAMBLE = struct.Struct("<IIQQ")
 _LENGTH = struct.Struct("<Q")
@@ -29,6 +30,23 @@ _NUMBERS = {
 _STRINGS_PER_JOIN = 4096  # bytes.join takes 80 bytes for each piece
 
 
+class Tensor(Protocol):
+    """What a header says of a tensor."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def type(self) -> Type: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def size(self) -> int: ...
+
+
+def typed_keys(metadata: Mapping[str, Value | GGUFValue]) -> dict[str, GGUFValue]:
+    return {key: _typed(value) for key, value in metadata.items()}
+
+
 def aligned(size: int) -> int:
     return size + -size % GGUF_DEFAULT_ALIGNMENT
 
@@ -38,7 +56,7 @@ def pack_entries(metadata: Mapping[str, Value | GGUFValue]) -> list[bytes]:
 
 
 def pack_entry(key: str, value: Value | GGUFValue) -> bytes:
-    typed = value if isinstance(value, GGUFValue) else _typed(value)
+    typed = _typed(value)
     start = _string(key) + struct.pack("<I", typed.type)
     if typed.type != Kind.ARRAY:
         return start + b"".join(_items([typed.value], typed.type))
@@ -46,7 +64,7 @@ def pack_entry(key: str, value: Value | GGUFValue) -> bytes:
     return b"".join([start, struct.pack("<IQ", kind, len(typed.value)), *_items(typed.value, kind)])
 
 
-def tensor_entry(tensor: PlannedTensor, offset: int) -> bytes:
+def tensor_entry(tensor: Tensor, offset: int) -> bytes:
     axes = len(tensor.shape)
     return _string(tensor.name) + struct.pack(f"<I{axes}QIQ", axes, *reversed(tensor.shape), tensor.type, offset)
 
@@ -55,7 +73,7 @@ def unpadded_size(entries: Sequence[bytes]) -> int:
     return _PREAMBLE.size + sum(map(len, entries))
 
 
-def pack_header(entries: Sequence[bytes], tensors: Sequence[PlannedTensor]) -> tuple[bytes, list[int]]:
+def pack_header(entries: Sequence[bytes], tensors: Sequence[Tensor]) -> tuple[bytes, list[int]]:
     """The padded header, and the file offset of each tensor followed by that of the file's end."""
     offsets = [0]
     for tensor in tensors:
@@ -67,7 +85,9 @@ def pack_header(entries: Sequence[bytes], tensors: Sequence[PlannedTensor]) -> t
     return header, [len(header) + offset for offset in offsets]
 
 
-def _typed(value: Value) -> GGUFValue:
+def _typed(value: Value | GGUFValue) -> GGUFValue:
+    if isinstance(value, GGUFValue):
+        return value
     if isinstance(value, Uint64s):
         return GGUFValue(value, Kind.ARRAY, Kind.UINT64)
     if isinstance(value, int) and not isinstance(value, bool):

@@ -12,10 +12,10 @@ from functools import lru_cache
 from pickle import UnpicklingError
 from typing import Any
 
+from convert.containers.jsonfile import refuse_lfs_pointer
+from convert.containers.stored import LocalFile, StoredTensor, WeightFile, read_bytes
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.jsonfile import refuse_lfs_pointer
-from convert.sources.stored import LocalFile, StoredTensor, WeightFile, read_bytes
 
 _DTYPES = {
     "bfloat16": "BF16",

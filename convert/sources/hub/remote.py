@@ -9,16 +9,16 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
+from convert.containers.safetensors_file import MAX_HEADER_BYTES
+from convert.containers.stored import WeightFile
 from convert.errors import InputError, StorageError
-from convert.sources.http import Resource
-from convert.sources.hub import ListedStore, Listing, hub_errors
-from convert.sources.retries import RefusedError
-from convert.sources.safetensors_file import MAX_HEADER_BYTES
+from convert.sources.hub.download import ListedStore, Listing, hub_errors
+from convert.sources.hub.http import Resource
+from convert.sources.hub.retries import RefusedError
+from convert.sources.hub.spool import SpooledFile
+from convert.sources.hub.waiting import Sink, Stop, in_batches
+from convert.sources.hub.windows import Windows
 from convert.sources.shards import MAX_INDEX_BYTES
-from convert.sources.spool import SpooledFile
-from convert.sources.stored import WeightFile
-from convert.sources.waiting import Sink, Stop, in_batches
-from convert.sources.windows import Windows
 
 _AT_ONCE = 8
 _FIRST_BYTES = 64  # enough to tell the header's length, and what kind of file it is

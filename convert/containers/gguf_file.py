@@ -13,9 +13,10 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
+from convert.containers.jsonfile import refuse_lfs_pointer
+from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
-from convert.sources.jsonfile import refuse_lfs_pointer
-from convert.sources.stored import LocalFile, read_bytes
+from convert.tensor_types import row_size
 
 MAX_HEADER_BYTES = 400_000_000
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -34,8 +35,7 @@ class GgufTensor:
 
     @property
     def row_size(self) -> int:
-        block, block_bytes = GGML_QUANT_SIZES[self.type]
-        return self.shape[-1] // block * block_bytes
+        return row_size(self.type, self.shape[-1])
 
     @property
     def size(self) -> int:

@@ -13,8 +13,8 @@ import numpy as np
 from arch.repack import Shape
 from convert import fileio
 from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
+from convert.containers.jsonfile import require_file
 from convert.errors import SourceChangedError
-from convert.sources.jsonfile import require_file
 
 _BYTE = np.dtype(np.uint8)
 # By their safetensors names.

@@ -14,8 +14,8 @@ from functools import partial
 
 from convert import fileio
 from convert.remarks import logger
-from convert.sources.spans import Span
-from convert.sources.waiting import POLL_SECONDS, Sink, Stop, in_background
+from convert.sources.hub.spans import Span
+from convert.sources.hub.waiting import POLL_SECONDS, Sink, Stop, in_background
 
 _SPANS_AHEAD = 5
 _RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor

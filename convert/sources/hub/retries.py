@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from convert.errors import StorageError
 from convert.remarks import logger
-from convert.sources.waiting import DeadlineError, Stop
+from convert.sources.hub.waiting import DeadlineError, Stop
 
 T = TypeVar("T")
 

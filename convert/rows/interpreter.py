@@ -85,7 +85,8 @@ class RowReader:
             def load(first: int = first) -> Array:
                 return self.rows(step.of, np.arange(first, first + height)).T.copy()
 
-            pieces.append(self._gather(self._scratch.keep((id(step), first), load), columns[start:stop], axis=0))
+            transposed = self._scratch.keep(step, first, load)
+            pieces.append(self._gather(transposed, columns[start:stop], axis=0))
         return self._join(pieces, axis=0)
 
     def _concat(self, step: Concat, wanted: Array) -> Array:

@@ -10,12 +10,13 @@ from typing import Any
 import gguf
 
 from arch.output import Output, Role
+from convert.containers.gguf_packing import pack_entry
+from convert.containers.jsonfile import read_object
 from convert.errors import InputError
-from convert.plan.front_matter import read_front_matter
-from convert.plan.header import pack_entry
+from convert.model.front_matter import read_front_matter
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.sources.jsonfile import read_object
+from convert.specs import KeySpec
 
 _SAMPLING = {
     "top_k": "sampling_top_k",
@@ -30,8 +31,15 @@ _FIELDS = [field.name for field in fields(gguf.Metadata)]
 _WRONG_KIND = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def read_overrides(path: Path) -> dict[str, Any]:
-    """The file given to --metadata, by field of `gguf.Metadata`."""
+def overrides_of(spec: KeySpec) -> dict[str, Any]:
+    """What --metadata and --model-name say, by field of `gguf.Metadata`."""
+    overrides = _read_overrides(spec.metadata) if spec.metadata else {}
+    if spec.model_name:
+        overrides["name"] = spec.model_name
+    return overrides
+
+
+def _read_overrides(path: Path) -> dict[str, Any]:
     overrides = {}
     for key, value in read_object(path).items():
         field = key.removeprefix("general.").replace(".", "_")

@@ -14,9 +14,9 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from convert.arrays import F32, Array, as_bytes
+from convert.containers.gguf_file import read_gguf
+from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
-from convert.sources.gguf_file import read_gguf
-from convert.sources.stored import LocalFile, read_bytes
 
 _MAX_TEXT_BYTES = 2**20
 _MAX_ITEMS = 2**16  # of entries, or of a tensor's experts

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, snapshot_download
 
+from convert.containers.jsonfile import read_object
+from convert.containers.stored import WeightFile
 from convert.errors import ConvertError, InputError, StorageError
 from convert.remarks import Remarks
-from convert.sources.hub import ListedStore, Listing
-from convert.sources.jsonfile import read_object
+from convert.sources.hub.download import ListedStore, Listing
 from convert.sources.shards import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
-from convert.sources.stored import WeightFile
 
 _CONFIGS = ("config.json", "params.json", "adapter_config.json")
 _NUMBERED = re.compile(r"([^/]*)-\d{5}-of-(\d{5})(\.\w+)")

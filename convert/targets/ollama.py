@@ -1,4 +1,4 @@
-"""What changes when a file is meant for llama.cpp b9222 (`compat`) or for Ollama 0.24."""
+"""What changes when a file is meant for Ollama 0.24."""
 
 import math
 
@@ -8,58 +8,44 @@ from arch.output import Metadata
 from arch.parts.rope import Rope
 from convert.errors import InputError
 from convert.remarks import Remarks
+from convert.targets.modelfile import chat_settings
+from convert.targets.target import PRE, Compat, Description
 from tokenizer.stopping import STOP_ROLES
 
-TARGETS = ("llama.cpp", "compat", "ollama")
-
-_WITH_INDEXER = ("deepseek32", "glm-dsa")
-_NEWEST = ("deepseek4", "qwen4exp", "glm5-next")
-_LACKING = {"compat": _NEWEST, "ollama": (*_NEWEST, "kimi-linear", "mistral4")}
 # Measured: Ollama gives transformers' greedy tokens for these.
 _PROVEN_IN_OLLAMA = (
     *("deepseek2", "minicpm3", "llama", "granitemoe", "glm4moe", "olmoe", "minimax-m2", "dots1", "ernie4_5-moe"),
     *("hunyuan-moe", "qwen2", "qwen3", "qwen2moe", "qwen3moe", "qwen3next", "qwen35moe", "qwen35", "mistral3"),
 )
-_LACKING_SPLIT_RULES = {"compat": ("tekken-num3",), "ollama": ("tekken-num3", "youtu")}
 _GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
-_PRE = "tokenizer.ggml.pre"
 
 
-def family_for(target: str, family: Family[DecoderConfig]) -> Family[DecoderConfig]:
-    if family.gguf_architecture in _LACKING.get(target, ()):
-        raise InputError(
-            f"--target {target} cannot run {family.gguf_architecture} models. Leave out --target, and use a current "
-            "llama.cpp."
-        )
-    if target != "llama.cpp" and family.gguf_architecture in _WITH_INDEXER:
-        from arch.dense_attention import without_indexer
+class Ollama(Compat):
+    name = "ollama"
+    loads_splits = False
+    lacking = (*Compat.lacking, "kimi-linear", "mistral4")
+    lacking_split_rules = (*Compat.lacking_split_rules, "youtu")
 
-        return without_indexer(family)
-    return family
+    def adapt(self, family: Family[DecoderConfig], description: Description, remarks: Remarks) -> Description:
+        description = super().adapt(family, description, remarks)
+        architecture, keys, tokenizer = description.architecture, description.keys, dict(description.tokenizer)
+        # Ollama's own engine takes its stop ids from a list.
+        stops = [tokenizer.get(f"tokenizer.ggml.{role}_token_id") for role in STOP_ROLES]
+        tokenizer["tokenizer.ggml.eos_token_ids"] = [stop for stop in stops if isinstance(stop, int)]
+        if architecture not in _PROVEN_IN_OLLAMA:
+            remarks.warn(
+                f"--target ollama: {architecture} is not known to compute correctly in Ollama; check its answers"
+            )
+        if "glm4_moe_lite" in family.model_types and tokenizer.get(PRE) in _GLM_SPLIT_RULES and _is_plain(keys):
+            return Description("glm4moelite", _glm4moelite(keys), tokenizer | {PRE: "glm4"})
+        if architecture == "mistral3":
+            keys = keys | _own_mistral3(family, keys, remarks)
+        if architecture == "deepseek2":
+            keys = _older_deepseek2(keys, tokenizer)
+        return Description(architecture, keys, tokenizer)
 
-
-def adapt_keys(
-    target: str, family: Family[DecoderConfig], keys: Metadata, tokenizer: Metadata, remarks: Remarks
-) -> tuple[str, Metadata]:
-    """The architecture and its keys for a target. `tokenizer` is changed in place."""
-    architecture = family.gguf_architecture
-    if target != "llama.cpp" and architecture == "gpt-oss":
-        _check_alternation(target, keys, remarks)
-    if (pre := tokenizer.get(_PRE)) in _LACKING_SPLIT_RULES.get(target, ()):
-        raise InputError(f"--target {target} lacks the split rules `{pre}`. Name the nearest with --tokenizer-pre.")
-    if target != "ollama":
-        return architecture, keys
-    # Ollama's own engine takes its stop ids from a list.
-    stops = (tokenizer.get(f"tokenizer.ggml.{role}_token_id") for role in STOP_ROLES)
-    tokenizer["tokenizer.ggml.eos_token_ids"] = [stop for stop in stops if isinstance(stop, int)]
-    if architecture not in _PROVEN_IN_OLLAMA:
-        remarks.warn(f"--target ollama: {architecture} is not known to compute correctly in Ollama; check its answers")
-    if "glm4_moe_lite" in family.model_types and tokenizer.get(_PRE) in _GLM_SPLIT_RULES and _is_plain(keys):
-        tokenizer[_PRE] = "glm4"
-        return "glm4moelite", _glm4moelite(keys)
-    if architecture == "mistral3":
-        return architecture, keys | _own_mistral3(family, keys, remarks)
-    return architecture, _older_deepseek2(keys, tokenizer) if architecture == "deepseek2" else keys
+    def modelfile_settings(self, description: Description, remarks: Remarks) -> str | None:
+        return chat_settings(description.architecture, description.tokenizer, remarks)
 
 
 def _older_deepseek2(keys: Metadata, tokenizer: Metadata) -> Metadata:
@@ -69,9 +55,9 @@ def _older_deepseek2(keys: Metadata, tokenizer: Metadata) -> Metadata:
             "config.json: q_lora_rank is null, which --target ollama can run only at 26 or 27 layers. "
             "Leave out --target, and use llama.cpp."
         )
-    if tokenizer.get(_PRE) == "deepseek-v3":
+    if tokenizer.get(PRE) == "deepseek-v3":
         # The same split rules, under a name that keeps the file from Ollama's own engine, which computes it wrongly.
-        tokenizer[_PRE] = "hunyuan-dense"
+        tokenizer[PRE] = "hunyuan-dense"
     return {"deepseek2.expert_weights_scale": 1.0, **keys}
 
 
@@ -86,12 +72,6 @@ def _own_mistral3(family: Family[DecoderConfig], keys: Metadata, remarks: Remark
     elif rope.kind in ("llama3", "longrope"):
         remarks.warn(f"--target ollama cannot apply {rope.key}.rope_type {rope.kind} to this model: logits differ")
     return own
-
-
-def _check_alternation(target: str, keys: Metadata, remarks: Remarks) -> None:
-    pattern = keys.get("gpt-oss.attention.sliding_window_pattern")
-    if isinstance(pattern, list) and any(sliding == bool(index % 2) for index, sliding in enumerate(pattern)):
-        remarks.warn(f"layer_types do not alternate from a sliding layer, as --target {target} assumes that they do")
 
 
 def _is_plain(keys: Metadata) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from convert.containers.jsonfile import parse_object, refuse_lfs_pointer
+from convert.containers.stored import DTYPES, StoredTensor, WeightFile, read_bytes
 from convert.errors import InputError
-from convert.sources.jsonfile import parse_object, refuse_lfs_pointer
-from convert.sources.stored import DTYPES, StoredTensor, WeightFile, read_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_HEADER_VALUES = 5_000_000

@@ -4,8 +4,8 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from convert.sources.spool import SpooledFile
-from convert.sources.waiting import Stop
+from convert.sources.hub.spool import SpooledFile
+from convert.sources.hub.waiting import Stop
 
 _SMALL_WINDOW = 2**15
 _LARGE_WINDOW = 2**24

@@ -6,13 +6,14 @@ from functools import cached_property
 from math import prod
 from pathlib import Path
 
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Repacker, Shape
-from convert.sources.imatrix import Entry
-from convert.sources.stored import WeightFile
+from convert.containers.imatrix import Entry
+from convert.containers.stored import WeightFile
+from convert.plan.fingerprint import Fingerprint, fingerprint_of
 from convert.sources.weights import Weight
+from convert.tensor_types import row_size
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,12 @@ class PlannedTensor:
         return self.repacker.shape
 
     @property
-    def uses_ggml(self) -> bool:
-        """Whether the encoder is ggml's, and not one of ours."""
-        return self.type.name.startswith("IQ")
-
-    @property
     def row_count(self) -> int:
         return prod(self.shape[:-1])
 
     @property
     def row_size(self) -> int:
-        block, block_bytes = GGML_QUANT_SIZES[self.type]
-        return self.shape[-1] // block * block_bytes
+        return row_size(self.type, self.shape[-1])
 
     @property
     def size(self) -> int:
@@ -56,21 +51,25 @@ class PlannedFile:
 
 
 @dataclass(frozen=True)
-class Fingerprint:
-    plan: str  # equal only for plans that write the same bytes from the same weights
-    stamped: str  # and whose source files have the same sizes and times, which vouch for the weights
-
-
-@dataclass(frozen=True)
 class Plan:
     path: Path  # as the user names the output; the files of a split are named after it
-    architecture: str
-    outtype: str
     files: tuple[PlannedFile, ...]
     weights: Mapping[str, Weight]
     source_files: tuple[WeightFile, ...]
-    is_strict: bool  # whether a warning that only the weights can reveal is an error
-    fingerprint: Fingerprint
+    stamp: str  # changes when the source's files or settings may have
+    imatrix_digest: str = ""  # if one guides an encoder
+    architecture: str = ""
+    outtype: str = ""
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint_of(
+            headers=[file.header for file in self.files],
+            encoded={tensor.type for tensor in self.tensors if not tensor.is_lossless},
+            repackers=[tensor.repacker for tensor in self.tensors],
+            imatrix_digest=self.imatrix_digest,
+            stamp=self.stamp,
+        )
 
     @property
     def tensors(self) -> list[PlannedTensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 
-from convert.sources.stored import StoredTensor, WeightFile
+from convert.containers.stored import StoredTensor, WeightFile
 from convert.sources.weights import Weight
 
 SPAN_BYTES = 2**25

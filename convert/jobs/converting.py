@@ -1,0 +1,82 @@
+"""The steps that the converting jobs share."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from convert.containers.imatrix import Imatrix, read_imatrix
+from convert.model.checkpoint import load_checkpoint
+from convert.model.model import Loaded
+from convert.plan.build import build_plan
+from convert.plan.plan import Plan
+from convert.remarks import Remarks
+from convert.result import Result
+from convert.sources.checkpoint import open_checkpoint
+from convert.specs import ALL_SPECS, OutputSpec, Request
+from convert.targets import target_of
+from convert.targets.modelfile import modelfile_for
+from convert.write.partial_folder import write_if_changed
+from convert.write.staging import Staging
+from convert.write.writer import OnProgress, finished, thread_count
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One call: what it asks for, how it runs, and what it has to say."""
+
+    request: Request
+    threads: int | None  # as given
+    progress: OnProgress | None
+    remarks: Remarks
+
+    @classmethod
+    def of(
+        cls,
+        options: dict[str, Any],
+        threads: int | None,
+        progress: OnProgress | None,
+        accepted: Sequence[type] = ALL_SPECS,
+    ) -> Self:
+        """Wrong options are refused here, before any file is opened."""
+        request = Request.parse(options, accepted)
+        target_of(request)
+        thread_count(threads)
+        return cls(request, threads, progress, Remarks(strict=request.run.strict))
+
+    def read_imatrix(self) -> Imatrix | None:
+        return read_imatrix(self.request.types.imatrix) if self.request.types.imatrix else None
+
+    def load_checkpoint(self, source: str | Path, *, vocab_only: bool = False, headers_only: bool = False) -> Loaded:
+        spec = self.request.source
+        checkpoint = open_checkpoint(
+            source,
+            revision=spec.revision,
+            remote=spec.remote,
+            headers_only=headers_only,
+            mistral_format=spec.mistral_format,
+        )
+        return load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only)
+
+    def convert(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, *, dry_run: bool) -> Result:
+        """Plan one output and, unless this is a dry run, write it."""
+        plan = build_plan(loaded, output, imatrix, self.remarks)
+        settings = loaded.modelfile_settings
+        modelfile = None if settings is None else modelfile_for(plan.path, settings)
+        if not dry_run:
+            with self.writing([plan]):
+                pass
+        if modelfile and not dry_run:
+            write_if_changed(*modelfile)
+        result = Result.of(plan, self.remarks, dry_run=dry_run)
+        return replace(result, modelfile=modelfile[0].absolute()) if modelfile else result
+
+    def writing(self, plans: Sequence[Plan]) -> AbstractContextManager[list[Staging]]:
+        """Write plans of one model, here or on the cluster that the request names. The block may still refuse them."""
+        if plans and (address := self.request.run.scheduler):
+            from convert.write.cluster import finished_on_cluster
+
+            return finished_on_cluster(plans, address, self.threads, self.progress, self.remarks)
+        threads = thread_count(self.threads, remote=self.request.source.remote)
+        return finished(plans, threads, self.progress, self.remarks)

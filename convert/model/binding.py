@@ -1,0 +1,60 @@
+"""A checkpoint's weights bound to their family."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from arch.binding import Mtp, bind
+from arch.config import DecoderConfig
+from arch.errors import ArchError
+from arch.family import Family
+from arch.output import Metadata, Output, Role, Uint64s
+from convert.arrays import Scratch
+from convert.errors import InputError
+from convert.remarks import Remarks
+from convert.sources.derived import is_all_zeros
+from convert.sources.weights import INDEX_DTYPES, Weight
+
+
+@dataclass(frozen=True)
+class Bound:
+    outputs: tuple[Output, ...] = ()
+    weights: Mapping[str, Weight] = field(default_factory=dict)  # only those that are used
+    keys: Metadata = field(default_factory=dict)  # those that the config alone does not give
+
+
+def bind_weights(
+    family: Family[DecoderConfig],
+    weights: Mapping[str, Weight],
+    mtp: Mtp,
+    remarks: Remarks,
+    unless_biases_are_zero: ArchError | None = None,
+) -> Bound:
+    def are_zero(names: list[str]) -> bool:
+        if all(is_all_zeros(weights[name]) for name in names):
+            return True
+        if unless_biases_are_zero:
+            raise unless_biases_are_zero
+        return False
+
+    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp, are_zero)
+    used = dict(weights)
+    for reason, names in binding.ignored.items():
+        remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
+        for name in names:
+            del used[name]
+    tables = [output.repacker for output in binding.outputs if output.role is Role.INDEX]
+    indices = {source.name for table in (*tables, *binding.stored_keys.values()) for source in table.sources()}
+    for name, weight in used.items():
+        if name not in indices:
+            weight.check()
+        elif weight.format not in INDEX_DTYPES:
+            raise InputError(f"{name} is {weight.format}, but it is a table of indices. Save it as I32 or I64.")
+    stored_keys = {key: _integers(used[source.name]) for key, source in binding.stored_keys.items()}
+    return Bound(binding.outputs, used, binding.metadata | stored_keys)
+
+
+def _integers(vector: Weight) -> Uint64s:
+    values = Uint64s(vector.rows(0, 1, Scratch())[0].tolist())
+    if min(values) < 0:
+        raise InputError(f"{vector.stored.name} holds a negative number. Download or save the checkpoint again.")
+    return values

@@ -1,0 +1,73 @@
+"""A model as a value, and beside it what is known of where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFValue
+
+from arch.output import Output
+from convert.containers.stored import WeightFile
+from convert.sources.weights import Weight
+
+
+class Kind(Enum):
+    """One checkpoint can give a model of each kind."""
+
+    TEXT = auto()
+    DRAFT = auto()  # the multi-token-prediction layers alone
+    VOCABULARY = auto()
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that goes into a GGUF file, before any tensor's type is chosen."""
+
+    typed_keys: Mapping[str, GGUFValue]  # in the file's order
+    outputs: tuple[Output, ...]
+    weights: Mapping[str, Weight]  # by the names that the outputs' repackers use
+    kind: Kind = Kind.TEXT
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        return {key: typed.value for key, typed in self.typed_keys.items()}
+
+    @property
+    def architecture(self) -> str:
+        return str(self.keys.get("general.architecture"))
+
+    @property
+    def own_keys(self) -> dict[str, Any]:
+        """The architecture's keys, without their prefix."""
+        prefix = f"{self.architecture}."
+        return {key.removeprefix(prefix): value for key, value in self.keys.items() if key.startswith(prefix)}
+
+    @property
+    def tokenizer(self) -> dict[str, Any]:
+        return {key: value for key, value in self.keys.items() if key.startswith("tokenizer.")}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is needed to name and place a model's files, and to know its source again."""
+
+    model_id: str  # a Hub id, or else a plain name
+    revision: str | None
+    title: str  # what a release calls the model
+    stem: str  # of the default file name, which adds the type
+    folder: Path  # with the model card, if there is one
+    output_folder: Path  # the default
+    files: tuple[WeightFile, ...]
+    inputs: tuple[Path, ...]  # which no output may overwrite
+    settings_digest: str  # of what decides the tensors' values, other than those files
+    stamp: str  # the same with their sizes and times
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    origin: Origin
+    modelfile_settings: str | None = None  # if the target imports a model through a Modelfile

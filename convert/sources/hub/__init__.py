@@ -1,0 +1,1 @@
+"""Models on the Hugging Face Hub: downloaded, cached, or read by ranges."""

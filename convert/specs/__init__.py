@@ -1,0 +1,25 @@
+"""What a user asks for, parsed once into frozen values. The commands' options are generated from these."""
+
+from convert.specs.request import (
+    ALL_SPECS,
+    KeySpec,
+    ModelSpec,
+    OutputSpec,
+    Request,
+    RunSpec,
+    SourceSpec,
+    SplitSpec,
+    TypeSpec,
+)
+
+__all__ = [
+    "ALL_SPECS",
+    "KeySpec",
+    "ModelSpec",
+    "OutputSpec",
+    "Request",
+    "RunSpec",
+    "SourceSpec",
+    "SplitSpec",
+    "TypeSpec",
+]

@@ -1,0 +1,166 @@
+"""The options of the converting commands. Each is declared here, and nowhere else."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from gguf import GGMLQuantizationType as Type
+
+from arch.binding import Mtp
+from convert.errors import UsageError
+from convert.specs import values
+from convert.specs.option import Option, Switch, option, options_of, parse_spec
+from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
+from convert.units import parse_size
+
+_MTP_SWITCHES = (
+    Switch(("--no-mtp", "--no-nextn"), "omit", "Leave out multi-token prediction, as by default."),
+    Switch(("--keep-mtp",), "keep", "Embed the multi-token-prediction layers."),
+    Switch(("--mtp",), "only", "Write only those layers, as a draft model."),
+)
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """How a checkpoint's files are found and read."""
+
+    remote: bool = option(False, Option("Read a Hub model by ranges, without storing it."))
+    revision: str | None = option(None, Option("A branch, tag or commit of the Hub model.", str, "REV"))
+    mistral_format: bool = option(False, Option("Read Mistral's own files, though those for transformers are there."))
+    tensor_parallel: bool = option(False, Option("Join shards that each hold a slice of a tensor."))
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model is made of a checkpoint."""
+
+    lora: tuple[tuple[Path, float], ...] = option(
+        (), Option("Merge a PEFT adapter. Repeatable.", list[str], "DIR[=SCALE]", values.weighted_paths)
+    )
+    mtp: Mtp = option(Mtp.OMIT, Option(parse=values.mtp_choice, switches=_MTP_SWITCHES))
+    target: str = option("llama.cpp", Option("The runtime: llama.cpp, compat or ollama.", str, "NAME"))
+    tokenizer_pre: str | None = option(None, Option("llama.cpp's name for the split rules.", str, "NAME", values.text))
+
+
+@dataclass(frozen=True)
+class KeySpec:
+    """Changes to a model's metadata."""
+
+    model_name: str | None = option(None, Option("The value of general.name.", str, "NAME", values.text))
+    metadata: Path | None = option(None, Option("A JSON object of general.* keys.", Path, "FILE", values.existing_file))
+    chat_template: Path | None = option(
+        None, Option("A Jinja chat template to use instead.", Path, "FILE", values.existing_file)
+    )
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.metadata, self.chat_template) if path]
+
+
+@dataclass(frozen=True)
+class TypeSpec:
+    """What refines an output's type."""
+
+    fp8_as_q8: bool = option(False, Option("Write the weights that are FP8 as Q8_0."))
+    imatrix: Path | None = option(
+        None, Option("An importance matrix from llama-imatrix.", Path, "FILE", values.existing_file)
+    )
+    recipe: str | None = option(
+        None, Option("moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe)
+    )
+    pure: bool = option(False, Option("Give every matrix the same type, not the preset's mix."))
+    # The first pattern that is found in a name decides.
+    tensor_type: tuple[tuple[re.Pattern[str], Type], ...] = option(
+        (),
+        Option(
+            "The type of tensors that a regular expression finds. Repeatable.",
+            list[str],
+            "PATTERN=TYPE",
+            values.type_patterns,
+        ),
+    )
+    output_tensor_type: Type | None = option(
+        None, Option("The type of output.weight.", str, "TYPE", values.tensor_type)
+    )
+    token_embedding_type: Type | None = option(
+        None, Option("The type of token_embd.weight.", str, "TYPE", values.tensor_type)
+    )
+
+    def __post_init__(self) -> None:
+        if self.recipe and self.pure:
+            raise UsageError("--recipe and --pure exclude each other. Give one of them.")
+
+
+@dataclass(frozen=True)
+class SplitSpec:
+    """How an output is divided among files. Zero means no limit."""
+
+    split_max_size: int = option(0, Option("The largest file, such as 48G; 0 is no limit.", str, "SIZE", parse_size))
+    split_max_tensors: int = option(0, Option("The most tensors in a file; 0 is no limit.", int, "N", values.count))
+    no_tensor_first_split: bool = option(False, Option("Put only metadata in the first file."))
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """How the work is done. None of this decides a byte of the output."""
+
+    scheduler: str | None = option(None, Option("Run on this Dask cluster.", str, "ADDRESS"))
+    strict: bool = option(False, Option("Refuse where there would be a warning."))
+
+
+ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """One output of a model. A release has several."""
+
+    outtype: str = "auto"  # one of OUTTYPES
+    types: TypeSpec = field(default_factory=TypeSpec)
+    split: SplitSpec = field(default_factory=SplitSpec)
+    outfile: str | Path | None = None  # as the user gives it
+    folder: Path | None = None  # for the default name, in place of the source's
+
+    def __post_init__(self) -> None:
+        if self.outtype not in OUTTYPES:
+            raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
+        if self.types.recipe and self.outtype not in PRESETS:
+            raise UsageError("--recipe needs a type below 8 bits for the experts. Add one, such as --outtype q4_k_m.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of one call."""
+
+    source: SourceSpec = field(default_factory=SourceSpec)
+    model: ModelSpec = field(default_factory=ModelSpec)
+    keys: KeySpec = field(default_factory=KeySpec)
+    types: TypeSpec = field(default_factory=TypeSpec)
+    split: SplitSpec = field(default_factory=SplitSpec)
+    run: RunSpec = field(default_factory=RunSpec)
+    given: Mapping[str, Any] = field(default_factory=dict)  # as they came, for a record of the call
+
+    def __post_init__(self) -> None:
+        if self.run.scheduler and self.source.remote:
+            raise UsageError("--scheduler needs the checkpoint on shared storage. Leave out --remote.")
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any], accepted: Sequence[type] = ALL_SPECS) -> Self:
+        """Raise TypeError for a keyword that none of the `accepted` specs has, as a function would."""
+        if unknown := keywords.keys() - {keyword for spec in accepted for keyword in options_of(spec)}:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        given = {keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in keywords.items()}
+        return cls(
+            source=parse_spec(SourceSpec, given),
+            model=parse_spec(ModelSpec, given),
+            keys=parse_spec(KeySpec, given),
+            types=parse_spec(TypeSpec, given),
+            split=parse_spec(SplitSpec, given),
+            run=parse_spec(RunSpec, given),
+            given=given,
+        )
+
+    def output(self, outtype: str, outfile: str | Path | None = None) -> OutputSpec:
+        return OutputSpec(full_outtype(outtype), self.types, self.split, outfile)

@@ -1,0 +1,92 @@
+"""Parsers of options' values. Each is given the value and the flag, which its message names."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as Type
+
+from arch.binding import Mtp
+from convert.errors import UsageError
+from convert.fileio import user_path
+from convert.tensor_types import ENCODABLE
+
+WeightedPath = str | Path | tuple[str | Path, float]
+RECIPES = ("moe",)
+
+_TENSOR_TYPES = {type_.name.lower(): type_ for type_ in ENCODABLE}
+
+
+def existing_file(given: str | Path, flag: str) -> Path:
+    if not user_path(given).is_file():
+        raise UsageError(f"{flag} {given}: no such file. Check the path.")
+    return user_path(given)
+
+
+def text(given: str, flag: str) -> str:
+    if given.encode(errors="replace").decode() != given:
+        raise UsageError(f"{flag} {given} is not UTF-8, as GGUF needs it. Type it in a terminal that is set to UTF-8.")
+    return given
+
+
+def count(given: int, flag: str) -> int:
+    if given < 0:
+        raise UsageError(f"{flag} cannot be negative. Give 0 for no limit.")
+    return given
+
+
+def mtp_choice(given: str, flag: str) -> Mtp:
+    try:
+        return Mtp(given)
+    except ValueError:
+        raise UsageError(f"mtp cannot be {given!r}. Choose from omit, keep and only.") from None
+
+
+def recipe(given: str, flag: str) -> str:
+    if given.lower() not in RECIPES:
+        raise UsageError(f"{flag} {given} is not known. Choose from {', '.join(RECIPES)}.")
+    return given.lower()
+
+
+def tensor_type(given: str, flag: str) -> Type:
+    if given.lower() not in _TENSOR_TYPES:
+        raise UsageError(f"{flag}: {given!r} is not a type for a tensor. Choose from {', '.join(_TENSOR_TYPES)}.")
+    return _TENSOR_TYPES[given.lower()]
+
+
+def type_patterns(
+    given: str | Iterable[str] | Mapping[str, str], flag: str
+) -> tuple[tuple[re.Pattern[str], Type], ...]:
+    """One "PATTERN=TYPE" string, several, or types by pattern."""
+    if isinstance(given, Mapping):
+        given = [f"{pattern}={type_}" for pattern, type_ in given.items()]
+    return tuple(_type_pattern(each, flag) for each in ([given] if isinstance(given, str) else given))
+
+
+def _type_pattern(given: str, flag: str) -> tuple[re.Pattern[str], Type]:
+    pattern, _, type_ = given.rpartition("=")
+    if not pattern:
+        raise UsageError(f"{flag} {given} is not PATTERN=TYPE. Write it like ffn_down=q6_k.")
+    try:
+        return re.compile(pattern, re.IGNORECASE), tensor_type(type_, flag)
+    except (re.error, OverflowError) as error:
+        raise UsageError(f"{flag} {given}: {error}. Mend the regular expression.") from None
+
+
+def weighted_paths(given: str | Path | Iterable[WeightedPath], flag: str) -> tuple[tuple[Path, float], ...]:
+    return tuple(weighted_path(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+
+
+def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
+    """`PATH`, `PATH=NUMBER` or a pair. A folder whose own name holds an equals sign is taken whole."""
+    path, number = given if isinstance(given, tuple) else (given, 1.0)
+    if isinstance(given, str) and "=" in given and not user_path(given).exists():
+        path, _, digits = given.rpartition("=")
+        try:
+            number = float(digits)
+        except ValueError:
+            raise UsageError(f"{flag} {given}: {digits!r} is not a number. Give FOLDER or FOLDER=NUMBER.") from None
+    if not math.isfinite(number):
+        raise UsageError(f"{flag} {path}={number}: the number must be finite.")
+    return user_path(path), float(number)
