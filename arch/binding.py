@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
 
+from arch.component import Stack, keys_of, tensors_of
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
@@ -54,14 +55,10 @@ class Binding:
 
 
 def describe(family: Family[DecoderConfig]) -> Description:
-    metadata: Metadata = {}
-    remarks: list[Remark] = []
-    for part in family.parts():
-        metadata |= part.metadata()
-        remarks += part.remarks()
-    metadata |= family.metadata()
-    remarks += (*family.config_remarks, *_unread_settings(family), *family.remarks())
-    return Description(_prefixed(family, metadata), tuple(remarks))
+    of_parts = [remark for part in family.parts() for remark in part.remarks()]
+    return Description(
+        keys_of(family), (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks())
+    )
 
 
 def _prefixed(family: Family[DecoderConfig], metadata: Mapping[str, T]) -> dict[str, T]:
@@ -111,16 +108,12 @@ def bind(
 
 def outputs_of(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) -> tuple[Output, ...]:
     """What the family makes of the layout that the inventory's names show, whether or not all of it is there."""
-    parts, table, count = family.parts(), family.replacement_table(), family.config.num_hidden_layers
-    prefixes = {} if mtp is Mtp.ONLY else {index: family.layer_prefix.format(index) for index in range(count)}
-    around_mtp_layer: list[Output] = []
-    if mtp is not Mtp.OMIT:
-        prefixes[count], around_mtp_layer = find_module(family, inventory)
-    outputs = [output for part in parts for output in part.model_tensors(Scope(inventory, table))]
-    for index, prefix in prefixes.items():
-        layer = Scope(inventory, table, prefix, f"blk.{index}.")
-        outputs += (output for part in parts for output in part.layer_tensors(layer, index))
-    return tuple(map(family.repack, outputs + around_mtp_layer))
+    if mtp is Mtp.OMIT:
+        return tuple(tensors_of(family, family.stacks(), inventory))
+    prefix, around_mtp_layer = find_module(family, inventory)
+    mtp_stack = Stack(family.parts(), [family.config.num_hidden_layers], prefix, "blk.{}.")
+    stacks = [mtp_stack] if mtp is Mtp.ONLY else [*family.stacks(), mtp_stack]
+    return (*tensors_of(family, stacks, inventory), *map(family.repack, around_mtp_layer))
 
 
 def _stored_keys(family: Family[DecoderConfig], inventory: Inventory) -> dict[str, Source]:

@@ -5,8 +5,9 @@ from typing import ClassVar, Literal, TypeVar
 
 from gguf import ExpertGatingFuncType as Gating
 
+from arch.component import Part
 from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
-from arch.family import Family, MtpLayout, Part
+from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.decoder import Decoder

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from arch.component import Part
 from arch.config import (
     Count,
     Experts,
@@ -19,7 +20,7 @@ from arch.config import (
     unsupported,
 )
 from arch.errors import ArchError
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.decoder import Decoder

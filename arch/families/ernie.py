@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from arch.component import Part
 from arch.config import (
     Count,
     DecoderConfig,
@@ -15,7 +16,7 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder

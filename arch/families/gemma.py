@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from arch.component import Part
 from arch.config import Count, Experts, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata, Output, Role
 from arch.parts.decoder import Decoder, Norms
 from arch.parts.experts import FusedExperts, expert_names

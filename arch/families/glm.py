@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
+from arch.component import Part
 from arch.config import (
     Count,
     Experts,
@@ -17,7 +18,7 @@ from arch.config import (
     aliased,
 )
 from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config
-from arch.family import Family, MtpLayout, Part
+from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.attention import GroupedAttention

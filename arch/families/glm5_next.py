@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family, MtpLayout, Part
+from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.output import Metadata, Remark
 from arch.parts.decoder import Decoder

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import (
     Experts,
     Heads,
@@ -16,7 +17,7 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from arch.component import Part
 from arch.config import DecoderConfig, Experts, Positive
 from arch.families.llama import llama_attention
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata
 from arch.parts.experts import RoutedExperts, expert_names
 from arch.scope import merge

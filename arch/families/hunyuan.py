@@ -5,8 +5,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from arch.component import Part
 from arch.config import DecoderConfig, Experts, NonNegative, VocabularySize, aliased
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder

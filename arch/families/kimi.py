@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import (
     Count,
     Experts,
@@ -18,7 +19,7 @@ from arch.config import (
     unsupported,
 )
 from arch.families.deepseek import DeepseekConfig
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from arch.component import Part
 from arch.config import DecoderConfig
-from arch.family import Family, Part
+from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from arch.component import Part
 from arch.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Output, Role
 from arch.parts.decoder import Decoder
 from arch.parts.latent_rope import LatentRope

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
+from arch.component import Part
 from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family, Part
+from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts, Routing

@@ -6,6 +6,7 @@ from typing import Literal
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import (
     Count,
     Experts,
@@ -21,7 +22,7 @@ from arch.config import (
 )
 from arch.families.deepseek import DeepseekConfig, Latent
 from arch.families.llama import LLAMA_KINDS, llama_attention
-from arch.family import Family, Part
+from arch.family import Family
 from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from arch.component import Part
 from arch.config import DecoderConfig, Experts, Heads, Layers, NonNegative, Positions, VocabularySize, Width, aliased
-from arch.family import Family, Part
+from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from arch.component import Keys, Part
 from arch.config import Count, DecoderConfig, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
-from arch.family import Family, Keys, Part
+from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts

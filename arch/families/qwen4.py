@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import Experts, Heads, Positive, Width, unsupported
 from arch.families.qwen_hybrid import Qwen35Moe, Qwen35MoeConfig, SectionedRope
-from arch.family import Part
 from arch.parts.block_indexer import BlockIndexer, BlockIndexerConfig
 from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_except

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
+from arch.component import Part
 from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
 from arch.families.qwen import ALL_SPARSE, SHARED_EXPERT_NAMES, QwenMoeConfig, gated_shared_expert, qwen_experts
-from arch.family import Family, MtpLayout, Part
+from arch.family import Family, MtpLayout
 from arch.mtp import OWN_MODULE
 from arch.output import Metadata, Output, Role
 from arch.parts.attention import GroupedAttention

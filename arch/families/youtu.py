@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from arch.component import Part
 from arch.config import Heads, Positions, VocabularySize, Width
 from arch.families.deepseek import Latent
-from arch.family import Part
 from arch.output import Metadata
 from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp

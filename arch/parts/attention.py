@@ -4,8 +4,8 @@ from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+from arch.component import Part
 from arch.config import DecoderConfig, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order

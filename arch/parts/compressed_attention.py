@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from arch.component import Part
 from arch.config import Count, Heads, Positions, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.indexer import IndexerConfig, check_hadamard_size, indexer_keys
 from arch.scope import Scope

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from arch.component import Part
 from arch.config import Heads, Layers, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.hybrid import HybridConfig
 from arch.parts.mla import inner_norm_remarks

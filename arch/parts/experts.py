@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from arch.component import Part
 from arch.config import unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS

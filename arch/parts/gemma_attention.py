@@ -6,9 +6,9 @@ from functools import cached_property
 
 from pydantic import ConfigDict, Field
 
+from arch.component import Part
 from arch.config import Count, Heads, Positions, RopeSection, Section, Width, unsupported
 from arch.errors import ArchError
-from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.rope import rope_section

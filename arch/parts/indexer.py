@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import Count, Heads, Positions, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER, layers_of
 from arch.parts.mla import LatentConfig

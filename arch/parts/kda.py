@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
+from arch.component import Part
 from arch.config import Heads, Section, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.parts.hybrid import HybridConfig
 from arch.repack import Repacker

@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
+from arch.component import Keys, Part
 from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
-from arch.family import Keys, Part
 from arch.parts.experts import RoutedExperts, Routing
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert

@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
+from arch.component import Part
 from arch.config import Count, DecoderConfig, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order

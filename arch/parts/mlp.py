@@ -4,8 +4,8 @@ from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
+from arch.component import Keys, Part
 from arch.config import unsupported
-from arch.family import Keys, Part
 from arch.output import Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.repack import zeros

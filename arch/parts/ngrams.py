@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import count, islice, takewhile
 from math import isqrt
 
+from arch.component import Part
 from arch.config import Count, DecoderConfig, Heads, Layers, Positions, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.repack import Concat, Repacker, Source
 from arch.scope import Scope

@@ -7,9 +7,9 @@ from typing import ClassVar, TypeVar
 
 from gguf import RopeScalingType
 
+from arch.component import Part
 from arch.config import DecoderConfig, RopeSection, unsupported
 from arch.errors import ArchError
-from arch.family import Part
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.rope_keys import hidden_keys, overruled, section_remarks, stray_keys
 from arch.repack import Constant

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from arch.component import Part
 from arch.config import Count, DecoderConfig, NonNegative, Width, unsupported
-from arch.family import Part
 from arch.output import Metadata, Output, Role
 from arch.scope import Scope
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from arch.component import Part
 from arch.config import Count, DecoderConfig, Positions
-from arch.family import Part
 from arch.output import Metadata, Remark
 from arch.parts.layers import layers_of
 

@@ -53,7 +53,7 @@ class EarlierTypes:
             self._remarks.note(
                 "reading the weights, to see that they are the same though files or moe2gguf have changed"
             )
-            self._checksums[reading] = checksum_of_source(chunks_of(plan), plan.weights, self._threads)
+            self._checksums[reading] = checksum_of_source(chunks_of(plan), plan.weights, self._threads, plan)
         return self._checksums[reading]
 
     def _is_intact(self, record: TypeRecord) -> bool:
