@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
@@ -57,7 +56,7 @@ def read_tensors(
     shards = open_shards(store, remarks, mistral_format=mistral_format)
     tensors: dict[str, StoredTensor] = {}
     shard_of: dict[str, str] = {}
-    for name, contents in zip(shards.names, _read_headers(shards.files, store.parallel_reads, remarks), strict=True):
+    for name, contents in zip(shards.names, _read_headers(shards.files, remarks), strict=True):
         for tensor in contents:
             if tensor.name in tensors:
                 raise InputError(
@@ -89,17 +88,13 @@ def read_ranks(
     names = _complete_series(names) or names
     names.sort(key=lambda name: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)])
     files = tuple(store.open(names))
-    ranks = _read_headers(files, store.parallel_reads, remarks)
+    ranks = _read_headers(files, remarks)
     return [{tensor.name: tensor for tensor in rank} for rank in ranks], files
 
 
-def _read_headers(files: Sequence[WeightFile], at_once: int, remarks: Remarks) -> Iterator[list[StoredTensor]]:
-    def read(file: WeightFile) -> list[StoredTensor]:
-        return read_pytorch(file, remarks) if file.name.endswith((".bin", ".pt", ".pth")) else read_safetensors(file)
-
-    with ThreadPoolExecutor(at_once) as pool:
-        for start in range(0, len(files), at_once):  # in batches, so that a refusal need not wait for all
-            yield from pool.map(read, files[start : start + at_once])
+def _read_headers(files: Sequence[WeightFile], remarks: Remarks) -> Iterator[list[StoredTensor]]:
+    for file in files:
+        yield read_pytorch(file, remarks) if file.name.endswith((".bin", ".pt", ".pth")) else read_safetensors(file)
 
 
 def _candidates(store: Store, mistral_format: bool) -> list[str]:

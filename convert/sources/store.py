@@ -11,8 +11,6 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json"
 class Store:
     """A local folder. Subclasses keep the small files in `folder` and fetch the weights from elsewhere."""
 
-    parallel_reads = 1  # how many it takes to hide their latency
-
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
