@@ -1,10 +1,25 @@
 """What there is to know about each ggml type, and about each value of --outtype. It needs no compiled code."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
+from typing import cast
 
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
+
+
+class _NewerType(IntEnum):
+    """Types of ggml that gguf 0.19 does not name. They are read and moved, and never encoded."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+Q2_0, F8_E4M3 = cast(Type, _NewerType.Q2_0), cast(Type, _NewerType.F8_E4M3)
+_BLOCKS = {Q2_0: (64, 18), F8_E4M3: (1, 1), **GGML_QUANT_SIZES}  # the weights in a block, and its bytes
+TYPES_BY_NUMBER = {int(type_): type_ for type_ in _BLOCKS}
+FLOAT_TYPES = (Type.F64, Type.F32, Type.F16, Type.BF16)
+ACTIVATION_TYPES = (Type.Q8_1, Type.Q8_K)
 
 
 class Encoder(Enum):
@@ -26,8 +41,8 @@ class TensorType:
     revision: int = 0  # raise it when the encoder's bytes change, so that earlier output is not kept
 
 
-_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL)
-_COARSE_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL, needs_imatrix=True)
+_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL, half_fields=(0,))
+_COARSE_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL, needs_imatrix=True, half_fields=(0,))
 _TABLE = {
     Type.F32: TensorType(Encoder.FLOATS),
     Type.F16: TensorType(Encoder.FLOATS),
@@ -43,7 +58,7 @@ _TABLE = {
     Type.Q5_K: TensorType(Encoder.BLOCKS, fallback=Type.Q5_1, half_fields=(0, 2)),
     Type.Q6_K: TensorType(Encoder.BLOCKS, fallback=Type.Q8_0, half_fields=(208,)),
     Type.IQ1_S: _COARSE_IQ,
-    Type.IQ1_M: _COARSE_IQ,
+    Type.IQ1_M: TensorType(Encoder.GGML, fallback=Type.IQ4_NL, needs_imatrix=True),
     Type.IQ2_XXS: _COARSE_IQ,
     Type.IQ2_XS: _COARSE_IQ,
     Type.IQ2_S: _COARSE_IQ,
@@ -53,6 +68,9 @@ _TABLE = {
     Type.IQ4_XS: TensorType(Encoder.GGML, fallback=Type.IQ4_NL, half_fields=(0,)),
     Type.MXFP4: TensorType(Encoder.MXFP4),
     Type.Q1_0: TensorType(half_fields=(0,)),
+    Q2_0: TensorType(half_fields=(0,)),
+    Type.TQ1_0: TensorType(half_fields=(52,)),
+    Type.TQ2_0: TensorType(half_fields=(64,)),
 }
 ENCODABLE = tuple(type_ for type_, facts in _TABLE.items() if facts.encoder)
 
@@ -87,17 +105,17 @@ def facts_of(type_: Type) -> TensorType:
 
 
 def block_size(type_: Type) -> int:
-    return GGML_QUANT_SIZES[type_][0]
+    return _BLOCKS[type_][0]
 
 
 def row_size(type_: Type, columns: int) -> int:
     """In bytes."""
-    block, block_bytes = GGML_QUANT_SIZES[type_]
+    block, block_bytes = _BLOCKS[type_]
     return columns // block * block_bytes
 
 
 def bits_per_weight(type_: Type) -> float:
-    block, block_bytes = GGML_QUANT_SIZES[type_]
+    block, block_bytes = _BLOCKS[type_]
     return 8 * block_bytes / block
 
 

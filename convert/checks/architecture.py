@@ -7,7 +7,7 @@ from typing import Any
 from gguf import ExpertGatingFuncType, Keys
 
 from arch.repack import Shape
-from convert.checks.model_files import ModelFiles
+from convert.containers.gguf_model import ModelFiles
 
 _ALWAYS = (
     "block_count",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from arch.repack import Source
-from convert.checks.model_files import ModelFiles, read_raw_rows
+from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.plan.plan import PlannedTensor
 from convert.rows.ranges import row_ranges
@@ -49,7 +49,7 @@ def write_first_layers(model: ModelFiles, layers: int, path: Path) -> None:
         each for name, each in model.tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
     ]
     planned = [PlannedTensor(each.name, each.type, Source(each.name, each.shape)) for each in kept]
-    entries = pack_entries({key: replace(first.types[key], value=value) for key, value in keys.items()})
+    entries = pack_entries({key: replace(first.typed_keys[key], value=value) for key, value in keys.items()})
     header, offsets = pack_header(entries, planned)
     with path.open("wb") as file:
         file.write(header)

@@ -17,8 +17,8 @@ from arch.config import DecoderConfig
 from arch.family import Family
 from convert.arrays import Array
 from convert.checks.first_layers import cut_config, write_first_layers
-from convert.checks.model_files import ModelFiles
 from convert.checks.peft_reference import merged_by_peft
+from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError
 from convert.lora.adapter import Adapter
 from convert.sources.checkpoint import Checkpoint

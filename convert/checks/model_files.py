@@ -1,49 +1,12 @@
-"""The file or files of one GGUF model, and the check of their structure."""
+"""The check of the structure of a model's files."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from gguf import GGMLQuantizationType as Type
-
-from convert.arrays import Array, as_bytes
-from convert.containers.gguf_file import GgufFile, GgufTensor, read_gguf
+from convert.containers.gguf_file import GgufFile, read_gguf
+from convert.containers.gguf_model import ModelFiles, inventory_problems, place_problem
 from convert.errors import InputError
-
-_ACTIVATION_TYPES = (Type.Q8_1, Type.Q8_K)
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    files: tuple[GgufFile, ...]
-
-    @property
-    def keys(self) -> dict[str, Any]:
-        return self.files[0].keys
-
-    @property
-    def architecture(self) -> str:
-        return str(self.keys.get("general.architecture"))
-
-    @cached_property
-    def own_keys(self) -> dict[str, Any]:
-        """The architecture's keys, without their prefix."""
-        prefix = f"{self.architecture}."
-        return {key.removeprefix(prefix): value for key, value in self.keys.items() if key.startswith(prefix)}
-
-    @cached_property
-    def tensors(self) -> dict[str, GgufTensor]:
-        return {tensor.name: tensor for file in self.files for tensor in file.tensors}
-
-
-def read_raw_rows(tensor: GgufTensor, rows: range) -> Array:
-    out = np.empty((len(rows), tensor.row_size), np.uint8)
-    tensor.file.read_into(as_bytes(out), tensor.offset + rows.start * tensor.row_size)
-    return out
+from convert.tensor_types import ACTIVATION_TYPES
 
 
 def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
@@ -56,24 +19,16 @@ def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
             problems.append(str(error))
             continue
         problems += _layout_problems(files[-1])
-        stated = files[-1].keys.get("split.no", 0), files[-1].keys.get("split.count") or 1
-        if stated != (number, len(paths)):
-            problems.append(
-                f"{each.name} has split.no {stated[0]} and split.count {stated[1]}, which its name does not match: "
-                "a split file is missing or renamed"
-            )
-    names = Counter(tensor.name for file in files for tensor in file.tensors)
-    problems += (f"{name} is there {count} times" for name, count in names.items() if count > 1)
-    if not problems and files[0].keys.get("split.tensors.count", len(names)) != len(names):
-        problems.append(f"split.tensors.count is {files[0].keys['split.tensors.count']}, but {len(names)} are there")
-    return ModelFiles(tuple(files)), problems
+        if problem := place_problem(files[-1], number, len(paths)):
+            problems.append(problem)
+    return ModelFiles(tuple(files)), problems or list(inventory_problems(files))
 
 
 def _layout_problems(file: GgufFile) -> Iterator[str]:
     """llama.cpp needs the tensors in order and without gaps."""
     position = end = file.data_start
     for tensor in file.tensors:
-        if tensor.type in _ACTIVATION_TYPES:
+        if tensor.type in ACTIVATION_TYPES:
             yield f"{tensor.name} is {tensor.type.name}, which llama.cpp uses for activations and cannot run as weights"
             return
         if tensor.offset != position:

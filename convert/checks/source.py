@@ -9,7 +9,7 @@ from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
 from arch.binding import Mtp
 from arch.repack import Concat, Repacker, Shape
 from convert.chat.problems import named_stops, stop_ids, tokens_of
-from convert.checks.model_files import ModelFiles
+from convert.containers.gguf_model import ModelFiles
 from convert.model.model import Model
 from convert.specs import ModelSpec
 from tokenizer.split_rules import RULE_SETS

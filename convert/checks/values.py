@@ -13,12 +13,13 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
-from convert.checks.decoding import INTEGERS, decode, is_finite
-from convert.checks.model_files import ModelFiles, read_raw_rows
+from convert.containers.gguf_decoding import INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
+from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.rows.ranges import CHUNK_WEIGHTS, row_ranges
 from convert.sources.derived import read_rows
 from convert.sources.weights import Weight
+from convert.tensor_types import block_size
 from convert.write.writer import OnProgress
 
 _PAGE = 4096
@@ -144,7 +145,7 @@ def _in_pieces(tensor: GgufTensor) -> GgufTensor:
     """The same bytes in rows of one block, if its own rows are too long or its matrices too many to go by."""
     if tensor.shape[-1] <= CHUNK_WEIGHTS and prod(tensor.shape[:-2]) <= _MOST_MATRICES:
         return tensor
-    block = gguf.GGML_QUANT_SIZES[tensor.type][0]
+    block = block_size(tensor.type)
     return replace(tensor, shape=(prod(tensor.shape) // block, block))
 
 

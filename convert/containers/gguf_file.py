@@ -2,25 +2,33 @@
 
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValue
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
+from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
 from convert.containers.jsonfile import refuse_lfs_pointer
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
-from convert.tensor_types import row_size
+from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
 MAX_HEADER_BYTES = 400_000_000
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_CODES = dict(zip(Kind, "BbHhIif?xxQqd", strict=True))
+_MAX_ITEMS = 2**23  # in all arrays together; the largest vocabularies need a fifth of that
+_MAX_ENTRIES = 2**18  # keys, tensors and inner arrays together
+_MAX_NESTING = 32
+_MAX_ALIGNMENT = 2**24
+_VERSIONS = (2, 3)
+_KINDS = {int(kind): kind for kind in Kind}
 _READ_AHEAD = 2**20
 _LENGTH = struct.Struct("<Q")
 
@@ -45,11 +53,26 @@ class GgufTensor:
 @dataclass(frozen=True)
 class GgufFile:
     file: LocalFile
-    keys: dict[str, Any]  # arrays are lists
-    types: dict[str, GGUFValue]  # for writing a key again
+    typed_keys: dict[str, GGUFValue]
     tensors: tuple[GgufTensor, ...]
     alignment: int
     data_start: int
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        return {key: typed.value for key, typed in self.typed_keys.items()}
+
+    @property
+    def trailing_size(self) -> int:
+        """Bytes after the last tensor and its padding, which no reader looks at."""
+        end = max((tensor.offset + tensor.size for tensor in self.tensors), default=self.data_start)
+        return max(0, self.file.size - end - -end % self.alignment)
+
+
+def unsplit_name(path: Path) -> str:
+    """The file's name without its place in a split, and without `.gguf`."""
+    match = _SPLIT_NAME.fullmatch(path.name)
+    return match[1] if match else re.sub(r"(?i)\.gguf$", "", path.name)
 
 
 def split_paths(path: Path) -> list[Path]:
@@ -66,21 +89,27 @@ def read_gguf(path: Path) -> GgufFile:
     if not start.startswith(b"GGUF"):
         raise InputError(f"{path} is not a GGUF file. Check the path.")
     cursor = _Cursor(file)
-    _, version, tensor_count, key_count = (cursor.number(code) for code in "IIQQ")
-    cursor.require(version in (2, 3), "its version is not 2 or 3 in little-endian order")
-    keys, types = {}, {}
+    _, version, tensor_count, key_count = (cursor.number(f"<{code}") for code in "IIQQ")
+    if int.from_bytes(start[4:8], "big") in _VERSIONS:
+        raise InputError(f"{path} is big-endian. Swap it with `gguf-convert-endian FILE little` of the gguf package.")
+    cursor.require(version in _VERSIONS, "its version is not 2 or 3 in little-endian order")
+    keys: dict[str, GGUFValue] = {}
     for _ in range(key_count):
         key = cursor.text()
         cursor.require(key not in keys, f"the key {key:.100} is there twice")
-        kind = cursor.kind()
-        types[key] = GGUFValue(None, kind, cursor.kind() if kind == Kind.ARRAY else None)
-        keys[key] = cursor.value(kind, types[key].sub_type)
+        keys[key] = cursor.stored_value()
     entries = [cursor.tensor_entry() for _ in range(tensor_count)]
-    alignment = keys.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-    cursor.require(type(alignment) is int and alignment.bit_count() == 1 and alignment > 0, "its alignment is invalid")
+    alignment = alignment_of(keys)
+    is_valid = type(alignment) is int and alignment.bit_count() == 1 and 0 < alignment <= _MAX_ALIGNMENT
+    cursor.require(is_valid, "its alignment is invalid")
     data_start = cursor.position + -cursor.position % alignment
     tensors = tuple(GgufTensor(name, type_, shape, file, data_start + at) for name, type_, shape, at in entries)
-    return GgufFile(file, keys, types, tensors, alignment, data_start)
+    return GgufFile(file, keys, tensors, alignment, data_start)
+
+
+def alignment_of(keys: Mapping[str, GGUFValue]) -> int:
+    alignment: int = keys["general.alignment"].value if "general.alignment" in keys else GGUF_DEFAULT_ALIGNMENT
+    return alignment
 
 
 class _Cursor:
@@ -88,50 +117,89 @@ class _Cursor:
         self.position = 0
         self._file = file
         self._data = bytearray()
+        self._item_count = 0
+        self._entry_count = 0
 
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise InputError(f"{self._file.name} is damaged: {problem}. Convert or download it again.")
 
-    def take(self, size: int) -> bytearray:
-        start, self.position = self.position, self.position + size
-        if self.position > len(self._data):
-            self.require(self.position <= self._file.size, "it is truncated within its header")
-            self.require(self.position <= MAX_HEADER_BYTES, f"its header is past {MAX_HEADER_BYTES:,} bytes")
-            end = min(self._file.size, self.position + _READ_AHEAD)
-            self._data += read_bytes(self._file, len(self._data), end - len(self._data))
-        return self._data[start : self.position]
-
-    def number(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+    def number(self, format_: str) -> Any:
+        return struct.unpack(format_, self._take(struct.calcsize(format_)))[0]
 
     def text(self) -> str:
-        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="surrogateescape")
+        return self._texts(1)[0]
 
-    def kind(self) -> Kind:
-        number = self.number("I")
-        self.require(number in _CODES, f"a key has the unknown type {number}")
-        return Kind(number)
-
-    def value(self, kind: Kind, item_kind: Kind | None) -> Any:
-        if item_kind is None:
-            return self.text() if kind == Kind.STRING else self.number(_CODES[kind])
-        kind, count = item_kind, self.number("Q")
-        self.require(kind != Kind.ARRAY, "it has an array of arrays")
-        self.require(count <= 2**23, f"it declares an array of {count:,} items")
-        if kind == Kind.STRING:
-            return [self.text() for _ in range(count)]
-        dtype = np.dtype(f"<{_CODES[kind]}")
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+    def stored_value(self) -> StoredValue:
+        start = self.position
+        typed = self._value(self._kind(), depth=0)
+        stored = StoredValue(typed.value, typed.type, typed.sub_type)
+        stored.packed = bytes(memoryview(self._data)[start : self.position])
+        return stored
 
     def tensor_entry(self) -> tuple[str, Type, Shape, int]:
-        name, axes = self.text(), self.number("I")
-        self.require(1 <= axes <= 4, f"{name:.100} has {axes} axes")
-        shape = tuple(reversed([self.number("Q") for _ in range(axes)]))
-        type_, offset = self.number("I"), self.number("Q")
-        if type_ not in GGML_QUANT_SIZES:
+        self._count_entry()
+        name, axes = self.text(), self.number("<I")
+        self.require(axes <= 4, f"{name:.100} has {axes} axes")
+        shape = tuple(reversed([self.number("<Q") for _ in range(axes)])) or (1,)  # as ggml takes a scalar
+        number, offset = self.number("<I"), self.number("<Q")
+        if number not in TYPES_BY_NUMBER:
             raise InputError(
-                f"{self._file.name}: {name:.100} has type {type_}, which is unknown. Update the gguf package."
+                f"{self._file.name}: {name:.100} has type {number}, which is unknown. Update the gguf package."
             )
-        self.require(shape[-1] % GGML_QUANT_SIZES[type_][0] == 0, f"the rows of {name:.100} are no whole blocks")
-        return name, Type(type_), shape, offset
+        type_ = TYPES_BY_NUMBER[number]
+        self.require(shape[-1] % block_size(type_) == 0, f"the rows of {name:.100} are no whole blocks")
+        return name, type_, shape, offset
+
+    def _value(self, kind: Kind, depth: int) -> GGUFValue:
+        self._count_entry()
+        if kind != Kind.ARRAY:
+            return GGUFValue(self.text() if kind == Kind.STRING else self.number(NUMBER_FORMATS[kind]), kind)
+        self.require(depth < _MAX_NESTING, f"its arrays are nested more than {_MAX_NESTING} deep")
+        item_kind, count = self._kind(), self.number("<Q")
+        self._item_count += count
+        self.require(self._item_count <= _MAX_ITEMS, f"it declares arrays of {self._item_count:,} items")
+        items: list[Any]
+        if item_kind == Kind.ARRAY:
+            items = [self._value(item_kind, depth + 1) for _ in range(count)]
+        elif item_kind == Kind.STRING:
+            items = self._texts(count)
+        else:
+            dtype = np.dtype(NUMBER_FORMATS[item_kind])
+            items = np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+        return GGUFValue(items, kind, item_kind)
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary has half a million, so this loop makes few calls."""
+        texts, data, end = [], self._data, self.position
+        for _ in range(count):
+            start = end + _LENGTH.size
+            if start > len(data):
+                self._read_up_to(start)
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            if end > len(data):
+                self._read_up_to(end)
+            texts.append(data[start:end].decode("utf-8", STRAY_BYTES))
+        self.position = end
+        return texts
+
+    def _kind(self) -> Kind:
+        number = self.number("<I")
+        self.require(number in _KINDS, f"a key has the unknown type {number}")
+        return _KINDS[number]
+
+    def _count_entry(self) -> None:
+        self._entry_count += 1
+        self.require(self._entry_count <= _MAX_ENTRIES, "it declares too many keys, tensors or arrays")
+
+    def _take(self, size: int) -> bytearray:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self._data):
+            self._read_up_to(self.position)
+        return self._data[start : self.position]
+
+    def _read_up_to(self, end: int) -> None:
+        self.require(end <= self._file.size, "it is truncated within its header")
+        self.require(end <= MAX_HEADER_BYTES, f"its header is past {MAX_HEADER_BYTES:,} bytes")
+        ahead = min(self._file.size, end + _READ_AHEAD)
+        self._data += read_bytes(self._file, len(self._data), ahead - len(self._data))

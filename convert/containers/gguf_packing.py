@@ -16,17 +16,10 @@ from gguf import GGUFValueType as Kind
 
 from arch.output import Uint64s, Value
 from arch.repack import Shape
+from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
 
 _PREAMBLE = struct.Struct("<IIQQ")
 _LENGTH = struct.Struct("<Q")
-_NUMBERS = {
-    Kind.BOOL: "?",
-    Kind.UINT16: "<u2",
-    Kind.UINT32: "<u4",
-    Kind.INT32: "<i4",
-    Kind.UINT64: "<u8",
-    Kind.FLOAT32: "<f4",
-}
 _STRINGS_PER_JOIN = 4096  # bytes.join takes 80 bytes for each piece
 
 
@@ -47,8 +40,8 @@ def typed_keys(metadata: Mapping[str, Value | GGUFValue]) -> dict[str, GGUFValue
     return {key: _typed(value) for key, value in metadata.items()}
 
 
-def aligned(size: int) -> int:
-    return size + -size % GGUF_DEFAULT_ALIGNMENT
+def aligned(size: int, alignment: int) -> int:
+    return size + -size % alignment
 
 
 def pack_entries(metadata: Mapping[str, Value | GGUFValue]) -> list[bytes]:
@@ -57,11 +50,9 @@ def pack_entries(metadata: Mapping[str, Value | GGUFValue]) -> list[bytes]:
 
 def pack_entry(key: str, value: Value | GGUFValue) -> bytes:
     typed = _typed(value)
-    start = _string(key) + struct.pack("<I", typed.type)
-    if typed.type != Kind.ARRAY:
-        return start + b"".join(_items([typed.value], typed.type))
-    kind = Kind.get_type(typed.value[0]) if typed.sub_type is None else typed.sub_type
-    return b"".join([start, struct.pack("<IQ", kind, len(typed.value)), *_items(typed.value, kind)])
+    if isinstance(typed, StoredValue) and typed.packed:
+        return _string(key) + typed.packed
+    return b"".join([_string(key), struct.pack("<I", typed.type), *_value(typed)])
 
 
 def tensor_entry(tensor: Tensor, offset: int) -> bytes:
@@ -73,15 +64,17 @@ def unpadded_size(entries: Sequence[bytes]) -> int:
     return _PREAMBLE.size + sum(map(len, entries))
 
 
-def pack_header(entries: Sequence[bytes], tensors: Sequence[Tensor]) -> tuple[bytes, list[int]]:
+def pack_header(
+    entries: Sequence[bytes], tensors: Sequence[Tensor], alignment: int = GGUF_DEFAULT_ALIGNMENT
+) -> tuple[bytes, list[int]]:
     """The padded header, and the file offset of each tensor followed by that of the file's end."""
     offsets = [0]
     for tensor in tensors:
-        offsets.append(offsets[-1] + aligned(tensor.size))
+        offsets.append(offsets[-1] + aligned(tensor.size, alignment))
     pieces = [*entries, *map(tensor_entry, tensors, offsets)]
     size = unpadded_size(pieces)
     preamble = _PREAMBLE.pack(GGUF_MAGIC, GGUF_VERSION, len(tensors), len(entries))
-    header = b"".join([preamble, *pieces, bytes(aligned(size) - size)])
+    header = b"".join([preamble, *pieces, bytes(aligned(size, alignment) - size)])
     return header, [len(header) + offset for offset in offsets]
 
 
@@ -96,14 +89,25 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
 
 
 def _string(text: str) -> bytes:
-    encoded = text.encode()
+    encoded = text.encode("utf-8", STRAY_BYTES)
     return _LENGTH.pack(len(encoded)) + encoded
 
 
-def _items(items: Sequence[Any], kind: Kind) -> Iterator[bytes]:
-    if kind != Kind.STRING:
-        yield np.array(items, _NUMBERS[kind]).tobytes()
+def _value(typed: GGUFValue) -> Iterator[bytes]:
+    if typed.type != Kind.ARRAY:
+        yield from _items([typed.value], typed.type)
         return
-    for start in range(0, len(items), _STRINGS_PER_JOIN):
-        encoded = list(map(str.encode, items[start : start + _STRINGS_PER_JOIN]))
-        yield b"".join(chain.from_iterable(zip(map(_LENGTH.pack, map(len, encoded)), encoded, strict=True)))
+    kind = Kind.get_type(typed.value[0]) if typed.sub_type is None else typed.sub_type
+    yield struct.pack("<IQ", kind, len(typed.value))
+    yield from _items(typed.value, kind)
+
+
+def _items(items: Sequence[Any], kind: Kind) -> Iterator[bytes]:
+    if kind == Kind.ARRAY:
+        yield from chain.from_iterable(map(_value, items))
+    elif kind == Kind.STRING:
+        for start in range(0, len(items), _STRINGS_PER_JOIN):
+            encoded = [str.encode(text, "utf-8", STRAY_BYTES) for text in items[start : start + _STRINGS_PER_JOIN]]
+            yield b"".join(chain.from_iterable(zip(map(_LENGTH.pack, map(len, encoded)), encoded, strict=True)))
+    else:
+        yield np.array(items, NUMBER_FORMATS[kind]).tobytes()

@@ -10,10 +10,11 @@ from arch.registry import supported_architectures
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
-from convert.checks.model_files import ModelFiles, open_model
+from convert.checks.model_files import open_model
 from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
 from convert.checks.values import ValueChecker
 from convert.containers.gguf_file import split_paths
+from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import read_adapter

@@ -1,5 +1,6 @@
 """The `general.*` keys: what the model card, the generation config and the user say about the model."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
@@ -89,6 +90,7 @@ def _is_writable(field: str, value: Any) -> bool:
         for key, typed in general_keys(replace(gguf.Metadata(name=""), **{field: value})).items():
             if typed.type == gguf.GGUFValueType.FLOAT32 and not abs(float(typed.value)) <= _LARGEST_FLOAT:
                 return False  # NaN too
+            json.dumps(typed.value, ensure_ascii=False).encode()  # the packer would let some lone surrogates pass
             pack_entry(key, typed)
     except _WRONG_KIND:
         return False

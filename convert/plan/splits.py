@@ -3,44 +3,64 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf import GGUFValue, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType
 
 from convert.containers.gguf_packing import aligned, pack_entries, pack_header, tensor_entry, unpadded_size
+from convert.errors import UsageError
 from convert.plan.plan import PlannedFile, PlannedTensor
 from convert.specs import SplitSpec
 
+_MAX_FILES = 2**16 - 1
+
 
 def lay_out(
-    path: Path, entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitSpec
+    path: Path,
+    entries: Sequence[bytes],
+    tensors: Sequence[PlannedTensor],
+    limits: SplitSpec,
+    alignment: int = GGUF_DEFAULT_ALIGNMENT,
 ) -> tuple[PlannedFile, ...]:
-    whole = _file(path, entries, tensors)
+    whole = planned_file(path, entries, tensors, alignment)
     too_large = 0 < limits.split_max_size < whole.size
     too_many = 0 < limits.split_max_tensors < len(tensors)
     if not tensors or not (too_large or too_many or limits.no_tensor_first_split):
         return (whole,)
-    groups = _group(entries, tensors, limits)
+    # Each file of a split has an alignment of its own.
+    later_entries = [] if alignment == GGUF_DEFAULT_ALIGNMENT else pack_entries({"general.alignment": alignment})
+    groups = _group(entries, later_entries, tensors, limits, alignment)
+    if len(groups) > _MAX_FILES:
+        raise UsageError(
+            f"a split has at most {_MAX_FILES:,} files, and this would have {len(groups):,}. Raise the limit."
+        )
     stem = path.name.removesuffix(".gguf")
     return tuple(
-        _file(
+        planned_file(
             path.with_name(f"{stem}-{number + 1:05}-of-{len(groups):05}.gguf"),
-            [*(entries if number == 0 else ()), *_split_entries(number, len(groups), len(tensors))],
+            [*(entries if number == 0 else later_entries), *_split_entries(number, len(groups), len(tensors))],
             group,
+            alignment,
         )
         for number, group in enumerate(groups)
     )
 
 
-def _group(entries: Sequence[bytes], tensors: Sequence[PlannedTensor], limits: SplitSpec) -> list[list[PlannedTensor]]:
+def _group(
+    entries: Sequence[bytes],
+    later_entries: Sequence[bytes],
+    tensors: Sequence[PlannedTensor],
+    limits: SplitSpec,
+    alignment: int,
+) -> list[list[PlannedTensor]]:
     split_entries = _split_entries(0, 0, 0)
     groups: list[list[PlannedTensor]] = [[]]
     header_size, data_size = unpadded_size([*entries, *split_entries]), 0
     for tensor in tensors:
-        entry_size, size = len(tensor_entry(tensor, 0)), aligned(tensor.size)
-        too_large = 0 < limits.split_max_size < aligned(header_size + entry_size) + data_size + size
+        entry_size, size = len(tensor_entry(tensor, 0)), aligned(tensor.size, alignment)
+        too_large = 0 < limits.split_max_size < aligned(header_size + entry_size, alignment) + data_size + size
         too_many = 0 < limits.split_max_tensors <= len(groups[-1])
         if too_large or too_many or (limits.no_tensor_first_split and len(groups) == 1):
             groups.append([])
-            header_size, data_size = unpadded_size(split_entries), 0
+            header_size, data_size = unpadded_size([*later_entries, *split_entries]), 0
         groups[-1].append(tensor)
         header_size, data_size = header_size + entry_size, data_size + size
     return groups
@@ -56,6 +76,6 @@ def _split_entries(number: int, count: int, tensor_count: int) -> list[bytes]:
     )
 
 
-def _file(path: Path, entries: Sequence[bytes], tensors: Sequence[PlannedTensor]) -> PlannedFile:
-    header, (*offsets, size) = pack_header(entries, tensors)
+def planned_file(path: Path, entries: Sequence[bytes], tensors: Sequence[PlannedTensor], alignment: int) -> PlannedFile:
+    header, (*offsets, size) = pack_header(entries, tensors, alignment)
     return PlannedFile(path, header, tuple(tensors), tuple(offsets), size)

@@ -135,7 +135,7 @@ def test_verify_on_huge_shapes(type_, shape, tmp_path):
 
 
 def test_verify_decodes_one_bit_weights(tmp_path):
-    from convert.checks.decoding import decode
+    from convert.containers.gguf_decoding import decode
 
     block = np.frombuffer(np.float16(0.5).tobytes() + bytes([0b00000110] + [0] * 14 + [0b10000000]), np.uint8)
     (values,) = decode(block[None], Type.Q1_0)
