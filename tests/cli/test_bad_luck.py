@@ -1,7 +1,6 @@
 """Inputs and surroundings that could hang a run, exhaust memory or end in a traceback. All run under caps."""
 
 import json
-import logging
 import os
 import re
 import shutil
@@ -221,12 +220,6 @@ def test_nan_in_the_metadata_file(model, tmp_path):
 
 
 ODD_NAMES = {"latin-1": os.fsdecode(b"caf\xe9"), "controls": "a\x1b[2J\rb\nerror: forged"}
-
-
-@pytest.fixture(autouse=True)
-def _without_captured_logs(monkeypatch):
-    """pytest-xdist cannot send a report whose log names a file that is not UTF-8."""
-    monkeypatch.setattr(logging.getLogger("moe2gguf"), "propagate", False)
 
 
 def assert_harmless(done):
