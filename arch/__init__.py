@@ -12,6 +12,7 @@ from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import Rope
 from arch.registry import builtin_family
+from arch.runtime import Runtime
 
 __all__ = [
     "ArchError",
@@ -22,5 +23,6 @@ __all__ = [
     "GroupedAttention",
     "Rope",
     "RoutedExperts",
+    "Runtime",
     "builtin_family",
 ]

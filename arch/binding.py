@@ -39,7 +39,7 @@ class Mtp(Enum):
 
 
 @dataclass(frozen=True)
-class Description:
+class ConfigSummary:
     """What follows from the config alone."""
 
     metadata: Metadata
@@ -54,9 +54,9 @@ class Binding:
     stored_keys: Mapping[str, Source] = field(default_factory=dict)  # full keys, to be read from the checkpoint
 
 
-def describe(family: Family[DecoderConfig]) -> Description:
+def describe(family: Family[DecoderConfig]) -> ConfigSummary:
     of_parts = [remark for part in family.parts() for remark in part.remarks()]
-    return Description(
+    return ConfigSummary(
         keys_of(family), (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks())
     )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from arch.output import Metadata, Output, Remark
@@ -14,6 +14,9 @@ class Part:
     """One mechanism, such as an attention or a set of experts. It raises ArchError to refuse a config."""
 
     replacements: ClassVar[Replacements] = {}
+    # The modules to which llama.cpp applies an adapter (through `build_lora_mm`), and a `.scale` tensor.
+    adapted: ClassVar[Sequence[str]] = ()
+    scaled: ClassVar[Sequence[str]] = ()
 
     def metadata(self) -> Metadata:
         """Keys, without the architecture's prefix."""
@@ -104,9 +107,15 @@ def keys_of(component: Component) -> Metadata:
 def tensors_of(component: Component, stacks: Sequence[Stack], inventory: Inventory) -> list[Output]:
     """The tensors outside the layers, and then those of these stacks, whether or not the inventory has them all."""
     table = component.replacement_table()
-    outputs = [output for part in component.parts() for output in part.model_tensors(Scope(inventory, table))]
+    model = Scope(inventory, table)
+    outputs = [_marked(output, part) for part in component.parts() for output in part.model_tensors(model)]
     for stack in stacks:
         for index in stack.layers:
             layer = Scope(inventory, table, stack.source_prefix.format(index), stack.output_prefix.format(index))
-            outputs += (output for part in stack.parts for output in part.layer_tensors(layer, index))
+            outputs += (_marked(output, part) for part in stack.parts for output in part.layer_tensors(layer, index))
     return [component.repack(output) for output in outputs]
+
+
+def _marked(output: Output, part: Part) -> Output:
+    module = output.module
+    return replace(output, takes_adapter=module in part.adapted, takes_scale=module in part.scaled)

@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 from arch.component import Component, Stack
 from arch.config import DecoderConfig, unsupported
 from arch.output import Remark
+from arch.runtime import Runtime
 from arch.scope import Replacements
 
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig, covariant=True)
@@ -28,12 +29,16 @@ class Family(Component, Generic[ConfigT]):
     model_types: ClassVar[Sequence[str]] = ()  # for configs whose class name is absent or odd
     gguf_architecture: ClassVar[str]
     config_type: ClassVar[type[DecoderConfig]]
+    # One family declares this for all that share its GGUF architecture. Read it through `runtime_of`.
+    runtime: ClassVar[Runtime] = Runtime()
 
     layer_prefix: ClassVar[str] = "model.layers.{}."
     # Config keys that llama.cpp can run with only this value. Any other is refused, unless it changes nothing.
     required_settings: ClassVar[Mapping[str, object]] = {}
     # Config keys that the transformers class does not read, with the value that it behaves by.
     unread_settings: ClassVar[Mapping[str, object]] = {}
+    # Names within a layer whose presence chooses the layout with matrices as [out, in], if the usual one is not so.
+    untransposed_names: ClassVar[Sequence[str]] = ()
     # What reading config.json gave cause to say, such as that its class name is an odd one.
     config_remarks: tuple[Remark, ...] = ()
 

@@ -1,5 +1,6 @@
 """What a family produces: tensors with roles, metadata, and remarks for the user."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -42,6 +43,14 @@ class Output:
     name: str
     role: Role
     repacker: Repacker
+    # llama.cpp loads an adapter or a `.scale` tensor for any matrix, and ignores it unless its graph applies it.
+    takes_adapter: bool = False
+    takes_scale: bool = False
+
+    @property
+    def module(self) -> str:
+        """The name without its layer and `.weight`, such as `attn_q` or `indexer.proj`."""
+        return re.sub(r"^blk\.\d+\.", "", self.name).removesuffix(".weight")
 
 
 @dataclass(frozen=True)

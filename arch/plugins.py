@@ -1,10 +1,12 @@
 """Families that other packages register."""
 
+import logging
 from dataclasses import dataclass, field
 from inspect import isabstract
 
 from arch.config import DecoderConfig
 from arch.family import Family, FamilyType
+from arch.runtime import Runtime
 
 GROUP = "moe2gguf.families"
 
@@ -32,6 +34,14 @@ def load_plugins() -> Plugins:
     return plugins
 
 
+def working_plugins() -> list[FamilyType]:
+    """The families that load. Each broken plug-in is logged as a warning."""
+    plugins = load_plugins()
+    for failure in plugins.failures:
+        logging.getLogger(__name__).warning(failure)
+    return plugins.families
+
+
 def _checked(family: object) -> FamilyType:
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise TypeError("it is not a subclass of arch.Family")
@@ -46,4 +56,6 @@ def _checked(family: object) -> FamilyType:
     config_type = getattr(family, "config_type", None)
     if not (isinstance(config_type, type) and issubclass(config_type, DecoderConfig)):
         raise TypeError("config_type is not a subclass of arch.DecoderConfig")
+    if not isinstance(family.runtime, Runtime):
+        raise TypeError("runtime is not an arch.Runtime")
     return family

@@ -1,18 +1,17 @@
 """The supported families, and the choice of one for a config."""
 
-import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from arch.class_names import class_names, fits_any_model, generates_text, has_other_head, meant_names, own_class
 from arch.config import DecoderConfig
 from arch.errors import ArchError
-from arch.families import builtin_families
+from arch.families import MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE, builtin_families, families_in
 from arch.family import Family, FamilyType
 from arch.output import Remark
 from arch.parts.rope_keys import misplaced_keys
-from arch.plugins import load_plugins
+from arch.plugins import load_plugins, working_plugins
 
 Config = Mapping[str, Any]
 Choice = tuple[FamilyType, list[Remark]]
@@ -36,17 +35,13 @@ _MECHANISMS = (
 
 def supported_architectures() -> dict[str, FamilyType]:
     """The names that `architectures` in config.json may hold. A broken plug-in is logged as a warning."""
-    plugins = load_plugins()
-    for failure in plugins.failures:
-        logging.getLogger(__name__).warning(failure)
-    return _by_name([*plugins.families, *builtin_families()])
+    return _by_name([*working_plugins(), *builtin_families()])
 
 
 def builtin_family(architecture: str) -> FamilyType:
     """The class that converts an architecture, for a plug-in to derive from."""
-    for family in builtin_families(architecture):
-        if architecture in family.architectures:
-            return family
+    if family := _builtin_of_class(architecture):
+        return family
     raise ArchError(f"{architecture} is not a built-in architecture.")
 
 
@@ -112,7 +107,7 @@ def _choose(config: Config) -> Choice | None:
         return typed, [_odd_class(config, typed, "model_type", is_plain)]
     is_exact = not set(names).isdisjoint(named.architectures)
     # A plug-in answers for its class, whatever model_type it shares with others.
-    is_plug_in = named not in builtin_families(named.architectures[0])
+    is_plug_in = named is not _builtin_of_class(named.architectures[0])
     if model_type and model_type not in named.model_types and not is_plug_in:
         return _settle(config, named)
     if is_exact and (is_plug_in or not _foreign_class(config, named)):
@@ -179,19 +174,24 @@ def _by_name(families: Iterable[FamilyType]) -> dict[str, FamilyType]:
     return {name: family for family in families for name in family.architectures}
 
 
-def _families(likely: str) -> Iterator[FamilyType]:
-    """Plug-ins are imported only if the search gets that far."""
-    yield from builtin_families(likely)
-    yield from load_plugins().families
+def _builtin_of_class(name: str) -> FamilyType | None:
+    module = MODULE_OF_CLASS.get(name)
+    return _by_name(families_in(module))[name] if module else None
 
 
 def _of_class(names: list[str]) -> FamilyType | None:
-    families = _families(names[0]) if names else ()
-    return next((family for family in families if not set(names).isdisjoint(family.architectures)), None)
+    """Plug-ins are imported only if none of the names is built in."""
+    for name in names:
+        if family := _builtin_of_class(name):
+            return family
+    plugins = load_plugins().families if names else ()
+    return next((family for family in plugins if not set(names).isdisjoint(family.architectures)), None)
 
 
 def _of_model_type(model_type: str) -> FamilyType | None:
-    return next((family for family in _families(model_type) if model_type in family.model_types), None)
+    module = MODULE_OF_MODEL_TYPE.get(model_type)
+    families = families_in(module) if module else load_plugins().families
+    return next((family for family in families if model_type in family.model_types), None)
 
 
 def _refuse(config: Config) -> NoReturn:
@@ -199,7 +199,7 @@ def _refuse(config: Config) -> NoReturn:
     if not name:
         raise ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
     plugins = load_plugins()
-    nearest = ", ".join(get_close_matches(name, _by_name([*plugins.families, *builtin_families()]), cutoff=0))
+    nearest = ", ".join(get_close_matches(name, {*MODULE_OF_CLASS, *_by_name(plugins.families)}, cutoff=0))
     refusal = (
         f"config.json: the architecture {name} is not supported. The nearest supported ones are {nearest}; "
         "--print-supported-models lists them all."

@@ -1,6 +1,6 @@
 """DeepSeek V2, V3 and V3.2. R1, Kimi K2 and Moonlight use V3's class."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Literal, TypeVar
 
 from gguf import ExpertGatingFuncType as Gating
@@ -9,12 +9,14 @@ from arch.component import Part
 from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
 from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
+from arch.ollama import deepseek2_for_ollama
 from arch.output import Remark
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import Indexer, IndexerConfig
 from arch.parts.latent_rope import Deepseek2Rope, Deepseek32Rope, LatentRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention, LatentConfig
+from arch.runtime import Runtime
 
 
 class DeepseekConfig(LatentConfig, MixtureConfig):
@@ -72,6 +74,14 @@ class Latent(Family[ConfigT]):
     """The decoder of `deepseek2` and of the architectures derived from it, up to its MLPs."""
 
     gguf_architecture = "deepseek2"
+    runtime = Runtime(
+        in_b9222=True,
+        in_ollama="proven",
+        adapters="without_head",
+        for_ollama=deepseek2_for_ollama,
+        reads_gating=True,
+        needed_keys=("expert_feed_forward_length", "expert_shared_count"),
+    )
     rope_type: ClassVar[type[LatentRope]] = Deepseek2Rope
 
     def parts(self) -> Sequence[Part]:
@@ -123,12 +133,32 @@ class DeepseekV3(Latent[DeepseekV3Config]):
         return NEXT_LAYER if self.config.q_lora_rank else None
 
 
+class WithoutIndexer(DeepseekV3):
+    """A family with sparse attention as `deepseek2`, for runtimes that have no indexer: tokens attend to all before."""
+
+    config: DeepseekV32Config
+    unread_settings = {**SIGMOID_ROUTING, "rope_interleave": True}
+
+    def __init__(self, sparse: Family[DeepseekV32Config]) -> None:
+        super().__init__(sparse.config)
+        self.config_remarks = sparse.config_remarks
+
+    def remarks(self) -> Iterator[Remark]:
+        kept = self.config.index_topk
+        if kept < self.config.max_position_embeddings:
+            yield Remark(f"this target runs no indexer, so the file is exact only up to index_topk ({kept}) tokens")
+
+    def ignored(self) -> Mapping[str, str]:
+        return {r".*\.self_attn\.indexer\..*": "indexers, which this target lacks"}
+
+
 class DeepseekV32(DeepseekV3):
     """V3 with sparse attention."""
 
     architectures = ["DeepseekV32ForCausalLM"]
     model_types = ["deepseek_v32"]
     gguf_architecture = "deepseek32"
+    runtime = Runtime(in_b9222=False, older_family=WithoutIndexer, adapters="without_head", reads_gating=True)
     config_type = DeepseekV32Config
     config: DeepseekV32Config
     rope_type = Deepseek32Rope

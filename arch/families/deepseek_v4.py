@@ -30,6 +30,7 @@ from arch.parts.mlp import SharedExperts, swiglu_clamp
 from arch.parts.rope import PartialRope, rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
+from arch.runtime import Runtime
 from arch.scope import Scope, merge
 
 _SQRT_SOFTPLUS = 4  # llama.cpp's gating function, which ExpertGatingFuncType lacks in gguf 0.19
@@ -135,6 +136,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
     architectures = ["DeepseekV4ForCausalLM"]
     model_types = ["deepseek_v4"]
     gguf_architecture = "deepseek4"
+    runtime = Runtime(in_b9222=False, adapters="without_head", varying_tensors=("indexer", "compressor"))
     config_type = DeepseekV4Config
     required_settings = {"scoring_func": "sqrtsoftplus", "mlp_bias": False}
     unread_settings = {

@@ -12,6 +12,7 @@ from arch.parts.decoder import Decoder
 from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig
+from arch.runtime import Runtime
 
 
 class Dots1Config(MixtureConfig, MixedWindowConfig):
@@ -32,6 +33,7 @@ class Dots1(Family[Dots1Config]):
     architectures = ["Dots1ForCausalLM"]
     model_types = ["dots1"]
     gguf_architecture = "dots1"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", reads_gating=True)
     config_type = Dots1Config
     required_settings = {"attention_bias": False}
     unread_settings = {"moe_layer_freq": 1}

@@ -24,6 +24,7 @@ from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts
 from arch.parts.rope import Rope
+from arch.runtime import Runtime
 from arch.scope import Scope
 
 # The runtime's own floor under the sum of a token's expert weights.
@@ -80,6 +81,7 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
     architectures = ["Ernie4_5_MoeForCausalLM"]
     model_types = ["ernie4_5_moe"]
     gguf_architecture = "ernie4_5-moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", unread_keys=("expert_shared_count",))
     config_type = Ernie45MoeConfig
     required_settings = {"use_bias": False}
     unread_settings = {"moe_gate_act": "softmax", "moe_use_aux_free": True, "attention_bias": False}

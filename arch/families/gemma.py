@@ -13,6 +13,7 @@ from arch.parts.experts import FusedExperts, expert_names
 from arch.parts.gemma_attention import GemmaAttention, GemmaAttentionConfig, GemmaRope
 from arch.parts.layers import layers_from
 from arch.parts.mlp import DenseMlp
+from arch.runtime import Runtime
 from arch.scope import Scope
 
 
@@ -38,6 +39,7 @@ class Gemma4Config(GemmaAttentionConfig):
 class ScaledExperts(FusedExperts):
     """The router scales its input by channel, and each expert's output."""
 
+    scaled = ()  # those names hold the scales below
     replacements = {
         "ffn_gate_inp": "router.proj",
         "ffn_gate_inp.scale": "router.scale",
@@ -57,6 +59,7 @@ class LayerInputs(Part):
 
     config: Gemma4Config
 
+    adapted = ("inp_gate", "proj")
     replacements = {
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",
@@ -96,6 +99,13 @@ class Gemma4(Family[Gemma4Config]):
     architectures = ["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"]
     model_types = ["gemma4", "gemma4_text"]
     gguf_architecture = "gemma4"
+    runtime = Runtime(
+        in_b9222=True,
+        adapters="with_head",
+        values_from_keys=True,
+        own_scales=("ffn_gate_inp.scale", "ffn_down_exps.scale"),
+        has_f16_activation=True,
+    )
     config_type = Gemma4Config
     required_settings = {"attention_bias": False}
 

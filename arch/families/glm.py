@@ -17,7 +17,7 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config
+from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config, WithoutIndexer
 from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.output import Remark
@@ -27,6 +27,7 @@ from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexe
 from arch.parts.latent_rope import GlmDsaRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.rope import PartialRope
+from arch.runtime import Runtime
 
 
 class Glm4MoeConfig(MixtureConfig):
@@ -47,6 +48,7 @@ class Glm4Moe(Family[Glm4MoeConfig]):
     architectures = ["Glm4MoeForCausalLM"]
     model_types = ["glm4_moe"]
     gguf_architecture = "glm4moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Glm4MoeConfig
     unread_settings = SIGMOID_ROUTING
 
@@ -118,6 +120,9 @@ class GlmMoeDsa(DeepseekV3):
     architectures = ["GlmMoeDsaForCausalLM"]
     model_types = ["glm_moe_dsa"]
     gguf_architecture = "glm-dsa"
+    runtime = Runtime(
+        in_b9222=False, older_family=WithoutIndexer, adapters="without_head", varying_tensors=("indexer",)
+    )
     config_type = GlmMoeDsaConfig
     config: GlmMoeDsaConfig
     rope_type = GlmDsaRope

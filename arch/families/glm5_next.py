@@ -20,6 +20,7 @@ from arch.parts.mla import LatentAttention
 from arch.parts.mlp import swiglu_clamp
 from arch.parts.rope import NoRope
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
+from arch.runtime import Runtime
 
 _LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
 _DEFAULT_LOWER_BOUND = -5.0
@@ -72,8 +73,10 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
         return _DEFAULT_LOWER_BOUND if bound is None and is_safe else bound
 
 
-class SameEpsilonAttention(LatentAttention):
+class Glm5NextAttention(LatentAttention):
     """transformers gives these latent norms rms_norm_eps, as llama.cpp does."""
+
+    adapted = scaled = ()  # the graph multiplies by attn_output directly
 
     def remarks(self) -> Iterable[Remark]:
         return ()
@@ -83,6 +86,15 @@ class Glm5Next(Family[Glm5NextConfig]):
     architectures = ["Glm5NextForConditionalGeneration"]
     model_types = ["glm5_next", "glm5_next_text"]
     gguf_architecture = "glm5-next"
+    runtime = Runtime(
+        in_b9222=False,
+        adapters="without_head",
+        varying_tensors=("indexer",),
+        unquantised_pattern=(
+            r"hc_|indexer(\.attn_|\.proj|_compressor_(gate|ape))|ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b)\."
+        ),
+        q8_0_pattern=r"attn_q_[ab]|nextn\.eh_proj",
+    )
     config_type = Glm5NextConfig
     # Without the tail, the first tokens attend to nothing, and llama.cpp computes NaN.
     required_settings = {"index_kpool_always_select_tail": True}
@@ -95,7 +107,7 @@ class Glm5Next(Family[Glm5NextConfig]):
             Decoder(config, needs_head=True),
             SinkhornStreams(config, has_head=False),
             NoRope(config),
-            SameEpsilonAttention(config, layers=attention_layers),
+            Glm5NextAttention(config, layers=attention_layers),
             PooledIndexer(config, attention_layers),
             BoundedDeltaAttention(config, config.lower_bound),
             *mixture(config, Gating.SIGMOID),

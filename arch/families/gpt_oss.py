@@ -26,6 +26,7 @@ from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.parts.window import AlternatingWindow, MixedWindowConfig
 from arch.repack import Repacker, Source, stack, zeros
+from arch.runtime import Runtime
 from arch.scope import Scope
 
 
@@ -121,9 +122,16 @@ class GptOss(Family[GptOssConfig]):
     architectures = ["GptOssForCausalLM"]
     model_types = ["gpt_oss"]
     gguf_architecture = "gpt-oss"
+    runtime = Runtime(
+        in_b9222=True,
+        b9222_alternates_windows=True,
+        adapters="with_head",
+        needed_keys=("attention.sliding_window", "expert_feed_forward_length"),
+    )
     config_type = GptOssConfig
     required_settings = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
     unread_settings = {"hidden_act": "silu"}
+    untransposed_names = ("mlp.experts.gate_up_proj_blocks", "mlp.experts.down_proj_blocks")
 
     def parts(self) -> Sequence[Part]:
         config = self.config

@@ -8,6 +8,7 @@ from arch.families.llama import llama_attention
 from arch.family import Family
 from arch.output import Metadata
 from arch.parts.experts import RoutedExperts, expert_names
+from arch.runtime import Runtime
 from arch.scope import merge
 
 
@@ -26,6 +27,7 @@ class GraniteMoe(Family[GraniteMoeConfig]):
     architectures = ["GraniteMoeForCausalLM"]
     model_types = ["granitemoe"]
     gguf_architecture = "granitemoe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("logit_scale",))
     config_type = GraniteMoeConfig
 
     replacements = merge(

@@ -14,6 +14,7 @@ from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import SharedExperts, mlp_names
 from arch.parts.rope import Rope
+from arch.runtime import Runtime
 
 
 def _same_in_every_layer(value: object) -> object:
@@ -60,6 +61,7 @@ class HunyuanMoe(Family[HunyuanMoeConfig]):
     architectures = ["HunYuanMoEV1ForCausalLM"]
     model_types = ["hunyuan_v1_moe"]
     gguf_architecture = "hunyuan-moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", unread_keys=("expert_shared_count",))
     config_type = HunyuanMoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {"use_qk_norm": True, "use_mixed_mlp_moe": True, "use_cla": False, "use_mla": False}

@@ -29,6 +29,7 @@ from arch.parts.mixture import mixture
 from arch.parts.mla import LatentAttention
 from arch.parts.mlp import mlp_names
 from arch.parts.rope import NoRope
+from arch.runtime import Runtime
 from arch.scope import merge
 
 
@@ -72,10 +73,21 @@ class KimiLinearConfig(DeepseekConfig, DeltaAttentionConfig):
         return [number - 1 for number in linear]
 
 
+class UnscaledLatentAttention(LatentAttention):
+    scaled = ()  # attn_output is decoded in every layer, since those with delta attention would ignore its scale
+
+
 class KimiLinear(Family[KimiLinearConfig]):
     architectures = ["KimiLinearForCausalLM"]
     model_types = ["kimi_linear"]
     gguf_architecture = "kimi-linear"
+    runtime = Runtime(
+        in_b9222=True,
+        in_ollama="absent",
+        adapters="without_head",
+        reads_gating=True,
+        unread_keys=("expert_weights_norm", "attention.q_lora_rank"),
+    )
     config_type = KimiLinearConfig
     required_settings = {"norm_topk_prob": True, "q_lora_rank": None}
     unread_settings = {
@@ -98,7 +110,7 @@ class KimiLinear(Family[KimiLinearConfig]):
         return (
             Decoder(config, needs_head=True),
             NoRope(config),
-            LatentAttention(config, layers=layers_except(config.linear_layers)),
+            UnscaledLatentAttention(config, layers=layers_except(config.linear_layers)),
             KimiDeltaAttention(config),
             *mixture(config, Gating.SIGMOID),
         )

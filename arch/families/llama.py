@@ -9,6 +9,7 @@ from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS, Rope
+from arch.runtime import Runtime
 
 LLAMA_KINDS = (*COMMON_KINDS, "llama3", "longrope")
 
@@ -32,6 +33,9 @@ class Llama(Family[LlamaConfig]):
     architectures = ["LlamaForCausalLM", "LLaMAForCausalLM"]
     model_types = ["llama"]
     gguf_architecture = "llama"
+    runtime = Runtime(
+        in_b9222=True, in_ollama="proven", adapters="with_head", layers_of_70b=80, is_70b_only_if_grouped=True
+    )
     config_type = LlamaConfig
 
     def parts(self) -> Sequence[Part]:

@@ -12,6 +12,7 @@ from arch.parts.latent_rope import LatentRope
 from arch.parts.mla import ExpandedLatentAttention, LatentConfig
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS
+from arch.runtime import Runtime
 
 # llama.cpp has the published model's multipliers built in. What a config changes is folded into the weights.
 _RUNTIME_SCALE_EMB = 12.0
@@ -42,6 +43,7 @@ class MiniCpm3(Family[MiniCpm3Config]):
     architectures = ["MiniCPM3ForCausalLM"]
     model_types = ["minicpm3"]
     gguf_architecture = "minicpm3"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = MiniCpm3Config
     required_settings = {"mlp_bias": False}
 

@@ -11,6 +11,7 @@ from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts, Routing
 from arch.parts.rope import PartialRope
+from arch.runtime import Runtime
 from arch.scope import merge
 
 
@@ -37,6 +38,13 @@ class MiniMaxM2(Family[MiniMaxM2Config]):
     architectures = ["MiniMaxM2ForCausalLM"]
     model_types = ["minimax_m2"]
     gguf_architecture = "minimax-m2"
+    runtime = Runtime(
+        in_b9222=True,
+        in_ollama="proven",
+        adapters="with_head",
+        reads_gating=True,
+        unread_keys=("expert_weights_norm", "expert_weights_scale"),
+    )
     config_type = MiniMaxM2Config
     unread_settings = {
         "scoring_func": "sigmoid",

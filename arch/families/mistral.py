@@ -23,6 +23,7 @@ from arch.config import (
 from arch.families.deepseek import DeepseekConfig, Latent
 from arch.families.llama import LLAMA_KINDS, llama_attention
 from arch.family import Family
+from arch.ollama import mistral3_for_ollama
 from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
@@ -33,6 +34,7 @@ from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, WindowConfig
+from arch.runtime import Runtime
 
 _TEMPERATURE_KEYS = ("llama_4_scaling_beta", "original_max_position_embeddings")
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -124,6 +126,7 @@ class Ministral3(Family[Ministral3Config]):
     architectures = ["Ministral3ForCausalLM"]
     model_types = ["ministral3"]
     gguf_architecture = "mistral3"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=mistral3_for_ollama)
     config_type = Ministral3Config
     unread_settings = _NO_BIASES
 
@@ -171,6 +174,7 @@ class Mistral4(Latent[Mistral4Config]):
     architectures = ["Mistral4ForCausalLM", "Mistral3ForConditionalGeneration"]
     model_types = ["mistral4"]
     gguf_architecture = "mistral4"
+    runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="without_head")
     config_type = Mistral4Config
     rope_type = Mistral4Rope
     unread_settings = {"scoring_func": "softmax", "sliding_window": None}

@@ -9,6 +9,7 @@ from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.rope import Rope
+from arch.runtime import Runtime
 
 _FLOAT16_MAX = 65504
 
@@ -38,6 +39,7 @@ class Olmoe(Family[OlmoeConfig]):
     architectures = ["OlmoeForCausalLM"]
     model_types = ["olmoe"]
     gguf_architecture = "olmoe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = OlmoeConfig
     required_settings = {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False}
 

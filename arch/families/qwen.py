@@ -12,6 +12,7 @@ from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig, WindowConfig
+from arch.runtime import Runtime
 
 SHARED_EXPERT_NAMES = mlp_names("mlp.shared_expert", "_shexp")
 # None of the runtime's Qwen architectures mixes dense and sparse layers.
@@ -30,6 +31,7 @@ class Qwen2(Family[Qwen2Config]):
     architectures = ["Qwen2ForCausalLM"]
     model_types = ["qwen2"]
     gguf_architecture = "qwen2"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", layers_of_70b=80)
     config_type: ClassVar[type[Qwen2Config]] = Qwen2Config
 
     def attention(self) -> GroupedAttention:
@@ -54,6 +56,7 @@ class Qwen3(Qwen2):
     architectures = ["Qwen3ForCausalLM"]
     model_types = ["qwen3"]
     gguf_architecture = "qwen3"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3Config
     required_settings = {"attention_bias": False}
 
@@ -114,6 +117,7 @@ class Qwen2Moe(Family[Qwen2MoeConfig]):
     architectures = ["Qwen2MoeForCausalLM"]
     model_types = ["qwen2_moe"]
     gguf_architecture = "qwen2moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen2MoeConfig
     replacements = SHARED_EXPERT_NAMES
     required_settings = {**ALL_SPARSE, "norm_topk_prob": False}
@@ -144,6 +148,7 @@ class Qwen3Moe(Family[Qwen3MoeConfig]):
     architectures = ["Qwen3MoeForCausalLM"]
     model_types = ["qwen3_moe"]
     gguf_architecture = "qwen3moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3MoeConfig
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
 

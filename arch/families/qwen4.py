@@ -13,6 +13,7 @@ from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_except
 from arch.parts.ngrams import NgramConfig, NgramEmbedding
 from arch.parts.streams import GatedStreams
+from arch.runtime import Runtime
 
 
 class Qwen4MoeConfig(Qwen35MoeConfig, BlockIndexerConfig, NgramConfig):
@@ -33,6 +34,7 @@ class Qwen4Moe(Qwen35Moe):
     ]
     model_types = ["qwen4_moe", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text"]
     gguf_architecture = "qwen4exp"
+    runtime = Runtime(in_b9222=False, adapters="with_head", lacks_norms=True, varying_tensors=("ple_",))
     config_type = Qwen4MoeConfig
     config: Qwen4MoeConfig
     required_settings = {"attention_bias": False, "norm_topk_prob": True, "output_gate_type": "sigmoid"}

@@ -16,6 +16,7 @@ from arch.parts.delta_net import DeltaNetConfig, FusedDeltaNet, TiledDeltaNet
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import PartialRope
+from arch.runtime import Runtime
 
 ConfigT = TypeVar("ConfigT", bound=DeltaNetConfig, covariant=True)
 
@@ -64,6 +65,7 @@ class Qwen3Next(_Hybrid[Qwen3NextConfig]):
     architectures = ["Qwen3NextForCausalLM"]
     model_types = ["qwen3_next"]
     gguf_architecture = "qwen3next"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3NextConfig
     replacements = SHARED_EXPERT_NAMES
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
@@ -100,6 +102,7 @@ class Qwen35Moe(Qwen3Next):
     architectures = ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"]
     model_types = ["qwen3_5_moe", "qwen3_5_moe_text"]
     gguf_architecture = "qwen35moe"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen35MoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attn_output_gate": True}
@@ -124,6 +127,7 @@ class Qwen35(_Hybrid[Qwen35Config]):
     architectures = ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"]
     model_types = ["qwen3_5", "qwen3_5_text"]
     gguf_architecture = "qwen35"
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen35Config
     required_settings = {"attention_bias": False}
     unread_settings = {"attn_output_gate": True}

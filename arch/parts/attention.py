@@ -27,6 +27,7 @@ class GroupedAttention(Part):
     square: bool = False  # all heads together are as wide as the model
     ungrouped: bool = False  # every query head has its own key and value head
 
+    adapted = scaled = ("attn_q", "attn_k", "attn_v", "attn_output")
     replacements = {
         "attn_q": "self_attn.q_proj",
         "attn_k": "self_attn.k_proj",

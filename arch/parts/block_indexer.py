@@ -25,6 +25,7 @@ class BlockIndexer(Part):
     rotary_size: int
     layers: Container[int]
 
+    adapted = ("indexer.q_proj", "indexer.k_proj")
     replacements = {
         "indexer.qk_proj": "self_attn.indexer.index_qk_proj",
         "indexer.q_norm": "self_attn.indexer.q_layernorm",

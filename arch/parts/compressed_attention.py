@@ -57,6 +57,10 @@ class CompressedAttention(Part):
     config: CompressedAttentionConfig
     rotary_size: int
 
+    adapted = (
+        *("attn_q_a", "attn_q_b", "attn_kv", "attn_output_b", "attn_compressor_kv", "attn_compressor_gate"),
+        *("indexer.attn_q_b", "indexer.proj", "indexer_compressor_kv", "indexer_compressor_gate"),
+    )
     replacements = {
         "attn_sinks.weight": _names("attn_sink", "sinks"),
         "attn_q_a": _names("wq_a", "q_a_proj"),

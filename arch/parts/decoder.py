@@ -18,6 +18,7 @@ class Decoder(Part):
     needs_head: bool = False  # whether a tied head must be written as a copy of the embedding
     has_norms: bool = True
 
+    adapted = ("token_embd", "output")
     replacements = {
         "token_embd": "model.embed_tokens",
         "output_norm": "model.norm",

@@ -30,6 +30,7 @@ class DeltaNetConfig(HybridConfig):
 class _DeltaNet(Part):
     config: DeltaNetConfig
 
+    adapted = ("attn_qkv", "attn_gate", "ssm_ba", "ssm_beta", "ssm_alpha", "ssm_out")
     replacements = {
         "attn_qkvz": "linear_attn.in_proj_qkvz",
         "attn_qkv": "linear_attn.in_proj_qkv",

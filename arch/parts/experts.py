@@ -1,7 +1,8 @@
 """Routed experts, in each layout that checkpoints store them in, and their router."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from arch.component import Part
 from arch.config import unsupported
@@ -45,6 +46,8 @@ class RoutedExperts(Part):
     used: int
     layers: Container[int] = EVERY_LAYER
 
+    adapted = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps")
+    scaled: ClassVar[Sequence[str]] = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
     replacements = {"ffn_gate_inp": "mlp.gate", **expert_names("mlp")}
 
     def __post_init__(self) -> None:

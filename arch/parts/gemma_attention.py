@@ -82,6 +82,7 @@ class GemmaAttentionConfig(MixedWindowConfig):
 class GemmaAttention(Part):
     config: GemmaAttentionConfig
 
+    adapted = scaled = GroupedAttention.adapted
     replacements = GroupedAttention.replacements
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
 """Multi-head latent attention, in the absorbed form that llama.cpp runs."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Width, unsupported
@@ -46,6 +47,8 @@ class LatentAttention(Part):
     query_scale: float = 1.0
     layers: Container[int] = EVERY_LAYER
 
+    adapted: ClassVar[Sequence[str]] = ("attn_output",)
+    scaled: ClassVar[Sequence[str]] = ("attn_output",)
     replacements = {
         "attn_q": "self_attn.q_proj",
         "attn_q_a": "self_attn.q_a_proj",

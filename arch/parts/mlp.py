@@ -35,6 +35,7 @@ class DenseMlp(Part):
     bias: bool = False
 
     suffix: ClassVar[str] = ""
+    adapted = scaled = ("ffn_gate", "ffn_up", "ffn_down")
     replacements = mlp_names("mlp")
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
@@ -51,6 +52,7 @@ class SharedExperts(DenseMlp):
     """All shared experts as one MLP; `width` is their total."""
 
     suffix = "_shexp"
+    adapted = scaled = ("ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp")
     replacements = mlp_names("mlp.shared_experts", suffix)
 
 
@@ -67,6 +69,7 @@ class SharedExpertGate(Part):
 
     hidden: int
 
+    adapted = ("ffn_gate_inp_shexp",)
     replacements = {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:

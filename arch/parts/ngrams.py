@@ -38,6 +38,7 @@ class NgramEmbedding(Part):
     layer: int
     streams: int
 
+    adapted = ("ple_key", "ple_value")
     replacements = {
         _TABLE: "ple.ple_embedding.ngram_embedding.weight",
         "ple_shard": "ple.ple_embedding.ngram_embedding.shard_{}",

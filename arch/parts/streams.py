@@ -84,6 +84,7 @@ class GatedStreams(Part):
     count: int
     rank: int
 
+    adapted = tuple(f"{module}_{name}" for module in _GATED_MODULES for name in ("down", "up", "inject"))
     replacements = {
         f"{module}_{name}": f"{stored_module}.{stored_name}"
         for module, stored_module in _GATED_MODULES.items()

@@ -1,12 +1,13 @@
 """Whether a file has the keys and tensors that its architecture needs, judged from the file alone."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys
 
+from arch.architectures import runtime_of
 from arch.repack import Shape
+from arch.runtime import Runtime
 from convert.containers.gguf_model import ModelFiles
 
 _ALWAYS = (
@@ -23,13 +24,6 @@ _KEYS_OF_MODULES = {
     "attn_q_b": ("attention.q_lora_rank",),
     "attn_k_b": ("attention.key_length_mla", "attention.value_length_mla"),
 }
-_KEYS_OF_ARCHITECTURES = {
-    "deepseek2": ("expert_feed_forward_length", "expert_shared_count"),
-    "granitemoe": ("logit_scale",),
-    "gpt-oss": ("attention.sliding_window", "expert_feed_forward_length"),
-}
-# In these, a routing bias belongs to sigmoid gating, which llama.cpp does not assume.
-_GATED_BY_KEY = ("deepseek2", "deepseek32", "glm4moelite", "kimi-linear", "minimax-m2", "dots1")
 _SIGMOID = ExpertGatingFuncType.SIGMOID.value
 # A layer has all of a group or none. `a|b` is either.
 _GROUPS = (
@@ -44,64 +38,109 @@ _NEEDS = {
     "attn_k_b": ("attn_kv_a_mqa",),
     "attn_k": ("attn_q", "attn_output"),
     "attn_v": ("attn_k",),
-    "": ("attn_norm", "attn_output|attn_output_b|ssm_out", "ffn_down|ffn_down_exps"),
 }
-# Layers of one model may rightly differ in these.
-_VARYING = ("indexer", "nextn", "compressor", "ple_", "tid2eid", ".scale", ".input_scale")
+_IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out", "ffn_down|ffn_down_exps")
+_OF_KEYS_AND_VALUES = {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"}
+_MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
+
+_Layer = Mapping[str, Shape]  # by the name within the layer
 
 
 def architecture_problems(model: ModelFiles) -> Iterator[str]:
-    keys, prefix = model.own_keys, model.architecture
-    layers: dict[int, dict[str, Shape]] = {}
-    for name, tensor in model.tensors.items():
-        kind, number, rest = (*name.split(".", 2), "", "")[:3]
-        if kind == "blk" and number.isdecimal():
-            layers.setdefault(int(number), {})[rest] = tensor.shape
-    modules = {name.rpartition(".")[0] for layer in layers.values() for name in layer}
-    needed = [*_ALWAYS, *_KEYS_OF_ARCHITECTURES.get(prefix, ())]
+    keys, prefix, runtime = model.own_keys, model.architecture, runtime_of(model.architecture)
+    layers = _layers_of(model)
+    modules = {module for layer in layers.values() for module in _modules_of(layer)}
+    needed = [*_ALWAYS, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
     if missing := sorted({key for key in needed if not isinstance(keys.get(key), int | float | list)}):
         yield from (f"the key {prefix}.{key} is missing" for key in missing)
         return
-    if prefix in _GATED_BY_KEY and "exp_probs_b" in modules and keys.get("expert_gating_func") != _SIGMOID:
+    if runtime.reads_gating and "exp_probs_b" in modules and keys.get("expert_gating_func") != _SIGMOID:
         found = keys.get("expert_gating_func", "missing")
         yield f"{prefix}.expert_gating_func is {found}, but a model with a routing bias gates by sigmoid ({_SIGMOID})"
     if "token_embd.weight" not in model.tensors:
         yield "token_embd.weight is missing"
-    if "output_norm.weight" not in model.tensors and not any("hc_" in name for name in model.tensors):
+    if "output_norm.weight" not in model.tensors and not runtime.lacks_norms:
         yield "output_norm.weight is missing"
-    yield from _layer_problems(layers, keys)
+    yield from _count_problems(layers, keys)
+    for index, layer in layers.items():
+        yield from (f"blk.{index}.{module}.weight is missing" for module in _absent_modules(layer, runtime))
+    yield from _uneven_layers(layers, keys, runtime)
     yield from _shape_problems(model, keys)
 
 
-def _layer_problems(layers: Mapping[int, Mapping[str, Shape]], keys: Mapping[str, Any]) -> Iterator[str]:
-    count = _number(keys, "block_count")
-    main = count - _number(keys, "nextn_predict_layers")
-    is_draft = main < count and min(layers, default=0) >= main
+def _layers_of(model: ModelFiles) -> Mapping[int, _Layer]:
+    layers: dict[int, dict[str, Shape]] = {}
+    for name, tensor in model.tensors.items():
+        kind, _, rest = name.partition(".")
+        number, _, within = rest.partition(".")
+        if kind == "blk" and number.isdecimal():
+            layers.setdefault(int(number), {})[within] = tensor.shape
+    return layers
+
+
+def _modules_of(layer: _Layer) -> set[str]:
+    return {name.rpartition(".")[0] for name in layer}
+
+
+def _main_layer_count(keys: Mapping[str, Any]) -> int:
+    return _number(keys, "block_count") - _number(keys, "nextn_predict_layers")
+
+
+def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
+    count, main = _number(keys, "block_count"), _main_layer_count(keys)
     yield from (f"blk.{index} lies past block_count ({count})" for index in layers if index >= count)
-    yield from (f"blk.{index} is missing" for index in range(min(main, 4096)) if index not in layers and not is_draft)
-    kinds: dict[tuple[bool, ...], dict[int, set[str]]] = {}
+    is_draft = main < count and min(layers, default=0) >= main
+    if not is_draft:
+        yield from (f"blk.{index} is missing" for index in range(min(main, _MOST_LAYERS)) if index not in layers)
+
+
+def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
+    """The modules that a layer lacks, though every layer needs them, or its other modules do."""
+    modules = _modules_of(layer)
+
+    def has(choices: str) -> bool:
+        return not modules.isdisjoint(choices.split("|"))
+
+    wanted = [*_IN_EVERY_LAYER] if runtime.lacks_norms else ["attn_norm", *_IN_EVERY_LAYER]
+    wanted += (choices for module in modules for choices in _NEEDS.get(module, ()))
+    wanted += (choices for group in _GROUPS if any(map(has, group)) for choices in group)
+    return sorted({choices.partition("|")[0] for choices in wanted if not has(choices)})
+
+
+def _uneven_layers(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
+    """Name each tensor that a layer lacks, though another layer of its kind has it."""
+    kinds: dict[tuple[bool, ...], list[int]] = {}
     for index, layer in layers.items():
-        modules = {"", *(name.rpartition(".")[0] for name in layer)}
-        wanted = [each for module in modules for each in _NEEDS.get(module, ())]
-        wanted += (each for group in _GROUPS if modules & set("|".join(group).split("|")) for each in group)
-        absent = {each.partition("|")[0] for each in wanted if not modules & set(each.split("|"))}
-        if "hc_" in " ".join(modules):  # hyper-connections bring their own norms
-            absent.discard("attn_norm")
-        yield from (f"blk.{index}.{module}.weight is missing" for module in sorted(absent))
-        kind = (
-            index < main,
-            "ffn_down_exps" in modules,
-            "ssm_out" in modules or "ssm_a" in layer,
-            "ffn_gate_tid2eid" in modules,
-        )
-        kinds.setdefault(kind, {})[index] = {name for name in layer if not any(word in name for word in _VARYING)}
+        is_main = index < _main_layer_count(keys)
+        has_experts = "ffn_down_exps.weight" in layer
+        is_recurrent = "ssm_out.weight" in layer or "ssm_a" in layer
+        routes_by_table = "ffn_gate_tid2eid.weight" in layer
+        kinds.setdefault((is_main, has_experts, is_recurrent, routes_by_table), []).append(index)
+    excused = _excused_tensors(layers, keys, runtime)
     for alike in kinds.values():
-        usual = Counter(name for names in alike.values() for name in names)
-        for index, names in alike.items():
-            # Gemma's full-attention layers take their values from the keys.
-            lacking = sorted(name for name in usual.keys() - names if "attention.key_length_swa" not in keys)
-            yield from (f"blk.{index}.{name} is missing" for name in lacking)
+        usual = {name for index in alike for name in layers[index] if not _may_vary(name, runtime)}
+        for index in alike:
+            lacking = usual - layers[index].keys() - excused.get(index, set())
+            yield from (f"blk.{index}.{name} is missing" for name in sorted(lacking))
+
+
+def _may_vary(name: str, runtime: Runtime) -> bool:
+    if name.endswith((".scale", ".input_scale")):  # only the matrices in NVFP4 have these
+        return name not in runtime.own_scales
+    return any(word in name for word in ("nextn", *runtime.varying_tensors))
+
+
+def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> dict[int, set[str]]:
+    """What layers may lack because they share another's keys and values, or take their values from their keys."""
+    first_sharing = _main_layer_count(keys) - _number(keys, "attention.shared_kv_layers")
+    excused = {index: _OF_KEYS_AND_VALUES for index in layers if first_sharing <= index < _main_layer_count(keys)}
+    pattern = keys.get("attention.sliding_window_pattern")
+    if runtime.values_from_keys and isinstance(pattern, list):
+        full = [index for index, is_sliding in enumerate(pattern) if not is_sliding and index not in excused]
+        if not any("attn_v.weight" in layers.get(index, {}) for index in full):
+            excused |= {index: {"attn_v.weight"} for index in full}
+    return excused
 
 
 def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]:
@@ -136,6 +175,6 @@ def _fits(shape: Shape, wanted: Shape) -> bool:
 
 
 def _number(keys: Mapping[str, Any], key: str) -> int:
-    """Zero if the key is absent or varies by layer."""
+    """A key's value, or zero if it is absent or varies by layer."""
     value = keys.get(key)
     return value if isinstance(value, int) else 0

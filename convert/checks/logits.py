@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from arch.architectures import runtime_of
 from arch.config import DecoderConfig
 from arch.family import Family
+from arch.first_layers import cut_config
 from convert.arrays import Array
-from convert.checks.first_layers import cut_config, write_first_layers
+from convert.checks.first_layers import write_first_layers
 from convert.checks.peft_reference import merged_by_peft
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError
@@ -33,7 +35,7 @@ _LENGTH = 48
 _F32_GATE = 1e-8
 # On the median over tokens, since rounding flips some choices of experts. By the least bits per weight.
 _MEDIAN_GATES = {16: 1e-3, 8: 1e-2, 5: 0.1, 4: 0.3, 0: 0.7}
-_GEMMA_F32_GATE = 1e-6  # on the median too: llama.cpp runs its activation in F16
+_F16_ACTIVATION_GATE = 1e-6  # on the median too
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int) -> Run
 
 
 def source_tokens(folder: Path) -> list[list[int]] | None:
-    """None if only the checkpoint's own code could tell."""
+    """The ids of each of TEXTS, or None if only the checkpoint's own code could tell."""
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
@@ -137,7 +139,7 @@ def _model_class(config: Mapping[str, Any], of_the_family: Sequence[str]) -> Any
     tables += [auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
     by_type = [table.get(config.get("model_type", "")) for table in tables]
     listed = [name for name in config.get("architectures") or [] if name in of_the_family]
-    # The family comes last, for a model_type that transformers does not know, such as Kimi K2's.
+    # The family comes last, for a model_type that transformers does not know.
     for name in map(str, [*listed, *by_type, *of_the_family]):
         if name.endswith(("ForCausalLM", "ForConditionalGeneration")) and hasattr(transformers, name):
             return getattr(transformers, name)
@@ -148,11 +150,15 @@ def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:
     """Whether the logits agree as well as the file's coarsest type allows, and the figures."""
     if found.shape != expected.shape:
         return False, f"llama.cpp gives logits of {list(found.shape)}, and transformers of {list(expected.shape)}"
-    errors, sizes = np.square(found - expected.astype(np.float64)).sum(axis=1), np.square(expected).sum(axis=1)
-    is_f32 = all(tensor.type in (Type.F32, Type.I32) for tensor in files.tensors.values())
-    bits = min(8 * tensor.row_size / tensor.shape[-1] for tensor in files.tensors.values())
+    errors = np.square(found - expected.astype(np.float64)).sum(axis=1)
+    sizes = np.square(expected).sum(axis=1)
+    tensors = files.tensors.values()
     name, value = "median NMSE", np.median(errors / sizes)
-    gate = _GEMMA_F32_GATE if is_f32 else next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
-    if is_f32 and files.architecture != "gemma4":
+    if any(tensor.type not in (Type.F32, Type.I32) for tensor in tensors):
+        bits = min(8 * tensor.row_size / tensor.shape[-1] for tensor in tensors)
+        gate = next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
+    elif runtime_of(files.architecture).has_f16_activation:
+        gate = _F16_ACTIVATION_GATE
+    else:
         name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATE
     return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens; the gate is {gate:g}"

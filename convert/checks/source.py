@@ -6,12 +6,16 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
 
+from arch.architectures import runtime_of
 from arch.binding import Mtp
+from arch.config import DecoderConfig
+from arch.family import Family
 from arch.repack import Concat, Repacker, Shape
 from convert.chat.problems import named_stops, stop_ids, tokens_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.model import Model
 from convert.specs import ModelSpec
+from tokenizer.runtimes import WITH_DERIVED_MERGES
 from tokenizer.split_rules import RULE_SETS
 from tokenizer.vocabulary import SUPPRESS_TOKENS
 
@@ -35,12 +39,6 @@ _DEFAULTS: dict[str, object] = {
 }
 # A file may lack these: the runtime does not read them, or works them out.
 _OPTIONAL = ("vocab_size", "rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow", "expert_feed_forward_length")
-_UNREAD = {
-    "kimi-linear": ("expert_weights_norm", "attention.q_lora_rank"),
-    "minimax-m2": ("expert_weights_norm", "expert_weights_scale"),
-    "ernie4_5-moe": ("expert_shared_count",),
-    "hunyuan-moe": ("expert_shared_count",),
-}
 # A file may add these where the architecture fixes them, and so does not read them.
 _UNREAD_UNLESS_EXPECTED = (
     "expert_gating_func",
@@ -51,14 +49,17 @@ _UNREAD_UNLESS_EXPECTED = (
 _FUSED = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
 
-def options_of(files: ModelFiles, has_indexer: bool) -> ModelSpec:
+def options_of(files: ModelFiles, family: Family[DecoderConfig]) -> ModelSpec:
     """The target and the choice about multi-token prediction that the file shows."""
     mtp = Mtp.OMIT
     if any(".nextn." in name for name in files.tensors):
         mtp = Mtp.KEEP if any(name.startswith("blk.0.") for name in files.tensors) else Mtp.ONLY
-    target = "compat" if has_indexer and files.architecture == "deepseek2" else "llama.cpp"
-    if files.architecture == "glm4moelite":
+    older_family = runtime_of(family.gguf_architecture).older_family
+    target = "llama.cpp"
+    if runtime_of(files.architecture).is_ollama_dialect:
         target = "ollama"
+    elif older_family and older_family(family).gguf_architecture == files.architecture:
+        target = "compat"
     return ModelSpec(mtp=mtp, target=target)
 
 
@@ -68,9 +69,13 @@ def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
         return
     ours = model.own_keys
     expected, found = _effective(ours), _effective(files.own_keys)
+    unread = runtime_of(files.architecture).unread_keys
     for key, value in expected.items():
-        is_moot = key in _OPTIONAL if key not in found else key in _UNREAD_UNLESS_EXPECTED and key not in ours
-        if not is_moot and key not in _UNREAD.get(model.architecture, ()) and not _same(found.get(key), value):
+        may_be_absent = key not in found and key in _OPTIONAL
+        is_fixed = key in _UNREAD_UNLESS_EXPECTED and key not in ours
+        if may_be_absent or is_fixed or key in unread:
+            continue
+        if not _same(found.get(key), value):
             shown = files.own_keys.get(key, "missing")
             yield f"{model.architecture}.{key} is {shown!s:.100}, but the config implies {value!s:.100}"
 
@@ -117,19 +122,15 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
         yield f"tokenizer.ggml.tokens has {tokens[index]!r} at {index}, but the source has {ours[index]!r}"
     if keys.get(Keys.Tokenizer.MODEL) != expected[Keys.Tokenizer.MODEL]:
         yield f"tokenizer.ggml.model is {keys.get(Keys.Tokenizer.MODEL)}, not {expected[Keys.Tokenizer.MODEL]}"
-    elif (
-        keys.get(Keys.Tokenizer.MERGES) != expected.get(Keys.Tokenizer.MERGES)
-        and expected[Keys.Tokenizer.PRE] != "kimi-k2"
-    ):
+    elif _merges_differ(keys, expected):
         yield "tokenizer.ggml.merges differs from the source's"
     pre, our_pre = keys.get(Keys.Tokenizer.PRE), expected.get(Keys.Tokenizer.PRE)
     if any(our_pre in rules.names and pre not in rules.names for rules in RULE_SETS):
         yield f"tokenizer.ggml.pre is {pre}, but the source's split rules are those of {our_pre}"
     kinds = keys.get(Keys.Tokenizer.TOKEN_TYPE)
     pairs = zip(ours, types, kinds if isinstance(kinds, list) else (), strict=False)
-    if plain := [
-        token for token, our_kind, kind in pairs if our_kind == TokenType.CONTROL and kind == TokenType.NORMAL
-    ]:
+    plain = [token for token, our_kind, kind in pairs if our_kind == TokenType.CONTROL and kind == TokenType.NORMAL]
+    if plain:
         yield f"tokenizer.ggml.token_type makes ordinary text of {len(plain)} special tokens, such as {plain[0]}"
     for stop in sorted(named_stops(expected) - stop_ids(keys)):
         yield f"the stop token {ours[stop]} (eos_token_id {stop}) is lost: generation would run past it"
@@ -143,6 +144,12 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
         yield f"{SUPPRESS_TOKENS} does not hold the suppress_tokens of generation_config.json"
     if Keys.Tokenizer.CHAT_TEMPLATE in expected and Keys.Tokenizer.CHAT_TEMPLATE not in keys:
         yield "tokenizer.chat_template is missing, though the source has one"
+
+
+def _merges_differ(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> bool:
+    if expected.get(Keys.Tokenizer.PRE) in WITH_DERIVED_MERGES:
+        return False
+    return keys.get(Keys.Tokenizer.MERGES) != expected.get(Keys.Tokenizer.MERGES)
 
 
 def match_tensors(files: ModelFiles, model: Model) -> tuple[dict[str, Repacker], list[str]]:

@@ -41,7 +41,7 @@ _SMALLEST_QUANTISED = 1e-4  # below this, F16 scales run out
 
 @dataclass
 class ValueProblems:
-    """The first of each kind in each tensor, by the tensor's name."""
+    """Each field holds the first problem of its kind in each tensor, by the tensor's name."""
 
     not_finite: dict[str, str] = field(default_factory=dict)
     unwritten: dict[str, str] = field(default_factory=dict)
@@ -111,7 +111,9 @@ class ValueChecker:
                 yield rows.start
             return
         pages = flat[: flat.size // _PAGE * _PAGE].view(np.uint64).reshape(-1, _PAGE // 8)
-        if (start := (pages.max(axis=1, initial=0) == 0).tobytes().find(b"\1" * (_LONGEST_ZERO_RUN // _PAGE))) >= 0:
+        is_zero_page = pages.max(axis=1, initial=0) == 0
+        start = is_zero_page.tobytes().find(b"\1" * (_LONGEST_ZERO_RUN // _PAGE))
+        if start >= 0:
             yield rows.start + start * _PAGE // tensor.row_size
 
     def _first_wrong_row(self, tensor: GgufTensor, rows: range, raw: Array) -> int | None:
@@ -134,10 +136,11 @@ class ValueChecker:
     def _decoded(self, tensor: GgufTensor, rows: range, raw: Array) -> Array:
         values = decode(raw, tensor.type)
         scale = self._model.tensors.get(f"{tensor.name.removesuffix('.weight')}.scale")
-        if scale is None or scale.name in self._expected:  # Gemma's is a weight of its own, and no part of this one
+        if scale is None or scale.name in self._expected:  # an expected one is a weight of its own
             return values
         if scale.type == Type.F32 and len(tensor.shape) > 1 and scale.shape == (prod(tensor.shape[:-2]),):
-            values = values * read_raw_rows(scale, range(1)).view(np.float32)[0, rows.start // tensor.shape[-2]]
+            by_matrix = read_raw_rows(scale, range(1)).view(np.float32)[0]
+            values = values * by_matrix[rows.start // tensor.shape[-2]]
         return values
 
 

@@ -8,6 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Literal
 
+from arch.expert_names import ExpertName, interleaved_blocks, loads_only_fused, parse_expert_name, saved_name
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError, UsageError, public_errors
 from convert.jobs.dimensions import from_config
@@ -24,7 +25,6 @@ from convert.plan.safetensors import (
 from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.sources.expert_names import ExpertName, interleaved_blocks, parse_expert_name
 from convert.sources.formats import may_be_codes
 from convert.sources.formats.settings import Settings, read_settings
 from convert.sources.shards import read_tensors
@@ -37,14 +37,13 @@ Layout = Literal["split", "stack", "fuse"]
 Singles = dict[ExpertName, StoredTensor]
 
 _CODES = ("weight", "weight_packed")
-_NUMBERED_MODELS = ("deepseek_v4", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
-_FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")  # transformers has no rule to fuse these as it loads
 # Formats that tie a weight to its module's name or shape, by the companions that give them away.
 _FIXED_FORMATS = {
     "bitsandbytes": re.compile(r"\.(absmax|SCB|quant_state\.\w+)$"),
     "MLX's quantisation": re.compile(r"\.(scales|biases)$"),
     "ModelOpt's smoothing": re.compile(r"pre_quant_scale$"),
 }
+_USUAL_FP8_BLOCK = (128, 128)
 _LARGEST_SIDE_FILE = 100_000_000
 _HEADER_BYTES_PER_TENSOR = 110  # besides its name
 
@@ -75,7 +74,7 @@ def rewrite_experts(
         entries = [copied(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts]
         rewriter = _Rewriter(checkpoint, settings, {experts[name]: tensors[name] for name in experts}, weights)
         entries += rewriter.entries(layout)
-        if layout != "fuse" and rewriter.model_type.startswith(_FUSED_ONLY_MODELS):
+        if layout != "fuse" and loads_only_fused(rewriter.model_type):
             remarks.warn(
                 f"transformers loads {rewriter.model_type} only with fused experts; it would leave these random"
             )
@@ -107,14 +106,13 @@ def _refuse_fixed_formats(tensors: dict[str, StoredTensor], experts: dict[str, E
 
 class _Rewriter:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, stored: Singles, weights: dict[str, Weight]) -> None:
-        text = inner if isinstance(inner := checkpoint.config.get("text_config"), dict) else checkpoint.config
+        inner = checkpoint.config.get("text_config")
+        text = inner if isinstance(inner, dict) else checkpoint.config
         self.model_type = str(text.get("model_type"))
         self._weights = weights
-        self._block_heights = {1, *(height for height, _ in settings.blocks or [(128, 128)])}
+        self._block_heights = {1, *(height for height, _ in settings.blocks or [_USUAL_FP8_BLOCK])}
         for name, tensor in stored.items():
-            is_transposed = name.projection == "gate_up" and name.parameter == "weight" and tensor.dtype != "U8"
-            is_transposed &= tensor.shape[-2:-1] == (text.get("hidden_size"),) != tensor.shape[-1:]
-            if is_transposed or name.block in interleaved_blocks([name]):
+            if _is_transposed(name, tensor, text.get("hidden_size")) or name.block in interleaved_blocks([name]):
                 raise InputError(f"{tensor.name} is stored transposed or interleaved, so its bytes cannot be kept.")
         self._singles: Singles = {}
         for name, tensor in stored.items():
@@ -127,7 +125,7 @@ class _Rewriter:
             self._counts[name.block] = max(self._counts[name.block], (name.number or 0) + 1)
         declared = from_config(checkpoint.config).experts
         for block, count in self._counts.items():
-            if count != (declared or count):
+            if declared and count != declared:
                 raise InputError(
                     f"{block} has {count} experts, but config.json counts {declared}. "
                     "Check that every shard is there; after pruning, update the count."
@@ -139,11 +137,9 @@ class _Rewriter:
                 self._require_all([ExpertName(block, number, projection, parameter) for number in range(count)])
 
     def entries(self, layout: Layout) -> Iterator[Entry]:
-        is_granite = self.model_type.startswith("granitemoe")
         if layout == "split":
             for name, piece in self._singles.items():
-                numbered = self.model_type in _NUMBERED_MODELS or (name.block.endswith("_moe") and not is_granite)
-                yield copied(name.spelled(numbered=numbered), piece.shape, [piece], self._weights)
+                yield copied(saved_name(name, self.model_type, is_fused=False), piece.shape, [piece], self._weights)
             return
         counts = self._counts
         for name in dict.fromkeys(_joined_name(name, layout) for name in self._singles):
@@ -154,7 +150,7 @@ class _Rewriter:
             if len(halves) == 2:
                 self._require_whole_rows(members[0], pieces[0], self._singles, "Use `experts stack`.")
                 shape = (2 * shape[0], *shape[1:])
-            spelled = name.spelled(granite=is_granite and layout == "fuse")
+            spelled = saved_name(name, self.model_type, is_fused=layout == "fuse")
             yield copied(spelled, (counts[name.block], *shape), pieces, self._weights)
 
     def _split(
@@ -179,12 +175,14 @@ class _Rewriter:
     def _require_whole_rows(self, name: ExpertName, tensor: StoredTensor, among: Singles, fix: str) -> None:
         """Gate and up can be joined or parted only where each row of the tensor covers whole rows of one of them."""
         codes = next(filter(None, (among.get(replace(name, parameter=each)) for each in _CODES)), None)
-        axis, parts = (1, 2) if name.number is None else (0, 1)
-        has_rows = (
-            codes and len(codes.shape) == axis + 2 and len(tensor.shape) > axis and tensor.shape[axis] % parts == 0
-        )
-        if codes and has_rows and codes.shape[axis] in (tensor.shape[axis] * height for height in self._block_heights):
-            return
+        is_stack = name.number is None
+        axis = 1 if is_stack else 0  # of the rows
+        if codes and len(codes.shape) == axis + 2 and len(tensor.shape) > axis:
+            rows = tensor.shape[axis]
+            has_equal_halves = not is_stack or rows % 2 == 0
+            covers_the_codes = any(rows * height == codes.shape[axis] for height in self._block_heights)
+            if has_equal_halves and covers_the_codes:
+                return
         raise InputError(f"{tensor.name} {list(tensor.shape)} does not line up with the rows of gate and up. {fix}")
 
     def _require_all(self, members: Sequence[ExpertName]) -> None:
@@ -203,6 +201,15 @@ class _Rewriter:
                     f"{list(first.shape)}, so they cannot be one tensor. Keep the experts split."
                 )
         return pieces
+
+
+def _is_transposed(name: ExpertName, tensor: StoredTensor, hidden: object) -> bool:
+    """Only the shape of an unpacked gate_up can tell."""
+    is_fused_weight = name.projection == "gate_up" and name.parameter == "weight"
+    if not is_fused_weight or tensor.dtype == "U8" or len(tensor.shape) < 2:
+        return False
+    rows, columns = tensor.shape[-2:]
+    return rows == hidden and columns != hidden
 
 
 def _joined_name(name: ExpertName, layout: Layout) -> ExpertName:

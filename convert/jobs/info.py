@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from arch.architectures import is_supported
 from arch.bias_settings import load_family_despite_biases
 from arch.binding import Mtp, describe
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
-from arch.registry import supported_architectures
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, public_errors
@@ -64,7 +64,7 @@ def model_info(source: str | Path, *, revision: str | None = None) -> ModelInfo:
 def _of_gguf(path: Path) -> ModelInfo:
     files = [read_gguf(each) for each in split_paths(path)]
     architecture = str(files[0].keys.get("general.architecture"))
-    supported = architecture in {family.gguf_architecture for family in supported_architectures().values()}
+    supported = is_supported(architecture)
     counts = {each.name: (each.type.name, prod(each.shape)) for file in files for each in file.tensors}
     size = sum(file.file.size for file in files)
     return _info(architecture, supported, from_keys(architecture, files[0].keys), counts, size, {}, [])

@@ -60,7 +60,7 @@ def lora2gguf(
         lora = without_left_out_modules(lora, model.family, (), Mtp.OMIT, remarks)
         _refuse_what_only_merges(lora, model, remarks)
         updates = list(Placement(model.family, model.shapes).updates(lora))
-        factors = exported_factors(model.outputs, updates, architecture, model.read_scales)
+        factors = exported_factors(model.outputs, updates, architecture, model.read_scales, remarks)
         if outtype == "auto":
             outtype = "f16" if lora.weights[lora.targets[0].a.name].prefers_f16 else "bf16"
         tensors = [PlannedTensor(each.name, _type_of(each, outtype, remarks), each.repacker) for each in factors]

@@ -1,4 +1,4 @@
-"""The keys of an npz export, in the style of Meta's Llama checkpoints."""
+"""The keys of an npz export, in the style of Meta's original checkpoints."""
 
 import re
 
@@ -31,7 +31,7 @@ _WITHIN = {
 
 
 def npz_key(name: str) -> str:
-    """A part of a name that the tables lack is kept."""
+    """The key for a tensor's name. Any part of the name that the tables lack is kept."""
     name = name.removesuffix(".weight").replace(".router.layer", ".router")
     if match := re.fullmatch(r"model\.(layers\.\d+)\.(.*)", name):
         block, *within = match[2].split(".")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from arch.architectures import is_supported, runtime_of
 from arch.bias_settings import load_family_despite_biases
-from arch.registry import supported_architectures
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
@@ -97,7 +97,7 @@ def _check(name: str, problems: Iterable[str]) -> Check:
 
 def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
     family, _ = load_family_despite_biases(checkpoint.config)
-    spec = replace(options_of(files, has_indexer=hasattr(family.config, "index_topk")), lora=adapters)
+    spec = replace(options_of(files, family), lora=adapters)
     try:
         return load_checkpoint(checkpoint, Request(model=spec), remarks).model
     except TokenizerError:  # its split rules may have needed the name that the file has
@@ -112,10 +112,7 @@ def _content_checks(
         raise InputError(f"{files.files[0].file.name} is an adapter, and only models can be verified.")
     if "general.architecture" not in files.keys:
         yield _check("architecture", ["the key general.architecture is missing"])
-    elif files.architecture in {
-        "glm4moelite",
-        *(each.gguf_architecture for each in supported_architectures().values()),
-    }:
+    elif runtime_of(files.architecture).is_ollama_dialect or is_supported(files.architecture):
         yield _check("architecture", architecture_problems(files))
     else:
         yield Check("architecture", "skip", (f"what {files.architecture} needs is not known",))
@@ -139,7 +136,7 @@ def _content_checks(
 def _runtime_checks(
     files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, layers: int | None, threads: int
 ) -> Iterator[Check]:
-    if files.architecture == "glm4moelite":
+    if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
     family, _ = load_family_despite_biases(checkpoint.config)

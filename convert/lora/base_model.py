@@ -72,11 +72,10 @@ class BaseModel:
 
     def _layout(self) -> dict[str, Shape]:
         """Names that choose among the layouts which the family reads. Their shapes do not count."""
-        # gpt-oss has its experts as [out, in], like all other matrices, only under their quantised names.
         names = [
-            f"{self.family.layer_prefix.format(index)}mlp.experts.{projection}_proj_blocks"
+            self.family.layer_prefix.format(index) + name
             for index in range(self.family.config.num_hidden_layers)
-            for projection in ("gate_up", "down")
+            for name in self.family.untransposed_names
         ]
         if any(plain_name(target.name) in (EMBEDDING, HEAD) for target in self._adapter.targets) and not self.is_tied:
             names += [EMBEDDING, HEAD]
@@ -84,7 +83,7 @@ class BaseModel:
 
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
-        """As they are stored, since what is needed of them is seldom quantised. Empty if they cannot be read."""
+        """The base's tensors as stored, since those that are needed are seldom quantised; none if unreadable."""
         try:
             stored, _ = read_tensors(self.checkpoint.store, Remarks(quiet=True))
         except InputError:

@@ -6,12 +6,13 @@ from math import prod
 
 import numpy as np
 
+from arch.architectures import runtime_of
 from arch.output import Output, Role
 from arch.repack import Concat, Map, Repacker, Reshape, Source, Take, stack, zeros
 from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError
 from convert.lora.placement import Update
-from convert.lora.runtime import applied_outputs, module_of
+from convert.remarks import Remarks
 
 MERGE_INSTEAD = "Merge the adapter into the model instead, with `hf2gguf --lora`."
 
@@ -21,12 +22,13 @@ def exported_factors(
     updates: Sequence[Update],
     architecture: str,
     read_scales: Callable[[Source], list[float]],
+    remarks: Remarks,
 ) -> list[Output]:
-    """`lora_a` and `lora_b` of each output that changes. It refuses all that llama.cpp would not apply."""
+    """The `lora_a` and `lora_b` of each output that changes. All that llama.cpp would not apply is refused."""
     by_source: dict[str, list[Update]] = {}
     for update in updates:
         by_source.setdefault(update.rows.weight, []).append(update)
-    applied = applied_outputs(architecture, outputs)
+    adapters = runtime_of(architecture).adapters
     by_name = {output.name: output for output in outputs}
     exported: list[Output] = []
     refused: dict[str, None] = {}
@@ -35,8 +37,10 @@ def exported_factors(
         if not changed:
             continue
         rows, column_order = _rows_and_column_order(output.repacker)
-        if output.name not in applied or not all(map(_keeps_columns, rows.walk())):
-            refused[f"{changed[0].removesuffix('.weight').rpartition('.')[2]} ({module_of(output)})"] = None
+        is_ignored_head = output.role is Role.OUTPUT and adapters == "without_head"
+        if is_ignored_head or not output.takes_adapter or not all(map(_keeps_columns, rows.walk())):
+            source_module = changed[0].removesuffix(".weight").rpartition(".")[2]
+            refused[f"{source_module} ({output.module})"] = None
         elif factors := _factors(rows, by_source):
             b, a = factors
             a = a.take(-1, column_order) if column_order else a
@@ -46,11 +50,22 @@ def exported_factors(
             exported += (Output(f"{output.name}.lora_{side}", output.role, pair[side]) for side in "ab")
     if refused:
         raise InputError(f"llama.cpp would load an adapter on {', '.join(refused)} and not apply it. {MERGE_INSTEAD}")
+    if adapters is None:
+        _report_unchecked(architecture, exported, remarks)
     return exported
 
 
+def _report_unchecked(architecture: str, exported: Sequence[Output], remarks: Remarks) -> None:
+    """A part's modules fare alike in most architectures, but several ignore an adapter on the head."""
+    subject = f"llama.cpp's {architecture} is not known to apply"
+    if any(factor.role is Role.OUTPUT for factor in exported):
+        remarks.warn(f"{subject} an adapter on the output head; compare its answers with those of `hf2gguf --lora`")
+    else:
+        remarks.note(f"{subject} adapters; compare its answers with those of `hf2gguf --lora`")
+
+
 def _scaled_by_expert(factor: Repacker, scales: Sequence[float]) -> Repacker:
-    """Gemma scales each expert's output, and llama.cpp does that before it adds the adapter's."""
+    """Where a model scales each expert's output, llama.cpp does that before it adds the adapter's."""
     return Concat(tuple(factor.slice(0, expert, expert + 1).scale(scale) for expert, scale in enumerate(scales)))
 
 
@@ -72,7 +87,7 @@ def _keeps_columns(step: Repacker) -> bool:
 
 
 def _factors(step: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
-    """B and A. B's rows go through the repacker as the weight's do; each matrix takes the A of its rows."""
+    """Return B, whose rows are repacked as the weight's are, and A, which each matrix takes from its rows."""
     *leading, height, columns = step.shape
     owners = [_update_of_matrix(step, matrix * height, by_source) for matrix in range(prod(leading))]
     rank = max(update.right.shape[0] for source in step.sources() for update in by_source.get(source.name, ()))

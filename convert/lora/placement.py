@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from arch.config import DecoderConfig
+from arch.expert_names import ExpertName, is_interleaved_transposed, parse_expert_name
 from arch.family import Family
 from arch.lookup import Aliases
 from arch.repack import Repacker, Shape, Source
@@ -15,7 +16,6 @@ from convert.errors import InputError
 from convert.lora.adapter import Adapter, Target
 from convert.lora.names import plain_name
 from convert.sources.expert_matrices import Rows, expert_matrices, matrices_in
-from convert.sources.expert_names import ExpertName, parse_expert_name
 from convert.sources.weights import Weight
 
 
@@ -75,8 +75,7 @@ class Placement:
             shape = self._shapes[stored]
             if len(shape) not in (2, 3) or prod(shape[:-2]) != target.experts:
                 raise misfit(adapter, target.name, f"does not fit a tensor of {list(shape)}")
-            # gpt-oss has its experts as [in, out], unless they are quantised.
-            flip = target.is_embedding or (len(shape) == 3 and not stored.endswith("_blocks"))
+            flip = target.is_embedding or (len(shape) == 3 and is_interleaved_transposed(stored))
             for number in range(target.experts):
                 yield Rows(stored, number * shape[-2], (number + 1) * shape[-2]), *_factors(target, number, flip=flip)
         elif expert:

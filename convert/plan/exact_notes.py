@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gguf import GGMLQuantizationType as Type
 
+from arch.ollama import IGNORING_NVFP4_SCALES
 from convert.plan.plan import PlannedTensor
 from convert.remarks import Remarks
 from convert.tensor_types import bits_per_weight
@@ -12,14 +13,15 @@ from convert.units import format_size
 
 NVFP4_CAVEAT = (
     "some runtimes load NVFP4 but ignore the experts' scales, and answer wrongly without an error: llama.cpp b9222 "
-    "does for many architectures, and the Ollama of August 2026 for deepseek2, deepseek4, glm4moe and minimax-m2"
+    "does for many architectures, and the Ollama of August 2026 for "
+    f"{', '.join(IGNORING_NVFP4_SCALES[:-1])} and {IGNORING_NVFP4_SCALES[-1]}"
 )
 # Beside `auto`, which leaves all other weights at 16 bits.
 _KEEPING_OUTTYPES = {Type.MXFP4: "mxfp4_moe", Type.Q4_0: "q4_0"}
 
 
 def report_kept(tensors: Sequence[PlannedTensor], remarks: Remarks) -> Type | None:
-    """Return the commonest type among the tensors that are repacked, if any are."""
+    """Note the tensors that are repacked, and return the commonest type among them."""
     counts = Counter(tensor.type for tensor in tensors if tensor.is_lossless)
     for type_, count in counts.items():
         remarks.note(

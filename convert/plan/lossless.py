@@ -1,6 +1,6 @@
 """Tensors whose quantised codes can go into the file as they are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from math import prod
 
 from gguf import GGMLQuantizationType as Type
@@ -10,14 +10,9 @@ from arch.repack import Concat, Repacker, Reshape, Source, Take
 from convert.plan.plan import PlannedTensor
 from convert.sources.weights import Weight
 
-_MLP_MODULES = {f"ffn_{side}{kind}" for side in ("gate", "up", "down") for kind in ("", "_shexp", "_exps")}
 
-
-def repack_losslessly(output: Output, weights: Mapping[str, Weight], names: Collection[str]) -> list[PlannedTensor]:
-    """The tensor and any `.scale` that it needs. Empty if it must be decoded.
-
-    `names` are those of all outputs.
-    """
+def repack_losslessly(output: Output, weights: Mapping[str, Weight]) -> list[PlannedTensor]:
+    """The tensor with its codes kept, and any `.scale` that it needs. The list is empty if it must be decoded."""
     sources = output.repacker.sources()
     types = {weights[source.name].exact_type for source in sources}
     type_ = types.pop() if len(types) == 1 else None
@@ -27,11 +22,9 @@ def repack_losslessly(output: Output, weights: Mapping[str, Weight], names: Coll
     factors = _factors({source.name: weights[source.name] for source in sources})
     if not factors:
         return [tensor]
+    if not output.takes_scale or not _has_one_factor_per_matrix(tensor, factors):
+        return []
     stem = output.name.removesuffix(".weight")
-    if stem.rpartition(".")[2] not in _scaled_modules(names) or not _has_one_factor_per_matrix(tensor, factors):
-        return []
-    if f"{stem}.scale" in names:  # Gemma's router has a scale of its own there
-        return []
     scale = Concat(tuple(Source(name, factor.shape) for name, factor in factors.items()))
     return [tensor, PlannedTensor(f"{stem}.scale", Type.F32, scale)]
 
@@ -43,15 +36,6 @@ def with_scale_factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 def _factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return {f"{name}:factor": factor for name, weight in weights.items() if (factor := weight.block_factor)}
-
-
-def _scaled_modules(names: Collection[str]) -> set[str]:
-    """Those whose `.scale` tensor llama.cpp applies in this model. It loads the others' too, and ignores them."""
-    if any(name.endswith(".ssm_f_a.weight") for name in names):  # Kimi's delta attention
-        return _MLP_MODULES
-    if any(name.endswith(".attn_k_b.weight") for name in names):  # latent attention
-        return _MLP_MODULES | {"attn_output"}
-    return _MLP_MODULES | {"attn_output", "attn_q", "attn_k", "attn_v"}
 
 
 def _moves_whole_rows(step: Repacker) -> bool:

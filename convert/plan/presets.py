@@ -10,6 +10,8 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
+from arch.architectures import runtime_of
+from arch.runtime import Runtime
 from convert.tensor_types import PRESETS, block_size, facts_of
 
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
@@ -19,18 +21,13 @@ _UNDER_THREE_BITS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m")
 _RAISED_DOWN = {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K}
 _RAISED_ATTENTION = _RAISED_DOWN | {"iq3_m": Type.Q4_K}
 _VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
-# By architecture: matrices that stay as they are, and those that go no lower than Q8_0.
-_UNQUANTISED = {
-    "glm5-next": r"hc_|indexer(\.attn_|\.proj|_compressor_(gate|ape))|ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b)\."
-}
-_EIGHT_BITS = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj"}
 
 
 @dataclass(frozen=True)
 class Proportions:
     """What the rules ask about a model."""
 
-    architecture: str
+    runtime: Runtime
     layers: int
     experts: int
     heads_per_kv: int  # in the first layer; 0 if that has no attention
@@ -42,12 +39,18 @@ class Proportions:
             return int(value if isinstance(value, int) else value[0])
 
         heads, kv_heads = first("attention.head_count"), first("attention.head_count_kv")
-        return cls(architecture, first("block_count"), first("expert_count"), kv_heads and heads // kv_heads)
+        return cls(
+            runtime=runtime_of(architecture),
+            layers=first("block_count"),
+            experts=first("expert_count"),
+            heads_per_kv=heads // kv_heads if kv_heads else 0,
+        )
 
     @property
     def is_70b(self) -> bool:
-        is_grouped_llama = self.architecture == "llama" and self.heads_per_kv > 1
-        return self.layers == 80 and (is_grouped_llama or self.architecture == "qwen2")
+        if self.runtime.is_70b_only_if_grouped and self.heads_per_kv <= 1:
+            return False
+        return self.layers == self.runtime.layers_of_70b
 
 
 def needs_imatrix(name: str, type_: Type, outtype: str) -> bool:
@@ -56,7 +59,7 @@ def needs_imatrix(name: str, type_: Type, outtype: str) -> bool:
 
 
 def is_left_unquantised(name: str, model: Proportions) -> bool:
-    pattern = _UNQUANTISED.get(model.architecture)
+    pattern = model.runtime.unquantised_pattern
     return bool(pattern and re.search(pattern, name))
 
 
@@ -79,7 +82,7 @@ class PresetRules:
 
     def next_type(self, name: str, columns: int) -> Type:
         """The type that the preset wants for the next tensor, whether or not its rows fit that."""
-        if (pattern := _EIGHT_BITS.get(self._model.architecture)) and re.search(pattern, name):
+        if (pattern := self._model.runtime.q8_0_pattern) and re.search(pattern, name):
             return Type.Q8_0
         if self._preset == "mxfp4_moe":  # b9222 takes any stack of matrices for experts, even latent attention's heads
             return Type.MXFP4 if re.search(r"(_exps|attn_[kv]_b)\.weight", name) else Type.Q8_0
@@ -179,5 +182,6 @@ class PresetRules:
 
 
 def _is_favoured(index: int, count: int) -> bool:
-    """The first and last eighth, and every third between."""
-    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+    """More bits go to the first and last eighth, and to every third between."""
+    is_in_the_middle = count // 8 <= index < 7 * count // 8
+    return not is_in_the_middle or (index - count // 8) % 3 == 2

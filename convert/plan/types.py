@@ -52,11 +52,10 @@ def _typed(model: Model, spec: OutputSpec, remarks: Remarks, *, has_imatrix: boo
     unnamed = [output for output in matrices if output.name not in named]
     wanted = _usual_types(model, unnamed, spec, has_imatrix=has_imatrix) | named
 
-    names = {output.name for output in model.outputs}
     tensors: list[PlannedTensor] = []
     for output in model.outputs:
         asked = named[output.name].name.lower() if output.name in named else spec.outtype
-        if _may_keep_codes(output, model.weights, asked) and (exact := repack_losslessly(output, model.weights, names)):
+        if _may_keep_codes(output, model.weights, asked) and (exact := repack_losslessly(output, model.weights)):
             tensors += exact
         else:
             type_ = wanted[output.name] if output.name in wanted else _FIXED_TYPES[output.role]

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
+from arch.expert_names import ExpertName, interleaved_blocks, parse_expert_name
 from arch.repack import Repacker, Shape, Source
-from convert.sources.expert_names import ExpertName, interleaved_blocks, parse_expert_name
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,10 @@ class Rows:
 
     def of(self, shape: Shape) -> Repacker:
         whole = Source(self.weight, shape)
-        return (
-            whole if len(shape) == 2 else whole.reshape(shape[0] * shape[1], shape[2]).slice(0, self.start, self.stop)
-        )
+        if len(shape) == 2:
+            return whole
+        experts, rows, columns = shape
+        return whole.reshape(experts * rows, columns).slice(0, self.start, self.stop)
 
 
 def expert_matrices(shapes: Mapping[str, Shape]) -> dict[ExpertName, Rows]:
@@ -35,12 +37,15 @@ def expert_matrices(shapes: Mapping[str, Shape]) -> dict[ExpertName, Rows]:
 
 
 def matrices_in(name: str, expert: ExpertName, shape: Shape) -> Iterator[tuple[ExpertName, Rows]]:
+    """The single experts' matrices in one weight. There are none if its shape does not fit its name."""
     if expert.number is not None and len(shape) == 2:
-        yield expert, Rows(name, 0, shape[0])
+        yield expert, Rows(name, start=0, stop=shape[0])
     elif expert.number is None and len(shape) == 3:
+        experts, rows, _ = shape
         projections = expert.projection.split("_")
-        height, remainder = divmod(shape[1], len(projections))
-        for position in range(0 if remainder else shape[0] * len(projections)):
-            number, half = divmod(position, len(projections))
-            single = replace(expert, number=number, projection=projections[half])
-            yield single, Rows(name, position * height, (position + 1) * height)
+        height, remainder = divmod(rows, len(projections))
+        if remainder:
+            return
+        for position, (number, projection) in enumerate(product(range(experts), projections)):
+            single = replace(expert, number=number, projection=projection)
+            yield single, Rows(name, start=position * height, stop=(position + 1) * height)

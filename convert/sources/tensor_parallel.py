@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from arch.config import DecoderConfig
+from arch.expert_names import parse_expert_name
 from arch.family import Family
 from arch.lookup import expected_shapes
 from arch.repack import Concat, Shape, Source
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
 from convert.sources.derived import WrappedWeight, repacked
-from convert.sources.expert_names import parse_expert_name
 from convert.sources.weights import Weight
 
 _SPLIT_BY_INPUT = {"o_proj", "down_proj", "w2", "output_linear"}

@@ -1,9 +1,10 @@
 """The runtimes that a file can be meant for."""
 
+from arch.runtime import Description
 from convert.errors import UsageError
 from convert.specs import Request
 from convert.targets.ollama import Ollama
-from convert.targets.target import Compat, Description, Target
+from convert.targets.target import Compat, Target
 
 __all__ = ["TARGETS", "Description", "Target", "target_of"]
 

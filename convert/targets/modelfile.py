@@ -5,47 +5,43 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from arch.runtime import Renderer
 from convert.chat import ChatTemplateError
 from convert.chat.differences import PLAIN, differing_kinds, merged, refused_kinds
 from convert.chat.go_template import go_template
 from convert.chat.outline import learn_outline
-from convert.chat.samples import Conversation, Reference
+from convert.chat.samples import Reference
 from convert.errors import UsageError
 from convert.remarks import Remarks
 
 
-def chat_settings(architecture: str, tokenizer: Mapping[str, Any], remarks: Remarks) -> str:
+def chat_settings(renderer: Renderer | None, tokenizer: Mapping[str, Any], remarks: Remarks) -> str:
     """The lines that make chat work. Ollama does not run a file's Jinja template."""
     source = tokenizer.get("tokenizer.chat_template")
     if not source:
         return ""
-    is_glm = architecture == "glm4moelite" and "<|observation|>" in source and "<arg_key>" in source
-    renderer = "RENDERER glm-4.7\nPARSER glm-4.7\n" if is_glm else ""
+    if renderer and not all(mark in source for mark in renderer.template_marks):
+        renderer = None
+    named = f"RENDERER {renderer.name}\nPARSER {renderer.name}\n" if renderer else ""
     try:
         reference = Reference(source, tokenizer)
         outline = learn_outline(reference)
     except ChatTemplateError:
         remarks.note(
-            "the chat template could not be compared with Ollama's renderer glm-4.7, which the Modelfile names"
-            if is_glm
+            f"the chat template could not be compared with Ollama's renderer {renderer.name}, which the Modelfile names"
+            if renderer
             else "the chat template could not be translated for Ollama; add a TEMPLATE to the Modelfile"
         )
-        return renderer
-    if is_glm:
+        return named
+    if renderer:
         advice = "Without its RENDERER and PARSER lines the Modelfile uses its TEMPLATE, which has no tools"
-        _report("Ollama's renderer glm-4.7", differing_kinds(reference, _glm_prompt), advice, remarks)
+        _report(f"Ollama's renderer {renderer.name}", differing_kinds(reference, renderer.prompt), advice, remarks)
     else:
         remarks.note("the Modelfile's TEMPLATE covers plain chat, without tools or a switch for thinking")
         kinds = differing_kinds(reference, lambda messages: outline.prompt(merged(messages)))
         _report("the Modelfile's TEMPLATE", kinds, "llama.cpp runs the chat template itself", remarks)
     _report_the_rest(reference, remarks)
-    return f'{renderer}TEMPLATE """{go_template(outline)}"""\n'
-
-
-def _glm_prompt(messages: Conversation) -> str:
-    """What Ollama's renderer gives. It starts a new answer even after a prefilled one."""
-    turns = (f"<|{role}|>{'</think>' if role == 'assistant' else ''}{content}" for role, content in messages)
-    return f"[gMASK]<sop>{''.join(turns)}<|assistant|><think>"
+    return f'{named}TEMPLATE """{go_template(outline)}"""\n'
 
 
 def _report(subject: str, kinds: list[str], advice: str, remarks: Remarks) -> None:
@@ -68,18 +64,25 @@ def _report_the_rest(reference: Reference, remarks: Remarks) -> None:
 
 
 def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
-    """It is `Modelfile` beside the model, unless that is another model's. One that was edited stays as it is."""
+    """The path and bytes of a model's Modelfile: `Modelfile`, unless that is another model's. Edits are kept."""
     if not gguf.name.isprintable() or '"' in gguf.name or gguf.name != gguf.name.strip():
         raise UsageError(f"a Modelfile cannot name {gguf.name!r}. Choose an --outfile without quotes or line breaks.")
     source = f"\nFROM ./{gguf.name}\n".encode()
     for path in (gguf.with_name("Modelfile"), gguf.with_suffix(".Modelfile")):
         found = path.read_bytes() if path.is_file() else b""
-        if path != gguf and (not path.exists() or source in found):
-            is_edited = found and found != _signed(found[found.index(b"\n") :])
-            return path, found if is_edited else _signed(source + settings.encode())
+        is_ours = not path.exists() or source in found
+        if is_ours and path != gguf:
+            return path, found if _is_edited(found) else _signed(source + settings.encode())
     raise UsageError(
         f"{gguf.with_suffix('.Modelfile')} exists and is someone else's. Move it, or choose another --outfile."
     )
+
+
+def _is_edited(modelfile: bytes) -> bool:
+    if not modelfile:
+        return False
+    after_signature = modelfile[modelfile.index(b"\n") :]
+    return modelfile != _signed(after_signature)
 
 
 def _signed(body: bytes) -> bytes:

@@ -1,31 +1,21 @@
 """What a target can change in a model, and the two targets that are llama.cpp itself."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from gguf import GGMLQuantizationType as Type
+from gguf import Keys
 
+from arch.architectures import runtime_of
 from arch.binding import Mtp
 from arch.config import DecoderConfig
 from arch.family import Family
-from arch.output import Metadata
+from arch.runtime import Description, Runtime
 from convert.errors import InputError, UsageError
 from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight
 from convert.sources.weights import Weight
 from convert.specs import Request, SplitSpec
-
-PRE = "tokenizer.ggml.pre"
-_WITH_INDEXER = ("deepseek32", "glm-dsa")
-
-
-@dataclass(frozen=True)
-class Description:
-    """What is known of a model before its weights are read."""
-
-    architecture: str
-    keys: Metadata  # the architecture's, with their prefix
-    tokenizer: Metadata
+from tokenizer.runtimes import LACKING_IN_B9222
 
 
 class Target:
@@ -61,31 +51,32 @@ class Compat(Target):
 
     name = "compat"
     loads_mtp = False
-    lacking: tuple[str, ...] = ("deepseek4", "qwen4exp", "glm5-next")
-    lacking_split_rules: tuple[str, ...] = ("tekken-num3",)
+    lacking_split_rules: tuple[str, ...] = LACKING_IN_B9222
 
     def family_for(self, family: Family[DecoderConfig]) -> Family[DecoderConfig]:
-        if family.gguf_architecture in self.lacking:
+        runtime = runtime_of(family.gguf_architecture)
+        if runtime.older_family:
+            return self.family_for(runtime.older_family(family))
+        if self._lacks(runtime):
             raise InputError(
                 f"--target {self.name} cannot run {family.gguf_architecture} models. Leave out --target, and use a "
                 "current llama.cpp."
             )
-        if family.gguf_architecture in _WITH_INDEXER:
-            from arch.dense_attention import without_indexer
-
-            return without_indexer(family)
         return family
 
     def adapt(self, family: Family[DecoderConfig], description: Description, remarks: Remarks) -> Description:
-        pattern = description.keys.get("gpt-oss.attention.sliding_window_pattern")
-        if isinstance(pattern, list) and any(sliding == bool(index % 2) for index, sliding in enumerate(pattern)):
+        architecture = description.architecture
+        runtime = runtime_of(architecture)
+        pattern = description.keys.get(f"{architecture}.attention.sliding_window_pattern")
+        if runtime.b9222_alternates_windows and isinstance(pattern, list) and not _alternates(pattern):
             remarks.warn(
                 f"layer_types do not alternate from a sliding layer, as --target {self.name} assumes that they do"
             )
-        if (pre := description.tokenizer.get(PRE)) in self.lacking_split_rules:
+        if (pre := description.tokenizer.get(Keys.Tokenizer.PRE)) in self.lacking_split_rules:
             raise InputError(
                 f"--target {self.name} lacks the split rules `{pre}`. Name the nearest with --tokenizer-pre."
             )
+        self._report_if_unproven(architecture, runtime, remarks)
         return description
 
     def adapt_weights(self, weights: Mapping[str, Weight]) -> Mapping[str, Weight]:
@@ -94,3 +85,14 @@ class Compat(Target):
             name: WrappedWeight(weight.stored, weight) if weight.exact_type == Type.NVFP4 else weight
             for name, weight in weights.items()
         }
+
+    def _lacks(self, runtime: Runtime) -> bool:
+        return runtime.in_b9222 is False
+
+    def _report_if_unproven(self, architecture: str, runtime: Runtime, remarks: Remarks) -> None:
+        if runtime.in_b9222 is None:
+            remarks.note(f"--target compat: {architecture} is not known to run in llama.cpp b9222; check its answers")
+
+
+def _alternates(is_sliding: Sequence[object]) -> bool:
+    return all(sliding == (index % 2 == 0) for index, sliding in enumerate(is_sliding))

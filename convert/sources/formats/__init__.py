@@ -32,7 +32,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
 
 
 def may_be_codes(name: str, tensor: StoredTensor) -> bool:
-    """Floats are not, nor are companions and tables of indices, such as DeepSeek V4's experts by token."""
+    """Floats are not, nor are companions and tables of indices, such as one of experts by token."""
     if tensor.dtype in (*FLOAT_DTYPES, "I64", "BOOL") or len(tensor.shape) < 2:
         return False
     return not name.endswith("tid2eid") and not leftovers.is_companion(name)

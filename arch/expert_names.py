@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 _NUMBERED_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _GRANITE_PROJECTIONS = {"input_linear": "gate_up", "output_linear": "down"}
+# By model_type, which need not be a supported one. The last two are prefixes.
+_NUMBERED_MODELS = ("deepseek_v4", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
+_GRANITE_MODELS = ("granitemoe",)
+_FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
 _WEIGHT_SUFFIXES = (
     "",
     "_scale",
@@ -31,7 +35,7 @@ class ExpertName:
 
     @property
     def layer(self) -> str:
-        """The same under each name that a family's block goes by."""
+        """The layer's prefix, which is the same under each name that a family's block goes by."""
         return self.block if self.block.rpartition(".")[2].isdigit() else self.block.rpartition(".")[0]
 
     def spelled(self, *, numbered: bool = False, granite: bool = False) -> str:
@@ -45,20 +49,41 @@ class ExpertName:
         return f"{self.block}.experts.{self.projection}_proj{suffix}"
 
 
+def saved_name(name: ExpertName, model_type: str, *, is_fused: bool) -> str:
+    """The spelling under which transformers loads this tensor for a model_type."""
+    if model_type.startswith(_GRANITE_MODELS):
+        return name.spelled(granite=is_fused)
+    return name.spelled(numbered=model_type in _NUMBERED_MODELS or name.block.endswith("_moe"))
+
+
+def loads_only_fused(model_type: str) -> bool:
+    """Whether transformers lacks a rule to fuse this model_type's experts as it loads them."""
+    return model_type.startswith(_FUSED_ONLY_MODELS)
+
+
 def parse_expert_name(name: str) -> ExpertName | None:
     if match := _ONE.fullmatch(name):
-        return ExpertName(match[1], int(match[2]), match[3] or _NUMBERED_PROJECTIONS[match[4]], match[5])
+        block, number, projection, numbered, parameter = match.groups()
+        return ExpertName(block, int(number), projection or _NUMBERED_PROJECTIONS[numbered], parameter)
     if match := _ALL.fullmatch(name):
-        parameter = match[3] or (f"weight{match[4]}" if match[4] in _WEIGHT_SUFFIXES else match[4].removeprefix("_"))
-        return ExpertName(match[1], None, match[2], parameter)
+        block, projection, parameter, suffix = match.groups()
+        if not parameter:
+            parameter = f"weight{suffix}" if suffix in _WEIGHT_SUFFIXES else suffix.removeprefix("_")
+        return ExpertName(block, None, projection, parameter)
     if match := _GRANITE.fullmatch(name):
-        return ExpertName(match[1], None, _GRANITE_PROJECTIONS[match[2]], match[3])
+        block, module, parameter = match.groups()
+        return ExpertName(block, None, _GRANITE_PROJECTIONS[module], parameter)
     return None
 
 
 def interleaved_blocks(names: list[ExpertName]) -> set[str]:
     """gpt-oss alternates gate and up, and stores matrices transposed. Its fused biases give it away."""
     return {name.block for name in names if (name.projection, name.parameter) == ("gate_up", "bias")}
+
+
+def is_interleaved_transposed(name: str) -> bool:
+    """Whether this stack of interleaved experts is [in, out], as all are but the quantised ones."""
+    return not name.endswith("_blocks")
 
 
 def _key_of(table: dict[str, str], value: str) -> str:

@@ -1,0 +1,45 @@
+"""The config and the GGUF keys of a model that is cut to its first layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# In config.json.
+_LAYER_NUMBERS = ("full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1
+_PER_LAYER_SUFFIXES = ("_types", "_ratios", "_list")
+# In a GGUF file.
+_LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")
+
+
+def cut_config(config: dict[str, Any], layers: int, total: int | None = None) -> dict[str, Any]:
+    """The config of the first layers. A section without a layer count of its own has `total` layers."""
+    total = config.get("num_hidden_layers", total)
+    cut = dict(config)
+    for key, value in config.items():
+        is_per_layer = isinstance(value, list) and key.endswith(_PER_LAYER_SUFFIXES)
+        if isinstance(value, dict) and not key.startswith(("vision", "audio")):
+            cut[key] = cut_config(value, layers, total)
+        elif key == "num_hidden_layers":
+            cut[key] = layers
+        elif key == "num_kv_shared_layers" and total:  # counted from the end
+            cut[key] = max(0, value - (total - layers))
+        elif key in _LAYER_NUMBERS:
+            cut[key] = [number for number in value if number <= layers]
+        elif is_per_layer and total and len(value) >= total:
+            cut[key] = value[:layers]
+    return cut
+
+
+def cut_keys(keys: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """The keys that change when only the first layers are kept. All lack the architecture's prefix."""
+    total = keys["block_count"]
+    changed: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key in _LAYER_COUNTS:
+            changed[key] = min(value, layers)
+        elif key == "nextn_predict_layers":
+            changed[key] = 0
+        elif key == "attention.shared_kv_layers":  # counted from the end
+            changed[key] = max(0, value - (total - layers))
+        elif isinstance(value, list) and len(value) == total and "sections" not in key:
+            changed[key] = value[:layers]
+    return changed
