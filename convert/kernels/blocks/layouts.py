@@ -43,29 +43,33 @@ def _put_halves(out: Array, at: int, *columns: Array) -> None:
 
 
 def _words(multiples: Array) -> Array:
-    """Rows of words, each of which holds four successive multiples as bytes."""
+    """Pack four successive multiples into each word, and give a row for each word of a block."""
     return multiples.astype(np.int8).view(np.uint32).T
 
 
 def small_block(parts: Parts, out: Array) -> None:
-    """Q4_0, Q4_1, Q5_0 and Q5_1: the scale, any offset, any fifth bits, and the nibbles."""
-    has_fifth_bits, has_offset = out.shape[1] >= 22, out.shape[1] % 4 == 0
-    _put_halves(out, 0, *(parts.scales, parts.offsets)[: 1 + has_offset])
+    """A block of Q4_0, Q4_1, Q5_0 or Q5_1 holds the scale, any offset, any fifth bits, and the nibbles."""
+    nibbles_at = out.shape[1] - 16
+    has_fifth_bits = nibbles_at > 4  # they take four bytes, and the scale and the offset two each
+    has_offset = nibbles_at % 4 == 0
+    _put_halves(out, 0, parts.scales)
+    if has_offset:
+        _put_halves(out, 2, parts.offsets)
     if has_fifth_bits:
-        _put(out, out.shape[1] - 20, np.packbits(parts.codes & 16, bitorder="little").view(np.uint32))
-    _interleave(parts.codes, out, out.shape[1] - 16, 0, 4, 16)
+        _put(out, nibbles_at - 4, np.packbits(parts.codes & 16, bitorder="little").view(np.uint32))
+    _interleave(parts.codes, out, at=nibbles_at, low_bit=0, bits=4, span=16)
 
 
 def q2_k(parts: Parts, out: Array) -> None:
     for number, word in enumerate(_words(parts.scales) | _words(parts.offsets) << 4):
         _put(out, 4 * number, word)
-    _interleave(parts.codes, out, 16, 0, 2, 32)
+    _interleave(parts.codes, out, at=16, low_bit=0, bits=2, span=32)
     _put_halves(out, 80, parts.scale_units, -parts.offset_units)
 
 
 def q3_k(parts: Parts, out: Array) -> None:
-    _interleave(parts.codes, out, 0, 2, 1, 32)
-    _interleave(parts.codes, out, 32, 0, 2, 32)
+    _interleave(parts.codes, out, at=0, low_bit=2, bits=1, span=32)
+    _interleave(parts.codes, out, at=32, low_bit=0, bits=2, span=32)
     words = _words(parts.scales + 32)
     low, high = words & 0x0F0F0F0F, words >> 4 & 0x03030303
     _put(out, 96, low[0] | low[2] << 4)
@@ -81,16 +85,16 @@ def q4_k(parts: Parts, out: Array) -> None:
     _put(out, 4, scales[0] | (scales[1] & 0x30303030) << 2)
     _put(out, 8, offsets[0] | (offsets[1] & 0x30303030) << 2)
     _put(out, 12, scales[1] & 0x0F0F0F0F | (offsets[1] & 0x0F0F0F0F) << 4)
-    _interleave(parts.codes, out, out.shape[1] - 128, 0, 4, 32)
+    _interleave(parts.codes, out, at=out.shape[1] - 128, low_bit=0, bits=4, span=32)
 
 
 def q5_k(parts: Parts, out: Array) -> None:
     q4_k(parts, out)
-    _interleave(parts.codes, out, 16, 4, 1, 32)
+    _interleave(parts.codes, out, at=16, low_bit=4, bits=1, span=32)
 
 
 def q6_k(parts: Parts, out: Array) -> None:
-    _interleave(parts.codes, out, 0, 0, 4, 64)
-    _interleave(parts.codes, out, 128, 4, 2, 32)
+    _interleave(parts.codes, out, at=0, low_bit=0, bits=4, span=64)
+    _interleave(parts.codes, out, at=128, low_bit=4, bits=2, span=32)
     out[:, 192:208] = parts.scales.astype(np.int8).view(np.uint8)
     _put_halves(out, 208, parts.scale_units)

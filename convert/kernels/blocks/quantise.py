@@ -48,9 +48,13 @@ def quantise(
     For each block, `codes` gets 64 words, `factors` FACTOR_ROWS scales and offsets, and each of the two rows of
     `units` what those are multiplied by. `work` holds WORK_SIZE finite floats.
     """
-    values, weights, words = work, work[TILE:], work[2 * TILE :]
+    # Each of these begins where the one before it ends.
+    values = work
+    weights = values[TILE:]
+    words = weights[TILE:]
     chosen = words[TILE // 4 :]
-    spare, fits = chosen[_FACTORS:], chosen[2 * _FACTORS :]
+    spare = chosen[_FACTORS:]
+    fits = spare[_FACTORS:]
     for tile in range(source.size // TILE):
         transpose(source, tile * TILE, values, 0, LANES, BLOCK)
         transpose(importance, tile * TILE % (importance.size - TILE), weights, 0, LANES, BLOCK)

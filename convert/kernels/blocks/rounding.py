@@ -39,7 +39,8 @@ def to_halves(values: Array, weights: Array, grid: Grid, fits: Array, out: Array
                 scale = (stop - offset) / grid.highest
             scale, offset = nearest_half(scale), nearest_half(offset)
             error = true_error(values, weights, first, grid, scale, offset)
-            is_better, least = less(error, least), minimum(error, least)
+            is_better = less(error, least)
+            least = minimum(error, least)
             set_row(out, group, where(is_better, scale, row(out, group)))
             set_row(out, OFFSETS + group, where(is_better, offset, row(out, OFFSETS + group)))
 
@@ -55,7 +56,8 @@ def _unit(fits: Array, first: int, count: int, multiple: float) -> Any:
     for number in range(count):
         whole = nearest(row(fits, first + number) * per_unit, bound * -1, bound)
         weighted = whole * row(fits, GROUP_WEIGHTS + number)
-        products, squares = products + weighted * row(fits, first + number), squares + weighted * whole
+        products = products + weighted * row(fits, first + number)
+        squares = squares + weighted * whole
     exact = products / maximum(squares, 1e-30)
     unit = nearest_half(exact)
     # Among subnormals, rounding down would cut the peak off.
@@ -74,12 +76,16 @@ def _multiples(values: Array, weights: Array, grid: Grid, fits: Array, units: An
         best_scale = best_offset = full(LANES, 0)
         least = full(LANES, np.inf)
         for choice in range(2 if grid.lowest < 0 else 4):
-            multiple = nearest(row(fits, group) * per_scale + (choice % 2 - 0.5) * 0.999, lowest, highest)
+            # Almost half a step down or up, so that rounding gives the multiple on that side.
+            scale_nudge = (choice % 2 - 0.5) * 0.999
+            offset_nudge = (choice // 2 - 0.5) * 0.999
+            multiple = nearest(row(fits, group) * per_scale + scale_nudge, lowest, highest)
             scale = multiple * scale_unit
             wanted = row(fits, OFFSETS + group) + (row(fits, group) - scale) * row(fits, MEAN_LEVELS + group)
-            offset_multiple = nearest(wanted * per_offset + (choice // 2 - 0.5) * 0.999, full(LANES, 0), highest)
+            offset_multiple = nearest(wanted * per_offset + offset_nudge, full(LANES, 0), highest)
             error = true_error(values, weights, group * grid.group, grid, scale, offset_multiple * offset_unit)
-            is_better, least = less(error, least), minimum(error, least)
+            is_better = less(error, least)
+            least = minimum(error, least)
             best_scale = where(is_better, multiple, best_scale)
             best_offset = where(is_better, offset_multiple, best_offset)
         set_row(out, group, best_scale)

@@ -23,12 +23,12 @@ class Grid(NamedTuple):
     lowest: int  # level; a negative one means that there is no offset
     highest: int
     # Scales and offsets are whole multiples, in this range, of their block's two F16 units. 0 to 0: they are F16.
-    lowest_multiple: int
-    highest_multiple: int
+    lowest_multiple: int = 0
+    highest_multiple: int = 0
 
 
 class Fit(NamedTuple):
-    """Of one group in each lane."""
+    """The scale and offset that were fitted to one group in each lane."""
 
     scale: Any
     offset: Any
@@ -50,7 +50,9 @@ def ends(values: Array, first: int, grid: Grid) -> Any:
         least, greatest = minimum(least, row(values, number)), maximum(greatest, row(values, number))
     if grid.lowest < 0:
         return full(LANES, 0), where(less(magnitude(least), magnitude(greatest)), greatest, least)
-    return minimum(least, 0) if grid.highest_multiple else least, greatest  # K types can only subtract
+    if grid.highest_multiple:  # K types can only subtract
+        return minimum(least, 0), greatest
+    return least, greatest
 
 
 @inline
@@ -95,7 +97,9 @@ def _trial(values: Array, weights: Array, first: int, grid: Grid, slope: Any, in
         level_squares = multiply_add(weighted, level, level_squares)
         products = multiply_add(weighted, value, products)
     shift = levels / total
-    mean_level, variance, covariance = centre + shift, level_squares - levels * shift, products - levels * mean
+    mean_level = centre + shift
+    variance = level_squares - levels * shift
+    covariance = products - levels * mean
 
     pull = total * mean_level
     scale = (covariance + pull * mean) / maximum(variance + pull * mean_level, 1e-30)
@@ -117,8 +121,9 @@ def best_fit(values: Array, weights: Array, first: int, grid: Grid, trials: Arra
     start, stop = ends(values, first, grid)
     spread = _spread(values, weights, first, grid)
     per_level = inverse(stop - start)
-    margin = spread[2] * 1e-6 + spread[0] * spread[1] * spread[1] * 1e-12  # rounding noise must not pick the winner
-    best = Fit(full(LANES, 0), start, full(LANES, 0), spread[0], full(LANES, np.inf))
+    total, mean, squares = spread
+    margin = squares * 1e-6 + total * mean * mean * 1e-12  # rounding noise must not pick the winner
+    best = Fit(scale=full(LANES, 0), offset=start, mean_level=full(LANES, 0), weight=total, error=full(LANES, np.inf))
     for number in range(len(trials) + 1):
         if number < len(trials):
             slope = per_level * (trials[number, 1] - trials[number, 0])
@@ -140,7 +145,7 @@ def best_fit(values: Array, weights: Array, first: int, grid: Grid, trials: Arra
 
 @inline
 def true_error(values: Array, weights: Array, first: int, grid: Grid, scale: Any, offset: Any) -> Any:
-    """Of the group as it would decode."""
+    """The weighted squared error of the group as it would decode."""
     lowest, highest = full(LANES, grid.lowest), full(LANES, grid.highest)
     slope, negated, error = inverse(scale), scale * -1, full(LANES, 0)
     for number in range(first, first + grid.group):
