@@ -1,7 +1,6 @@
 """Families from other packages, starting with the examples of docs/adding-a-family.md."""
 
 import re
-import sys
 import tomllib
 
 import pytest
@@ -21,27 +20,6 @@ PAGE = (ROOT / "docs" / "adding-a-family.md").read_text(encoding="utf-8")
 
 def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Lay out a package as pip does."""
-
-    def install(module, source, entries):
-        site = tmp_path / f"site-{module}"
-        info = site / f"{module}-1.0.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
-        lines = [f"{name} = {target}" for name, target in entries.items()]
-        (info / "entry_points.txt").write_text("\n".join(["[moe2gguf.families]", *lines]))
-        (site / f"{module}.py").write_text(source)
-        monkeypatch.syspath_prepend(site)
-        installed.append(module)
-
-    installed = []
-    yield install
-    for module in installed:
-        sys.modules.pop(module, None)
 
 
 @pytest.fixture
@@ -100,6 +78,7 @@ LLAMA = "import arch\nclass Mine(arch.builtin_family('LlamaForCausalLM')):\n    
         (LLAMA + "architectures = 'MineForCausalLM'", "architectures is not a list"),
         (LLAMA + "gguf_architecture = None", "gguf_architecture is not a name"),
         (LLAMA + "config_type = dict", "config_type is not a subclass"),
+        (LLAMA + "runtime = 'b9222'", "runtime is not an arch.Runtime"),
         ("import arch\narch.builtin_family('Absent')", "Absent is not a built-in"),
     ],
 )

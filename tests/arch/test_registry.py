@@ -1,13 +1,17 @@
 """The choice of a family, and the documented table of them."""
 
+import pkgutil
 import subprocess
 import sys
 
 import pytest
 
 from arch import ArchError
-from arch.families import builtin_families
+from arch.architectures import runtime_of
+from arch.families import MODULE_OF_ARCHITECTURE, MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE, builtin_families, families_in
 from arch.registry import load_family
+from arch.runtime import Runtime
+from convert import hf2gguf
 from fixtures.families import RECIPES
 from tests.families.model_table import model_table
 from tests.support.real import ROOT
@@ -23,6 +27,33 @@ def test_the_documented_table_is_the_registry():
     assert sorted(documented) == sorted(
         (list(family.architectures), family.gguf_architecture, has_mtp(family)) for family in builtin_families()
     )
+
+
+def test_the_tables_agree_with_the_modules():
+    modules = [module.name for module in pkgutil.iter_modules([ROOT / "arch" / "families"])]
+    placed = [(family, module) for module in modules for family in families_in(module)]
+
+    assert {name: module for family, module in placed for name in family.architectures} == MODULE_OF_CLASS
+    assert {name: module for family, module in placed for name in family.model_types} == MODULE_OF_MODEL_TYPE
+    assert {family.gguf_architecture for family, _ in placed} == MODULE_OF_ARCHITECTURE.keys()
+    assert {(family.gguf_architecture, module) for family, module in placed} >= MODULE_OF_ARCHITECTURE.items()
+
+
+def test_each_architecture_declares_its_facts_once():
+    for family in builtin_families():
+        runtime = runtime_of(family.gguf_architecture)
+        assert None not in (runtime.in_b9222, runtime.adapters), family
+        assert "runtime" not in vars(family) or family.runtime is runtime, family
+
+
+def test_the_declared_support_in_b9222_is_the_documented_one():
+    for row in model_table():
+        assert runtime_of(row.gguf_architecture).in_b9222 == (row.b9222 == "yes"), row.family
+
+
+def test_an_unknown_architecture_promises_nothing():
+    assert runtime_of("mamba") == Runtime()
+    assert not any(vars(Runtime()).values())
 
 
 def test_no_name_belongs_to_two_families():
@@ -45,12 +76,27 @@ def test_refusals(config, words):
         load_family(config)
 
 
-def test_a_built_in_family_loads_no_plug_in_and_no_other_family():
+def imported_families(statement):
     script = (
-        "import sys, arch.registry;"
-        "arch.registry.load_plugins = None;"
-        "arch.registry.load_family({'architectures': ['Qwen3ForCausalLM']});"
-        "print(*(name for name in sys.modules if name.startswith('arch.families.')))"
+        "import sys, convert, arch.registry, importlib.metadata;"
+        "importlib.metadata.entry_points = None;"  # so a search for plug-ins fails
+        f"{statement};"
+        "print(*(name.rpartition('.')[2] for name in sys.modules if name.startswith('arch.families.')))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert done.stdout.split() == ["arch.families.qwen"]
+    return done.stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("config", "module"),
+    [({"architectures": ["Qwen3ForCausalLM"]}, "qwen"), ({"model_type": "minimax_m2"}, "minimax")],
+)
+def test_a_built_in_family_loads_no_plug_in_and_no_other_family(config, module):
+    assert imported_families(f"arch.registry.load_family({config})") == [module]
+
+
+def test_a_gguf_file_loads_no_other_family(published, tmp_path):
+    (path,) = hf2gguf(published("olmoe"), tmp_path, outtype="f32").paths
+
+    assert imported_families(f"assert convert.model_info({str(path)!r}).supported") == []
+    assert imported_families(f"assert convert.verify({str(path)!r}).ok") == ["olmoe"]

@@ -113,6 +113,21 @@ def test_nvfp4_is_decoded_where_delta_attention_would_ignore_its_scale(name, pub
     assert median_nmse(logits, runtime_logits(convert(twin), tokens())) < MEDIAN_GATES["bf16"]
 
 
+def test_nvfp4_is_decoded_in_a_draft_whose_attention_would_ignore_its_scale(published, tmp_path):
+    source, prefix = shutil.copytree(published("glm-5.3-flash"), tmp_path / "model"), "model.language_model.layers"
+    with editing_tensors(source) as tensors:
+        copied = [name for name in tensors if name.startswith(f"{prefix}.1.") and ".hc_" not in name]
+        tensors |= {name.replace(".1.", ".3.", 1): tensors[name].clone() for name in copied}
+        tensors |= {f"{prefix}.3.{norm}.weight": torch.ones(96) for norm in ("enorm", "hnorm")}
+        tensors[f"{prefix}.3.eh_proj.weight"] = torch.ones(96, 192)
+    nvfp4, folder, twin = quantised.SCHEMES["nvfp4"], tmp_path / "packed", tmp_path / "twin"
+    quantised.quantise_checkpoint(source, folder, twin, lambda key: ".o_proj." in key and nvfp4, nvfp4.config)
+
+    (draft,) = hf2gguf(folder, mtp="only").paths
+
+    assert read_types(draft)["blk.3.attn_output.weight"] in ("F16", "BF16")
+
+
 @pytest.mark.parametrize("name", ["deepseek-v4", "glm-5.3-flash", "qwen4-moe", "gemma-4-moe"])
 def test_a_k_quant_preset_verifies_and_runs(name, tmp_path):
     folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)  # rows of whole blocks

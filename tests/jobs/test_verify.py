@@ -103,6 +103,26 @@ def test_mtp_and_ollamas_dialect_pass(options, model):
     assert failures(convert(model, *options), model) == {}
 
 
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gemma-4-moe", "blk.0.attn_q_norm.weight"),
+        ("gemma-4-moe", "blk.1.post_ffw_norm_2.weight"),
+        ("gemma-4-moe", "blk.1.ffn_gate_inp.scale"),
+        ("gemma-4-moe", "blk.1.attn_k_norm.weight"),
+        ("gemma-4-sharing", "blk.0.attn_v.weight"),
+        ("gemma-4-sharing", "blk.1.attn_k.weight"),
+        ("gemma-4-sharing", "blk.3.inp_gate.weight"),
+        ("gemma-4-unified", "blk.0.attn_v.weight"),
+        ("deepseek-v4", "output_norm.weight"),
+        ("deepseek-v3.2", "blk.1.indexer.proj.weight"),
+    ],
+)
+def test_layers_that_rightly_differ_hide_no_missing_tensor(family, name, published, tmp_path):
+    (path,) = hf2gguf(published(family), tmp_path, outtype="f32").paths
+    assert failures(rewritten(path, change=lambda tensors: tensors.pop(name))) == {"architecture": f"{name} is missing"}
+
+
 def test_what_other_converters_do_differently_passes(sound, source):
     def fuse(tensors):
         halves = [tensors.pop(f"blk.{{}}.ffn_{half}_exps.weight".format(n)) for n in (1, 2) for half in ("gate", "up")]
