@@ -14,7 +14,7 @@ from arch.family import Family
 from arch.mismatches import Mismatches
 from arch.mtp import find_module
 from arch.naming import EXTRA_HEAD
-from arch.output import Metadata, Output, Remark, Role
+from arch.output import Metadata, Output, Remark
 from arch.repack import Source
 from arch.scope import Inventory, Scope
 
@@ -93,12 +93,12 @@ def bind(
         ignored["biases that are all zeros"] = biases
         extra = list(set(extra) - set(biases))
     if extra or any(inventory.get(name) != shape for name, shape in expected.items()):
-        routers = [output.repacker for output in outputs if output.role is Role.ROUTER]
+        routers = [output.repacker for output in outputs if output.module == "ffn_gate_inp"]
         mismatches = Mismatches(
             inventory,
             expected,
             unexpected=sorted(extra),
-            routers=[source.name for router in routers if len(router.shape) == 2 for source in router.sources()],
+            routers=[source.name for router in routers for source in router.sources()],
             stored_layers=_stored_layers(family, inventory) - _mtp_layers(family, inventory, inventory),
             layer_count=family.config.num_hidden_layers,
         )

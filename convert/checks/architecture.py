@@ -36,7 +36,7 @@ _GROUPS = (
 _NEEDS = {
     "attn_kv_a_mqa": ("attn_kv_a_norm", "attn_k_b|attn_kv_b", "attn_q|attn_q_b", "attn_output"),
     "attn_k_b": ("attn_kv_a_mqa",),
-    "attn_k": ("attn_q", "attn_output"),
+    "attn_k": ("attn_q", "attn_v", "attn_output"),
     "attn_v": ("attn_k",),
 }
 _IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out", "ffn_down|ffn_down_exps")
@@ -63,9 +63,10 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     if "output_norm.weight" not in model.tensors and not runtime.lacks_norms:
         yield "output_norm.weight is missing"
     yield from _count_problems(layers, keys)
-    for index, layer in layers.items():
-        yield from (f"blk.{index}.{module}.weight is missing" for module in _absent_modules(layer, runtime))
-    yield from _uneven_layers(layers, keys, runtime)
+    absent = [(index, f"{module}.weight") for index in layers for module in _absent_modules(layers[index], runtime)]
+    absent += _gaps_among_alike_layers(layers, keys, runtime)
+    excused = _excused_tensors(layers, keys, runtime)
+    yield from (f"blk.{index}.{name} is missing" for index, name in absent if name not in excused.get(index, ()))
     yield from _shape_problems(model, keys)
 
 
@@ -108,8 +109,10 @@ def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
     return sorted({choices.partition("|")[0] for choices in wanted if not has(choices)})
 
 
-def _uneven_layers(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
-    """Name each tensor that a layer lacks, though another layer of its kind has it."""
+def _gaps_among_alike_layers(
+    layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime
+) -> Iterator[tuple[int, str]]:
+    """The layer and name of each tensor that a layer lacks, though another layer of its kind has it."""
     kinds: dict[tuple[bool, ...], list[int]] = {}
     for index, layer in layers.items():
         is_main = index < _main_layer_count(keys)
@@ -117,12 +120,10 @@ def _uneven_layers(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtim
         is_recurrent = "ssm_out.weight" in layer or "ssm_a" in layer
         routes_by_table = "ffn_gate_tid2eid.weight" in layer
         kinds.setdefault((is_main, has_experts, is_recurrent, routes_by_table), []).append(index)
-    excused = _excused_tensors(layers, keys, runtime)
     for alike in kinds.values():
         usual = {name for index in alike for name in layers[index] if not _may_vary(name, runtime)}
         for index in alike:
-            lacking = usual - layers[index].keys() - excused.get(index, set())
-            yield from (f"blk.{index}.{name} is missing" for name in sorted(lacking))
+            yield from ((index, name) for name in sorted(usual - layers[index].keys()))
 
 
 def _may_vary(name: str, runtime: Runtime) -> bool:

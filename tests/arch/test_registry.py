@@ -78,8 +78,8 @@ def test_refusals(config, words):
 
 def imported_families(statement):
     script = (
-        "import sys, convert, arch.registry, importlib.metadata;"
-        "importlib.metadata.entry_points = None;"  # so a search for plug-ins fails
+        "import sys, convert, arch.registry, arch.architectures, arch.plugins;"
+        "arch.registry.load_plugins = arch.architectures.load_plugins = arch.plugins.load_plugins = None;"
         f"{statement};"
         "print(*(name.rpartition('.')[2] for name in sys.modules if name.startswith('arch.families.')))"
     )
