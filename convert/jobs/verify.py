@@ -18,6 +18,7 @@ from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
+from convert.lora.merge import resized_config
 from convert.model.checkpoint import load_checkpoint
 from convert.model.model import Model
 from convert.remarks import Remarks
@@ -139,14 +140,15 @@ def _runtime_checks(
     if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
-    family, _ = load_family_despite_biases(checkpoint.config)
+    scaled = [(read_adapter(folder, Remarks(quiet=True)), scale) for folder, scale in adapters]
+    # An adapter may bring new tokens.
+    family, _ = load_family_despite_biases(resized_config(checkpoint.config, [adapter for adapter, _ in scaled]))
     layers = layers if layers and layers < family.config.num_hidden_layers else None
     try:
         output = runtime.run_in_llama_cpp(files, layers, threads)
     except runtime.LoadError as error:
         yield _check("logits", [str(error)])
         return
-    scaled = [(read_adapter(folder, Remarks(quiet=True)), scale) for folder, scale in adapters]
     tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter, _ in scaled if adapter.has_tokenizer)]
     if tokens := runtime.source_tokens(tokenizers[-1]):
         yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
