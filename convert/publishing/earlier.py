@@ -16,20 +16,24 @@ class EarlierTypes:
     def __init__(self, earlier: Manifest, now: Manifest, folder: Path, threads: int, remarks: Remarks) -> None:
         self._folder, self._threads, self._remarks = folder, threads, remarks
         self._has_same_stamps = earlier.source_digest == now.source_digest
-        is_same_model = self._has_same_stamps or earlier.model_digest == now.model_digest
-        self.records = earlier.types if is_same_model else {}
+        self._is_same_model = self._has_same_stamps or earlier.model_digest == now.model_digest
+        self.records = earlier.types
         self._checksums: dict[tuple[tuple[str, bool], ...], int] = {}
 
     def up_to_date(self, plans: Mapping[str, Plan]) -> dict[str, TypeRecord]:
         """The records of the plans that need not be written again."""
-        return {
+        kept = {
             key: _restamped(record, plans[key])
             for key, record in self.records.items()
             if key in plans and self._is_made_by(record, plans[key]) and self._is_intact(record)
         }
+        self._is_same_model |= bool(kept)  # then what changed in its config decides no byte
+        return kept
 
     def others(self, plans: Mapping[str, Plan], current: Mapping[str, TypeRecord]) -> dict[str, TypeRecord]:
         """The intact types that were not asked for this time, if they come from the weights of the `current` ones."""
+        if not self._is_same_model:
+            return {}
         checksums = {record.source_checksum for record in current.values()} - {None}
         # Types that keep 4-bit codes have other checksums. An earlier type that is still right vouches for them,
         # if it used the same tensors.

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -17,7 +18,8 @@ import pytest
 from convert import StorageError, fileio, hf2gguf
 from convert.write import writer
 from convert.write.queue import Queue
-from fixtures.edit import editing_tensors
+from fixtures.edit import editing_json, editing_tensors
+from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.command import IO_FAILURE, convert, run, run_process
 from tests.support.interrupting import before_writing_chunk, clean_run, command, contents, interrupt
 
@@ -241,7 +243,11 @@ def test_a_source_folder_that_comes_back_is_resumed(model, tmp_path):
 
 
 def test_a_changed_quantisation_file_starts_afresh(model, tmp_path):
-    (model / "quantize_config.json").write_text('{"bits": 4}')
+    scheme, source, model = SCHEMES["gptq"], model, tmp_path / "gptq"
+    quantise_checkpoint(source, model, tmp_path / "twin", lambda name: "q_a_proj" in name and scheme, scheme.config)
+    with editing_json(model / "config.json") as config:
+        settings = config.pop("quantization_config")
+    (model / "quantize_config.json").write_text(json.dumps(settings))
     interrupt(command(model, tmp_path / "output"))
-    (model / "quantize_config.json").write_text('{"bits": 4, "checkpoint_format": "gptq_v2"}')
+    (model / "quantize_config.json").write_text(json.dumps({**settings, "checkpoint_format": "gptq_v2"}))
     assert "starting afresh" in run(*command(model, tmp_path / "output")).stderr

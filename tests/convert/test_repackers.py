@@ -44,3 +44,10 @@ def test_random_chains(seed):
         wanted = np.arange(rng.randrange(len(rows)), len(rows))
         reader = RowReader(lambda name, start, stop: stored[start:stop].copy(), Scratch())
         np.testing.assert_array_equal(reader.rows(step, wanted), rows[wanted], err_msg=repr(step))
+
+
+def test_short_lived_transposes_do_not_read_each_others_data():
+    matrices = {str(number): np.full((2, 3), number, np.float32) for number in range(20)}
+    reader = RowReader(lambda name, start, stop: matrices[name][start:stop], Scratch())
+    for name, matrix in matrices.items():
+        np.testing.assert_array_equal(reader.rows(Source(name, (2, 3)).transpose(), np.arange(3)), matrix.T)
