@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from arch.families import MODULE_OF_ARCHITECTURE, families_in
 from arch.family import Family, FamilyType
+from arch.gguf_presets import OTHER_ARCHITECTURES
 from arch.ollama import DIALECTS
 from arch.plugins import load_plugins, working_plugins
 from arch.runtime import Runtime
@@ -24,7 +25,9 @@ def runtime_of(architecture: str) -> Runtime:
     for family in families:
         if _declared_architecture(family) == architecture:
             return family.runtime
-    return families[0].runtime.of_derived_architecture() if families else Runtime()
+    if families:
+        return families[0].runtime.of_derived_architecture()
+    return OTHER_ARCHITECTURES.get(architecture, Runtime())
 
 
 def _families_of(architecture: str) -> Sequence[FamilyType]:

@@ -50,6 +50,9 @@ class Runtime:
     q8_0_pattern: str | None = None
     layers_of_70b: int | None = None  # at this depth, attention's values get more bits
     is_70b_only_if_grouped: bool = False
+    has_lean_presets: bool = (
+        False  # Falcon's: fewer bits for down projections and attention's output, more for the head
+    )
 
     # What a sound file holds. Keys lack their prefix.
     needed_keys: tuple[str, ...] = ()  # beyond those that its tensors imply

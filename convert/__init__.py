@@ -1,7 +1,9 @@
 """Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the whole public API."""
 
 from convert.errors import ConvertError, InputError, StorageError, UsageError
+from convert.jobs.edit import Edit, KeyChange, edit
 from convert.jobs.experts import rewrite_experts
+from convert.jobs.gguf2gguf import gguf2gguf
 from convert.jobs.hf2gguf import hf2gguf
 from convert.jobs.info import ModelInfo, model_info
 from convert.jobs.lora2gguf import lora2gguf
@@ -15,7 +17,9 @@ from convert.version import __version__
 __all__ = [
     "Check",
     "ConvertError",
+    "Edit",
     "InputError",
+    "KeyChange",
     "ModelInfo",
     "Release",
     "Result",
@@ -25,6 +29,8 @@ __all__ = [
     "Verification",
     "Written",
     "__version__",
+    "edit",
+    "gguf2gguf",
     "hf2gguf",
     "hf2npz",
     "lora2gguf",

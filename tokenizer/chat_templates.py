@@ -1,7 +1,10 @@
 """Finds the chat templates, wherever this generation of transformers saved them."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+
+from gguf import Keys
 
 from tokenizer.files import damaged, is_present, read_json, read_text
 from tokenizer.findings import Findings, TokenizerError, examples, quote
@@ -12,9 +15,7 @@ def read_chat_templates(settings: Settings, override: Path | None, findings: Fin
     """Templates by name, the main one under `default`."""
     if override is not None:
         # It replaces the named ones too: llama.cpp would prefer `tool_use` to it whenever tools are given.
-        templates = _read_template_file(override)
-        if not templates:
-            raise TokenizerError(f"{override} holds no chat template. Give --chat-template a Jinja file.")
+        templates = read_template_override(override)
     else:
         templates = _main_templates(settings)
         for path in sorted(settings.folder.glob("additional_chat_templates/*.jinja")):
@@ -26,6 +27,22 @@ def read_chat_templates(settings: Settings, override: Path | None, findings: Fin
             "so llama.cpp will use its own; choose one with --chat-template FILE"
         )
     return templates
+
+
+def read_template_override(path: Path) -> dict[str, str]:
+    if not (templates := _read_template_file(path)):
+        raise TokenizerError(f"{path} holds no chat template. Give --chat-template a Jinja file.")
+    return templates
+
+
+def template_keys(templates: Mapping[str, str]) -> dict[str, str | list[str]]:
+    keys: dict[str, str | list[str]] = {}
+    if "default" in templates:
+        keys[Keys.Tokenizer.CHAT_TEMPLATE] = templates["default"]
+    if names := sorted(templates.keys() - {"default"}):
+        keys |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): templates[name] for name in names}
+        keys[Keys.Tokenizer.CHAT_TEMPLATES] = names
+    return keys
 
 
 def _main_templates(settings: Settings) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Makes llama.cpp end generation on every stop id, though GGUF has no list of them."""
 
+from collections.abc import Container
+
 from gguf import TokenType
 
 from tokenizer.findings import Findings, TokenizerError, examples, quote
@@ -56,7 +58,7 @@ def assign_stop_slots(
     slots = {"eos": eos, **dict(zip(_TURN_SLOTS, unnamed + named, strict=False))}
     slots |= zip(_INFILL_SLOTS, unnamed[len(_TURN_SLOTS) :], strict=False)
 
-    never = {row[0] for row in _NEVER_STOPS if all(text in table.ids for text in row)}
+    never = ignored_stop_texts(table.ids)
     stopping = {*slots.values(), *named}
     if missed := [stop for stop in stops if stop not in stopping or table.tokens[stop] in never]:
         findings.warnings.append(
@@ -70,6 +72,11 @@ def assign_stop_slots(
         )
     _note_ordinary_stop_texts(table, stops, findings)
     return slots
+
+
+def ignored_stop_texts(tokens: Container[str]) -> set[str]:
+    """The texts that never end generation in this vocabulary, whatever the file says."""
+    return {row[0] for row in _NEVER_STOPS if all(text in tokens for text in row)}
 
 
 def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, findings: Findings) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gguf import Keys
 
+from tokenizer.chat_templates import template_keys
 from tokenizer.findings import Findings
 
 MetadataValue = str | bool | int | list[str] | list[int] | list[float]
@@ -67,10 +68,6 @@ class Vocabulary:
             Keys.Tokenizer.ADD_PREFIX: self.add_space_prefix,
             "tokenizer.ggml.clean_spaces": False,
             SUPPRESS_TOKENS: list(self.suppressed_ids),
+            **template_keys(self.chat_templates),
         }
-        if "default" in self.chat_templates:
-            keys[Keys.Tokenizer.CHAT_TEMPLATE] = self.chat_templates["default"]
-        names = sorted(self.chat_templates.keys() - {"default"})
-        keys |= {Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name): self.chat_templates[name] for name in names}
-        keys[Keys.Tokenizer.CHAT_TEMPLATES] = names
         return {key: value for key, value in keys.items() if value != []}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from convert.cli import export, hf2gguf, info, lora, publish
+from convert.cli import export, gguf, hf2gguf, info, lora, publish
 from convert.cli.streams import printable_lines, protect_streams
 from convert.errors import ConvertError
 from convert.version import __version__
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command("hf2gguf", cls=hf2gguf.Command)(hf2gguf.run)
 for command in (
+    gguf.gguf2gguf,
+    gguf.edit,
     publish.verify,
     publish.release,
     info.info,

@@ -86,11 +86,15 @@ def run(
         )
     if as_json:
         print_json(result)
-        return
-    if dry_run:
+    else:
+        print_result(result, time.monotonic() - started)
+
+
+def print_result(result: Result, seconds: float) -> None:
+    if result.dry_run:
         _print_tensors(result)
-    _print_summary(result, time.monotonic() - started)
-    if dry_run:
+    _print_summary(result, seconds)
+    if result.dry_run:
         require_output()
 
 
@@ -99,7 +103,9 @@ def _print_tensors(result: Result) -> None:
     for tensor in result.tensors:
         shape = " x ".join(map(str, tensor.shape))
         bits = f"{bits_per_weight([tensor]):.2f} bpw"
-        print(f"{tensor.name:{width}}  {tensor.type:7} {shape:>22}  {bits:>9}  {format_size(tensor.size):>10}")
+        print(
+            f"{printable(tensor.name):{width}}  {tensor.type:7} {shape:>22}  {bits:>9}  {format_size(tensor.size):>10}"
+        )
 
 
 def _print_summary(result: Result, seconds: float) -> None:
@@ -107,7 +113,7 @@ def _print_summary(result: Result, seconds: float) -> None:
         print(f"{'would write' if result.dry_run else 'wrote'} {printable(path)}")
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"
-    facts = [result.architecture, f"{types} tensors", f"{format_size(result.size)} ({result.size:,} bytes)"]
+    facts = [printable(result.architecture), f"{types} tensors", f"{format_size(result.size)} ({result.size:,} bytes)"]
     if result.tensors:
         facts.append(f"{result.bits_per_weight:.2f} bits per weight")
     if not result.dry_run:

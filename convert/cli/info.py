@@ -1,9 +1,11 @@
 """The `info` command."""
 
+import json
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 import convert
 from convert.cli.console import print_json, reporting, require_output
@@ -20,20 +22,49 @@ if TYPE_CHECKING:
 def info(
     options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
+    key: Annotated[
+        list[str] | None,
+        Option(
+            "--key", metavar="KEY", help="Print only this key of a GGUF file, in full; * is a wildcard. Repeatable."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what a model is, without reading its weights."""
     with reporting():
-        found = convert.model_info(source, **options)
+        found = convert.model_info(source, key=key or (), **options)
     if as_json:
         print_json(found)
         return
+    if key:
+        _print_keys(found.keys, is_bare=list(found.keys) == key and len(key) == 1)
+    else:
+        _print_overview(found)
+    require_output()
+
+
+def _print_keys(keys: dict[str, Any], *, is_bare: bool) -> None:
+    """A single key's text goes to a file or pipe exactly, so that a template can be mended and given to `edit`."""
+    for key, value in keys.items():
+        if is_bare and isinstance(value, str):
+            is_exact = not sys.stdout.isatty()
+            print(value if is_exact else "\n".join(map(printable, value.split("\n"))), end="" if is_exact else "\n")
+        else:
+            text = json.dumps(value, ensure_ascii=False)
+            print(printable(text if is_bare else f"{key} = {text}"))
+
+
+def _print_overview(found: "ModelInfo") -> None:
     for label, text in _lines(found):
         if text:
             print(f"{label:16}{printable(text)}")
+    width = max((len(kind.name) for kind in found.tensor_kinds), default=0)
+    for kind in found.tensor_kinds:
+        types = ", ".join(f"{type_} {format_size(size)}" for type_, size in kind.types.items())
+        shown = types if len(kind.types) > 1 else next(iter(kind.types))
+        print(f"  {printable(kind.name):{width}}  {kind.count:4} x  {format_size(kind.size):>10}  {shown}")
     for note in found.notes:
         print(f"note: {printable_lines(note)}")
-    require_output()
 
 
 def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
@@ -61,6 +92,8 @@ def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
     yield "Precision", ", ".join(f"{name} {count / total:.1%}" for name, count in found.precision.items() if count)
     yield "Context", _listed(tokens=found.max_context_length)
     yield "KV cache", f"{format_size(found.kv_cache_per_token)} per token at F16" if found.kv_cache_per_token else ""
+    yield "Stop tokens", ", ".join(f"{stop.text} ({stop.id})" for stop in found.stop_tokens)
+    yield "Tensors", _listed(in_all=sum(kind.count for kind in found.tensor_kinds))
     for outtype, size in found.output_sizes.items():
         yield f"As {outtype}", format_size(size)
 

@@ -7,14 +7,17 @@ from typer import Argument, Option
 
 import convert
 from convert.cli.console import print_json, print_written, reporting, require_output
-from convert.cli.options import AsJson, Threads, Verbose
+from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.result import Result
+from convert.specs import KeySpec
 from convert.units import format_size
 
 
+@with_options(KeySpec, only=["override_kv"])
 def lora2gguf(
+    options: Keywords,
     adapter: Annotated[Path, Argument(help="A PEFT adapter's folder.")],
     base: Annotated[str | None, Option(help="The base model's folder or Hub id. Default: the adapter's own.")] = None,
     base_model_id: Annotated[str | None, Option(metavar="ID", help="A Hub id, which overrides --base.")] = None,
@@ -49,6 +52,7 @@ def lora2gguf(
             trust_remote_code=trust_remote_code,
             threads=threads,
             progress=progress,
+            **options,
         )
     if as_json:
         print_json(result)

@@ -9,7 +9,7 @@ import convert
 from convert.cli.console import print_json, reporting
 from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable, printable_command, printable_lines
-from convert.specs import ALL_SPECS
+from convert.jobs.release import RELEASE_SPECS
 
 _FAILED = 1
 _DETAILS_SHOWN = 200
@@ -57,10 +57,10 @@ def verify(
         raise Exit(_FAILED)
 
 
-@with_options(*ALL_SPECS)
+@with_options(*RELEASE_SPECS)
 def release(
     options: Keywords,
-    source: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
+    source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
     outdir: Annotated[Path, Option(metavar="DIR", help="The folder to fill, or to complete.")],
     types: Annotated[str, Option(help="Values of --outtype, with commas between.")] = "bf16,q8_0,q4_k_m",
     threads: Threads = None,

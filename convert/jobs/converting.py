@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from convert.containers.imatrix import Imatrix, read_imatrix
+from convert.fileio import user_path
 from convert.model.checkpoint import load_checkpoint
+from convert.model.edits import with_edits
+from convert.model.gguf import load_gguf
 from convert.model.model import Loaded
 from convert.plan.build import build_plan
 from convert.plan.plan import Plan
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import open_checkpoint
-from convert.specs import ALL_SPECS, OutputSpec, Request
-from convert.targets import target_of
+from convert.specs import ALL_SPECS, KeySpec, OutputSpec, Request
+from convert.targets import Description, target_of
 from convert.targets.modelfile import modelfile_for
 from convert.write.partial_folder import write_if_changed
 from convert.write.staging import Staging
@@ -57,7 +60,19 @@ class Conversion:
             headers_only=headers_only,
             mistral_format=spec.mistral_format,
         )
-        return load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only)
+        return self._with_overrides(load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only))
+
+    def load_gguf(self, source: str | Path) -> Loaded:
+        return load_gguf(user_path(source), self.request.keys, self.remarks)
+
+    def _with_overrides(self, loaded: Loaded) -> Loaded:
+        """Loading a checkpoint has applied the other options for keys."""
+        keys = self.request.keys
+        edited = with_edits(loaded, KeySpec(override_kv=keys.override_kv, remove_key=keys.remove_key), self.remarks)
+        if loaded.modelfile_settings is None or edited.model.tokenizer == loaded.model.tokenizer:
+            return edited
+        description = Description(edited.model.architecture, edited.model.keys, edited.model.tokenizer)
+        return replace(edited, modelfile_settings=target_of(self.request).modelfile_settings(description, self.remarks))
 
     def convert(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, *, dry_run: bool) -> Result:
         """Plan one output and, unless this is a dry run, write it."""

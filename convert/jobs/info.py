@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from arch.architectures import is_supported
 from arch.bias_settings import load_family_despite_biases
@@ -16,9 +17,10 @@ from arch.errors import ArchError
 from arch.family import Family
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
-from convert.errors import InputError, public_errors
+from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
+from convert.jobs.gguf_contents import StopToken, TensorKind, chosen_keys, stop_tokens, tensor_kinds
 from convert.model.binding import bind_weights
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
@@ -29,6 +31,7 @@ from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.shards import open_shards, read_tensors
 from convert.sources.weights import PlainWeight, Weight
 from convert.specs import OutputSpec, SplitSpec
+from convert.specs.overrides import key_names
 from tokenizer import TokenizerError
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
@@ -51,23 +54,39 @@ class ModelInfo(Dimensions):
     precision: dict[str, int]  # parameters by format, the commonest first
     output_sizes: dict[str, int]  # bytes by --outtype
     notes: tuple[str, ...]
+    # Only of a GGUF file.
+    tensor_kinds: tuple[TensorKind, ...] = ()
+    stop_tokens: tuple[StopToken, ...] = ()
+    keys: dict[str, Any] = field(default_factory=dict)  # those that were asked for
 
 
-def model_info(source: str | Path, *, revision: str | None = None) -> ModelInfo:
-    """Describe a checkpoint's folder, a Hub id or a GGUF file. No weight is read, and no code is run."""
+def model_info(source: str | Path, *, revision: str | None = None, key: str | Iterable[str] = ()) -> ModelInfo:
+    """Describe a checkpoint's folder, a Hub id or a GGUF file. No weight is read, and no code is run.
+
+    `key` names keys of a GGUF file to return in full, and may hold wildcards.
+    """
+    patterns = key_names(key, "--key")
     with public_errors():
         if user_path(source).is_file() and not revision:
-            return _of_gguf(user_path(source))
+            return _of_gguf(user_path(source), patterns)
+        if patterns:
+            raise UsageError(f"--key is for a GGUF file, and {source} is none.")
         return _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True))
 
 
-def _of_gguf(path: Path) -> ModelInfo:
+def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
     files = [read_gguf(each) for each in split_paths(path)]
     architecture = str(files[0].keys.get("general.architecture"))
     supported = is_supported(architecture)
     counts = {each.name: (each.type.name, prod(each.shape)) for file in files for each in file.tensors}
     size = sum(file.file.size for file in files)
-    return _info(architecture, supported, from_keys(architecture, files[0].keys), counts, size, {}, [])
+    keys = files[0].keys
+    return replace(
+        _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, []),
+        tensor_kinds=tensor_kinds(tensor for file in files for tensor in file.tensors),
+        stop_tokens=stop_tokens(keys),
+        keys=chosen_keys(keys, patterns),
+    )
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
 from arch.binding import Mtp
 from arch.output import Metadata, Output, Role
-from convert.containers.gguf_packing import pack_entries
+from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import Adapter, read_adapter
@@ -17,13 +18,16 @@ from convert.lora.export import MERGE_INSTEAD, exported_factors
 from convert.lora.left_out import without_left_out_modules
 from convert.lora.names import EMBEDDING, HEAD, plain_name
 from convert.lora.placement import Placement
+from convert.model.edits import edited_keys
 from convert.plan import destination
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.splits import lay_out
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.inputs import input_paths
-from convert.specs import SplitSpec
+from convert.specs import KeySpec, SplitSpec
+from convert.specs.option import parse_spec
+from convert.specs.overrides import Scalar
 from convert.tensor_types import fitted
 from convert.write.writer import OnProgress, thread_count, write
 
@@ -39,6 +43,7 @@ def lora2gguf(
     outtype: str = "f32",
     dry_run: bool = False,
     trust_remote_code: bool = False,
+    override_kv: str | Iterable[str] | Mapping[str, Scalar] = (),
     threads: int | None = None,
     progress: OnProgress | None = None,
 ) -> Result:
@@ -47,6 +52,7 @@ def lora2gguf(
     As in llama.cpp's converter, `base_model_id` overrides `base`. No code is run, even with `trust_remote_code`.
     """
     outtype, threads, remarks = outtype.lower(), thread_count(threads), Remarks()
+    edits = parse_spec(KeySpec, {"override_kv": override_kv})
     if outtype not in _OUTTYPES:
         raise UsageError(f"--outtype {outtype} is not supported for adapters. Choose from {', '.join(_OUTTYPES)}.")
     if trust_remote_code:
@@ -73,7 +79,7 @@ def lora2gguf(
             "adapter.type": "lora",
             "adapter.lora.alpha": 0.0,  # which means a scale of 1: each module's own is folded into B
         }
-        files = lay_out(path, pack_entries(keys), tensors, SplitSpec())
+        files = lay_out(path, pack_entries(edited_keys(typed_keys(keys), edits, remarks)), tensors, SplitSpec())
         destination.check_replaceable([path], input_paths([lora.folder, model.checkpoint.store.folder], ()))
         configs, scales = [model.checkpoint.config, lora.document], list(model.scales.values())
         stamp = json.dumps([*configs, lora.file.stamp, *scales])

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder of verified GGUF files that is ready to upload."""
+"""From a checkpoint or a GGUF file to a folder of verified GGUF files that is ready to upload."""
 
 import hashlib
 import json
@@ -13,9 +13,9 @@ from convert.containers.imatrix import Imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.converting import Conversion
+from convert.jobs.release_source import ReleaseSource, open_source
 from convert.jobs.verify import failed_checks
-from convert.model.front_matter import read_front_matter
-from convert.model.model import Kind, Loaded, Origin
+from convert.model.model import Loaded, Origin
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
@@ -25,7 +25,7 @@ from convert.publishing.earlier import EarlierTypes
 from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, hashes_of, sha256_of
 from convert.remarks import Remarks
 from convert.result import Result
-from convert.specs import OutputSpec, Request
+from convert.specs import ALL_SPECS, GgufSpec, OutputSpec, Request
 from convert.targets import target_of
 from convert.targets.modelfile import modelfile_for
 from convert.tensor_types import PRESETS, full_outtype
@@ -33,11 +33,14 @@ from convert.version import __version__
 from convert.write.partial_folder import exclusive, write_if_changed
 from convert.write.writer import OnProgress, thread_count
 
+RELEASE_SPECS = (*ALL_SPECS, GgufSpec)
+
 _HUB_FILE_LIMIT = 50 * 10**9
 _CARD, _SUMS = "README.md", "SHA256SUMS"
 # Failing one of these says something about the source, which the file then has right.
 _CHECKS_THAT_WARN = ("unwritten regions",)
 _CHECKS_MADE_BEFORE_WRITING = ("stop tokens", "chat template")
+_IDENTITY = {"source", "source_revision", "source_digest", "model_digest"}  # of a manifest
 
 
 @dataclass(frozen=True)
@@ -60,31 +63,34 @@ def release(
     **options: Any,
 ) -> Release:
     """Make each type from one reading of the source, verify it, and describe it. Nothing is uploaded."""
-    conversion, folder = Conversion.of(options, threads, progress), user_path(outdir).absolute()
+    conversion, folder = Conversion.of(options, threads, progress, RELEASE_SPECS), user_path(outdir).absolute()
     outputs, remarks = _outputs(types, conversion.request), conversion.remarks
     with public_errors():
         imatrix = conversion.read_imatrix()
-        loaded = conversion.load_checkpoint(source)
+        given = open_source(conversion, source, folder)
+        loaded = given.loaded
         _check_folder(folder, loaded.origin)
-        prefix = "mtp-" if loaded.model.kind is Kind.DRAFT else ""
-        planned = [_plan(loaded, output, imatrix, folder, remarks) for output in outputs]
-        plans = {prefix + plan.outtype: plan for plan in planned}
+        others = [output for output in outputs if not given.is_already(output.outtype)]
+        planned = [_plan(loaded, output, imatrix, folder, remarks) for output in others]
+        plans = {given.prefix + plan.outtype: plan for plan in planned}
         for problem in stop_problems(loaded.model.tokenizer):
             remarks.warn(problem)
         remarks.refuse_if_strict()
         with exclusive(folder, remarks):
             previous = manifests.read_manifest(folder)
             manifest = _manifest(loaded, conversion.request.given, previous)
+            if given.is_member:
+                manifest = manifest.model_copy(update=previous.model_dump(include=_IDENTITY))
             written = _write_missing_types(conversion, plans, previous, manifest, folder)
             if loaded.modelfile_settings is not None:
                 for plan in plans.values():
                     write_if_changed(*modelfile_for(plan.path, loaded.modelfile_settings))
-            _write_side_files(loaded.origin, manifest, folder, remarks)
-    name = loaded.origin.title
+            _write_side_files(given, manifest, folder, remarks)
+    name, own_paths = given.title, given.own_paths if len(others) < len(outputs) else ()
     repository = "".join(each if each.isascii() and (each.isalnum() or each in "._") else "-" for each in name)
     return Release(
         folder=folder,
-        paths=tuple(file.path for plan in plans.values() for file in plan.files),
+        paths=(*own_paths, *(file.path for plan in plans.values() for file in plan.files)),
         written=tuple(file.path for plan in written for file in plan.files),
         upload_command=shlex.join(["hf", "upload", f"YOUR-NAME/{repository.strip('-.')}-GGUF", str(folder), "."]),
         warnings=tuple(remarks.warnings),
@@ -104,11 +110,19 @@ def _outputs(types: str | Iterable[str], request: Request) -> list[OutputSpec]:
     plain = request.types
     if PRESETS.keys() & outtypes:
         plain = replace(plain, recipe=None, tensor_type=(), output_tensor_type=None, token_embedding_type=None)
-    return [OutputSpec(outtype, request.types if outtype in PRESETS else plain, split) for outtype in outtypes]
+    return [
+        OutputSpec(
+            outtype,
+            request.types if outtype in PRESETS else plain,
+            split,
+            allow_requantize=request.gguf.allow_requantize,
+        )
+        for outtype in outtypes
+    ]
 
 
 def _check_folder(folder: Path, origin: Origin) -> None:
-    if folder.resolve() == origin.folder.resolve():
+    if folder.resolve() == origin.folder.resolve() and not origin.file_name:
         raise UsageError(f"--outdir {folder} is the checkpoint's own folder. Choose another.")
     check_replaceable([folder / name for name in (_CARD, _SUMS, manifests.NAME)], origin.inputs)
     if (folder / _SUMS).exists() and not (folder / manifests.NAME).exists():
@@ -205,11 +219,11 @@ def _repeat_warnings(records: Iterable[TypeRecord], remarks: Remarks) -> None:
     remarks.refuse_if_strict()
 
 
-def _write_side_files(origin: Origin, manifest: Manifest, folder: Path, remarks: Remarks) -> None:
+def _write_side_files(source: ReleaseSource, manifest: Manifest, folder: Path, remarks: Remarks) -> None:
     """Write the checksums, the card and the manifest."""
     write_if_changed(folder / _SUMS, checksums(manifest).encode())
     _save(manifest, folder)
-    card = model_card(origin.title, manifest, read_front_matter(origin.folder / _CARD, remarks))
+    card = model_card(source.title, manifest, source.front_matter)
     contents = card.encode(errors="replace")  # a warning may name a file that is not UTF-8
     digest, path = hashlib.sha256(contents).hexdigest(), folder / _CARD
     if path.exists() and sha256_of(path) not in (manifest.card_sha256, digest):

@@ -79,6 +79,19 @@ def general_keys(model: gguf.Metadata) -> dict[str, gguf.GGUFValue]:
     return collector.kv_data[0]
 
 
+def keys_of_overrides(overrides: Mapping[str, Any]) -> dict[str, gguf.GGUFValue]:
+    return general_keys(replace(gguf.Metadata(name=""), **overrides))
+
+
+def field_of(key: str) -> str | None:
+    """The field of `gguf.Metadata` that a key is written from."""
+    if not key.startswith("general."):
+        return None
+    if key.startswith(("general.base_model.", "general.dataset.")):
+        return f"{key.split('.')[1]}s"
+    return key.removeprefix("general.").replace(".", "_")
+
+
 def _is_writable(field: str, value: Any) -> bool:
     is_list = field in ("tags", "languages", "base_models", "datasets")
     item_type = dict if field in ("base_models", "datasets") else str
@@ -87,7 +100,7 @@ def _is_writable(field: str, value: Any) -> bool:
     if not is_list and isinstance(value, list):
         return False
     try:
-        for key, typed in general_keys(replace(gguf.Metadata(name=""), **{field: value})).items():
+        for key, typed in keys_of_overrides({field: value}).items():
             if typed.type == gguf.GGUFValueType.FLOAT32 and not abs(float(typed.value)) <= _LARGEST_FLOAT:
                 return False  # NaN too
             json.dumps(typed.value, ensure_ascii=False).encode()  # the packer would let some lone surrogates pass

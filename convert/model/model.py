@@ -30,6 +30,8 @@ class Model:
     outputs: tuple[Output, ...]
     weights: Mapping[str, Weight]  # by the names that the outputs' repackers use
     kind: Kind = Kind.TEXT
+    has_types: bool = False  # its weights are tensors of a GGUF file, which can be kept as they are
+    pinned_keys: frozenset[str] = frozenset()  # those that the user has set or removed, whatever the types
 
     @cached_property
     def keys(self) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Origin:
     inputs: tuple[Path, ...]  # which no output may overwrite
     settings_digest: str  # of what decides the tensors' values, other than those files
     stamp: str  # the same with their sizes and times
+    file_name: str | None = None  # of a GGUF source, without its place in a split
 
 
 @dataclass(frozen=True)

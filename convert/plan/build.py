@@ -2,38 +2,49 @@
 
 from collections.abc import Sequence
 
-from convert.containers.gguf_packing import pack_entries
+from gguf import GGML_QUANT_VERSION, GGUFValue
+
+from arch.output import Metadata
+from convert.containers.gguf_file import alignment_of
+from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import Imatrix
 from convert.model.model import Loaded, Model
 from convert.plan import destination
-from convert.plan.importance import imatrix_keys
+from convert.plan.importance import IMATRIX_PREFIX, imatrix_keys
 from convert.plan.lossless import with_scale_factors
 from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.retyping import reassign_types
 from convert.plan.splits import lay_out
 from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.targets.modelfile import modelfile_for
-from convert.tensor_types import FILE_TYPES
+from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size
 
 
 def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, remarks: Remarks) -> Plan:
     model, origin = loaded.model, loaded.origin
-    tensors, outtype = assign_types(model, output, imatrix, remarks)
+    assign = reassign_types if model.has_types else assign_types
+    tensors, outtype = assign(model, output, imatrix, remarks)
     remarks.refuse_if_strict()
 
     name = destination.default_name(origin.stem, outtype, model.kind)
+    if origin.file_name and output.outtype == "auto":
+        name = origin.file_name
     if output.folder:
         path = output.folder / name
     else:
         path = destination.output_path(output.outfile, origin.output_folder, name, outtype, remarks)
     if loaded.modelfile_settings is not None:
         modelfile_for(path, loaded.modelfile_settings)  # for its refusals
-    files = lay_out(path, _entries(model, outtype, tensors, imatrix), tensors, output.split)
+    keys = _keys(model, outtype, output, tensors, imatrix, remarks)
+    files = lay_out(path, pack_entries(keys), tensors, output.split, alignment_of(model.typed_keys))
     if 0 < output.split.split_max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
     inputs = [*origin.inputs, imatrix.file.path] if imatrix else origin.inputs
-    destination.check_replaceable([path, *(file.path for file in files)], inputs)
+    destination.check_replaceable([file.path for file in files], inputs)
+    # A split is only named after `path`, which may well be the GGUF file that is split.
+    destination.check_replaceable([path], () if model.has_types else inputs)
     return Plan(
         path=path,
         files=files,
@@ -46,7 +57,27 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     )
 
 
-def _entries(model: Model, outtype: str, tensors: Sequence[PlannedTensor], imatrix: Imatrix | None) -> list[bytes]:
-    return pack_entries(
-        {**model.typed_keys, "general.file_type": int(FILE_TYPES[outtype]), **imatrix_keys(imatrix, tensors)}
-    )
+def _keys(
+    model: Model,
+    outtype: str,
+    output: OutputSpec,
+    tensors: Sequence[PlannedTensor],
+    imatrix: Imatrix | None,
+    remarks: Remarks,
+) -> dict[str, GGUFValue]:
+    """The model's keys, with those that tell how it was quantised."""
+    keys, record = dict(model.typed_keys), imatrix_keys(imatrix, tensors)
+    is_encoded = not all(tensor.is_lossless for tensor in tensors)
+    keeps_guided_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
+    if record or (is_encoded and not keeps_guided_tensors):
+        stale = [key for key in keys if key.startswith(IMATRIX_PREFIX) and key not in model.pinned_keys]
+        keys = {key: typed for key, typed in keys.items() if key not in stale}
+        if stale and not record:
+            remarks.note(f"left out the keys {IMATRIX_PREFIX}*, since no tensor that they speak of is kept")
+    facts: Metadata = {}
+    has_asked_type = output.outtype != "auto" and outtype == output.outtype
+    if has_asked_type or not model.has_types:
+        facts["general.file_type"] = int(FILE_TYPES[outtype])
+    if is_encoded and any(block_size(tensor.type) > 1 for tensor in tensors):
+        facts["general.quantization_version"] = GGML_QUANT_VERSION
+    return keys | typed_keys({key: value for key, value in (facts | record).items() if key not in model.pinned_keys})

@@ -13,6 +13,8 @@ from convert.plan.presets import EMBEDDINGS, needs_imatrix
 from convert.remarks import Remarks
 from convert.tensor_types import bits_per_weight
 
+IMATRIX_PREFIX = "quantize.imatrix."
+
 
 def attach_importance(
     tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, outtype: str, remarks: Remarks
@@ -39,7 +41,7 @@ def imatrix_keys(imatrix: Imatrix | None, tensors: Sequence[PlannedTensor]) -> M
         "entries_count": len(imatrix.entries),
         "chunks_count": imatrix.chunk_count,
     }
-    return {f"quantize.imatrix.{key}": value for key, value in keys.items() if value}
+    return {IMATRIX_PREFIX + key: value for key, value in keys.items() if value}
 
 
 def _is_searched(tensor: PlannedTensor) -> bool:

@@ -23,6 +23,7 @@ class PlannedTensor:
     repacker: Repacker
     is_lossless: bool = False  # the sources' own blocks are moved, and never decoded
     importance: Entry | None = None
+    worked_as: Repacker | None = None  # the same values in other rows, where its own are too long or too many
 
     @cached_property
     def shape(self) -> Shape:

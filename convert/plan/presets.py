@@ -20,7 +20,7 @@ _UNDER_THREE_BITS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m")
 # What down projections, and attention's values and output, get in any layer.
 _RAISED_DOWN = {"q2_k": Type.Q3_K, "q3_k_m": Type.Q4_K, "q3_k_l": Type.Q5_K}
 _RAISED_ATTENTION = _RAISED_DOWN | {"iq3_m": Type.Q4_K}
-_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight")
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Proportions:
     def of(cls, architecture: str, keys: Mapping[str, Any]) -> "Proportions":
         def first(key: str) -> int:
             value: Any = keys.get(f"{architecture}.{key}", 0)
-            return int(value if isinstance(value, int) else value[0])
+            if isinstance(value, list) and value:  # with an entry for each layer
+                value = value[0]
+            return value if isinstance(value, int) else 0
 
         heads, kv_heads = first("attention.head_count"), first("attention.head_count_kv")
         return cls(
@@ -64,7 +66,8 @@ def is_left_unquantised(name: str, model: Proportions) -> bool:
 
 
 def layer_of(name: str) -> int:
-    return int(name.split(".")[1]) if name.startswith("blk.") else -1
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else -1
 
 
 class PresetRules:
@@ -79,23 +82,27 @@ class PresetRules:
         self._value_count = sum(name.endswith(_VALUES) for name in names)
         self._values_seen = 0
         self._downs_seen = 0
+        self._gates_seen = 0
+        self._ups_seen = 0
 
     def next_type(self, name: str, columns: int) -> Type:
         """The type that the preset wants for the next tensor, whether or not its rows fit that."""
         if (pattern := self._model.runtime.q8_0_pattern) and re.search(pattern, name):
             return Type.Q8_0
         if self._preset == "mxfp4_moe":  # b9222 takes any stack of matrices for experts, even latent attention's heads
-            return Type.MXFP4 if re.search(r"(_exps|attn_[kv]_b)\.weight", name) else Type.Q8_0
+            return Type.MXFP4 if re.search(r"(_exps|_chexps|attn_[kv]_b)\.weight", name) else Type.Q8_0
         if name == "output.weight" or (self._is_tied and name in EMBEDDINGS):
             return self._head(columns)
         rule = self._under_three_bits if self._preset in _UNDER_THREE_BITS else self._three_bits_or_more
         type_ = self._embedding() if name in EMBEDDINGS else rule(name)
         self._values_seen += name.endswith(_VALUES)
         self._downs_seen += "ffn_down" in name
+        self._gates_seen += "ffn_gate" in name
+        self._ups_seen += "ffn_up" in name
         return type_ or self._usual
 
     def _head(self, columns: int) -> Type:
-        if columns % block_size(self._usual):
+        if columns % block_size(self._usual) or self._model.runtime.has_lean_presets:
             return Type.Q8_0
         return Type.Q5_K if self._preset in (*_UNDER_THREE_BITS, "iq3_xxs") else Type.Q6_K
 
@@ -130,9 +137,12 @@ class PresetRules:
         if name.endswith("attn_output.weight"):
             return self._attention_output()
         if "ffn_down" in name:
-            return self._down(layer_of(name) if self._model.experts > 1 else self._downs_seen)
+            layer = layer_of(name) if self._model.experts > 1 else self._downs_seen
+            return self._lean_down(layer) if self._model.runtime.has_lean_presets else self._down(layer)
         if self._preset == "iq3_xs" and ("ffn_gate" in name or "ffn_up" in name):
-            return Type.IQ3_XXS if layers // 8 <= layer_of(name) < 7 * layers // 8 else None
+            seen = self._ups_seen if "ffn_up" in name else self._gates_seen
+            layer = layer_of(name) if self._model.experts > 1 else seen
+            return Type.IQ3_XXS if layers // 8 <= layer < 7 * layers // 8 else None
         return None
 
     def _value(self) -> Type | None:
@@ -153,6 +163,8 @@ class PresetRules:
         return _RAISED_ATTENTION.get(self._preset)
 
     def _attention_output(self) -> Type | None:
+        if self._model.runtime.has_lean_presets:
+            return Type.Q4_K if self._preset == "q3_k_l" else None
         if self._model.experts == 8:
             is_exempt = self._preset in ("q2_k_s", "q3_k_l", "q4_0", "q4_1", "q5_0", "q5_1", "q6_k")
             return None if is_exempt else Type.Q5_K
@@ -179,6 +191,17 @@ class PresetRules:
             case "q4_0" | "q5_0" if is_early and self._has_imatrix:
                 return Type.Q4_1 if self._preset == "q4_0" else Type.Q5_1
         return _RAISED_DOWN.get(self._preset)
+
+    def _lean_down(self, layer: int) -> Type | None:
+        is_first, is_favoured = layer < self._model.layers // 16, _is_favoured(layer, self._model.layers)
+        match self._preset:
+            case "q3_k_m" if not is_first and not is_favoured:
+                return Type.Q3_K
+            case "q3_k_l" | "q4_k_s":
+                return Type.Q4_K
+            case "q4_k_m" if not is_first and is_favoured:
+                return Type.Q5_K
+        return self._down(layer)
 
 
 def _is_favoured(index: int, count: int) -> bool:

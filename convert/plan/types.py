@@ -1,7 +1,7 @@
 """Which ggml type each tensor gets."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from math import prod
 
@@ -23,7 +23,7 @@ from convert.tensor_types import PRESETS, Encoder, bits_per_weight, facts_of, fi
 
 _FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
 # The outtypes and tensors' types, other than `auto`, under which codes that fit a type exactly are kept.
-_KEPT_BY = {"q4_0": Type.Q4_0, "mxfp4": Type.MXFP4, "mxfp4_moe": Type.MXFP4}
+KEPT_BY = {"q4_0": Type.Q4_0, "mxfp4": Type.MXFP4, "mxfp4_moe": Type.MXFP4}
 
 
 def assign_types(
@@ -32,7 +32,7 @@ def assign_types(
     """The tensors, and the key of FILE_TYPES that describes them."""
     tensors = _typed(model, spec, remarks, has_imatrix=imatrix is not None)
     tensors = attach_importance(tensors, imatrix, spec.outtype, remarks)
-    _check_encoders(tensors)
+    check_encoders(tensors)
     commonest = report_kept(tensors, remarks)
 
     def tensors_as(outtype: str) -> list[PlannedTensor]:
@@ -47,10 +47,8 @@ def assign_types(
 
 
 def _typed(model: Model, spec: OutputSpec, remarks: Remarks, *, has_imatrix: bool) -> list[PlannedTensor]:
-    matrices = [output for output in model.outputs if output.role not in _FIXED_TYPES]
-    named = _named_types(matrices, spec.types, remarks)
-    unnamed = [output for output in matrices if output.name not in named]
-    wanted = _usual_types(model, unnamed, spec, has_imatrix=has_imatrix) | named
+    named = named_types(model, spec.types, remarks)
+    wanted = wanted_types(model, named, spec, has_imatrix=has_imatrix) | named
 
     tensors: list[PlannedTensor] = []
     for output in model.outputs:
@@ -60,18 +58,19 @@ def _typed(model: Model, spec: OutputSpec, remarks: Remarks, *, has_imatrix: boo
         else:
             type_ = wanted[output.name] if output.name in wanted else _FIXED_TYPES[output.role]
             tensors.append(PlannedTensor(output.name, fitted(type_, output.repacker.shape[-1]), output.repacker))
-    _report_fallbacks(tensors, wanted, remarks)
+    report_fallbacks(tensors, wanted, remarks)
     return tensors
 
 
-def _usual_types(model: Model, matrices: Sequence[Output], spec: OutputSpec, *, has_imatrix: bool) -> dict[str, Type]:
-    """The types that the outtype gives to these of the model's matrices."""
+def wanted_types(model: Model, named: Collection[str], spec: OutputSpec, *, has_imatrix: bool) -> dict[str, Type]:
+    """The types that the outtype gives to the matrices that are not `named`, whether or not their rows fit."""
+    matrices = [output for output in _matrices(model) if output.name not in named]
     unquantised = _sixteen_bit_type(model.weights.values())
     if spec.outtype in PRESETS:
         if spec.types.recipe and model.outputs and not any(output.role is Role.EXPERT for output in model.outputs):
             raise UsageError("--recipe moe is for models with routed experts, and this has none. Leave it out.")
         proportions = Proportions.of(model.architecture, model.keys)
-        names = {output.name for output in model.outputs if output.role not in _FIXED_TYPES}
+        names = {output.name for output in _matrices(model)}
         rules = PresetRules(spec.outtype, proportions, names, has_imatrix=has_imatrix)
         kept = {output.name: unquantised for output in matrices if is_left_unquantised(output.name, proportions)}
         types = _preset_types([output for output in matrices if output.name not in kept], rules, spec) | kept
@@ -83,9 +82,13 @@ def _usual_types(model: Model, matrices: Sequence[Output], spec: OutputSpec, *, 
     return types
 
 
-def _named_types(matrices: Sequence[Output], spec: TypeSpec, remarks: Remarks) -> dict[str, Type]:
+def _matrices(model: Model) -> list[Output]:
+    return [output for output in model.outputs if output.role not in _FIXED_TYPES]
+
+
+def named_types(model: Model, spec: TypeSpec, remarks: Remarks) -> dict[str, Type]:
     """The types that the user gives to single tensors."""
-    names = [output.name for output in matrices]
+    names = [output.name for output in _matrices(model)]
     named: dict[str, Type] = {}
     for pattern, type_ in spec.tensor_type:
         found = list(filter(pattern.search, names))
@@ -100,7 +103,7 @@ def _named_types(matrices: Sequence[Output], spec: TypeSpec, remarks: Remarks) -
     if spec.token_embedding_type is not None:
         named["token_embd.weight"] = spec.token_embedding_type
         named.setdefault("per_layer_token_embd.weight", spec.token_embedding_type)
-    return named
+    return {name: named[name] for name in names if name in named}
 
 
 def _preset_types(outputs: Sequence[Output], rules: PresetRules, spec: OutputSpec) -> dict[str, Type]:
@@ -124,8 +127,8 @@ def _may_keep_codes(output: Output, weights: Mapping[str, Weight], asked: str) -
     """Exact codes in Q4_0 or MXFP4 beat whatever else that type's preset would give them."""
     if output.role in _FIXED_TYPES:
         return False
-    if asked in _KEPT_BY:
-        return all(weights[source.name].exact_type == _KEPT_BY[asked] for source in output.repacker.sources())
+    if asked in KEPT_BY:
+        return all(weights[source.name].exact_type == KEPT_BY[asked] for source in output.repacker.sources())
     return asked == "auto"
 
 
@@ -140,7 +143,7 @@ def _sixteen_bit_type(weights: Iterable[Weight]) -> Type:
     return Type.F16 if sizes[True] > sizes[False] else Type.BF16
 
 
-def _check_encoders(tensors: Iterable[PlannedTensor]) -> None:
+def check_encoders(tensors: Iterable[PlannedTensor]) -> None:
     encoded = (tensor for tensor in tensors if not tensor.is_lossless)
     borrowed = next((tensor for tensor in encoded if facts_of(tensor.type).encoder is Encoder.GGML), None)
     if borrowed and not find_spec("llama_cpp"):
@@ -150,7 +153,7 @@ def _check_encoders(tensors: Iterable[PlannedTensor]) -> None:
         )
 
 
-def _report_fallbacks(tensors: Iterable[PlannedTensor], wanted: Mapping[str, Type], remarks: Remarks) -> None:
+def report_fallbacks(tensors: Iterable[PlannedTensor], wanted: Mapping[str, Type], remarks: Remarks) -> None:
     changed = [each for each in tensors if not each.is_lossless and wanted.get(each.name, each.type) != each.type]
     for type_, count in Counter(tensor.type for tensor in changed).items():
         example = next(tensor.name for tensor in changed if tensor.type == type_)

@@ -11,7 +11,6 @@ import numpy as np
 
 from arch.repack import Concat, Constant, Map, Repacker, Reshape, Source, Take, Transpose
 from convert.arrays import F32, Array, Scratch
-from convert.kernels.floats import widened
 
 Load = Callable[[str, int, int], Array]  # a source's name, its first row and the row after its last
 
@@ -37,7 +36,7 @@ class RowReader:
             case Concat():
                 return self._concat(step, wanted)
             case Map():
-                values = widened(self.rows(step.of, wanted), self._scratch)
+                values = self._widened(self.rows(step.of, wanted))
                 operands = () if step.operand is None else (np.float32(step.operand),)
                 with np.errstate(all="ignore"):  # the encoder reports what is not finite
                     getattr(np, step.function)(values, *operands, out=values)
@@ -106,11 +105,16 @@ class RowReader:
         # The default mode would copy through a buffer of its own.
         return np.take(matrix, indices, axis, self._scratch.empty(shape, matrix.dtype), mode="clip")
 
+    def _widened(self, values: Array) -> Array:
+        from convert.kernels.floats import widened  # here, since copying needs no numba
+
+        return widened(values, self._scratch)
+
     def _join(self, pieces: list[Array], axis: int) -> Array:
         if len(pieces) == 1:
             return pieces[0]
         if len({piece.dtype for piece in pieces}) > 1:
-            pieces = [widened(piece, self._scratch) for piece in pieces]
+            pieces = [self._widened(piece) for piece in pieces]
         return np.concatenate(pieces, axis)
 
 

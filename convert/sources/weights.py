@@ -19,6 +19,7 @@ INDEX_DTYPES = ("I32", "I64")
 class Blocks:
     rows: Array  # of bytes
     is_exact: bool = True  # false if a scale had to be rounded
+    is_finite: bool = True  # false only for blocks that are copied from a GGUF file
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,8 @@
 
 from convert.specs.request import (
     ALL_SPECS,
+    GGUF_SPECS,
+    GgufSpec,
     KeySpec,
     ModelSpec,
     OutputSpec,
@@ -14,6 +16,8 @@ from convert.specs.request import (
 
 __all__ = [
     "ALL_SPECS",
+    "GGUF_SPECS",
+    "GgufSpec",
     "KeySpec",
     "ModelSpec",
     "OutputSpec",

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.binding import Mtp
 from convert.errors import UsageError
-from convert.specs import values
+from convert.specs import overrides, values
 from convert.specs.option import Option, Switch, option, options_of, parse_spec
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
@@ -30,6 +30,13 @@ class SourceSpec:
     revision: str | None = option(None, Option("A branch, tag or commit of the Hub model.", str, "REV"))
     mistral_format: bool = option(False, Option("Read Mistral's own files, though those for transformers are there."))
     tensor_parallel: bool = option(False, Option("Join shards that each hold a slice of a tensor."))
+
+
+@dataclass(frozen=True)
+class GgufSpec:
+    """What may be done with the tensors of a GGUF file."""
+
+    allow_requantize: bool = option(False, Option("Quantise tensors of a GGUF file that are quantised already."))
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,16 @@ class KeySpec:
     chat_template: Path | None = option(
         None, Option("A Jinja chat template to use instead.", Path, "FILE", values.existing_file)
     )
+    override_kv: tuple[tuple[str, overrides.Scalar], ...] = option(
+        (),
+        Option(
+            "Set a key; TYPE is int, float, bool or str. Repeatable.",
+            list[str],
+            "KEY=TYPE:VALUE",
+            overrides.key_overrides,
+        ),
+    )
+    remove_key: tuple[str, ...] = option((), Option("Remove a key. Repeatable.", list[str], "KEY", overrides.key_names))
 
     @property
     def files(self) -> list[Path]:
@@ -110,7 +127,8 @@ class RunSpec:
     strict: bool = option(False, Option("Refuse where there would be a warning."))
 
 
-ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)
+ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)  # for a checkpoint
+GGUF_SPECS = (TypeSpec, GgufSpec, RunSpec, KeySpec, SplitSpec)
 
 
 @dataclass(frozen=True)
@@ -122,6 +140,7 @@ class OutputSpec:
     split: SplitSpec = field(default_factory=SplitSpec)
     outfile: str | Path | None = None  # as the user gives it
     folder: Path | None = None  # for the default name, in place of the source's
+    allow_requantize: bool = False
 
     def __post_init__(self) -> None:
         if self.outtype not in OUTTYPES:
@@ -135,6 +154,7 @@ class Request:
     """The options of one call."""
 
     source: SourceSpec = field(default_factory=SourceSpec)
+    gguf: GgufSpec = field(default_factory=GgufSpec)
     model: ModelSpec = field(default_factory=ModelSpec)
     keys: KeySpec = field(default_factory=KeySpec)
     types: TypeSpec = field(default_factory=TypeSpec)
@@ -154,6 +174,7 @@ class Request:
         given = {keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in keywords.items()}
         return cls(
             source=parse_spec(SourceSpec, given),
+            gguf=parse_spec(GgufSpec, given),
             model=parse_spec(ModelSpec, given),
             keys=parse_spec(KeySpec, given),
             types=parse_spec(TypeSpec, given),
@@ -163,4 +184,6 @@ class Request:
         )
 
     def output(self, outtype: str, outfile: str | Path | None = None) -> OutputSpec:
-        return OutputSpec(full_outtype(outtype), self.types, self.split, outfile)
+        return OutputSpec(
+            full_outtype(outtype), self.types, self.split, outfile, allow_requantize=self.gguf.allow_requantize
+        )

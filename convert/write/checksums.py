@@ -13,6 +13,7 @@ from convert.arrays import Scratch
 from convert.plan.plan import Plan
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
+from convert.write.compute import ChunkRows
 from convert.write.read_ahead import reading_ahead
 
 _CHUNKS_PER_THREAD = 8  # handed out at once
@@ -34,8 +35,6 @@ def checksum_of_source(
     chunks: Iterable[Chunk], weights: Mapping[str, Weight], threads: int, plan: Plan | None = None
 ) -> int:
     """Read the chunks' rows again, and neither encode nor write them. Given their plan, it reads ahead."""
-    from convert.write.compute import ChunkRows
-
     own = threading.local()
 
     def read(chunk: Chunk) -> int:

@@ -1,7 +1,7 @@
 """Chunks: the units of work, each a run of whole rows within one expert or head."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convert.plan.plan import Plan, PlannedTensor
 from convert.rows.ranges import row_ranges
@@ -24,7 +24,9 @@ def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
     """All chunks in file order, but for those within the first `skip` bytes of tensor data."""
     position = 0
     for number, file in enumerate(plan.files):
-        for tensor, offset in zip(file.tensors, file.offsets, strict=True):
+        for listed, offset in zip(file.tensors, file.offsets, strict=True):
+            # An importance matrix speaks of the listed rows.
+            tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
             row_size = tensor.row_size
             for rows in row_ranges(tensor.shape) if position + tensor.size > skip else ():
                 if position + rows.stop * row_size > skip:

@@ -9,7 +9,6 @@ from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array, Scratch, as_bytes
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
-from convert.kernels.encode import encode
 from convert.rows.interpreter import RowReader
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
@@ -34,10 +33,12 @@ class ChunkRows:
     def encoded(self, chunk: Chunk) -> Array:
         """In the type of `chunk`, which may be that of another plan for the same rows."""
         with self._naming_sources():
-            if chunk.tensor.type == Type.I32:
-                return _indices(self._rows)
             if chunk.tensor.is_lossless:
                 return self._rows
+            if chunk.tensor.type == Type.I32:
+                return _indices(self._rows)
+            from convert.kernels.encode import encode  # here, since copying needs no numba
+
             return encode(self._rows, chunk.tensor.type, self._scratch, _importance(chunk))
 
     def _load(self, name: str, start: int, stop: int) -> Array:
@@ -50,6 +51,11 @@ class ChunkRows:
             self._warn(
                 f"{weight.stored.name} has scales that do not fit F16, so {self._tensor.type.name} rounds them, as it "
                 "may in later tensors; --outtype f32 is exact"
+            )
+        if not blocks.is_finite:
+            self._warn(
+                f"{weight.stored.name} holds NaN or infinity, and is copied as it is; later tensors may too, which "
+                "`verify` shows"
             )
         return blocks.rows
 

@@ -12,6 +12,7 @@ from convert.arrays import Scratch, as_bytes
 from convert.errors import InputError, UsageError
 from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
+from convert.write.compute import ChunkRows
 from convert.write.queue import Queue, Task
 from convert.write.read_ahead import reading_ahead
 from convert.write.staging import Staging, require_space, staged
@@ -79,7 +80,8 @@ class _Run:
             reading_ahead(plans, lambda: [done.size for done in self._queue.done()], missing_space),
         ):
             try:
-                self._reserve_space_until(pool.submit(import_module, "convert.write.compute"))
+                if not all(tensor.is_lossless for plan in plans for tensor in plan.tensors):
+                    self._reserve_space_until(pool.submit(import_module, "convert.kernels.encode"))
                 workers = [pool.submit(self._work) for _ in range(threads)]
                 while wait(workers, _SECONDS_BETWEEN_RECORDS).not_done:
                     self._record()
@@ -126,8 +128,6 @@ class _Run:
             self._queue.close()
 
     def _write_chunks(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
-        from convert.write.compute import ChunkRows
-
         first = next(iter(task))
         rows = ChunkRows(task[first], self._stagings[first].plan.weights, scratch, self._stagings[first].warn)
         for (number, chunk), descriptor in zip(task.items(), descriptors, strict=True):

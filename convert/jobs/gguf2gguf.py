@@ -1,0 +1,31 @@
+"""From a GGUF file to another as one call: split, merged, quantised or dequantised."""
+
+from pathlib import Path
+from typing import Any
+
+from convert.errors import public_errors
+from convert.jobs.converting import Conversion
+from convert.result import Result
+from convert.specs import GGUF_SPECS
+from convert.write.writer import OnProgress
+
+
+def gguf2gguf(
+    source: str | Path,
+    outfile: str | Path | None = None,
+    *,
+    outtype: str = "auto",
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Write a GGUF model again, given any one of its files. Under `auto` each tensor keeps its bytes.
+
+    `options` are the command's other flags, with underscores for dashes. The rest is as for `hf2gguf`.
+    """
+    conversion = Conversion.of(options, threads, progress, GGUF_SPECS)
+    output = conversion.request.output(outtype, outfile)
+    with public_errors():
+        imatrix = conversion.read_imatrix()
+        return conversion.convert(conversion.load_gguf(source), output, imatrix, dry_run=dry_run)

@@ -1,0 +1,106 @@
+"""What a release is made from: a checkpoint, a GGUF file, or one of the release's own files."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from convert.chat.problems import template_problems
+from convert.containers.stored import LocalFile
+from convert.errors import InputError, UsageError
+from convert.fileio import user_path
+from convert.jobs.converting import Conversion
+from convert.model.edits import warn_of_templates
+from convert.model.front_matter import read_front_matter
+from convert.model.gguf import front_matter_of
+from convert.model.model import Kind, Loaded
+from convert.publishing.manifest import NAME, Manifest, hashes_of, read_manifest
+from convert.specs import KeySpec, Request
+from convert.specs.option import flag_of, options_of
+from convert.write.writer import thread_count
+
+_DRAFT_PREFIX = "mtp-"
+
+
+@dataclass(frozen=True)
+class ReleaseSource:
+    loaded: Loaded
+    title: str
+    front_matter: dict[str, Any]
+    prefix: str = ""  # of the manifest's keys for its types
+    # A GGUF source that is itself a type of the release, which then goes on as if from its checkpoint.
+    own_outtype: str | None = None
+    own_paths: tuple[Path, ...] = ()  # if it lies in its place there
+
+    @property
+    def is_member(self) -> bool:
+        return self.own_outtype is not None
+
+    def is_already(self, outtype: str) -> bool:
+        return bool(self.own_paths) and outtype in ("auto", self.own_outtype)
+
+
+def open_source(conversion: Conversion, source: str | Path, folder: Path) -> ReleaseSource:
+    path = user_path(source)
+    if path.is_file() and _is_gguf(path):
+        return _open_gguf(conversion, path, folder)
+    loaded = conversion.load_checkpoint(source)
+    front_matter = read_front_matter(loaded.origin.folder / "README.md", conversion.remarks)
+    prefix = _DRAFT_PREFIX if loaded.model.kind is Kind.DRAFT else ""
+    return ReleaseSource(loaded, loaded.origin.title, front_matter, prefix)
+
+
+def _is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+
+
+def _open_gguf(conversion: Conversion, path: Path, folder: Path) -> ReleaseSource:
+    _refuse_options_for_checkpoints(conversion.request)
+    loaded = conversion.load_gguf(path)
+    if loaded.model.keys.get("general.type") == "adapter" or not loaded.model.outputs:
+        raise InputError(f"{path} is an adapter or has no tensors, and a release is of a model. Use gguf2gguf.")
+    warn_of_templates(template_problems(loaded.model.keys), conversion.remarks)
+    source = ReleaseSource(loaded, loaded.origin.title, front_matter_of(loaded.model.keys))
+
+    manifest = read_manifest(folder)
+    paths = [file.path for file in loaded.origin.files if isinstance(file, LocalFile)]
+    key = _type_with_files(manifest, paths, thread_count(conversion.threads))
+    if key is None or conversion.request.keys != KeySpec():
+        if any(paths[0].samefile(each) for each in _listed_files(manifest, folder)):
+            raise UsageError(
+                f"{path} is listed in {folder / NAME}, but it has changed since or options change its keys, so the "
+                "release's other types would not match it. Choose another --outdir."
+            )
+        return source
+    listed = tuple(folder / file.path for file in manifest.types[key].files)
+    is_in_place = all(each.exists() and each.samefile(given) for each, given in zip(listed, paths, strict=True))
+    return replace(
+        source,
+        title=str(manifest.types[key].options.get("model_name") or manifest.source.rpartition("/")[2]),
+        front_matter=source.front_matter | read_front_matter(folder / "README.md", conversion.remarks),
+        prefix=_DRAFT_PREFIX if key.startswith(_DRAFT_PREFIX) else "",
+        own_outtype=key.removeprefix(_DRAFT_PREFIX),
+        own_paths=listed if is_in_place else (),
+    )
+
+
+def _refuse_options_for_checkpoints(request: Request) -> None:
+    for spec in (request.source, request.model):
+        for keyword, declared in options_of(spec).items():
+            if getattr(spec, keyword) != declared.default:
+                raise UsageError(
+                    f"{flag_of(keyword)} is for a checkpoint, and the source is a GGUF file. Leave it out."
+                )
+
+
+def _type_with_files(manifest: Manifest, paths: list[Path], threads: int) -> str | None:
+    """The type of the release whose very files these are, wherever they lie."""
+    sizes = [path.stat().st_size for path in paths]
+    alike = {key: record for key, record in manifest.types.items() if [file.size for file in record.files] == sizes}
+    hashes = hashes_of(paths, threads) if alike else []
+    return next((key for key, record in alike.items() if [file.sha256 for file in record.files] == hashes), None)
+
+
+def _listed_files(manifest: Manifest, folder: Path) -> list[Path]:
+    paths = (folder / file.path for record in manifest.types.values() for file in record.files)
+    return [path for path in paths if path.exists()]

@@ -1,0 +1,84 @@
+"""A GGUF file, or the files of a split, as a model."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gguf import GGMLQuantizationType as Type
+from gguf import LlamaFileType
+
+from arch.architectures import is_supported, runtime_of
+from arch.gguf_roles import role_of
+from arch.output import Output
+from convert.containers.gguf_file import unsplit_name
+from convert.containers.gguf_model import ModelFiles, read_model
+from convert.model.edits import with_edits
+from convert.model.gguf_weights import weights_of
+from convert.model.model import Loaded, Model, Origin
+from convert.remarks import Remarks
+from convert.sources.store import Store
+from convert.specs import KeySpec
+
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_TYPE_NAMES = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_") for each in (*Type, *LlamaFileType)}
+# As in `-Q4_K_M`, `.fp16` and `-UD-Q4_K_XL`.
+_TYPE_IN_NAME = re.compile(rf"[-._](UD-)?({'|'.join(sorted(_TYPE_NAMES))}|FP16|FP32)(_X?[SML])?$", re.IGNORECASE)
+_CARD_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+    "language": "general.languages",
+}
+
+
+def load_gguf(path: Path, spec: KeySpec, remarks: Remarks) -> Loaded:
+    files = read_model(path)
+    _note_what_is_left_out(files, remarks)
+    architecture = files.architecture
+    supported = is_supported(architecture)
+    weights = weights_of(files.tensors, runtime_of(architecture).own_scales)
+    outputs = []
+    for name, weight in weights.items():
+        role = role_of(architecture, name, weight.listed_shape, is_supported=supported)
+        outputs.append(Output(name, role, weight.source.reshape(*weight.listed_shape)))
+    keys = {key: typed for key, typed in files.files[0].typed_keys.items() if key not in _SPLIT_KEYS}
+    model = Model(keys, tuple(outputs), weights, has_types=True)
+    return with_edits(Loaded(model, _origin(path, files, spec)), spec, remarks)
+
+
+def front_matter_of(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file's keys hold of its model card."""
+    return {field: keys[key] for field, key in _CARD_KEYS.items() if key in keys}
+
+
+def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:
+    known = {*files.keys, *_SPLIT_KEYS, "general.alignment"}
+    if unread := [key for file in files.files for key in file.keys if key not in known]:
+        remarks.note(
+            f"left out {len(unread)} keys of a split's later files, which no runtime reads, such as {unread[0]}"
+        )
+    for file in files.files:
+        if file.trailing_size:
+            remarks.note(f"left out {file.trailing_size:,} bytes that follow the tensors of {file.file.name}")
+
+
+def _origin(path: Path, files: ModelFiles, spec: KeySpec) -> Origin:
+    name = unsplit_name(path)
+    stem = _TYPE_IN_NAME.sub("", name).encode(errors="replace").decode() or "Model"
+    # In the Hub's cache, a split often lies in a folder of its own within the snapshot.
+    snapshot = next((store for store in map(Store, path.absolute().parents) if store.revision), None)
+    sources = tuple(file.file for file in files.files)
+    return Origin(
+        model_id=snapshot.model_id if snapshot else stem,
+        revision=snapshot.revision if snapshot else None,
+        title=spec.model_name or stem,
+        stem=stem,
+        folder=path.parent,
+        output_folder=Path() if snapshot else path.parent,
+        files=sources,
+        inputs=(*(file.path for file in sources), *spec.files),
+        settings_digest="",
+        stamp=" ".join(file.stamp for file in sources),
+        file_name=f"{name}.gguf",
+    )
