@@ -8,8 +8,8 @@ from gguf import GGUFValueType as Kind
 _MODEL_KEY_TYPES = {
     r"epsilon|freq_base(_swa)?|_softcapping|expert_weights_scale|(logit|residual|embedding)_scale": Kind.FLOAT32,
     r"attention\.(scale|temperature_scale|clamp_kqv|max_alibi_bias)": Kind.FLOAT32,
-    r"rope\.(scale_linear|scaling\.(factor|attn_factor|alpha|yarn_\w+))": Kind.FLOAT32,
-    r"expert_weights_norm|attention\.causal|use_parallel_residual|rope\.scaling\.finetuned": Kind.BOOL,
+    r"rope\.(scale_linear|scaling\.(factor|attn_factor|alpha|yarn_\w+_(factor|multiplier|fast|slow)))": Kind.FLOAT32,
+    r"expert_weights_norm|attention\.causal|use_parallel_residual|rope\.scaling\.(finetuned|yarn_truncate)": Kind.BOOL,
     r"rope\.scaling\.type": Kind.STRING,
     r"_count(_kv|_swa)?|_length(_mla|_swa)?|_rank|_size|_layers|_token_id|top_k": Kind.UINT32,
     r"sliding_window|pooling_type|expert_gating_func": Kind.UINT32,

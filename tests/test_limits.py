@@ -24,7 +24,12 @@ LIMITS = {
     "A tokenizer file": [files.MAX_FILE_BYTES, files.JSON_LIMITS.values, files.JSON_LIMITS.depth],
     "A model card's front matter": [front_matter.MAX_FRONT_MATTER],
     "A chat template": [sandbox.MAX_SOURCE_CHARACTERS, sandbox.MAX_CODE_TOKENS, sandbox.MAX_PROMPT_CHARACTERS],
-    "The header of a GGUF file that is read": [gguf_file.MAX_HEADER_BYTES],
+    "The header of a GGUF file that is read": [
+        gguf_file.MAX_HEADER_BYTES,
+        gguf_file.MAX_ENTRIES,
+        gguf_file.MAX_ITEMS,
+        gguf_file.MAX_NESTING,
+    ],
     "Layers": [config.MAX_LAYERS],
     "Experts": [config.MAX_EXPERTS],
     "Attention heads": [config.MAX_HEADS],

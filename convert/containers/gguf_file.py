@@ -23,9 +23,9 @@ from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
 MAX_HEADER_BYTES = 400_000_000
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_MAX_ITEMS = 2**23  # in all arrays together; the largest vocabularies need a fifth of that
-_MAX_ENTRIES = 2**18  # keys, tensors and inner arrays together
-_MAX_NESTING = 32
+MAX_ITEMS = 2**23  # in all arrays together; the largest vocabularies need a fifth of that
+MAX_ENTRIES = 2**18  # keys, tensors and inner arrays together
+MAX_NESTING = 32
 _MAX_ALIGNMENT = 2**24
 _VERSIONS = (2, 3)
 _KINDS = {int(kind): kind for kind in Kind}
@@ -155,10 +155,10 @@ class _Cursor:
         self._count_entry()
         if kind != Kind.ARRAY:
             return GGUFValue(self.text() if kind == Kind.STRING else self.number(NUMBER_FORMATS[kind]), kind)
-        self.require(depth < _MAX_NESTING, f"its arrays are nested more than {_MAX_NESTING} deep")
+        self.require(depth < MAX_NESTING, f"its arrays are nested more than {MAX_NESTING} deep")
         item_kind, count = self._kind(), self.number("<Q")
         self._item_count += count
-        self.require(self._item_count <= _MAX_ITEMS, f"it declares arrays of {self._item_count:,} items")
+        self.require(self._item_count <= MAX_ITEMS, f"it declares arrays of {self._item_count:,} items")
         items: list[Any]
         if item_kind == Kind.ARRAY:
             items = [self._value(item_kind, depth + 1) for _ in range(count)]
@@ -190,7 +190,7 @@ class _Cursor:
 
     def _count_entry(self) -> None:
         self._entry_count += 1
-        self.require(self._entry_count <= _MAX_ENTRIES, "it declares too many keys, tensors or arrays")
+        self.require(self._entry_count <= MAX_ENTRIES, "it declares too many keys, tensors or arrays")
 
     def _take(self, size: int) -> bytearray:
         start, self.position = self.position, self.position + size

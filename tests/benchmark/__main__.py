@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.benchmark.gguf_files import gguf_cases
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, measure, table
 from tests.benchmark.other_jobs import job_cases, planning_cases
 from tests.benchmark.quantising import quantising_cases
@@ -57,6 +58,7 @@ def build_cases(data, outfile, peer, every_baseline):
     cases += quantising_cases(large, outfile, every_baseline)
     ours = next(case for case in cases if case.name == "BF16 to Q4_K_M")
     pairs.append((Case("small BF16 to Q4_K_M", conversion(small, "q4_k_m", outfile)), ours))
+    cases += gguf_cases(large, outfile, ours.baseline)
     cases += job_cases(large, outfile, cat)
     for kind in ("deepseek-v4", "qwen4"):
         command = conversion(checkpoint(kind, data, "fixtures.huge_tensors"), "auto", outfile)

@@ -25,6 +25,7 @@ class Case:
     max_megabytes: int | None = None
     rounds: int | None = None  # fewer than the others, for a slow command
     preparation: list | None = None  # a command that makes its input, and is not timed
+    before_each: list | None = None  # the same, for a command that changes its input
     may_fail: bool = False  # if so, a failure only takes it out of the table
     times: list = field(default_factory=list)
     megabytes: float = 0
@@ -50,6 +51,7 @@ def conversion(folder, outtype, outfile):
 def warm_cache(command):
     """Read the weights that a command names. All checkpoints together need not fit in the page cache."""
     paths = [argument for argument in command if isinstance(argument, Path)]
+    paths += [other for path in paths if "-of-" in path.name for other in path.parent.glob("*-of-*.gguf")]
     buffer = bytearray(2**20)
     for path in (file for each in paths for file in (each, *each.glob("*.safetensors")) if file.is_file()):
         is_sparse = path.stat().st_blocks * 512 < path.stat().st_size / 2
@@ -58,10 +60,12 @@ def warm_cache(command):
                 pass
 
 
-def run_once(command, output_folder):
+def run_once(command, output_folder, before=None):
     """Seconds and megabytes of a command that writes into `output_folder`, which is emptied first."""
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
+    if before:
+        subprocess.run(before, check=True)
     warm_cache(command)
     # An installed package has its bytecode.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
@@ -82,14 +86,14 @@ def measure(cases, rounds, output_folder):
         if case.preparation:
             run_once(case.preparation, output_folder)
         if case.rounds is None:
-            run_once(case.command, output_folder)
+            run_once(case.command, output_folder, case.before_each)
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for case in cases:
             if number >= (case.rounds or rounds):
                 continue
             try:
-                seconds, megabytes = run_once(case.command, output_folder)
+                seconds, megabytes = run_once(case.command, output_folder, case.before_each)
             except CommandError as error:
                 if not case.may_fail:
                     raise
@@ -104,6 +108,6 @@ def table(cases):
     yield "|---|---:|---:|---:|---|"
     for case in cases:
         ratio = f"{case.ratio:.3g} x {case.baseline.name}" if case.baseline else ""
-        limits = [case.max_ratio and f"{case.max_ratio:g} x", case.max_megabytes and f"{case.max_megabytes} MB"]
+        limits = [case.max_ratio and f"{case.max_ratio:.3g} x", case.max_megabytes and f"{case.max_megabytes} MB"]
         target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
         yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"

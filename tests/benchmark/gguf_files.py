@@ -1,0 +1,44 @@
+"""A GGUF file as the source: copying beside `cat`, and quantising beside llama-quantize."""
+
+import json
+import subprocess
+import sys
+
+from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
+
+MAX_COPY_RATIO = 1.3
+MAX_QUANTISING_RATIO = 1 / 6
+
+
+def gguf_cases(folder, outfile, llama_quantize):
+    """`llama_quantize` is the case that makes Q4_K_M of the same file, or None."""
+    program = (sys.executable, "-m", "convert")
+    whole, split = folder.with_suffix(".gguf"), folder.with_name(f"{folder.name}-split") / "model.gguf"
+    preparation = conversion(folder, "bf16", whole)
+    cat = Case("cat of GGUF", ["sh", "-c", 'cat "$1" > "$0"', outfile, whole], preparation=preparation)
+
+    def copying(name, *arguments, **settings):
+        return Case(name, [*program, *arguments], cat, MAX_COPY_RATIO, MAX_MEGABYTES, **settings)
+
+    yield cat
+    yield copying("GGUF split", "gguf2gguf", whole, "--outfile", outfile, "--split-max-size", "1G")
+    # A limit on tensors that is just over half of them gives two files, whatever their size.
+    halves = ("--split-max-tensors", tensor_count(folder) // 2 + 1)
+    first = split.with_name("model-00001-of-00002.gguf")
+    yield copying(
+        "GGUF merge",
+        "gguf2gguf",
+        first,
+        "--outfile",
+        outfile,
+        preparation=[*conversion(folder, "bf16", split), *halves],
+    )
+    yield copying("GGUF edit", "edit", outfile, "--model-name", "Edited", before_each=["cp", whole, outfile])
+    command = [*program, "gguf2gguf", whole, "--outfile", outfile, "--outtype", "q4_k_m"]
+    ratio = llama_quantize and MAX_QUANTISING_RATIO
+    yield Case("GGUF to Q4_K_M", command, llama_quantize, ratio, MAX_MEGABYTES, preparation=preparation)
+
+
+def tensor_count(folder):
+    command = [*conversion(folder, "bf16", folder), "--dry-run", "--json"]
+    return len(json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tensors"])
