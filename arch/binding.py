@@ -55,10 +55,9 @@ class Binding:
 
 
 def describe(family: Family[DecoderConfig]) -> ConfigSummary:
+    keys = keys_of(family)  # first, since it refuses what remarks cannot describe
     of_parts = [remark for part in family.parts() for remark in part.remarks()]
-    return ConfigSummary(
-        keys_of(family), (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks())
-    )
+    return ConfigSummary(keys, (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks()))
 
 
 def _prefixed(family: Family[DecoderConfig], metadata: Mapping[str, T]) -> dict[str, T]:
