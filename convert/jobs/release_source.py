@@ -41,7 +41,7 @@ class ReleaseSource:
 
 def open_source(conversion: Conversion, source: str | Path, folder: Path) -> ReleaseSource:
     path = user_path(source)
-    if path.is_file() and _is_gguf(path):
+    if _is_gguf(path):
         return _open_gguf(conversion, path, folder)
     loaded = conversion.load_checkpoint(source)
     front_matter = read_front_matter(loaded.origin.folder / "README.md", conversion.remarks)
@@ -50,8 +50,12 @@ def open_source(conversion: Conversion, source: str | Path, folder: Path) -> Rel
 
 
 def _is_gguf(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+        return file.read(4) == b"GGUF"
 
 
 def _open_gguf(conversion: Conversion, path: Path, folder: Path) -> ReleaseSource:
@@ -74,9 +78,10 @@ def _open_gguf(conversion: Conversion, path: Path, folder: Path) -> ReleaseSourc
         return source
     listed = tuple(folder / file.path for file in manifest.types[key].files)
     is_in_place = all(each.exists() and each.samefile(given) for each, given in zip(listed, paths, strict=True))
+    names = (record.options.get("model_name") for record in manifest.types.values())
     return replace(
         source,
-        title=str(manifest.types[key].options.get("model_name") or manifest.source.rpartition("/")[2]),
+        title=str(next(filter(None, names), manifest.source.rpartition("/")[2])),
         front_matter=source.front_matter | read_front_matter(folder / "README.md", conversion.remarks),
         prefix=_DRAFT_PREFIX if key.startswith(_DRAFT_PREFIX) else "",
         own_outtype=key.removeprefix(_DRAFT_PREFIX),

@@ -19,6 +19,7 @@ from convert.remarks import Remarks
 from convert.specs import KeySpec
 from convert.specs.overrides import TYPE_WORDS, Scalar
 from tokenizer.chat_templates import read_template_override, template_keys
+from tokenizer.implied import model_name_problem
 
 TypedKeys = Mapping[str, GGUFValue]
 
@@ -55,8 +56,12 @@ def edited_keys(keys: TypedKeys, spec: KeySpec, remarks: Remarks) -> dict[str, G
     changed = changed_keys(keys, edited)
     for key in changed:
         _check_change(architecture, key, keys.get(key), edited.get(key), remarks)
-    if any(key.startswith("tokenizer.") or key == Keys.General.NAME for key in changed):
-        _check_tokenizer(_values(keys), _values(edited), changed, remarks)
+    values = _values(edited)
+    name, tokens = str(values.get(Keys.General.NAME, "")), tokens_of(values)
+    if Keys.General.NAME in changed and tokens and (problem := model_name_problem(name, tokens)):
+        remarks.warn(problem)
+    if any(key.startswith("tokenizer.") for key in changed):
+        _check_tokenizer(_values(keys), values, changed, remarks)
     return edited
 
 
@@ -145,11 +150,9 @@ def _check_tokenizer(old: Mapping[str, Any], new: Mapping[str, Any], changed: li
         remarks.warn("none of the chat templates is named 'default', so llama.cpp will use its own")
     if templates:
         warn_of_templates(template_problems(new), remarks)
-    for problem in _added(stop_problems(old), stop_problems(new), repeat=bool(templates and count)):
-        remarks.warn(problem)
-
-
-def _added(old: Iterator[str], new: Iterator[str], *, repeat: bool) -> list[str]:
-    problems = list(new)
-    known = set(old) if problems and not repeat else set()
-    return [problem for problem in problems if problem not in known]
+    problems = list(stop_problems(new))
+    is_chat_new = bool(templates and count)
+    known = set(stop_problems(old)) if problems and not is_chat_new else set()
+    for problem in problems:
+        if problem not in known:
+            remarks.warn(problem)

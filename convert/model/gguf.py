@@ -37,7 +37,8 @@ def load_gguf(path: Path, spec: KeySpec, remarks: Remarks) -> Loaded:
     _note_what_is_left_out(files, remarks)
     architecture = files.architecture
     supported = is_supported(architecture)
-    weights = weights_of(files.tensors, runtime_of(architecture).own_scales)
+    has_scales = any(name.endswith(".scale") for name in files.tensors)  # only then is it worth importing a family
+    weights = weights_of(files.tensors, runtime_of(architecture).own_scales if has_scales else ())
     outputs = []
     for name, weight in weights.items():
         role = role_of(architecture, name, weight.listed_shape, is_supported=supported)

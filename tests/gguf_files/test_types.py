@@ -3,6 +3,7 @@
 import ctypes
 from pathlib import Path
 
+import distributed
 import gguf
 import llama_cpp
 import numpy as np
@@ -48,6 +49,14 @@ def test_bf16_gives_the_file_that_the_checkpoint_gives(name, published, tmp_path
 def test_the_options_for_types_mean_the_same(options, file, model, tmp_path):
     (direct,) = hf2gguf(model, tmp_path / "direct.gguf", model_name="Tiny", **options).paths
     assert gguf2gguf(file, **options).paths[0].read_bytes() == direct.read_bytes()
+
+
+def test_a_cluster_gives_the_same_files(file, tmp_path):
+    options = {"outtype": "q5_0", "split_max_tensors": 30}
+    settings = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with distributed.LocalCluster(n_workers=1, processes=False, **settings) as cluster:
+        paths = gguf2gguf(file, tmp_path / "far.gguf", scheduler=cluster.scheduler_address, **options).paths
+    assert [each.read_bytes() for each in paths] == [each.read_bytes() for each in gguf2gguf(file, **options).paths]
 
 
 SHAPES = {
