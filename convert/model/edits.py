@@ -1,7 +1,7 @@
 """The user's changes to a model's keys, and what they may break."""
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
