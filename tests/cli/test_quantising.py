@@ -115,10 +115,10 @@ def test_resuming(is_changed, model, entries, imatrix, tmp_path):
             raise OSError(5, "Input/output error")
         return real_encode(rows, type_, *rest)
 
-    from convert.write.compute import encode as real_encode
+    from convert.kernels.encode import encode as real_encode
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("convert.write.compute.encode", fail)
+        patch.setattr("convert.kernels.encode.encode", fail)
         assert run(model, "--outfile", tmp_path / "out.gguf", "--model-name", "Tiny", *options).returncode == 4
     if is_changed:
         write_gguf_imatrix(imatrix, {name: means[:, ::-1] for name, means in entries.items()})
