@@ -5,6 +5,11 @@ TYPES ?= bf16,q8_0,q4_k_m
 BIN := .venv/bin
 # References that would pull in CUDA or hold other packages back, so they stand apart, without their dependencies.
 PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9 auto-round==0.16.1 mistral-common==1.13.1
+# With lint, these take about 90 seconds on two cores.
+QUICK_TESTS := tests/arch tests/families/test_round_trip.py tests/towers/test_files.py tests/test_stored_formats.py \
+	tests/cli/test_refusals.py tests/cli/test_splits.py tests/jobs/test_targets.py \
+	tests/convert/test_fingerprints.py tests/convert/test_repackers.py tests/convert/test_specs.py \
+	tests/tokenizer/test_conversion.py tests/tokenizer/test_special_tokens.py
 
 # Passed through the environment, so that the shell never reads them as code.
 override MODEL := $(value MODEL)
@@ -12,13 +17,16 @@ override PEER := $(value PEER)
 override OUTDIR := $(value OUTDIR)
 export MODEL OUTDIR PEER TYPES
 
-.PHONY: convert release test lint bench tools
+.PHONY: convert release check test lint bench tools
 
 convert: .venv/installed
 	$(BIN)/python -m convert hf2gguf "$$MODEL" $(ARGS)
 
 release: .venv/installed
 	$(BIN)/python -m convert release "$$MODEL" --outdir "$$OUTDIR" --types "$$TYPES" $(ARGS)
+
+check: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(QUICK_TESTS) $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
@@ -50,7 +58,10 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# The tests of projectors need libmtmd. pip keeps a wheel that was built without it, so that one is built again.
 .venv/installed-test: pyproject.toml | $(BIN)/python
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF" $(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/pip install --quiet --editable ".[test]"
+	$(BIN)/python -c "import llama_cpp.mtmd_cpp" 2>/dev/null || $(BIN)/pip install --quiet --force-reinstall \
+		--no-deps --no-cache-dir "$$($(BIN)/pip freeze | grep -i '^llama.cpp.python==')"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/producers $(PRODUCERS)
 	touch $@ .venv/installed

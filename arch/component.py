@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from arch.output import Metadata, Output, Remark
-from arch.repack import Source
+from arch.repack import Repacker, Source
 from arch.scope import Inventory, Replacements, Scope, merge
 
 
@@ -27,6 +27,10 @@ class Part:
         return {}
 
     def remarks(self) -> Iterable[Remark]:
+        return ()
+
+    def image_remarks(self) -> Iterable[Remark]:
+        """Those that matter only where a projector brings images into the text."""
         return ()
 
     def model_tensors(self, model: Scope) -> Iterable[Output]:
@@ -86,6 +90,10 @@ class Component(ABC):
 
     def remarks(self) -> Iterable[Remark]:
         return ()
+
+    def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
+        """How to make tensors as transformers holds them in memory, where a publisher arranges them otherwise."""
+        return {}
 
     def repack(self, output: Output) -> Output:
         """A last change to each of the parts' tensors."""

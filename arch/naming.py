@@ -32,7 +32,7 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
-    cleaned = {name: _without_wrappers(name) for name in names}
+    cleaned = {name: without_wrappers(name) for name in names}
     prefix = _common_prefix([name for name in cleaned.values() if not _may_lie_outside(name)])
     cleaned = {stored: name.removeprefix(prefix) for stored, name in cleaned.items()}
     own_path, other_roots = _embedding_paths(cleaned.values())
@@ -47,6 +47,8 @@ def plain_names(names: Collection[str]) -> PlainNames:
         if _TOWER.match(inner) or (is_multimodal and not is_text) or cleaned[stored].startswith(other_roots):
             other_modalities.append(stored)
             continue
+        if "language_model." in outer:  # transformers saves Kimi K2.5's decoder with the word for its tower's layers
+            inner = re.sub(r"^blocks\.", "layers.", inner)
         is_in_decoder = outer or is_bare or inner.startswith(_DECODER)
         plain = f"model.{inner}" if is_in_decoder and not _BESIDE_DECODER.fullmatch(inner) else inner
         if stored_by_name.setdefault(plain, stored) != stored:
@@ -54,7 +56,7 @@ def plain_names(names: Collection[str]) -> PlainNames:
     return PlainNames(stored_by_name, other_modalities)
 
 
-def _without_wrappers(name: str) -> str:
+def without_wrappers(name: str) -> str:
     name = without_training_wrappers(name)
     # Of two LoRA layers on one module, only the depth of `base_layer` tells which is which.
     return name if ".lora_" in name else _PEFT_WRAPPERS.sub("", name)

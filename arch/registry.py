@@ -75,6 +75,8 @@ def _text_config(config: Config) -> Config:
     tied = config.get("tie_word_embeddings")
     if tied is None and _is_one_of(config, _TYING_WRAPPERS):
         tied = True
+    # Some text models take inputs from within the tower.
+    text = {**text, "vision_config": config.get("vision_config")}
     return text if tied is None else {**text, "tie_word_embeddings": tied}
 
 

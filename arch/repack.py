@@ -133,7 +133,7 @@ class Transpose(_Unary):
 class Map(_Unary):
     """An elementwise function, computed in F32."""
 
-    function: Literal["multiply", "add", "exp"]
+    function: Literal["multiply", "add", "exp", "minimum", "maximum"]
     operand: float | None = None
 
     @property

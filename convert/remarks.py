@@ -29,6 +29,12 @@ class Remarks:
         for remark in remarks:
             (self.warn if remark.is_warning else self.note)(remark.text)
 
+    def take_over(self, other: "Remarks") -> None:
+        for warning in other.warnings:
+            self.warn(warning)
+        for note in other.notes:
+            self.note(note)
+
     def refuse_if_strict(self) -> None:
         if self.strict and self.warnings:
             listed = "".join(f"  {warning}\n" for warning in self.warnings)

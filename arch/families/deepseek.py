@@ -120,7 +120,7 @@ class DeepseekV2(Latent[DeepseekV2Config]):
 
 
 class DeepseekV3(Latent[DeepseekV3Config]):
-    architectures = ["DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"]
+    architectures = ["DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"]
     model_types = ["deepseek_v3", "kimi_k2", "kimi_k25"]
     config_type = DeepseekV3Config
     unread_settings = SIGMOID_ROUTING

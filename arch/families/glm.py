@@ -1,6 +1,7 @@
 """GLM-4.5 to 4.7, GLM-4.7-Flash and GLM-5."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 from gguf import ExpertGatingFuncType as Gating
 
@@ -23,6 +24,7 @@ from arch.mtp import NEXT_LAYER
 from arch.output import Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
+from arch.parts.image_rope import SectionedRope
 from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexers
 from arch.parts.latent_rope import GlmDsaRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
@@ -49,14 +51,15 @@ class Glm4Moe(Family[Glm4MoeConfig]):
     model_types = ["glm4_moe"]
     gguf_architecture = "glm4moe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
-    config_type = Glm4MoeConfig
+    config_type: ClassVar[type[Glm4MoeConfig]] = Glm4MoeConfig
     unread_settings = SIGMOID_ROUTING
+    rope_type: ClassVar[type[PartialRope]] = PartialRope
 
     def parts(self) -> Sequence[Part]:
         config = self.config
         return (
             Decoder(config, ffn_norm="post_attention_norm"),
-            PartialRope(config),
+            self.rope_type(config),
             GroupedAttention(
                 config, qkv_bias=config.attention_bias, qk_norm="per_head" if config.use_qk_norm else None
             ),
@@ -65,6 +68,22 @@ class Glm4Moe(Family[Glm4MoeConfig]):
 
     def mtp_layout(self) -> MtpLayout:
         return NEXT_LAYER
+
+
+class Glm4vMoeConfig(Glm4MoeConfig):
+    vocab_size: VocabularySize = 151424
+    max_position_embeddings: Positions = 65536
+    attention_bias: bool = True
+
+
+class Glm4vMoe(Glm4Moe):
+    """The text model of GLM-4.5V and 4.6V."""
+
+    architectures = ["Glm4vMoeForConditionalGeneration"]
+    model_types = ["glm4v_moe", "glm4v_moe_text"]
+    config_type = Glm4vMoeConfig
+    required_settings = {"use_qk_norm": False}
+    rope_type = SectionedRope
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config):
@@ -142,4 +161,4 @@ class GlmMoeDsa(DeepseekV3):
         return unused_indexers(self.config, self.layer_prefix)
 
 
-FAMILIES = (Glm4Moe, Glm4MoeLite, GlmMoeDsa)
+FAMILIES = (Glm4Moe, Glm4vMoe, Glm4MoeLite, GlmMoeDsa)

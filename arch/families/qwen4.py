@@ -7,9 +7,10 @@ from pydantic import Field
 
 from arch.component import Part
 from arch.config import Experts, Heads, Positive, Width, unsupported
-from arch.families.qwen_hybrid import Qwen35Moe, Qwen35MoeConfig, SectionedRope
+from arch.families.qwen_hybrid import Qwen35Moe, Qwen35MoeConfig
 from arch.parts.block_indexer import BlockIndexer, BlockIndexerConfig
 from arch.parts.decoder import Decoder
+from arch.parts.image_rope import PartialInterleavedRope
 from arch.parts.layers import layers_except
 from arch.parts.ngrams import NgramConfig, NgramEmbedding
 from arch.parts.streams import GatedStreams
@@ -47,7 +48,7 @@ class Qwen4Moe(Qwen35Moe):
         return (
             *super().parts(),
             GatedStreams(config.hidden_size, config.hc_count, config.hc_lowrank),
-            BlockIndexer(config, SectionedRope(config).dimensions, layers_except(config.linear_layers)),
+            BlockIndexer(config, PartialInterleavedRope(config).dimensions, layers_except(config.linear_layers)),
             *self._ngram_embeddings(),
         )
 

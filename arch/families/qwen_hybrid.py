@@ -13,6 +13,7 @@ from arch.output import Metadata, Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.delta_net import DeltaNetConfig, FusedDeltaNet, TiledDeltaNet
+from arch.parts.image_rope import PartialInterleavedRope
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import PartialRope
@@ -83,21 +84,6 @@ class Qwen35MoeConfig(Qwen3NextConfig):
     num_experts_per_tok: Experts = 8
 
 
-class SectionedRope(PartialRope):
-    """Frequencies take turns among time, height and width, which for text are all the position."""
-
-    def metadata(self) -> Metadata:
-        sections = self.section.mrope_section or []
-        # The runtime does not rotate a frequency whose axis has run out of turns, where transformers does.
-        if not sum(sections) or sections != _in_turns(sum(sections)):
-            sections = _in_turns(self.dimensions // 2)
-        return super().metadata() | {"rope.dimension_sections": [*sections, 0]}
-
-
-def _in_turns(frequencies: int) -> list[int]:
-    return [len(range(axis, frequencies, 3)) for axis in range(3)]
-
-
 class Qwen35Moe(Qwen3Next):
     architectures = ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"]
     model_types = ["qwen3_5_moe", "qwen3_5_moe_text"]
@@ -106,7 +92,7 @@ class Qwen35Moe(Qwen3Next):
     config_type = Qwen35MoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attn_output_gate": True}
-    rope_type = SectionedRope
+    rope_type = PartialInterleavedRope
     delta_net_type = TiledDeltaNet
 
     def metadata(self) -> Metadata:
@@ -131,7 +117,7 @@ class Qwen35(_Hybrid[Qwen35Config]):
     config_type = Qwen35Config
     required_settings = {"attention_bias": False}
     unread_settings = {"attn_output_gate": True}
-    rope_type = SectionedRope
+    rope_type = PartialInterleavedRope
     delta_net_type = TiledDeltaNet
 
     def parts(self) -> Sequence[Part]:

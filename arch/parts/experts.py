@@ -6,11 +6,12 @@ from typing import ClassVar
 
 from arch.component import Part
 from arch.config import unsupported
+from arch.errors import ArchError
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS
 from arch.repack import Concat, Repacker, Source, stack
-from arch.scope import Replacements, Scope, merge
+from arch.scope import Inventory, Replacements, Scope, merge
 
 NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 ALL_EXPERTS_USED = "every token uses all experts, whose softmax weights already sum to 1"
@@ -85,6 +86,24 @@ class RoutedExperts(Part):
         templates = layer.candidates(f"ffn_{projection}_exp.weight")
         template = next((each for each in templates if each.format(0) in layer.inventory), templates[0])
         return stack([Source(template.format(expert), shape) for expert in range(self.count)])
+
+
+def untransposed_experts(experts: RoutedExperts, inventory: Inventory) -> dict[str, Repacker]:
+    """For a publisher who stores fused experts as [in, out]. As in transformers, only their shapes can tell."""
+    shapes = {"gate_up_proj": (2 * experts.width, experts.hidden), "down_proj": (experts.hidden, experts.width)}
+    restored: dict[str, Repacker] = {}
+    for name, stored in inventory.items():
+        block, _, projection = name.rpartition(".")
+        wanted = shapes.get(projection) if block.endswith(".experts") else None
+        if wanted and stored[1:] != wanted and stored[1:] == wanted[::-1]:
+            restored[name] = Source(name, stored).transpose()
+    square = [projection for projection, (rows, columns) in shapes.items() if rows == columns]
+    if restored and square:
+        raise ArchError(
+            f"{min(restored)} is stored as [in, out], but the experts' {square[0]} is square, and transformers takes "
+            "that for [out, in]. Save both as [out, in]."
+        )
+    return restored
 
 
 class FusedExperts(RoutedExperts):

@@ -75,7 +75,7 @@ def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
         is_fixed = key in _UNREAD_UNLESS_EXPECTED and key not in ours
         if may_be_absent or is_fixed or key in unread:
             continue
-        if not _same(found.get(key), value):
+        if not is_same(found.get(key), value):
             shown = files.own_keys.get(key, "missing")
             yield f"{model.architecture}.{key} is {shown!s:.100}, but the config implies {value!s:.100}"
 
@@ -94,12 +94,12 @@ def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _same(found: Any, expected: Any) -> bool:
+def is_same(found: Any, expected: Any) -> bool:
     if not isinstance(expected, str | int | float):
         entries = found if isinstance(found, list) else [found] * len(expected)
-        return len(entries) == len(expected) and all(map(_same, entries, expected))
+        return len(entries) == len(expected) and all(map(is_same, entries, expected))
     if isinstance(found, list):
-        return all(_same(entry, expected) for entry in found)
+        return all(is_same(entry, expected) for entry in found)
     if isinstance(expected, float) and isinstance(found, int | float):
         return math.isclose(found, expected, rel_tol=1e-6)
     return bool(found == expected)

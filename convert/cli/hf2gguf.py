@@ -22,7 +22,6 @@ from convert.units import format_size
 _UNNEEDED = ("--use-temp-file", "--no-lazy", "--disable-mistral-community-chat-template")
 _LACKING = {
     "--bigendian": "files are little-endian; gguf-convert-endian can swap one afterwards",
-    "--mmproj": "only text models are converted",
     "--dspark": "draft models are not converted",
     "--target-model-dir": "draft models are not converted",
     "--sentence-transformers-dense-modules": "of an embedding model's modules, only the pooling is converted",
@@ -57,6 +56,7 @@ def run(
     ] = None,
     outtype: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(OUTTYPES)}.")] = "auto",
     vocab_only: Annotated[bool, Option("--vocab-only", help="Write the metadata and tokenizer alone.")] = False,
+    mmproj: Annotated[bool, Option("--mmproj", help="Write the vision tower's projector alone.")] = False,
     dry_run: DryRun = False,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -79,6 +79,7 @@ def run(
             outfile,
             outtype=outtype,
             vocab_only=vocab_only,
+            mmproj=mmproj,
             dry_run=dry_run,
             threads=threads,
             progress=progress,

@@ -96,6 +96,10 @@ def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
     yield "Tensors", _listed(in_all=sum(kind.count for kind in found.tensor_kinds))
     for outtype, size in found.output_sizes.items():
         yield f"As {outtype}", format_size(size)
+    if projector := found.projector:
+        shape = _listed(layers=projector.layers, wide=projector.hidden_size, parameters=projector.parameters)
+        yield "Projector", f"{projector.type}: {shape}; for a text model that is {projector.text_hidden_size} wide"
+        yield "With --mmproj", ", ".join(f"{name} {format_size(size)}" for name, size in projector.output_sizes.items())
 
 
 def _listed(**counts: int | None) -> str:

@@ -75,4 +75,6 @@ def release(
         return
     for path in result.paths:
         print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
+    if result.projector:
+        print(f"with the projector {printable(result.projector)}")
     print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")

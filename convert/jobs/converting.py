@@ -16,7 +16,7 @@ from convert.plan.build import build_plan
 from convert.plan.plan import Plan
 from convert.remarks import Remarks
 from convert.result import Result
-from convert.sources.checkpoint import open_checkpoint
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ALL_SPECS, KeySpec, OutputSpec, Request
 from convert.targets import Description, target_of
 from convert.targets.modelfile import modelfile_for
@@ -51,16 +51,25 @@ class Conversion:
     def read_imatrix(self) -> Imatrix | None:
         return read_imatrix(self.request.types.imatrix) if self.request.types.imatrix else None
 
-    def load_checkpoint(self, source: str | Path, *, vocab_only: bool = False, headers_only: bool = False) -> Loaded:
+    def open_checkpoint(self, source: str | Path, *, headers_only: bool = False) -> Checkpoint:
         spec = self.request.source
-        checkpoint = open_checkpoint(
+        return open_checkpoint(
             source,
             revision=spec.revision,
             remote=spec.remote,
             headers_only=headers_only,
             mistral_format=spec.mistral_format,
         )
-        return self._with_overrides(load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only))
+
+    def load_projector(self, checkpoint: Checkpoint) -> Loaded:
+        from convert.model.projector import load_projector  # here, so that text models start no later for it
+
+        return self._with_overrides(load_projector(checkpoint, self.request, self.remarks))
+
+    def load_checkpoint(self, checkpoint: Checkpoint, *, vocab_only: bool = False, tower_advice: str = "") -> Loaded:
+        return self._with_overrides(
+            load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only, tower_advice=tower_advice)
+        )
 
     def load_gguf(self, source: str | Path) -> Loaded:
         return load_gguf(user_path(source), self.request.keys, self.remarks)

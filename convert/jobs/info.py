@@ -15,12 +15,14 @@ from arch.binding import Mtp, describe
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
+from arch.projectors import is_projector
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
 from convert.jobs.gguf_contents import StopToken, TensorKind, chosen_keys, stop_tokens, tensor_kinds
+from convert.jobs.projector_info import ProjectorInfo, describe_projector, is_written_by_us, projector_of
 from convert.model.binding import bind_weights
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
@@ -54,6 +56,7 @@ class ModelInfo(Dimensions):
     precision: dict[str, int]  # parameters by format, the commonest first
     output_sizes: dict[str, int]  # bytes by --outtype
     notes: tuple[str, ...]
+    projector: ProjectorInfo | None = None  # the file itself, or what the checkpoint's tower would give
     # Only of a GGUF file.
     tensor_kinds: tuple[TensorKind, ...] = ()
     stop_tokens: tuple[StopToken, ...] = ()
@@ -81,8 +84,13 @@ def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
     counts = {each.name: (each.type.name, prod(each.shape)) for file in files for each in file.tensors}
     size = sum(file.file.size for file in files)
     keys = files[0].keys
+    projector = None
+    if is_projector(keys):
+        projector = describe_projector(keys, sum(count for _, count in counts.values()))
+        supported = is_written_by_us(projector)
     return replace(
         _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, []),
+        projector=projector,
         tensor_kinds=tensor_kinds(tensor for file in files for tensor in file.tensors),
         stop_tokens=stop_tokens(keys),
         keys=chosen_keys(keys, patterns),
@@ -124,7 +132,13 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
         counts.pop("lm_head.weight", None)
     names = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
     architecture = str(names[0] if isinstance(names, list) else names) if names else None
-    return _info(architecture, supported, dimensions, counts, size, sizes, notes)
+    projector = None
+    if sizes and checkpoint.describes_a_tower:
+        try:
+            projector = projector_of(checkpoint)
+        except InputError as error:
+            notes.append(f"there can be no projector: {error}")
+    return replace(_info(architecture, supported, dimensions, counts, size, sizes, notes), projector=projector)
 
 
 def _output_sizes(

@@ -49,7 +49,7 @@ def merge_loras(
     weights = [weight / total for _, weight in given]
     with public_errors():
         folder = require_new_folder(Path(output))
-        loras = [read_adapter(path, remarks, text_only=False) for path, _ in given]
+        loras = [read_adapter(path, remarks, select=dict) for path, _ in given]
         reference = loras[reference_index]
         if len(bases := {lora.config.base_model_name_or_path for lora in loras} - {""}) > 1:
             remarks.warn(f"the adapters name different base models: {', '.join(sorted(bases))}")

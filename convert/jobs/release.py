@@ -4,6 +4,7 @@ import hashlib
 import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -51,6 +52,7 @@ class Release:
     upload_command: str
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    projector: Path | None = None  # if the model has a vision tower
 
 
 def release(
@@ -73,6 +75,10 @@ def release(
         others = [output for output in outputs if not given.is_already(output.outtype)]
         planned = [_plan(loaded, output, imatrix, folder, remarks) for output in others]
         plans = {given.prefix + plan.outtype: plan for plan in planned}
+        projectors = {}
+        if given.projector:
+            plan = build_plan(given.projector, OutputSpec(folder=folder), None, remarks)
+            projectors[plan.outtype] = plan
         for problem in stop_problems(loaded.model.tokenizer):
             remarks.warn(problem)
         remarks.refuse_if_strict()
@@ -81,7 +87,7 @@ def release(
             manifest = _manifest(loaded, conversion.request.given, previous)
             if given.is_member:
                 manifest = manifest.model_copy(update=previous.model_dump(include=_IDENTITY))
-            written = _write_missing_types(conversion, plans, previous, manifest, folder)
+            written = _write_missing_files(conversion, plans, projectors, previous, manifest, folder)
             if loaded.modelfile_settings is not None:
                 for plan in plans.values():
                     write_if_changed(*modelfile_for(plan.path, loaded.modelfile_settings))
@@ -95,6 +101,7 @@ def release(
         upload_command=shlex.join(["hf", "upload", f"YOUR-NAME/{repository.strip('-.')}-GGUF", str(folder), "."]),
         warnings=tuple(remarks.warnings),
         notes=tuple(remarks.notes),
+        projector=next((folder / record.files[0].path for record in manifest.projectors.values()), None),
     )
 
 
@@ -137,30 +144,52 @@ def _plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, folder: P
     return build_plan(loaded, replace(output, folder=folder / plan.outtype.upper()), imatrix, remarks)
 
 
-def _write_missing_types(
-    conversion: Conversion, plans: Mapping[str, Plan], previous: Manifest, manifest: Manifest, folder: Path
+def _write_missing_files(
+    conversion: Conversion,
+    plans: Mapping[str, Plan],
+    projectors: Mapping[str, Plan],
+    previous: Manifest,
+    manifest: Manifest,
+    folder: Path,
 ) -> list[Plan]:
-    """Fill in the manifest's types, and return the plans that had to be written."""
+    """Fill in the manifest's records, and return those of `plans` that had to be written."""
     threads, remarks = thread_count(conversion.threads), conversion.remarks
-    earlier = EarlierTypes(previous, manifest, folder, threads, remarks)
+    # New files are verified before they take their names, so a refusal leaves the folder as it was.
+    with ExitStack() as unpublished:
+        earlier = EarlierTypes(previous.types, previous, manifest, folder, threads, remarks)
+        manifest.types, written = _complete(conversion, plans, earlier, manifest, folder, unpublished)
+        earlier = EarlierTypes(previous.projectors, previous, manifest, folder, threads, remarks)
+        silent = replace(conversion, progress=None)  # the caller's progress has reached its end
+        manifest.projectors, _ = _complete(silent, projectors, earlier, manifest, folder, unpublished)
+        # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
+        _save(manifest, folder)
+    return written
+
+
+def _complete(
+    conversion: Conversion,
+    plans: Mapping[str, Plan],
+    earlier: EarlierTypes,
+    manifest: Manifest,
+    folder: Path,
+    unpublished: ExitStack,
+) -> tuple[dict[str, TypeRecord], list[Plan]]:
+    """The records of one model's types, and the plans that had to be written."""
+    threads, remarks = thread_count(conversion.threads), conversion.remarks
     records = earlier.up_to_date(plans)
     missing = {key: plan for key, plan in plans.items() if key not in records}
     for record in records.values():
         _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
     _repeat_warnings(records.values(), remarks)
-    # New files are verified before they take their names, so a refusal leaves the folder as it was.
-    with conversion.writing(list(missing.values())) as stagings:
-        for key, staging in zip(missing, stagings, strict=True):
-            records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
-            _verify_and_hash(records[key], staging.finish(), threads, remarks)
-        records |= earlier.others(plans, records)
-        for record in records.values():
-            _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
-        _repeat_warnings((records[key] for key in missing), remarks)
-        manifest.types = {key: records[key] for key in (*earlier.records, *plans) if key in records}
-        # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
-        _save(manifest, folder)
-    return list(missing.values())
+    stagings = unpublished.enter_context(conversion.writing(list(missing.values())))
+    for key, staging in zip(missing, stagings, strict=True):
+        records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
+        _verify_and_hash(records[key], staging.finish(), threads, remarks)
+    records |= earlier.others(plans, records)
+    for record in records.values():
+        _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
+    _repeat_warnings((records[key] for key in missing), remarks)
+    return {key: records[key] for key in (*earlier.records, *plans) if key in records}, list(missing.values())
 
 
 def _manifest(loaded: Loaded, options: Mapping[str, Any], previous: Manifest) -> Manifest:
@@ -232,7 +261,7 @@ def _write_side_files(source: ReleaseSource, manifest: Manifest, folder: Path, r
         write_if_changed(path, contents)
         manifest.card_sha256 = digest
         _save(manifest, folder)
-    listed = {folder / file.path for record in manifest.types.values() for file in record.files}
+    listed = {folder / file.path for file in manifest.files}
     if stray := sorted({*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - listed):
         remarks.note(
             f"{len(stray)} files, such as {stray[0].name}, are no part of this release; an upload would take them"
@@ -240,5 +269,6 @@ def _write_side_files(source: ReleaseSource, manifest: Manifest, folder: Path, r
 
 
 def _save(manifest: Manifest, folder: Path) -> None:
-    manifest.warnings = list(dict.fromkeys(each for record in manifest.types.values() for each in record.warnings))
+    records = (*manifest.types.values(), *manifest.projectors.values())
+    manifest.warnings = list(dict.fromkeys(each for record in records for each in record.warnings))
     write_if_changed(folder / manifests.NAME, f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())

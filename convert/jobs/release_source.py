@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from arch.projectors import is_projector
 from convert.chat.problems import template_problems
 from convert.containers.stored import LocalFile
 from convert.errors import InputError, UsageError
@@ -14,8 +15,11 @@ from convert.model.front_matter import read_front_matter
 from convert.model.gguf import front_matter_of
 from convert.model.model import Kind, Loaded
 from convert.publishing.manifest import NAME, Manifest, hashes_of, read_manifest
+from convert.remarks import Remarks
+from convert.sources.checkpoint import Checkpoint
 from convert.specs import KeySpec, Request
 from convert.specs.option import flag_of, options_of
+from convert.targets import Target
 from convert.write.writer import thread_count
 
 _DRAFT_PREFIX = "mtp-"
@@ -27,6 +31,7 @@ class ReleaseSource:
     title: str
     front_matter: dict[str, Any]
     prefix: str = ""  # of the manifest's keys for its types
+    projector: Loaded | None = None
     # A GGUF source that is itself a type of the release, which then goes on as if from its checkpoint.
     own_outtype: str | None = None
     own_paths: tuple[Path, ...] = ()  # if it lies in its place there
@@ -43,10 +48,33 @@ def open_source(conversion: Conversion, source: str | Path, folder: Path) -> Rel
     path = user_path(source)
     if _is_gguf(path):
         return _open_gguf(conversion, path, folder)
-    loaded = conversion.load_checkpoint(source)
+    checkpoint = conversion.open_checkpoint(source)
+    loaded = conversion.load_checkpoint(checkpoint)
     front_matter = read_front_matter(loaded.origin.folder / "README.md", conversion.remarks)
-    prefix = _DRAFT_PREFIX if loaded.model.kind is Kind.DRAFT else ""
-    return ReleaseSource(loaded, loaded.origin.title, front_matter, prefix)
+    if loaded.model.kind is Kind.DRAFT:
+        return ReleaseSource(loaded, loaded.origin.title, front_matter, _DRAFT_PREFIX)
+    return ReleaseSource(loaded, loaded.origin.title, front_matter, projector=_projector(conversion, checkpoint))
+
+
+def _projector(conversion: Conversion, checkpoint: Checkpoint) -> Loaded | None:
+    """A tower that cannot be converted does not hold up the text model's release."""
+    if not checkpoint.describes_a_tower:
+        return None
+    from convert.model.projector import load_projector
+
+    request, remarks = conversion.request, conversion.remarks
+    if request.model.target != Target.name or request.source.tensor_parallel:
+        remarks.note("the release has no projector: those are not made with --target or --tensor-parallel")
+        return None
+    own = Remarks(quiet=True, strict=remarks.strict)
+    try:
+        projector = load_projector(checkpoint, request, own)
+        own.refuse_if_strict()
+    except InputError as error:
+        remarks.note(f"the release has no projector: {error}")
+        return None
+    remarks.take_over(own)
+    return projector
 
 
 def _is_gguf(path: Path) -> bool:
@@ -61,8 +89,11 @@ def _is_gguf(path: Path) -> bool:
 def _open_gguf(conversion: Conversion, path: Path, folder: Path) -> ReleaseSource:
     _refuse_options_for_checkpoints(conversion.request)
     loaded = conversion.load_gguf(path)
-    if loaded.model.keys.get("general.type") == "adapter" or not loaded.model.outputs:
-        raise InputError(f"{path} is an adapter or has no tensors, and a release is of a model. Use gguf2gguf.")
+    is_adapter = loaded.model.keys.get("general.type") == "adapter"
+    if is_adapter or is_projector(loaded.model.keys) or not loaded.model.outputs:
+        raise InputError(
+            f"{path} is an adapter or a projector, or has no tensors, and a release is of a model. Use gguf2gguf."
+        )
     warn_of_templates(template_problems(loaded.model.keys), conversion.remarks)
     source = ReleaseSource(loaded, loaded.origin.title, front_matter_of(loaded.model.keys))
 
@@ -107,5 +138,5 @@ def _type_with_files(manifest: Manifest, paths: list[Path], threads: int) -> str
 
 
 def _listed_files(manifest: Manifest, folder: Path) -> list[Path]:
-    paths = (folder / file.path for record in manifest.types.values() for file in record.files)
+    paths = (folder / file.path for file in manifest.files)
     return [path for path in paths if path.exists()]

@@ -7,12 +7,13 @@ from typing import Literal
 
 from arch.architectures import is_supported, runtime_of
 from arch.bias_settings import load_family_despite_biases
+from arch.projectors import is_projector, projector_type
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
 from convert.checks.model_files import open_model
 from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
-from convert.checks.values import ValueChecker
+from convert.checks.values import ValueChecker, ValueProblems
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError, public_errors
@@ -23,7 +24,7 @@ from convert.model.checkpoint import load_checkpoint
 from convert.model.model import Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.specs import Request
+from convert.specs import ModelSpec, Request
 from convert.specs.values import WeightedPath, weighted_paths
 from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
@@ -97,6 +98,10 @@ def _check(name: str, problems: Iterable[str]) -> Check:
 
 
 def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
+    if is_projector(files.keys):
+        from convert.model.projector import load_projector
+
+        return load_projector(checkpoint, Request(model=ModelSpec(lora=adapters)), remarks).model
     family, _ = load_family_despite_biases(checkpoint.config)
     spec = replace(options_of(files, family), lora=adapters)
     try:
@@ -111,6 +116,9 @@ def _content_checks(
 ) -> Iterator[Check]:
     if files.keys.get("general.type") == "adapter":
         raise InputError(f"{files.files[0].file.name} is an adapter, and only models can be verified.")
+    if is_projector(files.keys):
+        yield from _projector_checks(files, model, threads, progress)
+        return
     if "general.architecture" not in files.keys:
         yield _check("architecture", ["the key general.architecture is missing"])
     elif runtime_of(files.architecture).is_ollama_dialect or is_supported(files.architecture):
@@ -124,19 +132,47 @@ def _content_checks(
         yield Check("chat template", "skip", ("the file has none",))
     expected, mismatches = match_tensors(files, model) if model else ({}, [])
     values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
-    yield _check("finite values", values.not_finite.values())
-    if values.undecoded:
-        yield Check("other values", "skip", tuple(values.undecoded.values()))
-    yield _check("unwritten regions", values.unwritten.values())
+    yield from _value_checks(values)
     if model:
         yield _check("metadata", key_problems(files, model))
         yield _check("tokenizer", tokenizer_problems(files.keys, model.tokenizer))
         yield _check("tensors", [*mismatches, *values.different.values()])
 
 
+def _projector_checks(
+    files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
+) -> Iterator[Check]:
+    from arch.towers import tower_of_projector
+    from convert.checks.projector import projector_key_problems, projector_problems, without_audio
+
+    kind = projector_type(files.keys)
+    if tower := tower_of_projector(kind):
+        yield _check("architecture", projector_problems(files, tower))
+    elif kind or files.own_keys.get("has_audio_encoder"):
+        yield Check("architecture", "skip", (f"what a projector of the type {kind or 'audio'} needs is not known",))
+    else:
+        yield _check("architecture", [f"the key {files.architecture}.projector_type is missing"])
+    expected, mismatches = match_tensors(without_audio(files), model) if model else ({}, [])
+    values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
+    yield from _value_checks(values)
+    if model:
+        yield _check("metadata", projector_key_problems(files, model))
+        yield _check("tensors", [*mismatches, *values.different.values()])
+
+
+def _value_checks(values: ValueProblems) -> Iterator[Check]:
+    yield _check("finite values", values.not_finite.values())
+    if values.undecoded:
+        yield Check("other values", "skip", tuple(values.undecoded.values()))
+    yield _check("unwritten regions", values.unwritten.values())
+
+
 def _runtime_checks(
     files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, layers: int | None, threads: int
 ) -> Iterator[Check]:
+    if is_projector(files.keys):
+        yield Check("logits", "skip", ("a projector has none",))
+        return
     if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return

@@ -1,7 +1,7 @@
 """An adapter's folder, read from headers alone."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPER = ".base_layer"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "hy.tiktoken", "tekken.json")
+
+Selection = Callable[[Mapping[str, Weight]], dict[str, Weight]]
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ class Adapter:
         return has_vocabulary and (self.folder / "tokenizer_config.json").exists()
 
 
-def read_adapter(folder: Path, remarks: Remarks, *, text_only: bool = True) -> Adapter:
-    """With `text_only`, tensors on a vision tower and the like are left out, with a note."""
+def read_adapter(folder: Path, remarks: Remarks, *, select: Selection | None = None) -> Adapter:
+    """`select` chooses among the tensors. Without it, those on a vision tower and the like go, with a note."""
     config_path = folder / "adapter_config.json"
     if not config_path.is_symlink() and not config_path.exists():
         raise InputError(f"{folder} has no adapter_config.json. Give the folder in which PEFT saved the adapter.")
@@ -86,8 +88,7 @@ def read_adapter(folder: Path, remarks: Remarks, *, text_only: bool = True) -> A
     weights: dict[str, Weight] = {tensor.name: PlainWeight(tensor) for tensor in stored}
     if not weights:
         raise InputError(f"{file.name} holds no tensors. Save the adapter again.")
-    if text_only:
-        weights = _on_the_text_model(weights, file.name, remarks)
+    weights = select(weights) if select else _on_the_text_model(weights, file.name, remarks)
     factors: dict[str, dict[str, Source]] = {}
     saved = {}
     for key, weight in weights.items():
@@ -112,7 +113,8 @@ def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remark
     if is_all and by_part:
         raise InputError(
             f"{file_name} changes only what the GGUF file leaves out: {' and '.join(by_part)}, such as "
-            f"{min(map(min, by_part.values()))}. Use the base model without this adapter."
+            f"{min(map(min, by_part.values()))}. Use the base model without this adapter; factors on a tower go "
+            "into its projector, with --mmproj."
         )
     for part, keys in by_part.items():
         remarks.note(f"left out {len(keys):,} tensors of the adapter ({part}), such as {min(keys)}")

@@ -32,9 +32,12 @@ from convert.targets import Description, target_of
 from tokenizer.implied import model_name_problem
 
 
-def load_checkpoint(checkpoint: Checkpoint, request: Request, remarks: Remarks, *, vocab_only: bool = False) -> Loaded:
+def load_checkpoint(
+    checkpoint: Checkpoint, request: Request, remarks: Remarks, *, vocab_only: bool = False, tower_advice: str = ""
+) -> Loaded:
+    """`tower_advice` ends the note about a vision tower that is left out."""
     try:
-        return _Loader(checkpoint, request, remarks, vocab_only=vocab_only).load()
+        return _Loader(checkpoint, request, remarks, vocab_only=vocab_only).load(tower_advice)
     except ArchError as error:
         raise error.about(checkpoint.config_name) from None
 
@@ -51,19 +54,19 @@ class _Loader:
         if vocab_only:
             self._kind = Kind.VOCABULARY
 
-    def load(self) -> Loaded:
+    def load(self, tower_advice: str) -> Loaded:
         remarks = self._remarks
         # The small files come first: a refusal should not wait for a download of the weights.
         remarks.add(self._checkpoint.config_remarks)
         pooling = read_pooling(self._checkpoint.store.folder, remarks)
         family, unless_biases_are_zero = self._family(is_pooled=pooling is not None)
-        self._warn_of_unmerged_adapter()
+        self._checkpoint.warn_of_unmerged_adapter([adapter.folder for adapter in self._adapters], remarks)
         overrides = general.overrides_of(self._request.keys)
         description = self._target.adapt(family, self._describe(family), remarks)
         modelfile_settings = self._target.modelfile_settings(description, remarks)
         remarks.refuse_if_strict()
 
-        bound, files = self._read_weights(family, unless_biases_are_zero)
+        bound, files = self._read_weights(family, unless_biases_are_zero, tower_advice)
         about = general.describe_model(self._checkpoint, bound.outputs, overrides, remarks)
         if problem := model_name_problem(about.name or "", tokens_of(description.tokenizer)):
             remarks.warn(problem)
@@ -79,7 +82,8 @@ class _Loader:
             **description.tokenizer,
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
-        return Loaded(model, self._origin(about, overrides, files), modelfile_settings)
+        origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
+        return Loaded(model, origin, modelfile_settings)
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""
@@ -90,14 +94,6 @@ class _Loader:
         if unless_biases_are_zero and self._kind is Kind.VOCABULARY:
             raise unless_biases_are_zero
         return self._target.family_for(family), unless_biases_are_zero
-
-    def _warn_of_unmerged_adapter(self) -> None:
-        store = self._checkpoint.store
-        folder = store.folder.resolve()
-        if store.has("adapter_config.json") and all(each.folder.resolve() != folder for each in self._adapters):
-            self._remarks.warn(
-                f"the folder also holds an adapter (adapter_config.json), which is not merged; add --lora {folder}"
-            )
 
     def _describe(self, family: Family[DecoderConfig]) -> Description:
         described = describe(family)
@@ -118,38 +114,47 @@ class _Loader:
         return Description(family.gguf_architecture, described.metadata, tokenizer)
 
     def _read_weights(
-        self, family: Family[DecoderConfig], unless_biases_are_zero: ArchError | None
+        self, family: Family[DecoderConfig], unless_biases_are_zero: ArchError | None, tower_advice: str
     ) -> tuple[Bound, tuple[WeightFile, ...]]:
         of_adapters = tuple(adapter.file for adapter in self._adapters)
         if self._kind is Kind.VOCABULARY:
             return Bound(), of_adapters
         mtp, remarks = self._request.model.mtp, self._remarks
         weights, files = self._checkpoint.read_weights(
-            remarks, family, tensor_parallel=self._request.source.tensor_parallel
+            remarks, family, tensor_parallel=self._request.source.tensor_parallel, tower_advice=tower_advice
         )
         if self._scaled:
             merge_adapters(weights, self._scaled, family, remarks, mtp)
         return bind_weights(family, weights, mtp, remarks, unless_biases_are_zero), files + of_adapters
 
-    def _origin(self, about: gguf.Metadata, overrides: Mapping[str, Any], files: tuple[WeightFile, ...]) -> Origin:
-        store, config = self._checkpoint.store, self._checkpoint.config
-        model_id = store.model_id.encode(errors="replace").decode()
-        folders = [store.folder, *(adapter.folder for adapter in self._adapters)]
-        settings = None if self._kind is Kind.VOCABULARY else read_settings(config, store.folder).facts()
-        tunings = [(adapter.document, scale) for adapter, scale in self._scaled]
-        return Origin(
-            model_id=model_id,
-            revision=store.revision,
-            title=str(overrides.get("name") or model_id.rpartition("/")[2]),
-            # A merged model must not take its base's name.
-            stem=_stem(about, () if self._request.keys.model_name else self._adapters, self._kind),
-            folder=store.folder,
-            output_folder=store.output_folder,
-            files=files,
-            inputs=(*input_paths(folders, files), *self._request.keys.files),
-            settings_digest=_sha256([config, settings, tunings]),
-            stamp=_sha256([config, settings, [file.stamp for file in files], tunings]),
-        )
+
+def checkpoint_origin(
+    checkpoint: Checkpoint,
+    request: Request,
+    scaled: Sequence[tuple[Adapter, float]],
+    about: gguf.Metadata,
+    overrides: Mapping[str, Any],
+    files: tuple[WeightFile, ...],
+    kind: Kind,
+) -> Origin:
+    store, config, adapters = checkpoint.store, checkpoint.config, [adapter for adapter, _ in scaled]
+    model_id = store.model_id.encode(errors="replace").decode()
+    folders = [store.folder, *(adapter.folder for adapter in adapters)]
+    settings = None if kind is Kind.VOCABULARY else read_settings(config, store.folder).facts()
+    tunings = [(adapter.document, scale) for adapter, scale in scaled]
+    return Origin(
+        model_id=model_id,
+        revision=store.revision,
+        title=str(overrides.get("name") or model_id.rpartition("/")[2]),
+        # A merged model must not take its base's name.
+        stem=_stem(about, () if request.keys.model_name else adapters, kind),
+        folder=store.folder,
+        output_folder=store.output_folder,
+        files=files,
+        inputs=(*input_paths(folders, files), *request.keys.files),
+        settings_digest=_sha256([config, settings, tunings]),
+        stamp=_sha256([config, settings, [file.stamp for file in files], tunings]),
+    )
 
 
 def _stem(about: gguf.Metadata, adapters: Sequence[Adapter], kind: Kind) -> str:

@@ -20,6 +20,7 @@ class Kind(Enum):
     TEXT = auto()
     DRAFT = auto()  # the multi-token-prediction layers alone
     VOCABULARY = auto()
+    PROJECTOR = auto()  # the vision tower
 
 
 @dataclass(frozen=True)

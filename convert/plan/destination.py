@@ -10,7 +10,7 @@ from convert.fileio import user_path
 from convert.model.model import Kind
 from convert.remarks import Remarks
 
-_PREFIXES = {Kind.DRAFT: "mtp-"}
+_PREFIXES = {Kind.DRAFT: "mtp-", Kind.PROJECTOR: "mmproj-"}
 _PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}")
 
 

@@ -33,6 +33,12 @@ def model_card(name: str, manifest: Manifest, source_card: Mapping[str, Any]) ->
         ),
         "\nOf a type with several files, download all and load the first. `sha256sum -c SHA256SUMS` checks a download.",
     ]
+    for file in (file for record in manifest.projectors.values() for file in record.files):
+        lines += [
+            "\n## Images\n",
+            f"For images, also download [{code_span(file.path)}]({quote(file.path)}) ({format_size(file.size)}), and "
+            "give it to llama.cpp with `--mmproj`. It goes with every type.",
+        ]
     if any(outtype.removeprefix("mtp-") == "nvfp4" for outtype in manifest.types):
         lines += [
             "\n## NVFP4\n",
@@ -44,7 +50,7 @@ def model_card(name: str, manifest: Manifest, source_card: Mapping[str, Any]) ->
 
 
 def checksums(manifest: Manifest) -> str:
-    return "".join(f"{file.sha256}  {file.path}\n" for record in manifest.types.values() for file in record.files)
+    return "".join(f"{file.sha256}  {file.path}\n" for file in manifest.files)
 
 
 def _is_plain(value: object) -> bool:

@@ -13,11 +13,19 @@ from convert.write.chunks import chunks_of
 class EarlierTypes:
     """If the source's files have their recorded sizes and times, those vouch for it. Otherwise checksums do."""
 
-    def __init__(self, earlier: Manifest, now: Manifest, folder: Path, threads: int, remarks: Remarks) -> None:
+    def __init__(
+        self,
+        records: Mapping[str, TypeRecord],
+        earlier: Manifest,
+        now: Manifest,
+        folder: Path,
+        threads: int,
+        remarks: Remarks,
+    ) -> None:
         self._folder, self._threads, self._remarks = folder, threads, remarks
         self._has_same_stamps = earlier.source_digest == now.source_digest
         self._is_same_model = self._has_same_stamps or earlier.model_digest == now.model_digest
-        self.records = earlier.types
+        self.records = records
         self._checksums: dict[tuple[tuple[str, bool], ...], int] = {}
 
     def up_to_date(self, plans: Mapping[str, Plan]) -> dict[str, TypeRecord]:

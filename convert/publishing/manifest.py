@@ -46,7 +46,12 @@ class Manifest(_Record):
     options: dict[str, Any] = {}
     warnings: list[str] = []
     types: dict[str, TypeRecord] = {}
+    projectors: dict[str, TypeRecord] = {}  # by type too
     card_sha256: str | None = None  # tells our README.md from one that was edited
+
+    @property
+    def files(self) -> list[FileRecord]:
+        return [file for record in (*self.types.values(), *self.projectors.values()) for file in record.files]
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,6 +1,7 @@
 """A checkpoint: its config, and its weights by name."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from convert.containers.jsonfile import read_object
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
+from convert.sources.derived import restored
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
 from convert.sources.layouts import from_mistral, from_mlx
@@ -37,10 +39,30 @@ class Checkpoint:
     config: dict[str, Any]
     config_remarks: tuple[Remark, ...] = ()  # from translating params.json, say
     mistral_format: bool = False  # whether Mistral's own files outrank those for transformers
-    config_name: str = "config.json"  # for messages
+    params: dict[str, Any] | None = None  # Mistral's params.json, if the config was made from that
+
+    @property
+    def config_name(self) -> str:
+        return "params.json" if self.params else "config.json"
+
+    @property
+    def describes_a_tower(self) -> bool:
+        return isinstance(self.params.get("vision_encoder") if self.params else self.config.get("vision_config"), dict)
+
+    def warn_of_unmerged_adapter(self, merged: Iterable[Path], remarks: Remarks) -> None:
+        folder = self.store.folder.resolve()
+        if self.store.has("adapter_config.json") and all(each.resolve() != folder for each in merged):
+            remarks.warn(
+                f"the folder also holds an adapter (adapter_config.json), which is not merged; add --lora {folder}"
+            )
 
     def read_weights(
-        self, remarks: Remarks, family: Family[DecoderConfig] | None, *, tensor_parallel: bool = False
+        self,
+        remarks: Remarks,
+        family: Family[DecoderConfig] | None,
+        *,
+        tensor_parallel: bool = False,
+        tower_advice: str = "",
     ) -> tuple[dict[str, Weight], tuple[WeightFile, ...]]:
         """The text model's weights under their plain names, and the files that hold them.
 
@@ -53,7 +75,8 @@ class Checkpoint:
             ranks = [stored]
         names = plain_names({name: None for rank in ranks for name in rank})
         if others := names.other_modalities:
-            remarks.note(f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}")
+            note = f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}"
+            remarks.note(f"{note}; {tower_advice}" if tower_advice else note)
         if self.store.has("adapter_config.json") and not any(".layers." in name for name in names.stored):
             raise _is_an_adapter(self.store.folder)
         is_mistral = mistral.has_mistral_names(names.stored.values())
@@ -70,6 +93,8 @@ class Checkpoint:
         if family is None:
             return assembled[0], files
         weights = join_ranks(assembled, family) if tensor_parallel else assembled[0]
+        if recipes := family.restore({name: weight.shape for name, weight in weights.items()}):
+            weights = restored(weights, recipes)
         return from_mistral(weights, family) if is_mistral else from_mlx(weights, family, remarks), files
 
     def fits_its_config(self) -> bool:
@@ -110,10 +135,11 @@ def open_checkpoint(
     if mistral_format and not has_params:
         raise InputError(f"{source} has no params.json. Download it, or leave out --mistral-format.")
     if has_params and (mistral_format or not has_config):
-        config, remarks = config_from_params(read_object(store.folder / "params.json"))
+        params = read_object(store.folder / "params.json")
+        config, remarks = config_from_params(params)
         if store.has("lora.safetensors"):
             remarks.append(Remark("the folder also holds Mistral's lora.safetensors, which is not merged"))
-        return Checkpoint(store, config, tuple(remarks), mistral_format, config_name="params.json")
+        return Checkpoint(store, config, tuple(remarks), mistral_format, params)
     if not has_config:
         raise InputError(f"{source} has no config.json. Give the folder that holds the model's config and weights.")
     return _settled(Checkpoint(store, read_object(store.folder / "config.json")))

@@ -33,6 +33,9 @@ class Target:
         if not self.loads_splits and request.split != SplitSpec():
             raise UsageError(f"--target {self.name} cannot import split files. Leave out the options that split.")
 
+    def check_projector(self, remarks: Remarks) -> None:
+        pass
+
     def family_for(self, family: Family[DecoderConfig]) -> Family[DecoderConfig]:
         return family
 
@@ -52,6 +55,9 @@ class Compat(Target):
     name = "compat"
     loads_mtp = False
     lacking_split_rules: tuple[str, ...] = LACKING_IN_B9222
+
+    def check_projector(self, remarks: Remarks) -> None:
+        remarks.warn(f"--target {self.name}: projectors are known to compute correctly only in a current llama.cpp")
 
     def family_for(self, family: Family[DecoderConfig]) -> Family[DecoderConfig]:
         runtime = runtime_of(family.gguf_architecture)

@@ -13,6 +13,7 @@ NEEDED = {
     "DeepseekV2ForCausalLM": {"num_experts_per_tok": 6},
     "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2},
     "Glm4MoeForCausalLM": {"head_dim": 128},
+    "Glm4vMoeForConditionalGeneration": {"head_dim": 128},
     "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},
     "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
 }

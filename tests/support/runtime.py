@@ -32,7 +32,7 @@ def reference_logits(folder, ids, model_class=transformers.AutoModelForCausalLM)
 
 
 @contextmanager
-def _context(path, length, adapter, settings):
+def runtime_context(path, length, adapter=None, **settings):
     set_verbose(False)
     llama_cpp.llama_backend_init()
     model_params = llama_cpp.llama_model_default_params()
@@ -63,7 +63,7 @@ def runtime_logits(path, ids, step=None, adapter=None, **settings):
     """Logits at every position, fed `step` tokens at a time. `settings` are context parameters."""
     step = step or len(ids)
     rows = []
-    with _context(path, len(ids), adapter, settings) as (context, vocabulary):
+    with runtime_context(path, len(ids), adapter, **settings) as (context, vocabulary):
         batch = llama_cpp.llama_batch_init(step, 0, 1)
         for start in range(0, len(ids), step):
             piece = ids[start : start + step]

@@ -10,6 +10,7 @@ from tests.families.expected.common import (
     mixtral_experts,
     mlp,
     routing_keys,
+    unwrapped,
     yarn_keys,
 )
 from tests.families.expected.deepseek import latent_attention, latent_keys, mixture, mixture_keys
@@ -20,6 +21,11 @@ def glm45(config, source):
         config, source, lambda layer, index: attention(layer) | mixture(layer, index > 0), "post_attention_norm"
     )
     return "glm4moe", grouped_keys(config, 1e-5, size=32, rotary=16) | mixture_keys(2, True, 1.0), tensors
+
+
+def glm45v(config, source):
+    architecture, keys, tensors = glm45(config, source)
+    return architecture, keys | {"rope.dimension_sections": [2, 3, 3, 0]}, tensors
 
 
 def delta_attention(layer):
@@ -135,6 +141,7 @@ def hunyuan(config, source):
 
 EXPECTED = {
     "glm-4.5": glm45,
+    "glm-4.5v": unwrapped(glm45v),
     "kimi-linear": kimi_linear,
     "olmoe": olmoe,
     "gpt-oss": gpt_oss,

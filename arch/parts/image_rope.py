@@ -1,0 +1,50 @@
+"""RoPE whose frequencies are shared among time, height and width. For text, all three are the position."""
+
+from collections.abc import Iterator
+
+from arch.config import unsupported
+from arch.output import Metadata, Remark
+from arch.parts.rope import PartialRope, Rope
+
+_NEGLIGIBLE_FREQUENCY = 1e-5  # in radians for each row or column of an image
+
+
+class InterleavedRope(Rope):
+    """Frequencies take turns among the three axes."""
+
+    default_sections = [24, 20, 20]
+
+    def metadata(self) -> Metadata:
+        sections = self.section.mrope_section or []
+        # The runtime does not rotate a frequency whose axis has run out of turns, where transformers does.
+        if not sum(sections) or sections != _in_turns(sum(sections)):
+            sections = _in_turns(self.dimensions // 2)
+        return super().metadata() | {"rope.dimension_sections": [*sections, 0]}
+
+    def image_remarks(self) -> Iterator[Remark]:
+        """transformers gives to time the frequencies that height and width have no turns left for."""
+        sections, count = self.section.mrope_section or self.default_sections, self.dimensions // 2
+        spare = [3 * turns + axis for axis, turns in enumerate(sections[:3]) if axis and 3 * turns + axis < count]
+        if spare and self.theta ** (-min(spare) / count) > _NEGLIGIBLE_FREQUENCY:
+            yield Remark(
+                f"{self.key}.mrope_section is {sections!s:.60}, but llama.cpp shares the frequencies evenly, so it "
+                "places an image's tokens otherwise"
+            )
+
+
+class PartialInterleavedRope(InterleavedRope, PartialRope):
+    default_sections = [11, 11, 10]
+
+
+class SectionedRope(PartialRope):
+    """Each axis has a run of frequencies."""
+
+    def metadata(self) -> Metadata:
+        sections, count = self.section.mrope_section or [8, 12, 12], self.dimensions // 2
+        if len(sections) != 3 or not all(sections) or sum(sections) != count:
+            raise unsupported(f"{self.key}.mrope_section", sections, f"three runs must make up {count} frequencies")
+        return super().metadata() | {"rope.dimension_sections": [*sections, 0]}
+
+
+def _in_turns(frequencies: int) -> list[int]:
+    return [len(range(axis, frequencies, 3)) for axis in range(3)]
