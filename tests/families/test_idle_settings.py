@@ -130,8 +130,9 @@ def test_a_misspelt_key_and_a_hidden_base_in_every_family(name):
     elif name in ("kimi-linear", "glm-5.3-flash"):
         assert "rope_scaling" in warnings(rope_scaling=YARN)
     else:
-        assert "lose its rope_theta" in warnings(rope_scaling=YARN, rope_parameters=PLAIN)
-        assert "rope_thetta" in warnings(rope_scaling={**YARN, "rope_thetta": 500.0})
+        yarn = {**YARN, "mrope_section": [2, 3, 3]} if name == "glm-4.5v" else YARN
+        assert "lose its rope_theta" in warnings(rope_scaling=yarn, rope_parameters=PLAIN)
+        assert "rope_thetta" in warnings(rope_scaling={**yarn, "rope_thetta": 500.0})
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

@@ -42,7 +42,11 @@ def test_factors_on_every_tower_are_left_out(family, published, tmp_path):
         for name, module in modules.items()
         if isinstance(module, TUNABLE) and "language_model" not in name and name != "lm_head"
     ]
-    text = [name for name in modules if "language_model" in name and name.endswith("down_proj")]
+    text = [
+        name
+        for name in modules
+        if "language_model" in name and name.endswith(("down_proj", "o_proj") if "vl" in family else "down_proj")
+    ]
     model = write_adapter(base, adapter, model_class=recipe.model_class, target_modules=towers + text)
 
     merged, exported = both_results(base, adapter)

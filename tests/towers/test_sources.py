@@ -57,13 +57,14 @@ def test_moonshots_own_keys(own_copy, multimodal):
     with editing_json(folder / "config.json") as config:
         config["architectures"] = ["KimiK25ForConditionalGeneration"]
         config["vision_config"] = {
-
-                "vt_hidden_size": 64,
-                "vt_intermediate_size": 96,
-                "vt_num_hidden_layers": 2,
-                "vt_num_attention_heads": 4
-            ,
-            "init_pos_emb_height": 5, "init_pos_emb_width": 5, "patch_size": 4, "merge_kernel_size": [2, 2],
+            "vt_hidden_size": 64,
+            "vt_intermediate_size": 96,
+            "vt_num_hidden_layers": 2,
+            "vt_num_attention_heads": 4,
+            "init_pos_emb_height": 5,
+            "init_pos_emb_width": 5,
+            "patch_size": 4,
+            "merge_kernel_size": [2, 2],
         }
     settings = {"in_patch_limit": 512, "patch_limit_on_one_side": 512, "patch_size": 4, "merge_kernel_size": 2}
     settings |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
@@ -103,7 +104,9 @@ def test_mistrals_own_format(multimodal, tmp_path):
     encoder = {key: value for key, value in PIXTRAL.items() if key not in ("model_type", "hidden_act")}
     encoder |= {"max_image_size": 96, "adapter_bias": False, "spatial_merge_size": 2, "rope_theta": 10000.0}
     encoder |= {"mm_projector_id": "patch_merge", "add_pre_mm_projector_layer_norm": True}
-    (folder / "params.json").write_text(json.dumps({**DENSE, "head_dim": 32, "tied_embeddings": True, "vision_encoder": encoder}))
+    (folder / "params.json").write_text(
+        json.dumps({**DENSE, "head_dim": 32, "tied_embeddings": True, "vision_encoder": encoder})
+    )
 
     path = projector(folder)
 

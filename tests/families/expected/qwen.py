@@ -90,14 +90,11 @@ qwen35_moe = partial(
 VL_KEYS = {"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1}
 
 
-def vl_experts(layer):
-    """They are published as [in, out]."""
-    return experts({name: value.swapaxes(1, 2) if value.ndim == 3 else value for name, value in layer.items()}, 12)
-
-
 EXPECTED = {
     "qwen3-vl": unwrapped(partial(qwen, "qwen3vl", 32, mlp, VL_KEYS)),
-    "qwen3-vl-moe": unwrapped(partial(qwen, "qwen3vlmoe", 32, vl_experts, expert_keys(3, 96) | VL_KEYS)),
+    "qwen3-vl-moe": unwrapped(
+        partial(qwen, "qwen3vlmoe", 32, partial(experts, count=12), expert_keys(3, 96) | VL_KEYS)
+    ),
     "qwen2": partial(qwen, "qwen2", 16, mlp, {}),
     "qwen3": partial(qwen, "qwen3", 32, mlp, {}),
     "qwen2-moe": partial(qwen, "qwen2moe", 16, with_shared_expert, SHARED_KEYS),
