@@ -73,3 +73,8 @@ class Norms(Part):
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         return (layer.copy(f"{module}.weight", Role.NORM, self.hidden) for module in self.modules)
+
+
+def output_norms(hidden: int) -> Norms:
+    """Norms on the outputs of attention and the MLP. Publishers' names differ, so the family names all its norms."""
+    return Norms(hidden, ("post_attention_norm", "post_ffw_norm"))
