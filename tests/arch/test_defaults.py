@@ -6,8 +6,14 @@ import transformers
 from arch.binding import describe
 from arch.families import builtin_families
 from arch.registry import load_family
+from fixtures.families import RECIPES
 
-FAMILIES = {family.architectures[0]: family for family in builtin_families()}
+NOT_IN_TRANSFORMERS = {recipe.architecture for recipe in RECIPES.values() if recipe.reference}
+FAMILIES = {
+    family.architectures[0]: family
+    for family in builtin_families()
+    if family.architectures[0] not in NOT_IN_TRANSFORMERS
+}
 # Keys whose default transformers cannot run, or llama.cpp.
 NEEDED = {
     "DeepseekV2ForCausalLM": {"num_experts_per_tok": 6},

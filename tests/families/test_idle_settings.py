@@ -9,7 +9,7 @@ from arch.binding import describe
 from arch.registry import load_family
 from convert import hf2gguf
 from fixtures.edit import editing_json
-from fixtures.families import RECIPES
+from fixtures.families import IN_TRANSFORMERS, RECIPES
 from fixtures.families.deepseek import TEMPERATURE
 from fixtures.families.deepseek_v4 import by_kind
 from fixtures.families.gemma import ropes
@@ -135,7 +135,7 @@ def test_a_misspelt_key_and_a_hidden_base_in_every_family(name):
         assert "rope_thetta" in warnings(rope_scaling={**yarn, "rope_thetta": 500.0})
 
 
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("recipe", IN_TRANSFORMERS.values(), ids=IN_TRANSFORMERS)
 def test_what_transformers_saves_draws_no_more_remarks(recipe):
     saved = recipe.model_class.config_class.from_dict(copy.deepcopy(recipe.config_json())).to_dict()
 

@@ -6,7 +6,7 @@ import pytest
 from arch.registry import supported_architectures
 from convert import hf2gguf
 from fixtures.edit import load_tensors
-from fixtures.families import RECIPES
+from fixtures.families import IN_TRANSFORMERS, RECIPES
 from tests.families.expected import EXPECTED
 from tests.support.files import read_keys, read_tensors
 
@@ -33,7 +33,7 @@ def test_keys_and_tensors(name, published, tmp_path):
 
 
 @pytest.mark.parametrize("original_format", [True, False], ids=["original-names", "in-memory-names"])
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_published_and_saved_checkpoints_give_the_same_file(name, original_format, published, tmp_path):
     saved = RECIPES[name].save(tmp_path / "model", original_format=original_format)
     assert (saved / "config.json").read_text() != (published(name) / "config.json").read_text()

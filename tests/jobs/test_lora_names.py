@@ -8,13 +8,13 @@ import torch
 from convert import InputError, hf2gguf, lora2gguf, merge_loras
 from fixtures.adapters import load_base, logits_of, rewrite, write_adapter
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors, load_file
-from fixtures.families import RECIPES
+from fixtures.families import IN_TRANSFORMERS, RECIPES
 from tests.support.files import read_raw_tensors
 from tests.support.runtime import f32_gate, nmse, runtime_logits, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-MULTIMODAL = [name for name, recipe in RECIPES.items() if recipe.wrapper is not None]
+MULTIMODAL = [name for name, recipe in IN_TRANSFORMERS.items() if recipe.wrapper is not None]
 TUNABLE = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
