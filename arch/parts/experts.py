@@ -1,7 +1,7 @@
 """Routed experts, in each layout that checkpoints store them in, and their router."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 from arch.component import Part
@@ -46,6 +46,8 @@ class RoutedExperts(Part):
     count: int
     used: int
     layers: Container[int] = EVERY_LAYER
+    _: KW_ONLY
+    latent: int | None = None  # the size of the experts' input and output, if only the router sees `hidden`
 
     adapted = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps")
     scaled: ClassVar[Sequence[str]] = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
@@ -54,6 +56,10 @@ class RoutedExperts(Part):
     def __post_init__(self) -> None:
         if self.used > self.count:
             raise unsupported("num_experts_per_tok", self.used, f"there are only {self.count} experts")
+
+    @property
+    def input_size(self) -> int:
+        return self.latent or self.hidden
 
     def metadata(self) -> Metadata:
         return {
@@ -75,11 +81,11 @@ class RoutedExperts(Part):
 
     def _projection(self, layer: Scope, projection: str) -> Repacker:
         """All experts' matrices as [experts, out, in]. Names tell the layout; shapes cannot."""
-        shape = (self.hidden, self.width) if projection == "down" else (self.width, self.hidden)
+        shape = (self.input_size, self.width) if projection == "down" else (self.width, self.input_size)
         is_fused = layer.has("ffn_gate_up_exps.weight")
         if is_fused and projection != "down":
             start = 0 if projection == "gate" else self.width
-            fused = layer.source("ffn_gate_up_exps.weight", self.count, 2 * self.width, self.hidden)
+            fused = layer.source("ffn_gate_up_exps.weight", self.count, 2 * self.width, self.input_size)
             return fused.slice(1, start, start + self.width)
         if is_fused or any(layer.has(f"ffn_{other}_exps.weight") for other in PROJECTIONS):
             return layer.source(f"ffn_{projection}_exps.weight", self.count, *shape)
@@ -112,10 +118,37 @@ class FusedExperts(RoutedExperts):
     def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
         name = "ffn_gate_up_exps.weight"
         if layer.has(name):
-            yield layer.copy(name, Role.EXPERT, self.count, 2 * self.width, self.hidden)
+            yield layer.copy(name, Role.EXPERT, self.count, 2 * self.width, self.input_size)
         else:
             halves = self._projection(layer, "gate"), self._projection(layer, "up")
             yield layer.output(name, Role.EXPERT, Concat(halves, axis=1))
+
+
+class UngatedExperts(RoutedExperts):
+    """Experts that have only an up and a down projection."""
+
+    def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
+        yield layer.output("ffn_up_exps.weight", Role.EXPERT, self._projection(layer, "up"))
+
+
+@dataclass(frozen=True)
+class LatentProjections(Part):
+    """The way into and out of the experts' latent space, if they have one. llama.cpp applies no adapter to it."""
+
+    experts: RoutedExperts
+    # Each GGUF architecture has its own names for these.
+    key: str
+    down: str
+    up: str
+
+    def metadata(self) -> Metadata:
+        return {self.key: self.experts.latent} if self.experts.latent else {}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        experts = self.experts
+        if experts.latent and index in experts.layers:
+            yield layer.copy(f"{self.down}.weight", Role.MLP, experts.latent, experts.hidden)
+            yield layer.copy(f"{self.up}.weight", Role.MLP, experts.hidden, experts.latent)
 
 
 @dataclass(frozen=True)

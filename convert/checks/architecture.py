@@ -149,6 +149,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         _number(keys, key) for key in ("embedding_length", "expert_count", "attention.head_count")
     )
     latent, width = _number(keys, "attention.kv_lora_rank"), _number(keys, "expert_feed_forward_length")
+    experts_input = _number(keys, "moe_latent_size") or _number(keys, "expert_latent_length") or hidden
     tokens = model.keys.get(Keys.Tokenizer.LIST)
     vocabulary = len(tokens) if isinstance(tokens, list) else 0
     # Zero stands for any size.
@@ -157,8 +158,8 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         **dict.fromkeys(("output_norm", "attn_norm", "ffn_norm"), (hidden,)),
         **dict.fromkeys(("ffn_gate", "ffn_up", "attn_q", "attn_k", "attn_v", "attn_q_a", "attn_kv_a_mqa"), (0, hidden)),
         **dict.fromkeys(("ffn_down", "attn_output"), (hidden, 0)),
-        **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, width, hidden)),
-        "ffn_down_exps": (experts, hidden, width),
+        **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, width, experts_input)),
+        "ffn_down_exps": (experts, experts_input, width),
         "ffn_gate_inp": (experts, hidden),
         "attn_k_b": (heads, latent, 0),
         "attn_v_b": (heads, 0, latent),
