@@ -59,6 +59,12 @@ class Repacker:
     def exp(self) -> Repacker:
         return Map(self, "exp")
 
+    def times(self, other: Repacker) -> Repacker:
+        return Combine(self, other, "multiply")
+
+    def plus(self, other: Repacker) -> Repacker:
+        return Combine(self, other, "add")
+
     def take_blocks(self, axis: int, size: int, order: Sequence[int]) -> Repacker:
         """Take runs of `size` positions, such as the rows of whole heads."""
         return self.take(axis, [block * size + offset for block in order for offset in range(size)])
@@ -139,6 +145,23 @@ class Map(_Unary):
     @property
     def shape(self) -> Shape:
         return self.of.shape
+
+
+@dataclass(frozen=True)
+class Combine(Repacker):
+    """An elementwise function of two tensors of one shape, computed in F32."""
+
+    left: Repacker
+    right: Repacker
+    function: Literal["multiply", "add"]
+
+    @property
+    def inputs(self) -> tuple[Repacker, ...]:
+        return self.left, self.right
+
+    @property
+    def shape(self) -> Shape:
+        return self.left.shape
 
 
 @dataclass(frozen=True)

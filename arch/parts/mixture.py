@@ -51,13 +51,20 @@ class MixtureConfig(DecoderConfig):
         return groups, self.topk_group or groups
 
 
-def mixture(config: MixtureConfig, gating: Gating) -> tuple[Part, ...]:
+def routed_experts(config: MixtureConfig, latent: int | None = None) -> RoutedExperts:
+    sizes = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts, config.num_experts_per_tok
+    return RoutedExperts(*sizes, layers_from(config.dense_layers), latent=latent)
+
+
+def mixture(
+    config: MixtureConfig, gating: Gating, *, latent: int | None = None, always_biased: bool = False
+) -> tuple[Part, ...]:
     """Sigmoid gating comes with a bias on the choice of experts."""
     hidden, width, dense = config.hidden_size, config.moe_intermediate_size, config.dense_layers
-    experts = RoutedExperts(hidden, width, config.n_routed_experts, config.num_experts_per_tok, layers_from(dense))
+    experts = routed_experts(config, latent)
     shared = SharedExperts if config.n_shared_experts else SilentSharedExpert
     shared_count = config.n_shared_experts or 1
-    has_bias = gating is Gating.SIGMOID
+    has_bias = always_biased or gating is Gating.SIGMOID
     return (
         DenseMlp(hidden, config.intermediate_size, range(dense)),
         experts,

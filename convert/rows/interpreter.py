@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from arch.repack import Concat, Constant, Map, Repacker, Reshape, Source, Take, Transpose
+from arch.repack import Combine, Concat, Constant, Map, Repacker, Reshape, Source, Take, Transpose
 from convert.arrays import F32, Array, Scratch
 
 Load = Callable[[str, int, int], Array]  # a source's name, its first row and the row after its last
@@ -41,6 +41,11 @@ class RowReader:
                 with np.errstate(all="ignore"):  # the encoder reports what is not finite
                     getattr(np, step.function)(values, *operands, out=values)
                 return values
+            case Combine():
+                left, right = (self._widened(self.rows(side, wanted)) for side in step.inputs)
+                with np.errstate(all="ignore"):
+                    getattr(np, step.function)(left, right, out=left)
+                return left
         raise TypeError(f"{type(step).__name__} is not a known repacker")
 
     def _source(self, step: Source, wanted: Array) -> Array:
