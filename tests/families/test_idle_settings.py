@@ -127,7 +127,7 @@ def test_a_misspelt_key_and_a_hidden_base_in_every_family(name):
         with pytest.raises(ArchError, match="rope_scaling"):
             warnings(rope_scaling=YARN)
         assert "rope_thetta" in warnings(rope_thetta=500.0)
-    elif name in ("kimi-linear", "glm-5.3-flash"):
+    elif not RECIPES[name].has_rope:
         assert "rope_scaling" in warnings(rope_scaling=YARN)
     else:
         yarn = {**YARN, "mrope_section": [2, 3, 3]} if name == "glm-4.5v" else YARN

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from arch.architectures import runtime_of
 from convert import InputError, UsageError, hf2gguf, verify
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
@@ -39,7 +40,8 @@ def last_token_nmse_in_b9222(path, prompt, reference):
 def test_compat(family, published, tmp_path):
     """What compat leaves unchanged is run in b9222 by the tests of the families."""
     (usual,) = hf2gguf(published(family), tmp_path / "usual.gguf", outtype="f32").paths
-    if read_keys(usual)["general.architecture"] in ("deepseek4", "qwen4exp", "glm5-next"):
+    runtime = runtime_of(read_keys(usual)["general.architecture"])
+    if not (runtime.in_b9222 or runtime.older_family):
         with pytest.raises(InputError, match="--target compat cannot run"):
             hf2gguf(published(family), target="compat")
         return
