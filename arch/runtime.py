@@ -59,6 +59,9 @@ class Runtime:
     unread_keys: tuple[str, ...] = ()  # other converters may give these any value
     reads_gating: bool = False  # so a routing bias needs expert_gating_func to say sigmoid
     lacks_norms: bool = False  # there is no attn_norm and no output_norm
+    final_norm: str | None = None  # its name, if that is not output_norm
+    lacks_gates: bool = False  # MLPs and experts have only up and down
+    has_one_mixer: bool = False  # a layer has attention, a recurrence or an MLP, and not two of them
     values_from_keys: bool = False  # the layers with full attention may all lack attn_v
     varying_tensors: tuple[str, ...] = ()  # parts of the names of tensors that only some layers have
     own_scales: tuple[str, ...] = ()  # `.scale` tensors that are weights, and no by-product of quantising
@@ -67,5 +70,9 @@ class Runtime:
     def of_derived_architecture(self) -> "Runtime":
         """The facts that follow from a family's parts, and so hold under another architecture's name too."""
         return Runtime(
-            lacks_norms=self.lacks_norms, values_from_keys=self.values_from_keys, varying_tensors=self.varying_tensors
+            lacks_norms=self.lacks_norms,
+            lacks_gates=self.lacks_gates,
+            has_one_mixer=self.has_one_mixer,
+            values_from_keys=self.values_from_keys,
+            varying_tensors=self.varying_tensors,
         )

@@ -15,8 +15,8 @@ _ALWAYS = (
     "context_length",
     "embedding_length",
     "attention.head_count",
-    "attention.layer_norm_rms_epsilon",
 )
+_RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 _KEYS_OF_MODULES = {
     "ffn_down": ("feed_forward_length",),
     "ffn_down_exps": ("expert_count", "expert_used_count"),
@@ -38,8 +38,11 @@ _NEEDS = {
     "attn_k_b": ("attn_kv_a_mqa",),
     "attn_k": ("attn_q", "attn_v", "attn_output"),
     "attn_v": ("attn_k",),
+    "ssm_in": ("ssm_conv1d", "ssm_out"),
+    "shortconv.in_proj": ("shortconv.conv", "shortconv.out_proj"),
 }
-_IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out", "ffn_down|ffn_down_exps")
+_IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out|shortconv.out_proj", "ffn_down|ffn_down_exps")
+_GATES = {"ffn_gate", "ffn_gate_exps", "ffn_gate_shexp"}
 _OF_KEYS_AND_VALUES = {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"}
 _MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
 
@@ -50,7 +53,7 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     keys, prefix, runtime = model.own_keys, model.architecture, runtime_of(model.architecture)
     layers = _layers_of(model)
     modules = {module for layer in layers.values() for module in _modules_of(layer)}
-    needed = [*_ALWAYS, *runtime.needed_keys]
+    needed = [*_ALWAYS, _EPSILON if _EPSILON in runtime.needed_keys else _RMS_EPSILON, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
     if missing := sorted({key for key in needed if not isinstance(keys.get(key), int | float | list)}):
         yield from (f"the key {prefix}.{key} is missing" for key in missing)
@@ -60,8 +63,9 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
         yield f"{prefix}.expert_gating_func is {found}, but a model with a routing bias gates by sigmoid ({_SIGMOID})"
     if "token_embd.weight" not in model.tensors:
         yield "token_embd.weight is missing"
-    if "output_norm.weight" not in model.tensors and not runtime.lacks_norms:
-        yield "output_norm.weight is missing"
+    final_norm = f"{runtime.final_norm or 'output_norm'}.weight"
+    if final_norm not in model.tensors and not runtime.lacks_norms:
+        yield f"{final_norm} is missing"
     yield from _count_problems(layers, keys)
     absent = [(index, f"{module}.weight") for index in layers for module in _absent_modules(layers[index], runtime)]
     absent += _gaps_among_alike_layers(layers, keys, runtime)
@@ -103,10 +107,12 @@ def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
     def has(choices: str) -> bool:
         return not modules.isdisjoint(choices.split("|"))
 
-    wanted = [*_IN_EVERY_LAYER] if runtime.lacks_norms else ["attn_norm", *_IN_EVERY_LAYER]
+    wanted = ["|".join(_IN_EVERY_LAYER)] if runtime.has_one_mixer else [*_IN_EVERY_LAYER]
+    wanted += [] if runtime.lacks_norms else ["attn_norm"]
     wanted += (choices for module in modules for choices in _NEEDS.get(module, ()))
     wanted += (choices for group in _GROUPS if any(map(has, group)) for choices in group)
-    return sorted({choices.partition("|")[0] for choices in wanted if not has(choices)})
+    absent = {choices.partition("|")[0] for choices in wanted if not has(choices)}
+    return sorted(absent - _GATES if runtime.lacks_gates else absent)
 
 
 def _gaps_among_alike_layers(
@@ -117,9 +123,10 @@ def _gaps_among_alike_layers(
     for index, layer in layers.items():
         is_main = index < _main_layer_count(keys)
         has_experts = "ffn_down_exps.weight" in layer
-        is_recurrent = "ssm_out.weight" in layer or "ssm_a" in layer
+        is_recurrent = any(name in layer for name in ("ssm_out.weight", "ssm_a", "shortconv.conv.weight"))
+        is_mlp_alone = runtime.has_one_mixer and "ffn_down.weight" in layer
         routes_by_table = "ffn_gate_tid2eid.weight" in layer
-        kinds.setdefault((is_main, has_experts, is_recurrent, routes_by_table), []).append(index)
+        kinds.setdefault((is_main, has_experts, is_recurrent, is_mlp_alone, routes_by_table), []).append(index)
     for alike in kinds.values():
         usual = {name for index in alike for name in layers[index] if not _may_vary(name, runtime)}
         for index in alike:
