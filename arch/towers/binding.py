@@ -2,22 +2,48 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 
 from arch.binding import Binding
 from arch.component import keys_of, tensors_of
 from arch.errors import ArchError
 from arch.mismatches import Mismatches
+from arch.projectors import ARCHITECTURE
 from arch.scope import Inventory
+from arch.towers.audio import AudioEncoder
 from arch.towers.tower import AnyTower
 
+_IGNORED = {
+    r".*\.(original_)?inv_freq": "RoPE buffers",
+    r".*\.original_module\..*": "the untrained twins of modules that PEFT saves whole",
+}
+_AUDIO = ("audio_", "embed_audio.")
 
-def bind_tower(tower: AnyTower, inventory: Inventory) -> Binding:
-    """Account for every tensor of the tower, or raise an ArchError that lists all mismatches."""
+
+def has_audio(names: Iterable[str]) -> bool:
+    return any(name.startswith(_AUDIO) for name in names)
+
+
+def bind_projector(tower: AnyTower, audio: AudioEncoder | None, inventory: Inventory) -> Binding:
+    """Account for every tensor, or raise an ArchError that lists all mismatches."""
+    of_audio = {name: shape for name, shape in inventory.items() if name.startswith(_AUDIO)}
+    seen = _bind(tower, {name: shape for name, shape in inventory.items() if name not in of_audio})
+    if audio is None:
+        return replace(seen, ignored={**seen.ignored, "the audio tower": sorted(of_audio)}) if of_audio else seen
+    heard = _bind(audio, of_audio)
+    # The plain key would stand for both.
+    plain, own = f"{ARCHITECTURE}.projector_type", f"{ARCHITECTURE}.vision.projector_type"
+    keys = {own if key == plain else key: value for key, value in seen.metadata.items()}
+    return Binding((*seen.outputs, *heard.outputs), {**heard.ignored, **seen.ignored}, keys | heard.metadata)
+
+
+def _bind(tower: AnyTower | AudioEncoder, inventory: Inventory) -> Binding:
     outputs = tensors_of(tower, tower.stacks(), inventory)
     expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
     ignored, unexpected = defaultdict(list), []
     for name in sorted(inventory.keys() - expected.keys()):
-        if reason := next((why for pattern, why in tower.ignored().items() if re.fullmatch(pattern, name)), None):
+        if reason := next((why for pattern, why in _IGNORED.items() if re.fullmatch(pattern, name)), None):
             ignored[reason].append(name)
         else:
             unexpected.append(name)

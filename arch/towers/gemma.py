@@ -8,6 +8,7 @@ from arch.component import Part
 from arch.config import Heads, Layers, NonNegative, Width, aliased
 from arch.output import Metadata, Output, Remark, Role
 from arch.scope import Scope
+from arch.towers.audio import Conformer, Waveform
 from arch.towers.config import PatchSide, VisionConfig
 from arch.towers.parts import Linear, Module, Norm, Table, gated_mlp, reordered
 from arch.towers.tower import GELUS, Tower
@@ -95,6 +96,7 @@ class Gemma4Tower(_GemmaTower[Gemma4VisionConfig]):
     model_types = ["gemma4"]
     projector_type = "gemma4v"
     config_type = Gemma4VisionConfig
+    audio_type = Conformer
     renames = {r"\.linear\.": "."}  # the matrix within a clamped module
     replacements = {
         "v.patch_embd": "vision.patch_embedder.input_proj",
@@ -180,6 +182,7 @@ class UnifiedTower(_GemmaTower[UnifiedVisionConfig]):
     model_types = ["gemma4_unified"]
     projector_type = "gemma4uv"
     config_type = UnifiedVisionConfig
+    audio_type = Waveform
     renames = {r"^vision_embedder\.": "embed_vision.", r"\.multimodal_embedder\.": "."}
     replacements = {
         "v.patch_norm.1": "embed_vision.patch_ln1",

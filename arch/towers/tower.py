@@ -12,6 +12,7 @@ from arch.family import Family
 from arch.naming import without_wrappers
 from arch.output import Metadata, Remark
 from arch.projectors import ARCHITECTURE
+from arch.towers.audio import AudioEncoder
 from arch.towers.config import ImageSettings, VisionConfig
 
 ConfigT = TypeVar("ConfigT", bound=VisionConfig, covariant=True)
@@ -26,7 +27,8 @@ _ACTIVATIONS: dict[str, Metadata] = {
 # Libraries differ in what they call the tower itself. Here it is `vision`.
 _TOWER = re.compile(r"(?<![^.])(visual|vision_tower|vision_encoder|vision_model)\.")
 _BESIDE_THE_TOWER = re.compile(
-    r"(?<![^.])(vision_\w+|embed_vision|multi_modal_projector|mm_projector|patch_merger|pre_mm_projector_norm)\."
+    r"(?<![^.])(vision_\w+|embed_vision|audio_\w+|embed_audio|"
+    r"multi_modal_projector|mm_projector|patch_merger|pre_mm_projector_norm)\."
 )
 
 
@@ -47,6 +49,7 @@ class Tower(Component, Generic[ConfigT]):
     required_settings: ClassVar[Mapping[str, object]] = {}
     # GGUF name -> the token whose row of the text model's embedding it is.
     token_rows: ClassVar[Mapping[str, str]] = {}
+    audio_type: ClassVar[type[AudioEncoder] | None] = None  # of an encoder that may share the file
     rope_theta: ClassVar[float] = 10000.0  # libmtmd has no key for it
     normalises_by_default: ClassVar[bool] = True
 
@@ -122,12 +125,6 @@ class Tower(Component, Generic[ConfigT]):
 
     def stacks(self) -> Sequence[Stack]:
         return [Stack(self.layer(), range(self.layer_count), self.layer_prefix, "v.blk.{}.")]
-
-    def ignored(self) -> Mapping[str, str]:
-        return {
-            r".*\.(original_)?inv_freq": "RoPE buffers",
-            r".*\.original_module\..*": "the untrained twins of modules that PEFT saves whole",
-        }
 
     def metadata(self) -> Metadata:
         config = self.config

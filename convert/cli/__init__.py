@@ -1,5 +1,7 @@
 """The command line."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -47,6 +49,7 @@ def _root(
 
 def main() -> None:
     protect_streams()
+    atexit.register(gc.freeze)  # or Python searches all that was imported for cycles, only to exit
     try:
         app()
     except ConvertError as error:

@@ -172,12 +172,14 @@ class _Cursor:
     def _texts(self, count: int) -> list[str]:
         """A vocabulary has half a million, so this loop makes few calls."""
         texts, data, end = [], self._data, self.position
+        length_at, last_length = _LENGTH.unpack_from, -1  # the last place where a whole length has been read
         for _ in range(count):
-            start = end + _LENGTH.size
-            if start > len(data):
-                self._read_up_to(start)
-            end = start + _LENGTH.unpack_from(data, end)[0]
-            if end > len(data):
+            if end > last_length:
+                self._read_up_to(end + 8)
+                last_length = len(data) - 8
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            if end > last_length:
                 self._read_up_to(end)
             texts.append(data[start:end].decode("utf-8", STRAY_BYTES))
         self.position = end
@@ -201,5 +203,6 @@ class _Cursor:
     def _read_up_to(self, end: int) -> None:
         self.require(end <= self._file.size, "it is truncated within its header")
         self.require(end <= MAX_HEADER_BYTES, f"its header is past {MAX_HEADER_BYTES:,} bytes")
-        ahead = min(self._file.size, end + _READ_AHEAD)
-        self._data += read_bytes(self._file, len(self._data), ahead - len(self._data))
+        if end > len(self._data):
+            ahead = min(self._file.size, end + _READ_AHEAD)
+            self._data += read_bytes(self._file, len(self._data), ahead - len(self._data))

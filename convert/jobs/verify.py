@@ -143,7 +143,7 @@ def _projector_checks(
     files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
 ) -> Iterator[Check]:
     from arch.towers import tower_of_projector
-    from convert.checks.projector import projector_key_problems, projector_problems, without_audio
+    from convert.checks.projector import projector_key_problems, projector_problems, comparable
 
     kind = projector_type(files.keys)
     if tower := tower_of_projector(kind):
@@ -152,7 +152,7 @@ def _projector_checks(
         yield Check("architecture", "skip", (f"what a projector of the type {kind or 'audio'} needs is not known",))
     else:
         yield _check("architecture", [f"the key {files.architecture}.projector_type is missing"])
-    expected, mismatches = match_tensors(without_audio(files), model) if model else ({}, [])
+    expected, mismatches = match_tensors(comparable(files, model), model) if model else ({}, [])
     values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
     yield from _value_checks(values)
     if model:

@@ -8,7 +8,7 @@ import gguf
 from arch.errors import ArchError
 from arch.output import Output, Role
 from arch.projectors import ARCHITECTURE
-from arch.towers.binding import bind_tower
+from arch.towers.binding import bind_projector, has_audio
 from arch.towers.tower import AnyTower
 from convert.chat.problems import tokens_of
 from convert.containers.gguf_packing import typed_keys
@@ -22,7 +22,7 @@ from convert.model.model import Kind, Loaded, Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.derived import WrappedWeight
-from convert.sources.towers import open_tower, read_tower_weights
+from convert.sources.towers import open_audio, open_tower, read_tower_weights
 from convert.sources.weights import Weight
 from convert.specs import ModelSpec, Request
 from convert.targets import target_of
@@ -49,7 +49,8 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
 
     stored, files = read_tower_weights(checkpoint, tower, remarks)
     weights = restore_and_merge(stored, tower, adapters)
-    binding = bind_tower(tower, {name: weight.shape for name, weight in weights.items()})
+    audio = open_audio(checkpoint, tower, remarks) if has_audio(weights) else None
+    binding = bind_projector(tower, audio, {name: weight.shape for name, weight in weights.items()})
     for reason, names in binding.ignored.items():
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
     outputs = binding.outputs

@@ -1,10 +1,12 @@
 """A checkpoint's vision tower: its settings, and its weights by name."""
 
-import re
 from dataclasses import replace
 
 from arch.bias_settings import load_family_despite_biases
 from arch.towers import TOWERS, pixtral, tower_type
+from arch.errors import ArchError
+from arch.towers.audio import AudioEncoder
+from arch.towers.binding import has_audio
 from arch.towers.config import ImageSettings
 from arch.towers.tower import AnyTower
 from convert.containers.jsonfile import read_object
@@ -18,8 +20,6 @@ from convert.sources.lora_layers import without_lora_layers
 from convert.sources.shards import read_tensors
 from convert.sources.store import Store
 from convert.sources.weights import Weight
-
-_AUDIO = re.compile(r"(?<![^.])(audio_\w+|embed_audio)\.")
 
 
 def open_tower(checkpoint: Checkpoint) -> AnyTower:
@@ -55,6 +55,23 @@ def _read_image_settings(store: Store) -> ImageSettings:
     )
 
 
+def open_audio(checkpoint: Checkpoint, tower: AnyTower, remarks: Remarks) -> AudioEncoder | None:
+    """One that libmtmd cannot run is left out, since the projector still serves for images."""
+    section, store = checkpoint.config.get("audio_config"), checkpoint.store
+    if tower.audio_type is None or not isinstance(section, dict):
+        return None
+    features = None
+    if store.has("processor_config.json"):
+        features = read_object(store.folder / "processor_config.json").get("feature_extractor")
+    if not isinstance(features, dict):
+        features = read_object(store.folder / "preprocessor_config.json") if store.has("preprocessor_config.json") else {}
+    try:
+        return tower.audio_type(section, features, tower.text_width)
+    except ArchError as error:
+        remarks.warn(f"the projector has no audio tower, since {error}".removesuffix("."))
+        return None
+
+
 def read_tower_weights(
     checkpoint: Checkpoint, tower: AnyTower, remarks: Remarks
 ) -> tuple[dict[str, Weight], tuple[WeightFile, ...]]:
@@ -66,13 +83,11 @@ def read_tower_weights(
             raise InputError(f"{tensors[plain].name} and {name} are both {plain}. Remove the stale one.")
         if plain:
             tensors[plain] = tensor if tensor.shape else replace(tensor, shape=(1,))
-    if not tensors:
+    if all(has_audio([name]) for name in tensors):
         raise InputError(
             f"{checkpoint.config_name} describes a vision tower, but the weights have none: the model was saved "
             "without it. Take the projector from its base model."
         )
-    if audio := sorted(filter(_AUDIO.search, stored)):
-        remarks.note(f"left out {len(audio):,} tensors (the audio tower, which is not converted), such as {audio[0]}")
     settings = read_settings(checkpoint.config, checkpoint.store.folder)
     if not any(may_be_codes(*each) for each in tensors.items()):
         settings = replace(settings, method="")  # quantisers mostly leave the tower alone, so this is nothing stale

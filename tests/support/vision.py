@@ -35,22 +35,25 @@ def _fill_new_memory(*, with_zeros):
 
 @contextmanager
 def _tokenised(context, projector, image):
-    """libmtmd's context, and the chunk of the image."""
+    """libmtmd's context, and the chunk of an image or of a vector of samples."""
     mtmd.mtmd_helper_log_set(llama_log_callback, None)
     params = mtmd.mtmd_context_params_default()
     params.use_gpu = params.warmup = params.print_timings = False
     params.n_threads, params.flash_attn_type = 1, llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     vision = mtmd.mtmd_init_from_file(str(projector).encode(), llama_cpp.llama_get_model(context), params)
     assert vision, f"libmtmd cannot load {projector}"
-    pixels = (ctypes.c_uint8 * image.size).from_buffer_copy(image.tobytes())
-    bitmap, chunks = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], pixels), mtmd.mtmd_input_chunks_init()
+    data, chunks = np.ctypeslib.as_ctypes(image.flatten()), mtmd.mtmd_input_chunks_init()
+    if image.ndim == 1:
+        bitmap = mtmd.mtmd_bitmap_init_from_audio(len(image), data)
+    else:
+        bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], data)
     _fill_new_memory(with_zeros=True)
     try:
         marker = mtmd.mtmd_default_marker()
         text = mtmd.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
         assert mtmd.mtmd_tokenize(vision, chunks, ctypes.pointer(text), (ctypes.c_void_p * 1)(bitmap), 1) == 0
         found = [mtmd.mtmd_input_chunks_get(chunks, index) for index in range(mtmd.mtmd_input_chunks_size(chunks))]
-        (chunk,) = (each for each in found if mtmd.mtmd_input_chunk_get_type(each) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE)
+        (chunk,) = (each for each in found if mtmd.mtmd_input_chunk_get_type(each) != mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT)
         yield vision, chunk
     finally:
         _fill_new_memory(with_zeros=False)

@@ -21,6 +21,7 @@ KEYS = {
         {"attention.layer_norm_epsilon": 1e-5, "swiglu_clamp": 1.5, "image_min_pixels": 512, "image_max_pixels": 8192},
     ),
     "gemma-4": ("gemma4v", GEMMA | {"attention.head_dim": 8, "attention.head_count_kv": 2}),
+    "gemma-4-audio": ("gemma4v", GEMMA),
     "gemma-4-unified": ("gemma4uv", GEMMA | {"block_count": 0}),
     "kimi-k2.5": ("kimik25", {"attention.layer_norm_epsilon": 1e-5, "image_max_pixels": 8192}),
     "mistral-4": ("pixtral", MISTRAL),
@@ -31,7 +32,8 @@ KEYS = {
 @pytest.mark.parametrize("name", TOWERS)
 def test_keys(name, multimodal):
     keys, (kind, expected) = read_keys(multimodal(name).projector), KEYS[name]
-    assert (keys["general.architecture"], keys["general.type"], keys["clip.projector_type"]) == ("clip", "mmproj", kind)
+    type_key = "clip.vision.projector_type" if "audio_config" in TOWERS[name].wrapper else "clip.projector_type"
+    assert (keys["general.architecture"], keys["general.type"], keys[type_key]) == ("clip", "mmproj", kind)
     assert not any(key.startswith("tokenizer.") for key in keys)
     for key, value in expected.items():
         assert keys[f"clip.vision.{key}"] == pytest.approx(value), key
@@ -55,7 +57,7 @@ def test_only_matrices_are_quantised(name, multimodal, tmp_path):
     (path,) = hf2gguf(multimodal(name).folder, tmp_path, mmproj=True, outtype="q8_0").paths
     types = read_types(path)
     for key, tensor in read_tensors(path).items():
-        assert (types[key] == "Q8_0") == (tensor.ndim == 2 and "position_embd" not in key), key
+        assert (types[key] == "Q8_0") == (tensor.ndim == 2 and "position_embd" not in key and "conv_dw" not in key), key
 
 
 def test_qwens_older_limits_come_first(own_copy, tmp_path):

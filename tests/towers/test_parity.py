@@ -20,7 +20,7 @@ from tests.support.vision import (
     runtime_logits_after,
 )
 
-RESIZED_OTHERWISE = ("gemma-4", "gemma-4-unified", "glm-4.5v")
+RESIZED_OTHERWISE = ("gemma-4", "gemma-4-audio", "gemma-4-unified", "glm-4.5v")
 
 
 def error_of(case, projector, image, recipe=None, reference=None):

@@ -157,10 +157,6 @@ def test_a_pickle(own_copy, multimodal):
     assert_same(projector(folder), multimodal("gemma-4").projector)
 
 
-def test_audio_is_left_out_with_a_note(multimodal):
-    assert any("audio tower" in note for note in multimodal("gemma-4-unified").notes)
-
-
 def test_a_mismatch_is_named(own_copy):
     folder = own_copy("glm-4.5v")
     with editing_tensors(folder) as tensors:
