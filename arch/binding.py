@@ -12,7 +12,7 @@ from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
 from arch.mismatches import Mismatches
-from arch.mtp import find_module
+from arch.mtp import find_module, module_remarks
 from arch.naming import EXTRA_HEAD
 from arch.output import Metadata, Output, Remark
 from arch.repack import Source
@@ -21,6 +21,7 @@ from arch.scope import Inventory, Scope
 T = TypeVar("T")
 
 _MTP_REASON = "multi-token prediction"
+_NOT_IN_DRAFT = "no part of a draft file"
 _ALWAYS_IGNORED = {
     r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers",
     r"(model\.)?mtp[._].*": _MTP_REASON,
@@ -54,9 +55,16 @@ class Binding:
     stored_keys: Mapping[str, Source] = field(default_factory=dict)  # full keys, to be read from the checkpoint
 
 
-def describe(family: Family[DecoderConfig]) -> ConfigSummary:
+def describe(family: Family[DecoderConfig], mtp: Mtp = Mtp.OMIT) -> ConfigSummary:
     keys = keys_of(family)  # first, since it refuses what remarks cannot describe
     of_parts = [remark for part in family.parts() for remark in part.remarks()]
+    if mtp is not Mtp.OMIT:
+        of_parts += module_remarks(family, is_draft=mtp is Mtp.ONLY)
+    if mtp is Mtp.ONLY:
+        absent = _prefixed(
+            family, {key: None for part in family.parts() if not part.is_in_draft for key in part.metadata()}
+        )
+        keys = {key: value for key, value in keys.items() if key not in absent}
     return ConfigSummary(keys, (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks()))
 
 
@@ -109,10 +117,12 @@ def outputs_of(family: Family[DecoderConfig], inventory: Inventory, mtp: Mtp) ->
     """What the family makes of the layout that the inventory's names show, whether or not all of it is there."""
     if mtp is Mtp.OMIT:
         return tuple(tensors_of(family, family.stacks(), inventory))
-    prefix, around_mtp_layer = find_module(family, inventory)
-    mtp_stack = Stack(family.parts(), [family.config.num_hidden_layers], prefix, "blk.{}.")
+    module = find_module(family, inventory)
+    mtp_stack = Stack(family.parts(), [family.config.num_hidden_layers], module.layer_prefix, "blk.{}.")
     stacks = [mtp_stack] if mtp is Mtp.ONLY else [*family.stacks(), mtp_stack]
-    return (*tensors_of(family, stacks, inventory), *map(family.repack, around_mtp_layer))
+    stand_ins = {output.name: family.repack(output) for output in module.stand_ins if mtp is Mtp.ONLY}
+    outputs = (stand_ins.get(output.name, output) for output in tensors_of(family, stacks, inventory))
+    return (*outputs, *map(family.repack, module.tensors))
 
 
 def _stored_keys(family: Family[DecoderConfig], inventory: Inventory) -> dict[str, Source]:
@@ -146,6 +156,11 @@ def _mtp_layers(family: Family[DecoderConfig], inventory: Inventory, names: Iter
     }
 
 
+def _naming(outputs: Iterable[Output], reason: str) -> dict[str, str]:
+    """Rules that give this reason for the sources of these tensors."""
+    return {re.escape(source.name): reason for output in outputs for source in output.repacker.sources()}
+
+
 def _sort_leftovers(
     family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str], mtp: Mtp
 ) -> tuple[dict[str, list[str]], list[str]]:
@@ -153,12 +168,16 @@ def _sort_leftovers(
     rules = {**_ALWAYS_IGNORED, **family.ignored()}
     layers = dict.fromkeys(sorted(_mtp_layers(family, inventory, leftovers)), _MTP_REASON)
     if mtp is Mtp.ONLY:
-        layers |= dict.fromkeys(range(family.config.num_hidden_layers), "no part of a draft file")
+        layers |= dict.fromkeys(range(family.config.num_hidden_layers), _NOT_IN_DRAFT)
     if mtp is not Mtp.OMIT:
         # Only further modules are left out: a stray tensor in the one that is written is a mismatch.
-        written = find_module(family, inventory)[0]
+        module = find_module(family, inventory)
+        written = module.layer_prefix
         layers.pop(family.config.num_hidden_layers, None)
         rules = {f"(?!{re.escape(written)}){rule}" if why == _MTP_REASON else rule: why for rule, why in rules.items()}
+        # Of the model's tensor and the module's stand-in for it, a file holds one.
+        rules |= _naming(module.stand_ins, "only a draft file can hold them")
+        rules |= _naming(tensors_of(family, [], inventory) if module.stand_ins else [], _NOT_IN_DRAFT)
     rules |= {re.escape(family.layer_prefix.format(index)) + ".*": reason for index, reason in layers.items()}
     patterns = [(re.compile(pattern), reason) for pattern, reason in rules.items()]
     ignored, extra = defaultdict(list), []

@@ -17,6 +17,8 @@ class Part:
     # The modules to which llama.cpp applies an adapter (through `build_lora_mm`), and a `.scale` tensor.
     adapted: ClassVar[Sequence[str]] = ()
     scaled: ClassVar[Sequence[str]] = ()
+    # Whether a draft file has its keys. llama.cpp would demand the tensors that some keys speak of.
+    is_in_draft: ClassVar[bool] = True
 
     def metadata(self) -> Metadata:
         """Keys, without the architecture's prefix."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
-from arch.component import Component, Stack
+from arch.component import Component, Part, Stack
 from arch.config import DecoderConfig, unsupported
 from arch.output import Remark
 from arch.runtime import Runtime
@@ -20,6 +20,8 @@ class MtpLayout:
     prefixes: tuple[str, ...]
     layer: str  # the decoder layer within the module
     replacements: Replacements  # the module's other tensors
+    # What makes those, if they are not the usual ones. Its `model_tensors` replace the model's own in a draft file.
+    around: Part | None = None
 
 
 class Family(Component, Generic[ConfigT]):

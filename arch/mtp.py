@@ -1,11 +1,12 @@
 """Multi-token prediction: one more decoder layer, which llama.cpp can run as a draft model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family, MtpLayout
-from arch.output import Output, Role
+from arch.output import Output, Remark, Role
 from arch.scope import Inventory, Scope
 
 # DeepSeek and GLM number the module as if it were the next layer.
@@ -35,8 +36,29 @@ OWN_MODULE = MtpLayout(
 )
 
 
-def find_module(family: Family[DecoderConfig], inventory: Inventory) -> tuple[str, list[Output]]:
-    """The prefix of the first module's decoder layer, and the tensors around that layer."""
+@dataclass(frozen=True)
+class Module:
+    layer_prefix: str  # of its decoder layer, in the checkpoint
+    tensors: list[Output]  # around that layer
+    stand_ins: list[Output]  # for the model's tensors of the same names, so only a draft file can hold them
+
+
+def module_remarks(family: Family[DecoderConfig], *, is_draft: bool) -> Iterator[Remark]:
+    layout = family.mtp_layout()
+    if layout is None or layout.around is None:
+        return
+    yield from layout.around.remarks()
+    stand_ins = list(layout.around.model_tensors(Scope({}, layout.replacements, layout.prefixes[0])))
+    if stand_ins and not is_draft:
+        yield Remark(
+            f"with --keep-mtp, llama.cpp runs the module with the model's {stand_ins[0].module} in place of its own "
+            f"{stand_ins[0].repacker.sources()[0].name}, so fewer drafted tokens may be accepted; the draft file of "
+            "--mtp is exact"
+        )
+
+
+def find_module(family: Family[DecoderConfig], inventory: Inventory) -> Module:
+    """The first module of the checkpoint."""
     layout, index = family.mtp_layout(), family.config.num_hidden_layers
     if layout is None:
         raise ArchError(
@@ -47,7 +69,10 @@ def find_module(family: Family[DecoderConfig], inventory: Inventory) -> tuple[st
     for prefix in prefixes:
         if any(name.startswith(prefix) for name in inventory):
             module = Scope(inventory, layout.replacements, prefix, f"blk.{index}.nextn.")
-            return prefix + layout.layer, list(_module_tensors(family.config, module))
+            if layout.around is None:
+                return Module(prefix + layout.layer, list(_module_tensors(family.config, module)), [])
+            stand_ins = layout.around.model_tensors(replace(module, output_prefix=""))
+            return Module(prefix + layout.layer, list(layout.around.layer_tensors(module, index)), list(stand_ins))
     raise ArchError(
         f"the checkpoint has no multi-token prediction weights ({prefixes[0]}*); transformers drops them when it "
         "saves a model. Convert without --keep-mtp or --mtp, or take the draft file from the publisher's checkpoint."

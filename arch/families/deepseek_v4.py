@@ -20,7 +20,7 @@ from arch.config import (
     unsupported,
 )
 from arch.errors import ArchError
-from arch.family import Family
+from arch.family import Family, MtpLayout
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.decoder import Decoder
@@ -29,6 +29,7 @@ from arch.parts.layers import leading_count
 from arch.parts.mlp import SharedExperts, swiglu_clamp
 from arch.parts.rope import PartialRope, rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
+from arch.parts.stream_mtp import SinkhornMtp
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.runtime import Runtime
 from arch.scope import Scope, merge
@@ -166,7 +167,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
         experts = RoutedExperts(hidden, width, config.n_routed_experts, config.num_experts_per_tok)
         return (
             Decoder(config, needs_head=True),
-            SinkhornStreams(config, has_head=True),
+            self._streams(),
             rope,
             CompressedAttention(config, rope.dimensions),
             experts,
@@ -175,6 +176,16 @@ class DeepseekV4(Family[DeepseekV4Config]):
             SharedExperts(hidden, width),
             swiglu_clamp(config.swiglu_limit),
         )
+
+    def _streams(self) -> SinkhornStreams:
+        return SinkhornStreams(self.config, has_head=True, in_mtp=True)
+
+    def mtp_layout(self) -> MtpLayout:
+        ratios, index = self.config.compress_ratios or [], self.config.num_hidden_layers
+        if any(ratios[index : index + 1]):
+            reason = "llama.cpp's multi-token prediction compresses nothing"
+            raise unsupported(f"compress_ratios[{index}]", ratios[index], reason)
+        return MtpLayout(("mtp.0.",), "", SinkhornMtp.replacements, SinkhornMtp(self._streams()))
 
     def metadata(self) -> Metadata:
         return {"feed_forward_length": self.config.moe_intermediate_size, "expert_shared_count": 1}

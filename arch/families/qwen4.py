@@ -1,6 +1,7 @@
 """Qwen4 MoE: Qwen3.5 with several residual streams, sparse attention and an n-gram embedding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -8,11 +9,14 @@ from pydantic import Field
 from arch.component import Part
 from arch.config import Experts, Heads, Positive, Width, unsupported
 from arch.families.qwen_hybrid import Qwen35Moe, Qwen35MoeConfig
+from arch.family import MtpLayout
+from arch.mtp import OWN_MODULE
 from arch.parts.block_indexer import BlockIndexer, BlockIndexerConfig
 from arch.parts.decoder import Decoder
 from arch.parts.image_rope import PartialInterleavedRope
 from arch.parts.layers import layers_except
 from arch.parts.ngrams import NgramConfig, NgramEmbedding
+from arch.parts.stream_mtp import GatedMtp
 from arch.parts.streams import GatedStreams
 from arch.runtime import Runtime
 
@@ -47,10 +51,13 @@ class Qwen4Moe(Qwen35Moe):
         config = self.config
         return (
             *super().parts(),
-            GatedStreams(config.hidden_size, config.hc_count, config.hc_lowrank),
+            self._streams(),
             BlockIndexer(config, PartialInterleavedRope(config).dimensions, layers_except(config.linear_layers)),
             *self._ngram_embeddings(),
         )
+
+    def _streams(self) -> GatedStreams:
+        return GatedStreams(self.config.hidden_size, self.config.hc_count, self.config.hc_lowrank)
 
     def _ngram_embeddings(self) -> list[Part]:
         config = self.config
@@ -60,8 +67,9 @@ class Qwen4Moe(Qwen35Moe):
             raise unsupported("ple_layer_ids", config.ple_layer_ids, reason)
         return [NgramEmbedding(config, layer, config.hc_count) for layer in layers]
 
-    def mtp_layout(self) -> None:
-        return None
+    def mtp_layout(self) -> MtpLayout:
+        around = GatedMtp(self.config, self._streams(), PartialInterleavedRope(self.config).theta)
+        return replace(OWN_MODULE, replacements=around.replacements, around=around)
 
 
 FAMILIES = (Qwen4Moe,)

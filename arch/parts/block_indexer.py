@@ -41,9 +41,15 @@ class BlockIndexer(Part):
 
     def metadata(self) -> Metadata:
         config = self.config
-        ratios = [config.indexer_compress_ratio * (index in self.layers) for index in range(config.num_hidden_layers)]
         keys = indexer_keys(config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget)
-        return keys | {"attention.compress_ratios": ratios}
+        return keys | self._ratios(config.num_hidden_layers)
+
+    def mtp_metadata(self) -> Metadata:
+        return self._ratios(self.config.num_hidden_layers + 1)
+
+    def _ratios(self, count: int) -> Metadata:
+        ratio = self.config.indexer_compress_ratio
+        return {"attention.compress_ratios": [ratio * (index in self.layers) for index in range(count)]}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.layers:

@@ -109,9 +109,13 @@ class CompressedAttention(Part):
             **indexer_keys(config.index_n_heads, config.index_head_dim, config.index_topk),
         }
 
+    def mtp_metadata(self) -> Metadata:
+        return {"attention.compress_ratios": [*self.config.ratios, 0]}
+
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         config = self.config
-        hidden, size, rank, ratio = config.hidden_size, config.head_dim, config.q_lora_rank, config.ratios[index]
+        hidden, size, rank = config.hidden_size, config.head_dim, config.q_lora_rank
+        ratio = config.ratios[index] if index < config.num_hidden_layers else 0
         width, output_rank = config.num_attention_heads * size, config.o_groups * config.o_lora_rank
         yield layer.copy("attn_sinks.weight", Role.BIAS, config.num_attention_heads)
         yield layer.copy("attn_q_a.weight", Role.ATTENTION, rank, hidden)

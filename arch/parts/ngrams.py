@@ -38,6 +38,7 @@ class NgramEmbedding(Part):
     layer: int
     streams: int
 
+    is_in_draft = False
     adapted = ("ple_key", "ple_value")
     replacements = {
         _TABLE: "ple.ple_embedding.ngram_embedding.weight",

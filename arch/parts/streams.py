@@ -25,6 +25,7 @@ class SinkhornStreams(Part):
 
     config: SinkhornConfig
     has_head: bool  # whether learnt weights join the streams at the end, or their mean does
+    in_mtp: bool = False  # whether a multi-token-prediction layer has them too, or one stream
 
     replacements = {
         **{
@@ -52,7 +53,7 @@ class SinkhornStreams(Part):
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         streams = self.config.hc_mult
-        if index < self.config.num_hidden_layers:  # a multi-token-prediction layer has one stream
+        if index < self.config.num_hidden_layers or self.in_mtp:
             for site in _SITES:
                 yield from self._mixer(layer, f"hc_{site}", [streams, streams, streams * streams])
 
@@ -95,14 +96,14 @@ class GatedStreams(Part):
         return {"hyper_connection.count": self.count, "hyper_connection.low_rank": self.rank}
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        return self._gate(model, "output_hc")
+        return self.gate(model, "output_hc")
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         for site in _SITES:
-            yield from self._gate(layer, f"hc_{site}")
+            yield from self.gate(layer, f"hc_{site}")
             yield layer.copy(f"hc_{site}_inject.weight", Role.ROUTER, self.count, self.count * self.hidden)
 
-    def _gate(self, scope: Scope, module: str) -> Iterator[Output]:
+    def gate(self, scope: Scope, module: str) -> Iterator[Output]:
         width = self.count * self.hidden
         yield scope.copy(f"{module}_norm.weight", Role.NORM, width)
         yield scope.copy(f"{module}_down.weight", Role.MLP, self.rank, width)

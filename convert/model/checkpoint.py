@@ -96,7 +96,7 @@ class _Loader:
         return self._target.family_for(family), unless_biases_are_zero
 
     def _describe(self, family: Family[DecoderConfig]) -> Description:
-        described = describe(family)
+        described = describe(family, self._request.model.mtp)
         self._remarks.add(described.remarks)
         for key, value in described.metadata.items():
             logger.debug("%s = %s", key, value)

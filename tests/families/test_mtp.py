@@ -2,10 +2,8 @@
 
 import copy
 import shutil
-from contextlib import ExitStack
 from functools import cache
 
-import llama_cpp
 import numpy as np
 import pytest
 import torch
@@ -14,7 +12,7 @@ from convert import InputError, hf2gguf
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors, load_tensors
 from fixtures.families import RECIPES
 from tests.support.files import read_keys, read_tensors
-from tests.support.runtime import F32_GATE, nmse, runtime_logits, tokens
+from tests.support.runtime import F32_GATE, draft_logits, nmse, runtime_logits, tokens
 
 NEXT_LAYER = {
     "eh_proj": "eh_proj",
@@ -78,34 +76,6 @@ def with_mtp(published, tmp_path_factory):
 
 def convert(folder, tmp_path, mtp):
     return hf2gguf(folder, tmp_path / f"{mtp}.gguf", outtype="f32", mtp=mtp, strict=True).paths[0]
-
-
-def draft_logits(path, ids, states):
-    """Run only the MTP layer, on tokens and on the hidden states that the model would hand it."""
-    with ExitStack() as stack:
-        model_params = llama_cpp.llama_model_default_params()
-        model_params.load_mtp, model_params.use_extra_bufts = True, False
-        model = llama_cpp.llama_model_load_from_file(str(path).encode(), model_params)
-        assert model
-        stack.callback(llama_cpp.llama_model_free, model)
-        params = llama_cpp.llama_context_default_params()
-        params.ctx_type, params.n_ctx = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, 64
-        params.n_threads = params.n_threads_batch = 1
-        params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        context = llama_cpp.llama_init_from_model(model, params)
-        assert context
-        stack.callback(llama_cpp.llama_free, context)
-        batch = llama_cpp.llama_batch_ext_init(context)
-        stack.callback(llama_cpp.llama_batch_ext_free, batch)
-        for position, (token, state) in enumerate(zip(ids, states.numpy(), strict=True)):
-            llama_cpp.llama_batch_ext_add_token(batch, 0, token)
-            llama_cpp.llama_batch_ext_set_pos(batch, position, (llama_cpp.llama_pos * 4)(*[position] * 4))
-            row = llama_cpp.llama_embd(np.ctypeslib.as_ctypes(state), 1, len(state))
-            assert llama_cpp.llama_batch_ext_set_embd_state(batch, position, row)
-        llama_cpp.llama_batch_ext_set_output_logits(batch, len(ids) - 1, True)
-        assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (300,)).copy()
 
 
 @torch.no_grad()
