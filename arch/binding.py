@@ -68,6 +68,14 @@ def describe(family: Family[DecoderConfig], mtp: Mtp = Mtp.OMIT) -> ConfigSummar
     return ConfigSummary(keys, (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks()))
 
 
+def vocabulary_keys(family: Family[DecoderConfig], tokenizer: Metadata) -> Metadata:
+    """The architecture's keys that need the `tokenizer.*` keys besides the config."""
+    keys: Metadata = {}
+    for part in family.parts():
+        keys |= part.vocabulary_keys(tokenizer)
+    return _prefixed(family, keys)
+
+
 def _prefixed(family: Family[DecoderConfig], metadata: Mapping[str, T]) -> dict[str, T]:
     return {f"{family.gguf_architecture}.{key}": value for key, value in metadata.items()}
 

@@ -41,6 +41,10 @@ class Part:
     def layer_tensors(self, layer: Scope, index: int) -> Iterable[Output]:
         return ()
 
+    def vocabulary_keys(self, tokenizer: Metadata) -> Metadata:
+        """Keys whose values follow from the `tokenizer.*` keys."""
+        return {}
+
     def stored_keys(self, layer: Scope, index: int) -> Mapping[str, Source]:
         """Keys whose values the checkpoint holds as vectors of integers. They are written as UINT64."""
         return {}

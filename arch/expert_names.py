@@ -6,7 +6,7 @@ from dataclasses import dataclass
 _NUMBERED_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _GRANITE_PROJECTIONS = {"input_linear": "gate_up", "output_linear": "down"}
 # By model_type, which need not be a supported one. The last two are prefixes.
-_NUMBERED_MODELS = ("deepseek_v4", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
+_NUMBERED_MODELS = ("deepseek_v4", "deepseek_v41", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
 _GRANITE_MODELS = ("granitemoe",)
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
 _WEIGHT_SUFFIXES = (

@@ -12,12 +12,12 @@ from arch.output import Metadata, Output, Role
 from arch.repack import Concat, Repacker, Source
 from arch.scope import Scope
 
-_TABLE = "per_layer_token_embd.weight"
+TABLE = "per_layer_token_embd.weight"
 _NORMS = ("key", "query", "conv")
 # llama.cpp's limits.
-_LONGEST_NGRAM = 8
-_MOST_HEADS = 64
-_MOST_ROWS = 2**31 - 1
+LONGEST_NGRAM = 8
+MOST_HEADS = 64
+MOST_ROWS = 2**31 - 1
 
 
 class NgramConfig(DecoderConfig):
@@ -41,7 +41,7 @@ class NgramEmbedding(Part):
     is_in_draft = False
     adapted = ("ple_key", "ple_value")
     replacements = {
-        _TABLE: "ple.ple_embedding.ngram_embedding.weight",
+        TABLE: "ple.ple_embedding.ngram_embedding.weight",
         "ple_shard": "ple.ple_embedding.ngram_embedding.shard_{}",
         "ple_key": "ple.key_proj",
         "ple_value": "ple.value_proj",
@@ -58,13 +58,13 @@ class NgramEmbedding(Part):
             raise unsupported("ple_embed_dim", config.ple_embed_dim, "llama.cpp needs it to equal hidden_size")
         if config.ple_conv_kernel_size < 2:
             raise unsupported("ple_conv_kernel_size", config.ple_conv_kernel_size, "llama.cpp needs two taps or more")
-        if not 2 <= config.ngram_size <= _LONGEST_NGRAM:
-            raise unsupported("ngram_size", config.ngram_size, f"llama.cpp hashes 2 to {_LONGEST_NGRAM} tokens")
-        if self._heads > _MOST_HEADS or config.hidden_size % self._heads:
-            reason = f"times ngram_size - 1, it must divide hidden_size and be at most {_MOST_HEADS}"
+        if not 2 <= config.ngram_size <= LONGEST_NGRAM:
+            raise unsupported("ngram_size", config.ngram_size, f"llama.cpp hashes 2 to {LONGEST_NGRAM} tokens")
+        if self._heads > MOST_HEADS or config.hidden_size % self._heads:
+            reason = f"times ngram_size - 1, it must divide hidden_size and be at most {MOST_HEADS}"
             raise unsupported("heads_per_ngram", config.heads_per_ngram, reason)
-        if self._heads * config.ngram_vocab_size_base > _MOST_ROWS or self._rows > _MOST_ROWS:
-            reason = f"llama.cpp can index {_MOST_ROWS:,} rows for all heads together"
+        if self._heads * config.ngram_vocab_size_base > MOST_ROWS or self._rows > MOST_ROWS:
+            reason = f"llama.cpp can index {MOST_ROWS:,} rows for all heads together"
             raise unsupported("ngram_vocab_size_base", config.ngram_vocab_size_base, reason)
         if config.eos_token_id in (None, []):
             raise unsupported("eos_token_id", config.eos_token_id, "the n-gram hashes begin anew after this token")
@@ -76,8 +76,7 @@ class NgramEmbedding(Part):
     @cached_property
     def _rows(self) -> int:
         """Each head has a prime number of rows, and the table is padded."""
-        primes = filter(_is_prime, count(max(self.config.ngram_vocab_size_base, 2)))
-        rows = sum(islice(primes, self._heads))
+        rows = sum(primes_from(self.config.ngram_vocab_size_base, self._heads))
         return rows + -rows % self.config.make_ngram_vocab_size_divisible_by
 
     def metadata(self) -> Metadata:
@@ -105,7 +104,7 @@ class NgramEmbedding(Part):
             return
         hidden, kernel = self.config.hidden_size, self.config.ple_conv_kernel_size
         width = self.streams * hidden
-        yield Output(_TABLE, Role.EMBEDDING, self._table(layer))
+        yield Output(TABLE, Role.EMBEDDING, self._table(layer))
         yield layer.copy("ple_key.weight", Role.ATTENTION, width, hidden)
         yield layer.copy("ple_value.weight", Role.ATTENTION, hidden, hidden)
         yield from (layer.copy(f"ple_norm_{name}.weight", Role.NORM, width) for name in _NORMS)
@@ -114,14 +113,18 @@ class NgramEmbedding(Part):
 
     def _table(self, layer: Scope) -> Repacker:
         rows, columns = self._rows, self.config.hidden_size // self._heads
-        if layer.has(_TABLE):
-            return layer.source(_TABLE, rows, columns)
+        if layer.has(TABLE):
+            return layer.source(TABLE, rows, columns)
         name_of = layer.source_name("ple_shard.weight").format
         heights = [shape[0] for shape in takewhile(bool, (layer.inventory.get(name_of(n), ()) for n in count()))]
         if sum(heights) != rows:  # expect transformers' even cut, so that the mismatch names the shards at fault
             step = -(-rows // self.config.split_ngram_parts)
             heights = [min(step, rows - start) for start in range(0, rows, step)]
         return Concat(tuple(Source(name_of(number), (height, columns)) for number, height in enumerate(heights)))
+
+
+def primes_from(least: int, length: int) -> list[int]:
+    return list(islice(filter(_is_prime, count(max(least, 2))), length))
 
 
 def _is_prime(number: int) -> bool:

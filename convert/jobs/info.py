@@ -11,10 +11,11 @@ from typing import Any
 
 from arch.architectures import is_supported
 from arch.bias_settings import load_family_despite_biases
-from arch.binding import Mtp, describe
+from arch.binding import Mtp, describe, vocabulary_keys
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
+from arch.output import Metadata
 from arch.projectors import is_projector
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
@@ -149,7 +150,8 @@ def _output_sizes(
     keys = describe(family).metadata
     entries = pack_entries(keys)
     with suppress(TokenizerError):
-        entries += pack_entries(read_vocabulary(checkpoint, family.config.vocab_size, quiet).metadata())
+        tokenizer: Metadata = dict(read_vocabulary(checkpoint, family.config.vocab_size, quiet).metadata())
+        entries += pack_entries(tokenizer | vocabulary_keys(family, tokenizer))
     bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
     model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)
     sizes = {}

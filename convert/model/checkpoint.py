@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 
 from arch.bias_settings import load_family_despite_biases
-from arch.binding import Mtp, describe
+from arch.binding import Mtp, describe, vocabulary_keys
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
@@ -111,7 +111,7 @@ class _Loader:
         tokenizer: Metadata = dict(vocabulary.metadata())
         for problem in template_problems(tokenizer):
             self._remarks.warn(f"{problem}; chat will fail or go wrong, so give a sound one with --chat-template")
-        return Description(family.gguf_architecture, described.metadata, tokenizer)
+        return Description(family.gguf_architecture, described.metadata | vocabulary_keys(family, tokenizer), tokenizer)
 
     def _read_weights(
         self, family: Family[DecoderConfig], unless_biases_are_zero: ArchError | None, tower_advice: str

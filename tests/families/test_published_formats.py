@@ -5,11 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
 
 from convert import InputError, hf2gguf, verify
 from fixtures import quantised
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
+from fixtures.tokenizers import write_tiny_tokenizer
 from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
 from tests.support.runtime import F32_GATE, MEDIAN_GATES, median_nmse, nmse, reference_logits, runtime_logits, tokens
 
@@ -52,6 +54,57 @@ def test_deepseek_v4_keeps_its_mxfp4_experts_beside_fp8(published, tmp_path):
     assert read_raw_tensors(convert(folder)) == read_raw_tensors(convert(twin))
     # The runtime multiplies MXFP4 weights by Q8_0 activations.
     assert median_nmse(runtime_logits(path, TEXT), reference_logits(twin, TEXT)) < MEDIAN_GATES["q8_0"]
+
+
+def test_deepseek_v41_reads_its_fp8_tables_beside_fp8_blocks_and_mxfp4(tmp_path):
+    blocks, rows = (quantised.block_fp8(block, torch.float8_e8m0fnu) for block in ((32, 32), (1, 32)))
+    folder, twin = tmp_path / "packed", tmp_path / "twin"
+
+    def scheme_of(name):
+        if ".experts." in name:
+            return quantised.SCHEMES["mxfp4-deepseek"]
+        if "engram.embed" in name:
+            return rows
+        return blocks if any(part in name for part in (".attn.w", "wq_b", "engram.wkv", "shared_experts")) else None
+
+    source = RECIPES["deepseek-v4.1"].publish(tmp_path / "model", engram_head_dim=64)
+    quantised.quantise_checkpoint(source, folder, twin, scheme_of, blocks.config | {"expert_dtype": "fp4"})
+    with editing_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.endswith("weight_scale_inv")]:
+            tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
+        left_out = (
+            "vision.norm.weight",
+            "aligner.w1.bias",
+            "image_end",
+            "layers.0.ffn.gate.bias_vl",
+            "mtp.2.norm.weight",
+        )
+        tensors |= dict.fromkeys(left_out, torch.ones(12))
+
+    path, exact = convert(folder, "auto"), convert(twin)
+
+    types, table = read_types(path), "per_layer_token_embd.weight"
+    assert [name for name in types if types[name] == "MXFP4"] == [name for name in types if "_exps" in name]
+    np.testing.assert_array_equal(read_tensors(path)[table], read_tensors(exact)[table])
+    assert read_raw_tensors(convert(folder)) == read_raw_tensors(exact)
+    assert median_nmse(runtime_logits(path, tokens()), runtime_logits(exact, tokens())) < MEDIAN_GATES["q8_0"]
+
+
+def test_deepseek_v41_hashes_alike_the_tokens_that_read_alike(tmp_path):
+    """The embedding also has rows past the tokenizer, which must not count."""
+    folder = RECIPES["deepseek-v4.1"].publish(tmp_path / "model", vocab_size=320)
+    write_tiny_tokenizer(folder)
+    classes = [["été", " Ete\n", "ÉTÉ"], ["ﬁn", "FIN"], ["a b", "a\t\n b"], ["中"], ["文"]]
+    spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    words = [spell(text)[0][0] for texts in classes for text in texts] + ["ä¸", "æĸ"]  # and halves of characters
+    with editing_json(folder / "tokenizer.json") as document:
+        document["model"]["vocab"] |= {word: number for number, word in enumerate(words, 300)}
+    with editing_json(folder / "config.json") as config:
+        config["text_config"]["engram_compressed_vocab_size"] = 252
+
+    token_map = read_keys(convert(folder))["deepseek41.engram.token_map"]
+
+    assert token_map[300:] == [245, 245, 245, 246, 246, 247, 247, 248, 249, 250, 251]
 
 
 def test_qwen4_hashes_with_the_checkpoints_constants_whatever_the_seed(qwen4):
@@ -128,7 +181,7 @@ def test_nvfp4_is_decoded_in_a_draft_whose_attention_would_ignore_its_scale(publ
     assert read_types(draft)["blk.3.attn_output.weight"] in ("F16", "BF16")
 
 
-@pytest.mark.parametrize("name", ["deepseek-v4", "glm-5.3-flash", "qwen4-moe", "gemma-4-moe"])
+@pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1", "glm-5.3-flash", "qwen4-moe", "gemma-4-moe"])
 def test_a_k_quant_preset_verifies_and_runs(name, tmp_path):
     folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)  # rows of whole blocks
 

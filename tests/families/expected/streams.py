@@ -42,38 +42,41 @@ def compressor(layer, name, module):
     return weights(layer, names, f"{module}.") | {f"{name}_ape.weight": layer.get(f"{module}.ape")}
 
 
-def deepseek_v4(config, source):
-    def layer_tensors(layer, _):
-        names = {
-            "attn_norm": "attn_norm",
-            "ffn_norm": "ffn_norm",
-            "attn_q_a": "attn.wq_a",
-            "attn_q_a_norm": "attn.q_norm",
-            "attn_q_b": "attn.wq_b",
-            "attn_kv": "attn.wkv",
-            "attn_kv_a_norm": "attn.kv_norm",
-            "attn_output_a": "attn.wo_a",
-            "attn_output_b": "attn.wo_b",
-            "indexer.attn_q_b": "attn.indexer.wq_b",
-            "indexer.proj": "attn.indexer.weights_proj",
-            "ffn_gate_shexp": "ffn.shared_experts.w1",
-            "ffn_down_shexp": "ffn.shared_experts.w2",
-            "ffn_up_shexp": "ffn.shared_experts.w3",
-        }
-        table = layer.get("ffn.gate.tid2eid")
-        return {
-            **weights(layer, names),
-            **sinkhorn(layer),
-            **compressor(layer, "attn_compressor", "attn.compressor"),
-            **compressor(layer, "indexer_compressor", "attn.indexer.compressor"),
-            **experts(layer, 12, "ffn", ("w1", "w3", "w2")),
-            "attn_sinks.weight": layer["attn.attn_sink"],
-            "exp_probs_b.bias": layer.get("ffn.gate.bias"),
-            "ffn_gate_tid2eid.weight": None if table is None else table.astype(np.int32),
-        }
+def deepseek_layer(layer, _):
+    names = {
+        "attn_norm": "attn_norm",
+        "ffn_norm": "ffn_norm",
+        "attn_q_a": "attn.wq_a",
+        "attn_q_a_norm": "attn.q_norm",
+        "attn_q_b": "attn.wq_b",
+        "attn_kv": "attn.wkv",
+        "attn_kv_a_norm": "attn.kv_norm",
+        "attn_output_a": "attn.wo_a",
+        "attn_output_b": "attn.wo_b",
+        "indexer.attn_q_b": "attn.indexer.wq_b",
+        "indexer.attn_k": "attn.indexer.wk",
+        "indexer.k_norm": "attn.indexer.k_norm",
+        "indexer.proj": "attn.indexer.weights_proj",
+        "ffn_gate_shexp": "ffn.shared_experts.w1",
+        "ffn_down_shexp": "ffn.shared_experts.w2",
+        "ffn_up_shexp": "ffn.shared_experts.w3",
+    }
+    table = layer.get("ffn.gate.tid2eid")
+    return {
+        **weights(layer, names),
+        **sinkhorn(layer),
+        **compressor(layer, "attn_compressor", "attn.compressor"),
+        **compressor(layer, "indexer_compressor", "attn.indexer.compressor"),
+        **experts(layer, 12, "ffn", ("w1", "w3", "w2")),
+        "attn_sinks.weight": layer["attn.attn_sink"],
+        "exp_probs_b.bias": layer.get("ffn.gate.bias"),
+        "ffn_gate_tid2eid.weight": None if table is None else table.astype(np.int32),
+    }
 
+
+def deepseek_v4(config, source):
     tensors = weights(source, {"token_embd": "embed", "output_norm": "norm", "output": "head"})
-    tensors |= {f"output_hc_{name}.weight": source[f"hc_head_{name}"] for name in ("fn", "base", "scale")}
+    tensors |= {f"output_{name.replace('_head', '')}.weight": source[name] for name in source if "hc_head" in name}
     keys = {
         **grouped_keys({**config, "intermediate_size": 32}, 1e-6, size=64, rotary=16, kv_heads=1),
         **yarn_keys(8.0),
@@ -91,7 +94,50 @@ def deepseek_v4(config, source):
         "attention.compress_rope_freq_base": 50000.0,
     }
     del keys["rope.scaling.attn_factor"]
-    return "deepseek4", keys, tensors | layers(config, source, layer_tensors, "layers")
+    return "deepseek4", keys, tensors | layers(config, source, deepseek_layer, "layers")
+
+
+def deepseek_v41(config, source):
+    _, keys, tensors = deepseek_v4(config, source)
+    for index in (1, 3):
+        engram = f"layers.{index}.engram"
+        tensors[f"blk.{index}.engram_kv.weight"] = source[f"{engram}.wkv.weight"]
+        tensors[f"blk.{index}.engram_gate.weight"] = source[f"{engram}.q_weight"] * source[f"{engram}.k_weight"]
+    tensors["per_layer_token_embd.weight"] = np.concatenate([source[f"layers.{n}.engram.embed.weight"] for n in (1, 3)])
+    primes = [101, 103, 107, 109, 113, 127, 131, 137, 139, 149, 151, 157]
+    multipliers = [2 * np.random.default_rng(seed).integers(0, 2**62 // 245, 4) + 1 for seed in (10007, 30021)]
+    keys |= {
+        **indexer_keys(32, 14),
+        "attention.layer_norm_rms_epsilon": 1e-20,
+        "hash_layer_count": 0,
+        "attention.sliding_window": 10,
+        "attention.compress_ratios": [0, 2, 2, 1, 1],
+        "attention.kv_source_layers": [1, 3],
+        "attention.indexer.source_layers": [1, 3, 4],
+        "attention.indexer.candidate_source_layer": 3,
+        "attention.indexer.candidate_top_k_blocks": 4,
+        "attention.indexer.candidate_block_size": 5,
+        "embedding_length_per_layer_input": 32,
+        "ple.layers": [1, 3],
+        "ple.ngram_size": 4,
+        "ple.heads_per_ngram": 2,
+        "ple.layer_multipliers": np.concatenate(multipliers).tolist(),
+        "ple.head_vocab_sizes": primes,
+        "ple.head_offsets": np.cumsum([0, *primes[:-1]]).tolist(),
+        "engram.pad_token_id": 70,
+        "engram.token_map": [
+            *range(66),  # up to the backtick, with the capitals at 34 to 59
+            *range(34, 60),  # the small letters
+            *range(66, 174),  # up to the tab, which is 173
+            *(173, 174, 175, 173),  # line feed to carriage return
+            *range(176, 194),
+            173,  # the space
+            *range(194, 229),
+            *(34 + ord(letter) - ord("a") for letter in "etaoinshrdlcumwfgypbvkjxqz"),  # letters after a space
+            *range(229, 245),
+        ],
+    }
+    return "deepseek41", keys, tensors
 
 
 def glm5_next(config, source):
@@ -177,6 +223,7 @@ def qwen4(config, source):
 
 EXPECTED = {
     "deepseek-v4": deepseek_v4,
+    "deepseek-v4.1": deepseek_v41,
     "glm-5.3-flash": unwrapped(glm5_next),
     "qwen4-moe": qwen4,
     "qwen4-exp-wrapped": unwrapped(qwen4),
