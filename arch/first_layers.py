@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # In config.json.
-_LAYER_NUMBERS = ("full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1
+_LAYER_NUMBERS = ("dsa_layers", "full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1
 _PER_LAYER_SUFFIXES = ("_types", "_ratios", "_list")
 # In a GGUF file.
 _LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")

@@ -28,7 +28,6 @@ _INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
 _NEVER_QUANTISED_IN = {
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING,
-    "kimi-k31": r"indexer\.(attn_q_b|attn_k|proj)",
     "limite": r"attn_(ve_)?gate\.weight|mudd_",
     "metis16": r"^(depth_mem_|cont_)|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
     "vllm-decision2": r"^decision\.",

@@ -9,6 +9,8 @@ from importlib import import_module
 from arch.family import FamilyType
 
 MODULE_OF_CLASS = {
+    "BailingHybridForCausalLM": "bailing",
+    "BailingMoeV3ForCausalLM": "bailing",
     "DeepseekV2ForCausalLM": "deepseek",
     "DeepseekV32ForCausalLM": "deepseek",
     "DeepseekV3ForCausalLM": "deepseek",
@@ -30,6 +32,8 @@ MODULE_OF_CLASS = {
     "HunYuanMoEV1ForCausalLM": "hunyuan",
     "KimiK25ForConditionalGeneration": "deepseek",
     "Kimi_K25ForConditionalGeneration": "deepseek",
+    "KimiK31ForConditionalGeneration": "kimi_k3",
+    "KimiK3ForConditionalGeneration": "kimi_k3",
     "KimiLinearForCausalLM": "kimi",
     "LLaMAForCausalLM": "llama",
     "LlamaForCausalLM": "llama",
@@ -60,6 +64,7 @@ MODULE_OF_CLASS = {
 }
 
 MODULE_OF_MODEL_TYPE = {
+    "bailing_hybrid": "bailing",
     "deepseek_v2": "deepseek",
     "deepseek_v3": "deepseek",
     "deepseek_v32": "deepseek",
@@ -84,6 +89,8 @@ MODULE_OF_MODEL_TYPE = {
     "hunyuan_v1_moe": "hunyuan",
     "kimi_k2": "deepseek",
     "kimi_k25": "deepseek",
+    "kimi_k3": "kimi_k3",
+    "kimi_k31": "kimi_k3",
     "kimi_linear": "kimi",
     "llama": "llama",
     "minicpm3": "minicpm",
@@ -115,6 +122,7 @@ MODULE_OF_MODEL_TYPE = {
 
 # Where families share a GGUF architecture, this is the module that declares its `runtime`.
 MODULE_OF_ARCHITECTURE = {
+    "bailingmoe3": "bailing",
     "deepseek2": "deepseek",
     "deepseek32": "deepseek",
     "deepseek4": "deepseek_v4",
@@ -128,6 +136,8 @@ MODULE_OF_ARCHITECTURE = {
     "gpt-oss": "gpt_oss",
     "granitemoe": "granite",
     "hunyuan-moe": "hunyuan",
+    "kimi-k3": "kimi_k3",
+    "kimi-k31": "kimi_k3",
     "kimi-linear": "kimi",
     "llama": "llama",
     "minicpm3": "minicpm",

@@ -1,7 +1,7 @@
 """GLM-5.3-Flash: delta attention, sparse latent attention without positions, and four residual streams."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
@@ -13,7 +13,7 @@ from arch.mtp import NEXT_LAYER
 from arch.output import Metadata, Remark
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
-from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection
+from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection, LowerBound
 from arch.parts.layers import layers_except
 from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention
@@ -22,13 +22,12 @@ from arch.parts.rope import NoRope
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.runtime import Runtime
 
-_LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
 _DEFAULT_LOWER_BOUND = -5.0
 _DEFAULT_DENSE_LAYERS = 3
 
 
 class BoundedSection(DeltaAttentionSection):
-    gate_lower_bound: _LowerBound | None = None
+    gate_lower_bound: LowerBound | None = None
     safe_gate: bool | None = True
 
 
@@ -49,7 +48,7 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
     routed_scaling_factor: Positive = 2.5
     swiglu_limit: float = 10.0
     linear_num_heads: Heads = 64
-    linear_lower_bound: _LowerBound | None = _DEFAULT_LOWER_BOUND
+    linear_lower_bound: LowerBound | None = _DEFAULT_LOWER_BOUND
     linear_attn_config: BoundedSection = Field(default_factory=BoundedSection)
 
     prefers_layer_types = True

@@ -73,6 +73,15 @@ class KimiLinearConfig(DeepseekConfig, DeltaAttentionConfig):
         return [number - 1 for number in linear]
 
 
+MIXTURE_NAMES = merge(
+    MIXTRAL_NAMES,
+    {"exp_probs_b.bias": "block_sparse_moe.gate.e_score_correction_bias"},
+    mlp_names("block_sparse_moe.shared_experts", "_shexp"),
+    mlp_names("mlp"),
+    mlp_names("block_sparse_moe"),  # transformers renames the dense MLP too when it saves
+)
+
+
 class UnscaledLatentAttention(LatentAttention):
     scaled = ()  # attn_output is decoded in every layer, since those with delta attention would ignore its scale
 
@@ -97,13 +106,7 @@ class KimiLinear(Family[KimiLinearConfig]):
         "moe_layer_freq": 1,
     }
 
-    replacements = merge(
-        MIXTRAL_NAMES,
-        {"exp_probs_b.bias": "block_sparse_moe.gate.e_score_correction_bias"},
-        mlp_names("block_sparse_moe.shared_experts", "_shexp"),
-        mlp_names("mlp"),
-        mlp_names("block_sparse_moe"),  # transformers renames the dense MLP too when it saves
-    )
+    replacements = MIXTURE_NAMES
 
     def parts(self) -> Sequence[Part]:
         config = self.config

@@ -1,11 +1,12 @@
 """The frame of a pre-norm decoder: embedding, norms and output head."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from arch.component import Part
 from arch.config import DecoderConfig, unsupported
 from arch.output import Metadata, Output, Role
+from arch.parts.layers import EVERY_LAYER
 from arch.scope import Scope
 
 
@@ -66,13 +67,15 @@ class Decoder(Part):
 
 @dataclass(frozen=True)
 class Norms(Part):
-    """Norms over the hidden state in every layer, by their GGUF names."""
+    """Norms over the hidden state or a latent one, by their GGUF names."""
 
     hidden: int
     modules: tuple[str, ...]
+    layers: Container[int] = EVERY_LAYER
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        return (layer.copy(f"{module}.weight", Role.NORM, self.hidden) for module in self.modules)
+        if index in self.layers:
+            yield from (layer.copy(f"{module}.weight", Role.NORM, self.hidden) for module in self.modules)
 
 
 def output_norms(hidden: int) -> Norms:

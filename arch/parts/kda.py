@@ -1,7 +1,8 @@
 """Kimi delta attention: linear attention with a forget gate for each channel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -13,6 +14,7 @@ from arch.repack import Repacker
 from arch.scope import Scope
 
 _STREAMS = "qkv"
+LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
 
 
 class DeltaAttentionSection(Section):
@@ -37,6 +39,10 @@ def _in_forget_gate(name: str) -> tuple[str, str]:
 @dataclass(frozen=True)
 class KimiDeltaAttention(Part):
     config: DeltaAttentionConfig
+
+    # The GGUF name of the forget gate `f` or the output gate `g`, where it is one matrix and not two.
+    full_rank_gates: ClassVar[Mapping[str, str]] = {}
+    decay_sign: ClassVar[int] = -1
 
     replacements = {
         **{f"attn_{stream}": f"self_attn.{stream}_proj" for stream in _STREAMS},
@@ -88,9 +94,12 @@ class KimiDeltaAttention(Part):
             yield layer.copy(f"attn_{stream}.weight", role, width, hidden)
             yield layer.output(f"ssm_conv1d_{stream}.weight", Role.CONSTANT, self._convolution(layer, stream))
         for gate in ("f", "g"):
-            yield layer.copy(f"ssm_{gate}_a.weight", Role.ATTENTION, self._size, hidden)
-            yield layer.copy(f"ssm_{gate}_b.weight", Role.ATTENTION, width, self._size)
-        yield layer.output("ssm_a", Role.CONSTANT, self._log_decay(layer, heads).exp().scale(-1))
+            if module := self.full_rank_gates.get(gate):
+                yield layer.copy(f"{module}.weight", Role.ATTENTION, width, hidden)
+            else:
+                yield layer.copy(f"ssm_{gate}_a.weight", Role.ATTENTION, self._size, hidden)
+                yield layer.copy(f"ssm_{gate}_b.weight", Role.ATTENTION, width, self._size)
+        yield layer.output("ssm_a", Role.CONSTANT, self._log_decay(layer, heads).exp().scale(self.decay_sign))
         yield layer.copy("ssm_dt.bias", Role.BIAS, width)
         yield layer.copy("ssm_beta.weight", Role.ATTENTION, heads, hidden)
         yield layer.copy("ssm_norm.weight", Role.NORM, self._size)
@@ -118,3 +127,26 @@ class BoundedDeltaAttention(KimiDeltaAttention):
 
     def _log_decay(self, layer: Scope, heads: int) -> Repacker:
         return layer.source("ssm_a", heads)
+
+
+class KimiK3DeltaAttention(BoundedDeltaAttention):
+    full_rank_gates = {"g": "ssm_g"}
+    replacements = {**KimiDeltaAttention.replacements, "ssm_g": "self_attn.g_proj"}
+
+    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
+        """The publisher pads it with zeros."""
+        stored = max((heads, *(layer.stored_shape("ssm_a") or ())))
+        return layer.source("ssm_a", stored).slice(0, 0, heads)
+
+
+class BailingDeltaAttention(BoundedDeltaAttention):
+    full_rank_gates = {"f": "ssm_f_a", "g": "ssm_g_a"}
+    decay_sign = 1
+    replacements = {
+        **KimiDeltaAttention.replacements,
+        "ssm_f_a": _in_forget_gate("f_proj"),
+        "ssm_g_a": "self_attn.g_proj",
+    }
+
+    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
+        return super()._log_decay(layer, heads).reshape(heads, 1)

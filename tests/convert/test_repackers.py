@@ -13,7 +13,7 @@ from convert.rows.interpreter import RowReader
 def random_step(rng, step, array):
     axis = rng.randrange(array.ndim)
     length = array.shape[axis]
-    match rng.choice(["slice", "take", "transpose", "reshape", "concat", "scale"]):
+    match rng.choice(["slice", "take", "transpose", "reshape", "concat", "times", "plus", "scale"]):
         case "slice":
             start, stride = rng.randrange(length), rng.choice([1, 2, 7])
             return step.slice(axis, start, length, stride), array.take(range(start, length, stride), axis)
@@ -28,6 +28,10 @@ def random_step(rng, step, array):
             return step.reshape(*shape), array.reshape(shape)
         case "concat":
             return Concat((step, step.scale(-1)), axis), np.concatenate([array, -array], axis)
+        case "times":
+            return step.times(step.add(1)), array * (array + 1)
+        case "plus":
+            return step.plus(step.scale(3)), array + array * 3
     return step.scale(0.5), array * np.float32(0.5)
 
 

@@ -107,6 +107,38 @@ def test_deepseek_v41_hashes_alike_the_tokens_that_read_alike(tmp_path):
     assert token_map[300:] == [245, 245, 245, 246, 246, 247, 247, 248, 249, 250, 251]
 
 
+@pytest.mark.parametrize("name", ["kimi-k3", "kimi-k3.1"])
+def test_kimi_k3_keeps_its_mxfp4_experts(name, published, tmp_path):
+    folder, twin, scheme = tmp_path / "packed", tmp_path / "twin", quantised.SCHEMES["mxfp4"]
+    quantised.quantise_checkpoint(
+        published(name), folder, twin, lambda key: scheme if ".experts." in key else None, scheme.config
+    )
+    with editing_json(folder / "config.json") as config:
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    with editing_tensors(folder) as tensors:
+        tensors |= {f"{tower}.proj.weight": torch.ones(8, 8) for tower in ("vision_tower", "mm_projector")}
+
+    path = convert(folder, "auto")
+
+    types = read_types(path)
+    assert [key for key in types if types[key] == "MXFP4"] == [key for key in types if key.endswith("_exps.weight")]
+    assert read_raw_tensors(convert(folder)) == read_raw_tensors(convert(twin))
+    expected = reference_logits(twin, tokens(), RECIPES[name].model_class)
+    assert median_nmse(runtime_logits(path, tokens()), expected) < MEDIAN_GATES["q8_0"]
+
+
+def test_lings_own_code_ends_with_full_attention_after_the_last_whole_group(tmp_path):
+    kinds = ["linear_attention", "full_attention", "full_attention"]
+    folder = RECIPES["ling-3"].publish(tmp_path / "model", layer_types=kinds)
+    expected = read_raw_tensors(convert(folder))
+    with editing_json(folder / "config.json") as config:
+        del config["layer_types"]
+        config["architectures"] = ["BailingMoeV3ForCausalLM"]
+        config["auto_map"] = {"AutoModelForCausalLM": "modeling_bailing_moe_v3.BailingMoeV3ForCausalLM"}
+
+    assert read_raw_tensors(convert(folder.rename(tmp_path / "own"))) == expected
+
+
 def test_qwen4_hashes_with_the_checkpoints_constants_whatever_the_seed(qwen4):
     with editing_tensors(qwen4) as tensors:
         tensors[f"{NGRAMS}.layer_multipliers"] = torch.tensor([2**54 + 1, 2**53 + 3, 7])

@@ -31,6 +31,7 @@ KINDS = {
     "square experts": ("granite-moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "renamed experts": ("mixtral", {"target_modules": ["k_proj"], "target_parameters": [*EXPERTS, "gate.weight"]}),
     "transposed experts": ("gpt-oss", {"target_modules": ["v_proj"], "target_parameters": EXPERTS}),
+    "renamed attention": ("ling-3", {"target_modules": "all-linear"}),
     "embeddings": (GLM, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied embedding": ("granite-moe", {"target_modules": ["embed_tokens"]}),
     "rslora": ("llama", {"target_modules": "all-linear", "use_rslora": True, "r": 7}),

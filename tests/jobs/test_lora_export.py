@@ -27,6 +27,7 @@ TARGETS = {
     "deepseek-v4": {"target_modules": ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "gate_proj", "weights_proj"]},
     "gemma-4-moe": {"target_modules": ["q_proj"], "target_parameters": EXPERTS[:1]},
     "kimi-linear": {"target_modules": r".*\.1\.self_attn\.o_proj"},
+    "ling-3": {"target_modules": ["gate_proj", "down_proj"], "target_parameters": [*EXPERTS, "gate.weight"]},
     "gpt-oss": {"target_modules": ["v_proj"], "target_parameters": EXPERTS},
 }
 
