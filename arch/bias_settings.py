@@ -9,7 +9,7 @@ from arch.errors import ArchError
 from arch.family import Family
 from arch.registry import load_family
 
-_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias")
+_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias", "conv_bias", "mamba_proj_bias")
 
 
 def load_family_despite_biases(config: Mapping[str, Any]) -> tuple[Family[DecoderConfig], ArchError | None]:

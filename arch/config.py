@@ -3,7 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from arch.errors import ArchError
 
@@ -163,7 +172,10 @@ class DecoderConfig(Section):
     def spellings(cls, key: str) -> str:
         """A key for a message, under every name that config.json may give it."""
         aliases = cls.model_fields[key].validation_alias if key in cls.model_fields else None
-        return " / ".join(map(str, aliases.choices)) if isinstance(aliases, AliasChoices) else key
+        if not isinstance(aliases, AliasChoices):
+            return key
+        paths = (each.path if isinstance(each, AliasPath) else [each] for each in aliases.choices)
+        return " / ".join(".".join(map(str, path)) for path in paths)
 
     def why_no_effect(self, key: str) -> str | None:
         """Why the value of a family's required setting computes what the required one does, if it does."""

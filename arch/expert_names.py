@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 _NUMBERED_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _GRANITE_PROJECTIONS = {"input_linear": "gate_up", "output_linear": "down"}
-# By model_type, which need not be a supported one. The last two are prefixes.
-_NUMBERED_MODELS = ("deepseek_v4", "deepseek_v41", "mixtral", "minimax", "minimax_m2", "kimi_linear", "phimoe")
+# By model_type, which need not be a supported one. The last three are prefixes.
+_NUMBERED_MODELS = (
+    *("deepseek_v4", "deepseek_v41", "mixtral", "minimax", "minimax_m2", "kimi_linear", "lfm2_moe", "phimoe"),
+)
 _GRANITE_MODELS = ("granitemoe",)
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
+_UNGATED_MODELS = ("nemotron_h",)
 _WEIGHT_SUFFIXES = (
     "",
     "_scale",
@@ -59,6 +62,11 @@ def saved_name(name: ExpertName, model_type: str, *, is_fused: bool) -> str:
 def loads_only_fused(model_type: str) -> bool:
     """Whether transformers lacks a rule to fuse this model_type's experts as it loads them."""
     return model_type.startswith(_FUSED_ONLY_MODELS)
+
+
+def projections_of(model_type: str) -> tuple[str, ...]:
+    """Those that each expert has."""
+    return ("up", "down") if model_type.startswith(_UNGATED_MODELS) else ("gate", "up", "down")
 
 
 def parse_expert_name(name: str) -> ExpertName | None:

@@ -63,6 +63,10 @@ class Family(Component, Generic[ConfigT]):
     def stacks(self) -> Sequence[Stack]:
         return [Stack(self.parts(), range(self.config.num_hidden_layers), self.layer_prefix, "blk.{}.")]
 
+    def variant(self) -> "Family[DecoderConfig]":
+        """The family that converts this config, where some configs of a class need another GGUF architecture."""
+        return self
+
     def mtp_layout(self) -> MtpLayout | None:
         """None where the module cannot be written."""
         return None

@@ -5,21 +5,23 @@ from typing import Any
 
 # In config.json.
 _LAYER_NUMBERS = ("dsa_layers", "full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1
-_PER_LAYER_SUFFIXES = ("_types", "_ratios", "_list")
+_PER_LAYER_SUFFIXES = ("_types", "_ratios", "_list", "_block_type")
 # In a GGUF file.
 _LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")
 
 
 def cut_config(config: dict[str, Any], layers: int, total: int | None = None) -> dict[str, Any]:
     """The config of the first layers. A section without a layer count of its own has `total` layers."""
-    total = config.get("num_hidden_layers", total)
+    total = config.get("num_hidden_layers", len(config.get("layers_block_type") or ()) or total)
     cut = dict(config)
     for key, value in config.items():
         is_per_layer = isinstance(value, list) and key.endswith(_PER_LAYER_SUFFIXES)
         if isinstance(value, dict) and not key.startswith(("vision", "audio")):
             cut[key] = cut_config(value, layers, total)
-        elif key == "num_hidden_layers":
+        elif key in ("num_hidden_layers", "n_layers"):
             cut[key] = layers
+        elif key == "hybrid_override_pattern":
+            cut[key] = value[:layers]
         elif key == "num_kv_shared_layers" and total:  # counted from the end
             cut[key] = max(0, value - (total - layers))
         elif key in _LAYER_NUMBERS:

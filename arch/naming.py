@@ -14,7 +14,16 @@ EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\.
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
-_OUTER_MODULES = ("model", "language_model", "text_model", "base_model", "pretrained_model", "module")
+_OUTER_MODULES = (
+    "model",
+    "language_model",
+    "text_model",
+    "base_model",
+    "pretrained_model",
+    "module",
+    "backbone",
+    "transformer",
+)
 _EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(
     r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"

@@ -33,6 +33,14 @@ _MECHANISMS = (
 )
 
 
+_PHI_MOE = (
+    "llama.cpp computes Phi-MoE with RMS norms and softmax routing, where the model has LayerNorm and sparsemixer, "
+    "so no file would give its logits"
+)
+# Classes and model types that llama.cpp has an architecture for, and runs wrongly.
+_REFUSED = dict.fromkeys(("PhimoeForCausalLM", "PhiMoEForCausalLM", "phimoe"), _PHI_MOE)
+
+
 def supported_architectures() -> dict[str, FamilyType]:
     """The names that `architectures` in config.json may hold. A broken plug-in is logged as a warning."""
     return _by_name([*working_plugins(), *builtin_families()])
@@ -53,7 +61,7 @@ def load_family(config: Config) -> Family[DecoderConfig]:
     else:
         family_type, remarks = _choose_for_wrapper(config, text)
         remarks += misplaced_keys(config, text)
-    family = family_type(family_type.config_type.parse(text))
+    family = family_type(family_type.config_type.parse(text)).variant()
     family.config_remarks = (*remarks, *family.config_remarks)
     return family
 
@@ -200,6 +208,9 @@ def _refuse(config: Config) -> NoReturn:
     name = _name(config)
     if not name:
         raise ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
+    for known in (name, *meant_names(name), _model_type(config)):
+        if known in _REFUSED:
+            raise ArchError(f"config.json: the architecture {name} is not supported: {_REFUSED[known]}.")
     plugins = load_plugins()
     nearest = ", ".join(get_close_matches(name, {*MODULE_OF_CLASS, *_by_name(plugins.families)}, cutoff=0))
     refusal = (

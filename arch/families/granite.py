@@ -1,13 +1,19 @@
-"""Granite MoE: Llama's attention, routed experts, and four fixed multipliers."""
+"""Granite MoE: Llama's attention, routed experts, and four fixed multipliers. Granite 4 adds Mamba-2."""
 
 from collections.abc import Sequence
+from typing import ClassVar, Literal
 
-from arch.component import Part
-from arch.config import DecoderConfig, Experts, Positive
+from arch.component import Keys, Part
+from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
 from arch.families.llama import llama_attention
 from arch.family import Family
 from arch.output import Metadata
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names
+from arch.parts.other_mlps import FusedMlp, FusedSharedExperts
+from arch.parts.recurrent import AttendingLayers, Mamba2, Mamba2Config
+from arch.parts.rope import COMMON_KINDS, NoRope, Rope
 from arch.runtime import Runtime
 from arch.scope import merge
 
@@ -28,7 +34,7 @@ class GraniteMoe(Family[GraniteMoeConfig]):
     model_types = ["granitemoe"]
     gguf_architecture = "granitemoe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("logit_scale",))
-    config_type = GraniteMoeConfig
+    config_type: ClassVar[type[GraniteMoeConfig]] = GraniteMoeConfig
 
     replacements = merge(
         {
@@ -40,10 +46,12 @@ class GraniteMoe(Family[GraniteMoeConfig]):
     )
 
     def parts(self) -> Sequence[Part]:
+        return *llama_attention(self.config, self.config.attention_bias), *self._feed_forward()
+
+    def _feed_forward(self) -> Sequence[Part]:
         config = self.config
         count, used = config.num_local_experts, config.num_experts_per_tok
-        experts = RoutedExperts(config.hidden_size, config.intermediate_size, count, used)
-        return *llama_attention(config, config.attention_bias), experts
+        return [RoutedExperts(config.hidden_size, config.intermediate_size, count, used)]
 
     def metadata(self) -> Metadata:
         return {
@@ -54,4 +62,76 @@ class GraniteMoe(Family[GraniteMoeConfig]):
         }
 
 
-FAMILIES = (GraniteMoe,)
+class GraniteMoeSharedConfig(GraniteMoeConfig):
+    shared_intermediate_size: Count = 0
+
+
+class GraniteMoeShared(GraniteMoe):
+    architectures = ["GraniteMoeSharedForCausalLM"]
+    model_types = ["granitemoeshared"]
+    config_type = GraniteMoeSharedConfig
+    config: GraniteMoeSharedConfig
+
+    replacements = merge(
+        GraniteMoe.replacements,
+        dict.fromkeys(("ffn_gate", "ffn_up", "ffn_gate_shexp", "ffn_up_shexp"), "shared_mlp.input_linear"),
+        dict.fromkeys(("ffn_down", "ffn_down_shexp"), "shared_mlp.output_linear"),
+    )
+
+    def _feed_forward(self) -> Sequence[Part]:
+        hidden, width = self.config.hidden_size, self.config.shared_intermediate_size
+        if not self.config.num_local_experts:
+            return FusedMlp(hidden, width), Keys({"feed_forward_length": width})
+        shared = FusedSharedExperts(hidden, width), Keys({"expert_shared_feed_forward_length": width})
+        return *super()._feed_forward(), *(shared if width else ())
+
+
+class GraniteMoeHybridConfig(Mamba2Config, GraniteMoeSharedConfig):
+    # The dense models have the shared MLP alone.
+    num_local_experts: Experts | Literal[0] = 8
+    num_experts_per_tok: Experts | Literal[0] = 2
+    shared_intermediate_size: Width = 1024
+    position_embedding_type: str | None = None
+    layer_types: list[Literal["mamba", "linear_attention", "attention", "full_attention"]] | None = aliased(
+        None, "layers_block_type", "layer_types"
+    )
+
+    @property
+    def attending_layers(self) -> list[int]:
+        kinds = [] if self.layer_types is None else self.per_layer("layer_types", self.layer_types)
+        return [index for index, kind in enumerate(kinds) if kind in ("attention", "full_attention")]
+
+    @property
+    def has_rope(self) -> bool:
+        return self.position_embedding_type == "rope"
+
+
+class GraniteMoeHybrid(GraniteMoeShared):
+    architectures = ["GraniteMoeHybridForCausalLM"]
+    model_types = ["granitemoehybrid"]
+    gguf_architecture = "granitehybrid"
+    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("ssm.inner_size",))
+    config_type = GraniteMoeHybridConfig
+    config: GraniteMoeHybridConfig
+    required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}
+
+    def parts(self) -> Sequence[Part]:
+        config, attending, bias = self.config, self.config.attending_layers, self.config.attention_bias
+        mamba = set(range(config.num_hidden_layers)).difference(attending)
+        return (
+            Decoder(config),
+            Rope(config, kinds=(*COMMON_KINDS, "llama3")) if config.has_rope else NoRope(config),
+            Keys({"rope.scaling.finetuned": config.has_rope}),  # this architecture's switch for RoPE
+            Mamba2(config, mamba),
+            GroupedAttention(config, interleave=config.has_rope, qkv_bias=bias, output_bias=bias, layers=attending),
+            AttendingLayers(config, attending, mamba, "layer_types"),
+            *self._feed_forward(),
+        )
+
+    def variant(self) -> GraniteMoeShared:
+        """Some of Granite 4 have this class and no Mamba layer, which llama.cpp's hybrid cannot run."""
+        is_plain = self.config.has_rope and len(self.config.attending_layers) == self.config.num_hidden_layers
+        return GraniteMoeShared(self.config) if is_plain else self
+
+
+FAMILIES = (GraniteMoe, GraniteMoeShared, GraniteMoeHybrid)

@@ -54,8 +54,9 @@ class RoutedExperts(Part):
     replacements = {"ffn_gate_inp": "mlp.gate", **expert_names("mlp")}
 
     def __post_init__(self) -> None:
-        if self.used > self.count:
-            raise unsupported("num_experts_per_tok", self.used, f"there are only {self.count} experts")
+        if not 0 < self.used <= self.count:
+            reason = f"there are only {self.count} experts" if self.used else "a token needs at least one expert"
+            raise unsupported("num_experts_per_tok", self.used, reason)
 
     @property
     def input_size(self) -> int:

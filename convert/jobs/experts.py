@@ -8,7 +8,14 @@ from math import prod
 from pathlib import Path
 from typing import Literal
 
-from arch.expert_names import ExpertName, interleaved_blocks, loads_only_fused, parse_expert_name, saved_name
+from arch.expert_names import (
+    ExpertName,
+    interleaved_blocks,
+    loads_only_fused,
+    parse_expert_name,
+    projections_of,
+    saved_name,
+)
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError, UsageError, public_errors
 from convert.jobs.dimensions import from_config
@@ -130,7 +137,7 @@ class _Rewriter:
                     f"{block} has {count} experts, but config.json counts {declared}. "
                     "Check that every shard is there; after pruning, update the count."
                 )
-            for projection in ("gate", "up", "down"):
+            for projection in projections_of(self.model_type):
                 parameter = next(
                     (each for each in _CODES if ExpertName(block, 0, projection, each) in self._singles), _CODES[0]
                 )
@@ -141,6 +148,8 @@ class _Rewriter:
             for name, piece in self._singles.items():
                 yield copied(saved_name(name, self.model_type, is_fused=False), piece.shape, [piece], self._weights)
             return
+        if "gate" not in projections_of(self.model_type):
+            layout = "stack"  # there is nothing to fuse
         counts = self._counts
         for name in dict.fromkeys(_joined_name(name, layout) for name in self._singles):
             halves = name.projection.split("_")

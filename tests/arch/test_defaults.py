@@ -20,6 +20,9 @@ NEEDED = {
     "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2},
     "Glm4MoeForCausalLM": {"head_dim": 128},
     "Glm4vMoeForConditionalGeneration": {"head_dim": 128},
+    "GraniteMoeHybridForCausalLM": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    "Lfm2MoeForCausalLM": {"layer_types": ["conv", "full_attention"] * 16},
+    "NemotronHForCausalLM": {"layers_block_type": ["linear_attention", "moe", "full_attention"]},
     "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},
     "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
 }
@@ -32,7 +35,13 @@ def text_config_class(architecture):
 
 def plain_defaults(config_class):
     """As the class declares them, before it derives one from another."""
-    return {key: field.default for key, field in config_class.__dataclass_fields__.items()}
+    defaults = {key: field.default for key, field in config_class.__dataclass_fields__.items()}
+    if "ffn_config" not in defaults:
+        return defaults
+    # DBRX has most of its keys in sections, and the others under names of its own.
+    for section in config_class.sub_configs.values():
+        defaults = plain_defaults(section) | defaults
+    return defaults | {usual: defaults[own] for usual, own in config_class.attribute_map.items()}
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)

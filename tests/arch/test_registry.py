@@ -68,6 +68,9 @@ def test_no_name_belongs_to_two_families():
         ({"architectures": ["Qwen3ForSequenceClassification"], "model_type": "qwen3"}, "Classification is not"),
         ({"model_type": "mamba"}, "mamba is not supported"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "mamba is not supported"),
+        ({"architectures": ["PhimoeForCausalLM"]}, "PhimoeForCausalLM is not supported.*sparsemixer"),
+        ({"architectures": ["PhiMoEForCausalLM"]}, "PhiMoEForCausalLM is not supported.*sparsemixer"),
+        ({"architectures": ["PeftModel"], "model_type": "phimoe"}, "sparsemixer"),
         ({}, "neither"),
     ],
 )

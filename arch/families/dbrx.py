@@ -1,0 +1,122 @@
+"""DBRX: LayerNorm, one clamped projection for queries, keys and values, and all experts in three flat matrices."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import AliasChoices, AliasPath, Field
+
+from arch.component import Part
+from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, Width, aliased
+from arch.family import Family
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts
+from arch.parts.rope import Rope
+from arch.repack import Repacker
+from arch.runtime import Runtime
+from arch.scope import Scope
+
+_EPSILON = 1e-5  # PyTorch's default, which no key changes
+
+
+def _nested(default: Any, path: str) -> Any:
+    return Field(default, validation_alias=AliasChoices(AliasPath(*path.split("."))))
+
+
+class DbrxConfig(DecoderConfig):
+    hidden_size: Width = aliased(2048, "hidden_size", "d_model")
+    num_hidden_layers: Layers = aliased(24, "num_hidden_layers", "n_layers")
+    num_attention_heads: Heads = aliased(16, "num_attention_heads", "n_heads")
+    max_position_embeddings: Positions = aliased(2048, "max_position_embeddings", "max_seq_len")
+    num_key_value_heads: Heads | None = _nested(1, "attn_config.kv_n_heads")
+    clip_qkv: Positive | None = _nested(None, "attn_config.clip_qkv")
+    trained_theta: Positive | None = _nested(None, "attn_config.rope_theta")
+    intermediate_size: Width = _nested(3584, "ffn_config.ffn_hidden_size")
+    hidden_act: str = _nested("silu", "ffn_config.ffn_act_fn.name")
+    moe_num_experts: Experts = _nested(4, "ffn_config.moe_num_experts")
+    moe_top_k: Experts = _nested(1, "ffn_config.moe_top_k")
+    moe_normalize_expert_weights: float | None = _nested(1.0, "ffn_config.moe_normalize_expert_weights")
+
+    ignores_rotary_fraction = True
+
+
+class DbrxRope(Rope):
+    """The publisher's base is in attn_config, where transformers 5 no longer reads it."""
+
+    config: DbrxConfig
+
+    @property
+    def _given_theta(self) -> float:
+        is_given = self.section.rope_theta or "rope_theta" in self.config.model_fields_set
+        return super()._given_theta if is_given else self.config.trained_theta or self.config.rope_theta
+
+    def remarks(self) -> Iterator[Remark]:
+        yield from super().remarks()
+        trained, in_transformers = self.config.trained_theta, super()._given_theta
+        if trained not in (None, in_transformers):
+            yield Remark(
+                f"attn_config.rope_theta is {trained:g}, but transformers 5 ignores it and takes {in_transformers:g}. "
+                f"The file has {self.theta:g}; to choose for both, set rope_parameters.rope_theta."
+            )
+
+
+class FusedAttention(GroupedAttention):
+    adapted = scaled = ("attn_qkv", "attn_output")
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        hidden, kv_width = self.config.hidden_size, self.config.kv_heads * self.config.head_size
+        yield layer.copy("attn_qkv.weight", Role.ATTENTION_VALUE, hidden + 2 * kv_width, hidden)
+        yield layer.copy("attn_output.weight", Role.ATTENTION_OUTPUT, hidden, hidden)
+
+
+class FlatExperts(RoutedExperts):
+    scaled = ()
+
+    def _projection(self, layer: Scope, projection: str) -> Repacker:
+        flat = layer.source(f"ffn_{projection}_exps.weight", self.count * self.width, self.hidden)
+        stacked = flat.reshape(self.count, self.width, self.hidden)
+        return stacked.transpose() if projection == "down" else stacked
+
+
+class Dbrx(Family[DbrxConfig]):
+    architectures = ["DbrxForCausalLM"]
+    model_types = ["dbrx"]
+    gguf_architecture = "dbrx"
+    runtime = Runtime(
+        in_b9222=True,
+        adapters="with_head",
+        needed_keys=("attention.layer_norm_epsilon", "attention.clamp_kqv"),
+        unread_keys=("attention.layer_norm_rms_epsilon",),
+    )
+    config_type = DbrxConfig
+    required_settings = {"moe_normalize_expert_weights": 1}
+
+    layer_prefix = "model.blocks.{}."
+    replacements = {
+        "token_embd": "model.wte",
+        "output_norm": "model.norm_f",
+        "attn_norm": "norm_attn_norm.norm_1",
+        "attn_qkv": "norm_attn_norm.attn.Wqkv",
+        "attn_output": "norm_attn_norm.attn.out_proj",
+        "attn_output_norm": "norm_attn_norm.norm_2",
+        "ffn_gate_inp": "ffn.router.layer",
+        "ffn_gate_exps.weight": "ffn.experts.mlp.w1",
+        "ffn_up_exps.weight": "ffn.experts.mlp.v1",
+        "ffn_down_exps.weight": "ffn.experts.mlp.w2",
+    }
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, ffn_norm="attn_output_norm", needs_head=True),
+            DbrxRope(config),
+            FusedAttention(config, square=True),
+            FlatExperts(config.hidden_size, config.intermediate_size, config.moe_num_experts, config.moe_top_k),
+        )
+
+    def metadata(self) -> Metadata:
+        return {"attention.layer_norm_epsilon": _EPSILON, "attention.clamp_kqv": self.config.clip_qkv or 0.0}
+
+
+FAMILIES = (Dbrx,)

@@ -1,0 +1,68 @@
+"""Jamba: Mamba with attention in every few layers, and experts in every few."""
+
+from collections.abc import Sequence
+
+from arch.component import Part
+from arch.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
+from arch.family import Family
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import RoutedExperts, expert_names
+from arch.parts.layers import layers_except
+from arch.parts.mlp import DenseMlp, mlp_names
+from arch.parts.recurrent import AttendingLayers, Mamba1, Mamba1Config
+from arch.parts.rope import NoRope
+from arch.runtime import Runtime
+
+
+class JambaConfig(Mamba1Config):
+    vocab_size: VocabularySize = 65536
+    intermediate_size: Width = 14336
+    num_key_value_heads: Heads | None = 8
+    max_position_embeddings: Positions = 262144
+    num_experts: Experts = aliased(16, "num_local_experts", "num_experts")
+    num_experts_per_tok: Experts = 2
+    expert_layer_period: Layers = 2
+    expert_layer_offset: Count = 1
+    attn_layer_period: Layers = 8
+    attn_layer_offset: Count = 4
+
+    def every(self, period: int, offset: int) -> list[int]:
+        return [index for index in range(self.num_hidden_layers) if index % period == offset]
+
+
+class Jamba(Family[JambaConfig]):
+    architectures = ["JambaForCausalLM"]
+    model_types = ["jamba"]
+    gguf_architecture = "jamba"
+    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("ssm.inner_size",))
+    config_type = JambaConfig
+    required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}
+    unread_settings = {"sliding_window": None}
+
+    replacements = {
+        "output_norm": "model.final_layernorm",
+        "ffn_norm": "pre_ff_layernorm",
+        "ffn_gate_inp": "feed_forward.router",
+        **mlp_names("feed_forward"),
+        **expert_names("feed_forward"),
+    }
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        hidden, width, count = config.hidden_size, config.intermediate_size, config.num_experts
+        attending = config.every(config.attn_layer_period, config.attn_layer_offset)
+        mamba = set(range(config.num_hidden_layers)).difference(attending)
+        sparse = config.every(config.expert_layer_period, config.expert_layer_offset) if count > 1 else []
+        return (
+            Decoder(config),
+            NoRope(config),
+            Mamba1(config, mamba),
+            GroupedAttention(config, square=True, layers=attending),
+            AttendingLayers(config, attending, mamba, "attn_layer_offset" if mamba else "attn_layer_period"),
+            DenseMlp(hidden, width, layers_except(sparse)),
+            *([RoutedExperts(hidden, width, count, config.num_experts_per_tok, sparse)] if sparse else []),
+        )
+
+
+FAMILIES = (Jamba,)

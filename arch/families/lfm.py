@@ -1,0 +1,111 @@
+"""LFM2 MoE: short convolutions in most layers, and sigmoid-routed experts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from gguf import ExpertGatingFuncType as Gating
+
+from arch.component import Keys, Part
+from arch.config import (
+    Count,
+    DecoderConfig,
+    Experts,
+    Heads,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.family import Family
+from arch.output import Output, Role
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
+from arch.parts.layers import layers_from, layers_of
+from arch.parts.mlp import DenseMlp
+from arch.parts.recurrent import AttendingLayers, KernelSize, ShortConvolution
+from arch.parts.rope import Rope
+from arch.repack import zeros
+from arch.runtime import Runtime
+
+
+class Lfm2MoeConfig(DecoderConfig):
+    vocab_size: VocabularySize = 65536
+    hidden_size: Width = 2048
+    intermediate_size: Width = 7168
+    num_key_value_heads: Heads | None = 8
+    max_position_embeddings: Positions = 128000
+    rms_norm_eps: NonNegative = aliased(1e-5, "norm_eps")
+    tie_word_embeddings: bool = aliased(True, "tie_embedding", "tie_word_embeddings")
+    rope_theta: Positive = 1e6
+    layer_types: list[Literal["conv", "full_attention", "attention"]]
+    kernel_size: KernelSize = aliased(3, "conv_L_cache")
+    num_dense_layers: Count = 2
+    moe_intermediate_size: Width = 1792
+    num_experts: Experts = 32
+    num_experts_per_tok: Experts = 4
+    use_expert_bias: bool = True
+    routed_scaling_factor: Positive = 1.0
+
+    ignores_rotary_fraction = True
+
+
+class Lfm2Moe(Family[Lfm2MoeConfig]):
+    architectures = ["Lfm2MoeForCausalLM"]
+    model_types = ["lfm2_moe"]
+    gguf_architecture = "lfm2moe"
+    runtime = Runtime(
+        in_b9222=True,
+        adapters="with_head",
+        reads_gating=True,
+        needed_keys=("shortconv.l_cache",),
+        unread_keys=("expert_weights_norm", "expert_weights_scale"),
+        final_norm="token_embd_norm",
+    )
+    config_type = Lfm2MoeConfig
+    required_settings = {"conv_bias": False, "norm_topk_prob": True}
+
+    replacements = {
+        "output_norm": "model.embedding_norm",
+        "attn_norm": "operator_norm",
+        "ffn_norm": "ffn_norm",
+        "attn_q_norm": "self_attn.q_layernorm",
+        "attn_k_norm": "self_attn.k_layernorm",
+        "attn_output": "self_attn.out_proj",
+        "ffn_gate_inp": "feed_forward.gate",
+        "exp_probs_b.bias": "feed_forward.expert_bias",
+        **{f"ffn_{projection}": f"feed_forward.{name}" for projection, name in NUMBERED_NAMES.items()},
+        **numbered_expert_names("feed_forward"),
+    }
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        hidden, dense = config.hidden_size, min(config.num_dense_layers, config.num_hidden_layers)
+        convolving = layers_of("conv", config.per_layer("layer_types", config.layer_types))
+        attending = set(range(config.num_hidden_layers)).difference(convolving)
+        count, used = config.num_experts, config.num_experts_per_tok
+        experts = RoutedExperts(hidden, config.moe_intermediate_size, count, used, layers_from(dense))
+        return (
+            Decoder(config),
+            Rope(config),
+            ShortConvolution(hidden, config.kernel_size, convolving),
+            GroupedAttention(config, qk_norm="per_head", square=True, layers=attending),
+            AttendingLayers(config, attending, convolving, "layer_types"),
+            DenseMlp(hidden, config.intermediate_size, range(dense)),
+            experts,
+            Routing(experts, Gating.SIGMOID, normalise=True, has_bias=True),
+            Keys({"leading_dense_block_count": dense}),
+        )
+
+    def repack(self, output: Output) -> Output:
+        if output.role is Role.EXPERT_DOWN:  # llama.cpp does not read expert_weights_scale here
+            return replace(output, repacker=output.repacker.scale(self.config.routed_scaling_factor))
+        if output.module == "exp_probs_b.bias" and not self.config.use_expert_bias:
+            return replace(output, repacker=zeros(self.config.num_experts))
+        return replace(output, name=f"{self.runtime.final_norm}.weight") if output.module == "output_norm" else output
+
+
+FAMILIES = (Lfm2Moe,)

@@ -1,0 +1,166 @@
+"""Nemotron-H and Nemotron 3: each layer is only one of Mamba-2, attention and an MLP or experts without a gate."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal, Self
+
+from gguf import ExpertGatingFuncType as Gating
+from pydantic import Field, model_validator
+
+from arch.component import Keys, Part
+from arch.config import (
+    MAX_LAYERS,
+    Count,
+    Experts,
+    Heads,
+    NonNegative,
+    Positions,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
+from arch.family import Family
+from arch.output import Metadata, Output, Role
+from arch.parts.attention import GroupedAttention
+from arch.parts.decoder import Decoder
+from arch.parts.experts import LatentProjections, Routing, UngatedExperts, expert_names
+from arch.parts.layers import layers_of
+from arch.parts.mixture import MixtureConfig
+from arch.parts.mlp import mlp_names
+from arch.parts.other_mlps import UngatedMlp, UngatedSharedExperts
+from arch.parts.recurrent import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
+from arch.parts.rope import NoRope
+from arch.runtime import Runtime
+from arch.scope import Scope, merge
+
+_LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "moe": "E", "mlp": "-"}
+_Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "moe", "mlp"]
+_Kinds = Annotated[list[_Kind], Field(min_length=1, max_length=MAX_LAYERS)]
+
+
+class NemotronHConfig(Mamba2Config, MixtureConfig):
+    vocab_size: VocabularySize = 131072
+    intermediate_size: Width = 21504
+    num_key_value_heads: Heads | None = 8
+    head_dim: Width = 128
+    hidden_act: str = aliased("relu2", "mlp_hidden_act")
+    max_position_embeddings: Positions = 4096
+    rms_norm_eps: NonNegative = aliased(1e-5, "layer_norm_epsilon")
+    layers_block_type: _Kinds | None = aliased(None, "layer_types", "layers_block_type")
+    hybrid_override_pattern: str = Field("ME*-", pattern=r"^[ME*-]+$", max_length=MAX_LAYERS)
+
+    mamba_n_heads: Heads = aliased(128, "mamba_num_heads")
+    mamba_head_dim: Width = 64
+    mamba_n_groups: Heads = aliased(8, "mamba_n_groups", "n_groups")
+    mamba_d_state: Width = aliased(128, "ssm_state_size")
+    mamba_d_conv: KernelSize = aliased(4, "mamba_d_conv", "conv_kernel")
+    mamba_conv_bias: bool = aliased(True, "mamba_conv_bias", "use_conv_bias")
+    mamba_hidden_act: str = "silu"
+    time_step_limit: StepLimits = aliased((0.0, math.inf), "mamba_dt_limit", "time_step_limit")
+
+    n_routed_experts: Experts = aliased(8, "num_local_experts", "n_routed_experts")
+    num_experts_per_tok: Experts = 2
+    moe_intermediate_size: Width = 7688
+    moe_shared_expert_intermediate_size: Count = 7688
+    moe_latent_size: Width | None = None
+
+    @model_validator(mode="after")
+    def _count_layers(self) -> Self:
+        """As in transformers, the kinds of layers overrule num_hidden_layers."""
+        vars(self)["num_hidden_layers"] = len(self.pattern)
+        return self
+
+    @property
+    def pattern_key(self) -> str:
+        return "layers_block_type" if self.layers_block_type else "hybrid_override_pattern"
+
+    @property
+    def pattern(self) -> str:
+        return "".join(_LETTERS[kind] for kind in self.layers_block_type or ()) or self.hybrid_override_pattern
+
+    @property
+    def inner_size(self) -> int:
+        return self.mamba_n_heads * self.mamba_head_dim
+
+    def why_no_effect(self, key: str) -> str | None:
+        return "that is SiLU too" if (key, self.mamba_hidden_act) == ("mamba_hidden_act", "swish") else None
+
+
+class OneNormDecoder(Decoder):
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
+
+
+class NemotronH(Family[NemotronHConfig]):
+    architectures = ["NemotronHForCausalLM"]
+    model_types = ["nemotron_h"]
+    gguf_architecture = "nemotron_h_moe"
+    runtime = Runtime(
+        in_b9222=True,
+        adapters="with_head",
+        needed_keys=("attention.layer_norm_epsilon", "ssm.inner_size"),
+        unread_keys=("expert_gating_func",),
+        has_one_mixer=True,
+        lacks_gates=True,
+    )
+    config_type = NemotronHConfig
+    required_settings = {"mamba_hidden_act": "silu", "use_bias": False, "mlp_bias": False}
+    unread_settings = {"attention_bias": False, "mamba_proj_bias": False, "sliding_window": None, "n_shared_experts": 1}
+
+    replacements = merge(
+        {
+            "token_embd": ("model.embeddings", "model.embedding"),
+            "output_norm": "model.norm_f",
+            "attn_norm": "norm",
+            "attn_output": "mixer.o_proj",
+            "ffn_gate_inp": "mixer.gate",
+            "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+            "ffn_latent_down": "mixer.fc1_latent_proj",
+            "ffn_latent_up": "mixer.fc2_latent_proj",
+        },
+        {f"attn_{each}": f"mixer.{each}_proj" for each in "qkv"},
+        mamba_names("mixer"),
+        mlp_names("mixer"),
+        mlp_names("mixer.shared_experts", "_shexp"),
+        expert_names("mixer"),
+    )
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        mamba, attending = layers_of("M", config.pattern), layers_of("*", config.pattern)
+        dense = UngatedMlp(config.hidden_size, config.intermediate_size, layers_of("-", config.pattern))
+        return (
+            OneNormDecoder(config, activations=("relu2",)),
+            NoRope(config),
+            Mamba2(config, mamba),
+            GroupedAttention(config, layers=attending),
+            AttendingLayers(config, attending, mamba, config.pattern_key),
+            *(self._mixture() if "E" in config.pattern else [dense]),
+        )
+
+    def _mixture(self) -> Sequence[Part]:
+        config, layers = self.config, layers_of("E", self.config.pattern)
+        if "-" in config.pattern:
+            raise unsupported(config.pattern_key, config.pattern, "llama.cpp runs dense MLPs or experts, but not both")
+        sizes = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts, config.num_experts_per_tok
+        experts = UngatedExperts(*sizes, layers, latent=config.moe_latent_size)
+        shared_width = config.moe_shared_expert_intermediate_size or config.intermediate_size
+        return (
+            experts,
+            LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
+            Routing(experts, Gating.SIGMOID, config.normalises, config.routed_scaling_factor, True, *config.groups),
+            UngatedSharedExperts(config.hidden_size, shared_width, layers),
+            Keys({"expert_shared_count": 1, "expert_shared_feed_forward_length": shared_width}),
+        )
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        widths = {"-": config.intermediate_size, "E": config.moe_intermediate_size}
+        return {
+            "feed_forward_length": [widths.get(letter, 0) for letter in config.pattern],
+            "attention.layer_norm_epsilon": config.rms_norm_eps,
+        }
+
+
+FAMILIES = (NemotronH,)

@@ -1,0 +1,28 @@
+"""MLPs that have no gate, or that hold gate and up in one matrix."""
+
+from arch.output import Output, Role
+from arch.parts.mlp import DenseMlp, SharedExperts
+from arch.scope import Scope
+
+
+class UngatedMlp(DenseMlp):
+    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
+        return [] if module.startswith("ffn_gate") else super()._projection(layer, module, role, rows, columns)
+
+
+class UngatedSharedExperts(UngatedMlp, SharedExperts):
+    pass
+
+
+class FusedMlp(DenseMlp):
+    """The replacement table names one matrix for both gate and up. The gate is its first half."""
+
+    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
+        if role is Role.MLP_DOWN:
+            return super()._projection(layer, module, role, rows, columns)
+        name, start = f"{module}.weight", 0 if module.startswith("ffn_gate") else rows
+        return [layer.output(name, role, layer.source(name, 2 * rows, columns).slice(0, start, start + rows))]
+
+
+class FusedSharedExperts(FusedMlp, SharedExperts):
+    pass
