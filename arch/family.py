@@ -41,6 +41,8 @@ class Family(Component, Generic[ConfigT]):
     unread_settings: ClassVar[Mapping[str, object]] = {}
     # Names within a layer whose presence chooses the layout with matrices as [out, in], if the usual one is not so.
     untransposed_names: ClassVar[Sequence[str]] = ()
+    # Whether transformers holds fused experts as [in, out], which `restore` then turns into [out, in].
+    holds_experts_transposed: ClassVar[bool] = False
     # What reading config.json gave cause to say, such as that its class name is an odd one.
     config_remarks: tuple[Remark, ...] = ()
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from arch.repack import Repacker
@@ -51,6 +51,9 @@ class Output:
     def module(self) -> str:
         """The name without its layer and `.weight`, such as `attn_q` or `indexer.proj`."""
         return re.sub(r"^blk\.\d+\.", "", self.name).removesuffix(".weight")
+
+    def scaled(self, factor: float) -> "Output":
+        return replace(self, repacker=self.repacker.scale(factor))
 
 
 @dataclass(frozen=True)

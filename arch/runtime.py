@@ -37,7 +37,8 @@ class Runtime:
     in_ollama: Literal["proven", "absent"] | None = None
     # The family that older runtimes get in place of the given one.
     older_family: Callable[[_Family], _Family] | None = None
-    b9222_alternates_windows: bool = False  # whatever sliding_window_pattern says
+    # Whatever sliding_window_pattern says, it gives full attention to the last of every so many layers.
+    b9222_window_period: int | None = None
     for_ollama: Callable[[_Family, Description], tuple[Description, list[Remark]]] | None = None
     is_ollama_dialect: bool = False  # which llama.cpp does not load
     ollama_renderer: Renderer | None = None

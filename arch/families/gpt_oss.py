@@ -124,7 +124,7 @@ class GptOss(Family[GptOssConfig]):
     gguf_architecture = "gpt-oss"
     runtime = Runtime(
         in_b9222=True,
-        b9222_alternates_windows=True,
+        b9222_window_period=2,
         adapters="with_head",
         needed_keys=("attention.sliding_window", "expert_feed_forward_length"),
     )

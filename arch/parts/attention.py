@@ -1,12 +1,13 @@
 """Multi-head and grouped-query attention."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 from arch.component import Part
 from arch.config import DecoderConfig, unsupported
 from arch.output import Metadata, Output, Remark, Role
+from arch.parts.attention_extras import AttentionGate
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order
 from arch.scope import Scope
@@ -21,6 +22,7 @@ class GroupedAttention(Part):
     output_bias: bool = False
     qk_norm: Literal["per_head", "whole"] | None = None
     gated: bool = False  # each head of q_proj is followed by its output gate
+    value_size: int | None = None  # if that is not the head size
     layers: Container[int] = EVERY_LAYER
     # What the GGUF architecture demands.
     interleave: bool = False  # it rotates adjacent pairs, where the checkpoint rotates halves
@@ -54,7 +56,7 @@ class GroupedAttention(Part):
             "attention.head_count": self.config.num_attention_heads,
             "attention.head_count_kv": self.config.kv_heads * self._copies,
             "attention.key_length": self.config.head_size,
-            "attention.value_length": self.config.head_size,
+            "attention.value_length": self.value_size or self.config.head_size,
         }
 
     def remarks(self) -> Iterator[Remark]:
@@ -79,8 +81,11 @@ class GroupedAttention(Part):
             keys.append(layer.copy("attn_k_norm.weight", Role.NORM, kv_width if is_whole else size))
         yield from map(self._rotated, queries)
         yield from map(self._repeated, map(self._rotated, keys))
-        yield from map(self._repeated, layer.linear("attn_v", Role.ATTENTION_VALUE, kv_width, hidden, bias=bias))
-        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, width, bias=self.output_bias)
+        value_size = self.value_size or size
+        values = layer.linear("attn_v", Role.ATTENTION_VALUE, config.kv_heads * value_size, hidden, bias=bias)
+        yield from map(self._repeated, values)
+        columns = config.num_attention_heads * value_size
+        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, columns, bias=self.output_bias)
 
     def _rotated(self, output: Output) -> Output:
         if not self.interleave:
@@ -95,3 +100,34 @@ class GroupedAttention(Part):
             return output
         owners = [head // self._copies for head in range(self.config.num_attention_heads)]
         return replace(output, repacker=output.repacker.take_blocks(0, self.config.head_size, owners))
+
+
+@dataclass(frozen=True)
+class LayerwiseAttention(Part):
+    """Grouped attention whose numbers of heads differ from layer to layer."""
+
+    attention: GroupedAttention  # what all layers have in common
+    heads: Sequence[int]
+    kv_heads: Sequence[int]
+    key: str  # of config.json, to blame for the numbers
+    gates_per_head: int = 0
+
+    adapted = (*GroupedAttention.adapted, *AttentionGate.adapted)
+    scaled = GroupedAttention.scaled
+    replacements = {**GroupedAttention.replacements, **AttentionGate.replacements}
+
+    def __post_init__(self) -> None:
+        for heads, kv_heads in zip(self.heads, self.kv_heads, strict=True):
+            if heads % kv_heads:
+                raise unsupported(self.key, (heads, kv_heads), "each layer's KV heads must divide its heads")
+
+    def metadata(self) -> Metadata:
+        counts: Metadata = {"attention.head_count": self.heads, "attention.head_count_kv": self.kv_heads}
+        return self.attention.metadata() | counts
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        heads, config = self.heads[index], self.attention.config
+        counts = {"num_attention_heads": heads, "num_key_value_heads": self.kv_heads[index]}
+        yield from replace(self.attention, config=config.model_copy(update=counts)).layer_tensors(layer, index)
+        if self.gates_per_head:
+            yield from AttentionGate(config.hidden_size, heads * self.gates_per_head).layer_tensors(layer, index)

@@ -15,7 +15,8 @@ class Decoder(Part):
     config: DecoderConfig
     _: KW_ONLY
     activations: tuple[str, ...] = ("silu", "swish")  # the names of the one that the runtime applies
-    ffn_norm: str = "ffn_norm"  # or "post_attention_norm", as the GGUF architecture has it
+    # Or "post_attention_norm", as the GGUF architecture has it. None where the MLP works beside attention.
+    ffn_norm: str | None = "ffn_norm"
     needs_head: bool = False  # whether a tied head must be written as a copy of the embedding
     has_norms: bool = True
 
@@ -62,7 +63,8 @@ class Decoder(Part):
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if self.has_norms:
-            yield from Norms(self.config.hidden_size, ("attn_norm", self.ffn_norm)).layer_tensors(layer, index)
+            modules = ("attn_norm", self.ffn_norm) if self.ffn_norm else ("attn_norm",)
+            yield from Norms(self.config.hidden_size, modules).layer_tensors(layer, index)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,15 @@ class Norms(Part):
             yield from (layer.copy(f"{module}.weight", Role.NORM, self.hidden) for module in self.modules)
 
 
-def output_norms(hidden: int) -> Norms:
-    """Norms on the outputs of attention and the MLP. Publishers' names differ, so the family names all its norms."""
-    return Norms(hidden, ("post_attention_norm", "post_ffw_norm"))
+class SandwichDecoder(Decoder):
+    """The outputs of attention and the MLP have norms too.
+
+    Publishers give one name to different norms, so the family names `post_attention_norm`, `ffn_norm` and
+    `post_ffw_norm`.
+    """
+
+    replacements = {name: Decoder.replacements[name] for name in ("token_embd", "output_norm", "output", "attn_norm")}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        modules = ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        return Norms(self.config.hidden_size, modules).layer_tensors(layer, index)

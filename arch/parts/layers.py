@@ -15,6 +15,11 @@ def layers_except(others: Collection[int]) -> frozenset[int]:
     return frozenset(EVERY_LAYER).difference(others)
 
 
+def all_but_every(period: int, count: int) -> list[int]:
+    """Of `count` layers, those that are not the last of their period."""
+    return [index for index in range(count) if (index + 1) % period]
+
+
 def layers_of(kind: str, kinds: Sequence[str]) -> list[int]:
     return [index for index, each in enumerate(kinds) if each == kind]
 

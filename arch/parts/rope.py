@@ -37,6 +37,7 @@ class Rope(Part):
     """RoPE over `dimensions` of each head, or all. `kinds` are the scalings that the GGUF architecture can run."""
 
     own_keys: ClassVar[tuple[str, ...]] = ()  # of the section, which only this model reads
+    reads_betas: ClassVar[bool] = False  # whether the GGUF architecture takes YaRN's betas from the file
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class Rope(Part):
 
     def remarks(self) -> Iterator[Remark]:
         yield from self.key_remarks()
-        yield from self._scaling_remarks()
+        yield from self.scaling_remarks()
 
     def key_remarks(self) -> Iterator[Remark]:
         """On the keys that change nothing."""
@@ -158,7 +159,7 @@ class Rope(Part):
                 is_warning=False,
             )
 
-    def _scaling_remarks(self) -> Iterator[Remark]:
+    def scaling_remarks(self) -> Iterator[Remark]:
         if self.section.scales_nothing:
             yield Remark(f"{self.key}.factor is 1, so {self.section.kind} scaling changes nothing", is_warning=False)
         if self.kind == "dynamic":
@@ -184,7 +185,7 @@ class Rope(Part):
                 f"{context}, and llama-server allows no more than that. Raise it to use them.",
                 is_warning=False,
             )
-        if self.betas != _RUNTIME_BETAS:
+        if self.betas != _RUNTIME_BETAS and not self.reads_betas:
             fast, slow = self.betas
             betas = f"{self.key}.beta_fast and beta_slow are {fast:g} and {slow:g}"
             if self.section.truncate and self._ramp(fast, slow) == self._ramp(*_RUNTIME_BETAS):
@@ -205,7 +206,7 @@ class Rope(Part):
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         if self.kind == "llama3":
-            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(tuple(self._llama3_divisors())))
+            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(tuple(self.llama3_divisors())))
         if self.kind == "longrope":
             for length in ("long", "short"):
                 yield model.output(f"rope_factors_{length}.weight", Role.CONSTANT, Constant(self._divisors(length)))
@@ -217,7 +218,7 @@ class Rope(Part):
             raise unsupported(f"{self.key}.{key}", divisors, f"{self.dimensions // 2} values are needed")
         return divisors
 
-    def _llama3_divisors(self) -> Iterator[float]:
+    def llama3_divisors(self) -> Iterator[float]:
         """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
         low = self._required("low_freq_factor", self.section.low_freq_factor)
         high = self._required("high_freq_factor", self.section.high_freq_factor)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from arch.component import Part
-from arch.config import Count, DecoderConfig, Positions
+from arch.config import Count, DecoderConfig, Positions, unsupported
 from arch.output import Metadata, Remark
 from arch.parts.layers import layers_of
+
+WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 
 
 class WindowConfig(DecoderConfig):
@@ -18,6 +20,17 @@ class WindowConfig(DecoderConfig):
     @property
     def sliding_layers(self) -> Sequence[int]:
         return range(self.num_hidden_layers)
+
+    @property
+    def window(self) -> int | None:
+        """How many tokens a sliding layer sees, with the current one."""
+        return self.sliding_window
+
+    @property
+    def window_pattern(self) -> list[bool]:
+        """For each layer, whether it slides."""
+        sliding = set(self.sliding_layers)
+        return [index in sliding for index in range(self.num_hidden_layers)]
 
 
 class MixedWindowConfig(WindowConfig):
@@ -68,8 +81,7 @@ class AlternatingWindow(Part):
         window = config.sliding_window if config.sliding_layers else None
         metadata: Metadata = {"attention.sliding_window": window or config.max_position_embeddings}
         if self._needs_list:
-            pattern = [index in config.sliding_layers for index in range(config.num_hidden_layers)]
-            metadata["attention.sliding_window_pattern"] = pattern
+            metadata["attention.sliding_window_pattern"] = config.window_pattern
         return metadata
 
     def remarks(self) -> Iterator[Remark]:
@@ -78,3 +90,27 @@ class AlternatingWindow(Part):
                 "layer_types does not alternate from a sliding layer: llama.cpp b9222 and older assume that it does",
                 is_warning=False,
             )
+
+
+@dataclass(frozen=True)
+class SlidingWindow(Part):
+    """A window in the layers that the file lists."""
+
+    config: MixedWindowConfig
+    is_optional: bool = False  # whether the runtime can do without a sliding layer
+
+    def __post_init__(self) -> None:
+        config = self.config
+        if not config.sliding_layers and not self.is_optional:
+            raise unsupported("layer_types", config.layer_types, "llama.cpp needs a sliding layer in this model")
+        if config.sliding_layers and not config.window:
+            raise unsupported("sliding_window", config.sliding_window, "some of the layer_types slide")
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        if not (config.sliding_layers and config.window):
+            return {}
+        return {
+            "attention.sliding_window": config.window,
+            "attention.sliding_window_pattern": config.window_pattern,
+        }

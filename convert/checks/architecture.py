@@ -53,7 +53,7 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     keys, prefix, runtime = model.own_keys, model.architecture, runtime_of(model.architecture)
     layers = _layers_of(model)
     modules = {module for layer in layers.values() for module in _modules_of(layer)}
-    needed = [*_ALWAYS, _EPSILON if _EPSILON in runtime.needed_keys else _RMS_EPSILON, *runtime.needed_keys]
+    needed = [*_ALWAYS, _EPSILON if _EPSILON in (*runtime.needed_keys, *keys) else _RMS_EPSILON, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
     if missing := sorted({key for key in needed if not isinstance(keys.get(key), int | float | list)}):
         yield from (f"the key {prefix}.{key} is missing" for key in missing)

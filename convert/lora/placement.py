@@ -37,6 +37,7 @@ class Placement:
         self._aliases = Aliases(family, shapes)
         self._shapes = shapes
         self._matrices = {_identity(name): rows for name, rows in expert_matrices(shapes).items()}
+        self._holds_experts_transposed = family.holds_experts_transposed
         self._has_mtp_beside_model = any(name.startswith("mtp.") for name in shapes)
 
     def stored(self, name: str) -> str | None:
@@ -94,7 +95,9 @@ class Placement:
         if _identity(replace(expert, number=target.experts, projection="down")) in self._matrices:
             raise misfit(adapter, target.name, f"covers only {target.experts} experts")
         shape = (len(halves) * (first.stop - first.start), self._shapes[first.weight][-1])
-        flip = adapter.config.transposes_experts if shape[0] == shape[1] else target.b.shape[0] == shape[1]
+        flip = target.b.shape[0] == shape[1]
+        if shape[0] == shape[1]:
+            flip = adapter.config.transposes_experts != self._holds_experts_transposed
         height = target.a.shape[1] if flip else target.b.shape[0]
         for single, part in matrices_in(target.name, expert, (target.experts, height, shape[1])):
             number, start = divmod(part.start, height)

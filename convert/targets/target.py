@@ -74,10 +74,8 @@ class Compat(Target):
         architecture = description.architecture
         runtime = runtime_of(architecture)
         pattern = description.keys.get(f"{architecture}.attention.sliding_window_pattern")
-        if runtime.b9222_alternates_windows and isinstance(pattern, list) and not _alternates(pattern):
-            remarks.warn(
-                f"layer_types do not alternate from a sliding layer, as --target {self.name} assumes that they do"
-            )
+        if (period := runtime.b9222_window_period) and isinstance(pattern, list) and not _repeats(pattern, period):
+            remarks.warn(f"layer_types do not repeat {period - 1} sliding and 1 full, as --target {self.name} assumes")
         if (pre := description.tokenizer.get(Keys.Tokenizer.PRE)) in self.lacking_split_rules:
             raise InputError(
                 f"--target {self.name} lacks the split rules `{pre}`. Name the nearest with --tokenizer-pre."
@@ -100,5 +98,5 @@ class Compat(Target):
             remarks.note(f"--target compat: {architecture} is not known to run in llama.cpp b9222; check its answers")
 
 
-def _alternates(is_sliding: Sequence[object]) -> bool:
-    return all(sliding == (index % 2 == 0) for index, sliding in enumerate(is_sliding))
+def _repeats(is_sliding: Sequence[object], period: int) -> bool:
+    return all(sliding == ((index + 1) % period != 0) for index, sliding in enumerate(is_sliding))

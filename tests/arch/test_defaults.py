@@ -25,6 +25,7 @@ NEEDED = {
     "NemotronHForCausalLM": {"layers_block_type": ["linear_attention", "moe", "full_attention"]},
     "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},
     "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
+    "Step3p7ForConditionalGeneration": {"layer_types": ["sliding_attention"] * 45, "sliding_window": 512},
 }
 
 

@@ -1,0 +1,75 @@
+"""Flint: sinks in every layer, and RoPE in the sliding ones only."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from arch.component import Keys, Part
+from arch.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width
+from arch.family import Family
+from arch.parts.attention import GroupedAttention
+from arch.parts.attention_extras import Sinks
+from arch.parts.decoder import Decoder
+from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
+from arch.parts.layers import all_but_every
+from arch.parts.mlp import mlp_names
+from arch.parts.rope import Rope
+from arch.parts.unread_keys import UnreadKeys
+from arch.parts.window import WINDOW_KEYS, MixedWindowConfig, SlidingWindow
+from arch.runtime import Runtime
+
+
+class FlintConfig(MixedWindowConfig, ExpertLayersConfig):
+    vocab_size: VocabularySize = 150144
+    hidden_size: Width = 2048
+    intermediate_size: Width = 6144
+    num_hidden_layers: Layers = 49
+    num_key_value_heads: Heads = 4
+    head_dim: Width = 128
+    max_position_embeddings: Positions = 262144
+    sliding_window: Positions = 513
+    shared_expert_intermediate_size: Count = 1024
+    num_experts_per_tok: Experts = 6
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Layers = 1
+    mlp_only_layers: list[Count] | None = None
+
+    dense_key = "mlp_only_layers / decoder_sparse_step"
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return [index for index in range(2, self.num_hidden_layers - 1) if index % 4 != 1]
+
+    @property
+    def dense_layers(self) -> Collection[int]:
+        listed = [0, 1] if self.mlp_only_layers is None else self.mlp_only_layers
+        return sorted({*listed, *all_but_every(self.decoder_sparse_step, self.num_hidden_layers)})
+
+
+class Flint(Family[FlintConfig]):
+    architectures = ["FlintForCausalLM"]
+    model_types = ["flint"]
+    gguf_architecture = "flint"
+    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=(*WINDOW_KEYS, "attention.rope_pattern"))
+    config_type = FlintConfig
+    required_settings = {"attention_bias": False}
+    replacements = {"attn_sinks.weight": "self_attn.softmax_offset", **mlp_names("mlp.shared_expert", "_shexp")}
+
+    def parts(self) -> Sequence[Part]:
+        config, shared = self.config, self.config.shared_expert_intermediate_size
+        full = [index for index, slides in enumerate(config.window_pattern) if not slides]
+        fixed = {"router_score_function": "sigmoid", "router_expert_bias": False, "softmax_type": "learnable"}
+        unread = {key: (value, "its own code") for key, value in fixed.items()}
+        return (
+            Decoder(config, needs_head=True),
+            Rope(config),
+            GroupedAttention(config, qk_norm="per_head"),
+            SlidingWindow(config),
+            Sinks(config.num_attention_heads),
+            *expert_layers(config, normalise=config.norm_topk_prob, has_bias=False, shared_width=shared),
+            Keys({"attention.rope_pattern": config.window_pattern}),
+            UnreadKeys(config, {**unread, "no_rope_layer_indices": (full, "layer_types")}),
+        )
+
+    def ignored(self) -> Mapping[str, str]:
+        return {r".*\.mlp\.gate\.expert_bias": "routing biases that this model does not use"}
+
+
+FAMILIES = (Flint,)

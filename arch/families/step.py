@@ -1,0 +1,69 @@
+"""Step 3.5 and 3.7: gated attention, with more heads in the sliding layers, and clamps in some MLPs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from arch.component import Part
+from arch.family import Family
+from arch.output import Output, Remark, Role
+from arch.parts.attention import GroupedAttention, LayerwiseAttention
+from arch.parts.clamps import LayerClamps
+from arch.parts.decoder import Decoder
+from arch.parts.expert_layers import expert_layers
+from arch.parts.layers import EVERY_LAYER
+from arch.parts.mlp import PROJECTIONS, mlp_names
+from arch.parts.step_keys import StepConfig, StepRope
+from arch.parts.window import WINDOW_KEYS, SlidingWindow
+from arch.runtime import Runtime
+
+
+class Step(Family[StepConfig]):
+    architectures = ["Step3p7ForConditionalGeneration", "Step3p5ForCausalLM"]
+    model_types = ["step3p7", "step3p5"]
+    gguf_architecture = "step35"
+    runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="with_head", needed_keys=WINDOW_KEYS)
+    config_type = StepConfig
+    required_settings = {"attention_bias": False, "mlp_bias": False}
+    unread_settings = {
+        **dict.fromkeys(("use_moe", "use_moe_router_bias", "norm_expert_weight"), True),
+        **dict.fromkeys(("use_qk_norm", "use_head_wise_attn_gate", "zero_centered"), True),
+        "hidden_act": "silu",
+        "moe_router_activation": "sigmoid",
+        "att_impl_type": "GQA",
+        "sink": False,
+        "use_rope_layers": [],
+    }
+    replacements = {
+        "ffn_gate_inp": "moe.gate",
+        "exp_probs_b.bias": "moe.router_bias",
+        **{f"ffn_{projection}_exps.weight": f"moe.{projection}_proj.weight" for projection in PROJECTIONS},
+        **mlp_names("share_expert", "_shexp"),
+    }
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        key = "attention_other_setting / num_sliding_attention_heads / per_layer_config"
+        return (
+            Decoder(config, activations=(config.hidden_act,), needs_head=True),
+            StepRope(config),
+            LayerwiseAttention(GroupedAttention(config, qk_norm="per_head"), *config.head_counts(), key, 1),
+            SlidingWindow(config),
+            *expert_layers(
+                config, scale=config.moe_router_scaling_factor, shared_width=config.share_expert_dim, dense_first=False
+            ),
+            LayerClamps(config.num_hidden_layers, config.swiglu_limits, config.swiglu_limits_shared, EVERY_LAYER),
+        )
+
+    def repack(self, output: Output) -> Output:
+        if output.role is not Role.NORM:
+            return output
+        # Norms are stored as their distance from one. The runtime scales scores by the head size.
+        output, config = replace(output, repacker=output.repacker.add(1)), self.config
+        query_scale = (config.head_dim / (config.query_pre_attn_scalar or config.head_dim)) ** 0.5
+        return output.scaled(query_scale) if output.module == "attn_q_norm" else output
+
+    def remarks(self) -> Iterator[Remark]:
+        return self.config.sliding_head_remarks()
+
+
+FAMILIES = (Step,)

@@ -1,0 +1,72 @@
+"""Llama 4's attention in chunks, with a temperature in place of RoPE in every fourth layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from arch.component import Part
+from arch.config import DecoderConfig, Layers, NonNegative, Positions, unsupported
+from arch.output import Remark
+from arch.parts.layers import all_but_every, layers_of
+
+_PERIOD = 4
+_CHUNK = 8192  # also the positions in a step of the temperature
+_TEMPERATURE = 0.1
+
+
+class ChunkConfig(DecoderConfig):
+    no_rope_layers: list[int] | None = None  # despite its name, 1 stands for RoPE
+    no_rope_layer_interval: Layers = _PERIOD
+    attention_chunk_size: Positions | None = _CHUNK
+    layer_types: list[Literal["chunked_attention", "full_attention"]] | None = None
+    attn_temperature_tuning: bool | int = True
+    floor_scale: Positions = _CHUNK
+    attn_scale: NonNegative = _TEMPERATURE
+
+    ignores_rotary_fraction = True
+
+
+@dataclass(frozen=True)
+class Chunks(Part):
+    config: ChunkConfig
+
+    def __post_init__(self) -> None:
+        config, key = self.config, "no_rope_layer_interval"
+        rotated = all_but_every(config.no_rope_layer_interval, config.num_hidden_layers)
+        if config.no_rope_layers:
+            key = "no_rope_layers"
+            rotated = [index for index, has_rope in enumerate(config.per_layer(key, config.no_rope_layers)) if has_rope]
+        if rotated != self._chunked:
+            raise unsupported(key, getattr(config, key), "llama.cpp leaves RoPE out of every fourth layer")
+
+    @property
+    def _chunked(self) -> list[int]:
+        return all_but_every(_PERIOD, self.config.num_hidden_layers)
+
+    def remarks(self) -> Iterator[Remark]:
+        for key, tokens in self._departures():
+            if tokens < self.config.max_position_embeddings:
+                yield Remark(
+                    f"{key} is {getattr(self.config, key)!r:.60}, but llama.cpp fixes this model's chunks and "
+                    f"temperature as they were published: the file is exact only up to {tokens} tokens"
+                )
+
+    def _departures(self) -> Iterator[tuple[str, int]]:
+        """Each key that differs from the runtime's value, and how many tokens pass before that shows."""
+        config = self.config
+        chunk = min(config.attention_chunk_size or _CHUNK, _CHUNK)
+        if config.attention_chunk_size != _CHUNK:
+            yield "attention_chunk_size", chunk
+        elif (
+            config.layer_types
+            and layers_of("chunked_attention", config.per_layer("layer_types", config.layer_types)) != self._chunked
+        ):
+            yield "layer_types", chunk
+        if config.num_hidden_layers < _PERIOD:
+            return
+        if not config.attn_temperature_tuning:
+            yield "attn_temperature_tuning", _CHUNK - 1
+        elif config.floor_scale != _CHUNK:
+            yield "floor_scale", min(config.floor_scale, _CHUNK) - 1
+        elif config.attn_scale != _TEMPERATURE:
+            yield "attn_scale", _CHUNK - 1
