@@ -43,7 +43,10 @@ def transformers_name(plain_name: str) -> str:
     if match := _LAYER.fullmatch(plain_name):
         parts = match[2].split(".")
         block = ["mlp"] if parts[0] in _MIXTURE else []
-        return ".".join([match[1], *block, *(_WITHIN_LAYERS.get(part, part) for part in parts)])
+        # An indexer's wk and wq_b keep their names.
+        kept = parts[parts.index("indexer") :][:2] if "indexer" in parts else []
+        renamed = (part if part in kept else _WITHIN_LAYERS.get(part, part) for part in parts)
+        return ".".join([match[1], *block, *renamed])
     module, _, parameter = plain_name.rpartition(".")
     return f"{_OUTSIDE_LAYERS.get(module, module)}.{_WITHIN_LAYERS.get(parameter, parameter)}"
 

@@ -1,9 +1,10 @@
 """Mistral's params.json as the config.json that Mistral publishes beside it."""
 
 from collections.abc import Mapping
-from typing import Any
+from itertools import cycle, islice
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, Section, VocabularySize, Width
 from arch.errors import ArchError
@@ -15,6 +16,7 @@ _LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head
 _HARMLESS_KEYS = (
     *("vision_encoder", "multimodal", "dtype", "max_batch_size", "dropout"),
     *("moe.expert_parallel", "moe.expert_model_parallel"),
+    *("mtp", "dsa.fp8_indexer", "dsa.fp8_kv_cache"),
 )
 
 
@@ -83,6 +85,34 @@ class _Params(_Open):
     quantization_config: dict[str, Any] | None = None
 
 
+class _Indexer(_Open):
+    topk: Positions
+    n_heads: Heads
+    head_dim: Width
+    rope_head_dim: int = -1  # that of the attention
+    sharing: Annotated[str, Field(pattern="^((full|shared)(,(full|shared))*)?$")] = ""
+    norm_eps: Annotated[float, Field(ge=1e-6, le=1e-6)] = 1e-6
+    match_nope: Literal[True]
+    ssmax_scaling: Literal[True]
+
+
+class _KvSharing(Section):
+    model_config = ConfigDict(extra="forbid")
+
+    source_layers_str: Annotated[str, Field(pattern=r"^(\d{1,9}(,\d{1,9})*)?$")] = ""
+
+
+class _SparseParams(_Params):
+    """Mistral Large 4's. Neither transformers nor llama.cpp can do without the features that have no default."""
+
+    dsa: _Indexer
+    nope: Annotated[str, Field(pattern="^((rope|nope)(,(rope|nope))*)?$")] = ""
+    kv_sharing: _KvSharing | None = None
+    softmax_tanh_gating: Positive
+    ssmax_scaling: Literal[True]
+    lerope: Literal[True]
+
+
 def config_from_params(document: Mapping[str, Any]) -> tuple[dict[str, Any], list[Remark]]:
     params = _parse(document)
     config = {
@@ -103,6 +133,8 @@ def config_from_params(document: Mapping[str, Any]) -> tuple[dict[str, Any], lis
         "eos_token_id": 2,
     }
     config |= _latent_model(params) if params.kv_lora_rank else _grouped_model(params)
+    if isinstance(params, _SparseParams):
+        config |= _sparse_model(params)
     remarks = [Remark(f"params.json: {key} is not known, so the file ignores it") for key in _unknown_keys(params)]
     if not (params.max_position_embeddings or params.max_seq_len):
         text = f"params.json gives no context length, so the file has {_USUAL_CONTEXT:,}; add max_position_embeddings"
@@ -115,10 +147,10 @@ def _parse(document: Mapping[str, Any]) -> _Params:
         raise ArchError("params.json is in Meta's format, not Mistral's. Convert the model's Hugging Face checkpoint.")
     if document.get("model_type") not in (None, "transformer"):
         raise _refusal(f"model_type {document['model_type']!r:.40}")
-    if document.get("dsa"):
-        raise _refusal("sparse attention (dsa)")
+    if document.get("dsa") and not document.get("kv_lora_rank"):
+        raise _refusal("sparse attention (dsa), but no latent attention (kv_lora_rank)")
     try:
-        return _Params.parse(document)
+        return (_SparseParams if document.get("dsa") else _Params).parse(document)
     except ArchError as error:
         raise error.about("params.json") from None
 
@@ -167,6 +199,27 @@ def _latent_model(params: _Params) -> dict[str, Any]:
     }
 
 
+def _sparse_model(params: _SparseParams) -> dict[str, Any]:
+    def by_layer(pattern: str) -> list[str]:
+        return list(islice(cycle(pattern.split(",")), params.n_layers))
+
+    dsa, sources = params.dsa, params.kv_sharing and params.kv_sharing.source_layers_str
+    if dsa.rope_head_dim not in (-1, params.qk_rope_head_dim):
+        raise _refusal("a dsa.rope_head_dim other than its qk_rope_head_dim")
+    if params.yarn and params.yarn.apply_scale:
+        raise _refusal("both dsa and yarn.apply_scale")
+    return {
+        **_identity("MistralLarge4ForConditionalGeneration", "mistral_large4_text"),
+        "index_topk": dsa.topk,
+        "index_n_heads": dsa.n_heads,
+        "index_head_dim": dsa.head_dim,
+        "indexer_types": by_layer(dsa.sharing or "full"),
+        "no_rope_layers": [int(kind == "rope") for kind in by_layer(params.nope or "rope")],
+        "kv_source_layers": [int(source) for source in sources.split(",")] if sources else None,
+        "final_logit_softcapping": params.softmax_tanh_gating,
+    }
+
+
 def _rope(params: _Params) -> dict[str, Any]:
     # Only Mistral 7B v0.1, which has a window, and Mixtral 8x7B were published without a base.
     usual_theta = 1e6 if params.moe and not params.kv_lora_rank else 1e4
@@ -179,8 +232,10 @@ def _rope(params: _Params) -> dict[str, Any]:
         if length != yarn.original_max_position_embeddings:
             raise _refusal("one original_max_position_embeddings in yarn and another in llama_4_scaling")
         rope |= {"rope_type": "yarn", "factor": yarn.factor, "beta_fast": yarn.beta, "beta_slow": yarn.alpha}
+        if isinstance(params, _SparseParams):
+            rope["attention_factor"] = 1.0
         # Equal scales leave the sines and cosines as they are. Latent attention scales its scores in their place.
-        if params.kv_lora_rank or not yarn.apply_scale:
+        elif params.kv_lora_rank or not yarn.apply_scale:
             rope |= {"mscale": 1.0, "mscale_all_dim": 1.0}
     return rope
 
@@ -201,7 +256,7 @@ def _fp8(quantization: _Quantization | None) -> dict[str, Any] | None:
 
 
 def _unknown_keys(params: _Params) -> list[str]:
-    sections = {"": params, "moe.": params.moe, "yarn.": params.yarn, "llama_4_scaling.": params.llama_4_scaling}
-    extras = {prefix: section.model_extra or {} for prefix, section in sections.items() if section}
+    sections = {"": params, **{f"{key}.": value for key, value in params if isinstance(value, _Open)}}
+    extras = {prefix: section.model_extra or {} for prefix, section in sections.items()}
     keys = [f"{prefix}{key:.60}" for prefix, extra in extras.items() for key, value in extra.items() if value]
     return [key for key in keys if key not in _HARMLESS_KEYS][:20]

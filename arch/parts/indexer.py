@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -17,6 +17,8 @@ from arch.scope import Scope
 
 _SMALLEST_HADAMARD = 64
 _IndexerTypes = list[Literal["full", "shared"]]
+# In layer_types, under transformers' name and the publishers'.
+IndexedLayer = Literal["indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse"]
 
 
 def indexer_keys(heads: int, size: int, picked: int) -> Metadata:
@@ -61,9 +63,13 @@ class Indexer(Part):
     }
 
     def __post_init__(self) -> None:
-        if not self.config.q_lora_rank:
+        if not self._query_inputs:
             raise unsupported("q_lora_rank", self.config.q_lora_rank, "the indexer reads the query LoRA")
         self._check_sizes()
+
+    @property
+    def _query_inputs(self) -> int:
+        return self.config.q_lora_rank or 0
 
     def _check_sizes(self) -> None:
         check_hadamard_size(self.config, self.config.qk_rope_head_dim)
@@ -78,11 +84,26 @@ class Indexer(Part):
     def _tensors(self, layer: Scope) -> Iterator[Output]:
         config = self.config
         hidden, heads, size = config.hidden_size, config.index_n_heads, config.index_head_dim
-        yield layer.copy("indexer.attn_q_b.weight", Role.ATTENTION, heads * size, config.q_lora_rank or 0)
+        yield layer.copy("indexer.attn_q_b.weight", Role.ATTENTION, heads * size, self._query_inputs)
         yield layer.copy("indexer.attn_k.weight", Role.ATTENTION, size, hidden)
         yield layer.copy("indexer.k_norm.weight", Role.NORM, size)
         yield layer.copy("indexer.k_norm.bias", Role.BIAS, size)
         yield layer.copy("indexer.proj.weight", Role.ROUTER, heads, hidden)
+
+
+class PairedIndexer(Indexer):
+    """For a checkpoint whose indexer rotates adjacent pairs, where the runtime's rotates halves."""
+
+    def _tensors(self, layer: Scope) -> Iterator[Output]:
+        rotary, size = self.config.qk_rope_head_dim, self.config.index_head_dim
+        order = [*range(0, rotary, 2), *range(1, rotary, 2), *range(rotary, size)]
+        for output in super()._tensors(layer):
+            if output.module == "indexer.proj":
+                yield output
+                continue
+            rows, *columns = shape = output.repacker.shape
+            heads = output.repacker.reshape(rows // size, size, *columns)
+            yield replace(output, repacker=heads.take(1, order).reshape(*shape))
 
 
 class SharedIndexerConfig(IndexerConfig):
@@ -136,6 +157,32 @@ class SharedIndexer(Indexer):
     def _in_mtp_layer(self, layer: Scope) -> bool:
         """The config does not say."""
         return layer.has("indexer.attn_k.weight")
+
+
+class UnmixedIndexer(SharedIndexer):
+    """Hy4's, whose keys the runtime caches as they are."""
+
+    def _check_sizes(self) -> None:
+        if self.config.index_head_dim <= self.config.qk_rope_head_dim:
+            raise unsupported("index_head_dim", self.config.index_head_dim, "it must exceed qk_rope_head_dim")
+
+
+class NormedIndexer(SharedIndexer):
+    """Mistral's, whose queries come from the hidden state, through a norm of their own."""
+
+    replacements = {**Indexer.replacements, "indexer.q_norm": "self_attn.indexer.q_input_norm"}
+
+    @property
+    def _query_inputs(self) -> int:
+        return self.config.hidden_size
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | {"attention.layer_norm_epsilon": 1e-6}  # of both norms, which no config sets
+
+    def _tensors(self, layer: Scope) -> Iterator[Output]:
+        yield layer.copy("indexer.q_norm.weight", Role.NORM, self.config.hidden_size)
+        yield layer.copy("indexer.q_norm.bias", Role.BIAS, self.config.hidden_size)
+        yield from super()._tensors(layer)
 
 
 class PooledIndexerConfig(SharedIndexerConfig):

@@ -4,11 +4,13 @@ Each GGUF architecture derives that scale in its own way. What its keys cannot e
 """
 
 import math
+from collections.abc import Iterator
 from typing import ClassVar
 
-from arch.output import Metadata
+from arch.output import Metadata, Output, Role
 from arch.parts.mla import LatentConfig
 from arch.parts.rope import COMMON_KINDS, Rope
+from arch.scope import Scope
 
 
 class LatentRope(Rope):
@@ -33,6 +35,16 @@ class LatentRope(Rope):
     def query_scale(self) -> float:
         scale = (self.softmax_gain / self.runtime_gain) ** 2
         return 1.0 if math.isclose(scale, 1) else scale
+
+
+class LearntRope(LatentRope):
+    """Each frequency is multiplied by the exponential of a learnt value. The runtime takes divisors."""
+
+    replacements = {"rope_freqs.weight": ("model.rotary_emb.alpha", "model.lerope.alpha")}
+
+    def model_tensors(self, model: Scope) -> Iterator[Output]:
+        exponents = model.source("rope_freqs.weight", self.dimensions // 2)
+        yield model.output("rope_freqs.weight", Role.CONSTANT, exponents.scale(-1).exp())
 
 
 class GlmDsaRope(LatentRope):

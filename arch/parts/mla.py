@@ -84,14 +84,11 @@ class LatentAttention(Part):
         if index not in self.layers:
             return
         config = self.config
-        hidden, latent = config.hidden_size, config.kv_lora_rank
         yield from self._queries(layer)
-        compress = layer.source("attn_kv_a_mqa.weight", latent + config.qk_rope_head_dim, hidden)
-        yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, self._rotated(compress, unrotated=latent))
-        yield layer.copy("attn_kv_a_norm.weight", Role.NORM, latent)
+        yield from self._compression(layer)
         yield from self._expansion(layer)
         values = config.num_attention_heads * config.value_size
-        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, hidden, values)
+        yield from layer.linear("attn_output", Role.ATTENTION_OUTPUT, config.hidden_size, values)
 
     def _queries(self, layer: Scope) -> Iterator[Output]:
         config = self.config
@@ -103,6 +100,12 @@ class LatentAttention(Part):
         rows = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
         queries = self._rotated(layer.source(name, rows, columns), unrotated=config.qk_nope_head_dim)
         yield layer.output(name, Role.ATTENTION, queries.scale(self.query_scale))
+
+    def _compression(self, layer: Scope) -> Iterator[Output]:
+        config, latent = self.config, self.config.kv_lora_rank
+        compress = layer.source("attn_kv_a_mqa.weight", latent + config.qk_rope_head_dim, config.hidden_size)
+        yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, self._rotated(compress, unrotated=latent))
+        yield layer.copy("attn_kv_a_norm.weight", Role.NORM, latent)
 
     def _expansion(self, layer: Scope) -> Iterator[Output]:
         """Split kv_b by head into K, transposed so that queries absorb it, and V."""

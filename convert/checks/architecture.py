@@ -44,6 +44,7 @@ _NEEDS = {
 _IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out|shortconv.out_proj", "ffn_down|ffn_down_exps")
 _GATES = {"ffn_gate", "ffn_gate_exps", "ffn_gate_shexp"}
 _OF_KEYS_AND_VALUES = {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"}
+_OF_LATENTS = {"attn_kv_a_mqa.weight", "attn_kv_a_norm.weight"}
 _MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
 
 _Layer = Mapping[str, Shape]  # by the name within the layer
@@ -143,6 +144,8 @@ def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runt
     """What layers may lack because they share another's keys and values, or take their values from their keys."""
     first_sharing = _main_layer_count(keys) - _number(keys, "attention.shared_kv_layers")
     excused = {index: _OF_KEYS_AND_VALUES for index in layers if first_sharing <= index < _main_layer_count(keys)}
+    if isinstance(sources := keys.get("attention.kv_source_map"), list):
+        excused |= {index: _OF_LATENTS for index, source in enumerate(sources) if source != index}
     pattern = keys.get("attention.sliding_window_pattern")
     if runtime.values_from_keys and isinstance(pattern, list):
         full = [index for index, is_sliding in enumerate(pattern) if not is_sliding and index not in excused]
@@ -157,6 +160,8 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
     )
     latent, width = _number(keys, "attention.kv_lora_rank"), _number(keys, "expert_feed_forward_length")
     experts_input = _number(keys, "moe_latent_size") or _number(keys, "expert_latent_length") or hidden
+    if _number(keys, "attention.kv_lora_rank_swa") not in (0, latent):  # so it varies by layer
+        latent = 0
     tokens = model.keys.get(Keys.Tokenizer.LIST)
     vocabulary = len(tokens) if isinstance(tokens, list) else 0
     # Zero stands for any size.

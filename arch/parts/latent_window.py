@@ -1,0 +1,213 @@
+"""dots3's latent attention, whose sliding layers have sizes and a RoPE base of their own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+from pydantic import ConfigDict
+
+from arch.component import Part
+from arch.config import Heads, Positions, Positive, RopeSection, Section, Width, unsupported
+from arch.errors import ArchError
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.attention_extras import AttentionGate
+from arch.parts.indexer import IndexedLayer
+from arch.parts.layers import layers_of
+from arch.parts.mla import LatentAttention, LatentConfig
+from arch.parts.rope import Rope, rope_section
+from arch.parts.rope_keys import outer_remarks
+from arch.scope import Scope, merge
+
+_SLIDING, _INDEXED = "sliding_attention", "indexed_attention"
+_KEYS_BY_KIND = ("kv_lora_rank", "key_length", "value_length", "key_length_mla", "value_length_mla")
+
+
+class _LayerSizes(Section):
+    model_config = ConfigDict(extra="forbid")
+
+    num_attention_heads: Heads | None = None
+    num_key_value_heads: Heads | None = None
+    q_lora_rank: Width | None = None
+    kv_lora_rank: Width | None = None
+    head_dim: Width | None = None
+    qk_nope_head_dim: Width | None = None
+    qk_rope_head_dim: Width | None = None
+    v_head_dim: Width | None = None
+
+
+class LatentWindowConfig(LatentConfig):
+    layer_types: list[Literal["full_attention", "sliding_attention", IndexedLayer]] | None = None
+    use_dsa: bool | None = None
+    use_sliding_window: bool = True
+    sliding_window: Positions | None = None
+    sliding_window_size: Positions = 512
+    swa_rope_theta: Positive = 50000.0
+
+    per_layer_config: dict[int, _LayerSizes] | None = None
+    # The publisher's form of per_layer_config, for the sliding layers.
+    swa_num_attention_heads: Heads = 64
+    swa_q_lora_rank: Width = 1024
+    swa_kv_lora_rank: Width = 1024
+    swa_head_dim: Width = 256
+    swa_qk_nope_head_dim: Width = 192
+    swa_qk_rope_head_dim: Width | None = None
+    swa_v_head_dim: Width = 128
+
+    @cached_property
+    def sliding_layers(self) -> Sequence[int]:
+        if self.layer_types is not None:
+            return layers_of(_SLIDING, self.per_layer("layer_types", self.layer_types))
+        return [index for index in range(2, self.num_hidden_layers) if self.use_sliding_window and index % 4 != 1]
+
+    @property
+    def indexed_layers(self) -> Sequence[int]:
+        """All the others. To transformers, `full_attention` means an indexer only in the publisher's form of config."""
+        if self.use_dsa is False:
+            raise unsupported("use_dsa", False, "llama.cpp runs an indexer in every layer that does not slide")
+        is_saved = "per_layer_config" in self.model_fields_set
+        if is_saved and not self.use_dsa and "full_attention" in (self.layer_types or ()):
+            reason = "beside per_layer_config, full_attention means no indexer, which llama.cpp needs"
+            raise unsupported("layer_types", self.layer_types, reason)
+        return [index for index in range(self.num_hidden_layers) if index not in self.sliding_layers]
+
+    def of_layers(self, layers: Sequence[int]) -> Self:
+        """The config with the sizes of these layers."""
+        first, *others = [self._of_layer(index) for index in layers] or [self]
+        keys = _LayerSizes.model_fields
+        if any(getattr(other, key) != getattr(first, key) for other in others for key in keys):
+            raise unsupported("per_layer_config", list(layers), "llama.cpp needs the same sizes in all these layers")
+        return first
+
+    def _of_layer(self, index: int) -> Self:
+        sizes = {}
+        if "per_layer_config" in self.model_fields_set:
+            sizes = (self.per_layer_config or {}).get(index, _LayerSizes()).model_dump(exclude_none=True)
+        elif index in self.sliding_layers:
+            keys = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+            sizes = {key: getattr(self, f"swa_{key}") for key in keys}
+            sizes["qk_rope_head_dim"] = self.swa_qk_rope_head_dim or self.swa_head_dim - self.swa_qk_nope_head_dim
+        return self.model_copy(update=sizes)
+
+
+class _RescaledAttention(LatentAttention):
+    """Both latents are scaled up to the length of the hidden state, and the rotary key has a norm too."""
+
+    replacements = {**LatentAttention.replacements, "attn_k_norm": "self_attn.k_rope_only_layernorm"}
+
+    def _queries(self, layer: Scope) -> Iterator[Output]:
+        return map(self._rescaled, super()._queries(layer))
+
+    def _compression(self, layer: Scope) -> Iterator[Output]:
+        yield from map(self._rescaled, super()._compression(layer))
+        yield layer.copy("attn_k_norm.weight", Role.NORM, self.config.qk_rope_head_dim)
+
+    def _rescaled(self, output: Output) -> Output:
+        if output.role is not Role.NORM:
+            return output
+        (rank,) = output.repacker.shape
+        return replace(output, repacker=output.repacker.scale(math.sqrt(self.config.hidden_size / rank)))
+
+
+@dataclass(frozen=True)
+class WindowedLatentAttention(Part):
+    """With a gate on each head."""
+
+    config: LatentWindowConfig
+
+    adapted = ("attn_output", "attn_gate")
+    scaled = LatentAttention.scaled
+    replacements = merge(_RescaledAttention.replacements, AttentionGate.replacements)
+
+    def __post_init__(self) -> None:
+        if not self.config.indexed_layers:
+            raise unsupported("layer_types", self.config.layer_types, "llama.cpp needs a layer that does not slide")
+        for key in ("q_lora_rank", "qk_rope_head_dim"):
+            sizes = [getattr(kind.config, key) for kind in (self._indexed, self._sliding)]
+            if sizes[0] != sizes[1]:
+                reason = "llama.cpp needs the same in both kinds of layer"
+                raise unsupported(f"{key} / swa_{key} / per_layer_config", sizes, reason)
+
+    @cached_property
+    def _indexed(self) -> _RescaledAttention:
+        return _RescaledAttention(self.config.of_layers(self.config.indexed_layers))
+
+    @cached_property
+    def _sliding(self) -> _RescaledAttention:
+        return _RescaledAttention(self.config.of_layers(self.config.sliding_layers or self.config.indexed_layers))
+
+    def _of_layer(self, index: int) -> _RescaledAttention:
+        return self._sliding if index in self.config.sliding_layers else self._indexed
+
+    def metadata(self) -> Metadata:
+        config, layers, sliding = self.config, range(self.config.num_hidden_layers), self._sliding.metadata()
+        return {
+            **self._indexed.metadata(),
+            **{f"attention.{key}_swa": sliding[f"attention.{key}"] for key in _KEYS_BY_KIND},
+            "attention.head_count": [self._of_layer(index).config.num_attention_heads for index in layers],
+            "attention.sliding_window": config.sliding_window or config.sliding_window_size,
+            "attention.sliding_window_pattern": [index in config.sliding_layers for index in layers],
+            "attention.indexer.types": [index not in config.sliding_layers for index in layers],
+        }
+
+    def remarks(self) -> Iterator[Remark]:
+        window, published = self.config.sliding_window, self.config.sliding_window_size
+        if "sliding_window_size" in self.config.model_fields_set and window not in (None, published):
+            yield Remark(f"sliding_window_size is {published}, but transformers and the file take sliding_window")
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        attention = self._of_layer(index)
+        yield from attention.layer_tensors(layer, index)
+        gate = AttentionGate(self.config.hidden_size, attention.config.num_attention_heads)
+        yield from gate.layer_tensors(layer, index)
+
+
+class _KindRope(Rope):
+    @property
+    def rotary_fraction(self) -> float:
+        """transformers overwrites it with what the sizes imply."""
+        return 1.0
+
+
+class WindowedLatentRope(Part):
+    """The runtime has a base for each kind of layer, and one scaling for both."""
+
+    def __init__(self, config: LatentWindowConfig, dimensions: int) -> None:
+        self._config, self._dimensions = config, dimensions
+        self._key, self._section = rope_section(config)
+        self._is_nested = bool({_SLIDING, _INDEXED} & self._section.model_fields_set)
+        self._indexed = self._of_kind(_INDEXED)
+        self._sliding = self._of_kind(_SLIDING) if config.sliding_layers else self._indexed
+        if _scaling(self._indexed) != _scaling(self._sliding):
+            raise unsupported(self._key, _scaling(self._sliding), "llama.cpp scales both kinds of layer alike")
+
+    def _of_kind(self, kind: str) -> Rope:
+        config, key, section = self._config, self._key, self._section
+        if self._is_nested:
+            if (values := getattr(section, kind, None)) is None:
+                raise ArchError(f"config.json: {key}.{kind} is missing. Add it.")
+            key, section = f"{key}.{kind}", RopeSection.parse(values)
+        elif not section.model_fields_set and kind == _SLIDING:
+            section = RopeSection(rope_theta=config.swa_rope_theta)
+        if kind == _SLIDING and section.rope_theta:  # beside it, rope_theta is meant for the other layers
+            config = config.model_copy(update={"rope_theta": section.rope_theta})
+        return _KindRope(config, self._dimensions, section=(key, section))
+
+    def metadata(self) -> Metadata:
+        return self._indexed.metadata() | {"rope.freq_base_swa": self._sliding.theta}
+
+    def remarks(self) -> Iterator[Remark]:
+        config, theta = self._config, self._sliding.theta
+        yield from dict.fromkeys((*self._indexed.remarks(), *self._sliding.remarks()))
+        if self._is_nested:
+            yield from outer_remarks(self._key, self._section, (_INDEXED, _SLIDING))
+        if config.sliding_layers and "swa_rope_theta" in config.model_fields_set and config.swa_rope_theta != theta:
+            yield Remark(
+                f"swa_rope_theta is {config.swa_rope_theta:g}, but beside {self._key}, transformers and the file take "
+                f"{theta:g}. Set it in rope_parameters.{_SLIDING}."
+            )
+
+
+def _scaling(rope: Rope) -> Metadata:
+    return {key: value for key, value in rope.metadata().items() if key.startswith("rope.scaling.")}
