@@ -165,6 +165,11 @@ class DecoderConfig(Section):
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
+    def token_count(self) -> int:
+        """How many tokens the file lists. Where llama.cpp allows it, the embedding may have more rows."""
+        return self.vocab_size
+
+    @property
     def rotary_fraction(self) -> float:
         return self.partial_rotary_factor or 1.0
 

@@ -6,6 +6,5 @@ OTHER_ARCHITECTURES = {
     "deci": Runtime(layers_of_70b=80),
     "falcon": Runtime(has_lean_presets=True),
     "jais2": Runtime(layers_of_70b=68),
-    "muse-spark": Runtime(q8_0_pattern=r"ffn_latent|attn_gate\.weight"),
     "olmo": Runtime(layers_of_70b=80),
 }

@@ -15,14 +15,8 @@ _TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkp
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
 _OUTER_MODULES = (
-    "model",
-    "language_model",
-    "text_model",
-    "base_model",
-    "pretrained_model",
-    "module",
-    "backbone",
-    "transformer",
+    *("model", "language_model", "llm", "text_model", "base_model", "pretrained_model", "module"),
+    *("backbone", "transformer"),
 )
 _EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(

@@ -139,7 +139,7 @@ class Transpose(_Unary):
 class Map(_Unary):
     """An elementwise function, computed in F32."""
 
-    function: Literal["multiply", "add", "exp", "minimum", "maximum", "logaddexp"]
+    function: Literal["multiply", "add", "exp", "reciprocal", "sqrt", "minimum", "maximum", "logaddexp"]
     operand: float | None = None
 
     @property

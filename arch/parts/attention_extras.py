@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from arch.component import Part
 from arch.output import Output, Role
 from arch.parts.layers import EVERY_LAYER
+from arch.repack import Constant
 from arch.scope import Scope
 
 
@@ -42,3 +43,15 @@ class AttentionGate(Part):
         yield layer.copy("attn_gate.weight", Role.ATTENTION, self.width, self.hidden)
         if self.biases:
             yield layer.copy("attn_gate.bias", Role.BIAS, self.biases)
+
+
+@dataclass(frozen=True)
+class WeightlessQkNorms(Part):
+    """Norms on each head's queries and keys, for a runtime that wants weights where the checkpoint has none."""
+
+    head_size: int
+    query_scale: float
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        yield layer.output("attn_q_norm.weight", Role.CONSTANT, Constant((self.query_scale,) * self.head_size))
+        yield layer.output("attn_k_norm.weight", Role.CONSTANT, Constant((1.0,) * self.head_size))

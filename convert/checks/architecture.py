@@ -109,7 +109,7 @@ def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
         return not modules.isdisjoint(choices.split("|"))
 
     wanted = ["|".join(_IN_EVERY_LAYER)] if runtime.has_one_mixer else [*_IN_EVERY_LAYER]
-    wanted += [] if runtime.lacks_norms else ["attn_norm"]
+    wanted += [] if runtime.lacks_norms else ["attn_norm|attn_q_inp_norm"]
     wanted += (choices for module in modules for choices in _NEEDS.get(module, ()))
     wanted += (choices for group in _GROUPS if any(map(has, group)) for choices in group)
     absent = {choices.partition("|")[0] for choices in wanted if not has(choices)}
@@ -164,6 +164,8 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         latent = 0
     tokens = model.keys.get(Keys.Tokenizer.LIST)
     vocabulary = len(tokens) if isinstance(tokens, list) else 0
+    if vocabulary == keys.get("vocab_size_unpadded"):
+        vocabulary = _number(keys, "vocab_size")
     # Zero stands for any size.
     shapes = {
         **dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)),
@@ -172,7 +174,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         **dict.fromkeys(("ffn_down", "attn_output"), (hidden, 0)),
         **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, width, experts_input)),
         "ffn_down_exps": (experts, experts_input, width),
-        "ffn_gate_inp": (experts, hidden),
+        "ffn_gate_inp": (_number(keys, "router_hidden_size") or experts, hidden),
         "attn_k_b": (heads, latent, 0),
         "attn_v_b": (heads, 0, latent),
     }

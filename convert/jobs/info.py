@@ -150,7 +150,7 @@ def _output_sizes(
     keys = describe(family).metadata
     entries = pack_entries(keys)
     with suppress(TokenizerError):
-        tokenizer: Metadata = dict(read_vocabulary(checkpoint, family.config.vocab_size, quiet).metadata())
+        tokenizer: Metadata = dict(read_vocabulary(checkpoint, family.config.token_count, quiet).metadata())
         entries += pack_entries(tokenizer | vocabulary_keys(family, tokenizer))
     bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
     model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)

@@ -75,8 +75,11 @@ def resized_config(config: Mapping[str, Any], adapters: Sequence[Adapter]) -> di
         for name, key in adapter.saved.items()
         if plain_name(name) in (EMBEDDING, HEAD)
     ]
-    change = {"vocab_size": sizes[-1]} if sizes else {}
     text = config.get("text_config")
+    # A head without the embedding's padding has not been resized.
+    unpadded = (text if isinstance(text, dict) else config).get("unpadded_vocab_size")
+    sizes = [size for size in sizes if size != unpadded]
+    change = {"vocab_size": sizes[-1]} if sizes else {}
     return {**config, "text_config": {**text, **change}} if isinstance(text, dict) else {**config, **change}
 
 

@@ -102,7 +102,7 @@ class _Loader:
             logger.debug("%s = %s", key, value)
         vocabulary = read_vocabulary(
             self._checkpoint,
-            family.config.vocab_size,
+            family.config.token_count,
             self._remarks,
             adapters=self._adapters,
             split_rules=self._request.model.tokenizer_pre,

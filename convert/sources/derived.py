@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
-from arch.repack import Repacker, Shape, Source
+from arch.repack import Repacker, Shape, Source, Take
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
 from convert.rows.ranges import row_ranges
-from convert.sources.weights import FLOAT_DTYPES, Weight
+from convert.sources.weights import FLOAT_DTYPES, Blocks, Weight
 
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
@@ -61,6 +62,34 @@ class RepackedWeight(WrappedWeight):
         return read_rows(self.repacker, self.inputs, start, stop, scratch)
 
 
+class ReorderedWeight(RepackedWeight):
+    """A stack of matrices, each with its rows in another order. Packed rows can move as they are."""
+
+    @property
+    def exact_type(self) -> Type | None:
+        return self.base.exact_type
+
+    @property
+    def block_factor(self) -> Weight | None:
+        return self.base.block_factor
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        from convert.rows.interpreter import RowReader
+
+        read: list[Blocks] = []
+
+        def load(name: str, first: int, last: int) -> Array:
+            read.append(self.base.blocks(first, last, scratch))
+            return read[-1].rows
+
+        rows = RowReader(load, scratch).rows(self.repacker, np.arange(start, stop))
+        return Blocks(rows, all(each.is_exact for each in read))
+
+
+def _only_reorders_rows(recipe: Repacker) -> bool:
+    return isinstance(recipe, Take) and isinstance(recipe.of, Source) and (recipe.axis, len(recipe.shape)) == (1, 3)
+
+
 def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
     first = inputs[repacker.sources()[0].name]
     return RepackedWeight(first.stored, first, repacker, inputs)
@@ -75,7 +104,8 @@ def restored(weights: Mapping[str, Weight], recipes: Mapping[str, Repacker]) -> 
         first = next(iter((inputs or weights).values()))  # a constant takes the format of any weight
         if name in result:
             raise InputError(f"{name} is stored twice, once as {first.stored.name}. Remove the stale one.")
-        result[name] = first if isinstance(recipe, Source) else RepackedWeight(first.stored, first, recipe, inputs)
+        kind = ReorderedWeight if _only_reorders_rows(recipe) else RepackedWeight
+        result[name] = first if isinstance(recipe, Source) else kind(first.stored, first, recipe, inputs)
     return result
 
 

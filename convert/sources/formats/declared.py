@@ -121,6 +121,8 @@ def find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] |
     ):
         if (folder / name).exists():
             document = read_object(folder / name)
+            if isinstance(model := document.get("model"), Mapping) and "parameter_groups" in model:
+                return {"quant_method": method}  # it lists the tensors' formats, which their dtypes tell too
             return {
                 "quant_method": method,
                 **(inner if isinstance(inner := document.get("quantization"), Mapping) else document),

@@ -83,18 +83,24 @@ class GlobalScale(Weight):
     matrices: int
     is_reciprocal: bool  # as compressed-tensors stores it
     divisor: int = 1  # MLX stores the matrix's largest magnitude
+    stored_divisor: StoredTensor | None = None  # one for all matrices, in place of `divisor`
 
     @property
     def shape(self) -> Shape:
         return (self.matrices,)
 
     def factors(self, scratch: Scratch) -> Array:
-        flat = replace(self.stored, shape=(prod(self.stored.shape),))
-        return np.broadcast_to(read_scales(flat, 0, 1, scratch)[0] / np.float32(self.divisor), self.matrices)
+        divisor = _flat_scales(self.stored_divisor, scratch) if self.stored_divisor else np.float32(self.divisor)
+        with np.errstate(all="ignore"):  # the encoder reports what is not finite
+            return np.broadcast_to(_flat_scales(self.stored, scratch) / divisor, self.matrices)
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         with np.errstate(all="ignore"):  # the encoder reports what is not finite
             return np.array([1 / self.factors(scratch) if self.is_reciprocal else self.factors(scratch)])
+
+
+def _flat_scales(scales: StoredTensor, scratch: Scratch) -> Array:
+    return read_scales(replace(scales, shape=(prod(scales.shape),)), 0, 1, scratch).reshape(-1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +156,16 @@ def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight |
     expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), (*leading, 2 * pairs // group), codes)
     if group == _MX_GROUP:
         return Mxfp4Weight(codes, scales)
-    second = companions.require(codes, f"{name}_scale_2", f"{name}_global_scale", f"{name}_weight_scale_2")
-    matrices = prod(leading[:-1])
+    return Nvfp4Weight(codes, scales, _global_scale(name, codes, companions))
+
+
+def _global_scale(name: str, codes: StoredTensor, companions: Companions) -> GlobalScale:
+    matrices = prod(codes.shape[:-2])
+    if divisor := companions.take(f"{name}_outer_scale_denominator"):
+        expect(divisor, SCALE_DTYPES, (1,), codes)
+        second = companions.require(codes, f"{name}_amax")
+    else:
+        second = companions.require(codes, f"{name}_scale_2", f"{name}_global_scale", f"{name}_weight_scale_2")
     if second.dtype not in SCALE_DTYPES or prod(second.shape) not in (1, matrices):
         raise mismatch(second, codes, "one float per matrix")
-    return Nvfp4Weight(codes, scales, GlobalScale(second, matrices, second.name.endswith("_global_scale")))
+    return GlobalScale(second, matrices, second.name.endswith("_global_scale"), stored_divisor=divisor)

@@ -1,0 +1,23 @@
+"""Experts that their publisher stores as `w13_weight`, whose rows alternate between gate and up, and `w2_weight`."""
+
+from arch.parts.experts import FusedExperts
+from arch.repack import Repacker, Source
+from arch.scope import Inventory
+
+
+class ScaledFusedExperts(FusedExperts):
+    """For an architecture that applies a `.scale` tensor to the fused matrices too."""
+
+    scaled = ("ffn_gate_up_exps", "ffn_down_exps")
+
+
+def uninterleaved_experts(inventory: Inventory) -> dict[str, Repacker]:
+    restored: dict[str, Repacker] = {}
+    for name, shape in inventory.items():
+        block, _, parameter = name.rpartition(".")
+        if parameter == "w13_weight" and len(shape) == 3:
+            order = [*range(0, shape[1], 2), *range(1, shape[1], 2)]
+            restored[f"{block}.gate_up_proj"] = Source(name, shape).take(1, order)
+        elif parameter == "w2_weight":
+            restored[f"{block}.down_proj"] = Source(name, shape)
+    return restored

@@ -1,0 +1,198 @@
+import numpy as np
+
+from tests.families.expected.common import (
+    attention,
+    decoder_tensors,
+    expert_keys,
+    experts,
+    grouped_keys,
+    layers,
+    routing_keys,
+    unwrapped,
+    weights,
+)
+
+INKLING_MODULES = {
+    "attn_norm": "attn_norm",
+    "ffn_norm": "mlp_norm",
+    **{f"attn_{each}_inp_norm": f"{each}_input_norm" for each in "qkv"},
+    "attn_q": "attn.wq_du",
+    "attn_k": "attn.wk_dv",
+    "attn_v": "attn.wv_dv",
+    "attn_rel": "attn.wr_du",
+    "attn_output": "attn.wo_ud",
+    "attn_gate": "attn.gate_attn",
+    "attn_sink_proj": "attn.attn_sink_proj",
+    "ffn_gate_inp": "mlp.gate",
+}
+INKLING_CONVOLUTIONS = {
+    "attn_k_conv": "attn.k_sconv",
+    "attn_v_conv": "attn.v_sconv",
+    "attn_post_conv": "attn_sconv",
+    "ffn_post_conv": "mlp_sconv",
+}
+
+
+def inkling(config, source):
+    source = {name.replace("model.llm.", "model."): value for name, value in source.items()}
+
+    def layer_tensors(layer, index):
+        gate_up = layer["mlp.experts.w13_weight"]
+        tensors = weights(layer, INKLING_MODULES) | {
+            "attn_q_clip.weight": layer["attn.q_l2_clip.scale"],
+            "attn_rel_clip.weight": layer["attn.rel_l2_clip.scale"],
+            "attn_rel_bias.weight": layer["attn.rel_logits_proj.proj"].T,
+            "attn_res_query.weight": source.get(f"model.attn_res.attn_queries.{index - 1}"),
+            "ffn_res_query.weight": source[f"model.attn_res.mlp_queries.{index}"],
+            "exp_probs_b.bias": layer["mlp.gate.bias"],
+            "ffn_gate_up_exps.weight": np.concatenate([gate_up[:, 0::2], gate_up[:, 1::2]], axis=1),
+            "ffn_down_exps.weight": layer["mlp.experts.w2_weight"],
+        }
+        for name, module in INKLING_CONVOLUTIONS.items():
+            taps = layer.get(f"{module}.static_w")
+            tensors[f"{name}.weight"] = layer[f"{module}.weight"][:, 0] if taps is None else taps[::-1].T
+            tensors[f"{name}_proj.weight"] = layer.get(f"{module}.weight_proj")
+        return tensors
+
+    outer = {"token_embd": "embed", "token_embd_norm": "embed_norm", "output_norm": "norm", "output": "unembed"}
+    tensors = weights(source, outer, "model.") | layers(config, source, layer_tensors)
+    slides = [index in config["local_layer_ids"] for index in range(config["num_hidden_layers"])]
+    keys = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": 512,
+        "embedding_length": 96,
+        "feed_forward_length": 32,
+        "vocab_size": 320,
+        "vocab_size_unpadded": 300,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.head_count": [5 if each else 4 for each in slides],
+        "attention.head_count_kv": [1 if each else 2 for each in slides],
+        "attention.key_length": 16,
+        "attention.value_length": 16,
+        "attention.key_length_swa": 32,
+        "attention.value_length_swa": 32,
+        "attention.sliding_window": 20,
+        "attention.sliding_window_pattern": slides,
+        "attention.relative_length": 6,
+        "attention.relative_extent": 28,
+        "attention.relative_clip": 0.8,
+        "attention.qk_clip": 1.5,
+        "attention.log_scale_floor": 12,
+        "attention.log_scale_alpha": 0.3,
+        "rope.dimension_count": 0,
+        "shortconv.l_cache": 3,
+        "attn_res.block_size": config["n_layers_per_attn_res_block"],
+        "activation.situ_beta": 1.25,
+        "activation.situ_linear_beta": 2.0,
+        "final_logit_softcapping": 6.0,
+        **expert_keys(3, 32),
+        **routing_keys(2, True, 2.5),
+    }
+    return "inkling2", keys, tensors | {"output_res_query.weight": source["model.attn_res.output_query"]}
+
+
+def inkling_loop(config, source):
+    _, keys, tensors = inkling(config, source)
+    outer, inner = (source[f"model.llm.middle_cycle_cross_pass_{each}"] for each in ("queries", "kv_queries"))
+    for index, row in ((1, 0), (2, 2)):
+        tensors[f"blk.{index}.loop_msg_query.weight"] = np.stack([outer[row], *inner[row : row + 2], outer[row + 1]])
+        for gate, module in {"q": "attn", "k": "k", "v": "v", "ffn": "mlp"}.items():
+            for matrix in ("down", "gain", "forget"):
+                stored = source[f"model.llm.layers.{index}.controllers.{module}.{matrix}_weight"]
+                tensors[f"blk.{index}.loop_{gate}_ctrl_{matrix}.weight"] = stored
+    loop = {"loop.start": 1, "loop.end": 3, "loop.count": 3, "loop.gate_rank": 8, "loop.varying": False}
+    return "inkling2_loop", keys | loop, tensors
+
+
+MUSE_NORMS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "ffn_pre_exp_norm": "mlp.pre_expert_norm",
+    "ffn_post_exp_norm": "mlp.experts.post_expert_norm",
+}
+MUSE_MODULES = {
+    "attn_gate": "self_attn.gate_proj",
+    "ffn_latent_down": "mlp.pre_expert_proj",
+    "ffn_latent_up": "mlp.post_expert_proj",
+}
+
+
+def muse_layer(layer, _):
+    tensors = attention(layer) | experts(layer, 12) | weights(layer, MUSE_MODULES)
+    tensors |= {name: norm + 1 for name, norm in weights(layer, MUSE_NORMS).items()}
+    for name in ("attn_q.weight", "attn_k.weight"):
+        tensors[name] = tensors[name].reshape(-1, 2, 8, 96).swapaxes(1, 2).reshape(-1, 96)
+    for sublayer, module in (("attn", "attention"), ("ffn", "feedforward")):
+        gate = layer[f"post_{module}_residual_gate.gate"] / 0.25
+        beta, rest = 1 / (1 + np.exp(-gate)), 1 / (1 + np.exp(gate))
+        tensors[f"{sublayer}_resid_alpha.weight"] = np.sqrt(np.maximum(rest * (1 + beta), 1e-3))
+        tensors[f"{sublayer}_resid_beta.weight"] = beta
+    return tensors | {
+        "attn_q_norm.weight": np.full(16, 1.7, np.float32),
+        "attn_k_norm.weight": np.ones(16, np.float32),
+        "ffn_gate_inp.weight": layer["mlp.gate.weight"] * 0.6,
+        "exp_probs_b.bias": layer["mlp.gate.e_score_correction_bias"],
+    }
+
+
+def muse(config, source):
+    keys = grouped_keys({**config, "rope_theta": 500.0}, 1e-5) | {
+        "rope.freq_base_swa": 500.0,
+        "attention.sliding_window": 20,
+        "attention.sliding_window_pattern": [True, False],
+        "moe_latent_size": 128,
+        "post_norm_epsilon": 1e-8,
+        "logit_scale": 0.6,
+        "final_logit_softcapping": 3.0,
+        **expert_keys(3, 32),
+        **routing_keys(2, True, 1.5),
+    }
+    return "muse-spark", keys, decoder_tensors(config, source, muse_layer)
+
+
+ZAYA_MODULES = {
+    "attn_q": "self_attn.qkv_proj.q_proj",
+    "attn_k": "self_attn.qkv_proj.k_proj",
+    "attn_output": "self_attn.o_proj",
+    "ssm_conv1d": "self_attn.qkv_proj.conv_qk_depthwise",
+    "cca_conv_grp": "self_attn.qkv_proj.conv_qk_grouped",
+    "ffn_gate_inp": "mlp.gate.down_proj",
+    "ffn_router_norm": "mlp.gate.router_mlp.norm",
+    "ffn_router_fc1": "mlp.gate.router_mlp.fc1",
+    "ffn_router_fc2": "mlp.gate.router_mlp.fc2",
+    "ffn_router_out": "mlp.gate.router_mlp.out_proj",
+}
+
+
+def zaya_layer(layer, _):
+    tensors = weights(layer, ZAYA_MODULES)
+    tensors |= {f"{name}.bias": layer.get(f"{module}.bias") for name, module in ZAYA_MODULES.items()}
+    for sublayer, module in (("attn", "attention"), ("ffn", "mlp")):
+        output, stream = (f"post_{module}_residual_scale.{each}" for each in ("hidden_states", "residual"))
+        tensors[f"{sublayer}_res_scale_hs.weight"] = layer[f"{output}_scale"]
+        tensors[f"{sublayer}_resid_scale.weight"] = layer[f"{stream}_scale"]
+        tensors[f"{sublayer}_resid_scale.bias"] = sum(layer[f"{x}_bias"] * layer[f"{x}_scale"] for x in (output, stream))
+    values = [layer[f"self_attn.qkv_proj.v_proj_{each}.weight"] for each in ("current", "delayed")]
+    return tensors | {
+        "attn_v.weight": np.concatenate(values),
+        "ssm_conv1d.weight": tensors["ssm_conv1d.weight"][:, 0],
+        "cca_conv_grp.weight": tensors["cca_conv_grp.weight"].reshape(6, 16, 16, 2).transpose(3, 0, 1, 2),
+        "cca_temp.weight": layer["self_attn.qk_norm.temp"],
+        "ffn_router_eda.weight": layer.get("mlp.gate.router_states_scale"),
+        "exp_probs_b.bias": np.float32([*layer["mlp.gate.balancing_biases"][:12], -1]),
+        "ffn_gate_up_exps.weight": layer["mlp.experts.gate_up_proj"],
+        "ffn_down_exps.weight": layer["mlp.experts.down_proj"],
+    }
+
+
+def zaya(config, source):
+    keys = grouped_keys({**config, "rope_theta": 500.0, "intermediate_size": 160}, 1e-5, rotary=8)
+    tensors = decoder_tensors(config, source, zaya_layer) | {
+        "res_scale_in.weight": source["model.input_hidden_states_scale"],
+        "res_scale_in.bias": source["model.input_hidden_states_bias"],
+    }
+    return "zaya1", keys | expert_keys(1, 160) | {"ssm.conv_kernel": 2, "router_hidden_size": 40}, tensors
+
+
+EXPECTED = {"inkling-2": inkling, "inkling-2-loop": inkling_loop, "muse-spark": unwrapped(muse), "zaya": zaya}
