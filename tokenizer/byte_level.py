@@ -9,7 +9,7 @@ from tokenizer.bpe import text_of, unreachable_tokens
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.implied import OTHER_EFFECTS, WHOLE_WORD_NAMES
 from tokenizer.source import ByteLevelBpe
-from tokenizer.split_rules import DEEPSEEK_V2, LLAMA3, RuleSet
+from tokenizer.split_rules import DEEPSEEK_V2, GPT4O, LLAMA3, RuleSet
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ def _choose_name(model: ByteLevelModel, rules: RuleSet, model_type: str) -> str:
         # GLM shares Llama 3's rules, but has no BOS, and Ollama knows it only by its own name.
         is_glm = model_type.startswith(("glm", "chatglm")) or "[gMASK]" in model.added_texts
         return "glm4" if rules is LLAMA3 and is_glm else rules.whole_word_name
+    # Older runtimes lack this name, so it is only for a family that they lack too.
+    if model.ignore_merges and rules is GPT4O and model_type.startswith("inkling"):
+        return "inkling2"
     return rules.names[0]
 
 
@@ -78,15 +81,19 @@ def _compare_implied(model: ByteLevelModel, name: str, findings: Findings) -> No
         unreachable = unreachable_tokens(model.ids, model.merges)
         texts = (text_of(token) for token in unreachable if token not in model.added_texts)
         if words := [text for text in texts if text]:
+            names = model.rules.names if model.rules else ()
+            better = [other for other in names if (other in WHOLE_WORD_NAMES) == model.ignore_merges]
+            advice = f"; with --tokenizer-pre {better[0]}, a current llama.cpp agrees" if better else ""
             findings.warnings.append(
                 f"{model.path.name} has ignore_merges {'on' if model.ignore_merges else 'off'}, unlike "
-                f"llama.cpp's {name}, so these words may be tokenised differently: {examples(words)}"
+                f"llama.cpp's {name}, so these words may be tokenised differently: {examples(words)}{advice}"
             )
 
 
 def _compare_rules(model: ByteLevelModel, rules: RuleSet, name: str, findings: Findings) -> None:
     if rules.limit:
-        findings.notes.append(f"llama.cpp only approximates the {name} split rules: {rules.limit}")
+        remarks = findings.warnings if rules.is_rough else findings.notes
+        remarks.append(f"llama.cpp only approximates the {name} split rules: {rules.limit}")
     if rules is LLAMA3 and "<|im_middle|>" in model.added_texts:
         findings.notes.append(
             f"{model.path.name} has Kimi's tokens but Llama 3's split rules, as transformers saves a tiktoken.model "

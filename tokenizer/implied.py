@@ -17,14 +17,16 @@ OTHER_EFFECTS = {
         "write spaces as \u2581, which a byte-level vocabulary does not",
     ),
     **dict.fromkeys(("jina-v2-de", "jina-v2-es", "jina-v2-code"), "drop the spaces before <mask>"),
-    "flint": "stop on <|user|> and <|observation|>",
 }
 """What else the name of a split rule makes llama.cpp do."""
+
+STOPS_BY_NAME = {"flint": ("<|user|>", "<|observation|>")}
+"""The texts that end generation only under this name of split rules."""
 
 MARKER_TEXTS = (
     *("<PRE>", "▁<PRE>", "<SUF>", "▁<SUF>", "<MID>", "▁<MID>", "<PAD>", "[PAD]", "<REPO>", "<reponame>"),
     *("<fim-prefix>", "<fim-suffix>", "<fim-middle>", "<fim-pad>", "<fim-repo>"),
-    *("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>", "[e~["),
+    *("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"),
 )
 """Texts that an ordinary token could have, and that llama.cpp takes for special tokens."""
 

@@ -119,6 +119,11 @@ def _find_tokenizer(folder: Path, prefers_mistral: bool) -> tuple[str, Path]:
         path = _newest_versioned_model(folder) if pattern == _VERSIONED_MODEL else folder / pattern
         if path and is_present(path):
             return pattern, path
+    if is_present(folder / "tiktoken.py"):
+        raise TokenizerError(
+            f"{folder} has no vocabulary, only a tiktoken.py that downloads one, as DBRX had at first. "
+            "Copy tokenizer.json and tokenizer_config.json from a later revision of the model."
+        )
     raise TokenizerError(
         f"{folder} has no tokenizer: none of {', '.join(_READERS)} is there. "
         "Copy the tokenizer files from the model that this one was trained from."

@@ -149,9 +149,9 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
 
 
 def _needs_template(model: _ModelConfig) -> bool:
-    """DeepSeek gives the prompt format of V3.2 and V4 only as Python code."""
+    """The prompt formats of DeepSeek V3.2 and V4, and of Kimi K3, are published only as Python code."""
     names = f"{model.model_type} {model.architectures}".lower().replace("_", "")
-    return "deepseekv32" in names or "deepseekv4" in names
+    return any(name in names for name in ("deepseekv32", "deepseekv4", "kimik3"))
 
 
 def _is_early_mistral(model: _ModelConfig) -> bool:

@@ -21,7 +21,8 @@ def choose_special_tokens(
     source: Source, table: TokenTable, settings: Settings, templates: dict[str, str], findings: Findings
 ) -> SpecialTokens:
     own = _tokenizer_roles(source, table, settings)
-    ids = _model_roles(table, settings) | own | assign_stop_slots(table, own.get("eos"), settings, findings)
+    pre = source.algorithm.pre if isinstance(source.algorithm, ByteLevelBpe) else ""
+    ids = _model_roles(table, settings) | own | assign_stop_slots(table, own.get("eos"), pre, settings, findings)
 
     bos_flag = (source.add_bos_by_default and "bos" in ids) if settings.add_bos is None else settings.add_bos
     add_bos = _is_added("bos", source.prefix, bos_flag, ids, findings)
@@ -34,7 +35,7 @@ def choose_special_tokens(
         )
 
     # Left unset, BOS would be whichever token has id 11 or 1. Only `glm4` can do without one.
-    if not (isinstance(source.algorithm, ByteLevelBpe) and source.algorithm.pre == "glm4"):
+    if pre != "glm4":
         ids.setdefault("bos", ids["eos"])
     if "bos" in ids and "bos" not in own and any("bos_token" in text for text in templates.values()):
         findings.warnings.append(

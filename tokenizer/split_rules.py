@@ -5,7 +5,7 @@ llama.cpp reads no regex from a GGUF file: `tokenizer.ggml.pre` names one of the
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class RuleSet:
     """Other names for the same rules, which `--tokenizer-pre` may choose."""
     limit: str | None = None
     """Where llama.cpp's version of the rules departs from the original."""
+    is_rough: bool = False
+    """Whether `limit` is a warning, and not only a note."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -34,6 +36,22 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UP_TO_3_DIGITS = r"\p{N}{1,3}"
 _DIGITS_BY_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_PUNCTUATION = r" ?[\p{P}\p{S}]+[\r\n]*"
+_DEEPSEEK_V3_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    f"|{_PUNCTUATION}|{_SPACES}"
+)
+_YOUTU_SCRIPTS = (
+    "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+"
+    f"|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
+_ASIAN_SCRIPTS = (
+    "(?:[\u4e00-\u9fff\u3040-\u309f\u30a0-\u30ff\u3400-\u4dbf\uf900-\ufaff\uff65-\uff9f\u2f00-\u2fdf]+"
+    "|[\u0e00-\u0e7f]+|[\u0e80-\u0eff]+|[\u1780-\u17ff]+|[\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff]+"
+    "|[\uac00-\ud7af\u1100-\u11ff]+)"
+)
+WITH_NEXT = "merged with next: "
+"""Before a pattern whose matches start a piece, and are not pieces of their own."""
 DIGIT = r"\p{N}"
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -66,19 +84,20 @@ def _cased_words(*, ending: str = f"{_CONTRACTION}?", excluding: str = "") -> st
 
 
 _ASCII_CASE_ONLY = "it does not split words at a capital outside ASCII; b9222 also splits at combining marks"
+_NO_CASE = "it does not split words at a capital, as in camelCase"
 
 GPT2 = RuleSet((GPT2_PATTERN,), "gpt-2", aliases=("olmo", "mpt", "exaone4", "granite-docling"))
-STARCODER = RuleSet((DIGIT, GPT2_PATTERN), "smollm", aliases=("starcoder", "refact", "command-r"))
+STARCODER = RuleSet((DIGIT, GPT2_PATTERN), "smollm", aliases=("starcoder", "refact", "command-r", "mellum2"))
 LLAMA3 = RuleSet(
     (_either(_CONTRACTION, _LEAD + r"\p{L}+", _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
     "dbrx",
     whole_word_name="llama-bpe",
-    aliases=("glm4", "chatglm-bpe", "llama3", "smaug-bpe"),
+    aliases=("glm4", "chatglm-bpe", "llama3", "smaug-bpe", "lfm2"),
 )
 QWEN2 = RuleSet(
     (_either(_CONTRACTION, _LEAD + r"\p{L}+", DIGIT, _SYMBOLS, _SPACES),),
     "qwen2",
-    aliases=("hunyuan", "deepseek-r1-qwen", "bailingmoe", "stablelm2"),
+    aliases=("hunyuan", "deepseek-r1-qwen", "bailingmoe", "bailingmoe2", "stablelm2", "solar-open"),
 )
 QWEN35 = RuleSet(
     (_either(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES),),
@@ -87,12 +106,13 @@ QWEN35 = RuleSet(
 GPT4O = RuleSet(
     (_either(_cased_words(), _UP_TO_3_DIGITS, _SYMBOLS_AND_SLASHES, _SPACES),),
     "gpt-4o",
-    aliases=("minimax-m2", "llama4"),
+    aliases=("minimax-m2", "llama4", "inkling2"),
     limit=_ASCII_CASE_ONLY,
 )
 TEKKEN = RuleSet(
     (_either(_cased_words(ending=""), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),),
     whole_word_name="tekken",
+    aliases=("pixtral",),
     limit=_ASCII_CASE_ONLY,
 )
 TEKKEN_THOUSANDS = RuleSet(
@@ -118,36 +138,66 @@ DEEPSEEK_V2 = RuleSet(
     limit="it splits differently at spaces outside ASCII",
 )
 DEEPSEEK_V3 = RuleSet(
-    (
-        _UP_TO_3_DIGITS,
-        _HAN_AND_KANA,
-        _either(
-            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
-            r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
-            r" ?[\p{P}\p{S}]+[\r\n]*",
-            _SPACES,
-        ),
-    ),
-    "deepseek-v3",
-    aliases=("hunyuan-dense",),
+    (_UP_TO_3_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3_WORDS), "deepseek-v3", aliases=("hunyuan-dense", "hy_v4")
 )
 YOUTU = RuleSet(
     (
-        _either(
-            "[\uac00-\ud7a3\u3131-\u318e]+",
-            "[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f\ufe30-\ufe4f]+",
-            "[\u3105-\u312f]+",
-            _HAN_AND_KANA,
-        ),
+        _either("[\uac00-\ud7a3\u3131-\u318e]+", _YOUTU_SCRIPTS),
         _either(_cased_words(), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES),
     ),
     whole_word_name="youtu",
-    limit="it does not split words at a capital, as in camelCase",
+    limit=_NO_CASE,
+)
+YOUTU_WITH_ALL_HANGUL = replace(
+    YOUTU,
+    patterns=(_either(r"\p{Hangul}+", _YOUTU_SCRIPTS), YOUTU.patterns[1]),
+    limit=f"{_NO_CASE}, or around decomposed Hangul",
+)
+FLINT = RuleSet(
+    (_UP_TO_3_DIGITS, _HAN_AND_KANA, _either(_cased_words(), _PUNCTUATION, _SPACES)),
+    "flint",
+    limit=_NO_CASE,
+    is_rough=True,
+)
+LAGUNA = RuleSet(
+    (WITH_NEXT + r"(?:\r?\n)+(?!\r?\n)", *QWEN2.patterns),
+    "laguna",
+    limit="it splits Windows line endings between CR and LF",
+    is_rough=True,
+)
+COHERE = RuleSet(
+    (r"\d{1,3}(?=(?:\d{3})*\b)", *GPT4O.patterns),
+    "tiny_aya",
+    aliases=("cohere2moe",),
+    limit=f"{_NO_CASE}; it differs at several spaces before a number, and in long numbers before a letter",
+    is_rough=True,
+)
+AFMOE = RuleSet(
+    (
+        DIGIT + "+",
+        # These three group the digits by thousands.
+        r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}",
+        r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)",
+        r"\A\p{Nd}{3}|\G\p{Nd}{3}",
+        _ASIAN_SCRIPTS,
+        _DEEPSEEK_V3_WORDS,
+    ),
+    "afmoe",
+    limit="it differs at several spaces before a number, and where one Asian script meets another",
+    is_rough=True,
+)
+EXAONE_MOE = RuleSet(
+    (
+        _either(
+            _CONTRACTION, _LEAD + r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n/]?", _SPACES
+        ),
+    ),
+    "exaone-moe",
 )
 
 RULE_SETS = (
-    *(GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, TEKKEN_THOUSANDS),
-    *(KIMI, DEEPSEEK_V2, DEEPSEEK_V3, YOUTU),
+    *(GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, TEKKEN_THOUSANDS, KIMI, DEEPSEEK_V2, DEEPSEEK_V3),
+    *(YOUTU, YOUTU_WITH_ALL_HANGUL, FLINT, LAGUNA, COHERE, AFMOE, EXAONE_MOE),
 )
 
 _EQUIVALENT_SPELLINGS = {
@@ -168,6 +218,8 @@ _NON_ASCII_ESCAPE = re.compile(r"\\u(?!00[0-7])([0-9a-fA-F]{4})")
 def _usual_spelling(pattern: str) -> str:
     for spelling, usual in _EQUIVALENT_SPELLINGS.items():
         pattern = pattern.replace(spelling, usual)
+    if pattern.endswith(r"|\s+(?!\S)|\s"):  # Only a single space is left for the last alternative.
+        pattern += "+"
     return _NON_ASCII_ESCAPE.sub(lambda match: chr(int(match[1], 16)), pattern)
 
 

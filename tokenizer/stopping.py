@@ -5,7 +5,7 @@ from collections.abc import Container
 from gguf import TokenType
 
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.implied import MARKER_TEXTS
+from tokenizer.implied import MARKER_TEXTS, STOPS_BY_NAME
 from tokenizer.settings import Settings
 from tokenizer.token_table import TokenTable
 
@@ -37,18 +37,21 @@ STOP_TEXTS = (
     "_<EOT>",
     "[EOT]",
 )
-# ... but never on the first text of one of these rows if the vocabulary also has the others.
+# A current llama.cpp stops on these too. For the sake of b9222 they still get a role.
+_NEWER_STOP_TEXTS = ("<|eot|>", "[e~[", "<|ifm|im_end|>")
+# It never stops on the first text of one of these rows if the vocabulary also has the others.
 _NEVER_STOPS = (
     ("<|end|>", "<|return|>", "<|call|>"),
     ("<|end|>", "<|return|>", "<|calls|>"),
     ("<|end|>", "<|flush|>", "<|call|>"),
     ("<|end|>", "<|flush|>", "<|calls|>"),
     ("</s>", "<|tool_response>"),
+    ("</s>", '<rfl:parameter name="'),
 )
 
 
 def assign_stop_slots(
-    table: TokenTable, tokenizer_eos: int | None, settings: Settings, findings: Findings
+    table: TokenTable, tokenizer_eos: int | None, pre: str, settings: Settings, findings: Findings
 ) -> dict[str, int]:
     """Spread the stop ids over the roles that end generation. `eos` is always among them."""
     stops = _stop_ids(table, tokenizer_eos, settings, findings)
@@ -70,8 +73,17 @@ def assign_stop_slots(
             "GGUF cannot hold the stop_strings of generation_config.json; "
             f"pass {examples(settings.stop_strings)} as stop strings when generating"
         )
+    if unasked := [text for text in STOPS_BY_NAME.get(pre, ()) if text in table.ids and table.ids[text] not in stops]:
+        findings.warnings.append(
+            f"the {pre} split rules also make llama.cpp stop on {examples(unasked)}, which no eos_token_id names"
+        )
     _note_ordinary_stop_texts(table, stops, findings)
     return slots
+
+
+def stop_texts(pre: str = "") -> tuple[str, ...]:
+    """The texts on which a current llama.cpp stops under these split rules, but for `ignored_stop_texts`."""
+    return (*STOP_TEXTS, *_NEWER_STOP_TEXTS, *STOPS_BY_NAME.get(pre, ()))
 
 
 def ignored_stop_texts(tokens: Container[str]) -> set[str]:
@@ -100,7 +112,8 @@ def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, 
 
 
 def _note_ordinary_stop_texts(table: TokenTable, stops: list[int], findings: Findings) -> None:
-    present = [table.ids[text] for text in (*STOP_TEXTS, *MARKER_TEXTS) if text in table.ids]
+    never = ignored_stop_texts(table.ids)
+    present = [table.ids[text] for text in (*stop_texts(), *MARKER_TEXTS) if text in table.ids and text not in never]
     ordinary = [index for index in present if table.types[index] == TokenType.NORMAL and index not in stops]
     if ordinary:
         findings.notes.append(

@@ -13,6 +13,8 @@ from tokenizer.source import Addition, LineBpe, Source
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
 _SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
+# Laguna stops on this token but does not call it special, so llama.cpp would print it after each answer.
+_UNMARKED_STOP = "</assistant>"
 
 
 @dataclass
@@ -36,6 +38,8 @@ def build_token_table(source: Source, settings: Settings, size: int, findings: F
     table = _base_table(source, size)
     _add_tokens(table, source, [*source.additions, *_current_additions(source, settings, findings)], findings)
     _mark_special(table, settings.special_texts, findings)
+    if settings.model_type == "laguna" and table.ids.get(_UNMARKED_STOP) in settings.stop_ids:
+        _mark_special(table, [_UNMARKED_STOP], findings)
     if isinstance(source.algorithm, LineBpe):
         for text in filter(table.ids.__contains__, source.algorithm.visible):
             table.put(table.ids[text], text, TokenType.USER_DEFINED)

@@ -8,7 +8,7 @@ from gguf import Keys, TokenType
 
 from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate, ChatTemplateError, render
 from tokenizer.implied import model_name_problem
-from tokenizer.stopping import STOP_ROLES, STOP_TEXTS
+from tokenizer.stopping import STOP_ROLES, stop_texts
 
 _TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE
 
@@ -25,7 +25,7 @@ def named_stops(keys: Mapping[str, Any]) -> set[int]:
 
 def stop_ids(keys: Mapping[str, Any]) -> set[int]:
     """The ids on which llama.cpp ends generation."""
-    texts = set(STOP_TEXTS)
+    texts = set(stop_texts(str(keys.get(Keys.Tokenizer.PRE))))
     return named_stops(keys) | {index for index, token in enumerate(tokens_of(keys)) if token in texts}
 
 
@@ -52,7 +52,9 @@ def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
             for index, token in enumerate(tokens)
             if types[index] == TokenType.CONTROL and token and after.startswith(token)
         }
-        if enders and not enders & stop_ids(keys):
+        # Some close the answer's text with one token, and the turn with a later one.
+        closing = after.partition(FOLLOW_UP)[0]
+        if enders and not any(tokens[stop] in closing for stop in stop_ids(keys) if stop in range(len(tokens))):
             yield f"the chat template ends an answer with {tokens[min(enders)]}, which is no stop token"
 
 

@@ -24,6 +24,23 @@ _LING = (
     r"|\s*[\r\n]|\s+(?!\S)|\s+"
 )
 _YOUTU_SCRIPTS = "[가-힣ㄱ-ㆎ]+|[！…“”‘’—：；，、-〿︰-﹏]+|[ㄅ-ㄯ]+|[一-龥぀-ゟ゠-ヿ]+"
+_LFM25 = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
+_QWEN2 = GLM_PATTERN.replace("{1,3}", "")
+_FLINT_WORDS = O200K.replace(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*", r" ?[\p{P}\p{S}]+[\r\n]*")
+_EXAONE = (
+    _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]?"
+    r"|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_TRINITY = (
+    r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}",
+    r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)",
+    r"\A\p{Nd}{3}|\G\p{Nd}{3}",
+    r"(?:[\u4E00-\u9FFF\u3040-\u309F\u30A0-\u30FF\u3400-\u4DBF\uf900-\uFAFF\uFF65-\uFF9F\u2F00-\u2FDF]+"
+    r"|[\u0E00-\u0E7F]+|[\u0E80-\u0EFF]+|[\u1780-\u17FF]+|[\u1000-\u109F\uAA60-\uAA7F\uA9E0-\uA9FF]+"
+    r"|[\uAC00-\uD7AF\u1100-\u11FF]+)",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 
 
 def _splits(*patterns):
@@ -38,7 +55,7 @@ FAMILIES = {
     "phi-4": (sequence(split(GLM_PATTERN, "Removed", invert=True), byte_level()), False, "dbrx"),
     "glm": ("glm.json", True, "glm4"),
     "qwen3": ("qwen3.json", False, "qwen2"),
-    "hunyuan": (_splits(GLM_PATTERN.replace("{1,3}", "")), False, "qwen2"),
+    "hunyuan": (_splits(_QWEN2), False, "qwen2"),
     "ling": (_splits(_LING), False, "qwen2"),
     "qwen3.5": (_splits(_QWEN35), False, "qwen35"),
     "gpt-oss": (_splits(O200K), True, "gpt-4o"),
@@ -49,6 +66,14 @@ FAMILIES = {
     "deepseek-v2": ("deepseek-v2.json", False, "deepseek-llm"),
     "deepseek-v3": ("deepseek-v3.json", False, "deepseek-v3"),
     "youtu": (_splits(_YOUTU_SCRIPTS, _O200K_SINGLE_DIGITS), True, "youtu"),
+    "youtu-2b": (_splits(_YOUTU_SCRIPTS.replace("[가-힣ㄱ-ㆎ]", r"\p{Hangul}"), _O200K_SINGLE_DIGITS), True, "youtu"),
+    "lfm2.5": (_splits(_LFM25), True, "llama-bpe"),
+    "inkling2": (_splits(O200K), True, "inkling2"),
+    "flint": (_splits(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", _FLINT_WORDS), False, "flint"),
+    "laguna": (sequence(split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), _splits(_QWEN2)), False, "laguna"),
+    "cohere2_moe": (_splits(r"\d{1,3}(?=(?:\d{3})*\b)", O200K), False, "tiny_aya"),
+    "afmoe": (sequence({"type": "Digits", "individual_digits": False}, _splits(*_TRINITY)), False, "afmoe"),
+    "exaone_moe": (_splits(_EXAONE), False, "exaone-moe"),
 }
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tokenizer.files import Schema, damaged
 from tokenizer.findings import Findings, examples, quote
-from tokenizer.split_rules import DIGIT, GPT2_PATTERN, RuleSet, find_rule_set
+from tokenizer.split_rules import DIGIT, GPT2_PATTERN, WITH_NEXT, RuleSet, find_rule_set
 
 
 class Pattern(Schema):
@@ -73,20 +73,22 @@ def identify_rules(pre_tokenizers: Sequence[Step]) -> RuleSet | None:
         return None
     patterns = []
     for step in splits:
-        pattern = _isolated_pattern(step)
+        pattern = _pattern_of(step)
         if pattern is None:
             return None
         patterns.append(pattern)
     return find_rule_set([*patterns, GPT2_PATTERN] if last.use_regex else patterns)
 
 
-def _isolated_pattern(step: Step) -> str | None:
-    """The regex whose matches this step cuts out as pieces, if that is all it does."""
+def _pattern_of(step: Step) -> str | None:
+    """The regex at whose matches this step cuts the text, if that is all it does."""
     regex = step.pattern.Regex
     if step.type == "Digits":
         return DIGIT if step.individual_digits else DIGIT + "+"
     if step.type != "Split" or regex is None:
         return None
+    if step.behavior == "MergedWithNext" and not step.invert:
+        return WITH_NEXT + regex
     # Keeping only the matches drops nothing if the regex matches all text, as each one-regex set does.
     keeps_all = step.behavior == "Removed" and step.invert and find_rule_set([regex])
     return regex if step.behavior == "Isolated" or keeps_all else None

@@ -8,7 +8,7 @@ from tokenizer.bpe import BYTE_LETTERS, checked_ids, checked_merges
 from tokenizer.byte_level import ByteLevelModel, express_byte_level
 from tokenizer.files import parse_json, read_bytes
 from tokenizer.findings import Findings, examples, quote
-from tokenizer.formats.json_document import BpeFile, BpeModel, Document, unsupported
+from tokenizer.formats.json_document import BpeFile, BpeModel, Document, NumberedToken, unsupported
 from tokenizer.formats.pipeline import flatten, identify_rules, report_normalizers, surrounding_ids
 from tokenizer.formats.sentencepiece_style import read_sentencepiece_style
 from tokenizer.settings import Settings
@@ -81,10 +81,16 @@ def _check_numbering(file: BpeFile, findings: Findings) -> None:
     new_tokens = [token for token in file.added.values() if token.content not in file.ids]
     count = len(file.ids) + len(new_tokens)
     if after_gap := [token.content for token in new_tokens if token.id >= count]:
-        findings.warnings.append(
+        are_unused = all("reserved" in text for text in _renumbered(new_tokens, len(file.ids)))  # As in Kolibri.
+        (findings.notes if are_unused else findings.warnings).append(
             f"{file.path.name} leaves a gap before the ids of {examples(after_gap)}: "
             "llama.cpp will use the ids as written, where transformers closes the gap"
         )
+
+
+def _renumbered(tokens: list[NumberedToken], first_id: int) -> list[str]:
+    """The tokens whose ids change when they are counted up from `first_id`."""
+    return [token.content for token_id, token in enumerate(tokens, first_id) if token.id != token_id]
 
 
 def _byte_level(file: BpeFile, settings: Settings, pre: str | None, findings: Findings) -> ByteLevelBpe:

@@ -20,6 +20,7 @@ _CLASSES = {
 }
 # By the start of `model_type`, the most specific first.
 _DEFAULT_CLASSES = {
+    "dots3": "Qwen2Tokenizer",
     "gpt2": "GPT2Tokenizer",
     "granite": "GPT2Tokenizer",
     "olmo": "GPTNeoXTokenizer",
@@ -28,6 +29,8 @@ _DEFAULT_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
 }
+# These were not trained with GPT-2's rules, whatever class their configs name.
+_NOT_GPT2 = ("dbrx", "granitemoehybrid", "mellum")
 
 
 def read_vocab_and_merges(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
@@ -41,6 +44,8 @@ def read_vocab_and_merges(path: Path, settings: Settings, pre: str | None, findi
 
     class_name = _class_name(settings)
     rules, normalizers = _CLASSES.get(class_name, (None, ()))
+    if rules is GPT2 and settings.model_type in _NOT_GPT2:
+        rules = None
     report_normalizers(normalizers, path, findings)
     if settings.add_prefix_space:
         findings.warnings.append("llama.cpp will not apply the add_prefix_space of tokenizer_config.json")
