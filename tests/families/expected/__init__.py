@@ -3,10 +3,8 @@
 A function takes the recipe's config and its tensors, and returns the GGUF architecture, keys and tensors.
 """
 
-from tests.families.expected import deepseek, delta, gemma, llama, others, qwen, streams
+from importlib import import_module
+from pkgutil import iter_modules
 
-EXPECTED = {
-    name: expected
-    for module in (deepseek, delta, gemma, llama, others, qwen, streams)
-    for name, expected in module.EXPECTED.items()
-}
+_MODULES = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__) if each.name != "common"]
+EXPECTED = {name: expected for module in _MODULES for name, expected in module.EXPECTED.items()}
