@@ -49,7 +49,9 @@ class AudioEncoder(Component):
                 raise unsupported(f"audio_config.{key}", section[key], f"libmtmd runs only with {required!r}")
         for key, required in {"sampling_rate": 16000, **self.required_features}.items():
             if (features.get(key, required) or None) != (required or None):
-                raise ArchError(f"the feature extractor's {key} is {features[key]!r:.60}, and libmtmd takes {required}.")
+                raise ArchError(
+                    f"the feature extractor's {key} is {features[key]!r:.60}, and libmtmd takes {required}."
+                )
 
     @property
     def layer_count(self) -> int:
@@ -93,14 +95,30 @@ class _DepthwiseConvolution(Module):
 class Conformer(AudioEncoder):
     projector_type = "gemma4a"
     required_settings = {
-        **{"hidden_act": "silu", "residual_weight": 0.5, "attention_logit_cap": 50.0, "gradient_clipping": 1e10},
-        **{"attention_chunk_size": 12, "attention_context_left": 13, "attention_context_right": 0},
+        "hidden_act": "silu",
+        "residual_weight": 0.5,
+        "attention_logit_cap": 50.0,
+        "gradient_clipping": 1e10,
+        "attention_chunk_size": 12,
+        "attention_context_left": 13,
+        "attention_context_right": 0,
     }
     required_features = {
-        **{"feature_size": _MEL_BINS, "frame_length": 320, "hop_length": 160, "fft_length": 512},
-        **{"frame_length_ms": 20.0, "hop_length_ms": 10.0, "fft_overdrive": False},
-        **{"min_frequency": 0, "max_frequency": 8000, "mel_floor": 0.001, "input_scale_factor": 1},
-        **{"preemphasis": 0, "dither": 0, "per_bin_mean": None, "per_bin_stddev": None},
+        "feature_size": _MEL_BINS,
+        "frame_length": 320,
+        "hop_length": 160,
+        "fft_length": 512,
+        "frame_length_ms": 20.0,
+        "hop_length_ms": 10.0,
+        "fft_overdrive": False,
+        "min_frequency": 0,
+        "max_frequency": 8000,
+        "mel_floor": 0.001,
+        "input_scale_factor": 1,
+        "preemphasis": 0,
+        "dither": 0,
+        "per_bin_mean": None,
+        "per_bin_stddev": None,
     }
     replacements = {
         **{f"a.conv1d.{step}": f"audio_tower.subsample_conv_projection.layer{step}.conv" for step in (0, 1)},

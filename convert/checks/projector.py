@@ -16,7 +16,13 @@ _NUMBERS = (
     *("attention.head_count", "attention.layer_norm_epsilon"),
 )
 # libmtmd computes nothing from these.
-_UNREAD = ("vision.image_size", "vision.feed_forward_length", "vision.is_deepstack_layers", "audio.feed_forward_length", "audio.attention.layer_norm_epsilon")
+_UNREAD = (
+    "vision.image_size",
+    "vision.feed_forward_length",
+    "vision.is_deepstack_layers",
+    "audio.feed_forward_length",
+    "audio.attention.layer_norm_epsilon",
+)
 
 
 def projector_problems(files: ModelFiles, tower: TowerType) -> Iterator[str]:
@@ -62,7 +68,9 @@ def projector_key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
         return
     found = _effective(files.own_keys, tower)
     for key, value in _effective(model.own_keys, tower).items():
-        if key not in (*_UNREAD, *tower.unread_keys, "projector_type", "vision.projector_type") and not is_same(found.get(key), value):
+        if key not in (*_UNREAD, *tower.unread_keys, "projector_type", "vision.projector_type") and not is_same(
+            found.get(key), value
+        ):
             shown = files.own_keys.get(key, "missing")
             yield f"{files.architecture}.{key} is {shown!s:.100}, but the source implies {value!s:.100}"
 

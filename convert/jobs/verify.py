@@ -143,7 +143,7 @@ def _projector_checks(
     files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
 ) -> Iterator[Check]:
     from arch.towers import tower_of_projector
-    from convert.checks.projector import projector_key_problems, projector_problems, comparable
+    from convert.checks.projector import comparable, projector_key_problems, projector_problems
 
     kind = projector_type(files.keys)
     if tower := tower_of_projector(kind):

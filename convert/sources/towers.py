@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from arch.bias_settings import load_family_despite_biases
-from arch.towers import TOWERS, pixtral, tower_type
 from arch.errors import ArchError
+from arch.towers import TOWERS, pixtral, tower_type
 from arch.towers.audio import AudioEncoder
 from arch.towers.binding import has_audio
 from arch.towers.config import ImageSettings
@@ -64,7 +64,9 @@ def open_audio(checkpoint: Checkpoint, tower: AnyTower, remarks: Remarks) -> Aud
     if store.has("processor_config.json"):
         features = read_object(store.folder / "processor_config.json").get("feature_extractor")
     if not isinstance(features, dict):
-        features = read_object(store.folder / "preprocessor_config.json") if store.has("preprocessor_config.json") else {}
+        features = (
+            read_object(store.folder / "preprocessor_config.json") if store.has("preprocessor_config.json") else {}
+        )
     try:
         return tower.audio_type(section, features, tower.text_width)
     except ArchError as error:

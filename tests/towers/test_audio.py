@@ -20,7 +20,9 @@ EXTRACTORS = {"gemma-4-audio": "Gemma4AudioFeatureExtractor", "gemma-4-unified":
 @pytest.mark.parametrize("name", EXTRACTORS)
 def test_embeddings(name, outtype, multimodal, tmp_path):
     case, times = multimodal(name), np.arange(25_600) / 16_000  # several windows of attention
-    sound = 0.3 * np.sin(2 * np.pi * (200 + 900 * times) * times) + 0.1 * np.random.default_rng(0).normal(size=len(times))
+    sound = 0.3 * np.sin(2 * np.pi * (200 + 900 * times) * times) + 0.1 * np.random.default_rng(0).normal(
+        size=len(times)
+    )
     sound = sound.astype(np.float32)
     features = getattr(transformers, EXTRACTORS[name])()([sound], return_tensors="pt")
     with torch.no_grad():
@@ -38,7 +40,9 @@ def test_the_extractors_own_settings_are_taken(own_copy):
     assert read_keys(hf2gguf(folder, mmproj=True, strict=True).paths[0])["clip.audio.projector_type"] == "gemma4a"
 
 
-@pytest.mark.parametrize(("key", "value"), [("attention_context_left", 7), ("rms_norm_eps", 0.1), ("preemphasis", 0.97)])
+@pytest.mark.parametrize(
+    ("key", "value"), [("attention_context_left", 7), ("rms_norm_eps", 0.1), ("preemphasis", 0.97)]
+)
 def test_what_libmtmd_cannot_run_is_left_out_with_a_warning(key, value, own_copy):
     folder = own_copy("gemma-4-audio")
     if key == "preemphasis":

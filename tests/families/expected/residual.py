@@ -172,7 +172,9 @@ def zaya_layer(layer, _):
         output, stream = (f"post_{module}_residual_scale.{each}" for each in ("hidden_states", "residual"))
         tensors[f"{sublayer}_res_scale_hs.weight"] = layer[f"{output}_scale"]
         tensors[f"{sublayer}_resid_scale.weight"] = layer[f"{stream}_scale"]
-        tensors[f"{sublayer}_resid_scale.bias"] = sum(layer[f"{x}_bias"] * layer[f"{x}_scale"] for x in (output, stream))
+        tensors[f"{sublayer}_resid_scale.bias"] = sum(
+            layer[f"{x}_bias"] * layer[f"{x}_scale"] for x in (output, stream)
+        )
     values = [layer[f"self_attn.qkv_proj.v_proj_{each}.weight"] for each in ("current", "delayed")]
     return tensors | {
         "attn_v.weight": np.concatenate(values),
