@@ -12,6 +12,10 @@ class Uint64s(list[int]):
     """An array that is written as UINT64."""
 
 
+class Int32(int):
+    """A number that is written as INT32."""
+
+
 # Written as BOOL, UINT32, FLOAT32 and STRING; in other arrays, integers are INT32.
 Value = bool | int | float | str | Sequence[bool] | Sequence[int] | Sequence[float] | Sequence[str]
 Metadata = dict[str, Value]

@@ -50,6 +50,8 @@ class Runtime:
     unquantised_pattern: str | None = None
     q8_0_pattern: str | None = None
     layers_of_70b: int | None = None  # at this depth, attention's values get more bits
+    # How many more layers run than are stored, given a reader of the file's integers. Rules by depth count them too.
+    repeated_layers: Callable[[Callable[[str], int]], int] | None = None
     is_70b_only_if_grouped: bool = False
     has_lean_presets: bool = (
         False  # Falcon's: fewer bits for down projections and attention's output, more for the head

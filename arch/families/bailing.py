@@ -14,7 +14,7 @@ from arch.output import Output, Remark
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.clamps import LayerClamps, Limits
 from arch.parts.decoder import Decoder
-from arch.parts.kda import BailingDeltaAttention, DeltaAttentionConfig, LowerBound
+from arch.parts.kda import BailingDeltaAttention, DeltaAttentionConfig
 from arch.parts.latent_rope import LatentRope
 from arch.parts.layers import layers_except, layers_from
 from arch.parts.mixture import SIGMOID_ROUTING, mixture
@@ -50,7 +50,7 @@ class BailingHybridConfig(DeepseekConfig, DeltaAttentionConfig):
     linear_head_dim: Width = aliased(128, "linear_head_dim", "head_dim")
     linear_num_heads: Heads = aliased(32, "linear_num_heads", "num_attention_heads")
     linear_conv_kernel_dim: Width = aliased(4, "linear_conv_kernel_dim", "short_conv_kernel_size")
-    kda_lower_bound: LowerBound = Field(-5.0, lt=0)
+    kda_lower_bound: float = Field(-5.0, gt=-3.4e38, lt=0)
 
     prefers_layer_types = True
     pattern_key = "layer_group_size"

@@ -1,17 +1,18 @@
 """Inkling 2, and its smaller form that runs a core of layers several times."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gguf import ExpertGatingFuncType as Gating
 
 from arch.component import Keys, Part
 from arch.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
 from arch.family import Family
-from arch.output import Remark
+from arch.output import Metadata, Remark
 from arch.parts.depth_queries import DepthQueries, queries_in_layers
 from arch.parts.experts import Routing
 from arch.parts.interleaved_experts import ScaledFusedExperts, uninterleaved_experts
-from arch.parts.loop import Loop, LoopConfig, joined_message_queries
+from arch.parts.loop import Loop, LoopConfig, joined_message_queries, repeated_layers
 from arch.parts.padded_decoder import PaddedDecoder, unpadded_head
 from arch.parts.relative_attention import RelativeAttention, RelativeAttentionConfig
 from arch.parts.rope import NoRope
@@ -72,7 +73,7 @@ class Inkling2(Family[Inkling2Config]):
         experts = ScaledFusedExperts(
             hidden, config.intermediate_size, config.n_routed_experts, config.num_experts_per_tok
         )
-        caps = {
+        caps: Metadata = {
             "activation.situ_beta": config.mlp_gate_softcap,
             "activation.situ_linear_beta": config.mlp_up_softcap,
             "final_logit_softcapping": config.final_logit_softcapping,
@@ -111,7 +112,7 @@ class Inkling2Loop(Inkling2):
     architectures = ["Inkling2LoopForCausalLM", "Inkling2LoopForConditionalGeneration"]
     model_types = ["inkling2_loop_text", "inkling2_loop"]
     gguf_architecture = "inkling2_loop"
-    runtime = _RUNTIME
+    runtime = replace(_RUNTIME, repeated_layers=repeated_layers)
     config_type = Inkling2LoopConfig
     config: Inkling2LoopConfig
 

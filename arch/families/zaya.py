@@ -17,7 +17,7 @@ from arch.parts.window import LostWindow
 from arch.runtime import Runtime
 
 
-class ZayaConfig(ConvolvedAttentionConfig, SingleRopeConfig):
+class ZayaConfig(SingleRopeConfig, ConvolvedAttentionConfig):
     vocab_size: VocabularySize = 262272
     hidden_size: Width = 2048
     num_hidden_layers: Layers = 40

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from arch.component import Part
 from arch.config import DecoderConfig, unsupported
@@ -29,7 +29,8 @@ class GroupedAttention(Part):
     square: bool = False  # all heads together are as wide as the model
     ungrouped: bool = False  # every query head has its own key and value head
 
-    adapted = scaled = ("attn_q", "attn_k", "attn_v", "attn_output")
+    adapted: ClassVar[Sequence[str]] = ("attn_q", "attn_k", "attn_v", "attn_output")
+    scaled = adapted
     replacements = {
         "attn_q": "self_attn.q_proj",
         "attn_k": "self_attn.k_proj",

@@ -1,7 +1,8 @@
 """Tensors that some models add to their attention, of whatever kind that is."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from arch.component import Part
 from arch.output import Output, Role
@@ -34,7 +35,7 @@ class AttentionGate(Part):
     _: KW_ONLY
     biases: int = 0  # how many it has
 
-    adapted = ("attn_gate",)
+    adapted: ClassVar[Sequence[str]] = ("attn_gate",)
     replacements = {"attn_gate": ("self_attn.gate_proj", "self_attn.g_proj")}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from arch.component import Part
 from arch.config import DecoderConfig, unsupported
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
-from arch.scope import Scope
+from arch.scope import Replacements, Scope
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Decoder(Part):
     has_norms: bool = True
 
     adapted = ("token_embd", "output")
-    replacements = {
+    replacements: ClassVar[Replacements] = {
         "token_embd": "model.embed_tokens",
         "output_norm": "model.norm",
         "output": "lm_head",

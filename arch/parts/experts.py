@@ -49,7 +49,13 @@ class RoutedExperts(Part):
     _: KW_ONLY
     latent: int | None = None  # the size of the experts' input and output, if only the router sees `hidden`
 
-    adapted = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_gate_up_exps", "ffn_down_exps")
+    adapted: ClassVar[Sequence[str]] = (
+        "ffn_gate_inp",
+        "ffn_gate_exps",
+        "ffn_up_exps",
+        "ffn_gate_up_exps",
+        "ffn_down_exps",
+    )
     scaled: ClassVar[Sequence[str]] = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
     replacements = {"ffn_gate_inp": "mlp.gate", **expert_names("mlp")}
 

@@ -121,8 +121,9 @@ class WindowedLatentAttention(Part):
     replacements = merge(_RescaledAttention.replacements, AttentionGate.replacements)
 
     def __post_init__(self) -> None:
-        if not self.config.indexed_layers:
-            raise unsupported("layer_types", self.config.layer_types, "llama.cpp needs a layer that does not slide")
+        if not (self.config.indexed_layers and self.config.sliding_layers):
+            reason = "llama.cpp needs a layer that slides, and one that does not"
+            raise unsupported("layer_types / use_sliding_window", self.config.layer_types, reason)
         for key in ("q_lora_rank", "qk_rope_head_dim"):
             sizes = [getattr(kind.config, key) for kind in (self._indexed, self._sliding)]
             if sizes[0] != sizes[1]:

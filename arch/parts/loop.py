@@ -1,6 +1,6 @@
 """A core of layers that runs several times, each pass with gated messages from the one before."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pydantic import ConfigDict
@@ -131,3 +131,7 @@ def joined_message_queries(inventory: Inventory) -> dict[str, Repacker]:
         return {}
     outer, inner = (Source(name, shape).reshape(shape[0] // 2, 2, shape[1]) for name in _PUBLISHED_QUERIES)
     return {_QUERIES: Concat((outer.slice(1, 0, 1), inner, outer.slice(1, 1, 2)), axis=1)}
+
+
+def repeated_layers(key: Callable[[str], int]) -> int:
+    return max(0, key("loop.count") - 1) * max(0, key("loop.end") - key("loop.start"))

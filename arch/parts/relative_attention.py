@@ -76,6 +76,9 @@ class RelativeAttention(Part):
     def __post_init__(self) -> None:
         if not self.config.rms_norm_eps:
             raise unsupported("rms_norm_eps", self.config.rms_norm_eps, "llama.cpp needs it above 0")
+        if all(self.slides):
+            reason = "llama.cpp needs a full layer, and by default only every sixth is one"
+            raise unsupported("layer_types", self.config.layer_types, reason)
         for slides in set(self.slides):
             heads, kv_heads, _ = self._heads(slides)
             if heads % kv_heads:

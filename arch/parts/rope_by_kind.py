@@ -96,8 +96,12 @@ class RopeByKind(Part):
         if all(rope.rotary_fraction != config.partial_rotary_factor for rope in ropes):
             yield from overruled(config, "partial_rotary_factor", self.main.key, self.main.rotary_fraction)
         for rope in ropes:
-            yield from section_remarks(rope.key, rope.section)
+            yield from section_remarks(*self.as_written(rope))
             yield from rope.scaling_remarks()
+
+    def as_written(self, rope: Rope) -> tuple[str, RopeSection]:
+        """The key and the section from which this RoPE comes."""
+        return rope.key, rope.section
 
     def key_remarks(self) -> Iterator[Remark]:
         yield from hidden_keys(self.config, {})

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from arch.config import MAX_LAYERS, Count, aliased, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.output import Int32, Metadata, Output, Remark, Role
 from arch.parts.compressed_attention import SharedHeadAttention, SharedHeadConfig
 from arch.scope import Scope
 
@@ -100,7 +100,7 @@ class SharedCompression(SharedHeadAttention):
             "attention.indexer.source_layers": config.indexing_layers,
         }
         if config.restricted_layers:
-            keys["attention.indexer.candidate_source_layer"] = config.candidate_source_layer_id
+            keys["attention.indexer.candidate_source_layer"] = Int32(config.candidate_source_layer_id)
             keys["attention.indexer.candidate_top_k_blocks"] = config.candidate_topk_blocks
             keys["attention.indexer.candidate_block_size"] = config.candidate_block_size
         return keys

@@ -22,7 +22,7 @@ from arch.config import (
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.clamps import Limits
 from arch.parts.expert_layers import ExpertLayersConfig
-from arch.parts.rope import COMMON_KINDS
+from arch.parts.rope import COMMON_KINDS, Rope
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
 from arch.parts.rope_keys import stray_keys
 from arch.repack import Constant
@@ -156,6 +156,11 @@ class StepRope(RopeByKind):
             yield model.output(
                 "rope_freqs.weight", Role.CONSTANT, Constant((*self.main.llama3_divisors(), *[1.0] * padding))
             )
+
+    def as_written(self, rope: Rope) -> tuple[str, RopeSection]:
+        if self.config.rope_scaling and not self.config.has_sections and rope is self.ropes.get(FULL):
+            return "rope_scaling", self.config.rope_scaling
+        return super().as_written(rope)
 
     def key_remarks(self) -> Iterator[Remark]:
         config = self.config

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from arch.component import Component, Part, Stack
 from arch.config import Heads, Layers, Section, Width, aliased, unsupported
 from arch.errors import ArchError
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Remark, Role
 from arch.projectors import ARCHITECTURE
 from arch.repack import Map
 from arch.scope import Scope
@@ -163,6 +163,13 @@ class Conformer(AudioEncoder):
             Linear("a.input_projection", _MEL_BINS // 4 * second, config.hidden_size),
             Linear("a.pre_encode.out", config.hidden_size, config.output_proj_dims, bias=True),
             Linear("mm.a.input_projection", config.output_proj_dims, self.text_width),
+        )
+
+    def remarks(self) -> Iterator[Remark]:
+        yield Remark(
+            "libmtmd raises a sound's faint bands to mel_floor, where transformers adds mel_floor to every band, so "
+            "the embeddings of quiet audio differ",
+            is_warning=False,
         )
 
     def stacks(self) -> Sequence[Stack]:

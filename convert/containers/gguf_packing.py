@@ -14,7 +14,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValue
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
-from arch.output import Uint64s, Value
+from arch.output import Int32, Uint64s, Value
 from arch.repack import Shape
 from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
 
@@ -84,7 +84,7 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
     if isinstance(value, Uint64s):
         return GGUFValue(value, Kind.ARRAY, Kind.UINT64)
     if isinstance(value, int) and not isinstance(value, bool):
-        return GGUFValue(value, Kind.UINT32)
+        return GGUFValue(value, Kind.INT32 if isinstance(value, Int32) else Kind.UINT32)
     return GGUFValue(value, Kind.get_type(value) if isinstance(value, bool | float | str) else Kind.ARRAY)
 
 

@@ -43,6 +43,6 @@ def hf2gguf(
         if mmproj:
             loaded = conversion.load_projector(checkpoint)
         else:
-            advice = "the same command with --mmproj writes the projector" if checkpoint.describes_a_tower else ""
+            advice = "the same command with --mmproj writes the projector" if checkpoint.has_supported_tower else ""
             loaded = conversion.load_checkpoint(checkpoint, vocab_only=vocab_only, tower_advice=advice)
         return conversion.convert(loaded, output, imatrix, dry_run=dry_run)

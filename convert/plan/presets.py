@@ -41,9 +41,10 @@ class Proportions:
             return value if isinstance(value, int) else 0
 
         heads, kv_heads = first("attention.head_count"), first("attention.head_count_kv")
+        runtime = runtime_of(architecture)
         return cls(
-            runtime=runtime_of(architecture),
-            layers=first("block_count"),
+            runtime=runtime,
+            layers=first("block_count") + (runtime.repeated_layers(first) if runtime.repeated_layers else 0),
             experts=first("expert_count"),
             heads_per_kv=heads // kv_heads if kv_heads else 0,
         )

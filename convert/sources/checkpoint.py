@@ -49,6 +49,14 @@ class Checkpoint:
     def describes_a_tower(self) -> bool:
         return isinstance(self.params.get("vision_encoder") if self.params else self.config.get("vision_config"), dict)
 
+    @property
+    def has_supported_tower(self) -> bool:
+        if not self.describes_a_tower:
+            return False
+        from arch.towers import tower_type  # here, since most checkpoints have no tower
+
+        return bool(self.params or tower_type(self.config))
+
     def warn_of_unmerged_adapter(self, merged: Iterable[Path], remarks: Remarks) -> None:
         folder = self.store.folder.resolve()
         if self.store.has("adapter_config.json") and all(each.resolve() != folder for each in merged):

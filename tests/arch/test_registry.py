@@ -19,7 +19,7 @@ from tests.support.real import ROOT
 
 def test_the_documented_table_is_the_registry():
     def has_mtp(family):
-        recipe = next(recipe for recipe in RECIPES.values() if recipe.architecture == family.architectures[0])
+        recipe = next(recipe for recipe in RECIPES.values() if recipe.architecture in family.architectures)
         return "yes" if load_family(recipe.config_json()).mtp_layout() else ""
 
     documented = [(row.classes, row.gguf_architecture, row.mtp) for row in model_table()]

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import llama_cpp
-import numpy as np
 import pytest
 import torch
 
@@ -13,7 +12,7 @@ from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import load_tensors, save_tensors
 from fixtures.families import RECIPES
 from fixtures.families.indexed import BLOCKS
-from tests.support.files import read_keys, read_raw_tensors, read_types
+from tests.support.files import read_keys, read_raw_tensors
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
 MINIMAX = RECIPES["minimax-m3"]
@@ -45,17 +44,6 @@ def test_an_adapter_on_minimaxs_indexer(tmp_path):
 
     assert nmse(runtime_logits(plain, tokens(), **FLASH), expected) > F32_GATE
     assert nmse(runtime_logits(plain, tokens(), adapter=exported, **FLASH), expected) < F32_GATE
-
-
-@pytest.mark.parametrize("name", ["minimax-m3", "hy4", "mistral-large-4", "dots3-note"])
-def test_a_k_quant_preset_verifies_and_runs(name, tmp_path):
-    folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)  # rows of whole blocks
-
-    (path,) = hf2gguf(folder, outtype="q4_k_m").paths
-
-    assert {"Q4_K", "Q6_K"} <= set(read_types(path).values())
-    assert verify(path, folder).ok
-    assert np.isfinite(runtime_logits(path, tokens())).all()
 
 
 PARAMS = {

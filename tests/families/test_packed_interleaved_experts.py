@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -37,9 +36,7 @@ def mxfp8(shape):
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
-    tower = {**RECIPE.wrapper["vision_config"], "text_hidden_size": 128}
-    recipe = replace(RECIPE, wrapper={"vision_config": tower})
-    folder = recipe.publish(tmp_path_factory.mktemp("packed") / "model", hidden_size=128, intermediate_size=64)
+    folder = RECIPE.publish(tmp_path_factory.mktemp("packed") / "model", hidden_size=128, intermediate_size=64)
     with editing_tensors(folder) as tensors, torch.random.fork_rng():
         torch.manual_seed(0)
         for name in [name for name in tensors if ".experts." in name]:

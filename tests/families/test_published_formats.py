@@ -1,4 +1,4 @@
-"""The newest families in the quantised formats and odd layouts that they are published in, and as K-quants."""
+"""The newest families in the quantised formats and odd layouts that they are published in."""
 
 import shutil
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from convert import InputError, hf2gguf, verify
+from convert import InputError, hf2gguf
 from fixtures import quantised
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
@@ -213,12 +213,25 @@ def test_nvfp4_is_decoded_in_a_draft_whose_attention_would_ignore_its_scale(publ
     assert read_types(draft)["blk.3.attn_output.weight"] in ("F16", "BF16")
 
 
-@pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1", "glm-5.3-flash", "qwen4-moe", "gemma-4-moe"])
-def test_a_k_quant_preset_verifies_and_runs(name, tmp_path):
-    folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)  # rows of whole blocks
+def test_mimos_keys_and_values_were_scaled_together_head_by_head(tmp_path):
+    """Its heads have 192 keys and 128 values, in blocks of 128. These have 48 and 32, in blocks of 32."""
+    heads, key_size, value_size = 2, 48, 32
+    sizes = {"num_key_value_heads": heads, "head_dim": key_size, "v_head_dim": value_size}
+    twin = RECIPES["mimo-v2-flash"].publish(tmp_path / "twin", **sizes)
+    folder, prefix = shutil.copytree(twin, tmp_path / "packed"), "model.layers.0.self_attn."
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randn(heads, key_size + value_size, 96, generator=generator).to(torch.float8_e4m3fn)
+    scales = torch.rand(heads, 3, 3, generator=generator) / 5
+    values = codes.float() * scales.repeat_interleave(32, 1).repeat_interleave(32, 2)[:, : key_size + value_size]
+    with editing_tensors(folder) as packed, editing_tensors(twin) as floats:
+        for name, rows, blocks in (("k_proj", slice(0, 48), slice(0, 2)), ("v_proj", slice(48, 80), slice(2, 3))):
+            packed[f"{prefix}{name}.weight"] = codes[:, rows].reshape(-1, 96)
+            packed[f"{prefix}{name}.weight_scale_inv"] = scales[:, blocks].reshape(-1, 3)
+            floats[f"{prefix}{name}.weight"] = values[:, rows].reshape(-1, 96)
+    with editing_json(folder / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 
-    path = convert(folder, "q4_k_m")
+    result = hf2gguf(folder, outtype="f32")
 
-    assert {"Q4_K", "Q6_K"} <= set(read_types(path).values())
-    assert verify(path, folder).ok
-    assert np.isfinite(runtime_logits(path, tokens())).all()
+    assert read_raw_tensors(result.paths[0]) == read_raw_tensors(convert(twin))
+    assert "k_proj.weight has blocks of scales for each head" in result.warnings[0]

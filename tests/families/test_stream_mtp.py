@@ -1,10 +1,12 @@
 """The multi-token-prediction modules of DeepSeek V4 and Qwen4, which take several residual streams."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen4MoeConfig, Qwen4MoeForConditionalGeneration
 from transformers.modeling_layers import MtpModel
 
 from convert import InputError, hf2gguf, verify
@@ -51,12 +53,22 @@ def deepseek(published, module_as_model, tmp_path):
     return folder
 
 
+def fuse_experts(tensors, prefix):
+    """As they are published."""
+    gate, up, down = (
+        torch.stack([tensors.pop(f"{prefix}.{index}.{side}_proj.weight") for index in range(12)])
+        for side in ("gate", "up", "down")
+    )
+    tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], dim=1), f"{prefix}.down_proj": down}
+
+
 @pytest.fixture
 def qwen(published, tmp_path):
     folder = shutil.copytree(published(QWEN), tmp_path / "model")
     with editing_tensors(folder) as tensors:
         for name in [name for name in tensors if ".layers.1." in name or "hyper_connection_mixer" in name]:
             tensors[name.replace("model.language_model", "mtp").replace("layers.1", "layers.0")] = -tensors[name]
+        fuse_experts(tensors, "mtp.layers.0.mlp.experts")
         tensors |= {"mtp.fc_embedding.weight": noise(1, 128, 128), "mtp.fc_hidden.weight": noise(2, 128, 128)}
         tensors |= {"mtp.pre_fc_norm_embedding.weight": noise(3, 128), "mtp.pre_fc_norm_hidden.weight": noise(4, 384)}
     with editing_json(folder / "config.json") as config:
@@ -126,7 +138,9 @@ def test_a_dspark_draft_and_a_compressing_module_are_refused(deepseek, tmp_path)
 @torch.no_grad()
 def test_qwen4_drafts_what_the_module_of_transformers_does(qwen, tmp_path):
     states = streams(3, 128).flatten(1)
-    module = MtpModel.from_pretrained(RECIPES[QWEN].model_class.from_pretrained(qwen, **EAGER))
+    # Only the class of the newer name has the module.
+    config = Qwen4MoeConfig.from_dict(json.loads((qwen / "config.json").read_text()) | {"model_type": "qwen4_moe"})
+    module = MtpModel.from_pretrained(Qwen4MoeForConditionalGeneration.from_pretrained(qwen, config=config, **EAGER))
     positions = torch.arange(len(TEXT)).expand(4, 1, -1)
     expected = module(torch.tensor([TEXT]), states[None], None, positions, None)[1][0, 0].numpy()
 

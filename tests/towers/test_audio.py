@@ -16,21 +16,34 @@ from tests.support.vision import GATES, runtime_embeddings
 EXTRACTORS = {"gemma-4-audio": "Gemma4AudioFeatureExtractor", "gemma-4-unified": "Gemma4UnifiedAudioFeatureExtractor"}
 
 
+@torch.no_grad()
+def reference_embeddings(case, features):
+    return case.reference.model.get_audio_features(**features).pooler_output[0].numpy()
+
+
+def as_libmtmd_floors(features):
+    """transformers adds mel_floor to a band before taking the logarithm, and libmtmd takes the larger of the two."""
+    return (features.double().exp() - 0.001).clamp(min=0.001).log().float()
+
+
 @pytest.mark.parametrize("outtype", ["f32", "q8_0"])
 @pytest.mark.parametrize("name", EXTRACTORS)
 def test_embeddings(name, outtype, multimodal, tmp_path):
     case, times = multimodal(name), np.arange(25_600) / 16_000  # several windows of attention
-    sound = 0.3 * np.sin(2 * np.pi * (200 + 900 * times) * times) + 0.1 * np.random.default_rng(0).normal(
-        size=len(times)
-    )
-    sound = sound.astype(np.float32)
+    chirp, hiss = np.sin(2 * np.pi * (200 + 900 * times) * times), np.random.default_rng(0).normal(size=len(times))
+    sound = (0.3 * chirp + 0.1 * hiss).astype(np.float32)
     features = getattr(transformers, EXTRACTORS[name])()([sound], return_tensors="pt")
-    with torch.no_grad():
-        expected = case.reference.model.get_audio_features(**features).pooler_output[0].numpy()
+    plain = reference_embeddings(case, features)
+    is_floored = name == "gemma-4-audio"
+    if is_floored:
+        features["input_features"] = as_libmtmd_floors(features["input_features"])
 
-    (projector,) = hf2gguf(case.folder, tmp_path, mmproj=True, outtype=outtype).paths
+    result = hf2gguf(case.folder, tmp_path, mmproj=True, outtype=outtype)
 
-    assert nmse(runtime_embeddings(case.text, projector, sound), expected) < GATES[outtype]
+    embeddings = runtime_embeddings(case.text, result.paths[0], sound)
+    assert nmse(embeddings, reference_embeddings(case, features)) < GATES[outtype]
+    assert any("mel_floor" in note for note in result.notes) == is_floored
+    assert nmse(embeddings, plain) < max(GATES[outtype], GATES["f16"])  # this sound is loud
 
 
 def test_the_extractors_own_settings_are_taken(own_copy):

@@ -28,6 +28,11 @@ def test_the_default_name_and_the_note_that_leads_to_it(own_copy):
     assert [path.name for path in folder.glob("*.gguf")] == ["mmproj-Tiny-30B-A3B-BF16.gguf"]
 
 
+def test_no_note_promises_a_projector_that_cannot_be_written(published):
+    (note,) = (note for note in hf2gguf(published("muse-spark"), dry_run=True).notes if "non-text" in note)
+    assert "--mmproj" not in note
+
+
 def test_it_resumes(tmp_path):
     folder = TOWERS["qwen3.5"].changed("depth", 8).publish(tmp_path / "model")
     arguments = command(folder, tmp_path / "output", "--mmproj")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.formats import bitsandbytes, fp4, gptq, leftovers, mlx, packed, scaled, smoothing
+from convert.sources.formats import bitsandbytes, fp4, gptq, joined_heads, leftovers, mlx, packed, scaled, smoothing
 from convert.sources.formats.companions import Companions
 from convert.sources.formats.settings import Settings
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
@@ -15,6 +15,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
     """Fold scales and other companions into the weights that they belong to."""
     companions = Companions(tensors)
     weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
+    weights |= joined_heads.assemble(tensors, companions, settings, remarks)
     for name, tensor in tensors.items():
         if name not in companions.used and may_be_codes(name, tensor):
             found = _recognise(name, tensor, companions, settings)

@@ -85,8 +85,8 @@ def inkling(config, source):
         "activation.situ_beta": 1.25,
         "activation.situ_linear_beta": 2.0,
         "final_logit_softcapping": 6.0,
-        **expert_keys(3, 32),
-        **routing_keys(2, True, 2.5),
+        **expert_keys(config["num_experts_per_tok"], 32),
+        **routing_keys(2, True, 0.25),
     }
     return "inkling2", keys, tensors | {"output_res_query.weight": source["model.attn_res.output_query"]}
 

@@ -83,7 +83,7 @@ def deepseek_v4(config, source):
         **SINKHORN_KEYS,
         **indexer_keys(128, 20),
         **expert_keys(3, 32),
-        **routing_keys(4, True, 1.5),
+        **routing_keys(4, True, config.get("routed_scaling_factor", 1.5)),
         "expert_shared_count": 1,
         "hash_layer_count": 1,
         "attention.q_lora_rank": 160,
