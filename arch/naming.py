@@ -21,7 +21,7 @@ _OUTER_MODULES = (
 _EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(
     r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
-    r"|vit_large_projector|patch_merger|pre_mm_projector_norm)\."
+    r"|vit_large_projector|patch_merger|patch_merge_mlp|pre_mm_projector_norm)\."
 )
 _DECODER = ("layers.", "embed_tokens.", "norm.")
 _BESIDE_DECODER = re.compile(rf"(lm_head|mtp)\..*|{EXTRA_HEAD}")

@@ -64,6 +64,15 @@ def _glm4moelite_keys(keys: Metadata) -> Metadata:
     return {f"glm4moelite.{key}": value for key, value in own.items()}
 
 
+def glm4moe_for_ollama(family: Family[DecoderConfig], description: Description) -> tuple[Description, list[Remark]]:
+    if not family.config.attention_bias:
+        raise ArchError(
+            "config.json: attention_bias is false, and --target ollama runs this model only with those biases. "
+            "Leave out --target, and use llama.cpp."
+        )
+    return description, []
+
+
 def mistral3_for_ollama(family: Family[DecoderConfig], description: Description) -> tuple[Description, list[Remark]]:
     """Ollama's own engine reads the queries' temperature and YaRN's magnitude from keys of its own."""
     rope = next(part for part in family.parts() if isinstance(part, Rope))

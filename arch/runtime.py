@@ -33,7 +33,7 @@ class Runtime:
 
     # Older runtimes.
     in_b9222: bool | None = None
-    # "proven": Ollama 0.24 gave transformers' greedy tokens.
+    # "proven": Ollama 0.24 gave transformers' greedy tokens. "absent": it does not load our file.
     in_ollama: Literal["proven", "absent"] | None = None
     # The family that older runtimes get in place of the given one.
     older_family: Callable[[_Family], _Family] | None = None

@@ -21,7 +21,7 @@ class RuleSet:
     limit: str | None = None
     """Where llama.cpp's version of the rules departs from the original."""
     is_rough: bool = False
-    """Whether `limit` is a warning, and not only a note."""
+    """Whether `limit` changes the tokens of everyday text, and so is a warning."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -157,7 +157,6 @@ FLINT = RuleSet(
     (_UP_TO_3_DIGITS, _HAN_AND_KANA, _either(_cased_words(), _PUNCTUATION, _SPACES)),
     "flint",
     limit=_NO_CASE,
-    is_rough=True,
 )
 LAGUNA = RuleSet(
     (WITH_NEXT + r"(?:\r?\n)+(?!\r?\n)", *QWEN2.patterns),

@@ -57,7 +57,7 @@ class Afmoe(Family[AfmoeConfig]):
     architectures = ["AfmoeForCausalLM"]
     model_types = ["afmoe"]
     gguf_architecture = "afmoe"
-    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("expert_shared_count",))
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("expert_shared_count",))
     config_type = AfmoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "num_expert_groups": 1}

@@ -85,6 +85,7 @@ class Dbrx(Family[DbrxConfig]):
     gguf_architecture = "dbrx"
     runtime = Runtime(
         in_b9222=True,
+        in_ollama="proven",
         adapters="with_head",
         needed_keys=("attention.layer_norm_epsilon", "attention.clamp_kqv"),
         unread_keys=("attention.layer_norm_rms_epsilon",),

@@ -21,6 +21,7 @@ from arch.config import (
 from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config, WithoutIndexer
 from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
+from arch.ollama import glm4moe_for_ollama
 from arch.output import Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
@@ -50,7 +51,7 @@ class Glm4Moe(Family[Glm4MoeConfig]):
     architectures = ["Glm4MoeForCausalLM"]
     model_types = ["glm4_moe"]
     gguf_architecture = "glm4moe"
-    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=glm4moe_for_ollama)
     config_type: ClassVar[type[Glm4MoeConfig]] = Glm4MoeConfig
     unread_settings = SIGMOID_ROUTING
     rope_type: ClassVar[type[PartialRope]] = PartialRope

@@ -110,7 +110,7 @@ class GraniteMoeHybrid(GraniteMoeShared):
     architectures = ["GraniteMoeHybridForCausalLM"]
     model_types = ["granitemoehybrid"]
     gguf_architecture = "granitehybrid"
-    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("ssm.inner_size",))
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("ssm.inner_size",))
     config_type = GraniteMoeHybridConfig
     config: GraniteMoeHybridConfig
     required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}

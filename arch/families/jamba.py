@@ -35,7 +35,7 @@ class Jamba(Family[JambaConfig]):
     architectures = ["JambaForCausalLM"]
     model_types = ["jamba"]
     gguf_architecture = "jamba"
-    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("ssm.inner_size",))
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("ssm.inner_size",))
     config_type = JambaConfig
     required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}
     unread_settings = {"sliding_window": None}

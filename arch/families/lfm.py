@@ -59,6 +59,7 @@ class Lfm2Moe(Family[Lfm2MoeConfig]):
     gguf_architecture = "lfm2moe"
     runtime = Runtime(
         in_b9222=True,
+        in_ollama="proven",
         adapters="with_head",
         reads_gating=True,
         needed_keys=("shortconv.l_cache",),

@@ -75,7 +75,9 @@ class Llama4(Family[Llama4Config]):
     architectures = ["Llama4ForConditionalGeneration", "Llama4ForCausalLM"]
     model_types = ["llama4", "llama4_text"]
     gguf_architecture = "llama4"
-    runtime = Runtime(in_b9222=True, adapters="with_head", needed_keys=("interleave_moe_layer_step",))
+    runtime = Runtime(
+        in_b9222=True, in_ollama="absent", adapters="with_head", needed_keys=("interleave_moe_layer_step",)
+    )
     config_type = Llama4Config
     required_settings = {"attention_bias": False}
     holds_experts_transposed = True

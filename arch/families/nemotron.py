@@ -98,6 +98,7 @@ class NemotronH(Family[NemotronHConfig]):
     gguf_architecture = "nemotron_h_moe"
     runtime = Runtime(
         in_b9222=True,
+        in_ollama="absent",
         adapters="with_head",
         needed_keys=("attention.layer_norm_epsilon", "ssm.inner_size"),
         unread_keys=("expert_gating_func",),

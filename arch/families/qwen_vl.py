@@ -60,7 +60,7 @@ class Qwen3Vl(Family[Qwen3VlConfig]):
     architectures = ["Qwen3VLForConditionalGeneration"]
     model_types = ["qwen3_vl", "qwen3_vl_text"]
     gguf_architecture = "qwen3vl"
-    runtime = Runtime(in_b9222=True, adapters="with_head")
+    runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="with_head")
     config_type = Qwen3VlConfig
     required_settings = {"attention_bias": False}
 
@@ -83,7 +83,7 @@ class Qwen3VlMoe(Family[Qwen3VlMoeConfig]):
     architectures = ["Qwen3VLMoeForConditionalGeneration"]
     model_types = ["qwen3_vl_moe", "qwen3_vl_moe_text"]
     gguf_architecture = "qwen3vlmoe"
-    runtime = Runtime(in_b9222=True, adapters="with_head")
+    runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="with_head")
     config_type = Qwen3VlMoeConfig
     required_settings = {**ALL_SPARSE, "attention_bias": False}
     unread_settings = {"norm_topk_prob": True}

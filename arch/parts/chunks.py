@@ -32,6 +32,9 @@ class Chunks(Part):
 
     def __post_init__(self) -> None:
         config, key = self.config, "no_rope_layer_interval"
+        if config.num_hidden_layers < _PERIOD:
+            reason = "llama.cpp aborts without a layer of full attention, and only every fourth is one"
+            raise unsupported("num_hidden_layers", config.num_hidden_layers, reason)
         rotated = all_but_every(config.no_rope_layer_interval, config.num_hidden_layers)
         if config.no_rope_layers:
             key = "no_rope_layers"
@@ -62,8 +65,6 @@ class Chunks(Part):
             and layers_of("chunked_attention", config.per_layer("layer_types", config.layer_types)) != self._chunked
         ):
             yield "layer_types", chunk
-        if config.num_hidden_layers < _PERIOD:
-            return
         if not config.attn_temperature_tuning:
             yield "attn_temperature_tuning", _CHUNK - 1
         elif config.floor_scale != _CHUNK:

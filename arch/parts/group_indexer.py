@@ -105,7 +105,8 @@ class GroupIndexer(Part):
             return
         yield Remark(
             "llama.cpp runs this indexer only with flash attention, and not where several sequences share one cache: "
-            f"run it with --flash-attn on --parallel 1, or it is exact only up to {self._picked * self._block} tokens",
+            f"run it with --flash-attn on --parallel 1, or it is exact only up to {self._picked * self._block} tokens "
+            "(sparse_attention_config's sparse_topk_blocks times sparse_block_size)",
             is_warning=False,
         )
         for key, fixed in _UNREAD.items():

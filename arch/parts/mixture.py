@@ -48,7 +48,9 @@ class MixtureConfig(DecoderConfig):
     def groups(self) -> tuple[int, int]:
         """How many groups of experts there are, and how many of them a token may use."""
         groups = self.n_group or 1
-        return groups, self.topk_group or groups
+        if self.topk_group is None or (groups, self.topk_group) == (1, 0):
+            return groups, groups
+        return groups, self.topk_group
 
 
 def routed_experts(config: MixtureConfig, latent: int | None = None) -> RoutedExperts:

@@ -80,9 +80,10 @@ class RelativeAttention(Part):
             reason = "llama.cpp needs a full layer, and by default only every sixth is one"
             raise unsupported("layer_types", self.config.layer_types, reason)
         for slides in set(self.slides):
-            heads, kv_heads, _ = self._heads(slides)
+            (heads, kv_heads, size), prefix = self._heads(slides), "swa_" if slides else ""
+            if size == 1:
+                raise unsupported(f"{prefix}head_dim", size, "llama.cpp needs at least 2")
             if heads % kv_heads:
-                prefix = "swa_" if slides else ""
                 reason = f"it must divide {prefix}num_attention_heads"
                 raise unsupported(f"{prefix}num_key_value_heads", kv_heads, reason)
 

@@ -63,8 +63,8 @@ class Rope(Part):
             raise unsupported(f"{self.key}.factor", self.factor, "a scaling factor is at least 1")
         if dimensions < 2 or dimensions % 2:
             raise ArchError(
-                f"config.json implies {dimensions} rotary dimensions (head_dim, partial_rotary_factor); "
-                "an even number is needed."
+                f"config.json implies {dimensions} rotary dimensions (head_dim, qk_rope_head_dim, "
+                "partial_rotary_factor); an even number is needed."
             )
 
     def _dimensions(self, available: int) -> int:

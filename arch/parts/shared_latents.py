@@ -19,9 +19,14 @@ class SharedLatentsConfig(LatentConfig):
 
     @cached_property
     def has_rope(self) -> Sequence[bool]:
+        flags: Sequence[bool] = [
+            bool((index + 1) % self.no_rope_layer_interval) for index in range(self.num_hidden_layers)
+        ]
         if self.no_rope_layers is not None:
-            return self.per_layer("no_rope_layers", self.no_rope_layers)
-        return [bool((index + 1) % self.no_rope_layer_interval) for index in range(self.num_hidden_layers)]
+            flags = self.per_layer("no_rope_layers", self.no_rope_layers)
+        if not any(flags):
+            raise unsupported("no_rope_layers / no_rope_layer_interval", flags, "llama.cpp needs a layer with RoPE")
+        return flags
 
     @cached_property
     def named_sources(self) -> Sequence[int]:

@@ -102,7 +102,10 @@ class SlidingWindow(Part):
     def __post_init__(self) -> None:
         config = self.config
         if not config.sliding_layers and not self.is_optional:
-            raise unsupported("layer_types", config.layer_types, "llama.cpp needs a sliding layer in this model")
+            reason = (
+                f"llama.cpp needs a sliding layer among num_hidden_layers ({config.num_hidden_layers}) in this model"
+            )
+            raise unsupported("layer_types", config.layer_types, reason)
         if config.sliding_layers and not config.window:
             raise unsupported("sliding_window", config.sliding_window, "some of the layer_types slide")
 

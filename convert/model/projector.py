@@ -50,6 +50,7 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
     stored, files = read_tower_weights(checkpoint, tower, remarks)
     weights = restore_and_merge(stored, tower, adapters)
     audio = open_audio(checkpoint, tower, remarks) if has_audio(weights) else None
+    remarks.add(audio.remarks() if audio else ())
     binding = bind_projector(tower, audio, {name: weight.shape for name, weight in weights.items()})
     for reason, names in binding.ignored.items():
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")

@@ -220,14 +220,14 @@ def test_mimos_keys_and_values_were_scaled_together_head_by_head(tmp_path):
     twin = RECIPES["mimo-v2-flash"].publish(tmp_path / "twin", **sizes)
     folder, prefix = shutil.copytree(twin, tmp_path / "packed"), "model.layers.0.self_attn."
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randn(heads, key_size + value_size, 96, generator=generator).to(torch.float8_e4m3fn)
-    scales = torch.rand(heads, 3, 3, generator=generator) / 5
+    codes = torch.randn(heads, key_size + value_size, 128, generator=generator).to(torch.float8_e4m3fn)
+    scales = torch.rand(heads, 3, 4, generator=generator) / 5
     values = codes.float() * scales.repeat_interleave(32, 1).repeat_interleave(32, 2)[:, : key_size + value_size]
     with editing_tensors(folder) as packed, editing_tensors(twin) as floats:
         for name, rows, blocks in (("k_proj", slice(0, 48), slice(0, 2)), ("v_proj", slice(48, 80), slice(2, 3))):
-            packed[f"{prefix}{name}.weight"] = codes[:, rows].reshape(-1, 96)
-            packed[f"{prefix}{name}.weight_scale_inv"] = scales[:, blocks].reshape(-1, 3)
-            floats[f"{prefix}{name}.weight"] = values[:, rows].reshape(-1, 96)
+            packed[f"{prefix}{name}.weight"] = codes[:, rows].reshape(-1, 128)
+            packed[f"{prefix}{name}.weight_scale_inv"] = scales[:, blocks].reshape(-1, 4)
+            floats[f"{prefix}{name}.weight"] = values[:, rows].reshape(-1, 128)
     with editing_json(folder / "config.json") as config:
         config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 

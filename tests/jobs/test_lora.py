@@ -201,7 +201,10 @@ def test_the_runtime_applies_every_target_that_is_exported(family, published, tm
     base, adapter = published(family), tmp_path / "adapter"
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 3}
     generator, by_kind = torch.Generator().manual_seed(0), {}
-    for name, weight in load_tensors(base).items():
+    tensors = load_tensors(base)
+    if "tok_embeddings.weight" in tensors:  # PEFT never uses Mistral's own names
+        tensors = load_tensors(RECIPES[family].save(tmp_path / "in-memory", original_format=False))
+    for name, weight in tensors.items():
         if weight.ndim == 2 and name.endswith(".weight") and "embed" not in name:
             factors = by_kind.setdefault("".join(filter(str.isalpha, name.replace("w2", "down"))), {})
             for side, shape in (("A", (2, weight.shape[1])), ("B", (weight.shape[0], 2))):

@@ -45,7 +45,8 @@ def test_factors_on_every_tower_are_left_out(family, published, tmp_path):
     text = [
         name
         for name in modules
-        if "language_model" in name and name.endswith(("down_proj", "o_proj") if "vl" in family else "down_proj")
+        if "language_model" in name
+        and name.endswith(("down_proj", "o_proj") if "vl" in family or "muse" in family else "down_proj")
     ]
     model = write_adapter(base, adapter, model_class=recipe.model_class, target_modules=towers + text)
 

@@ -106,6 +106,14 @@ def greedy_text(family, folder):
         ("glm-4.5", {}, "glm4moe", "glm4"),
         ("qwen3-moe", {}, "qwen3moe", "llama-bpe"),
         ("qwen3.5-moe", {}, "qwen35moe", "llama-bpe"),
+        ("glm-4.5v", {}, "glm4moe", "glm4"),
+        ("solar-open", {"attention_bias": True}, "glm4moe", "llama-bpe"),
+        ("granite-shared", {}, "granitemoe", "llama-bpe"),
+        ("granite-hybrid", {}, "granitehybrid", "llama-bpe"),
+        ("jamba", {}, "jamba", "llama-bpe"),
+        ("lfm2-moe", {}, "lfm2moe", "llama-bpe"),
+        ("dbrx", {}, "dbrx", "llama-bpe"),
+        ("afmoe", {}, "afmoe", "llama-bpe"),
     ],
 )
 def test_ollama_gives_transformers_greedy_tokens(family, changes, architecture, pre, ollama, tmp_path):
@@ -154,7 +162,9 @@ def test_what_ollama_cannot_take(options, model):
 
 
 def test_models_that_ollama_cannot_run_or_is_not_known_to(published):
-    for family, cause in (("moonlight-square", "q_lora_rank"), ("kimi-linear", "cannot run kimi-linear")):
+    causes = {"moonlight-square": "q_lora_rank", "solar-open": "attention_bias", "laguna": "cannot run laguna"}
+    lacking = ("kimi-linear", "nemotron-h", "llama-4", "exaone-moe", "mimo-v2-flash", "step-3.7", "qwen3-vl-moe")
+    for family, cause in (causes | dict.fromkeys(lacking, "ollama cannot run")).items():
         with pytest.raises(InputError, match=cause):
             hf2gguf(published(family), target="ollama", dry_run=True)
     assert "not known to compute" in hf2gguf(published("gpt-oss"), target="ollama", dry_run=True).warnings[-1]

@@ -251,6 +251,7 @@ def test_tokenizer_json_wins_over_tokenizer_model(tiny):
         ("Qwen2Tokenizer", "qwen3_5_moe", "qwen35"),
         (None, "qwen3_moe", "qwen2"),
         (None, "olmoe", "gpt-2"),
+        (None, "dots3_note", "qwen2"),
     ],
 )
 def test_vocab_and_merges_take_their_rules_from_the_class(tokenizer_class, model_type, pre, tiny):
@@ -272,6 +273,19 @@ def test_vocab_and_merges_of_an_unknown_class(tiny):
     with pytest.raises(TokenizerError, match=r"(?s)NovelTokenizer.*--tokenizer-pre"):
         load(tiny)
     assert load(tiny, pre="qwen2").pre == "qwen2"
+
+
+@pytest.mark.parametrize("model_type", ["dbrx", "granitemoehybrid", "mellum"])
+def test_vocab_and_merges_whose_class_hides_their_rules(model_type, tiny):
+    convert_to_vocab_and_merges(tiny, "GPT2Tokenizer")
+    with pytest.raises(TokenizerError, match="--tokenizer-pre"):
+        load(tiny, config={"model_type": model_type})
+
+
+def test_a_vocabulary_that_code_would_download(tmp_path):
+    (tmp_path / "tiktoken.py").write_text("raise SystemExit")
+    with pytest.raises(TokenizerError, match=r"tiktoken\.py.*later revision"):
+        load(tmp_path)
 
 
 def test_truncated_merges(tiny):

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from fixtures.tokenizers import added_token, write_json
 from tests.tokenizer.builders import configure, convert_to_vocab_and_merges, editing, load, reference
+from tests.tokenizer.publishers import pre_tokenizer_of
 from tokenizer import TokenizerError
 from tokenizer.stopping import STOP_TEXTS
 
@@ -171,6 +172,38 @@ def test_stop_ids_come_from_every_file(tiny, llama):
     assert llama(vocabulary).stop_ids() == {1, 10, 11, 12, 13, 14}
 
 
+@pytest.mark.parametrize(("stops", "warns"), [([1, 300, 301], False), ([1, 300], True)])
+def test_flints_split_rules_bring_stop_tokens_of_their_own(stops, warns, tiny, llama):
+    add_tokens(tiny, "<|user|>", "<|observation|>")
+    with editing(tiny / "tokenizer.json") as document:
+        document["pre_tokenizer"] = pre_tokenizer_of("flint")
+        document["model"]["ignore_merges"] = False
+    vocabulary = load(tiny, config={"eos_token_id": stops})
+    assert llama(vocabulary).stop_ids() == {1, 300, 301}
+    assert ["<|observation|>" in warning for warning in vocabulary.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize("text", ["<|eot|>", "[e~[", "<|ifm|im_end|>"])
+def test_texts_that_only_a_current_llama_cpp_stops_on_get_a_role_too(text, tiny, llama):
+    add_tokens(tiny, text)
+    assert llama(load(tiny)).stop_ids() == {1, 300}
+    assert 300 in load(tiny, config={"eos_token_id": [1, 300]}).special_ids.values()
+
+
+@pytest.mark.parametrize(("model_type", "kind"), [("laguna", TokenType.CONTROL), ("llama", TokenType.USER_DEFINED)])
+def test_lagunas_stop_token_is_not_printed(model_type, kind, tiny):
+    add_tokens(tiny, "</assistant>", special=False)
+    assert load(tiny, config={"model_type": model_type, "eos_token_id": [1, 300]}).token_types[300] == kind
+
+
+def test_a_gap_before_reserved_tokens_is_only_noted(tiny):
+    with editing(tiny / "tokenizer.json") as document:
+        document["added_tokens"].append(added_token(310, "<|reserved_1|>"))
+    vocabulary = load(tiny)
+    assert vocabulary.warnings == ()
+    assert "gap" in vocabulary.notes[0]
+
+
 def test_tokens_that_stop_by_name_need_no_slot(tiny, llama):
     names = [text for text in STOP_TEXTS if text not in ("<|end|>", "</s>")]
     add_tokens(tiny, *names)
@@ -186,6 +219,7 @@ def test_tokens_that_stop_by_name_need_no_slot(tiny, llama):
         ([], list(range(10, 16)), 15),
         (["<|end|>", "<|return|>", "<|call|>"], [300, 301, 302], 300),
         (["</s>", "<|tool_response>"], [300], 300),
+        (["</s>", '<rfl:parameter name="'], [300], 300),
     ],
 )
 def test_stop_ids_that_cannot_stop_warn(texts, stops, missed, tiny, llama):

@@ -1,5 +1,7 @@
 """Every rule set, on a vocabulary that shows each split, in both builds of llama.cpp."""
 
+from subprocess import CalledProcessError
+
 import pytest
 
 from fixtures.corpus import CORPUS
@@ -9,6 +11,7 @@ from tests.tokenizer.publishers import FAMILIES, pre_tokenizer_of
 from tests.tokenizer.runtime import Runtime, encode_with_program, write_gguf
 from tokenizer import TokenizerError
 from tokenizer.implied import WHOLE_WORD_NAMES, model_name_problem
+from tokenizer.runtimes import LACKING_IN_B9222
 from tokenizer.split_rules import RULE_SETS
 
 
@@ -20,6 +23,7 @@ def text_with(fragment):
 CYRILLIC_CASE = "ПриветМир"
 TEXTS = [*CORPUS, CYRILLIC_CASE]
 CAMEL_CASE, WIDE_SPACE, TILDE = map(text_with, ["getHTTPResponse", "\u2003", "~/src"])
+CRLF, SPACED_NUMBER, DATE = map(text_with, ["b->c;\r\n", "rose  42%", "2025년"])
 COMBINING_MARKS = {text_with("नमस्ते"), text_with("สวัสดี")}
 
 KNOWN_DIFFERENCES = {
@@ -29,8 +33,14 @@ KNOWN_DIFFERENCES = {
     "youtu": {CYRILLIC_CASE, CAMEL_CASE},
     "kimi-k2": {CYRILLIC_CASE, CAMEL_CASE, *COMBINING_MARKS},
     "deepseek-llm": {WIDE_SPACE},
+    "inkling2": {CYRILLIC_CASE},
+    "flint": {CYRILLIC_CASE, CAMEL_CASE},
+    "laguna": {CRLF},
+    "tiny_aya": {CYRILLIC_CASE, CAMEL_CASE, SPACED_NUMBER, DATE},
+    "afmoe": {SPACED_NUMBER, text_with("สวัสดี")},
 }
-FIXED_SINCE_B9222 = {"gpt-4o": COMBINING_MARKS, "tekken": COMBINING_MARKS, "deepseek-v3": {TILDE}}
+WARNED_ABOUT = ("laguna", "tiny_aya", "afmoe")
+FIXED_SINCE_B9222 = {"gpt-4o": COMBINING_MARKS, "tekken": COMBINING_MARKS, "deepseek-v3": {TILDE}, "afmoe": {TILDE}}
 
 
 def convert_family(folder, family):
@@ -60,30 +70,34 @@ def test_llama_cpp_splits_as_the_source(family, tmp_path, llama):
 
     assert vocabulary.pre == FAMILIES[family][2]
     assert set(runtime.disagreements(reference(tmp_path), TEXTS)) == KNOWN_DIFFERENCES.get(vocabulary.pre, set())
-    assert vocabulary.warnings == ()
-    assert bool(vocabulary.notes) == (vocabulary.pre in KNOWN_DIFFERENCES)
+    assert bool(vocabulary.warnings) == (vocabulary.pre in WARNED_ABOUT)
+    assert bool(vocabulary.notes + vocabulary.warnings) == (vocabulary.pre in KNOWN_DIFFERENCES)
     assert [runtime.decode(runtime.encode(text)) for text in TEXTS] == TEXTS
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "tekken-num3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_older_build_agrees(family, tmp_path, llama):
     vocabulary = convert_family(tmp_path, family)
     runtime = llama(vocabulary)
+    if vocabulary.pre in LACKING_IN_B9222:
+        with pytest.raises(CalledProcessError):
+            encode_with_program(runtime.path, "a")
+        return
     changed = FIXED_SINCE_B9222.get(vocabulary.pre, set())
     text = "<|endoftext|>".join(text for text in TEXTS if text not in changed)
     assert encode_with_program(runtime.path, text) == runtime.encode(text)
     assert all(encode_with_program(runtime.path, text) != runtime.encode(text) for text in changed)
 
 
-@pytest.mark.parametrize("rules", [rules for rules in RULE_SETS if rules.aliases], ids=lambda rules: rules.name)
+@pytest.mark.parametrize("rules", [rules for rules in RULE_SETS if rules.aliases], ids=lambda rules: rules.names[0])
 def test_aliases_split_alike(rules, tmp_path, llama):
-    family = next(family for family, (_, _, name) in FAMILIES.items() if name == rules.name)
+    family = next(family for family, (_, _, name) in FAMILIES.items() if name == rules.names[0])
     size = write_revealing_tokenizer(tmp_path, pre_tokenizer_of(family), False, TEXTS)
     for alias in rules.aliases:
         vocabulary = load(tmp_path, size, pre=alias)
-        assert (vocabulary.pre, vocabulary.warnings) == (alias, ())
+        assert (vocabulary.pre, bool(vocabulary.warnings)) == (alias, rules.name in WARNED_ABOUT)
         differences = set(llama(vocabulary).disagreements(reference(tmp_path), TEXTS))
-        assert differences == KNOWN_DIFFERENCES.get(rules.name, set()), alias
+        assert differences == KNOWN_DIFFERENCES.get(rules.names[0], set()), alias
 
 
 def test_the_wrong_name_is_caught_and_warned_about(tmp_path, llama):
