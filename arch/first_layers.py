@@ -5,7 +5,10 @@ from typing import Any
 
 # In config.json.
 _LAYER_NUMBERS = ("dsa_layers", "full_attn_layers", "kda_layers", "ple_layer_ids")  # counted from 1
-_PER_LAYER_SUFFIXES = ("_types", "_ratios", "_list", "_block_type", "_per_layer")
+_PER_LAYER_SUFFIXES = (
+    *("_types", "_ratios", "_list", "_block_type", "_per_layer", "_freq"),
+    *("no_rope_layers", "kv_source_layers"),
+)
 # In a GGUF file.
 _LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")
 

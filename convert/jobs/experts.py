@@ -74,7 +74,10 @@ def rewrite_experts(
         tensors, sources = read_tensors(checkpoint.store, remarks)
         experts = {name: expert for name in tensors if (expert := parse_expert_name(name))}
         if not experts:
-            raise InputError(f"{source} has no routed experts. Give the checkpoint of an MoE model.")
+            raise InputError(
+                f"{source} has no routed experts with names such as experts.0.gate_proj or experts.gate_up_proj. Give "
+                "an MoE model; if this is one, save it in transformers with save_original_format=False first."
+            )
         settings = read_settings(checkpoint.config, checkpoint.store.folder)
         _refuse_fixed_formats(tensors, experts, settings)
         weights: dict[str, Weight] = {}

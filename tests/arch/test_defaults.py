@@ -17,10 +17,11 @@ FAMILIES = {
 # Keys whose default transformers cannot run, or llama.cpp.
 NEEDED = {
     "DeepseekV2ForCausalLM": {"num_experts_per_tok": 6},
-    "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2},
+    "Dots1ForCausalLM": {"n_routed_experts": 16, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "Glm4MoeForCausalLM": {"head_dim": 128},
     "Glm4vMoeForConditionalGeneration": {"head_dim": 128},
     "GraniteMoeHybridForCausalLM": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    "HunYuanMoEV1ForCausalLM": {"head_dim": 128},
     "Lfm2MoeForCausalLM": {"layer_types": ["conv", "full_attention"] * 16},
     "NemotronHForCausalLM": {"layers_block_type": ["linear_attention", "moe", "full_attention"]},
     "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},

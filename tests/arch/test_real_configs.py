@@ -1,5 +1,6 @@
 """Publishers' configs are understood, and fit the tensors that they and transformers give."""
 
+import copy
 import json
 
 import pytest
@@ -9,9 +10,12 @@ import transformers
 from arch.binding import Mtp, bind, describe
 from arch.naming import plain_names
 from arch.registry import load_family
+from fixtures.families import RECIPES
 from fixtures.listed import expand
-from tests.support.real import real_file
+from tests.arch.test_defaults import FAMILIES, NEEDED
+from tests.support.real import REAL_FILES, real_file
 
+REFERENCES = {recipe.architecture: recipe.reference for recipe in RECIPES.values() if recipe.reference}
 BETAS, TRUNCATE = "beta_fast and beta_slow are 1 and 1", "truncate is false"
 # Folder -> the GGUF architecture, then what its warnings say.
 CONFIGS = {
@@ -54,16 +58,19 @@ CONFIGS = {
     "zai-org--GLM-5-FP8": ["glm-dsa"],
     "zai-org--GLM-5.3-Flash": ["glm5-next"],
 }
+# Any other config that lies there is tested too. Only these draw a warning.
+OTHER_WARNINGS = {"XiaomiMiMo--MiMo-V2-Flash": ["sliding_window_size is 128"]}
+OTHERS = sorted({path.name for path in REAL_FILES.glob("configs/*")} - CONFIGS.keys())
 
 
 def read_config(name):
     return json.loads(real_file(f"configs/{name}/config.json").read_text())
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, *OTHERS])
 def test_architecture_and_warnings(name):
-    architecture, *expected = CONFIGS[name]
     family = load_family(read_config(name))
+    architecture, *expected = CONFIGS.get(name) or [family.gguf_architecture, *OTHER_WARNINGS.get(name, ())]
 
     warnings = [remark.text for remark in describe(family).remarks if remark.is_warning]
 
@@ -73,23 +80,40 @@ def test_architecture_and_warnings(name):
     assert all(words in warning for words, warning in zip(expected, warnings, strict=True))
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_the_full_size_model_that_transformers_builds_binds(name):
-    config = read_config(name)
+def assert_binds_at_full_size(config):
     family = load_family(config)
-    model_class = getattr(transformers, family.architectures[0])
-    is_wrapper = "text_config" in model_class.config_class.__dataclass_fields__
-    theirs = model_class.config_class.from_dict(read_config(name) if is_wrapper else config.get("text_config", config))
+    model_class = getattr(transformers, family.architectures[0], None) or REFERENCES[family.architectures[0]]
+    text = config.get("text_config", config)
     with torch.device("meta"):
-        shapes = {key: tuple(tensor.shape) for key, tensor in model_class(theirs).state_dict().items()}
+        if model_class in REFERENCES.values():
+            model = model_class(config)
+        else:
+            is_wrapper = "text_config" in model_class.config_class.__dataclass_fields__
+            whole = config if "text_config" in config else {"text_config": text}
+            model = model_class(model_class.config_class.from_dict(copy.deepcopy(whole if is_wrapper else text)))
+            saved = model.config.to_dict() | {"architectures": [model_class.__name__]}
+            assert describe(load_family(saved)).metadata == describe(family).metadata
+    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
+    inventory = {plain: shapes[stored] for plain, stored in plain_names(shapes).stored.items()}
+    restored = family.restore(inventory)
+    used = {source.name for repacker in restored.values() for source in repacker.sources()}
+    inventory = {name: shape for name, shape in inventory.items() if name not in used}
 
-    binding = bind(family, {plain: shapes[stored] for plain, stored in plain_names(shapes).stored.items()})
+    binding = bind(family, inventory | {name: repacker.shape for name, repacker in restored.items()})
 
     assert not binding.ignored
     assert max(len(output.name) for output in binding.outputs) < 64  # llama.cpp's limit
-    assert describe(load_family(theirs.to_dict() | {"architectures": [model_class.__name__]})).metadata == (
-        describe(family).metadata
-    )
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *OTHERS])
+def test_the_full_size_model_that_transformers_builds_binds(name):
+    assert_binds_at_full_size(read_config(name))
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_so_does_that_of_its_default_config(architecture):
+    unset = {"attn_config": {"rope_theta": 1e4}} if architecture == "DbrxForCausalLM" else {}
+    assert_binds_at_full_size({"architectures": [architecture], **NEEDED.get(architecture, {}), **unset})
 
 
 @pytest.mark.parametrize(

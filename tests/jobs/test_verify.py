@@ -265,7 +265,9 @@ def test_the_table_json_and_exit_codes(sound, source):
     assert run(sound, "--logits", command="verify").returncode == USAGE
 
 
-@pytest.mark.parametrize("family", ["glm-4.7-flash", "qwen3.5-moe-wrapped", "kimi-linear"])
+@pytest.mark.parametrize(
+    "family", ["glm-4.7-flash", "qwen3.5-moe-wrapped", "kimi-linear", "minimax-m3", "mistral-large-4"]
+)
 def test_logits_of_the_first_layers(family, published, tmp_path):
     (path,) = hf2gguf(published(family), tmp_path / "m.gguf", outtype="f32", split_max_tensors=30).paths[:1]
     layers = RECIPES[family].config["num_hidden_layers"] - 1

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+REAL_FILES = Path(os.environ.get("MOE2GGUF_REAL_FILES", ROOT.parent / "shared" / "real"))
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def real_file(relative):
-    path = Path(os.environ.get("MOE2GGUF_REAL_FILES", ROOT.parent / "shared" / "real")) / relative
+    path = REAL_FILES / relative
     if not path.exists():
         pytest.skip(f"the publisher's file {path} is absent")
     return path
