@@ -40,6 +40,14 @@ class Role(Enum):
     INDEX = auto()  # whole numbers, such as a routing table
 
 
+class Feed(Enum):
+    """What llama.cpp multiplies a matrix by."""
+
+    AS_STORED = auto()  # what transformers multiplies its source by, in the order of the repacker's columns
+    QUERY_HEADS = auto()  # the part of each head's query that is not rotated
+    ATTENDED_LATENT = auto()  # each head's average of the latents that it attends to
+
+
 @dataclass(frozen=True)
 class Output:
     """One tensor of the GGUF file."""
@@ -50,6 +58,7 @@ class Output:
     # llama.cpp loads an adapter or a `.scale` tensor for any matrix, and ignores it unless its graph applies it.
     takes_adapter: bool = False
     takes_scale: bool = False
+    feed: Feed = Feed.AS_STORED
 
     @property
     def module(self) -> str:

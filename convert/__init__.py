@@ -1,7 +1,9 @@
 """Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the whole public API."""
 
 from convert.errors import ConvertError, InputError, StorageError, UsageError
+from convert.jobs.calibrate import Calibration, RareExpert, calibrate
 from convert.jobs.edit import Edit, KeyChange, edit
+from convert.jobs.evaluate import Evaluation, Quality, evaluate
 from convert.jobs.experts import rewrite_experts
 from convert.jobs.gguf2gguf import gguf2gguf
 from convert.jobs.hf2gguf import hf2gguf
@@ -15,12 +17,16 @@ from convert.result import Result, TensorInfo, Written
 from convert.version import __version__
 
 __all__ = [
+    "Calibration",
     "Check",
     "ConvertError",
     "Edit",
+    "Evaluation",
     "InputError",
     "KeyChange",
     "ModelInfo",
+    "Quality",
+    "RareExpert",
     "Release",
     "Result",
     "StorageError",
@@ -29,7 +35,9 @@ __all__ = [
     "Verification",
     "Written",
     "__version__",
+    "calibrate",
     "edit",
+    "evaluate",
     "gguf2gguf",
     "hf2gguf",
     "hf2npz",

@@ -34,6 +34,7 @@ class Result:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     modelfile: Path | None = None  # with the target `ollama`
+    imatrix: Path | None = None  # with the option `calibrate`
 
     @classmethod
     def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:

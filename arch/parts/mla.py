@@ -1,12 +1,12 @@
 """Multi-head latent attention, in the absorbed form that llama.cpp runs."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.output import Feed, Metadata, Output, Remark, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import interleaved_order
 from arch.repack import Repacker
@@ -117,8 +117,10 @@ class LatentAttention(Part):
         if rows != latent and layer.stored_shape("attn_kv_b.weight") == (latent, rows):
             expand = layer.source("attn_kv_b.weight", latent, rows).transpose()
         by_head = expand.reshape(heads, per_head, latent)
-        yield layer.output("attn_k_b.weight", Role.ATTENTION, by_head.slice(1, 0, nope).transpose())
-        yield layer.output("attn_v_b.weight", Role.ATTENTION, by_head.slice(1, nope, per_head))
+        keys = layer.output("attn_k_b.weight", Role.ATTENTION, by_head.slice(1, 0, nope).transpose())
+        values = layer.output("attn_v_b.weight", Role.ATTENTION, by_head.slice(1, nope, per_head))
+        yield replace(keys, feed=Feed.QUERY_HEADS)
+        yield replace(values, feed=Feed.ATTENDED_LATENT)
 
     def _rotated(self, weight: Repacker, unrotated: int) -> Repacker:
         """Put the rotary rows, which follow `unrotated` others in each head, in the runtime's order."""

@@ -1,6 +1,6 @@
 """Chat templates, rendered as transformers renders them, but in bounded time and memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -65,10 +65,21 @@ class ChatTemplate:
             raise ChatTemplateError("it leaves out the message that is to be continued")
         return text if rest.startswith(" ") else text.rstrip()
 
+    def conversation(self, messages: Sequence[Mapping[str, Any]], tools: object) -> str:
+        """A whole conversation of the user's. There may be any number of them, so each has a budget of its own."""
+        self._sandbox.renew_budget()
+        return self._run(messages, tools, _sample_clock, add_generation_prompt=False)
+
     def _render(self, messages: Iterable[Message], clock: Callable[[str], str], *, add_generation_prompt: bool) -> str:
+        listed = [message._asdict() for message in messages]
+        return self._run(listed, None, clock, add_generation_prompt=add_generation_prompt)
+
+    def _run(
+        self, messages: Sequence[object], tools: object, clock: Callable[[str], str], *, add_generation_prompt: bool
+    ) -> str:
         variables = {
-            "messages": [message._asdict() for message in messages],
-            "tools": None,
+            "messages": messages,
+            "tools": tools,
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": lambda format: clock(format),

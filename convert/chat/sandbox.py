@@ -67,6 +67,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             raise LimitError(f"its output is longer than {MAX_PROMPT_CHARACTERS:,} characters")
         return prompt
 
+    def renew_budget(self) -> None:
+        self._spent = 0
+
     def spend(self, cost: int) -> bool:
         """It returns true, so that it can stand in a loop's condition."""
         self._spent = min(self._spent + abs(int(cost)), self._limit + 1)

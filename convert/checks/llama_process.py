@@ -1,56 +1,80 @@
 """A script that runs a file in llama.cpp. A bad file can abort that, so it gets a process of its own.
 
-It reads a JSON request on standard input, writes the logits to the path in it, and prints the tokens of its texts.
+It reads its settings and then requests from standard input, each a line of JSON. It answers each with a line of JSON,
+and logits follow their line as bytes.
 """
 
 import ctypes
 import json
 import sys
+from typing import Any
 
 import llama_cpp
 import numpy as np
 
+_MICROBATCH = 512
 
-def _tokenize(vocabulary: llama_cpp.llama_vocab_p, text: str) -> list[int]:
+
+def _load(settings: dict[str, Any]) -> llama_cpp.llama_model_p:
+    """Memory-mapped, and not repacked, which would copy the weights into memory."""
+    parameters = llama_cpp.llama_model_default_params()
+    parameters.n_gpu_layers, parameters.use_extra_bufts = 0, False
+    parameters.vocab_only = not settings["context"]
+    path = settings["model"].encode(errors="surrogateescape")
+    return llama_cpp.llama_model_load_from_file(path, parameters) or sys.exit(1)
+
+
+def _context(model: llama_cpp.llama_model_p, settings: dict[str, Any]) -> llama_cpp.llama_context_p:
+    parameters = llama_cpp.llama_context_default_params()
+    parameters.n_ctx = parameters.n_batch = max(settings["context"], 64)
+    parameters.n_ubatch = min(parameters.n_batch, _MICROBATCH)
+    parameters.n_threads = parameters.n_threads_batch = settings["threads"]
+    if settings["is_exact"]:  # which leaves only the weights' own rounding
+        parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F32
+        parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    return llama_cpp.llama_init_from_model(model, parameters) or sys.exit(1)
+
+
+def _tokenize(vocabulary: Any, text: str, parse_special: bool) -> list[int]:
     data = text.encode()
-    tokens = (ctypes.c_int32 * (len(data) + 8))()
-    count = llama_cpp.llama_tokenize(vocabulary, data, len(data), tokens, len(tokens), False, False)
+    tokens = (ctypes.c_int32 * (3 * len(data) + 8))()
+    count = llama_cpp.llama_tokenize(vocabulary, data, len(data), tokens, len(tokens), False, parse_special)
     return list(tokens[:count])
 
 
-def _logits(model: llama_cpp.llama_model_p, ids: list[int], width: int, threads: int) -> np.ndarray:
-    """With an F32 cache and no flash attention, which leaves only the weights' own rounding."""
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = settings.n_ubatch = max(len(ids), 64)
-    settings.n_threads = settings.n_threads_batch = threads
-    settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
-    settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    context = llama_cpp.llama_init_from_model(model, settings)
-    if not context:
-        sys.exit(1)
+def _logits(context: llama_cpp.llama_context_p, ids: list[int], first: int, width: int) -> np.ndarray:
+    """Of the positions from `first` on."""
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)  # type: ignore[arg-type]
     batch = llama_cpp.llama_batch_init(len(ids), 0, 1)
     batch.n_tokens = len(ids)
     for position, token in enumerate(ids):
-        batch.token[position], batch.pos[position], batch.logits[position] = token, position, True
+        batch.token[position], batch.pos[position], batch.logits[position] = token, position, position >= first
         batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
     if llama_cpp.llama_decode(context, batch):
         sys.exit(1)
-    return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(ids), width))
+    llama_cpp.llama_batch_free(batch)
+    return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(ids) - first, width))
+
+
+def _answer(value: object, data: memoryview | bytes = b"") -> None:
+    sys.stdout.buffer.write(json.dumps(value).encode() + b"\n")
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    settings = json.loads(sys.stdin.buffer.readline())
     llama_cpp.llama_backend_init()
-    settings = llama_cpp.llama_model_default_params()
-    settings.n_gpu_layers, settings.use_extra_bufts = 0, False
-    model = llama_cpp.llama_model_load_from_file(request["model"].encode(errors="surrogateescape"), settings)
-    vocabulary = llama_cpp.llama_model_get_vocab(model) if model else None
-    if not model or not vocabulary:
-        sys.exit(1)
-    tokens = [_tokenize(vocabulary, text) for text in request["texts"]]
-    ids = [token for each in tokens for token in each][: request["length"]]
-    np.save(request["logits"], _logits(model, ids, llama_cpp.llama_vocab_n_tokens(vocabulary), request["threads"]))
-    print(json.dumps({"tokens": tokens, "ids": ids}))
+    model = _load(settings)
+    vocabulary = llama_cpp.llama_model_get_vocab(model) or sys.exit(1)
+    context = _context(model, settings) if settings["context"] else None
+    _answer("ready")
+    for request in map(json.loads, sys.stdin.buffer):
+        if context and "ids" in request:
+            logits = _logits(context, request["ids"], request["first"], llama_cpp.llama_vocab_n_tokens(vocabulary))
+            _answer(logits.shape, logits.data.cast("B"))
+        else:
+            _answer(_tokenize(vocabulary, request["text"], request["parse_special"]))
 
 
 if __name__ == "__main__":

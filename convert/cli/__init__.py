@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from convert.cli import export, gguf, hf2gguf, info, lora, publish
+from convert.cli import export, gguf, hf2gguf, info, lora, publish, quality
 from convert.cli.streams import printable_lines, protect_streams
 from convert.errors import ConvertError
 from convert.version import __version__
@@ -23,6 +23,8 @@ app.command("hf2gguf", cls=hf2gguf.Command)(hf2gguf.run)
 for command in (
     gguf.gguf2gguf,
     gguf.edit,
+    quality.calibrate,
+    quality.evaluate,
     publish.verify,
     publish.release,
     info.info,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -31,18 +32,25 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def reporting(*, verbose: bool = False, activity: str = "writing") -> Iterator[OnProgress]:
+def reporting(*, verbose: bool = False, activity: str = "writing", in_bytes: bool = True) -> Iterator[OnProgress]:
     """Show what is logged, and yield the function that shows progress."""
     handler = _Handler()
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     try:
-        with ExitStack() as stack:
-            stack.callback(logger.removeHandler, handler)
-            yield _Bar(stack) if sys.stderr.isatty() else _Lines(activity)
+        with progress_of(activity, in_bytes=in_bytes) as progress:
+            yield progress
     except KeyboardInterrupt:
         print("interrupted: run the same command again to continue", file=sys.stderr)
         raise Exit(_INTERRUPTED) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def progress_of(activity: str, *, in_bytes: bool) -> Iterator[OnProgress]:
+    with ExitStack() as stack:
+        yield _Bar(stack, activity, in_bytes) if sys.stderr.isatty() else _Lines(activity, in_bytes)
 
 
 def print_json(result: Any) -> None:
@@ -63,16 +71,16 @@ def print_written(result: Result | Written) -> None:
 
 
 class _Bar:
-    def __init__(self, stack: ExitStack) -> None:
+    def __init__(self, stack: ExitStack, activity: str, in_bytes: bool) -> None:
         from rich import console, progress
 
-        self._stack = stack
+        self._stack, self._in_bytes = stack, in_bytes
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.TaskProgressColumn(),
-            progress.DownloadColumn(),
-            progress.TransferSpeedColumn(),
+            *((progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (activity,)),
             progress.TimeRemainingColumn(),
+            speed_estimate_period=30 if in_bytes else math.inf,  # minutes can pass between two reports of a layer
             console=console.Console(stderr=True, soft_wrap=True),
             transient=True,
             redirect_stdout=False,
@@ -82,11 +90,13 @@ class _Bar:
         if not self._bar.tasks:
             self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
         self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        if done == total and not self._in_bytes:  # another bar may follow
+            self._bar.stop()
 
 
 class _Lines:
-    def __init__(self, activity: str) -> None:
-        self._activity = activity
+    def __init__(self, activity: str, in_bytes: bool) -> None:
+        self._activity, self._in_bytes = activity, in_bytes
         self._first: tuple[float, int] | None = None
         self._last_time = 0.0
 
@@ -94,12 +104,13 @@ class _Lines:
         now = time.monotonic()
         if self._first is None:
             self._first, self._last_time = (now, done), now
-            print(f"{self._activity} {format_size(total)} of tensors", file=sys.stderr)
+            print(
+                f"{self._activity} {format_size(total)} of tensors" if self._in_bytes else self._activity,
+                file=sys.stderr,
+            )
         elif done > self._first[1] and (done == total or now - self._last_time >= _SECONDS_BETWEEN_LINES):
             self._last_time = now
             rate = (done - self._first[1]) / max(now - self._first[0], 1e-3)
             left = timedelta(seconds=round((total - done) / rate))
-            print(
-                f"{done / total:4.0%}  {format_size(done)}  {format_size(rate)}/s  {left} left",
-                file=sys.stderr,
-            )
+            amounts = f"  {format_size(done)}  {format_size(rate)}/s" if self._in_bytes else ""
+            print(f"{done / total:4.0%}{amounts}  {left} left", file=sys.stderr)

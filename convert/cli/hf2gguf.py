@@ -8,13 +8,13 @@ from typer import Argument, Exit, Option
 from typer.core import TyperCommand
 
 from arch.registry import supported_architectures
-from convert.cli.console import print_json, reporting, require_output
+from convert.cli.console import print_json, progress_of, reporting, require_output
 from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.jobs.hf2gguf import hf2gguf
 from convert.result import Result, bits_per_weight
-from convert.specs import ALL_SPECS
+from convert.specs import HF2GGUF_SPECS
 from convert.tensor_types import OUTTYPES
 from convert.units import format_size
 
@@ -46,7 +46,7 @@ def _print_supported_models(wanted: bool) -> None:
         raise Exit
 
 
-@with_options(*ALL_SPECS)
+@with_options(*HF2GGUF_SPECS)
 def run(
     options: Keywords,
     model: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
@@ -73,7 +73,7 @@ def run(
 ) -> None:
     """Convert a Hugging Face checkpoint to GGUF."""
     started = time.monotonic()
-    with reporting(verbose=verbose) as progress:
+    with reporting(verbose=verbose) as progress, progress_of("calibrating", in_bytes=False) as calibration_progress:
         result = hf2gguf(
             model,
             outfile,
@@ -83,6 +83,7 @@ def run(
             dry_run=dry_run,
             threads=threads,
             progress=progress,
+            calibration_progress=calibration_progress,
             **options,
         )
     if as_json:
@@ -110,7 +111,7 @@ def _print_tensors(result: Result) -> None:
 
 
 def _print_summary(result: Result, seconds: float) -> None:
-    for path in filter(None, (*result.paths, result.modelfile)):
+    for path in filter(None, (*result.paths, result.modelfile, result.imatrix)):
         print(f"{'would write' if result.dry_run else 'wrote'} {printable(path)}")
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"

@@ -6,6 +6,7 @@ The values stay on disk. They are checked once here, and each chunk reads its ow
 import hashlib
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -21,28 +22,44 @@ from convert.errors import InputError
 _MAX_TEXT_BYTES = 2**20
 _MAX_ITEMS = 2**16  # of entries, or of a tensor's experts
 _VALUES_PER_READ = 2**20
+FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
 
 
 @dataclass(frozen=True)
 class Entry:
     """Sums of squared inputs. They fall into equal runs, one for each count of tokens."""
 
-    file: LocalFile
+    file: LocalFile | None  # None while they are yet to be measured
     offset: int
     size: int
     counts: tuple[float, ...]
 
     def sums(self, start: int, count: int) -> Array:
-        values = np.empty(count, F32)
-        self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
+        values = np.ones(count, F32)
+        if self.file:
+            self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
         return values
 
     def row(self, matrix: int, columns: int) -> Array:
-        """The mean squares for one expert or head, or ones if no token reached it."""
+        """The mean squares for one expert or head, or ones if nothing is known of it."""
         start = matrix * columns % self.size  # old files have one row for all heads
         count = self.counts[start * len(self.counts) // self.size]
-        means = self.sums(start, columns) / np.float32(count or 1)
+        sums = self.sums(start, columns)
+        if count < FEW_TOKENS and self.leans_on_layer:
+            sums, count = sums + np.float32(FEW_TOKENS - count) * self._average_token, FEW_TOKENS
+        means = sums / np.float32(count or 1)
         return means if count and means.any() else np.ones(columns, F32)
+
+    @property
+    def leans_on_layer(self) -> bool:
+        """Whether it has experts that saw few tokens. Legacy files do not say how many each saw."""
+        return len(self.counts) > 1 and min(self.counts) < FEW_TOKENS and any(self.counts)
+
+    @cached_property
+    def _average_token(self) -> Array:
+        total = self.sums(0, self.size).reshape(len(self.counts), -1).sum(axis=0, dtype=np.float64)
+        average: Array = (total / sum(self.counts)).astype(F32)
+        return average
 
     def unreached(self, columns: int) -> list[int]:
         """The experts that no token reached. Legacy files give them a row of ones."""
@@ -53,7 +70,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Imatrix:
-    file: LocalFile
+    path: Path
     entries: dict[str, Entry]  # by the name of the tensor
     dataset: str
     chunk_count: int
@@ -69,13 +86,15 @@ def read_imatrix(path: Path) -> Imatrix:
     digest = hashlib.sha256()
     for name, entry in entries.items():
         digest.update(repr((name, entry.size, entry.counts)).encode())
+        if entry.leans_on_layer:
+            digest.update(f"made up to {FEW_TOKENS}".encode())
         for start in range(0, entry.size, _VALUES_PER_READ):
             values = entry.sums(start, min(_VALUES_PER_READ, entry.size - start))
             cursor.require(_are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
             digest.update(as_bytes(values))
     # Some versions name a tensor after the view of it that the graph used.
     by_tensor = {name.removesuffix(" (reshaped)"): entry for name, entry in entries.items()}
-    return Imatrix(file, by_tensor, dataset, chunk_count, digest.hexdigest())
+    return Imatrix(path, by_tensor, dataset, chunk_count, digest.hexdigest())
 
 
 class _Cursor:
@@ -87,7 +106,7 @@ class _Cursor:
         if not condition:
             raise InputError(
                 f"--imatrix {self.file.name} is damaged or no importance matrix: {problem}. "
-                "Download it again, or make one with llama-imatrix."
+                "Download it again, or make one with `calibrate`."
             )
 
     def skip(self, size: int) -> int:

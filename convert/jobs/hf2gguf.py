@@ -1,12 +1,24 @@
 """The conversion of a checkpoint as one call."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from convert.errors import public_errors
+from arch.binding import Mtp
+from convert.containers.imatrix import Imatrix
+from convert.errors import UsageError, public_errors
+from convert.extras import require_extras
+from convert.jobs.calibrate import Calibrator
 from convert.jobs.converting import Conversion
+from convert.model.model import Loaded
+from convert.plan.build import build_plan
+from convert.plan.destination import check_replaceable
+from convert.remarks import Remarks
 from convert.result import Result
+from convert.sources.checkpoint import Checkpoint
+from convert.specs import HF2GGUF_SPECS, OutputSpec, Request, TextSpec
 from convert.specs.projector import check_projector_options
+from convert.write.staging import require_space
 from convert.write.writer import OnProgress
 
 
@@ -20,21 +32,24 @@ def hf2gguf(
     dry_run: bool = False,
     threads: int | None = None,
     progress: OnProgress | None = None,
+    calibration_progress: OnProgress | None = None,
     **options: Any,
 ) -> Result:
     """Convert the checkpoint in a folder, or the one that a Hub id names, to GGUF.
 
     With `mmproj`, the projector of its vision tower is written in place of the text model.
     `options` are the command's other flags, with underscores for dashes.
-    `progress` is called with the bytes of tensor data written so far and their total.
+    `progress` is called with the bytes of tensor data written so far and their total, and `calibration_progress`
+    likewise with units of work, for the option `calibrate`.
     Warnings and notes go to the logger "moe2gguf" as they arise, and are in the result.
 
     Raises UsageError, InputError or StorageError.
     """
-    conversion = Conversion.of(options, threads, progress)
+    conversion = Conversion.of(options, threads, progress, HF2GGUF_SPECS)
     output = conversion.request.output(outtype, outfile)
     if mmproj:
         check_projector_options(conversion.request, output, vocab_only=vocab_only)
+    _check_calibration_options(conversion.request, vocab_only=vocab_only, mmproj=mmproj)
     with public_errors():
         imatrix = conversion.read_imatrix()
         # A tower is a small part of a model on the Hub, so only its bytes are fetched.
@@ -45,4 +60,51 @@ def hf2gguf(
         else:
             advice = "the same command with --mmproj writes the projector" if checkpoint.has_supported_tower else ""
             loaded = conversion.load_checkpoint(checkpoint, vocab_only=vocab_only, tower_advice=advice)
-        return conversion.convert(loaded, output, imatrix, dry_run=dry_run)
+        if not conversion.request.calibration.calibrate:
+            return conversion.convert(loaded, output, imatrix, dry_run=dry_run)
+        imatrix = _calibrated(conversion, checkpoint, loaded, output, calibration_progress, dry_run=dry_run)
+        return replace(conversion.convert(loaded, output, imatrix, dry_run=dry_run), imatrix=imatrix.path.absolute())
+
+
+def _check_calibration_options(request: Request, *, vocab_only: bool, mmproj: bool) -> None:
+    if not request.calibration.calibrate:
+        if request.text != TextSpec():
+            raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
+        return
+    excluded = {
+        "--imatrix": request.types.imatrix,
+        "--remote": request.source.remote,
+        "--mtp": request.model.mtp is Mtp.ONLY,
+        "--vocab-only": vocab_only,
+        "--mmproj": mmproj,
+    }
+    for flag in (flag for flag, is_given in excluded.items() if is_given):
+        raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
+    require_extras("--calibrate", "transformers")
+
+
+def _calibrated(
+    conversion: Conversion,
+    checkpoint: Checkpoint,
+    loaded: Loaded,
+    output: OutputSpec,
+    progress: OnProgress | None,
+    *,
+    dry_run: bool,
+) -> Imatrix:
+    """The matrix beside the output. That is planned first, so that no refusal comes after hours of work."""
+    from convert.streaming.calibration import is_ours
+
+    calibrator = Calibrator(conversion, checkpoint)
+    rehearsal = Remarks(quiet=True, strict=conversion.remarks.strict)
+    plan = build_plan(loaded, output, calibrator.expected(Path(calibrator.default_name)), rehearsal)
+    path, outputs = plan.path.with_name(calibrator.default_name), [file.path for file in plan.files]
+    check_replaceable(outputs, conversion.request.calibration.calibrate)
+    if path in outputs or (path.exists() and not is_ours(path)):
+        raise UsageError(f"--calibrate would overwrite {path}. Move that file, or choose another --outfile.")
+    if dry_run:
+        return calibrator.expected(path)
+    folder = next(folder for folder in path.absolute().parents if folder.is_dir())
+    if not plan.path.with_name(f"{plan.path.name}.partial").exists():
+        require_space(folder, plan.path, plan.size)
+    return calibrator.run(path, progress)

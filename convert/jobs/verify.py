@@ -11,16 +11,17 @@ from arch.projectors import is_projector, projector_type
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
+from convert.checks.llama import LoadError
 from convert.checks.model_files import open_model
 from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
 from convert.checks.values import ValueChecker, ValueProblems
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError, public_errors
+from convert.extras import require_extras
 from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
-from convert.lora.merge import resized_config
-from convert.model.checkpoint import load_checkpoint
+from convert.model.checkpoint import load_checkpoint, load_runnable
 from convert.model.model import Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
@@ -69,7 +70,7 @@ def verify(
     if layers is not None and (not logits or layers < 1):
         raise UsageError("--layers goes with --logits, and must be at least 1.")
     if logits:
-        runtime.require_extras(with_peft=bool(adapters))
+        require_extras("--logits", "transformers", "llama")
     path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
         if not path.is_file():
@@ -176,20 +177,24 @@ def _runtime_checks(
     if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
-    scaled = [(read_adapter(folder, Remarks(quiet=True)), scale) for folder, scale in adapters]
-    # An adapter may bring new tokens.
-    family, _ = load_family_despite_biases(resized_config(checkpoint.config, [adapter for adapter, _ in scaled]))
-    layers = layers if layers and layers < family.config.num_hidden_layers else None
+    from convert.streaming.skeleton import require_class
+
+    request = Request(model=ModelSpec(lora=adapters))
+    runnable = load_runnable(checkpoint, request, Remarks(quiet=True), files.keys.get("tokenizer.ggml.pre"))
+    require_class(runnable.family)
+    layers = layers if layers and layers < runnable.family.config.num_hidden_layers else None
     try:
         output = runtime.run_in_llama_cpp(files, layers, threads)
-    except runtime.LoadError as error:
-        yield _check("logits", [str(error)])
+    except LoadError as error:
+        subject = f"the first {layers} layers alone (try another --layers)" if layers else "the file"
+        yield _check("logits", [f"llama.cpp cannot run {subject}: {error}"])
         return
-    tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter, _ in scaled if adapter.has_tokenizer)]
+    merged = [read_adapter(folder, Remarks(quiet=True)) for folder, _ in adapters]
+    tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter in merged if adapter.has_tokenizer)]
     if tokens := runtime.source_tokens(tokenizers[-1]):
         yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
     else:
         yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
-    expected = runtime.source_logits(checkpoint, family, scaled, output.ids, layers)
+    expected = runtime.source_logits(runnable, output.ids, layers, threads)
     agrees, figures = runtime.judge(files, output.logits, expected)
     yield Check("logits", "pass" if agrees else "fail", (figures,))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
@@ -27,8 +28,9 @@ from convert.sources.checkpoint import Checkpoint
 from convert.sources.formats.settings import read_settings
 from convert.sources.inputs import input_paths
 from convert.sources.pooling import read_pooling
-from convert.specs import Request
+from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
+from tokenizer import TokenizerError
 from tokenizer.implied import model_name_problem
 
 
@@ -42,7 +44,42 @@ def load_checkpoint(
         raise error.about(checkpoint.config_name) from None
 
 
+@dataclass(frozen=True)
+class Runnable:
+    """What it takes to run a checkpoint in transformers."""
+
+    model: Model
+    origin: Origin
+    family: Family[DecoderConfig]
+    config: Mapping[str, Any]
+
+
+def load_runnable(
+    checkpoint: Checkpoint, request: Request, remarks: Remarks, split_rules: str | None = None
+) -> Runnable:
+    """The text model with the request's adapters and tokenizer, whichever runtime or draft the request is for.
+
+    `split_rules` is the name to fall back on if the tokenizer's own rules are unknown.
+    """
+    spec = ModelSpec(lora=request.model.lora, tokenizer_pre=request.model.tokenizer_pre)
+    plain = Request(source=request.source, model=spec, keys=KeySpec(chat_template=request.keys.chat_template))
+    loader = _Loader(checkpoint, plain, remarks, vocab_only=False)
+    try:
+        loaded = loader.load("")
+    except ArchError as error:
+        raise error.about(checkpoint.config_name) from None
+    except TokenizerError:
+        if not split_rules:
+            raise
+        return load_runnable(checkpoint, replace(plain, model=replace(spec, tokenizer_pre=split_rules)), remarks)
+    return Runnable(loaded.model, loaded.origin, loader.family, loader.config)
+
+
 class _Loader:
+    # Once it has loaded.
+    family: Family[DecoderConfig]
+    config: Mapping[str, Any]
+
     def __init__(self, checkpoint: Checkpoint, request: Request, remarks: Remarks, *, vocab_only: bool) -> None:
         self._checkpoint = checkpoint
         self._request = request
@@ -93,6 +130,7 @@ class _Loader:
         family, unless_biases_are_zero = load_family_despite_biases(config)
         if unless_biases_are_zero and self._kind is Kind.VOCABULARY:
             raise unless_biases_are_zero
+        self.family, self.config = family, config
         return self._target.family_for(family), unless_biases_are_zero
 
     def _describe(self, family: Family[DecoderConfig]) -> Description:

@@ -41,7 +41,7 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     files = lay_out(path, pack_entries(keys), tensors, output.split, alignment_of(model.typed_keys))
     if 0 < output.split.split_max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
-    inputs = [*origin.inputs, imatrix.file.path] if imatrix else origin.inputs
+    inputs = [*origin.inputs, imatrix.path] if imatrix else origin.inputs
     destination.check_replaceable([file.path for file in files], inputs)
     # A split is only named after `path`, which may well be the GGUF file that is split.
     destination.check_replaceable([path], () if model.has_types else inputs)

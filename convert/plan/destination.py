@@ -16,8 +16,12 @@ _PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|)\}")
 
 def default_name(stem: str, outtype: str, kind: Kind) -> str:
     name = f"{stem}-vocab" if kind is Kind.VOCABULARY else f"{stem}-{outtype.upper()}"
-    harmless = re.sub(r"[^\w.+-]", "-", name).lstrip(".-")[-200:]  # a model card must not steer the path
-    return f"{_PREFIXES.get(kind, '')}{harmless}.gguf"
+    return _PREFIXES.get(kind, "") + harmless_name(name)
+
+
+def harmless_name(stem: str) -> str:
+    """A model card must not steer the path."""
+    return re.sub(r"[^\w.+-]", "-", stem).lstrip(".-")[-200:] + ".gguf"
 
 
 def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: str, remarks: Remarks) -> Path:

@@ -22,7 +22,7 @@ def attach_importance(
     attached = [replace(each, importance=_entry_for(each, imatrix)) if _is_searched(each) else each for each in tensors]
     searched = list(filter(_is_searched, attached))
     if imatrix and tensors and not any(tensor.name in imatrix.entries for tensor in tensors):
-        raise InputError(f"--imatrix {imatrix.file.name} names no tensor of this model. Use one made from this model.")
+        raise InputError(f"--imatrix {imatrix.path} names no tensor of this model. Use one made from this model.")
     for tensor in searched:
         if not tensor.importance and needs_imatrix(tensor.name, tensor.type, outtype):
             raise _lacking(tensor, imatrix)
@@ -36,7 +36,7 @@ def imatrix_keys(imatrix: Imatrix | None, tensors: Sequence[PlannedTensor]) -> M
     if not imatrix or not any(tensor.importance for tensor in tensors):
         return {}
     keys: Metadata = {
-        "file": imatrix.file.path.name.encode(errors="replace").decode(),
+        "file": imatrix.path.name.encode(errors="replace").decode(),
         "dataset": PureWindowsPath(imatrix.dataset).name,  # which knows both kinds of slash
         "entries_count": len(imatrix.entries),
         "chunks_count": imatrix.chunk_count,
@@ -58,7 +58,7 @@ def _entry_for(tensor: PlannedTensor, imatrix: Imatrix | None) -> Entry | None:
     if tensor.name in EMBEDDINGS:  # some tools record it by token
         return None
     raise InputError(
-        f"--imatrix {imatrix.file.name} has {entry.size:,} values and {len(entry.counts)} counts for {tensor.name}, "
+        f"--imatrix {imatrix.path} has {entry.size:,} values and {len(entry.counts)} counts for {tensor.name}, "
         f"which has {matrices} x {columns:,} columns. Use one made from this model."
     )
 
@@ -66,9 +66,9 @@ def _entry_for(tensor: PlannedTensor, imatrix: Imatrix | None) -> Entry | None:
 def _lacking(tensor: PlannedTensor, imatrix: Imatrix | None) -> Exception:
     problem = f"{tensor.name} would be {tensor.type.name}, which is too coarse without an importance matrix"
     if not imatrix:
-        return UsageError(f"{problem}. Give --imatrix FILE, made by llama-imatrix, or choose a larger type.")
+        return UsageError(f"{problem}. Give --imatrix FILE, made by `calibrate`, or choose a larger type.")
     return InputError(
-        f"{problem}, and {imatrix.file.name} has no entry for it. "
+        f"{problem}, and {imatrix.path} has no entry for it. "
         f"Give it a larger type, as with --tensor-type {tensor.name.removesuffix('.weight')}=q4_k."
     )
 
@@ -81,9 +81,10 @@ def _report_gaps(searched: Sequence[PlannedTensor], remarks: Remarks) -> None:
     if missing := [tensor.name for tensor in expected if not tensor.importance]:
         remarks.note(f"the imatrix has no entry for {len(missing)} tensors, so they go without: {_some(missing)}")
     if unreached := [f"{tensor.name}[{matrix}]" for tensor in searched for matrix in _unreached(tensor)]:
+        leans = any(tensor.importance.leans_on_layer for tensor in searched if tensor.importance)
         remarks.note(
-            f"the imatrix's text never reached {len(unreached)} matrices of experts, so they go without: "
-            + _some(unreached)
+            f"the imatrix's text never reached {len(unreached)} matrices of experts, so they "
+            f"{'take the average of their layer' if leans else 'go without'}: {_some(unreached)}"
         )
 
 

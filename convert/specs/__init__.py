@@ -3,6 +3,8 @@
 from convert.specs.request import (
     ALL_SPECS,
     GGUF_SPECS,
+    HF2GGUF_SPECS,
+    CalibrationSpec,
     GgufSpec,
     KeySpec,
     ModelSpec,
@@ -11,12 +13,15 @@ from convert.specs.request import (
     RunSpec,
     SourceSpec,
     SplitSpec,
+    TextSpec,
     TypeSpec,
 )
 
 __all__ = [
     "ALL_SPECS",
     "GGUF_SPECS",
+    "HF2GGUF_SPECS",
+    "CalibrationSpec",
     "GgufSpec",
     "KeySpec",
     "ModelSpec",
@@ -25,5 +30,6 @@ __all__ = [
     "RunSpec",
     "SourceSpec",
     "SplitSpec",
+    "TextSpec",
     "TypeSpec",
 ]

@@ -1,6 +1,6 @@
 """How a field of a spec declares an option: its flag, its Python keyword, its help and its parsing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -37,6 +37,11 @@ def options_of(spec: Any) -> dict[str, Option]:
 
 def flag_of(keyword: str) -> str:
     return f"--{keyword.replace('_', '-')}"
+
+
+def require_known(keywords: Mapping[str, Any], known: Iterable[str]) -> None:
+    if unknown := keywords.keys() - set(known):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 def parse_spec(spec: type[SpecT], given: Mapping[str, Any]) -> SpecT:

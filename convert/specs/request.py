@@ -11,10 +11,11 @@ from gguf import GGMLQuantizationType as Type
 from arch.binding import Mtp
 from convert.errors import UsageError
 from convert.specs import overrides, values
-from convert.specs.option import Option, Switch, option, options_of, parse_spec
+from convert.specs.option import Option, Switch, option, options_of, parse_spec, require_known
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
 
+_SHORTEST_CONTEXT = 4
 _MTP_SWITCHES = (
     Switch(("--no-mtp", "--no-nextn"), "omit", "Leave out multi-token prediction, as by default."),
     Switch(("--keep-mtp",), "keep", "Embed the multi-token-prediction layers."),
@@ -82,7 +83,7 @@ class TypeSpec:
 
     fp8_as_q8: bool = option(False, Option("Write the weights that are FP8 as Q8_0."))
     imatrix: Path | None = option(
-        None, Option("An importance matrix from llama-imatrix.", Path, "FILE", values.existing_file)
+        None, Option("An importance matrix from `calibrate` or llama-imatrix.", Path, "FILE", values.existing_file)
     )
     recipe: str | None = option(
         None, Option("moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe)
@@ -127,7 +128,39 @@ class RunSpec:
     strict: bool = option(False, Option("Refuse where there would be a warning."))
 
 
+@dataclass(frozen=True)
+class TextSpec:
+    """How a model is run on text."""
+
+    context: int = option(512, Option("The tokens in a chunk of text. Default: 512.", int, "N"))
+    tokens: int | None = option(None, Option("Use at most this many tokens. Default: all.", int, "N"))
+    device: str = option("cpu", Option("The torch device that runs a checkpoint, such as cuda.", str, "NAME"))
+
+    def __post_init__(self) -> None:
+        if self.context < _SHORTEST_CONTEXT:
+            raise UsageError(f"--context must be at least {_SHORTEST_CONTEXT}.")
+        if self.tokens is not None and self.tokens < self.context:
+            raise UsageError(
+                f"--tokens {self.tokens} is less than one chunk of {self.context}. Raise it, or lower --context."
+            )
+
+    def check_context(self, longest: object) -> None:
+        if isinstance(longest, int) and self.context > longest:
+            raise UsageError(f"--context {self.context} is more than this model's {longest:,} tokens. Lower it.")
+
+
+@dataclass(frozen=True)
+class CalibrationSpec:
+    calibrate: tuple[Path, ...] = option(
+        (),
+        Option(
+            "Measure an importance matrix on this text first. Repeatable.", list[Path], "FILE", values.existing_files
+        ),
+    )
+
+
 ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)  # for a checkpoint
+HF2GGUF_SPECS = (*ALL_SPECS, CalibrationSpec, TextSpec)
 GGUF_SPECS = (TypeSpec, GgufSpec, RunSpec, KeySpec, SplitSpec)
 
 
@@ -160,6 +193,8 @@ class Request:
     types: TypeSpec = field(default_factory=TypeSpec)
     split: SplitSpec = field(default_factory=SplitSpec)
     run: RunSpec = field(default_factory=RunSpec)
+    calibration: CalibrationSpec = field(default_factory=CalibrationSpec)
+    text: TextSpec = field(default_factory=TextSpec)
     given: Mapping[str, Any] = field(default_factory=dict)  # as they came, for a record of the call
 
     def __post_init__(self) -> None:
@@ -169,8 +204,7 @@ class Request:
     @classmethod
     def parse(cls, keywords: Mapping[str, Any], accepted: Sequence[type] = ALL_SPECS) -> Self:
         """Raise TypeError for a keyword that none of the `accepted` specs has, as a function would."""
-        if unknown := keywords.keys() - {keyword for spec in accepted for keyword in options_of(spec)}:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        require_known(keywords, [keyword for spec in accepted for keyword in options_of(spec)])
         given = {keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in keywords.items()}
         return cls(
             source=parse_spec(SourceSpec, given),
@@ -180,6 +214,8 @@ class Request:
             types=parse_spec(TypeSpec, given),
             split=parse_spec(SplitSpec, given),
             run=parse_spec(RunSpec, given),
+            calibration=parse_spec(CalibrationSpec, given),
+            text=parse_spec(TextSpec, given),
             given=given,
         )
 

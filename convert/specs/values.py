@@ -24,6 +24,10 @@ def existing_file(given: str | Path, flag: str) -> Path:
     return user_path(given)
 
 
+def existing_files(given: str | Path | Iterable[str | Path], flag: str) -> tuple[Path, ...]:
+    return tuple(existing_file(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+
+
 def text(given: str, flag: str) -> str:
     if given.encode(errors="replace").decode() != given:
         raise UsageError(f"{flag} {given} is not UTF-8, as GGUF needs it. Type it in a terminal that is set to UTF-8.")

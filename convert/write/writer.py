@@ -26,14 +26,14 @@ _THREADS_TO_HIDE_LATENCY = 8
 _RESERVE_STEP = 32 * 2**20
 
 
-def thread_count(given: int | None, *, remote: bool = False) -> int:
+def thread_count(given: int | None, *, remote: bool = False, limit: int | None = _MAX_DEFAULT_THREADS) -> int:
     """Each thread costs memory, so there are never more than can be of use."""
     if given is not None and given < 1:
         raise UsageError("--threads must be at least 1.")
     cores = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
     if given:
         return min(given, max(cores, _THREADS_TO_HIDE_LATENCY))
-    return min(cores, _MAX_DEFAULT_REMOTE_THREADS if remote else _MAX_DEFAULT_THREADS)
+    return min(cores, _MAX_DEFAULT_REMOTE_THREADS if remote else limit or cores)
 
 
 def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:

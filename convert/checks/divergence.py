@@ -1,0 +1,102 @@
+"""How far a model's predictions are from a reference's, measured as llama-perplexity measures it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import sqrt
+from pathlib import Path
+
+import numpy as np
+
+from convert.arrays import F32, Array
+
+# The reference's logits are kept as 16-bit steps below their largest. Anything further below has no probability.
+_RANGE, _STEPS = 24.0, 2**16 - 1
+_CODE = np.dtype(np.uint16)
+_VALUES_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float  # the standard error, as if tokens were independent
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One value for each token that is scored."""
+
+    losses: Array  # the negative logarithm of the true token's probability
+    favourites: Array
+    divergences: Array  # from the reference
+
+    @property
+    def are_finite(self) -> bool:
+        return bool(np.isfinite(self.losses).all() and np.isfinite(self.divergences).all())
+
+    @property
+    def perplexity(self) -> Estimate:
+        loss = mean(self.losses)
+        value = float(np.exp(min(loss.value, 700)))  # which a float can hold
+        return Estimate(value, value * loss.error)
+
+
+def scored_positions(context: int) -> slice:
+    """The first half of a chunk is only context, and its last token has nothing to predict."""
+    return slice(context // 2, context - 1)
+
+
+def reference_size(chunks: Array, vocabulary: int) -> int:
+    return int(chunks[:, scored_positions(chunks.shape[1])].size * vocabulary * _CODE.itemsize)
+
+
+def save_reference(path: Path, chunks: Array, logits: Iterable[Array]) -> Predictions:
+    """`logits` are those of each chunk's scored positions."""
+    parts = []
+    with path.open("wb") as file:
+        for shifted, targets in _blocks(chunks, logits):
+            parts.append((_losses(shifted, targets)[0], shifted.argmax(axis=1), np.zeros(len(targets))))
+            codes = np.rint((shifted + _RANGE) * (_STEPS / _RANGE))
+            file.write(np.fmax(codes, 0).astype(_CODE))
+    return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def compare(reference: Path, chunks: Array, logits: Iterable[Array]) -> Predictions:
+    parts = []
+    with reference.open("rb") as file:
+        for shifted, targets in _blocks(chunks, logits):
+            codes = np.fromfile(file, _CODE, shifted.size).reshape(shifted.shape)
+            theirs = codes.astype(F32) * F32.type(_RANGE / _STEPS) - F32.type(_RANGE)
+            weights = np.exp(theirs) * (codes > 0)
+            total = weights.sum(axis=1, dtype=np.float64)
+            losses, log_total = _losses(shifted, targets)
+            gap = (weights * (theirs - shifted)).sum(axis=1, dtype=np.float64) / total
+            parts.append((losses, shifted.argmax(axis=1), np.maximum(gap - np.log(total) + log_total, 0)))
+    return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def mean(values: Array) -> Estimate:
+    return Estimate(float(values.mean()), float(values.std()) / sqrt(max(1, len(values) - 1)))
+
+
+def percentile(values: Array, share: float) -> Estimate:
+    """Its error is half the distance between the values that lie one standard deviation of rank to either side."""
+    spread = sqrt(share * (1 - share) / len(values))
+    low, value, high = np.quantile(values, np.clip([share - spread, share, share + spread], 0, 1))
+    return Estimate(float(value), float(high - low) / 2)
+
+
+def _blocks(chunks: Array, logits: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
+    """A few rows of logits less their largest, and the tokens that they should predict."""
+    first = scored_positions(chunks.shape[1]).start
+    for ids, rows in zip(chunks, logits, strict=True):
+        targets, step = ids[first + 1 :], max(1, _VALUES_AT_ONCE // rows.shape[1])
+        for start in range(0, len(targets), step):
+            block = rows[start : min(start + step, len(targets))]
+            # A suppressed token has minus infinity.
+            yield np.maximum(block - block.max(axis=1, keepdims=True), -1e4), targets[start : start + step]
+
+
+def _losses(shifted: Array, targets: Array) -> tuple[Array, Array]:
+    """And the logarithm of what normalises each row."""
+    log_total = np.log(np.exp(shifted).sum(axis=1, dtype=np.float64))
+    return log_total - shifted[np.arange(len(targets)), targets], log_total

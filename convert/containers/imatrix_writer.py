@@ -1,0 +1,48 @@
+"""An importance matrix as a GGUF file, laid out as llama-imatrix lays out its own."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as Type
+
+from arch.output import Metadata
+from arch.repack import Shape
+from convert.arrays import F32, Array, as_bytes
+from convert.containers.gguf_packing import pack_entries, pack_header
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What one tensor's inputs were."""
+
+    squares: Array  # [matrices, columns]
+    counts: Array  # of tokens: one for each expert, or one for all matrices
+
+
+Entries = Callable[[], Iterable[tuple[str, Sums]]]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: Shape
+    size: int
+    type: Type = Type.F32
+
+
+def write_imatrix(path: Path, keys: Metadata, entries: Entries) -> None:
+    """`entries` is called twice, so that they never have to be in memory together."""
+    tensors = [_Tensor(name, values.shape, values.nbytes) for name, values in _arrays(entries)]
+    header, offsets = pack_header(pack_entries(keys), tensors)
+    with path.open("wb") as file:
+        file.write(header)
+        for (_, values), end in zip(_arrays(entries), offsets[1:], strict=True):
+            file.write(as_bytes(values))
+            file.write(bytes(end - file.tell()))
+
+
+def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:
+    for name, sums in entries():
+        yield f"{name}.in_sum2", sums.squares.astype(F32).reshape(len(sums.counts), -1)
+        yield f"{name}.counts", sums.counts.astype(F32).reshape(-1, 1)

@@ -1,0 +1,175 @@
+"""An importance matrix straight from a checkpoint."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from gguf import Keys
+
+from arch.output import Role
+from convert.arrays import Array
+from convert.containers.imatrix import FEW_TOKENS, Entry, Imatrix, read_imatrix
+from convert.errors import UsageError, public_errors
+from convert.extras import require_extras
+from convert.jobs.converting import Conversion
+from convert.model.checkpoint import Runnable, load_runnable
+from convert.plan import destination
+from convert.remarks import Remarks
+from convert.sources.checkpoint import Checkpoint
+from convert.specs import CalibrationSpec, KeySpec, ModelSpec, RunSpec, SourceSpec, TextSpec, values
+from convert.specs.option import require_known
+from convert.texts.chunks import read_chunks
+from convert.write.writer import OnProgress, thread_count
+
+CALIBRATE_SPECS = (CalibrationSpec, TextSpec, ModelSpec, SourceSpec, KeySpec, RunSpec)
+CALIBRATE_OPTIONS = (
+    *("context", "tokens", "device", "lora", "chat_template", "tokenizer_pre"),
+    *("revision", "mistral_format", "tensor_parallel", "strict"),
+)
+_NOT_MULTIPLIED = (Role.NORM, Role.BIAS, Role.CONSTANT, Role.INDEX)
+_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_down_exps\.weight")
+
+
+@dataclass(frozen=True)
+class RareExpert:
+    layer: int
+    expert: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    path: Path
+    chunks: int
+    tokens: int
+    entries: int  # one for each matrix, or stack of matrices
+    experts: int  # in all layers together
+    rare_experts: tuple[RareExpert, ...]  # those that saw few tokens or none
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def calibrate(
+    source: str | Path,
+    text: str | Path | Iterable[str | Path],
+    outfile: str | Path | None = None,
+    *,
+    threads: int | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Calibration:
+    """Run a checkpoint on files of text, one layer at a time, and write the importance matrix that llama.cpp reads.
+
+    `options` are the command's other flags. `progress` is called with the units of work done and their total.
+    """
+    require_known(options, CALIBRATE_OPTIONS)
+    if not (texts := values.existing_files(text, "--text")):
+        raise UsageError("calibrating needs text. Give --text FILE.")
+    conversion = Conversion.of({**options, "calibrate": texts}, threads, progress, CALIBRATE_SPECS)
+    require_extras("calibrate", "transformers")
+    with public_errors():
+        calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
+        origin, remarks = calibrator.runnable.origin, conversion.remarks
+        path = destination.output_path(outfile, origin.output_folder, calibrator.default_name, "imatrix", remarks)
+        imatrix = calibrator.run(path, progress)
+    counts = _tokens_by_expert(imatrix)
+    return Calibration(
+        path=path.absolute(),
+        chunks=len(calibrator.chunks),
+        tokens=calibrator.chunks.size,
+        entries=len(imatrix.entries),
+        experts=len(counts),
+        rare_experts=tuple(each for each in counts if each.tokens < FEW_TOKENS),
+        warnings=tuple(remarks.warnings),
+        notes=tuple(remarks.notes),
+    )
+
+
+class Calibrator:
+    """Everything that can be refused is refused before `run` starts on the layers."""
+
+    def __init__(self, conversion: Conversion, checkpoint: Checkpoint) -> None:
+        from convert.streaming.skeleton import require_class
+
+        self._conversion, self._request = conversion, conversion.request
+        of_the_source = Remarks(quiet=True)
+        self.runnable: Runnable = load_runnable(checkpoint, self._request, of_the_source)
+        require_class(self.runnable.family)
+        for warning in of_the_source.warnings:
+            conversion.remarks.warn(warning)
+        conversion.remarks.refuse_if_strict()
+
+    @property
+    def default_name(self) -> str:
+        return destination.harmless_name(f"{self.runnable.origin.stem}-imatrix")
+
+    @cached_property
+    def chunks(self) -> Array:
+        from tokenizer.encoding import Encoder
+
+        keys, text = self.runnable.model.keys, self._request.text
+        text.check_context(self.runnable.model.own_keys.get("context_length"))
+        encoder = Encoder(keys)
+        if not encoder.knows_split_rules:
+            self._conversion.remarks.note(
+                f"the text is split by Llama 3's rules, since only llama.cpp knows those of {keys[Keys.Tokenizer.PRE]}"
+            )
+        return read_chunks(self._request.calibration.calibrate, encoder, keys, text.context, text.tokens)
+
+    @property
+    def _datasets(self) -> list[str]:
+        return [path.name.encode(errors="replace").decode() for path in self._request.calibration.calibrate]
+
+    def expected(self, path: Path) -> Imatrix:
+        """A matrix with the entries that `run` will give and no values, to plan with."""
+        entries = {
+            output.name: Entry(None, 0, prod(shape[:-2]) * shape[-1], (float(self.chunks.size),))
+            for output in self.runnable.model.outputs
+            if len(shape := output.repacker.shape) > 1 and output.name.startswith("blk.")
+            if output.role not in _NOT_MULTIPLIED
+        }
+        return Imatrix(path, entries, self._datasets[0], len(self.chunks), digest="")
+
+    def run(self, path: Path, progress: OnProgress | None) -> Imatrix:
+        from convert.streaming.calibration import measure
+
+        remarks = self._conversion.remarks
+        destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.calibrate])
+        threads, device = thread_count(self._conversion.threads, limit=None), self._request.text.device
+        measure(
+            self.runnable,
+            self.chunks,
+            self._datasets,
+            path,
+            device=device,
+            threads=threads,
+            progress=progress,
+            remarks=remarks,
+        )
+        imatrix = read_imatrix(path)
+        _report_coverage(_tokens_by_expert(imatrix), remarks)
+        return imatrix
+
+
+def _tokens_by_expert(imatrix: Imatrix) -> list[RareExpert]:
+    return [
+        RareExpert(int(match[1]), expert, int(count))
+        for name, entry in imatrix.entries.items()
+        if (match := _EXPERTS.fullmatch(name))
+        for expert, count in enumerate(entry.counts)
+    ]
+
+
+def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:
+    rare = sorted((each for each in experts if each.tokens < FEW_TOKENS), key=lambda each: each.tokens)
+    if rare:
+        unseen = sum(not each.tokens for each in rare)
+        named = ", ".join(f"expert {each.expert} of layer {each.layer} ({each.tokens})" for each in rare[:5])
+        remarks.note(
+            f"{len(rare):,} of {len(experts):,} experts saw fewer than {FEW_TOKENS} tokens, and {unseen:,} of those saw "
+            f"none: {named}{', ...' * (len(rare) > 5)}. More text, or more varied text, would reach them."
+        )

@@ -1,0 +1,57 @@
+"""Divergence against size, as a picture."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from convert.errors import UsageError
+
+Point = tuple[str, int, float, float, float]  # a file's name and size, its mean divergence, that mean's error, its tail
+
+# Without these keys a file would hold the time at which it was drawn.
+_METADATA = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+_SMALLEST = 1e-7  # a logarithmic axis has no zero
+_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+
+
+def check_plot_format(path: Path) -> None:
+    if path.suffix.lower() not in _METADATA:
+        raise UsageError(f"--plot {path}: its ending must be one of {', '.join(_METADATA)}.")
+
+
+def draw_plot(points: Sequence[Point], suffix: str) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    names, sizes, means, errors, tails = zip(*sorted(points, key=lambda point: point[1]), strict=True)
+    unit, divisor = ("GB", 1e9) if max(sizes) >= 2e9 else ("MB", 1e6)
+    places = [size / divisor for size in sizes]
+    heights, tail_heights = ([max(value, _SMALLEST) for value in values] for values in (means, tails))
+    common, labels = _shortened(names)
+    # A name is text: dollar signs in it are no formula, and a letter that the font lacks is no cause for a warning.
+    with rc_context({"text.parse_math": False, "svg.hashsalt": ""}), warnings.catch_warnings(action="ignore"):
+        figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
+        axes = figure.subplots()
+        axes.plot(places, tail_heights, "^", color="0.6", label="99th percentile")
+        axes.errorbar(places, heights, errors, fmt="o", capsize=3, label="mean, with its standard error")
+        for label, place, height in zip(labels, places, heights, strict=True):
+            axes.annotate(label, (place, height), xytext=(7, 3), textcoords="offset points", fontsize=9)
+        axes.set(title=common, xlabel=f"Size in {unit}", ylabel="KL divergence from the source", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+        axes.margins(x=0.12)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        picture = io.BytesIO()
+        figure.savefig(picture, format=suffix.lower()[1:], metadata=_METADATA[suffix.lower()])
+    return picture.getvalue()
+
+
+def _shortened(names: Sequence[str]) -> tuple[str, list[str]]:
+    """The words that all names start with, and what is left of each."""
+    stems = [_ENDING.sub("", name.encode(errors="replace").decode()) for name in names]
+    common = os.path.commonprefix(stems).rpartition("-")[0]
+    return common, [stem.removeprefix(common).lstrip("-") for stem in stems]

@@ -1,0 +1,101 @@
+"""An importance matrix, measured on a checkpoint."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import prod
+from pathlib import Path
+
+from arch.output import Metadata, Role
+from convert import fileio
+from convert.arrays import F32, Array
+from convert.containers.gguf_file import read_gguf
+from convert.containers.imatrix_writer import Sums, write_imatrix
+from convert.errors import InputError
+from convert.model.checkpoint import Runnable
+from convert.remarks import Remarks
+from convert.streaming.passes import Pass, streamed
+from convert.streaming.statistics import Statistics
+from convert.streaming.workspace import VERSION, Workspace
+from convert.write.partial_folder import locked_folder
+from convert.write.staging import require_space
+from convert.write.writer import OnProgress
+
+_VERSION_KEY = "moe2gguf.calibration.version"
+_RUN_KEY = "moe2gguf.calibration.fingerprint"
+_WEIGHTS_KEY = "moe2gguf.calibration.weights"
+
+
+def measure(
+    runnable: Runnable,
+    chunks: Array,
+    datasets: Sequence[str],
+    path: Path,
+    *,
+    device: str,
+    threads: int,
+    progress: OnProgress | None,
+    remarks: Remarks,
+) -> None:
+    """Write the matrix to `path`, unless the one there was made from the same weights and tokens."""
+    with streamed(runnable, device, threads) as model, locked_folder(path, remarks) as held:
+        os.ftruncate(held.descriptor, 0)  # the folder's own records say how far the work is
+        run = Pass(runnable, model, chunks, Workspace(held.folder, is_durable=True))
+        layers, fingerprint = range(runnable.family.config.num_hidden_layers), run.fingerprint()
+        keys: Metadata = {
+            "general.type": "imatrix",
+            "imatrix.datasets": list(datasets),
+            "imatrix.chunk_count": len(chunks),
+            "imatrix.chunk_size": chunks.shape[1],
+            _VERSION_KEY: VERSION,
+            _RUN_KEY: fingerprint,
+        }
+        earlier = _keys_of(path)
+        if keys.items() <= earlier.items() and earlier.get(_WEIGHTS_KEY) == _digest(map(run.layer_checksum, layers)):
+            remarks.note(f"kept {path}, which was made from the same weights and text")
+            held.is_kept = False
+            return
+        try:
+            run.resume(fingerprint, remarks)
+            present = sum(map(fileio.allocated_size, held.folder.glob("*.part")))
+            require_space(held.folder, path, run.scratch_size() + 2 * _matrix_size(runnable) - present)
+            run.run(Statistics(model.parameters.name_of), path, fingerprint, progress)
+        except InputError:
+            run.workspace.continue_from([])  # another run could get no further
+            raise
+        finally:
+            held.is_kept = bool(run.workspace.steps)
+        checksums = {step.layer: step.weights for step in run.workspace.steps}
+
+        def entries() -> Iterator[tuple[str, Sums]]:
+            for layer in layers:
+                yield from run.sums(layer).items()
+
+        whole = held.folder / "whole.part"
+        write_imatrix(whole, keys | {_WEIGHTS_KEY: _digest(map(checksums.__getitem__, layers))}, entries)
+        fileio.sync_file(whole)
+        whole.replace(path)
+        fileio.sync_folder(path.parent)
+        held.is_kept = False
+
+
+def is_ours(path: Path) -> bool:
+    return _VERSION_KEY in _keys_of(path)
+
+
+def _keys_of(path: Path) -> dict[str, object]:
+    """Of a GGUF file that is whole."""
+    with suppress(InputError):
+        if path.is_file() and all(each.offset + each.size <= path.stat().st_size for each in read_gguf(path).tensors):
+            return read_gguf(path).keys
+    return {}
+
+
+def _digest(checksums: Iterator[str]) -> str:
+    return hashlib.sha256(" ".join(checksums).encode()).hexdigest()
+
+
+def _matrix_size(runnable: Runnable) -> int:
+    shapes = (output.repacker.shape for output in runnable.model.outputs if output.role is not Role.EMBEDDING)
+    return sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)

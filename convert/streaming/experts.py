@@ -1,0 +1,107 @@
+"""Routed experts, run one at a time for many chunks together.
+
+Each chunk runs its layer in a greenlet, which pauses where the layer calls its experts. So attention sees one chunk at
+a time, while each expert is read once for a whole group of chunks.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from greenlet import getcurrent, greenlet
+
+from convert.streaming.parameters import Parameters, names_under, put
+from convert.streaming.statistics import Observer
+
+_TOKENS_AT_ONCE = 2048  # through one expert
+
+
+@dataclass(frozen=True)
+class _Call:
+    experts: "Experts"
+    hidden: torch.Tensor  # [tokens, width]
+    chosen: torch.Tensor  # [tokens, experts used]
+    weights: torch.Tensor
+
+
+def run_together(runs: Iterable[Callable[[], None]], observer: Observer) -> None:
+    """Run each to its end, with their calls of experts joined."""
+    paused = [(each, call) for each in map(greenlet, runs) if (call := each.switch())]
+    while paused:
+        results = paused[0][1].experts.compute([call for _, call in paused], observer)
+        waiting, paused = [each for each, _ in paused], []
+        for each in waiting:
+            if call := each.switch(results.pop(0)):
+                paused.append((each, call))
+
+
+class Experts:
+    """Stands in for the `forward` of a module of experts. The module's own then runs, holding one expert."""
+
+    def __init__(self, skeleton: Any, path: str, parameters: Parameters) -> None:
+        self._skeleton, self._parameters = skeleton, parameters
+        module = skeleton.get_submodule(path)
+        self._count: int = module.num_experts
+        self._forward = module.forward
+        under = {name: skeleton.get_parameter(name) for name in names_under(path, parameters.recipes)}
+        self.stacks = {name: parameter for name, parameter in under.items() if parameter.ndim > 1}
+        self._takes_routing = len(inspect.signature(module.forward).parameters) > 1
+        if self._takes_routing:
+            module.forward = self
+        else:
+            block = skeleton.get_submodule(path.rpartition(".")[0])
+            block.forward = partial(self._route_sparsely, block)
+
+    def __call__(self, hidden: torch.Tensor, *routing: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        chosen, weights = (*routing, *named.values())
+        flat = hidden.reshape(-1, hidden.shape[-1])
+        call = _Call(self, flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))
+        result: torch.Tensor = getcurrent().parent.switch(call)  # type: ignore[union-attr]
+        return result.view(hidden.shape)
+
+    def _route_sparsely(self, block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a block that would send every token through every expert, scaled by a score that is mostly zero."""
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        scores, logits = block.router(hidden)
+        weights, chosen = scores.topk(block.top_k)
+        return block.shared_expert(hidden) + self(hidden, chosen, weights), logits
+
+    def compute(self, calls: Sequence[_Call], observer: Observer) -> list[torch.Tensor]:
+        hidden = torch.cat([call.hidden for call in calls])
+        chosen, weights = torch.cat([call.chosen for call in calls]), torch.cat([call.weights for call in calls])
+        total = torch.zeros_like(hidden)
+        used = [number for number in chosen.unique().tolist() if number < self._count]  # any other means none
+        for number in self._each_loaded(used, hidden.device, observer):
+            all_tokens, all_slots = torch.where(chosen == number)
+            for tokens, slots in zip(all_tokens.split(_TOKENS_AT_ONCE), all_slots.split(_TOKENS_AT_ONCE), strict=True):
+                total.index_add_(0, tokens, self._one_expert(hidden[tokens], weights[tokens, slots, None]))
+        return list(total.split([len(call.hidden) for call in calls]))
+
+    def _one_expert(self, hidden: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        first = torch.zeros_like(weights, dtype=torch.long)
+        result: torch.Tensor = (
+            self._forward(hidden, first, weights) if self._takes_routing else self._forward(hidden * weights)
+        )
+        return result.view(hidden.shape)
+
+    def _each_loaded(self, numbers: Sequence[int], device: torch.device, observer: Observer) -> Iterator[int]:
+        buffers = {
+            name: torch.empty(len(stack) // self._count, *stack.shape[1:], device=device)
+            for name, stack in self.stacks.items()
+        }
+        for name, buffer in buffers.items():
+            put(self._skeleton, name, buffer)
+        for number in numbers:
+            for name, buffer in buffers.items():
+                height = prod(buffer.shape[:-1])
+                self._parameters.read_rows(name, np.arange(number * height, (number + 1) * height), buffer)
+                observer.watch(name, buffer, number, self._count)
+            yield number
+        for name, stack in self.stacks.items():
+            observer.forget(buffers[name])
+            put(self._skeleton, name, stack)

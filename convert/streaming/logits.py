@@ -1,0 +1,36 @@
+"""A checkpoint's logits, at any size."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from convert.arrays import Array
+from convert.model.checkpoint import Runnable
+from convert.streaming.passes import Pass, streamed
+from convert.streaming.statistics import Observer
+from convert.streaming.workspace import Workspace
+from convert.write.staging import require_space
+from convert.write.writer import OnProgress
+
+
+def streamed_logits(
+    runnable: Runnable,
+    chunks: Array,
+    positions: slice,
+    *,
+    threads: int,
+    device: str = "cpu",
+    scratch: Path | None = None,
+    reserved: int = 0,
+    progress: OnProgress | None = None,
+) -> Iterator[Array]:
+    """Of these positions of each chunk. The caller needs `reserved` bytes in `scratch` for itself."""
+    with (
+        tempfile.TemporaryDirectory(prefix="moe2gguf-", dir=scratch) as name,
+        streamed(runnable, device, threads) as model,
+    ):
+        folder = Path(name)
+        run = Pass(runnable, model, chunks, Workspace(folder, is_durable=False))
+        require_space(folder, folder, run.scratch_size() + reserved)
+        run.run(Observer(), folder, None, progress)
+        yield from run.logits(positions)

@@ -1,0 +1,114 @@
+"""The parameters of transformers' model, decoded from a checkpoint's weights when they are needed."""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from arch.config import DecoderConfig
+from arch.family import Family
+from arch.in_memory import in_memory
+from arch.lookup import Aliases
+from arch.naming import plain_names
+from arch.repack import Repacker, Source, zeros
+from convert.arrays import BF16, F16, Array, Scratch, as_bytes
+from convert.model.model import Model
+from convert.rows.interpreter import RowReader
+from convert.rows.ranges import CHUNK_WEIGHTS, row_ranges
+
+_AS_TORCH = {BF16: torch.bfloat16, F16: torch.float16}
+
+
+class Parameters:
+    """Names are those of the skeleton's `state_dict`."""
+
+    def __init__(self, skeleton: Any, family: Family[DecoderConfig], model: Model, pool: Executor) -> None:
+        self._weights, self._pool, self._local = model.weights, pool, threading.local()
+        tensors = skeleton.state_dict(keep_vars=True)
+        self.name_of = plain_names(tensors).stored  # by plain name, for the text model
+        shapes = {plain: tuple(tensors[name].shape) for plain, name in self.name_of.items()}
+        head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
+        solved = in_memory(family, shapes, model.outputs)
+        self.outputs = solved.outputs
+
+        aliases = Aliases(family, {name: weight.shape for name, weight in model.weights.items()})
+        self.recipes: dict[str, Repacker] = {}
+        for plain, name in self.name_of.items():
+            if plain in solved.parameters:
+                self.recipes[name] = solved.parameters[plain]
+            elif stored := aliases.stored_name(plain):  # such as integers that the file holds as keys
+                self.recipes[name] = Source(stored, model.weights[stored].shape)
+            elif plain.endswith("bias"):  # which was left out for being all zeros
+                self.recipes[name] = zeros(*shapes[plain])
+        if head is embedding:
+            twins = [name for name, tensor in tensors.items() if tensor is embedding]
+            known = next(self.recipes[name] for name in twins if name in self.recipes)
+            self.recipes = dict.fromkeys(twins, known) | self.recipes
+
+    def read(self, name: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """The whole parameter, in the shape and type of `like`."""
+        values = torch.empty(like.shape, dtype=like.dtype, device=device)
+        self.read_rows(name, np.arange(prod(self.recipes[name].shape[:-1])), values)
+        return values
+
+    def read_rows(self, name: str, rows: Array, out: torch.Tensor) -> None:
+        """Rows are counted over all axes but the last."""
+        if not out.numel():
+            return
+        recipe, matrix = self.recipes[name], out.view(len(rows), -1)
+        step = max(1, CHUNK_WEIGHTS // matrix.shape[1])
+
+        def read_run(start: int) -> None:
+            scratch = self._scratch()
+            reader = RowReader(lambda source, first, last: self._weights[source].rows(first, last, scratch), scratch)
+            values = reader.rows(recipe, rows[start : start + step])
+            _copy(values, matrix[start : start + step], scratch)
+
+        list(self._pool.map(read_run, range(0, len(rows), step)))
+
+    def checksum(self, names: Iterable[str]) -> str:
+        """Of every value of the weights that these parameters are made from."""
+
+        def of_run(run: tuple[str, range]) -> bytes:
+            source, rows = run
+            return xxhash.xxh3_64_digest(as_bytes(self._weights[source].rows(rows.start, rows.stop, self._scratch())))
+
+        digest = xxhash.xxh3_128()
+        for name in names:
+            sources = dict.fromkeys(source.name for source in self.recipes[name].sources())
+            runs = [(source, rows) for source in sources for rows in row_ranges(self._weights[source].shape)]
+            digest.update(b"".join(self._pool.map(of_run, runs)))
+        return digest.hexdigest()
+
+    def _scratch(self) -> Scratch:
+        scratch: Scratch = vars(self._local).setdefault("scratch", Scratch())
+        scratch.release()
+        return scratch
+
+
+def _copy(values: Array, out: torch.Tensor, scratch: Scratch) -> None:
+    """On the CPU this leaves torch out, which would start a team of threads for each of ours."""
+    from convert.kernels.floats import widened
+
+    if out.device.type == "cpu":
+        out.numpy()[...] = widened(values, scratch) if values.dtype in _AS_TORCH else values
+    else:  # 16 bits cross to the device faster than 32
+        tensor = torch.from_numpy(values)
+        out.copy_(tensor.view(_AS_TORCH.get(values.dtype, tensor.dtype)).to(out.device))
+
+
+def put(root: torch.nn.Module, name: str, values: torch.Tensor) -> None:
+    """Replace a parameter or a buffer."""
+    path, _, last = name.rpartition(".")
+    module = root.get_submodule(path)
+    is_parameter = isinstance(getattr(module, last), torch.nn.Parameter)
+    setattr(module, last, torch.nn.Parameter(values, requires_grad=False) if is_parameter else values)
+
+
+def names_under(prefix: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.startswith(f"{prefix}.")]

@@ -1,0 +1,198 @@
+"""All chunks through one layer, and then through the next, with their states on disk in between."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from arch.architectures import runtime_of
+from arch.errors import ArchError
+from convert.arrays import F32, Array
+from convert.containers.imatrix_writer import Sums
+from convert.errors import ConvertError, InputError, StorageError
+from convert.model.checkpoint import Runnable
+from convert.remarks import Remarks
+from convert.streaming.attention import attention_in_blocks
+from convert.streaming.experts import run_together
+from convert.streaming.model import History, State, StreamedModel
+from convert.streaming.skeleton import require_class, usable_device
+from convert.streaming.statistics import Observer
+from convert.streaming.workspace import VERSION, StateWriter, Step, Workspace
+from convert.write.staging import require_space
+from convert.write.writer import OnProgress
+
+# The tokens that share one reading of a layer's experts. A paused token holds about ten hidden states.
+GROUP_TOKENS = {"cpu": 8192}
+_GROUP_TOKENS_ON_ACCELERATORS = 32768
+
+
+@contextmanager
+def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[StreamedModel]:
+    """The model, with torch set up for it until the block ends."""
+    require_class(runnable.family)
+    place = usable_device(device)
+    earlier_threads, earlier_verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        with ThreadPoolExecutor(threads) as pool, torch.no_grad(), _named_errors(runnable):
+            yield StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
+    finally:
+        torch.set_num_threads(earlier_threads)
+        transformers.logging.set_verbosity(earlier_verbosity)
+
+
+@contextmanager
+def _named_errors(runnable: Runnable) -> Iterator[None]:
+    try:
+        yield
+    except (ConvertError, ArchError, OSError):
+        raise
+    except (MemoryError, torch.OutOfMemoryError):
+        raise StorageError(
+            "there is too little memory for one layer. Lower --context, or use another device."
+        ) from None
+    except Exception as error:  # transformers raises whatever its layers do
+        reason = " ".join(str(error).split())
+        raise InputError(
+            f"transformers {transformers.__version__} cannot run {runnable.origin.folder} ({type(error).__name__}: "
+            f"{reason:.300}). Check that it loads this model, or upgrade it."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of chunks through a model."""
+
+    runnable: Runnable
+    model: StreamedModel
+    chunks: Array
+    workspace: Workspace
+
+    @property
+    def step_count(self) -> int:
+        keys, runtime = self.runnable.model.own_keys, runtime_of(self.runnable.model.architecture)
+        repeated = runtime.repeated_layers(keys.__getitem__) if runtime.repeated_layers else 0
+        return self.runnable.family.config.num_hidden_layers + repeated
+
+    def scratch_size(self) -> int:
+        """Of the states that lie on disk together. What layers hand on besides them is checked as it shows."""
+        config = self.runnable.family.config
+        streams = self.runnable.model.own_keys.get("hyper_connection.count", 1)
+        kept = sum(map(self.model.keeps_input, range(config.num_hidden_layers)))
+        files = 2 + kept * self.step_count // config.num_hidden_layers
+        return int(files * self.chunks.size * streams * config.hidden_size * F32.itemsize)
+
+    def fingerprint(self) -> str:
+        """Of all that decides the result, but for the weights of the layers."""
+        outside = self.model.parameters.checksum(self.model.names_outside_layers)
+        facts = [self.runnable.origin.settings_digest, outside, self.chunks.shape, transformers.__version__]
+        return hashlib.sha256(repr(facts).encode() + self.chunks.tobytes()).hexdigest()
+
+    def layer_checksum(self, layer: int) -> str:
+        return self.model.parameters.checksum(self.model.names_in(layer))
+
+    def resume(self, fingerprint: str, remarks: Remarks) -> None:
+        """Keep an earlier run's layers if the text, the settings and every value that they used are unchanged."""
+        steps = self.workspace.recorded_steps()
+        is_same = all((step.version, step.fingerprint) == (VERSION, fingerprint) for step in steps)
+        is_same = is_same and all(step.weights == self.layer_checksum(step.layer) for step in steps)
+        if steps and is_same and self.workspace.has_states_of(steps[-1]):
+            remarks.note(f"resuming after layer {len(steps)} of {self.step_count}")
+        elif steps:
+            remarks.note("starting over: the model, the text or the unfinished work has changed since the last run")
+            steps = []
+        self.workspace.continue_from(steps)
+
+    def run(self, observer: Observer, output: Path, fingerprint: str | None, progress: OnProgress | None) -> None:
+        """Run the layers that are left. With a `fingerprint`, a later run can resume. `output` is for messages."""
+        total = self.step_count * len(self.chunks)
+
+        def report(finished_chunks: int) -> None:
+            if progress:
+                progress(len(self.workspace.steps) * len(self.chunks) + finished_chunks, total)
+
+        report(0)
+        with attention_in_blocks(observer):
+            while (layer := self.model.next_layer(self.chunks[0], next(self._histories()))) is not None:
+                with self.workspace.writing_states() as writer, self.model.holding(layer, observer):
+                    self._run_layer(layer, observer, writer, output, report)
+                self._finish(layer, observer.sums(), writer.checksum, fingerprint)
+
+    def logits(self, positions: slice) -> Iterator[Array]:
+        """Of each chunk, after `run`."""
+        for ids, history in zip(self.chunks, self._histories(), strict=False):
+            yield self.model.logits(ids, history, positions)
+
+    def sums(self, layer: int) -> dict[str, Sums]:
+        """Over all the steps that ran a layer."""
+        arrays: dict[str, Any] = {}
+        for number in (number for number, step in enumerate(self.workspace.steps) if step.layer == layer):
+            arrays |= {name: arrays.get(name, 0) + each for name, each in self.workspace.arrays(number).items()}
+        names = [name.removesuffix(".squares") for name in arrays if name.endswith(".squares")]
+        return {name: Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"]) for name in names}
+
+    def _run_layer(
+        self, layer: int, observer: Observer, writer: StateWriter, output: Path, report: Callable[[int], None]
+    ) -> None:
+        def keep(state: State) -> None:
+            writer.append(self._packed(state, layer))
+            if writer.count == 1:
+                require_space(self.workspace.folder, output, writer.size * (len(self.chunks) - 1))
+
+        group_tokens = GROUP_TOKENS.get(self.model.device.type, _GROUP_TOKENS_ON_ACCELERATORS)
+        runs = (
+            partial(self.model.run_layer, *each, keep) for each in zip(self.chunks, self._histories(), strict=False)
+        )
+        while writer.count < len(self.chunks):
+            run_together(islice(runs, max(1, group_tokens // self.chunks.shape[1])), observer)
+            report(writer.count)
+
+    def _finish(self, layer: int, sums: dict[str, Sums], checksum: str, fingerprint: str | None) -> None:
+        steps = self.workspace.steps
+        states = dict(steps[-1].states) if steps else {}
+        if not self.model.keeps_input(layer):
+            states.pop(str(len(steps) - 1), None)
+        states[str(len(steps))] = checksum
+        arrays = {}
+        for name, each in sums.items():
+            with np.errstate(over="ignore"):
+                arrays |= {f"{name}.squares": each.squares.astype(F32), f"{name}.counts": each.counts}
+            if not np.isfinite(arrays[f"{name}.squares"]).all():
+                raise self._not_finite(f"the inputs of {name}")
+        weights = self.layer_checksum(layer) if fingerprint else ""
+        self.workspace.finish_step(Step(VERSION, fingerprint or "", layer, weights, states), arrays)
+
+    def _histories(self) -> Iterator[History]:
+        """Of each chunk."""
+        files = {number: self.workspace.states(number) for number in self.workspace.kept_states}
+        for _ in self.chunks:
+            yield {
+                number: torch.load(next(file), map_location=self.model.device, weights_only=True)
+                for number, file in files.items()
+            }
+
+    def _packed(self, state: State, layer: int) -> memoryview:
+        if not tree_leaves(state[0])[0].isfinite().all():
+            raise self._not_finite(f"the hidden states after layer {layer}")
+        buffer = io.BytesIO()
+        # A view would bring along all the memory that it lies in.
+        torch.save(tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), state), buffer)
+        return buffer.getbuffer()
+
+    def _not_finite(self, subject: str) -> InputError:
+        return InputError(
+            f"{self.runnable.origin.folder}: {subject} hold NaN or infinity. The checkpoint is damaged: download or "
+            "save it again."
+        )

@@ -1,0 +1,181 @@
+"""The sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from arch.output import Feed, Output, Role
+from arch.repack import Map
+from arch.tracing import origins
+from convert.arrays import Array
+from convert.containers.imatrix_writer import Sums
+
+_aten = torch.ops.aten
+# Every linear layer, `@` and einsum comes down to one of these. Their last two arguments are the factors.
+_PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default)
+_QUERIES = ("attn_q", "attn_q_b")
+
+
+class Observer:
+    """It is told what a layer does, and keeps nothing."""
+
+    @contextmanager
+    def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
+        """`outputs` are the GGUF tensors that the layer's parameters make."""
+        yield
+
+    def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
+        """From now on, this memory holds this parameter, or one expert's part of it."""
+
+    def forget(self, values: torch.Tensor) -> None:
+        pass
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        pass
+
+    def sums(self) -> dict[str, Sums]:
+        """Of the layer that was observed last, by the names of GGUF tensors."""
+        return {}
+
+
+@dataclass
+class _Tally:
+    """The inputs of one parameter, which may be a stack of matrices."""
+
+    squares: Array  # [matrices, columns]
+    counts: Array  # [matrices]
+    matrix_size: int = 0
+    column_stride: int = 1
+
+    def add(self, first: int, inputs: torch.Tensor) -> None:
+        """`inputs` are [matrices, tokens, columns]."""
+        matrices = slice(first, first + len(inputs))
+        self.squares[matrices] += inputs.square().sum(dim=1).cpu().numpy()
+        self.counts[matrices] += inputs.shape[1]
+
+
+def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_stride: int = 1) -> _Tally:
+    return _Tally(np.zeros((matrices, columns)), np.zeros(matrices), matrix_size, column_stride)
+
+
+class _Products(TorchDispatchMode):
+    def __init__(self, see: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _PRODUCTS:
+            left, right = args[-2:]
+            self._see(left, right, result)
+            self._see(right.mT, left.mT, result.mT)
+        return result
+
+
+class Statistics(Observer):
+    def __init__(self, name_of: Mapping[str, str]) -> None:
+        self._name_of = name_of  # the skeleton's names, by plain name
+        self._watched: dict[int, tuple[str, int, int, int]] = {}
+        self._outputs: Sequence[Output] = ()
+        self._tallies: dict[str, _Tally] = {}
+        self._latent: _LatentAttention | None = None
+
+    @contextmanager
+    def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
+        self._outputs, self._tallies = outputs, {}
+        is_absorbed = any(output.feed is not Feed.AS_STORED for output in outputs)
+        self._latent = _LatentAttention(outputs, self._name_of) if is_absorbed else None
+        with _Products(self._see):
+            yield
+        self._watched.clear()
+
+    def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
+        self._watched[_address(values)] = name, values.numel(), expert, experts
+
+    def forget(self, values: torch.Tensor) -> None:
+        self._watched.pop(_address(values), None)
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        if self._latent:
+            self._latent.see_attention(weights)
+
+    def _see(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+        """result = inputs @ matrix, perhaps for a stack of them."""
+        if _address(matrix) not in self._watched:
+            return
+        name, size, expert, experts = self._watched[_address(matrix)]
+        columns, matrix_size = matrix.shape[-2], prod(matrix.shape[-2:])
+        stacked = len(matrix) if matrix.ndim == 3 and matrix.stride(0) else 1
+        if stacked * matrix_size != size:
+            return
+        if name not in self._tallies:
+            self._tallies[name] = _empty_tally(experts * stacked, columns, matrix_size, matrix.stride(-2))
+        self._tallies[name].add(expert * stacked, inputs.reshape(stacked, -1, columns))
+        if self._latent:
+            self._latent.see_product(name, inputs, result)
+
+    def sums(self) -> dict[str, Sums]:
+        tallies = self._latent.tallies if self._latent else {}
+        found = {name: Sums(tally.squares, tally.counts[:1]) for name, tally in tallies.items()}
+        for output in self._outputs:
+            if output.feed is Feed.AS_STORED and len(output.repacker.shape) > 1 and (sums := self._traced(output)):
+                found[output.name] = sums
+        return found
+
+    def _traced(self, output: Output) -> Sums | None:
+        """Each column of a GGUF matrix has the inputs of the parameter's column that its first row comes from."""
+        *leading, rows, columns = output.repacker.shape
+        matrices = prod(leading)
+        first_rows = (np.arange(matrices)[:, None] * rows * columns + np.arange(columns)).ravel()
+        squares, counts = np.zeros(matrices * columns), np.zeros(matrices)
+        for plain, places, elements in origins(output.repacker, first_rows):
+            if tally := self._tallies.get(self._name_of.get(plain, "")):
+                matrix = elements // tally.matrix_size
+                squares[places] = tally.squares[matrix, elements // tally.column_stride % tally.squares.shape[1]]
+                counts[places // columns] = tally.counts[matrix]
+        if not counts.any():
+            return None
+        is_routed = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
+        return Sums(squares.reshape(matrices, columns), counts if is_routed else counts[:1])
+
+
+class _LatentAttention:
+    """The inputs of the two matrices that llama.cpp absorbs into attention, which transformers never forms."""
+
+    def __init__(self, outputs: Sequence[Output], name_of: Mapping[str, str]) -> None:
+        by_feed = {output.feed: output for output in outputs}
+        self._keys, self._values = by_feed[Feed.QUERY_HEADS], by_feed[Feed.ATTENDED_LATENT]
+        queries = next(output.repacker for output in outputs if output.module in _QUERIES)
+        self._query_scale = prod(
+            step.operand or 1.0 for step in queries.walk() if isinstance(step, Map) and step.function == "multiply"
+        )
+        self._query_name, self._expansion_name = (
+            name_of[each.sources()[0].name] for each in (queries, self._values.repacker)
+        )
+        self.tallies = {
+            each.name: _empty_tally(each.repacker.shape[0], each.repacker.shape[2])
+            for each in (self._keys, self._values)
+        }
+        self._latents = torch.empty(0)
+
+    def see_product(self, name: str, inputs: torch.Tensor, result: torch.Tensor) -> None:
+        if name == self._expansion_name:
+            self._latents = inputs.reshape(-1, inputs.shape[-1])
+        elif name == self._query_name:
+            heads, _, columns = self._keys.repacker.shape
+            queries = result.reshape(-1, heads, result.shape[-1] // heads)[..., :columns]
+            self.tallies[self._keys.name].add(0, queries.transpose(0, 1) * self._query_scale)
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        """`weights` are [1, heads, queries, keys]."""
+        self.tallies[self._values.name].add(0, weights[0] @ self._latents)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
