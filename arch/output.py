@@ -44,6 +44,7 @@ class Feed(Enum):
     """What llama.cpp multiplies a matrix by."""
 
     AS_STORED = auto()  # what transformers multiplies its source by, in the order of the repacker's columns
+    NORMALISED = auto()  # the same at a root mean square of 1, where transformers divides the product instead
     QUERY_HEADS = auto()  # the part of each head's query that is not rotated
     ATTENDED_LATENT = auto()  # each head's average of the latents that it attends to
 
@@ -59,6 +60,7 @@ class Output:
     takes_adapter: bool = False
     takes_scale: bool = False
     feed: Feed = Feed.AS_STORED
+    feed_scale: float = 1.0  # how much larger that input is in llama.cpp than in transformers
 
     @property
     def module(self) -> str:

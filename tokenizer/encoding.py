@@ -33,7 +33,7 @@ class Encoder:
 
         self._always_whole = _any_of(of_types(TokenType.USER_DEFINED))
         self._special = _any_of(of_types(TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN))
-        pairs = (merge.partition(" ")[::2] for merge in keys.get(Keys.Tokenizer.MERGES, ()))
+        pairs: Iterator[tuple[str, str]] = (merge.partition(" ")[::2] for merge in keys.get(Keys.Tokenizer.MERGES, ()))
         if scores := keys.get(Keys.Tokenizer.SCORES):
             pairs = _pairs_by_score(of_types(TokenType.NORMAL), self._ids, scores)
         model = {
@@ -44,7 +44,7 @@ class Encoder:
             "ignore_merges": pre in WHOLE_WORD_NAMES,
         }
         steps = _byte_level_steps((rules or LLAMA3).patterns) if self._is_byte_level else None
-        document = {"version": "1.0", "added_tokens": [], "pre_tokenizer": steps, "model": model}
+        document: dict[str, Any] = {"version": "1.0", "added_tokens": [], "pre_tokenizer": steps, "model": model}
         self._bpe = encoder_of(Tokenizer.from_str(json.dumps(document)))
 
     def __call__(self, text: str, parse_special: bool) -> list[int]:

@@ -1,6 +1,7 @@
 """MiMo-V2-Flash: short windows with sinks, and values that are narrower than keys."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from arch.component import Keys, Part
 from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
@@ -91,6 +92,8 @@ class Mimo(Family[MimoConfig]):
         )
 
     def repack(self, output: Output) -> Output:
+        if output.role is Role.ATTENTION_OUTPUT:  # The runtime scales the values only after this matrix.
+            return replace(output, feed_scale=1 / (self.config.attention_value_scale or 1.0))
         # The runtime reads no expert_weights_scale here.
         return output.scaled(self.config.routed_scaling_factor) if output.role is Role.EXPERT_DOWN else output
 

@@ -1,11 +1,11 @@
 """Hy4's hyper-connections: residual streams that meet only in what attention and the MLPs read and write."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arch.component import Part
 from arch.config import DecoderConfig, NonNegative, Width
-from arch.output import Metadata, Output, Role
+from arch.output import Feed, Metadata, Output, Role
 from arch.scope import Scope
 
 _PARAMETERS = ("fn", "base", "scale")
@@ -50,6 +50,7 @@ class IndependentStreams(Part):
     def _mixer(self, scope: Scope, module: str, sets: int) -> Iterator[Output]:
         """One set of weights is for reading the streams, and a second for writing to them."""
         streams = self.config.hc_mult
-        yield scope.copy(f"{module}_fn.weight", Role.ROUTER, sets * streams, streams * self.config.hidden_size)
+        mixing = scope.copy(f"{module}_fn.weight", Role.ROUTER, sets * streams, streams * self.config.hidden_size)
+        yield replace(mixing, feed=Feed.NORMALISED)
         yield scope.copy(f"{module}_base.weight", Role.BIAS, sets * streams)
         yield scope.copy(f"{module}_scale.weight", Role.CONSTANT, sets)

@@ -119,7 +119,7 @@ class LatentAttention(Part):
         by_head = expand.reshape(heads, per_head, latent)
         keys = layer.output("attn_k_b.weight", Role.ATTENTION, by_head.slice(1, 0, nope).transpose())
         values = layer.output("attn_v_b.weight", Role.ATTENTION, by_head.slice(1, nope, per_head))
-        yield replace(keys, feed=Feed.QUERY_HEADS)
+        yield replace(keys, feed=Feed.QUERY_HEADS, feed_scale=self.query_scale)
         yield replace(values, feed=Feed.ATTENDED_LATENT)
 
     def _rotated(self, weight: Repacker, unrotated: int) -> Repacker:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convert.arrays import F32, Array
+from convert.arrays import F32, Array, as_bytes
 
 # The reference's logits are kept as 16-bit steps below their largest. Anything further below has no probability.
 _RANGE, _STEPS = 24.0, 2**16 - 1
@@ -56,7 +56,7 @@ def save_reference(path: Path, chunks: Array, logits: Iterable[Array]) -> Predic
         for shifted, targets in _blocks(chunks, logits):
             parts.append((_losses(shifted, targets)[0], shifted.argmax(axis=1), np.zeros(len(targets))))
             codes = np.rint((shifted + _RANGE) * (_STEPS / _RANGE))
-            file.write(np.fmax(codes, 0).astype(_CODE))
+            file.write(as_bytes(np.fmax(codes, 0).astype(_CODE)))
     return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -6,6 +6,7 @@ and logits follow their line as bytes.
 
 import ctypes
 import json
+import os
 import sys
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 _MICROBATCH = 512
 
 
-def _load(settings: dict[str, Any]) -> llama_cpp.llama_model_p:
+def _load(settings: dict[str, Any]) -> Any:
     """Memory-mapped, and not repacked, which would copy the weights into memory."""
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers, parameters.use_extra_bufts = 0, False
@@ -24,7 +25,7 @@ def _load(settings: dict[str, Any]) -> llama_cpp.llama_model_p:
     return llama_cpp.llama_model_load_from_file(path, parameters) or sys.exit(1)
 
 
-def _context(model: llama_cpp.llama_model_p, settings: dict[str, Any]) -> llama_cpp.llama_context_p:
+def _context(model: llama_cpp.llama_model_p, settings: dict[str, Any]) -> Any:
     parameters = llama_cpp.llama_context_default_params()
     parameters.n_ctx = parameters.n_batch = max(settings["context"], 64)
     parameters.n_ubatch = min(parameters.n_batch, _MICROBATCH)
@@ -44,7 +45,7 @@ def _tokenize(vocabulary: Any, text: str, parse_special: bool) -> list[int]:
 
 def _logits(context: llama_cpp.llama_context_p, ids: list[int], first: int, width: int) -> np.ndarray:
     """Of the positions from `first` on."""
-    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)  # type: ignore[arg-type]
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
     batch = llama_cpp.llama_batch_init(len(ids), 0, 1)
     batch.n_tokens = len(ids)
     for position, token in enumerate(ids):
@@ -56,25 +57,27 @@ def _logits(context: llama_cpp.llama_context_p, ids: list[int], first: int, widt
     return np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(ids) - first, width))
 
 
-def _answer(value: object, data: memoryview | bytes = b"") -> None:
-    sys.stdout.buffer.write(json.dumps(value).encode() + b"\n")
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
-
-
 def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # ggml prints a backtrace there as it aborts
+
+    def answer(value: object, data: memoryview | bytes = b"") -> None:
+        answers.write(json.dumps(value).encode() + b"\n")
+        answers.write(data)
+        answers.flush()
+
     settings = json.loads(sys.stdin.buffer.readline())
     llama_cpp.llama_backend_init()
     model = _load(settings)
     vocabulary = llama_cpp.llama_model_get_vocab(model) or sys.exit(1)
     context = _context(model, settings) if settings["context"] else None
-    _answer("ready")
+    answer("ready")
     for request in map(json.loads, sys.stdin.buffer):
         if context and "ids" in request:
             logits = _logits(context, request["ids"], request["first"], llama_cpp.llama_vocab_n_tokens(vocabulary))
-            _answer(logits.shape, logits.data.cast("B"))
+            answer(logits.shape, logits.data.cast("B"))
         else:
-            _answer(_tokenize(vocabulary, request["text"], request["parse_special"]))
+            answer(_tokenize(vocabulary, request["text"], request["parse_special"]))
 
 
 if __name__ == "__main__":

@@ -67,7 +67,9 @@ def evaluate(
 
 
 def _print_table(result: convert.Evaluation) -> None:
-    rows = [("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity")]
+    rows: list[tuple[str, ...]] = [
+        ("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity")
+    ]
     rows.append(("source", *[""] * 5, f"{result.source_perplexity:.3f} ± {result.source_perplexity_error:.3f}"))
     names = [each.path.name for each in result.files]
     for each in result.files:

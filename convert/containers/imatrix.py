@@ -33,6 +33,7 @@ class Entry:
     offset: int
     size: int
     counts: tuple[float, ...]
+    is_pooled: bool = False  # whether its rows belong to one matrix, which takes their average
 
     def sums(self, start: int, count: int) -> Array:
         values = np.ones(count, F32)
@@ -44,7 +45,9 @@ class Entry:
         """The mean squares for one expert or head, or ones if nothing is known of it."""
         start = matrix * columns % self.size  # old files have one row for all heads
         count = self.counts[start * len(self.counts) // self.size]
-        sums = self.sums(start, columns)
+        sums = (
+            self.sums(0, self.size).reshape(-1, columns).mean(axis=0) if self.is_pooled else self.sums(start, columns)
+        )
         if count < FEW_TOKENS and self.leans_on_layer:
             sums, count = sums + np.float32(FEW_TOKENS - count) * self._average_token, FEW_TOKENS
         means = sums / np.float32(count or 1)

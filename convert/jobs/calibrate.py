@@ -170,6 +170,6 @@ def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:
         unseen = sum(not each.tokens for each in rare)
         named = ", ".join(f"expert {each.expert} of layer {each.layer} ({each.tokens})" for each in rare[:5])
         remarks.note(
-            f"{len(rare):,} of {len(experts):,} experts saw fewer than {FEW_TOKENS} tokens, and {unseen:,} of those saw "
-            f"none: {named}{', ...' * (len(rare) > 5)}. More text, or more varied text, would reach them."
+            f"{len(rare):,} of {len(experts):,} experts saw fewer than {FEW_TOKENS} tokens, and {unseen:,} of those "
+            f"saw none: {named}{', ...' * (len(rare) > 5)}. More text, or more varied text, would reach them."
         )

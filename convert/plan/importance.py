@@ -55,6 +55,8 @@ def _entry_for(tensor: PlannedTensor, imatrix: Imatrix | None) -> Entry | None:
     sizes = (columns * matrices,) if "_exps." in tensor.name else (columns * matrices, columns)
     if entry.size in sizes and len(entry.counts) in (1, entry.size // columns):
         return entry
+    if tensor.name.endswith("attn_output_a.weight") and entry.size % columns == 0:  # a row for each group of heads
+        return replace(entry, is_pooled=True)
     if tensor.name in EMBEDDINGS:  # some tools record it by token
         return None
     raise InputError(

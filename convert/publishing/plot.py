@@ -1,10 +1,10 @@
 """Divergence against size, as a picture."""
 
 import io
-import os
 import re
 import warnings
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from convert.errors import UsageError
@@ -53,5 +53,6 @@ def draw_plot(points: Sequence[Point], suffix: str) -> bytes:
 def _shortened(names: Sequence[str]) -> tuple[str, list[str]]:
     """The words that all names start with, and what is left of each."""
     stems = [_ENDING.sub("", name.encode(errors="replace").decode()) for name in names]
-    common = os.path.commonprefix(stems).rpartition("-")[0]
+    columns = zip(*(stem.split("-")[:-1] for stem in stems), strict=False)
+    common = "-".join(words[0] for words in takewhile(lambda words: len(set(words)) == 1, columns))
     return common, [stem.removeprefix(common).lstrip("-") for stem in stems]

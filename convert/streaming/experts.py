@@ -61,7 +61,7 @@ class Experts:
         chosen, weights = (*routing, *named.values())
         flat = hidden.reshape(-1, hidden.shape[-1])
         call = _Call(self, flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))
-        result: torch.Tensor = getcurrent().parent.switch(call)  # type: ignore[union-attr]
+        result: torch.Tensor = getcurrent().parent.switch(call)
         return result.view(hidden.shape)
 
     def _route_sparsely(self, block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

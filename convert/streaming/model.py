@@ -55,7 +55,7 @@ class StreamedModel:
         self.device = device
         self._skeleton = skeleton = build_skeleton(family, config)
         self.parameters = Parameters(skeleton, family, model, pool)
-        self._blanks = {name: each for name, each in skeleton.named_parameters(remove_duplicate=False)}
+        self._blanks = dict(skeleton.named_parameters(remove_duplicate=False))
         self._runs: dict[object, _Run] = {}
         self._layers_path = self._find_layers()
         self._layers = skeleton.get_submodule(self._layers_path)

@@ -44,7 +44,7 @@ def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[Streamed
     place = usable_device(device)
     earlier_threads, earlier_verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
     torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     try:
         with ThreadPoolExecutor(threads) as pool, torch.no_grad(), _named_errors(runnable):
             yield StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
@@ -165,7 +165,7 @@ class Pass:
         if not self.model.keeps_input(layer):
             states.pop(str(len(steps) - 1), None)
         states[str(len(steps))] = checksum
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for name, each in sums.items():
             with np.errstate(over="ignore"):
                 arrays |= {f"{name}.squares": each.squares.astype(F32), f"{name}.counts": each.counts}

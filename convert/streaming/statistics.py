@@ -11,7 +11,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arch.output import Feed, Output, Role
-from arch.repack import Map
 from arch.tracing import origins
 from convert.arrays import Array
 from convert.containers.imatrix_writer import Sums
@@ -66,7 +65,7 @@ def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_strid
 
 class _Products(TorchDispatchMode):
     def __init__(self, see: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._see = see
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,12 +83,15 @@ class Statistics(Observer):
         self._watched: dict[int, tuple[str, int, int, int]] = {}
         self._outputs: Sequence[Output] = ()
         self._tallies: dict[str, _Tally] = {}
+        self._normalised: set[str] = set()
         self._latent: _LatentAttention | None = None
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
         self._outputs, self._tallies = outputs, {}
-        is_absorbed = any(output.feed is not Feed.AS_STORED for output in outputs)
+        normalised = (output.repacker for output in outputs if output.feed is Feed.NORMALISED)
+        self._normalised = {self._name_of[source.name] for repacker in normalised for source in repacker.sources()}
+        is_absorbed = any(output.feed is Feed.ATTENDED_LATENT for output in outputs)
         self._latent = _LatentAttention(outputs, self._name_of) if is_absorbed else None
         with _Products(self._see):
             yield
@@ -116,28 +118,32 @@ class Statistics(Observer):
             return
         if name not in self._tallies:
             self._tallies[name] = _empty_tally(experts * stacked, columns, matrix_size, matrix.stride(-2))
+        if name in self._normalised:
+            inputs = torch.rms_norm(inputs, [columns])
         self._tallies[name].add(expert * stacked, inputs.reshape(stacked, -1, columns))
         if self._latent:
             self._latent.see_product(name, inputs, result)
 
     def sums(self) -> dict[str, Sums]:
-        tallies = self._latent.tallies if self._latent else {}
-        found = {name: Sums(tally.squares, tally.counts[:1]) for name, tally in tallies.items()}
+        absorbed = self._latent.tallies if self._latent else {}
+        found = {}
         for output in self._outputs:
-            if output.feed is Feed.AS_STORED and len(output.repacker.shape) > 1 and (sums := self._traced(output)):
-                found[output.name] = sums
+            tally = absorbed.get(output.name)
+            if sums := Sums(tally.squares, tally.counts[:1]) if tally else self._traced(output):
+                found[output.name] = Sums(sums.squares * output.feed_scale**2, sums.counts)
         return found
 
     def _traced(self, output: Output) -> Sums | None:
         """Each column of a GGUF matrix has the inputs of the parameter's column that its first row comes from."""
-        *leading, rows, columns = output.repacker.shape
+        *leading, rows, columns = 1, *output.repacker.shape
         matrices = prod(leading)
         first_rows = (np.arange(matrices)[:, None] * rows * columns + np.arange(columns)).ravel()
         squares, counts = np.zeros(matrices * columns), np.zeros(matrices)
         for plain, places, elements in origins(output.repacker, first_rows):
             if tally := self._tallies.get(self._name_of.get(plain, "")):
-                matrix = elements // tally.matrix_size
-                squares[places] = tally.squares[matrix, elements // tally.column_stride % tally.squares.shape[1]]
+                matrix, column = elements // tally.matrix_size, elements // tally.column_stride % tally.squares.shape[1]
+                # Groups of rows with inputs of their own are averaged: llama-quantize takes one row for a matrix.
+                squares[places] = tally.squares[matrix, column] if matrices > 1 else tally.squares.mean(axis=0)[column]
                 counts[places // columns] = tally.counts[matrix]
         if not counts.any():
             return None
@@ -152,9 +158,6 @@ class _LatentAttention:
         by_feed = {output.feed: output for output in outputs}
         self._keys, self._values = by_feed[Feed.QUERY_HEADS], by_feed[Feed.ATTENDED_LATENT]
         queries = next(output.repacker for output in outputs if output.module in _QUERIES)
-        self._query_scale = prod(
-            step.operand or 1.0 for step in queries.walk() if isinstance(step, Map) and step.function == "multiply"
-        )
         self._query_name, self._expansion_name = (
             name_of[each.sources()[0].name] for each in (queries, self._values.repacker)
         )
@@ -170,7 +173,7 @@ class _LatentAttention:
         elif name == self._query_name:
             heads, _, columns = self._keys.repacker.shape
             queries = result.reshape(-1, heads, result.shape[-1] // heads)[..., :columns]
-            self.tallies[self._keys.name].add(0, queries.transpose(0, 1) * self._query_scale)
+            self.tallies[self._keys.name].add(0, queries.transpose(0, 1))
 
     def see_attention(self, weights: torch.Tensor) -> None:
         """`weights` are [1, heads, queries, keys]."""

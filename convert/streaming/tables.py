@@ -7,7 +7,7 @@ import torch
 
 from convert.streaming.parameters import Parameters, put
 
-_HEAD_WEIGHTS_AT_ONCE = 2**24
+HEAD_WEIGHTS_AT_ONCE = 2**24
 
 
 def look_up_on_demand(embedding: Any, name: str, parameters: Parameters, device: torch.device) -> None:
@@ -41,7 +41,7 @@ class Head:
         hidden = hidden[:, self.positions]
         tokens, width = self._parameters.recipes[self._name].shape
         logits = hidden.new_empty(*hidden.shape[:-1], tokens)
-        block = hidden.new_empty(min(tokens, max(1, _HEAD_WEIGHTS_AT_ONCE // width)), width)
+        block = hidden.new_empty(min(tokens, max(1, HEAD_WEIGHTS_AT_ONCE // width)), width)
         for start in range(0, tokens, len(block)):
             rows = np.arange(start, min(start + len(block), tokens))
             self._parameters.read_rows(self._name, rows, block[: len(rows)])

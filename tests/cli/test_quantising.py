@@ -167,7 +167,7 @@ def test_files_of_llama_imatrix(output_format, model, unquantised, tmp_path):
     text, path = tmp_path / "text.txt", tmp_path / f"made.{output_format}"
     text.write_text(" ".join(map(str, range(200))))
     options = ["-m", unquantised, "-f", text, "-o", path, "--output-format", output_format, "-c", "64", "-t", "1"]
-    subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "2"], capture_output=True, check=True)
+    subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "10"], capture_output=True, check=True)
     command = [llama_program("llama-quantize"), "--imatrix", path, unquantised, tmp_path / "theirs.gguf", "IQ4_NL"]
     subprocess.run(command, capture_output=True, check=True)
 
@@ -177,17 +177,33 @@ def test_files_of_llama_imatrix(output_format, model, unquantised, tmp_path):
         assert np.mean(found[name] == expected[name]) > 0.99, name
 
 
-def test_gaps_are_reported_and_go_without(model, entries, imatrix):
+def test_gaps_are_reported(model, entries, imatrix):
     del entries[KEYS]
     entries[UP][10] = 0
     options = (*Q4_K_M, "--imatrix", write_gguf_imatrix(imatrix, entries))
     notes = planned(model, *options)[1]
     assert f"no entry for 1 tensors, so they go without: {KEYS}" in notes
-    assert f"never reached 1 matrices of experts, so they go without: {UP}[10]" in notes
+    assert f"never reached 1 matrices of experts, so they take the average of their layer: {UP}[10]" in notes
     guided, plain = read_tensors(convert(model, *options)), read_tensors(convert(model, *Q4_K_M))
-    assert [index for index in range(12) if (guided[UP][index] == plain[UP][index]).all()] == [10]
     np.testing.assert_array_equal(guided[KEYS], plain[KEYS])
     assert "--imatrix has no effect" in planned(model, "--imatrix", imatrix)[1]
+
+
+@pytest.mark.parametrize("seen", [0, 4, 31, 32])
+def test_a_rarely_seen_expert_leans_on_its_layer(seen, model, entries, imatrix, tmp_path):
+    counts = np.full(12, 64.0)
+    counts[10] = seen
+    average = counts @ entries[UP] / counts.sum()
+    meant = entries[UP].copy()
+    meant[10] = (seen * meant[10] + (32 - seen) * average) / 32
+    options = ("--outtype", "q4_1", "--imatrix")
+
+    found = read_tensors(convert(model, *options, write_gguf_imatrix(imatrix, {UP: entries[UP]}, counts)))[UP]
+
+    expected = read_tensors(convert(model, *options, write_gguf_imatrix(tmp_path / "meant.gguf", {UP: meant})))[UP]
+    unguided = read_tensors(convert(model, *options[:2]))[UP]
+    assert np.mean(found[10] == expected[10]) > 0.99 > 0.5 > np.mean(found[10] == unguided[10])
+    np.testing.assert_array_equal(found[:10], expected[:10])
 
 
 def test_a_large_imatrix_stays_on_disk(model, entries, imatrix):

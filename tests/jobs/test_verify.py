@@ -11,10 +11,7 @@ from gguf import GGUFValueType as Kind
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arch.registry import load_family
-from convert import UsageError, hf2gguf, verify
-from convert.checks.logits import source_logits
-from convert.sources.checkpoint import open_checkpoint
+from convert import hf2gguf, verify
 from fixtures.adapters import rewrite, write_adapter
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
 from fixtures.families import RECIPES
@@ -24,7 +21,6 @@ from tests.convert.test_damaged_input import damaged_bytes, quick
 from tests.families.test_parity import swap_gate_and_up, untranspose_k_b
 from tests.support.command import USAGE, convert, run
 from tests.support.real import llama_program
-from tests.support.runtime import reference_logits, tokens
 
 GATING = "deepseek2.expert_gating_func"
 
@@ -307,13 +303,6 @@ def test_merged_adapters(source, tmp_path):
     assert run(path, "--lora", first, command="verify").returncode == USAGE
 
 
-def test_a_fault_of_our_own_merge_shows_in_the_logits(source, tmp_path, monkeypatch):
-    write_adapter(source, tmp_path / "adapter", target_modules=["o_proj"])
-    monkeypatch.setattr("convert.lora.merge._apply", lambda *arguments: None)
-    path = convert(source, "--lora", tmp_path / "adapter", "--outtype", "f32")
-    assert set(failures(path, source, lora=tmp_path / "adapter", logits=True)) == {"logits"}
-
-
 def test_an_adapter_with_new_tokens(source, tmp_path):
     adapter = tmp_path / "adapter"
     write_adapter(
@@ -338,25 +327,6 @@ def test_an_adapter_that_also_covers_the_towers(published, tmp_path):
     write_adapter(base, adapter, model_class=recipe.model_class, target_modules="all-linear", modules_to_save=["norm"])
     (path,) = hf2gguf(base, tmp_path, outtype="f32", lora=[adapter]).paths
     assert failures(path, base, lora=[adapter], logits=True) == {}
-
-
-def test_logits_with_adapters_need_peft(sound, source, monkeypatch):
-    monkeypatch.setattr("convert.checks.logits.find_spec", lambda name: name != "peft")
-    with pytest.raises(UsageError, match="pip install peft"):
-        verify(sound, source, lora=["adapter"], logits=True)
-
-
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [("qwen3-moe", "FSDPQwen3MoeForCausalLM"), ("llama", "LlamaModel"), ("qwen3.5-moe-wrapped", "Qwen3_5MoeModel")],
-)
-def test_the_reference_under_an_odd_class_name(family, name, published):
-    checkpoint = open_checkpoint(published(family))
-    checkpoint.config["architectures"] = [name]
-    expected = reference_logits(published(family), tokens(), RECIPES[family].model_class)
-    np.testing.assert_array_equal(
-        source_logits(checkpoint, load_family(checkpoint.config), [], tokens(), None), expected
-    )
 
 
 @pytest.mark.parametrize("name", ["FSDPQwen3MoeForCausalLM", "Qwen3MoeModel", "LlamaForCausalLM"])

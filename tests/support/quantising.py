@@ -51,15 +51,15 @@ def random_entries(tensors):
     }
 
 
-def write_gguf_imatrix(path, entries):
+def write_gguf_imatrix(path, entries, tokens=None):
     """A row of zeros stands for an expert that no token reached."""
     writer = gguf.GGUFWriter(path, "imatrix")
     writer.add_array("imatrix.datasets", ["/some/where/text.txt"])
     writer.add_uint32("imatrix.chunk_count", 4)
     writer.add_uint32("imatrix.chunk_size", 512)
     for name, means in entries.items():
-        counts = 2.0 ** (np.arange(len(means)) % 5) * means.any(axis=1) if "_exps" in name else np.array([8])
-        counts = counts.astype(np.float32)[:, None]
+        counts = 2.0 ** (6 + np.arange(len(means)) % 5) * means.any(axis=1) if "_exps" in name else np.array([8])
+        counts = (counts if tokens is None else tokens).astype(np.float32)[:, None]
         writer.add_tensor(f"{name}.in_sum2", means * counts)
         writer.add_tensor(f"{name}.counts", counts)
     writer.write_header_to_file()

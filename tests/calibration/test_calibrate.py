@@ -1,0 +1,274 @@
+"""`calibrate` and `hf2gguf --calibrate`: the file, its coverage, resuming and refusals."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+from convert import InputError, StorageError, UsageError, calibrate, hf2gguf
+from convert.streaming.parameters import Parameters
+from fixtures.edit import editing_tensors
+from fixtures.families import RECIPES
+from tests.calibration.texts import CONTEXT, write_letters
+from tests.support.activations import read_mean_squares
+from tests.support.command import ENVIRONMENT, USAGE, run
+from tests.support.files import read_keys, read_raw_tensors, read_types
+from tests.support.real import llama_program
+
+KILLED_AT_A_LAYER = """
+import os, signal, sys
+from convert import calibrate
+
+def progress(done, total):
+    if done > 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+calibrate(*sys.argv[1:], context=48, threads=1, progress=progress)
+"""
+
+
+class Stop(BaseException):
+    pass
+
+
+def stopped_after(layers, *arguments, **options):
+    def progress(done, _):
+        if done > 4 * layers:
+            raise Stop
+
+    with pytest.raises(Stop):
+        calibrate(*arguments, progress=progress, **{"context": CONTEXT, **options})
+
+
+@pytest.fixture
+def outfile(tmp_path):
+    return tmp_path / "out" / "imatrix.gguf"
+
+
+@pytest.fixture
+def whole(model, text, tmp_path):
+    return calibrate(model, text, tmp_path / "whole.gguf", context=CONTEXT).path.read_bytes()
+
+
+def test_the_command(model, text, outfile):
+    done = run(model, "--text", text, "--text", text, "--outfile", outfile, "--context", CONTEXT, command="calibrate")
+    report = json.loads(
+        run(model, "--text", text, "--context", 8, "--tokens", 20, "--json", command="calibrate").stdout
+    )
+
+    keys = read_keys(outfile)
+    assert (done.returncode, list(outfile.parent.iterdir())) == (0, [outfile])
+    assert "384 tokens in 8 chunks" in done.stdout
+    assert "100%" in done.stderr
+    assert "left" in done.stderr
+    assert (keys["general.type"], keys["imatrix.datasets"]) == ("imatrix", [text.name] * 2)
+    assert (keys["imatrix.chunk_count"], keys["imatrix.chunk_size"]) == (8, CONTEXT)
+    assert (report["chunks"], report["tokens"]) == (2, 16)
+    assert [report["path"]] == list(map(str, model.glob("*-imatrix.gguf")))
+
+
+def test_coverage_is_reported_and_the_file_keeps_the_true_counts(model, text, outfile):
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.2.mlp.gate.e_score_correction_bias"][7] = -9
+
+    result = calibrate(model, text, outfile, context=CONTEXT)
+
+    entries = read_mean_squares(outfile)
+    counts = {layer: entries[f"blk.{layer}.ffn_up_exps.weight"][1] for layer in (1, 2)}
+    rare = [(layer, expert, count) for layer in counts for expert, count in enumerate(counts[layer]) if count < 32]
+    assert (2, 7, 0) in rare
+    assert counts[2].sum() == 4 * CONTEXT * RECIPES["glm-4.7-flash"].config["num_experts_per_tok"]
+    assert [(each.layer, each.expert, each.tokens) for each in result.rare_experts] == rare
+    assert f"{len(rare)} of {result.experts} experts saw fewer than 32 tokens" in result.notes[0]
+
+
+def test_progress_counts_every_layer_of_every_chunk(published, text, outfile):
+    reports = []
+    calibrate(published("inkling-2-loop"), text, outfile, context=CONTEXT, progress=lambda *each: reports.append(each))
+    assert reports == [(done, 32) for done in range(0, 33, 4)]  # four stored layers, of which two run three times
+
+
+def test_an_expert_is_read_once_for_many_chunks_and_never_with_the_others(model, text, outfile, monkeypatch):
+    reads, read_rows = [], Parameters.read_rows
+    monkeypatch.setattr(
+        Parameters, "read_rows", lambda *each: reads.append((each[1], each[2][0], each[3].shape)) or read_rows(*each)
+    )
+    calibrate(model, text, outfile, context=CONTEXT)
+    of_layers = [read for read in reads if ".layers." in read[0]]
+    assert len(of_layers) == len(set(of_layers))
+    assert {shape[0] for name, _, shape in of_layers if ".experts." in name} == {1}
+    assert not any("lm_head" in name and shape[0] > 300 for name, _, shape in reads)
+
+
+def test_a_kill_costs_only_the_unfinished_layer(model, text, outfile, whole):
+    done = subprocess.run([sys.executable, "-c", KILLED_AT_A_LAYER, model, text, outfile], env=ENVIRONMENT)
+    assert (done.returncode, outfile.exists()) == (-signal.SIGKILL, False)
+    reports = []
+
+    result = calibrate(model, text, outfile, context=CONTEXT, progress=lambda *each: reports.append(each))
+
+    assert "resuming after layer 1 of 3" in result.notes
+    assert reports[0] == (4, 12)
+    assert (outfile.read_bytes(), list(outfile.parent.iterdir())) == (whole, [outfile])
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"), [("gemma-4-sharing", 3), ("glm-5-shared", 1), ("inkling-2-loop", 5), ("zaya", 1)]
+)
+def test_what_layers_hand_on_survives_a_stop(name, layers, published, text, outfile, tmp_path):
+    stopped_after(layers, published(name), text, outfile)
+    result = calibrate(published(name), text, outfile, context=CONTEXT)
+    assert result.notes[0].startswith(f"resuming after layer {layers} ")
+    assert outfile.read_bytes() == calibrate(published(name), text, tmp_path, context=CONTEXT).path.read_bytes()
+
+
+def change_weight(name):
+    def change(model, *_):
+        with editing_tensors(model) as tensors:
+            tensors[name][-1, -1] += 1
+
+    return change
+
+
+def damage(pattern):
+    def change(_, __, partial):
+        (path,) = partial.glob(pattern)
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"),
+    [
+        (lambda model, *_: os.utime(model / "model.safetensors", (0, 0)), True),
+        (change_weight("model.layers.2.self_attn.o_proj.weight"), True),
+        (change_weight("model.layers.1.mlp.experts.11.down_proj.weight"), False),
+        (change_weight("model.embed_tokens.weight"), False),
+        (lambda _, text, __: write_letters(text, 4 * CONTEXT, seed=1), False),
+        (damage("states-1.part"), False),
+        (damage("step-0.part"), False),
+        (damage("step-1.part"), False),
+    ],
+)
+def test_work_is_kept_only_if_all_that_it_used_is_unchanged(change, is_kept, model, text, outfile, tmp_path):
+    stopped_after(2, model, text, outfile)
+    change(model, text, outfile.with_name("imatrix.gguf.partial"))
+
+    result = calibrate(model, text, outfile, context=CONTEXT)
+
+    assert ("resuming after layer 2 of 3" in result.notes) == is_kept
+    assert outfile.read_bytes() == calibrate(model, text, tmp_path, context=CONTEXT).path.read_bytes()
+
+
+def test_scratch_space_is_checked_first_and_the_old_file_survives(model, text, outfile, monkeypatch):
+    calibrate(model, text, outfile, context=CONTEXT, tokens=CONTEXT)
+    before, reports = outfile.read_bytes(), []
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100_000))
+    with pytest.raises(StorageError, match="too little disk space"):
+        calibrate(model, text, outfile, context=CONTEXT, progress=lambda *each: reports.append(each))
+    assert (reports, outfile.read_bytes(), list(outfile.parent.iterdir())) == ([], before, [outfile])
+
+
+def test_a_damaged_weight_is_named_by_its_layer(model, text, outfile):
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.1.self_attn.o_proj.weight"][0, 0] = torch.nan
+    with pytest.raises(InputError, match=r"layer 1 hold NaN"):
+        calibrate(model, text, outfile, context=CONTEXT)
+    assert list(outfile.parent.iterdir()) == []
+
+
+def test_no_input_is_overwritten(model, text):
+    for path in (text, model / "model.safetensors"):
+        with pytest.raises(UsageError, match="would overwrite the input"):
+            calibrate(model, text, path, context=CONTEXT)
+
+
+def test_it_needs_the_extra(model, text, monkeypatch):
+    monkeypatch.setattr("convert.extras.find_spec", lambda name: name != "torch")
+    with pytest.raises(UsageError, match=r"needs torch.*\[transformers\]"):
+        calibrate(model, text)
+
+
+def test_torch_is_left_as_it_was(model, text):
+    calibrate(model, text, context=CONTEXT, threads=2)
+    assert (torch.get_num_threads(), torch.is_grad_enabled()) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["glm-4.7-flash", "qwen3.5-moe"])
+def test_llama_quantize_takes_it(name, text, tmp_path):
+    folder = RECIPES[name].publish(tmp_path / "model", hidden_size=256)
+    matrix, (bf16,) = calibrate(folder, text, context=CONTEXT).path, hf2gguf(folder, outtype="bf16").paths
+    command = [llama_program("llama-quantize"), "--imatrix", matrix, bf16, tmp_path / "q.gguf", "IQ2_XS", "1"]
+
+    log = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stderr
+
+    assert "did not find weights for blk." not in log
+    assert "IQ2_XS" in read_types(tmp_path / "q.gguf").values()
+
+
+def test_one_command_gives_what_two_give(model, text, tmp_path):
+    arguments = (model, "--outtype", "q4_0", "--calibrate", text, "--context", CONTEXT, "--outfile", f"{tmp_path}/out/")
+    planned = json.loads(run(*arguments, "--dry-run", "--json").stdout)
+    assert not (tmp_path / "out").exists()
+
+    result = json.loads(run(*arguments, "--json").stdout)
+
+    assert {*map(str, (tmp_path / "out").iterdir())} == {*result["paths"], result["imatrix"]}
+    assert [planned[key] for key in ("paths", "size", "imatrix")] == [
+        result[key] for key in ("paths", "size", "imatrix")
+    ]
+    matrix = calibrate(model, text, tmp_path, context=CONTEXT).path
+    (guided,), (plain,) = (
+        hf2gguf(model, tmp_path / name, outtype="q4_0", imatrix=each).paths
+        for name, each in (("a", matrix), ("b", None))
+    )
+    assert read_raw_tensors(result["paths"][0]) == read_raw_tensors(guided) != read_raw_tensors(plain)
+
+
+def test_a_second_type_costs_no_second_calibration(model, text, tmp_path):
+    def calibrations(outtype):
+        reports = []
+        options = {"calibrate": text, "context": CONTEXT, "calibration_progress": lambda *each: reports.append(each)}
+        hf2gguf(model, tmp_path, outtype=outtype, **options)
+        return reports.count((0, 12))
+
+    assert (calibrations("q4_0"), calibrations("q5_0")) == (1, 0)
+    change_weight("model.layers.2.self_attn.o_proj.weight")(model)
+    assert calibrations("q5_0") == 1
+
+
+def test_a_matrix_from_elsewhere_is_not_overwritten(model, text, tmp_path):
+    options = {"outtype": "q4_0", "calibrate": text, "context": CONTEXT}
+    path = hf2gguf(model, tmp_path, dry_run=True, **options).imatrix
+    path.write_text("mine")
+    with pytest.raises(UsageError, match="would overwrite"):
+        hf2gguf(model, tmp_path, **options)
+    assert path.read_text() == "mine"
+
+
+def test_a_refusal_of_the_conversion_comes_before_the_calibration(model, text, tmp_path):
+    done = run(model, "--calibrate", text, "--context", CONTEXT, "--outtype", "q4_0", "--outfile", text)
+    assert (done.returncode, "calibrating" in done.stderr) == (USAGE, False)
+
+
+@pytest.mark.parametrize("flag", ["--imatrix", "--remote", "--mtp", "--vocab-only"])
+def test_options_that_exclude_it(flag, model, text):
+    done = run(model, "--calibrate", text, flag, *([text] if flag == "--imatrix" else []))
+    assert (done.returncode, flag in done.stderr) == (USAGE, True)
+    assert run(model, "--tokens", 1024).returncode == USAGE
+
+
+def test_it_serves_a_file_for_an_older_runtime(published, text, tmp_path):
+    result = hf2gguf(published("glm-5"), tmp_path, outtype="q4_0", target="compat", calibrate=text, context=CONTEXT)
+    assert np.isfinite(read_mean_squares(result.imatrix)["blk.1.attn_v_b.weight"][0]).all()
+    assert not any("no entry" in note for note in result.notes)
