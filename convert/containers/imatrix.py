@@ -33,6 +33,7 @@ class Entry:
     offset: int
     size: int
     counts: tuple[float, ...]
+    shares_columns: bool = True  # whether a column means the same to every expert; those of `down` do not
     is_pooled: bool = False  # whether its rows belong to one matrix, which takes their average
 
     def sums(self, start: int, count: int) -> Array:
@@ -61,7 +62,7 @@ class Entry:
     @cached_property
     def _average_token(self) -> Array:
         total = self.sums(0, self.size).reshape(len(self.counts), -1).sum(axis=0, dtype=np.float64)
-        average: Array = (total / sum(self.counts)).astype(F32)
+        average: Array = ((total if self.shares_columns else total.mean()) / sum(self.counts)).astype(F32)
         return average
 
     def unreached(self, columns: int) -> list[int]:
@@ -164,7 +165,9 @@ def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
         cursor.require(stored.size <= _MAX_ITEMS and sums.size % stored.size == 0, f"{name} has odd counts")
         counts = stored.sums(0, stored.size)
         cursor.require(_are_sums(counts), f"{name} has odd counts")
-        entries[name] = Entry(cursor.file, sums.offset, sums.size, tuple(counts.round().tolist()))
+        entries[name] = Entry(
+            cursor.file, sums.offset, sums.size, tuple(counts.round().tolist()), "ffn_down" not in name
+        )
     datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
     dataset = str(datasets[0]).encode(errors="replace").decode() if isinstance(datasets, list) and datasets else ""
     return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from convert.errors import UsageError
 
@@ -14,6 +15,7 @@ Point = tuple[str, int, float, float, float]  # a file's name and size, its mean
 # Without these keys a file would hold the time at which it was drawn.
 _METADATA = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _SMALLEST = 1e-7  # a logarithmic axis has no zero
+_MARKERS = "osD^vPX"
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
@@ -25,6 +27,7 @@ def check_plot_format(path: Path) -> None:
 def draw_plot(points: Sequence[Point], suffix: str) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     names, sizes, means, errors, tails = zip(*sorted(points, key=lambda point: point[1]), strict=True)
     unit, divisor = ("GB", 1e9) if max(sizes) >= 2e9 else ("MB", 1e6)
@@ -35,16 +38,21 @@ def draw_plot(points: Sequence[Point], suffix: str) -> bytes:
     with rc_context({"text.parse_math": False, "svg.hashsalt": ""}), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
         axes = figure.subplots()
-        axes.plot(places, tail_heights, "^", color="0.6", label="99th percentile")
-        axes.errorbar(places, heights, errors, fmt="o", capsize=3, label="mean, with its standard error")
-        for label, place, height in zip(labels, places, heights, strict=True):
-            axes.annotate(label, (place, height), xytext=(7, 3), textcoords="offset points", fontsize=9)
-        axes.set(title=common, xlabel=f"Size in {unit}", ylabel="KL divergence from the source", yscale="log")
+        for number, label in enumerate(labels):
+            style: dict[str, Any] = {
+                "color": f"C{number % 10}",
+                "marker": _MARKERS[number % len(_MARKERS)],
+                "linestyle": "none",
+            }
+            axes.errorbar(places[number], heights[number], errors[number], capsize=3, label=f" {label}", **style)
+            axes.plot(places[number], tail_heights[number], fillstyle="none", **style)
+        axes.set(title=common, xlabel=f"Size in {unit}", yscale="log")
+        axes.set_ylabel("KL divergence: mean (filled), 99th percentile (hollow)")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(tail_heights) < 1e4 * min(heights) else (1,)))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
-        axes.margins(x=0.12)
         axes.grid(alpha=0.3)
-        axes.legend()
+        figure.legend(loc="outside right upper")
         picture = io.BytesIO()
         figure.savefig(picture, format=suffix.lower()[1:], metadata=_METADATA[suffix.lower()])
     return picture.getvalue()

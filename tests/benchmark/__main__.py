@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.benchmark.calibrating import calibrating_cases
 from tests.benchmark.gguf_files import gguf_cases
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, measure, table
 from tests.benchmark.other_jobs import job_cases, planning_cases
@@ -34,7 +35,7 @@ def checkpoint(kind, data, builder="fixtures.large"):
     return folder
 
 
-def build_cases(data, outfile, peer, every_baseline):
+def build_cases(data, outfile, peer, every_baseline, native):
     """All cases, and the pairs of them whose peak memory must be alike."""
     large, small = checkpoint("bf16", data), checkpoint("small", data)
     cat = Case("cat", ["sh", "-c", 'cat "$@" > "$0"', outfile, *sorted(large.glob("*.safetensors"))])
@@ -64,12 +65,14 @@ def build_cases(data, outfile, peer, every_baseline):
         command = conversion(checkpoint(kind, data, "fixtures.huge_tensors"), "auto", outfile)
         cases.append(Case(f"{kind} with huge tensors", command, max_megabytes=MAX_MEGABYTES, rounds=1))
     cases += planning_cases(data)
+    cases += calibrating_cases(lambda kind: checkpoint(kind, data), data, outfile, native)
     return cases + [small for small, _ in pairs], pairs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", help="another converter's command; it gets FOLDER --outtype TYPE --outfile FILE")
+    parser.add_argument("--native", help="the folder of a llama-imatrix that was built for this machine")
     parser.add_argument("--data", type=Path, help="keep the checkpoints here, and use them again")
     parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
     parser.add_argument("--rounds", type=int, default=5)
@@ -79,7 +82,7 @@ def main():
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory(dir=options.ram_disk) as ram_disk:
         output = Path(ram_disk) / "output"
         cases, pairs = build_cases(
-            options.data or Path(data), output / "out.gguf", options.peer, options.every_baseline
+            options.data or Path(data), output / "out.gguf", options.peer, options.every_baseline, options.native
         )
         chosen = [case for case in cases if re.search(options.only, case.name)]
         cases = [case for case in cases if any(case in (each, each.baseline) for each in chosen)]

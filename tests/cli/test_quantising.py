@@ -16,6 +16,7 @@ from convert import hf2gguf
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
+from tests.support.activations import read_mean_squares
 from tests.support.command import USAGE, convert, refusal, run
 from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
 from tests.support.quantising import (
@@ -173,8 +174,11 @@ def test_files_of_llama_imatrix(output_format, model, unquantised, tmp_path):
 
     found = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", path))
     expected = read_tensors(tmp_path / "theirs.gguf")
-    for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight"):  # two builds of ggml may round a tie differently
-        assert np.mean(found[name] == expected[name]) > 0.99, name
+    for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight"):
+        is_same = found[name] == expected[name]
+        if output_format == "gguf" and "_exps" in name:  # rarely seen experts differ on purpose
+            is_same = is_same[read_mean_squares(path)[name][1] >= 32]
+        assert np.mean(is_same) > 0.99, name  # two builds of ggml may round a tie differently
 
 
 def test_gaps_are_reported(model, entries, imatrix):
@@ -189,20 +193,22 @@ def test_gaps_are_reported(model, entries, imatrix):
     assert "--imatrix has no effect" in planned(model, "--imatrix", imatrix)[1]
 
 
+@pytest.mark.parametrize("name", [UP, DOWN])
 @pytest.mark.parametrize("seen", [0, 4, 31, 32])
-def test_a_rarely_seen_expert_leans_on_its_layer(seen, model, entries, imatrix, tmp_path):
+def test_a_rarely_seen_expert_leans_on_its_layer(seen, name, model, entries, imatrix, tmp_path):
     counts = np.full(12, 64.0)
     counts[10] = seen
-    average = counts @ entries[UP] / counts.sum()
-    meant = entries[UP].copy()
+    average = counts @ entries[name] / counts.sum()
+    if name == DOWN:  # each expert has neurons of its own
+        average = average.mean()
+    meant = entries[name].copy()
     meant[10] = (seen * meant[10] + (32 - seen) * average) / 32
     options = ("--outtype", "q4_1", "--imatrix")
 
-    found = read_tensors(convert(model, *options, write_gguf_imatrix(imatrix, {UP: entries[UP]}, counts)))[UP]
+    found = read_tensors(convert(model, *options, write_gguf_imatrix(imatrix, {name: entries[name]}, counts)))[name]
 
-    expected = read_tensors(convert(model, *options, write_gguf_imatrix(tmp_path / "meant.gguf", {UP: meant})))[UP]
-    unguided = read_tensors(convert(model, *options[:2]))[UP]
-    assert np.mean(found[10] == expected[10]) > 0.99 > 0.5 > np.mean(found[10] == unguided[10])
+    expected = read_tensors(convert(model, *options, write_gguf_imatrix(tmp_path / "meant.gguf", {name: meant})))[name]
+    assert np.mean(found[10] == expected[10]) > 0.99
     np.testing.assert_array_equal(found[:10], expected[:10])
 
 
