@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import sqrt
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -49,28 +49,27 @@ def reference_size(chunks: Array, vocabulary: int) -> int:
     return int(chunks[:, scored_positions(chunks.shape[1])].size * vocabulary * _CODE.itemsize)
 
 
-def save_reference(path: Path, chunks: Array, logits: Iterable[Array]) -> Predictions:
+def save_reference(file: IO[bytes], chunks: Array, logits: Iterable[Array]) -> Predictions:
     """`logits` are those of each chunk's scored positions."""
     parts = []
-    with path.open("wb") as file:
-        for shifted, targets in _blocks(chunks, logits):
-            parts.append((_losses(shifted, targets)[0], shifted.argmax(axis=1), np.zeros(len(targets))))
-            codes = np.rint((shifted + _RANGE) * (_STEPS / _RANGE))
-            file.write(as_bytes(np.fmax(codes, 0).astype(_CODE)))
+    for shifted, targets in _blocks(chunks, logits):
+        parts.append((_losses(shifted, targets)[0], shifted.argmax(axis=1), np.zeros(len(targets))))
+        codes = np.rint((shifted + _RANGE) * (_STEPS / _RANGE))
+        file.write(as_bytes(np.fmax(codes, 0).astype(_CODE)))
     return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def compare(reference: Path, chunks: Array, logits: Iterable[Array]) -> Predictions:
+def compare(reference: IO[bytes], chunks: Array, logits: Iterable[Array]) -> Predictions:
+    reference.seek(0)
     parts = []
-    with reference.open("rb") as file:
-        for shifted, targets in _blocks(chunks, logits):
-            codes = np.fromfile(file, _CODE, shifted.size).reshape(shifted.shape)
-            theirs = codes.astype(F32) * F32.type(_RANGE / _STEPS) - F32.type(_RANGE)
-            weights = np.exp(theirs) * (codes > 0)
-            total = weights.sum(axis=1, dtype=np.float64)
-            losses, log_total = _losses(shifted, targets)
-            gap = (weights * (theirs - shifted)).sum(axis=1, dtype=np.float64) / total
-            parts.append((losses, shifted.argmax(axis=1), np.maximum(gap - np.log(total) + log_total, 0)))
+    for shifted, targets in _blocks(chunks, logits):
+        codes = np.frombuffer(reference.read(shifted.size * _CODE.itemsize), _CODE).reshape(shifted.shape)
+        theirs = codes.astype(F32) * F32.type(_RANGE / _STEPS) - F32.type(_RANGE)
+        weights = np.exp(theirs) * (codes > 0)
+        total = weights.sum(axis=1, dtype=np.float64)
+        losses, log_total = _losses(shifted, targets)
+        gap = (weights * (theirs - shifted)).sum(axis=1, dtype=np.float64) / total
+        parts.append((losses, shifted.argmax(axis=1), np.maximum(gap - np.log(total) + log_total, 0)))
     return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
 
 

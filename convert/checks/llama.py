@@ -1,6 +1,7 @@
 """Real llama.cpp, in a process of its own."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,10 @@ from typing import IO, Any
 import numpy as np
 
 from convert.arrays import F32, Array, as_bytes
+from convert.errors import StorageError, UsageError
+
+_CAUSE = re.compile(r"error loading|: failed to|GGML_ASSERT|fatal error")
+_KILLED = -9
 
 
 class LoadError(Exception):
@@ -23,6 +28,7 @@ class Llama:
         self._process, self._log = process, log
         self._requests: Any = process.stdin
         self._answers: Any = process.stdout
+        self.bos: int | None = None  # if llama.cpp puts it before each text
 
     def tokenize(self, text: str, parse_special: bool = False) -> list[int]:
         ids: list[int] = self.ask({"text": text, "parse_special": parse_special})
@@ -43,11 +49,15 @@ class Llama:
             raise self._failure()
         return json.loads(line)
 
-    def _failure(self) -> LoadError:
+    def _failure(self) -> Exception:
         code = self._process.wait()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
-        causes = [line.strip() for line in lines if any(word in line for word in ("error", "ASSERT"))]
+        if "Traceback (most recent call last):" in lines:
+            return UsageError(f"llama-cpp-python does not work ({lines[-1]:.300}). Install it again.")
+        if code == _KILLED:
+            return StorageError("llama.cpp was killed, as happens when memory runs out. Free some, and run again.")
+        causes = [line.strip() for line in lines if _CAUSE.search(line)]
         return LoadError(f"{causes[0]:.300}" if causes else f"it ended with code {code}, and gave no reason")
 
 
@@ -60,7 +70,7 @@ def running(path: Path, context: int, threads: int = 1, *, is_exact: bool = Fals
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         try:
             llama = Llama(process, log)
-            llama.ask({"model": str(path), "context": context, "threads": threads, "is_exact": is_exact})
+            llama.bos = llama.ask({"model": str(path), "context": context, "threads": threads, "is_exact": is_exact})
             yield llama
         finally:
             process.kill()

@@ -1,7 +1,7 @@
 """A script that runs a file in llama.cpp. A bad file can abort that, so it gets a process of its own.
 
 It reads its settings and then requests from standard input, each a line of JSON. It answers each with a line of JSON,
-and logits follow their line as bytes.
+and logits follow their line as bytes. The answer to the settings is the token that begins each text, if there is one.
 """
 
 import ctypes
@@ -71,7 +71,7 @@ def main() -> None:
     model = _load(settings)
     vocabulary = llama_cpp.llama_model_get_vocab(model) or sys.exit(1)
     context = _context(model, settings) if settings["context"] else None
-    answer("ready")
+    answer(llama_cpp.llama_vocab_bos(vocabulary) if llama_cpp.llama_vocab_get_add_bos(vocabulary) else None)
     for request in map(json.loads, sys.stdin.buffer):
         if context and "ids" in request:
             logits = _logits(context, request["ids"], request["first"], llama_cpp.llama_vocab_n_tokens(vocabulary))

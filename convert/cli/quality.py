@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import convert
 from convert.cli.console import print_json, reporting, require_output
@@ -58,12 +58,14 @@ def evaluate(
         )
     if as_json:
         print_json(result)
-        return
-    _print_table(result)
-    print(f"{result.scored_tokens:,} tokens scored in {result.chunks:,} chunks; ± is one standard error")
-    if result.plot:
-        print(f"wrote {printable(result.plot)}")
-    require_output()
+    else:
+        _print_table(result)
+        print(f"{result.scored_tokens:,} tokens scored in {result.chunks:,} chunks; ± is one standard error")
+        if result.plot:
+            print(f"wrote {printable(result.plot)}")
+        require_output()
+    if result.failed:
+        raise Exit(convert.InputError.exit_code)
 
 
 def _print_table(result: convert.Evaluation) -> None:

@@ -14,7 +14,7 @@ from arch.output import Role
 from convert.arrays import Array
 from convert.containers.imatrix import FEW_TOKENS, Entry, Imatrix, read_imatrix
 from convert.errors import UsageError, public_errors
-from convert.extras import require_extras
+from convert.extras import Extra, require_extras
 from convert.jobs.converting import Conversion
 from convert.model.checkpoint import Runnable, load_runnable
 from convert.plan import destination
@@ -70,7 +70,7 @@ def calibrate(
     if not (texts := values.existing_files(text, "--text")):
         raise UsageError("calibrating needs text. Give --text FILE.")
     conversion = Conversion.of({**options, "calibrate": texts}, threads, progress, CALIBRATE_SPECS)
-    require_extras("calibrate", "transformers")
+    require_extras("calibrate", Extra.TRANSFORMERS)
     with public_errors():
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
         origin, remarks = calibrator.runnable.origin, conversion.remarks
@@ -135,10 +135,14 @@ class Calibrator:
         return Imatrix(path, entries, self._datasets[0], len(self.chunks), digest="")
 
     def run(self, path: Path, progress: OnProgress | None) -> Imatrix:
-        from convert.streaming.calibration import measure
+        from convert.streaming.calibration import is_another_gguf_file, measure
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.calibrate])
+        if is_another_gguf_file(path):
+            raise UsageError(
+                f"the output {path} would overwrite a file that is no importance matrix. Choose another --outfile."
+            )
         threads, device = thread_count(self._conversion.threads, limit=None), self._request.text.device
         measure(
             self.runnable,

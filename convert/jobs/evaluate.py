@@ -1,12 +1,13 @@
 """The quality of GGUF files in real llama.cpp, against their source."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gguf import Keys, TokenType
 
@@ -16,7 +17,7 @@ from convert.checks import divergence, llama
 from convert.checks.divergence import Predictions
 from convert.containers.gguf_model import ModelFiles, read_model
 from convert.errors import InputError, UsageError, public_errors
-from convert.extras import require_extras
+from convert.extras import Extra, require_extras
 from convert.fileio import user_path
 from convert.jobs.converting import Conversion
 from convert.model.checkpoint import Runnable, load_runnable
@@ -29,12 +30,14 @@ from convert.texts.chunks import read_chunks
 from convert.write.partial_folder import write_if_changed
 from convert.write.staging import require_space
 from convert.write.writer import OnProgress, thread_count
+from tokenizer.chat_templates import read_template_override, template_keys
 
 EVALUATE_SPECS = (TextSpec, ModelSpec, SourceSpec, KeySpec)
 EVALUATE_OPTIONS = (
     *("context", "tokens", "device", "lora", "chat_template"),
     *("revision", "mistral_format", "tensor_parallel"),
 )
+_ADVICE = "lower --tokens, or give another folder with --scratch"
 Paths = str | Path | Iterable[str | Path]
 
 
@@ -58,6 +61,7 @@ class Quality:
 @dataclass(frozen=True)
 class Evaluation:
     files: tuple[Quality, ...]
+    failed: tuple[Path, ...]  # those that could not be run; a warning says why
     source_perplexity: float
     source_perplexity_error: float
     chunks: int
@@ -90,21 +94,25 @@ def evaluate(
     if scratch and not user_path(scratch).is_dir():
         raise UsageError(f"--scratch {scratch}: no such folder. Check the path.")
     is_gguf = user_path(source).suffix.lower() == ".gguf"
-    require_extras("evaluate", *(() if is_gguf else ("transformers",)), "llama", *(("plot",) if plot else ()))
+    require_extras(
+        "evaluate", *(() if is_gguf else (Extra.TRANSFORMERS,)), Extra.LLAMA, *((Extra.PLOT,) if plot else ())
+    )
     with public_errors():
         models = _models(files, conversion.remarks)
         if plot_path:
             check_plot_format(plot_path)
             check_replaceable([plot_path], [*texts, *map(_path_of, models)])
+            if not os.access(next(each for each in plot_path.absolute().parents if each.exists()), os.W_OK):
+                raise UsageError(f"--plot {plot_path}: its folder cannot be written to. Choose another.")
         reference = _gguf_source(source, options) if is_gguf else _checkpoint_source(source, conversion, models[0])
         run = _Run(conversion, reference, models, texts)
-        with tempfile.TemporaryDirectory(prefix="moe2gguf-", dir=scratch and user_path(scratch)) as folder:
-            of_source, qualities = run.measure(Path(folder))
+        of_source, qualities, failed = run.measure(user_path(scratch or tempfile.gettempdir()))
         if plot_path:
             points = [(each.path.name, each.size, each.kl_mean, each.kl_mean_error, each.kl_p99) for each in qualities]
             write_if_changed(plot_path, draw_plot(points, plot_path.suffix))
     return Evaluation(
         files=tuple(qualities),
+        failed=tuple(failed),
         source_perplexity=of_source.perplexity.value,
         source_perplexity_error=of_source.perplexity.error,
         chunks=len(run.chunks),
@@ -129,23 +137,37 @@ class _Run:
                 pass
         keys = dict(described.keys)
         if template := conversion.request.keys.chat_template:
-            keys[Keys.Tokenizer.CHAT_TEMPLATE] = template.read_text("utf-8-sig", errors="replace")
+            keys |= template_keys(read_template_override(template))
         with _running(source if isinstance(source, ModelFiles) else models[0], 0) as runtime:
+            keys |= {Keys.Tokenizer.ADD_BOS: runtime.bos is not None}  # a file need not say so
+            keys |= {} if runtime.bos is None else {Keys.Tokenizer.BOS_ID: runtime.bos}
             self.chunks = read_chunks(texts, runtime.tokenize, keys, self._spec.context, self._spec.tokens)
         self._reference_size = divergence.reference_size(self.chunks, len(tokens_of(keys)))
 
-    def measure(self, folder: Path) -> tuple[Predictions, list[Quality]]:
-        require_space(folder, folder, self._reference_size)
-        path, qualities = folder / "reference", []
-        of_source = divergence.save_reference(path, self.chunks, self._source_logits(folder))
-        if not of_source.are_finite:
-            raise InputError("the source's logits hold NaN or infinity. Check it with `verify`.")
-        for number, model in enumerate(self._models, 1):
-            predictions = divergence.compare(path, self.chunks, self._logits(model, number))
-            if not predictions.are_finite:
-                raise InputError(f"{_path_of(model)} gives logits that hold NaN or infinity. Check it with `verify`.")
-            qualities.append(_quality(model, predictions, of_source))
-        return of_source, qualities
+    def measure(self, folder: Path) -> tuple[Predictions, list[Quality], list[Path]]:
+        """A file that fails does not cost the others their results."""
+        require_space(folder, f"the source's logits in {folder}", self._reference_size, _ADVICE)
+        qualities, failures = [], {}
+        with tempfile.TemporaryFile(dir=folder) as reference:
+            of_source = divergence.save_reference(reference, self.chunks, self._source_logits(folder))
+            if not of_source.are_finite:
+                raise InputError("the source's logits hold NaN or infinity. Check it with `verify`.")
+            for stage, model in enumerate(self._models, 1):
+                try:
+                    qualities.append(_quality(model, self._predictions(model, stage, reference), of_source))
+                except InputError as error:
+                    failures[_path_of(model).absolute()] = error
+        if not qualities:
+            raise next(iter(failures.values()))
+        for failure in failures.values():
+            self._conversion.remarks.warn(str(failure))
+        return of_source, qualities, list(failures)
+
+    def _predictions(self, model: ModelFiles, stage: int, reference: IO[bytes]) -> Predictions:
+        predictions = divergence.compare(reference, self.chunks, self._logits(model, stage))
+        if not predictions.are_finite:
+            raise InputError(f"{_path_of(model)} gives logits that hold NaN or infinity. Check it with `verify`.")
+        return predictions
 
     def _source_logits(self, folder: Path) -> Iterator[Array]:
         if isinstance(self._source, ModelFiles):
@@ -160,6 +182,7 @@ class _Run:
             device=self._spec.device,
             scratch=folder,
             reserved=self._reference_size,
+            advice=_ADVICE,
             progress=lambda done, total: self._report(0, done / total),
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 from arch.binding import Mtp
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
-from convert.extras import require_extras
+from convert.extras import Extra, require_extras
 from convert.jobs.calibrate import Calibrator
 from convert.jobs.converting import Conversion
 from convert.model.model import Loaded
@@ -80,7 +80,7 @@ def _check_calibration_options(request: Request, *, vocab_only: bool, mmproj: bo
     }
     for flag in (flag for flag, is_given in excluded.items() if is_given):
         raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
-    require_extras("--calibrate", "transformers")
+    require_extras("--calibrate", Extra.TRANSFORMERS)
 
 
 def _calibrated(
@@ -93,15 +93,15 @@ def _calibrated(
     dry_run: bool,
 ) -> Imatrix:
     """The matrix beside the output. That is planned first, so that no refusal comes after hours of work."""
-    from convert.streaming.calibration import is_ours
+    from convert.streaming.calibration import is_made_from, text_digest
 
     calibrator = Calibrator(conversion, checkpoint)
     rehearsal = Remarks(quiet=True, strict=conversion.remarks.strict)
     plan = build_plan(loaded, output, calibrator.expected(Path(calibrator.default_name)), rehearsal)
     path, outputs = plan.path.with_name(calibrator.default_name), [file.path for file in plan.files]
     check_replaceable(outputs, conversion.request.calibration.calibrate)
-    if path in outputs or (path.exists() and not is_ours(path)):
-        raise UsageError(f"--calibrate would overwrite {path}. Move that file, or choose another --outfile.")
+    if path in outputs or (path.exists() and not is_made_from(path, calibrator.chunks)):
+        path = path.with_stem(f"{path.stem}-{text_digest(calibrator.chunks)[:8]}")  # hours may have gone into the other
     if dry_run:
         return calibrator.expected(path)
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())

@@ -18,7 +18,7 @@ from convert.checks.values import ValueChecker, ValueProblems
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError, UsageError, public_errors
-from convert.extras import require_extras
+from convert.extras import Extra, require_extras
 from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
 from convert.model.checkpoint import load_checkpoint, load_runnable
@@ -70,7 +70,7 @@ def verify(
     if layers is not None and (not logits or layers < 1):
         raise UsageError("--layers goes with --logits, and must be at least 1.")
     if logits:
-        require_extras("--logits", "transformers", "llama")
+        require_extras("--logits", Extra.TRANSFORMERS, Extra.LLAMA)
     path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
         if not path.is_file():

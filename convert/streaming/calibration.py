@@ -12,19 +12,20 @@ from convert import fileio
 from convert.arrays import F32, Array
 from convert.containers.gguf_file import read_gguf
 from convert.containers.imatrix_writer import Sums, write_imatrix
-from convert.errors import InputError
+from convert.errors import InputError, SourceChangedError
 from convert.model.checkpoint import Runnable
-from convert.remarks import Remarks
+from convert.remarks import Remarks, logger
 from convert.streaming.passes import Pass, streamed
 from convert.streaming.statistics import Statistics
 from convert.streaming.workspace import VERSION, Workspace
 from convert.write.partial_folder import locked_folder
-from convert.write.staging import require_space
 from convert.write.writer import OnProgress
 
 _VERSION_KEY = "moe2gguf.calibration.version"
+_TEXT_KEY = "moe2gguf.calibration.text"
 _RUN_KEY = "moe2gguf.calibration.fingerprint"
 _WEIGHTS_KEY = "moe2gguf.calibration.weights"
+_ADVICE = "lower --tokens, or choose another --outfile"
 
 
 def measure(
@@ -41,7 +42,7 @@ def measure(
     """Write the matrix to `path`, unless the one there was made from the same weights and tokens."""
     with streamed(runnable, device, threads) as model, locked_folder(path, remarks) as held:
         os.ftruncate(held.descriptor, 0)  # the folder's own records say how far the work is
-        run = Pass(runnable, model, chunks, Workspace(held.folder, is_durable=True))
+        run = Pass(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
         layers, fingerprint = range(runnable.family.config.num_hidden_layers), run.fingerprint()
         keys: Metadata = {
             "general.type": "imatrix",
@@ -49,20 +50,24 @@ def measure(
             "imatrix.chunk_count": len(chunks),
             "imatrix.chunk_size": chunks.shape[1],
             _VERSION_KEY: VERSION,
+            _TEXT_KEY: text_digest(chunks),
             _RUN_KEY: fingerprint,
         }
         earlier = _keys_of(path)
-        if keys.items() <= earlier.items() and earlier.get(_WEIGHTS_KEY) == _digest(map(run.layer_checksum, layers)):
-            remarks.note(f"kept {path}, which was made from the same weights and text")
-            held.is_kept = False
-            return
+        if keys.items() <= earlier.items():
+            logger.info("reading the weights, to see whether %s was made from them", path)
+            if earlier.get(_WEIGHTS_KEY) == _digest(map(run.layer_checksum, layers)):
+                remarks.note(f"kept {path}, which was made from the same weights and text")
+                held.is_kept = False
+                return
         try:
             run.resume(fingerprint, remarks)
             present = sum(map(fileio.allocated_size, held.folder.glob("*.part")))
-            require_space(held.folder, path, run.scratch_size() + 2 * _matrix_size(runnable) - present)
-            run.run(Statistics(model.parameters.name_of), path, fingerprint, progress)
-        except InputError:
-            run.workspace.continue_from([])  # another run could get no further
+            run.workspace.require_space(run.scratch_size() + 2 * _matrix_size(runnable) - present)
+            run.run(Statistics(model.parameters.name_of), fingerprint, progress)
+        except InputError as error:
+            if not isinstance(error, SourceChangedError):  # whose bytes may still be the same
+                run.workspace.continue_from([])  # another run could get no further
             raise
         finally:
             held.is_kept = bool(run.workspace.steps)
@@ -80,8 +85,17 @@ def measure(
         held.is_kept = False
 
 
-def is_ours(path: Path) -> bool:
-    return _VERSION_KEY in _keys_of(path)
+def text_digest(chunks: Array) -> str:
+    return hashlib.sha256(repr(chunks.shape).encode() + chunks.tobytes()).hexdigest()
+
+
+def is_made_from(path: Path, chunks: Array) -> bool:
+    return _keys_of(path).get(_TEXT_KEY) == text_digest(chunks)
+
+
+def is_another_gguf_file(path: Path) -> bool:
+    keys = _keys_of(path)
+    return bool(keys) and keys.get("general.type") != "imatrix"
 
 
 def _keys_of(path: Path) -> dict[str, object]:

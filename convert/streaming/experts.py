@@ -31,13 +31,22 @@ class _Call:
 
 def run_together(runs: Iterable[Callable[[], None]], observer: Observer) -> None:
     """Run each to its end, with their calls of experts joined."""
-    paused = [(each, call) for each in map(greenlet, runs) if (call := each.switch())]
-    while paused:
-        results = paused[0][1].experts.compute([call for _, call in paused], observer)
-        waiting, paused = [each for each, _ in paused], []
-        for each in waiting:
-            if call := each.switch(results.pop(0)):
+    started: list[greenlet] = []
+    try:
+        paused = []
+        for each in map(greenlet, runs):
+            started.append(each)
+            if call := each.switch():
                 paused.append((each, call))
+        while paused:
+            results = paused[0][1].experts.compute([call for _, call in paused], observer)
+            waiting, paused = [each for each, _ in paused], []
+            for each in waiting:
+                if call := each.switch(results.pop(0)):
+                    paused.append((each, call))
+    finally:
+        for each in started:  # after an error, nothing else would free those that are paused
+            each.throw()
 
 
 class Experts:

@@ -9,7 +9,6 @@ from convert.model.checkpoint import Runnable
 from convert.streaming.passes import Pass, streamed
 from convert.streaming.statistics import Observer
 from convert.streaming.workspace import Workspace
-from convert.write.staging import require_space
 from convert.write.writer import OnProgress
 
 
@@ -22,6 +21,7 @@ def streamed_logits(
     device: str = "cpu",
     scratch: Path | None = None,
     reserved: int = 0,
+    advice: str = "set TMPDIR to another folder",
     progress: OnProgress | None = None,
 ) -> Iterator[Array]:
     """Of these positions of each chunk. The caller needs `reserved` bytes in `scratch` for itself."""
@@ -30,7 +30,7 @@ def streamed_logits(
         streamed(runnable, device, threads) as model,
     ):
         folder = Path(name)
-        run = Pass(runnable, model, chunks, Workspace(folder, is_durable=False))
-        require_space(folder, folder, run.scratch_size() + reserved)
-        run.run(Observer(), folder, None, progress)
+        run = Pass(runnable, model, chunks, Workspace(folder, advice, is_durable=False))
+        run.workspace.require_space(run.scratch_size() + reserved)
+        run.run(Observer(), None, progress)
         yield from run.logits(positions)

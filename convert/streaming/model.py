@@ -87,12 +87,14 @@ class StreamedModel:
     @contextmanager
     def holding(self, layer: int, observer: Observer) -> Iterator[None]:
         names = self._fill(self.names_in(layer))
-        with observer.observing(self._outputs_of(layer)):
+        try:
+            with observer.observing(self._outputs_of(layer)):
+                for name in names:
+                    observer.watch(name, self._skeleton.get_parameter(name))
+                yield
+        finally:
             for name in names:
-                observer.watch(name, self._skeleton.get_parameter(name))
-            yield
-        for name in names:
-            put(self._skeleton, name, self._blanks[name])
+                put(self._skeleton, name, self._blanks[name])
 
     def run_layer(self, ids: Array, history: History, keep: Callable[[State], None]) -> None:
         """Run the layer that is held. It belongs in `run_together`."""

@@ -15,7 +15,7 @@ from arch.family import Family
 from arch.in_memory import in_memory
 from arch.lookup import Aliases
 from arch.naming import plain_names
-from arch.repack import Repacker, Source, zeros
+from arch.repack import Repacker, Source, Transpose, zeros
 from convert.arrays import BF16, F16, Array, Scratch, as_bytes
 from convert.model.model import Model
 from convert.rows.interpreter import RowReader
@@ -60,7 +60,15 @@ class Parameters:
         """Rows are counted over all axes but the last."""
         if not out.numel():
             return
-        recipe, matrix = self.recipes[name], out.view(len(rows), -1)
+        recipe = self.recipes[name]
+        if isinstance(recipe, Transpose) and np.array_equal(rows, rows[0] + np.arange(recipe.shape[-2])):
+            # One whole matrix. Each thread would read all of it for its few rows, so they share out its columns.
+            width, number = recipe.shape[-1], rows[0] // len(rows)
+            self._read(recipe.of, number * width + np.arange(width), out.view(len(rows), width).T)
+        else:
+            self._read(recipe, rows, out.view(len(rows), -1))
+
+    def _read(self, recipe: Repacker, rows: Array, matrix: torch.Tensor) -> None:
         step = max(1, CHUNK_WEIGHTS // matrix.shape[1])
 
         def read_run(start: int) -> None:

@@ -2,13 +2,13 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,19 +22,20 @@ from convert.arrays import F32, Array
 from convert.containers.imatrix_writer import Sums
 from convert.errors import ConvertError, InputError, StorageError
 from convert.model.checkpoint import Runnable
-from convert.remarks import Remarks
+from convert.remarks import Remarks, logger
 from convert.streaming.attention import attention_in_blocks
 from convert.streaming.experts import run_together
 from convert.streaming.model import History, State, StreamedModel
 from convert.streaming.skeleton import require_class, usable_device
 from convert.streaming.statistics import Observer
 from convert.streaming.workspace import VERSION, StateWriter, Step, Workspace
-from convert.write.staging import require_space
 from convert.write.writer import OnProgress
 
-# The tokens that share one reading of a layer's experts. A paused token holds about ten hidden states.
-GROUP_TOKENS = {"cpu": 8192}
-_GROUP_TOKENS_ON_ACCELERATORS = 32768
+# A group of chunks shares one reading of a layer's experts. These are its most tokens, and the bytes for their states.
+GROUP_LIMITS = {"cpu": (8192, 2.5e9)}
+_GROUP_LIMITS_ON_ACCELERATORS = (32768, 6e9)
+_MOST_READERS = 16  # threads that decode weights, each with buffers of its own
+_OUT_OF_MEMORY = re.compile(r"allocate memory|out of memory|ALLOC_FAILED")
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[Streamed
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
     try:
-        with ThreadPoolExecutor(threads) as pool, torch.no_grad(), _named_errors(runnable):
+        with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool, torch.no_grad(), _named_errors(runnable):
             yield StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
     finally:
         torch.set_num_threads(earlier_threads)
@@ -59,12 +60,12 @@ def _named_errors(runnable: Runnable) -> Iterator[None]:
         yield
     except (ConvertError, ArchError, OSError):
         raise
-    except (MemoryError, torch.OutOfMemoryError):
-        raise StorageError(
-            "there is too little memory for one layer. Lower --context, or use another device."
-        ) from None
     except Exception as error:  # transformers raises whatever its layers do
         reason = " ".join(str(error).split())
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
+            raise StorageError(
+                f"there is too little memory for one layer ({reason:.200}). Free some, or use another --device."
+            ) from None
         raise InputError(
             f"transformers {transformers.__version__} cannot run {runnable.origin.folder} ({type(error).__name__}: "
             f"{reason:.300}). Check that it loads this model, or upgrade it."
@@ -89,10 +90,20 @@ class Pass:
     def scratch_size(self) -> int:
         """Of the states that lie on disk together. What layers hand on besides them is checked as it shows."""
         config = self.runnable.family.config
-        streams = self.runnable.model.own_keys.get("hyper_connection.count", 1)
         kept = sum(map(self.model.keeps_input, range(config.num_hidden_layers)))
         files = 2 + kept * self.step_count // config.num_hidden_layers
-        return int(files * self.chunks.size * streams * config.hidden_size * F32.itemsize)
+        return int(files * self.chunks.size * self._streams * config.hidden_size * F32.itemsize)
+
+    @property
+    def _streams(self) -> int:
+        return int(self.runnable.model.own_keys.get("hyper_connection.count", 1))
+
+    @property
+    def _group_size(self) -> int:
+        """In chunks. A paused token holds about four copies of its streams, and six other hidden states."""
+        most_tokens, budget = GROUP_LIMITS.get(self.model.device.type, _GROUP_LIMITS_ON_ACCELERATORS)
+        token_size = (4 * self._streams + 6) * self.runnable.family.config.hidden_size * F32.itemsize
+        return max(1, min(most_tokens, int(budget / token_size)) // int(self.chunks.shape[1]))
 
     def fingerprint(self) -> str:
         """Of all that decides the result, but for the weights of the layers."""
@@ -107,6 +118,8 @@ class Pass:
         """Keep an earlier run's layers if the text, the settings and every value that they used are unchanged."""
         steps = self.workspace.recorded_steps()
         is_same = all((step.version, step.fingerprint) == (VERSION, fingerprint) for step in steps)
+        if steps and is_same:
+            logger.info("reading the finished layers' weights, to see that they are unchanged")
         is_same = is_same and all(step.weights == self.layer_checksum(step.layer) for step in steps)
         if steps and is_same and self.workspace.has_states_of(steps[-1]):
             remarks.note(f"resuming after layer {len(steps)} of {self.step_count}")
@@ -115,8 +128,8 @@ class Pass:
             steps = []
         self.workspace.continue_from(steps)
 
-    def run(self, observer: Observer, output: Path, fingerprint: str | None, progress: OnProgress | None) -> None:
-        """Run the layers that are left. With a `fingerprint`, a later run can resume. `output` is for messages."""
+    def run(self, observer: Observer, fingerprint: str | None, progress: OnProgress | None) -> None:
+        """Run the layers that are left. With a `fingerprint`, a later run can resume."""
         total = self.step_count * len(self.chunks)
 
         def report(finished_chunks: int) -> None:
@@ -127,7 +140,7 @@ class Pass:
         with attention_in_blocks(observer):
             while (layer := self.model.next_layer(self.chunks[0], next(self._histories()))) is not None:
                 with self.workspace.writing_states() as writer, self.model.holding(layer, observer):
-                    self._run_layer(layer, observer, writer, output, report)
+                    self._run_layer(layer, observer, writer, report)
                 self._finish(layer, observer.sums(), writer.checksum, fingerprint)
 
     def logits(self, positions: slice) -> Iterator[Array]:
@@ -143,20 +156,17 @@ class Pass:
         names = [name.removesuffix(".squares") for name in arrays if name.endswith(".squares")]
         return {name: Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"]) for name in names}
 
-    def _run_layer(
-        self, layer: int, observer: Observer, writer: StateWriter, output: Path, report: Callable[[int], None]
-    ) -> None:
+    def _run_layer(self, layer: int, observer: Observer, writer: StateWriter, report: Callable[[int], None]) -> None:
         def keep(state: State) -> None:
             writer.append(self._packed(state, layer))
             if writer.count == 1:
-                require_space(self.workspace.folder, output, writer.size * (len(self.chunks) - 1))
+                self.workspace.require_space(writer.size * (len(self.chunks) - 1))
 
-        group_tokens = GROUP_TOKENS.get(self.model.device.type, _GROUP_TOKENS_ON_ACCELERATORS)
         runs = (
             partial(self.model.run_layer, *each, keep) for each in zip(self.chunks, self._histories(), strict=False)
         )
         while writer.count < len(self.chunks):
-            run_together(islice(runs, max(1, group_tokens // self.chunks.shape[1])), observer)
+            run_together(islice(runs, self._group_size), observer)
             report(writer.count)
 
     def _finish(self, layer: int, sums: dict[str, Sums], checksum: str, fingerprint: str | None) -> None:

@@ -11,7 +11,11 @@ from arch.config import DecoderConfig
 from arch.family import Family
 from convert.errors import InputError, UsageError
 
-_OF_THE_CHECKPOINT = ("quantization_config", "quantization", "auto_map", "dtype", "torch_dtype")
+# Keys about how the weights are stored, and about what training wanted besides the logits.
+_LEFT_OUT = (
+    *("quantization_config", "quantization", "auto_map", "dtype", "torch_dtype"),
+    *("output_router_logits", "output_hidden_states", "output_attentions", "return_dict"),
+)
 
 
 def build_skeleton(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
@@ -44,7 +48,7 @@ def usable_device(name: str) -> torch.device:
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: copy.deepcopy(value) for key, value in config.items() if key not in _OF_THE_CHECKPOINT}
+    return {key: copy.deepcopy(value) for key, value in config.items() if key not in _LEFT_OUT}
 
 
 def _is_wrapper(model_class: Any) -> bool:

@@ -65,7 +65,7 @@ def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_strid
 
 class _Products(TorchDispatchMode):
     def __init__(self, see: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._see = see
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

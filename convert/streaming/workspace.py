@@ -14,6 +14,7 @@ import xxhash
 
 from convert import fileio
 from convert.arrays import Array
+from convert.write.staging import require_space
 
 VERSION = 1
 _LENGTH_BYTES = 8
@@ -47,9 +48,13 @@ class StateWriter:
 
 
 class Workspace:
-    def __init__(self, folder: Path, *, is_durable: bool) -> None:
-        self.folder, self._is_durable = folder, is_durable
+    def __init__(self, folder: Path, advice: str, *, is_durable: bool) -> None:
+        """`advice` says how to get by with less space, or to put it elsewhere."""
+        self.folder, self._advice, self._is_durable = folder, advice, is_durable
         self.steps: list[Step] = []
+
+    def require_space(self, needed: int) -> None:
+        require_space(self.folder, f"scratch files in {self.folder.parent}", needed, self._advice)
 
     def recorded_steps(self) -> list[Step]:
         """Those of an earlier run, as far as their records can be read."""

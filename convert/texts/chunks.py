@@ -53,6 +53,10 @@ def _chunks_of(path: Path, encode: Encode, keys: Mapping[str, Any], context: int
 
 
 def _ids_of(path: Path, encode: Encode, keys: Mapping[str, Any]) -> Iterator[list[int]]:
+    if path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path} may hold conversations or plain text. Name it .jsonl, with one conversation on each line, or .txt."
+        )
     try:
         with path.open(encoding="utf-8-sig") as file:
             if is_conversations(path):

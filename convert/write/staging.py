@@ -196,12 +196,12 @@ def _end_of_data(file: PlannedFile, count: int) -> int:
     return end
 
 
-def require_space(folder: Path, output: Path, needed: int) -> None:
+def require_space(folder: Path, output: Path | str, needed: int, advice: str = "write the output elsewhere") -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise StorageError(
             f"too little disk space for {output}: {format_size(needed)} ({needed:,} bytes) needed, "
-            f"{format_size(free)} ({free:,} bytes) free. Free some, or write the output elsewhere."
+            f"{format_size(free)} ({free:,} bytes) free. Free some, or {advice}."
         )
 
 

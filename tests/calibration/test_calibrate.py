@@ -1,5 +1,6 @@
 """`calibrate` and `hf2gguf --calibrate`: the file, its coverage, resuming and refusals."""
 
+import gc
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
+from greenlet import greenlet
 
 from convert import InputError, StorageError, UsageError, calibrate, hf2gguf
 from convert.streaming.parameters import Parameters
@@ -193,6 +195,11 @@ def test_no_input_is_overwritten(model, text):
             calibrate(model, text, path, context=CONTEXT)
 
 
+def test_no_model_is_overwritten(model, text):
+    with pytest.raises(UsageError, match="no importance matrix"):
+        calibrate(model, text, hf2gguf(model).paths[0], context=CONTEXT)
+
+
 def test_it_needs_the_extra(model, text, monkeypatch):
     monkeypatch.setattr("convert.extras.find_spec", lambda name: name != "torch")
     with pytest.raises(UsageError, match=r"needs torch.*\[transformers\]"):
@@ -247,13 +254,31 @@ def test_a_second_type_costs_no_second_calibration(model, text, tmp_path):
     assert calibrations("q5_0") == 1
 
 
-def test_a_matrix_from_elsewhere_is_not_overwritten(model, text, tmp_path):
+def test_a_matrix_of_other_text_or_from_elsewhere_is_not_overwritten(model, text, tmp_path):
     options = {"outtype": "q4_0", "calibrate": text, "context": CONTEXT}
-    path = hf2gguf(model, tmp_path, dry_run=True, **options).imatrix
-    path.write_text("mine")
-    with pytest.raises(UsageError, match="would overwrite"):
-        hf2gguf(model, tmp_path, **options)
-    assert path.read_text() == "mine"
+    first = hf2gguf(model, tmp_path, **options).imatrix
+    for contents in (first.read_bytes(), b"mine"):
+        first.write_bytes(contents)
+        second = hf2gguf(model, tmp_path, tokens=CONTEXT, **options).imatrix
+        assert (first.read_bytes(), second.parent, read_keys(second)["imatrix.chunk_count"]) == (contents, tmp_path, 1)
+
+
+def test_a_shard_that_is_touched_during_the_run_costs_no_finished_layer(model, text, outfile, whole):
+    def progress(done, _):
+        if done == 8:
+            os.utime(model / "model.safetensors", (0, 0))
+
+    with pytest.raises(InputError, match="changed during the run"):
+        calibrate(model, text, outfile, context=CONTEXT, progress=progress)
+    assert calibrate(model, text, outfile, context=CONTEXT).notes[0].startswith("resuming after layer")
+    assert outfile.read_bytes() == whole
+
+
+def test_a_lack_of_memory_is_named_and_frees_the_paused_chunks(model, text, outfile, monkeypatch):
+    monkeypatch.setattr("convert.streaming.experts.Experts.compute", lambda *_: torch.empty(2**50))
+    with pytest.raises(StorageError, match="too little memory"):
+        calibrate(model, text, outfile, context=CONTEXT)
+    assert not any(isinstance(each, greenlet) and each.parent and each for each in gc.get_objects())
 
 
 def test_a_refusal_of_the_conversion_comes_before_the_calibration(model, text, tmp_path):

@@ -20,6 +20,7 @@ from tests.support.command import run
 from tests.support.real import llama_program
 from tests.support.runtime import reference_logits, runtime_logits
 
+ADD_BOS = "tokenizer.ggml.add_bos_token"
 AS_USERS_RUN_IT = {"type_k": 1, "type_v": 1, "flash_attn_type": -1}  # an F16 cache, and flash attention if it can
 
 
@@ -146,3 +147,27 @@ def test_refusals_come_before_any_work(source, files, text, tmp_path, monkeypatc
     refused(UsageError, "--lora is for a checkpoint", model=files["f32"], lora=[tmp_path])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100_000))
     refused(StorageError, "too little disk space")
+
+
+def test_a_file_that_cannot_run_does_not_cost_the_others_their_results(files, text, tmp_path):
+    broken = shutil.copy(files["q8_0"], tmp_path / "broken.gguf")
+    edit(broken, override_kv={"llama.block_count": 9})
+
+    done = run(
+        broken, files["q8_0"], "--source", files["f32"], "--text", text, "--context", CONTEXT, command="evaluate"
+    )
+
+    assert (done.returncode, files["q8_0"].name in done.stdout) == (3, True)
+    assert re.search(r"warning: llama.cpp cannot run .*broken.gguf: .*blk\.\d", done.stderr)
+
+
+def test_bos_is_added_where_llama_cpp_adds_it_by_default(files, text, tmp_path):
+    perplexities = []
+    for number, change in enumerate(({"remove_key": [ADD_BOS]}, {"override_kv": {ADD_BOS: True}})):
+        edit(path := shutil.copy(files["f32"], tmp_path / f"{number}.gguf"), **change)
+        perplexities.append(evaluate(path, path, text, context=CONTEXT).source_perplexity)
+    assert (
+        perplexities[0]
+        == perplexities[1]
+        != evaluate(files["f32"], files["f32"], text, context=CONTEXT).source_perplexity
+    )

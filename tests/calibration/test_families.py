@@ -15,7 +15,7 @@ from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.specs import Request
 from convert.streaming.logits import streamed_logits
-from convert.streaming.passes import GROUP_TOKENS
+from convert.streaming.passes import GROUP_LIMITS
 from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import IN_TRANSFORMERS, RECIPES
@@ -56,7 +56,7 @@ def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
     recipe = RECIPES[name]
     chunks = np.reshape(tokens(3 * recipe.length), (3, -1))
     # So that chunks go in groups, and attention and the head in blocks.
-    monkeypatch.setitem(GROUP_TOKENS, "cpu", 2 * recipe.length)
+    monkeypatch.setitem(GROUP_LIMITS, "cpu", (2 * recipe.length, 1e9))
     monkeypatch.setattr("convert.streaming.attention.SCORES_AT_ONCE", 2 * recipe.length**2)
     monkeypatch.setattr("convert.streaming.tables.HEAD_WEIGHTS_AT_ONCE", 12000)
 
@@ -176,3 +176,12 @@ def test_the_rows_that_llama_imatrix_gives_groups_of_heads_are_averaged(publishe
         if (matrix := write_gguf_imatrix(tmp_path / "imatrix.gguf", {name: rows}))
     )
     assert first.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3.5-moe-wrapped", "dbrx"])
+def test_what_training_asked_the_model_to_return_is_left_out(name, published, tmp_path):
+    folder = shutil.copytree(published(name), tmp_path / "model")
+    with editing_json(folder / "config.json") as config:
+        for section in (config, config.get("text_config", {})):
+            section |= {"output_router_logits": True, "output_hidden_states": True, "return_dict": False}
+    np.testing.assert_array_equal(streamed(folder, [tokens()]), streamed(published(name), [tokens()]))

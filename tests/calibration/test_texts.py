@@ -125,6 +125,7 @@ def test_a_limit_spares_the_rest_of_a_file(keys, tmp_path):
         ("a.txt", b"", "is empty"),
         ("a.txt", b"\xef\xbb\xbf\r\n", "is empty"),
         ("a.jsonl", b"\n\n", "is empty"),
+        ("a.json", b"[]", r"Name it \.jsonl"),
         ("a.txt", b"ABC", "has 3 tokens, and one chunk takes 48"),
         ("a.txt", PROSE.encode("utf-16"), "not UTF-8"),
         ("a.txt", "plain words ".encode("utf-16-le") * 50, "not UTF-8"),
