@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 from tests.benchmark.measure import Case, conversion
 from tests.benchmark.texts import write_text
@@ -32,6 +33,7 @@ def calibrating_cases(checkpoint, data, outfile, native):
     yield calibrating("calibrate, 10 x tokens", large, 10 * TOKENS)
     yield calibrating("calibrate, 10 x layers", checkpoint("deep"))
     yield calibrating("calibrate, 10 x experts", checkpoint("wide"))
+    yield replace(calibrating("calibrate, a layer of DeepSeek V3", checkpoint("v3-layer"), 8192), max_megabytes=None)
     # Not with BF16, where most of the peak would be the pages of the file that llama.cpp maps.
     q4_0 = large.with_name("q4_0.gguf")
     command = [*program, "evaluate", q4_0, "--source", large, "--text", text, "--tokens", TOKENS]
