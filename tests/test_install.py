@@ -139,6 +139,7 @@ def test_the_commands_work_without_extras(age, installs, source, tmp_path):
     assert "(supported)" in install.run("info", source)
     install.run("release", source, "--outdir", tmp_path, "--types", "bf16")
     install.run("verify", *tmp_path.glob("*.gguf"), "--source", source)
+    assert "[transformers]" in install.run("calibrate", source, "--text", source / "config.json", code=2)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -99,6 +99,7 @@ def measure(cases, rounds, output_folder):
                     raise
                 print(error, file=sys.stderr)
             else:
+                print(f"{case.name}: {seconds:.2f} s, {megabytes:.0f} MB", file=sys.stderr)
                 case.times.append(seconds)
                 case.megabytes = max(case.megabytes, megabytes)
 
