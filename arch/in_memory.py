@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 from arch.binding import Mtp, outputs_of
 from arch.config import DecoderConfig
+from arch.errors import ArchError
 from arch.family import Family
 from arch.output import Output
 from arch.repack import Combine, Concat, Map, Repacker, Reshape, Source, Take, Transpose
@@ -35,6 +36,11 @@ def in_memory(family: Family[DecoderConfig], parameters: Inventory, stored: Iter
     values = {output.name: output.repacker for output in stored}
     solver = _Solver()
     for output in outputs:
+        if absent := [each.name for each in output.repacker.sources() if parameters.get(each.name) != each.shape]:
+            raise ArchError(
+                f"transformers builds another model from config.json than the weights are for: it has no {absent[0]} "
+                "of their shape. Save the config with transformers 5, and check that it loads the model."
+            )
         if output.name in values:
             solver.equate(output.repacker, values[output.name])
     return InMemory(outputs, {name: value for name, value in solver.solved.items() if name in parameters})

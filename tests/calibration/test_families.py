@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from arch import ArchError
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
 from convert.model.checkpoint import load_runnable
 from convert.remarks import Remarks
@@ -185,3 +186,11 @@ def test_what_training_asked_the_model_to_return_is_left_out(name, published, tm
         for section in (config, config.get("text_config", {})):
             section |= {"output_router_logits": True, "output_hidden_states": True, "return_dict": False}
     np.testing.assert_array_equal(streamed(folder, [tokens()]), streamed(published(name), [tokens()]))
+
+
+def test_a_config_that_transformers_reads_otherwise_is_refused(tmp_path):
+    folder = RECIPES["glm-4.7-flash"].publish(tmp_path / "model", mlp_layer_types=["sparse"] * 3)
+    with editing_json(folder / "config.json") as config:
+        config |= {"mlp_layer_types": None, "first_k_dense_replace": 0}
+    with pytest.raises(ArchError, match=r"another model .*layers\.0\.mlp"):
+        streamed(folder, [tokens()])
