@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import lru_cache
+from itertools import filterfalse, takewhile
 
 from arch.errors import ArchError
 
@@ -18,6 +19,7 @@ _OUTER_MODULES = (
     *("model", "language_model", "llm", "text_model", "base_model", "pretrained_model", "module"),
     *("backbone", "transformer"),
 )
+_EXPERTS = ".experts."
 _EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(
     r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
@@ -35,28 +37,57 @@ class PlainNames:
 
 def plain_names(names: Collection[str]) -> PlainNames:
     """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
+    # Hundreds of thousands of experts' names differ only in how they end, so the first of each module speaks for all.
+    firsts: dict[str, str] = {}
+    first_of = {}
+    for name in names:
+        module, _, ending = name.partition(_EXPERTS)
+        first_of[name] = firsts.setdefault(module, name) if _is_plain_ending(ending) else name
+    plain_of = _plain_or_none(dict.fromkeys(first_of.values()))
+
+    stored_by_name: dict[str, str] = {}
+    other_modalities = []
+    for stored, first in first_of.items():
+        plain = plain_of[first]
+        if plain is None:
+            other_modalities.append(stored)
+            continue
+        if stored != first:
+            plain = plain.removesuffix(first.partition(_EXPERTS)[2]) + stored.partition(_EXPERTS)[2]
+        if stored_by_name.setdefault(plain, stored) != stored:
+            raise ArchError(f"{stored_by_name[plain]} and {stored} are both {plain}. Remove the stale one.")
+    return PlainNames(stored_by_name, other_modalities)
+
+
+@lru_cache(maxsize=2**14)
+def _is_plain_ending(ending: str) -> bool:
+    """Whether it names a tensor of one expert, with nothing that a wrapper has added."""
+    return bool(re.fullmatch(r"\d+\.(w\d|[a-z]+_proj)\.\w+", ending))
+
+
+def _plain_or_none(names: Collection[str]) -> dict[str, str | None]:
+    """None stands for a tensor that is no part of the text model."""
     cleaned = {name: without_wrappers(name) for name in names}
-    prefix = _common_prefix([name for name in cleaned.values() if not _may_lie_outside(name)])
+    lies_outside = re.compile(_outer_modules("").pattern + EXTRA_HEAD).fullmatch  # it need not share the prefix
+    prefix = _common_prefix(list(filterfalse(lies_outside, cleaned.values())))
     cleaned = {stored: name.removeprefix(prefix) for stored, name in cleaned.items()}
     own_path, other_roots = _embedding_paths(cleaned.values())
     parted = {stored: outer_and_inner(name, own_path) for stored, name in cleaned.items()}
     is_multimodal = any("language_model." in outer for outer, _ in parted.values())
     is_bare = any(not outer and inner.startswith("layers.") for outer, inner in parted.values())
 
-    stored_by_name: dict[str, str] = {}
-    other_modalities = []
+    plain_of: dict[str, str | None] = {}
     for stored, (outer, inner) in parted.items():
         is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or "language_model." in outer
         if _TOWER.match(inner) or (is_multimodal and not is_text) or cleaned[stored].startswith(other_roots):
-            other_modalities.append(stored)
+            plain_of[stored] = None
             continue
-        if "language_model." in outer:  # transformers saves Kimi K2.5's decoder with the word for its tower's layers
-            inner = re.sub(r"^blocks\.", "layers.", inner)
+        # transformers saves Kimi K2.5's decoder with the word for its tower's layers.
+        if "language_model." in outer and inner.startswith("blocks."):
+            inner = inner.replace("blocks.", "layers.", 1)
         is_in_decoder = outer or is_bare or inner.startswith(_DECODER)
-        plain = f"model.{inner}" if is_in_decoder and not _BESIDE_DECODER.fullmatch(inner) else inner
-        if stored_by_name.setdefault(plain, stored) != stored:
-            raise ArchError(f"{stored_by_name[plain]} and {stored} are both {plain}. Remove the stale one.")
-    return PlainNames(stored_by_name, other_modalities)
+        plain_of[stored] = f"model.{inner}" if is_in_decoder and not _BESIDE_DECODER.fullmatch(inner) else inner
+    return plain_of
 
 
 def without_wrappers(name: str) -> str:
@@ -67,7 +98,8 @@ def without_wrappers(name: str) -> str:
 
 def _embedding_paths(names: Collection[str]) -> tuple[str, tuple[str, ...]]:
     """What leads to the embedding, whatever it is called, and the roots of other models, such as PPO's critic."""
-    paths = [name.removesuffix(_EMBEDDING) for name in names if f".{name}".endswith(f".{_EMBEDDING}")]
+    paths = [name.removesuffix(_EMBEDDING) for name in names if name.endswith(_EMBEDDING)]
+    paths = [path for path in paths if not path or path.endswith(".")]
     paths = [path for path in paths if not re.search(r"(?<![^.])(layers|mtp)\.", path) and not _TOWER.search(path)]
     if len(paths) < 2:
         return next(iter(paths), ""), ()
@@ -86,16 +118,15 @@ def outer_and_inner(name: str, path: str = "") -> tuple[str, str]:
 
     The modules of `path` are known to lead to it, besides the usual ones.
     """
-    *modules, _ = name.split(".")
-    known = path.split(".")
-    outer = "".join(f"{each}." for each in takewhile(lambda each: each in _OUTER_MODULES or each in known, modules))
-    return outer, name.removeprefix(outer)
+    found = _outer_modules(path).match(name)
+    length = found.end() if found else 0
+    return name[:length], name[length:]
 
 
-def _may_lie_outside(name: str) -> bool:
-    """Whether a tensor is of a kind that need not share the prefix of the model's own."""
-    _, inner = outer_and_inner(name)
-    return bool(re.fullmatch(EXTRA_HEAD, inner))
+@lru_cache(maxsize=16)
+def _outer_modules(path: str) -> re.Pattern[str]:
+    modules = "|".join(map(re.escape, (*_OUTER_MODULES, *path.split("."))))
+    return re.compile(rf"(?:(?:{modules})\.)*+")
 
 
 def _common_prefix(names: Collection[str]) -> str:

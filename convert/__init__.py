@@ -1,20 +1,23 @@
 """Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the whole public API."""
 
-from convert.errors import ConvertError, InputError, StorageError, UsageError
-from convert.jobs.calibrate import Calibration, RareExpert, calibrate
-from convert.jobs.edit import Edit, KeyChange, edit
-from convert.jobs.evaluate import Evaluation, Quality, evaluate
-from convert.jobs.experts import rewrite_experts
-from convert.jobs.gguf2gguf import gguf2gguf
-from convert.jobs.hf2gguf import hf2gguf
-from convert.jobs.info import ModelInfo, model_info
-from convert.jobs.lora2gguf import lora2gguf
-from convert.jobs.lora_merge import merge_loras
-from convert.jobs.npz import hf2npz
-from convert.jobs.release import Release, release
-from convert.jobs.verify import Check, Verification, verify
-from convert.result import Result, TensorInfo, Written
-from convert.version import __version__
+from convert.collector import collector_paused
+
+with collector_paused():
+    from convert.errors import ConvertError, InputError, StorageError, UsageError
+    from convert.jobs.calibrate import Calibration, RareExpert, calibrate
+    from convert.jobs.edit import Edit, KeyChange, edit
+    from convert.jobs.evaluate import Evaluation, Quality, evaluate
+    from convert.jobs.experts import rewrite_experts
+    from convert.jobs.gguf2gguf import gguf2gguf
+    from convert.jobs.hf2gguf import hf2gguf
+    from convert.jobs.info import ModelInfo, model_info
+    from convert.jobs.lora2gguf import lora2gguf
+    from convert.jobs.lora_merge import merge_loras
+    from convert.jobs.npz import hf2npz
+    from convert.jobs.release import Release, release
+    from convert.jobs.verify import Check, Verification, verify
+    from convert.result import Result, TensorInfo, Written
+    from convert.version import __version__
 
 __all__ = [
     "Calibration",

@@ -29,13 +29,14 @@ class Scratch:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An uninitialised array that is valid until `release`."""
-        size = prod(shape) * np.dtype(dtype).itemsize
+        dtype = np.dtype(dtype)
+        size = prod(shape) * dtype.itemsize
         if self._taken == len(self._buffers):
             self._buffers.append(np.empty(size, np.uint8))
         elif self._buffers[self._taken].size < size:
             self._buffers[self._taken] = np.empty(size, np.uint8)
         self._taken += 1
-        return self._buffers[self._taken - 1][:size].view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, self._buffers[self._taken - 1])
 
     def release(self) -> None:
         self._taken = 0

@@ -74,6 +74,12 @@ def reserve(descriptor: int, offset: int, length: int) -> bool:
     return False
 
 
+def will_need(descriptor: int, offset: int, length: int) -> None:
+    """Start reading into the page cache, where the system takes such advice."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+
 def allocated_size(path: Path) -> int:
     status = path.stat()
     return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)

@@ -28,8 +28,6 @@ class Encoder(Enum):
     FLOATS = auto()
     Q8_0 = auto()
     BLOCKS = auto()
-    MXFP4 = auto()
-    GGML = auto()  # from llama-cpp-python
 
 
 @dataclass(frozen=True)
@@ -39,34 +37,35 @@ class TensorType:
     needs_imatrix: bool = False
     half_fields: tuple[int, ...] = ()  # byte offsets of a block's F16 fields, if only those can be NaN or infinite
     revision: int = 0  # raise it when the encoder's bytes change, so that earlier output is not kept
+    guided_revision: int = 0  # added to it where an importance matrix guides the encoder
 
 
-_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL, half_fields=(0,))
-_COARSE_IQ = TensorType(Encoder.GGML, fallback=Type.IQ4_NL, needs_imatrix=True, half_fields=(0,))
+_IQ = TensorType(Encoder.BLOCKS, fallback=Type.IQ4_NL, half_fields=(0,), revision=1)
+_COARSE_IQ = TensorType(Encoder.BLOCKS, fallback=Type.IQ4_NL, needs_imatrix=True, half_fields=(0,), revision=1)
 _TABLE = {
     Type.F32: TensorType(Encoder.FLOATS),
     Type.F16: TensorType(Encoder.FLOATS),
     Type.BF16: TensorType(Encoder.FLOATS),
     Type.Q8_0: TensorType(Encoder.Q8_0, half_fields=(0,)),
     Type.Q4_0: TensorType(Encoder.BLOCKS, half_fields=(0,)),
-    Type.Q4_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2)),
-    Type.Q5_0: TensorType(Encoder.BLOCKS, half_fields=(0,)),
-    Type.Q5_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2)),
+    Type.Q4_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), guided_revision=1),
+    Type.Q5_0: TensorType(Encoder.BLOCKS, half_fields=(0,), guided_revision=1),
+    Type.Q5_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), guided_revision=1),
     Type.Q2_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(80, 82)),
-    Type.Q3_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(108,)),
+    Type.Q3_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(108,), guided_revision=1),
     Type.Q4_K: TensorType(Encoder.BLOCKS, fallback=Type.Q5_0, half_fields=(0, 2)),
     Type.Q5_K: TensorType(Encoder.BLOCKS, fallback=Type.Q5_1, half_fields=(0, 2)),
     Type.Q6_K: TensorType(Encoder.BLOCKS, fallback=Type.Q8_0, half_fields=(208,)),
     Type.IQ1_S: _COARSE_IQ,
-    Type.IQ1_M: TensorType(Encoder.GGML, fallback=Type.IQ4_NL, needs_imatrix=True),
+    Type.IQ1_M: TensorType(Encoder.BLOCKS, fallback=Type.IQ4_NL, needs_imatrix=True, revision=1),
     Type.IQ2_XXS: _COARSE_IQ,
     Type.IQ2_XS: _COARSE_IQ,
     Type.IQ2_S: _COARSE_IQ,
     Type.IQ3_XXS: _COARSE_IQ,
     Type.IQ3_S: _IQ,
-    Type.IQ4_NL: TensorType(Encoder.GGML, half_fields=(0,)),
-    Type.IQ4_XS: TensorType(Encoder.GGML, fallback=Type.IQ4_NL, half_fields=(0,)),
-    Type.MXFP4: TensorType(Encoder.MXFP4),
+    Type.IQ4_NL: TensorType(Encoder.BLOCKS, half_fields=(0,), revision=1),
+    Type.IQ4_XS: _IQ,
+    Type.MXFP4: TensorType(Encoder.BLOCKS),
     Type.Q1_0: TensorType(half_fields=(0,)),
     Q2_0: TensorType(half_fields=(0,)),
     Type.TQ1_0: TensorType(half_fields=(52,)),
@@ -102,6 +101,11 @@ FILE_TYPES = {
 
 def facts_of(type_: Type) -> TensorType:
     return _TABLE.get(type_, TensorType())
+
+
+def revision_of(type_: Type, *, is_guided: bool) -> int:
+    facts = facts_of(type_)
+    return facts.revision + (facts.guided_revision if is_guided else 0)
 
 
 def block_size(type_: Type) -> int:

@@ -3,6 +3,7 @@
 Vocabularies have hundreds of thousands of entries, so each pass over one is a builtin's loop.
 """
 
+import codecs
 from collections.abc import Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
@@ -17,11 +18,12 @@ BYTE_LETTERS = {byte: chr(byte) for byte in _PRINTABLE_BYTES} | {
     byte: chr(0x100 + index) for index, byte in enumerate(_OTHER_BYTES)
 }
 """The printable character that stands for each byte in a byte-level vocabulary."""
+_LETTERS = "".join(BYTE_LETTERS[byte] for byte in range(256))
 _LETTER_BYTES = {ord(letter): byte for byte, letter in BYTE_LETTERS.items()}
 
 
 def spell_bytes(data: bytes) -> str:
-    return data.decode("latin-1").translate(BYTE_LETTERS)
+    return codecs.charmap_decode(data, "strict", _LETTERS)[0]
 
 
 def text_of(token: str) -> str:
@@ -82,10 +84,10 @@ def unreachable_tokens(ids: dict[str, int], merges: Sequence[str]) -> dict[str, 
     from tokenizers import Tokenizer
     from tokenizers.models import BPE
 
-    pairs = (merge.partition(" ")[::2] for merge in merges)
-    model = BPE(
-        {token: index for index, token in enumerate(ids)},
-        [(left, right) for left, right in pairs if left in ids and right in ids],
-    )
-    counts = map(len, map(encoder_of(Tokenizer(model)).encode, ids))
+    parted = map(str.partition, merges, repeat(" "))
+    pairs = [(left, right) for left, _, right in parted if left in ids and right in ids]
+    model = BPE(dict(zip(ids, range(len(ids)), strict=True)), pairs)
+    # The model's own method is twice as fast, but tokenizers 1.0 lacks it.
+    encode = getattr(model, "tokenize", None) or encoder_of(Tokenizer(model)).encode
+    counts = map(len, map(encode, ids))
     return {token: count for token, count in zip(ids, counts, strict=True) if count > 1}

@@ -13,7 +13,7 @@ from convert.specs import option as declarations
 Command = Callable[..., None]
 Keywords = dict[str, Any]  # as the Python calls take them
 
-Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, up to 16.")]
+Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, and up to 16 for copying.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan; read no weights, write nothing.")]

@@ -37,9 +37,10 @@ class Entry:
     is_pooled: bool = False  # whether its rows belong to one matrix, which takes their average
 
     def sums(self, start: int, count: int) -> Array:
-        values = np.ones(count, F32)
-        if self.file:
-            self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
+        if not self.file:
+            return np.ones(count, F32)
+        values = np.empty(count, F32)
+        self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
         return values
 
     def row(self, matrix: int, columns: int) -> Array:

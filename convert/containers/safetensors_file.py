@@ -38,14 +38,14 @@ def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
     if length > MAX_HEADER_BYTES:
         raise InputError(f"{file.name} claims a header past the limit of {MAX_HEADER_BYTES:,} bytes. {_FETCH_AGAIN}")
     _require_size(file, data_start)
-    header = parse_object(read_bytes(file, _LENGTH_BYTES, length), f"the header of {file.name}", MAX_HEADER_VALUES)
-    return header, data_start
+    data = read_bytes(file, _LENGTH_BYTES, length)
+    return parse_object(data, f"the header of {file.name}", MAX_HEADER_VALUES), data_start
 
 
 def _tensor(file: WeightFile, name: str, entry: Any, data_start: int) -> StoredTensor:
     try:
         dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        valid = len(shape) <= MAX_AXES and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop))
+        valid = len(shape) <= MAX_AXES and _are_counts((*shape, start, stop))
         if valid and dtype not in DTYPES:
             raise InputError(f"{file.name}: {name} has the unknown dtype {dtype!r:.40}. Save the model as BF16.")
         tensor = StoredTensor(name, dtype, shape, file, data_start + start)
@@ -54,6 +54,13 @@ def _tensor(file: WeightFile, name: str, entry: Any, data_start: int) -> StoredT
     except (KeyError, TypeError, ValueError):
         pass
     raise InputError(f"{file.name}: the header's entry for {name} is damaged. {_FETCH_AGAIN}")
+
+
+def _are_counts(numbers: tuple[Any, ...]) -> bool:
+    for number in numbers:  # noqa: SIM110  # a third of the time of `all`, for each of 200,000 tensors
+        if type(number) is not int or not 0 <= number < 2**63:
+            return False
+    return True
 
 
 def _check_coverage(file: WeightFile, tensors: list[StoredTensor], position: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from convert.collector import collector_paused
 from convert.containers.imatrix import Imatrix, read_imatrix
 from convert.fileio import user_path
 from convert.model.checkpoint import load_checkpoint
@@ -22,7 +23,7 @@ from convert.targets import Description, target_of
 from convert.targets.modelfile import modelfile_for
 from convert.write.partial_folder import write_if_changed
 from convert.write.staging import Staging
-from convert.write.writer import OnProgress, finished, thread_count
+from convert.write.writer import OnProgress, finished, thread_count, threads_for
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Conversion:
     def read_imatrix(self) -> Imatrix | None:
         return read_imatrix(self.request.types.imatrix) if self.request.types.imatrix else None
 
+    @collector_paused()
     def open_checkpoint(self, source: str | Path, *, headers_only: bool = False) -> Checkpoint:
         spec = self.request.source
         return open_checkpoint(
@@ -66,11 +68,13 @@ class Conversion:
 
         return self._with_overrides(load_projector(checkpoint, self.request, self.remarks))
 
+    @collector_paused()
     def load_checkpoint(self, checkpoint: Checkpoint, *, vocab_only: bool = False, tower_advice: str = "") -> Loaded:
         return self._with_overrides(
             load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only, tower_advice=tower_advice)
         )
 
+    @collector_paused()
     def load_gguf(self, source: str | Path) -> Loaded:
         return load_gguf(user_path(source), self.request.keys, self.remarks)
 
@@ -102,5 +106,5 @@ class Conversion:
             from convert.write.cluster import finished_on_cluster
 
             return finished_on_cluster(plans, address, self.threads, self.progress, self.remarks)
-        threads = thread_count(self.threads, remote=self.request.source.remote)
+        threads = threads_for(plans, self.threads, remote=self.request.source.remote)
         return finished(plans, threads, self.progress, self.remarks)

@@ -15,11 +15,14 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
+from convert.collector import collector_paused
 from convert.kernels.cache import enable_cache
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 MAGNITUDE = np.uint32(0x7FFFFFFF)
+# Kernels allocate nothing, so they do without numba's runtime, which is slow to start.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _SOURCE_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
 
 
@@ -27,14 +30,15 @@ def kernel(function: FunctionT) -> FunctionT:
     """Compile a function that runs without the GIL."""
     # numba's cache goes by this name and by the function's own file, and would miss a change in a helper's.
     function.__qualname__ += f"_{_SOURCE_CHECKSUM:08x}"
-    dispatcher = numba.njit(function, nogil=True, error_model="numpy")
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
     enable_cache(dispatcher)
+    dispatcher.compile = collector_paused()(dispatcher.compile)
     return cast(FunctionT, dispatcher)
 
 
 def inline(function: FunctionT) -> FunctionT:
     """Compile a helper of kernels."""
-    return cast(FunctionT, numba.njit(function, error_model="numpy", forceinline=True))
+    return cast(FunctionT, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def _instruction(result: Any, argument: Any, emit: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:

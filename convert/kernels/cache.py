@@ -9,7 +9,8 @@ from numba.core.caching import FunctionCache
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]  # numba has no type information
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            # The public method would first load all of numba's compiler, which takes longer than importing it.
+            return self._load_overload(sig, target_context)
         except Exception:  # unpickling a file that a power cut has emptied or torn can raise anything
             with suppress(OSError):
                 self.flush()  # saving reads the index, so it must be sound by then

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.errors import OverflowingValueError, UnwritableValueError
 from convert.kernels import floats
+from convert.kernels.blocks.encoder import encode_blocks, overflow_of
 from convert.kernels.q8_0 import to_q8_0
 from convert.tensor_types import Encoder, facts_of
 
@@ -35,7 +36,7 @@ _KERNELS = {
 
 def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None = None) -> Array:
     """`importance` has a value for each column. Types of 8 bits and more have no use for it."""
-    if facts_of(type_).encoder not in (Encoder.FLOATS, Encoder.Q8_0):
+    if facts_of(type_).encoder is Encoder.BLOCKS:
         return _encode_by_search(rows, type_, scratch, importance)
     encoder = _KERNELS[type_]
     values = out = rows.reshape(-1)
@@ -52,23 +53,8 @@ def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None 
 
 
 def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Array | None) -> Array:
-    from convert.kernels import ggml, mxfp4  # here, so that the plain types start no later for these
-    from convert.kernels.blocks.formats import FORMATS, encode_blocks, whole_tiles
-
-    block, block_bytes = GGML_QUANT_SIZES[type_]
-    out = scratch.empty((rows.size // block, block_bytes), np.uint8)
-    values = whole_tiles(rows.size, scratch)
-    peak = floats.to_f32(rows.reshape(-1), values)
-    if facts_of(type_).encoder is Encoder.BLOCKS:
-        format_ = FORMATS[type_]
-        _check(peak, format_.overflow, type_)
-        encode_blocks(values, format_, importance, out, scratch)
-    elif facts_of(type_).encoder is Encoder.MXFP4:
-        _check(peak, mxfp4.OVERFLOW, type_)
-        mxfp4.to_mxfp4(values[: rows.size], importance, out)
-    else:
-        _check(peak, F16_OVERFLOW, type_)
-        ggml.quantise(values[: rows.size].reshape(-1, rows.shape[-1]), type_, importance, out)
+    out, peak = encode_blocks(rows.reshape(-1), type_, importance, scratch)
+    _check(peak, overflow_of(type_), type_)
     return out
 
 

@@ -6,13 +6,17 @@ from convert.arrays import Array
 from convert.kernels.bits import kernel
 
 
-@kernel
 def add_product(values: Array, left: Array, right: Array, scale: np.float32) -> None:
     """values += scale * left @ right, all F32."""
+    _add_product(values, left, right, scale, np.empty(right.shape[1], np.float32))
+
+
+@kernel
+def _add_product(values: Array, left: Array, right: Array, scale: np.float32, total: Array) -> None:
     rank, columns = right.shape
-    total = np.empty(columns, np.float32)
     for row in range(len(values)):
-        total[:] = 0
+        for column in range(columns):
+            total[column] = 0
         for k in range(0, rank - 3, 4):  # four at a time, to load and store the total less often
             w, x, y, z = left[row, k], left[row, k + 1], left[row, k + 2], left[row, k + 3]
             first, second, third, fourth = right[k], right[k + 1], right[k + 2], right[k + 3]

@@ -4,22 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from convert.arrays import F32, Array
+from convert.arrays import Array
 from convert.kernels.bits import MAGNITUDE, float_from_bits, inline, kernel
-from convert.kernels.simd import astype, largest_lane, load, magnitude, maximum, minimum, store, view
+from convert.kernels.simd import astype, largest_lane, load, magnitude, maximum, minimum, on_stack, store, view
 
 OVERFLOW = 2.0**127  # from here on, a value could round up to infinity
 
 _BLOCK = 32
 _HALF = 16
 _BLOCK_BYTES = 17
-_LEAST_IMPORTANCE = 1e-10  # of the greatest
-
-
-def to_mxfp4(rows: Array, importance: Array | None, out: Array) -> None:
-    """`rows` are F32. `importance` has a value for each column."""
-    guide = np.ones(_BLOCK, F32) if importance is None else np.maximum(importance / importance.max(), _LEAST_IMPORTANCE)
-    _encode(rows.reshape(-1), guide, out.reshape(-1))
 
 
 @inline
@@ -52,9 +45,9 @@ def _inverse_scale(exponent: Any) -> Any:
 
 
 @kernel
-def _encode(values: Array, guide: Array, out: Array) -> None:
+def to_mxfp4(values: Array, guide: Array, out: Array) -> None:
     """ggml's scale puts a block's peak between 4 and 8, and clips it to 6. Twice that is taken where it errs less."""
-    gains = np.empty(_HALF, np.float32)
+    gains = on_stack(_HALF, np.float32)
     column = 0
     for block in range(values.size // _BLOCK):
         low, high = load(values, block * _BLOCK, _HALF), load(values, block * _BLOCK + _HALF, _HALF)

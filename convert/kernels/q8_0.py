@@ -6,7 +6,7 @@ import numpy as np
 
 from convert.arrays import Array
 from convert.kernels.bits import MAGNITUDE, float_from_bits, inline, kernel, to_half
-from convert.kernels.simd import astype, largest_lane, load, store, view
+from convert.kernels.simd import astype, largest_lane, load, on_stack, store, view
 
 _BLOCK = 32
 _BLOCK_BYTES = 34
@@ -35,9 +35,9 @@ def _store_rounded(out: Array, start: int, scaled: Any) -> None:
 def to_q8_0(values: Array, out: Array) -> Any:
     """Encode BF16 or F32 with the bytes of ggml's reference, and return the largest magnitude."""
     largest = np.uint32(0)
-    peaks = np.empty(_TILE, np.uint32)
-    inverses = np.empty(_TILE, np.float32)
-    scales = np.empty(_TILE, np.uint16)
+    peaks = on_stack(_TILE, np.uint32)
+    inverses = on_stack(_TILE, np.float32)
+    scales = on_stack(_TILE, np.uint16)
     blocks = values.size // _BLOCK
     # Working by tiles lets the divisions of many blocks share an instruction.
     for first in range(0, blocks, _TILE):

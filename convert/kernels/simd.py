@@ -13,7 +13,11 @@ from typing import Any, cast
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, models, register_model
+
+Pointer = Any  # to elements of one type. `load` and `store` take these and arrays alike, and these compile faster
+_CACHE_LINE = 64
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -43,9 +47,46 @@ def _intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
 
 
+def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    is_pointer = isinstance(array_type, types.CPointer)
+    return builder.gep(array if is_pointer else context.make_array(array_type)(context, builder, array).data, [index])
+
+
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Vector) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), context.get_value_type(vector).as_pointer())
+    element = _element(context, builder, array_type, array, index)
+    return builder.bitcast(element, context.get_value_type(vector).as_pointer())
+
+
+@_intrinsic
+def pointer(typing: Any, array: Any, index: Any) -> Any:
+    """To an element of a contiguous array, which must outlive it."""
+    return types.CPointer(array.dtype)(array, types.intp), lambda context, builder, _, values: _element(
+        context, builder, array, *values
+    )
+
+
+@_intrinsic
+def cast_pointer(typing: Any, given: Any, dtype: Any) -> Any:
+    result = types.CPointer(dtype.instance_type)
+    return result(given, dtype), lambda context, builder, _, values: builder.bitcast(
+        values[0], context.get_value_type(result)
+    )
+
+
+@_intrinsic
+def on_stack(typing: Any, count: Any, dtype: Any) -> Any:
+    """A pointer to `count` zeros, which last as long as the kernel's call. `count` is a constant."""
+    element = dtype.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            memory = builder.alloca(context.get_value_type(element), count.literal_value)
+            memory.align = _CACHE_LINE
+        size = context.get_constant(types.intp, count.literal_value * element.bitwidth // 8)
+        cgutils.memset(builder, memory, size, 0)
+        return memory
+
+    return types.CPointer(element)(count, dtype), emit
 
 
 @_intrinsic
@@ -196,6 +237,11 @@ def magnitude(typing: Any, vector: Any) -> Any:
 
 
 @_intrinsic
+def square_root(typing: Any, vector: Any) -> Any:
+    return vector(vector), lambda context, builder, _, values: _float_function(builder, "sqrt", *values)
+
+
+@_intrinsic
 def transpose_8x8(typing: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, to_stride: Any) -> Any:
     """Copy a square of 32-bit elements, turned over. Its rows lie a stride apart, from a flat index on."""
     row = Vector(types.int32, 8)
@@ -223,16 +269,18 @@ def transpose_8x8(typing: Any, source: Any, start: Any, stride: Any, target: Any
 def _define_operator(function: Callable[..., Any], *instructions: str) -> None:
     """`instructions` are by `Vector.kind`."""
 
-    @_intrinsic
-    def apply(typing: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return getattr(builder, instructions[left.kind])(values[0], _spread(builder, values[1], values[0]))
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            left = arguments[0]
+            return left(left, _operand(arguments[1], left)) if isinstance(left, Vector) else None
 
-        return left(left, _operand(right, left)), emit
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        instruction = getattr(builder, instructions[signature.args[0].kind])
+        return instruction(values[0], _spread(builder, values[1], values[0]))
 
-    overload(function, strict=False, jit_options={"forceinline": True})(
-        lambda left, right: (lambda left, right: apply(left, right)) if isinstance(left, Vector) else None
-    )
+    # numba's `overload` would compile a function for each pair of operand types.
+    infer_global(function)(Template)
+    lower_builtin(function, Vector, types.Any)(emit)
 
 
 _define_operator(operator.add, "fadd", "add", "add")
@@ -241,5 +289,6 @@ _define_operator(operator.mul, "fmul", "mul", "mul")
 _define_operator(operator.truediv, "fdiv", "", "")
 _define_operator(operator.and_, "", "and_", "and_")
 _define_operator(operator.or_, "", "or_", "or_")
+_define_operator(operator.xor, "", "xor", "xor")
 _define_operator(operator.lshift, "", "shl", "shl")
 _define_operator(operator.rshift, "", "ashr", "lshr")

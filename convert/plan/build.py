@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gguf import GGML_QUANT_VERSION, GGUFValue
 
 from arch.output import Metadata
+from convert.collector import collector_paused
 from convert.containers.gguf_file import alignment_of
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import Imatrix
@@ -22,6 +23,7 @@ from convert.targets.modelfile import modelfile_for
 from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size
 
 
+@collector_paused()
 def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, remarks: Remarks) -> Plan:
     model, origin = loaded.model, loaded.origin
     assign = reassign_types if model.has_types else assign_types

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 import arch
 from arch.repack import Repacker
-from convert.tensor_types import Encoder, facts_of
+from convert.tensor_types import revision_of
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,23 @@ class Fingerprint:
 
 
 def fingerprint_of(
-    headers: list[bytes], encoded: set[Type], repackers: Iterable[Repacker], imatrix_digest: str, stamp: str
+    headers: list[bytes],
+    encoded: set[tuple[Type, bool]],
+    repackers: Iterable[Repacker],
+    imatrix_digest: str,
+    stamp: str,
 ) -> Fingerprint:
+    """`encoded` has each type that is encoded, and whether an importance matrix guides it."""
     encoders = _encoder_versions(encoded)
     plan = _sha256([f"{imatrix_digest} {encoders}".encode(), *headers])
     stamped = _sha256([f"{plan} {stamp} {_code_digest()}".encode(), *(repr(each).encode() for each in repackers)])
     return Fingerprint(plan, stamped, _sha256([f"0.1.0 {stamp}{encoders}".encode(), *headers]))
 
 
-def _encoder_versions(types: set[Type]) -> str:
+def _encoder_versions(encoded: set[tuple[Type, bool]]) -> str:
     """Empty for our own encoders as release 0.1.0 had them."""
-    text = "".join(f" {type_.name}/{facts_of(type_).revision}" for type_ in sorted(types) if facts_of(type_).revision)
-    if any(facts_of(type_).encoder is Encoder.GGML for type_ in types):
-        from importlib.metadata import version
-
-        text += version("llama-cpp-python")
-    return text
+    revisions = {(type_, revision_of(type_, is_guided=is_guided)) for type_, is_guided in encoded}
+    return "".join(f" {type_.name}/{revision}" for type_, revision in sorted(revisions) if revision)
 
 
 @cache

@@ -66,7 +66,7 @@ class Plan:
     def fingerprint(self) -> Fingerprint:
         return fingerprint_of(
             headers=[file.header for file in self.files],
-            encoded={tensor.type for tensor in self.tensors if not tensor.is_lossless},
+            encoded={(each.type, each.importance is not None) for each in self.tensors if not each.is_lossless},
             repackers=[tensor.repacker for tensor in self.tensors],
             imatrix_digest=self.imatrix_digest,
             stamp=self.stamp,

@@ -14,7 +14,7 @@ from convert.model.gguf_weights import GgufWeight
 from convert.model.model import Model
 from convert.plan.importance import attach_importance
 from convert.plan.plan import PlannedTensor
-from convert.plan.types import KEPT_BY, check_encoders, named_types, report_fallbacks, wanted_types
+from convert.plan.types import KEPT_BY, named_types, report_fallbacks, wanted_types
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.tensor_types import FLOAT_TYPES, fitted
@@ -39,7 +39,6 @@ def reassign_types(
     report_fallbacks((each for each in changed.values() if each.name in wanted), wanted, remarks)
     folded = _folded_scales([weights[name] for name in changed])
     tensors = attach_importance([each for each in tensors if each.name not in folded], imatrix, spec.outtype, remarks)
-    check_encoders(tensors)
     if folded & weights.keys():
         remarks.note(f"{len(folded & weights.keys())} tensors of scales are left out: the new weights include them")
     if spec.outtype != "auto" and not wanted and not changed:

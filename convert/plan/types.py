@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from importlib.util import find_spec
 from math import prod
 
 from gguf import GGMLQuantizationType as Type
@@ -19,7 +18,7 @@ from convert.plan.presets import PresetRules, Proportions, is_left_unquantised, 
 from convert.remarks import Remarks
 from convert.sources.weights import Weight
 from convert.specs import OutputSpec, TypeSpec
-from convert.tensor_types import PRESETS, Encoder, bits_per_weight, facts_of, fitted
+from convert.tensor_types import PRESETS, bits_per_weight, fitted
 
 _FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
 # The outtypes and tensors' types, other than `auto`, under which codes that fit a type exactly are kept.
@@ -32,7 +31,6 @@ def assign_types(
     """The tensors, and the key of FILE_TYPES that describes them."""
     tensors = _typed(model, spec, remarks, has_imatrix=imatrix is not None)
     tensors = attach_importance(tensors, imatrix, spec.outtype, remarks)
-    check_encoders(tensors)
     commonest = report_kept(tensors, remarks)
 
     def tensors_as(outtype: str) -> list[PlannedTensor]:
@@ -141,16 +139,6 @@ def _sixteen_bit_type(weights: Iterable[Weight]) -> Type:
     for weight in weights:
         sizes[weight.prefers_f16] += prod(weight.shape)
     return Type.F16 if sizes[True] > sizes[False] else Type.BF16
-
-
-def check_encoders(tensors: Iterable[PlannedTensor]) -> None:
-    encoded = (tensor for tensor in tensors if not tensor.is_lossless)
-    borrowed = next((tensor for tensor in encoded if facts_of(tensor.type).encoder is Encoder.GGML), None)
-    if borrowed and not find_spec("llama_cpp"):
-        raise UsageError(
-            f"{borrowed.name} would be {borrowed.type.name}, which needs ggml's encoder. "
-            "In moe2gguf's folder run `pip install '.[llama]'`, or choose a K type such as q4_k_m."
-        )
 
 
 def report_fallbacks(tensors: Iterable[PlannedTensor], wanted: Mapping[str, Type], remarks: Remarks) -> None:

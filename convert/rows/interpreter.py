@@ -11,6 +11,7 @@ import numpy as np
 
 from arch.repack import Combine, Concat, Constant, Map, Repacker, Reshape, Source, Take, Transpose
 from convert.arrays import F32, Array, Scratch
+from convert.rows.runs import source_run
 
 Load = Callable[[str, int, int], Array]  # a source's name, its first row and the row after its last
 
@@ -19,6 +20,13 @@ class RowReader:
     def __init__(self, load: Load, scratch: Scratch) -> None:
         self._load = load
         self._scratch = scratch
+
+    def run(self, step: Repacker, rows: range) -> Array:
+        """`rows` for a run of successive ones."""
+        if found := source_run(step, rows.start, len(rows)):
+            name, first = found
+            return self._load(name, first, first + len(rows))
+        return self.rows(step, np.arange(rows.start, rows.stop))
 
     def rows(self, step: Repacker, wanted: Array) -> Array:
         """The rows of `step` whose numbers are in `wanted`, in that order, as a contiguous matrix."""

@@ -66,14 +66,15 @@ def read_tensors(
             tensors[tensor.name], shard_of[tensor.name] = tensor, name
         if len(tensors) > MAX_TENSORS:
             raise InputError(f"{name} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors.")
-    # TRL adds its value head to a shard, and not to the index.
-    shard_of = {
-        name: shard for name, shard in shard_of.items() if name in shards.index or not re.match(EXTRA_HEAD, name)
-    }
-    if shards.index_name and shards.index.keys() != shard_of.keys():
-        raise _disagreement(shards.index_name, shards.index, shard_of)
     if shards.index_name and shards.index != shard_of:
-        remarks.note(f"{shards.index_name} is stale: the shards hold the tensors that it lists, in another split")
+        # TRL adds its value head to a shard, and not to the index.
+        shard_of = {
+            name: shard for name, shard in shard_of.items() if name in shards.index or not re.match(EXTRA_HEAD, name)
+        }
+        if shards.index.keys() != shard_of.keys():
+            raise _disagreement(shards.index_name, shards.index, shard_of)
+        if shards.index != shard_of:
+            remarks.note(f"{shards.index_name} is stale: the shards hold the tensors that it lists, in another split")
     return tensors, shards.files
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from convert.plan.plan import Plan, PlannedTensor
 from convert.rows.ranges import row_ranges
 
+# Each chunk holds the GIL for a while, whatever its size. Its size sets the memory that a thread needs.
+CHUNK_WEIGHTS = 2**22
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -28,7 +31,7 @@ def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
             # An importance matrix speaks of the listed rows.
             tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
             row_size = tensor.row_size
-            for rows in row_ranges(tensor.shape) if position + tensor.size > skip else ():
+            for rows in row_ranges(tensor.shape, CHUNK_WEIGHTS) if position + tensor.size > skip else ():
                 if position + rows.stop * row_size > skip:
                     yield Chunk(tensor, rows, number, offset + rows.start * row_size, position + rows.start * row_size)
             position += tensor.size

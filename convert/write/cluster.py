@@ -18,7 +18,7 @@ from convert.plan.plan import Plan
 from convert.remarks import Remarks
 from convert.version import __version__
 from convert.write.staging import Staging, staged
-from convert.write.writer import OnProgress, thread_count, write
+from convert.write.writer import OnProgress, thread_count, threads_for, write
 
 _CONNECT_SECONDS = 30
 _RETRIES = 2
@@ -113,5 +113,5 @@ def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, 
     path, remarks = plan.path / uuid.uuid4().hex, Remarks(quiet=True)
     own_plan = replace(plan, path=path, files=(replace(plan.files[0], path=path),))
     with public_errors():
-        checksum = write(own_plan, thread_count(threads), None, remarks)
+        checksum = write(own_plan, threads_for([own_plan], threads), None, remarks)
     return str(path), remarks.warnings, checksum

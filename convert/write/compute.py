@@ -7,11 +7,16 @@ import numpy as np
 import xxhash
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import Array, Scratch, as_bytes
+from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
+from convert.containers.gguf_decoding import is_finite
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
+from convert.plan.plan import Plan
 from convert.rows.interpreter import RowReader
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
+
+_DTYPES = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
+_MOST_WIDENED = 2**18
 
 
 class ChunkRows:
@@ -24,10 +29,9 @@ class ChunkRows:
         self._sources_read: dict[str, None] = {}
         scratch.release()
         with self._naming_sources():
-            wanted = np.arange(chunk.rows.start, chunk.rows.stop)
-            self._rows = RowReader(self._load, scratch).rows(chunk.tensor.repacker, wanted)
+            self._rows = RowReader(self._load, scratch).run(chunk.tensor.repacker, chunk.rows)
         # It does not depend on the type, so all of a release's files have the same.
-        place = xxhash.xxh3_64_intdigest(f"{chunk.tensor.name} {chunk.rows.start} {self._rows.dtype}".encode())
+        place = xxhash.xxh3_64_intdigest(f"{chunk.tensor.name} {chunk.rows.start} {self._rows.dtype.char}".encode())
         self.checksum = xxhash.xxh3_64(as_bytes(self._rows), seed=place).intdigest()
 
     def encoded(self, chunk: Chunk) -> Array:
@@ -37,6 +41,8 @@ class ChunkRows:
                 return self._rows
             if chunk.tensor.type == Type.I32:
                 return _indices(self._rows)
+            if (plain := _without_kernels(self._rows, chunk.tensor.type)) is not None:
+                return plain
             from convert.kernels.encode import encode  # here, since copying needs no numba
 
             return encode(self._rows, chunk.tensor.type, self._scratch, _importance(chunk))
@@ -66,6 +72,26 @@ class ChunkRows:
         except UnwritableValueError as error:
             sources = ", ".join(self._sources_read or [source.name for source in self._tensor.repacker.sources()[:1]])
             raise InputError(f"{sources} (for {self._tensor.name}) {error}.{_wider_type(error)}") from None
+
+
+def needs_kernels(plan: Plan) -> bool:
+    """Whether numba is sure to be loaded."""
+    encoded = (tensor for tensor in plan.tensors if not tensor.is_lossless and tensor.type not in (Type.F32, Type.I32))
+    return any(
+        plan.weights[source.name].format != tensor.type.name
+        for tensor in encoded
+        for source in tensor.repacker.sources()[:1]
+    )
+
+
+def _without_kernels(rows: Array, type_: Type) -> Array | None:
+    """Finite rows that have their type already, or are few. Loading numba for them would take longer."""
+    if type_ == Type.F32 and rows.dtype == BF16 and rows.size <= _MOST_WIDENED:
+        rows = (rows.astype(np.uint32) << 16).view(F32)
+    elif type_ == Type.F32 and rows.dtype == F16 and rows.size <= _MOST_WIDENED:
+        rows = rows.view(np.float16).astype(F32)
+    has_its_type = type_ in _DTYPES and rows.dtype == _DTYPES[type_]
+    return rows if has_its_type and is_finite(rows, type_) else None
 
 
 def _wider_type(error: UnwritableValueError) -> str:

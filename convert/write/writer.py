@@ -9,10 +9,13 @@ from itertools import groupby
 
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
+from convert.collector import collector_paused
 from convert.errors import InputError, UsageError
 from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
-from convert.write.compute import ChunkRows
+from convert.tensor_types import block_size
+from convert.write.compute import ChunkRows, needs_kernels
+from convert.write.prefetch import prefetching
 from convert.write.queue import Queue, Task
 from convert.write.read_ahead import reading_ahead
 from convert.write.staging import Staging, require_space, staged
@@ -20,7 +23,7 @@ from convert.write.staging import Staging, require_space, staged
 OnProgress = Callable[[int, int], None]  # bytes of tensor data done, and in all
 
 _SECONDS_BETWEEN_RECORDS = 0.25
-_MAX_DEFAULT_THREADS = 16
+_MAX_DEFAULT_THREADS = 16  # for copying, where the storage sets the pace
 _MAX_DEFAULT_REMOTE_THREADS = 4  # the network sets the pace, and reading ahead hides its latency
 _THREADS_TO_HIDE_LATENCY = 8
 _RESERVE_STEP = 32 * 2**20
@@ -34,6 +37,13 @@ def thread_count(given: int | None, *, remote: bool = False, limit: int | None =
     if given:
         return min(given, max(cores, _THREADS_TO_HIDE_LATENCY))
     return min(cores, _MAX_DEFAULT_REMOTE_THREADS if remote else limit or cores)
+
+
+def threads_for(plans: Sequence[Plan], given: int | None, *, remote: bool = False) -> int:
+    """Quantising has work for every core."""
+    encoded = (tensor.type for plan in plans for tensor in plan.tensors if not tensor.is_lossless)
+    is_quantising = any(block_size(type_) > 1 for type_ in encoded)
+    return thread_count(given, remote=remote, limit=None if is_quantising else _MAX_DEFAULT_THREADS)
 
 
 def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:
@@ -78,10 +88,11 @@ class _Run:
         with (
             ThreadPoolExecutor(threads, "writer") as pool,
             reading_ahead(plans, lambda: [done.size for done in self._queue.done()], missing_space),
+            prefetching(plans[0], lambda: self._queue.done()[0].size),
         ):
             try:
-                if not all(tensor.is_lossless for plan in plans for tensor in plan.tensors):
-                    self._reserve_space_until(pool.submit(import_module, "convert.kernels.encode"))
+                if any(map(needs_kernels, plans)):
+                    self._reserve_space_until(pool.submit(_load_kernels))
                 workers = [pool.submit(self._work) for _ in range(threads)]
                 while wait(workers, _SECONDS_BETWEEN_RECORDS).not_done:
                     self._record()
@@ -135,6 +146,11 @@ class _Run:
                 logger.debug("%s %s %s", chunk.tensor.name, chunk.tensor.type.name, list(chunk.tensor.shape))
             fileio.write_at(descriptor, as_bytes(rows.encoded(chunk)), chunk.offset)
             self._queue.finish(number, chunk, rows.checksum)
+
+
+@collector_paused()
+def _load_kernels() -> None:
+    import_module("convert.kernels.encode")
 
 
 def _files_of(task: Task) -> list[tuple[int, int]]:

@@ -9,12 +9,16 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmark.calibrating import calibrating_cases
+from tests.benchmark.encoders import encoder_cases
 from tests.benchmark.gguf_files import gguf_cases
+from tests.benchmark.locks import lock_cases
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, measure, table
 from tests.benchmark.other_jobs import job_cases, planning_cases
 from tests.benchmark.quantising import quantising_cases
+from tests.benchmark.surroundings import cold_cases, start_up_cases
 
 MAX_RATIO = 2
+MAX_16_BIT_RATIO = 1.2
 # The name of a case, by the kind of its checkpoint. Their only target is memory.
 OTHER_FORMATS = {
     "llm-int8": "LLM.int8",
@@ -41,7 +45,8 @@ def build_cases(data, outfile, peer, every_baseline, native):
     cat = Case("cat", ["sh", "-c", 'cat "$@" > "$0"', outfile, *sorted(large.glob("*.safetensors"))])
     cases, pairs = [cat], []
     for outtype in ("bf16", "f16", "q8_0"):
-        ours = Case(f"BF16 to {outtype}", conversion(large, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES)
+        ratio = MAX_RATIO if outtype == "q8_0" else MAX_16_BIT_RATIO
+        ours = Case(f"BF16 to {outtype}", conversion(large, outtype, outfile), cat, ratio, MAX_MEGABYTES)
         pairs.append((Case(f"small BF16 to {outtype}", conversion(small, outtype, outfile)), ours))
         cases.append(ours)
         if peer:
@@ -56,7 +61,9 @@ def build_cases(data, outfile, peer, every_baseline, native):
     for kind, name in OTHER_FORMATS.items():
         command = conversion(checkpoint(kind, data), "bf16", outfile)
         cases.append(Case(f"{name} to bf16", command, cat, max_megabytes=MAX_MEGABYTES, rounds=2))
-    cases += quantising_cases(large, outfile, every_baseline)
+    cases += quantising_cases(large, outfile, every_baseline, native)
+    cases += [*encoder_cases(), *lock_cases(large, outfile), *cold_cases(large)]
+    cases += start_up_cases(checkpoint("tiny", data), outfile)
     ours = next(case for case in cases if case.name == "BF16 to Q4_K_M")
     pairs.append((Case("small BF16 to Q4_K_M", conversion(small, "q4_k_m", outfile)), ours))
     cases += gguf_cases(large, outfile, ours.baseline)
@@ -72,7 +79,7 @@ def build_cases(data, outfile, peer, every_baseline, native):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", help="another converter's command; it gets FOLDER --outtype TYPE --outfile FILE")
-    parser.add_argument("--native", help="the folder of a llama-imatrix that was built for this machine")
+    parser.add_argument("--native", help="the folder of llama-imatrix and llama-quantize, built for this machine")
     parser.add_argument("--data", type=Path, help="keep the checkpoints here, and use them again")
     parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
     parser.add_argument("--rounds", type=int, default=5)

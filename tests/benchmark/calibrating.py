@@ -1,11 +1,10 @@
 """Calibrating beside llama-imatrix, and its memory with ten times the layers, experts or tokens."""
 
 import os
-import shutil
 import sys
 from dataclasses import replace
 
-from tests.benchmark.measure import Case, conversion
+from tests.benchmark.measure import Case, conversion, program_of
 from tests.benchmark.texts import write_text
 
 MAX_MEGABYTES = 2000
@@ -18,7 +17,7 @@ def calibrating_cases(checkpoint, data, outfile, native):
     large = checkpoint("bf16")
     whole, threads = large.with_suffix(".gguf"), str(len(os.sched_getaffinity(0)))
     preparation, peer = conversion(large, "bf16", whole), None
-    if path := native and shutil.which("llama-imatrix", path=native):
+    if path := program_of("llama-imatrix", native):
         options = ["-c", CONTEXT, "--chunks", TOKENS // CONTEXT, "-t", threads, "--no-ppl"]
         command = [path, "-m", whole, "-f", text, "-o", outfile, *options]
         yield (peer := Case("llama-imatrix", command, rounds=1, preparation=preparation))

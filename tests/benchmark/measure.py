@@ -23,6 +23,9 @@ class Case:
     baseline: "Case | None" = None
     max_ratio: float | None = None
     max_megabytes: int | None = None
+    max_seconds: float | None = None  # for aims that were set on the machine of docs/benchmarks.md
+    is_cold: bool = False  # its input is not in the page cache, and its output goes to the same disk
+    times_itself: bool = False  # it prints the figure that counts, as its last line
     rounds: int | None = None  # fewer than the others, for a slow command
     preparation: list | None = None  # a command that makes its input, and is not timed
     before_each: list | None = None  # the same, for a command that changes its input
@@ -41,42 +44,60 @@ class Case:
     @property
     def holds(self):
         in_time = self.max_ratio is None or self.ratio <= self.max_ratio
+        in_time = in_time and (self.max_seconds is None or self.seconds <= self.max_seconds)
         return in_time and (self.max_megabytes is None or self.megabytes <= self.max_megabytes)
+
+
+def program_of(name, folder):
+    return shutil.which(name, path=folder) if folder else None
 
 
 def conversion(folder, outtype, outfile):
     return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
 
 
-def warm_cache(command):
-    """Read the weights that a command names. All checkpoints together need not fit in the page cache."""
+def inputs_of(command):
     paths = [argument for argument in command if isinstance(argument, Path)]
     paths += [other for path in paths if "-of-" in path.name for other in path.parent.glob("*-of-*.gguf")]
+    return [file for each in paths for file in (each, *each.glob("*.safetensors")) if file.is_file()]
+
+
+def warm_cache(command):
+    """Read the weights that a command names. All checkpoints together need not fit in the page cache."""
     buffer = bytearray(2**20)
-    for path in (file for each in paths for file in (each, *each.glob("*.safetensors")) if file.is_file()):
+    for path in inputs_of(command):
         is_sparse = path.stat().st_blocks * 512 < path.stat().st_size / 2
         with path.open("rb", buffering=0) as file:
             while not is_sparse and file.readinto(buffer):
                 pass
 
 
-def run_once(command, output_folder, before=None):
-    """Seconds and megabytes of a command that writes into `output_folder`, which is emptied first."""
+def empty_cache(command):
+    os.sync()
+    for path in inputs_of(command):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run_once(case, output_folder):
+    """Seconds and megabytes of a case that writes into `output_folder`, which is emptied first."""
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
-    if before:
-        subprocess.run(before, check=True)
-    warm_cache(command)
+    if case.before_each:
+        subprocess.run(case.before_each, check=True)
+    (empty_cache if case.is_cold else warm_cache)(case.command)
     # An installed package has its bytecode.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen(list(map(str, case.command)), stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
+        log.seek(0)
         if status:
-            log.seek(0)
-            raise CommandError(f"{command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+            raise CommandError(f"{case.command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        if case.times_itself:
+            seconds = float(log.read().splitlines()[-1])
     return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
@@ -84,16 +105,16 @@ def measure(cases, rounds, output_folder):
     """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round compiles the kernels."""
     for case in cases:
         if case.preparation:
-            run_once(case.preparation, output_folder)
+            run_once(Case("preparation", case.preparation), output_folder)
         if case.rounds is None:
-            run_once(case.command, output_folder, case.before_each)
+            run_once(case, output_folder)
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for case in cases:
             if number >= (case.rounds or rounds):
                 continue
             try:
-                seconds, megabytes = run_once(case.command, output_folder, case.before_each)
+                seconds, megabytes = run_once(case, output_folder)
             except CommandError as error:
                 if not case.may_fail:
                     raise
@@ -109,6 +130,10 @@ def table(cases):
     yield "|---|---:|---:|---:|---|"
     for case in cases:
         ratio = f"{case.ratio:.3g} x {case.baseline.name}" if case.baseline else ""
-        limits = [case.max_ratio and f"{case.max_ratio:.3g} x", case.max_megabytes and f"{case.max_megabytes} MB"]
+        limits = [
+            case.max_ratio and f"{case.max_ratio:.3g} x",
+            case.max_seconds and f"{case.max_seconds:g} s",
+            case.max_megabytes and f"{case.max_megabytes} MB",
+        ]
         target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
         yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"

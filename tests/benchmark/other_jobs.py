@@ -84,4 +84,5 @@ def planning_cases(data):
         (folder / "tokenizer.json").unlink()
         for file in ("tiktoken.model", "tokenizer_config.json"):
             (folder / file).write_bytes((REAL_FILES / "configs" / "moonshotai--Kimi-K2-Instruct" / file).read_bytes())
-    yield Case("Kimi K2.5 --dry-run", [*conversion(folder, "auto", folder), "--dry-run"], max_megabytes=1000, rounds=2)
+    command = [*conversion(folder, "auto", folder), "--dry-run"]
+    yield Case("Kimi K2.5 --dry-run", command, max_megabytes=1000, max_seconds=5, rounds=2)

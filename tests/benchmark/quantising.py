@@ -10,10 +10,10 @@ from array import array
 from math import prod
 from pathlib import Path
 
-from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
+from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, program_of
 
 MAX_RATIO = 0.25
-_MAX_THREADS = 16
+TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
 
 def write_imatrix(folder, path):
@@ -31,13 +31,12 @@ def write_imatrix(folder, path):
     return path
 
 
-def quantising_cases(folder, outfile, every_baseline):
+def quantising_cases(folder, outfile, every_baseline, native):
     """llama-quantize takes minutes, so it runs once, and unless `every_baseline` is set only for Q4_K_M."""
-    program = shutil.which("llama-quantize", path=Path(__file__).parents[2] / ".tools" / "bin")
+    program = program_of("llama-quantize", native) or program_of("llama-quantize", TOOLS)
     program = program or shutil.which("llama-quantize")
-    if not program:
-        print("llama-quantize is not installed, so the K-quants have no time target; `make tools` installs it")
-    threads = min(os.cpu_count(), _MAX_THREADS)
+    print(f"llama-quantize is {program or 'not installed, so the K-quants have no time target; see --native'}")
+    threads = os.cpu_count()
     unquantised = folder.with_suffix(".gguf")
     imatrix = ["--imatrix", write_imatrix(folder, folder.with_suffix(".imatrix"))]
     cases = []
@@ -50,4 +49,5 @@ def quantising_cases(folder, outfile, every_baseline):
             cases.append(baseline)
         command = [*conversion(folder, preset, outfile), *options, "--threads", threads]
         cases.append(Case(f"BF16 to {name}", command, baseline, baseline and MAX_RATIO, MAX_MEGABYTES))
-    return cases
+    command = [*conversion(folder, "iq2_m", outfile), *imatrix, "--threads", 2]
+    return [*cases, Case("BF16 to IQ2_M", command, max_megabytes=MAX_MEGABYTES, rounds=1)]

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from convert import hf2gguf
+from convert import gguf2gguf, hf2gguf
+from convert.tensor_types import PRESETS
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
@@ -97,10 +98,11 @@ def test_the_dry_run_shows_types_bits_and_the_exact_size(model):
     assert "-Q4_K_M.gguf" in shown
 
 
-def test_threads_chunks_and_splits_change_no_tensor(model, imatrix, monkeypatch):
-    options = (*Q4_K_M, "--imatrix", imatrix)
+@pytest.mark.parametrize("preset", ["q4_k_m", "iq1_m", "iq2_m", "iq3_xxs", "iq4_xs"])
+def test_threads_chunks_and_splits_change_no_tensor(preset, model, imatrix, monkeypatch):
+    options = ("--outtype", preset, "--imatrix", imatrix)
     expected = read_raw_tensors(convert(model, *options, "--threads", 1))
-    monkeypatch.setattr("convert.rows.ranges.CHUNK_WEIGHTS", 15_000)
+    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 15_000)
     convert(model, *options, "--threads", 5, "--split-max-tensors", 9, name="split.gguf")
     assert read_raw_tensors(*model.parent.glob("split-*.gguf")) == expected
 
@@ -163,22 +165,22 @@ def test_the_legacy_format_gives_the_same_tensors(trailer, model, entries, imatr
     assert read_raw_tensors(convert(model, *Q4_K_M, "--imatrix", legacy)) == expected
 
 
-@pytest.mark.parametrize("output_format", ["gguf", "dat"])
-def test_files_of_llama_imatrix(output_format, model, unquantised, tmp_path):
-    text, path = tmp_path / "text.txt", tmp_path / f"made.{output_format}"
+def test_files_of_llama_imatrix(model, unquantised, tmp_path):
+    text, paths = tmp_path / "text.txt", (tmp_path / "made.gguf", tmp_path / "made.dat")
     text.write_text(" ".join(map(str, range(200))))
-    options = ["-m", unquantised, "-f", text, "-o", path, "--output-format", output_format, "-c", "64", "-t", "1"]
-    subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "10"], capture_output=True, check=True)
-    command = [llama_program("llama-quantize"), "--imatrix", path, unquantised, tmp_path / "theirs.gguf", "IQ4_NL"]
-    subprocess.run(command, capture_output=True, check=True)
+    for path in paths:
+        options = ["-m", unquantised, "-f", text, "-o", path, "--output-format", path.suffix[1:], "-c", "64", "-t", "1"]
+        subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "10"], capture_output=True, check=True)
+    measured = {name: read_mean_squares(paths[0])[name] for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight")}
+    plain = write_gguf_imatrix(tmp_path / "plain.gguf", {name: means for name, (means, _) in measured.items()})
+    expected = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", plain))
 
-    found = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", path))
-    expected = read_tensors(tmp_path / "theirs.gguf")
-    for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight"):
-        is_same = found[name] == expected[name]
-        if output_format == "gguf" and "_exps" in name:  # rarely seen experts differ on purpose
-            is_same = is_same[read_mean_squares(path)[name][1] >= 32]
-        assert np.mean(is_same) > 0.99, name  # two builds of ggml may round a tie differently
+    for path in paths:
+        found = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", path))
+        for name, (_, counts) in measured.items():
+            is_same = found[name] == expected[name]
+            is_same = is_same[counts >= 32] if "_exps" in name else is_same  # rarely seen experts lean on others
+            assert np.mean(is_same) > 0.99, name
 
 
 def test_gaps_are_reported(model, entries, imatrix):
@@ -222,17 +224,17 @@ def test_a_large_imatrix_stays_on_disk(model, entries, imatrix):
     assert peak < imatrix.stat().st_size / 4
 
 
-def test_iq_types_have_the_bytes_of_ggml(model, unquantised, entries, imatrix):
-    choices = ("--tensor-type", "blk.0.ffn_up=iq2_xxs", "--token-embedding-type", "iq2_xxs")
-    options = ("--outtype", "q8_0", "--imatrix", imatrix, "--tensor-type", "k_b|up_shexp=iq4_xs", *choices)
-    path = convert(model, *options)
-    exact, found, types = read_tensors(unquantised), read_raw_tensors(path), read_types(path)
-    entries["token_embd.weight"] = np.ones((1, 256), np.float32)
-    assert (types[KEYS], types["blk.0.ffn_up.weight"]) == ("IQ4_NL", "IQ2_XXS")
-    for name in (name for name in types if types[name].startswith("IQ")):
-        pairs = zip(exact[name].reshape(-1, *exact[name].shape[-2:]), entries[name], strict=True)
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("iq")])
+def test_iq_presets_run_as_they_decode(preset, model, unquantised, entries, imatrix):
+    path = convert(model, "--outtype", preset, "--imatrix", imatrix)
+    exact, found, types = read_tensors(unquantised), read_tensors(path), read_types(path)
+    for name in (UP, DOWN, KEYS):
         type_ = gguf.GGMLQuantizationType[types[name]]
-        assert found[name] == b"".join(ggml_encode(rows, type_, guide).tobytes() for rows, guide in pairs), name
+        for ours, rows, guide in list(zip(found[name], exact[name], entries[name], strict=True))[:2]:
+            theirs = gguf.quants.dequantize(ggml_encode(rows, type_, guide), type_)
+            assert squared_error(ours, rows, guide) <= 1.005 * squared_error(theirs, rows, guide), name
+    decoded = gguf2gguf(path, path.with_name("decoded.gguf"), outtype="f32").paths[0]
+    assert median_nmse(runtime_logits(path, tokens()), runtime_logits(decoded, tokens())) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -274,11 +276,6 @@ def test_wrong_options(options, words, model):
 
 def test_the_recipe_needs_experts(published):
     assert "routed experts" in refusal(published("llama"), *Q4_K_M, "--recipe", "moe", code=USAGE)
-
-
-def test_iq_types_need_the_extra(model, monkeypatch):
-    monkeypatch.setattr("convert.plan.types.find_spec", lambda name: None)
-    assert ".[llama]" in refusal(model, "--outtype", "iq4_xs", code=USAGE)
 
 
 def test_the_output_cannot_replace_the_imatrix(model, imatrix):

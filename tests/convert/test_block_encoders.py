@@ -1,12 +1,12 @@
-"""Q4_0 to Q6_K against ggml's encoders, both as gguf decodes them."""
+"""The types of under 8 bits against ggml's encoders, both as ggml decodes them."""
 
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from safetensors import safe_open
 
@@ -14,18 +14,20 @@ from convert.arrays import Scratch
 from convert.errors import UnwritableValueError
 from convert.kernels.encode import encode
 from tests.support.command import ENVIRONMENT
-from tests.support.quantising import ggml_encode, random_importance, squared_error
+from tests.support.quantising import ggml_decode, ggml_encode, random_importance, squared_error
 from tests.support.real import GRANITE, real_model
 
 GATE = 1.005
 # The largest magnitude that each type's F16 numbers reach with either sign, in units of F16's own.
 REACH = {"Q4_0": 8, "Q4_1": 1, "Q5_0": 16, "Q5_1": 1, "Q2_K": 15, "Q3_K": 128, "Q4_K": 63, "Q5_K": 63, "Q6_K": 4096}
+CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+REACH |= {"IQ4_NL": 127, "IQ4_XS": 127 * 32, **dict.fromkeys(CODEBOOKS, 1)}
 each_type = pytest.mark.parametrize("type_", [Type[name] for name in REACH], ids=REACH)
 with_and_without_imatrix = pytest.mark.parametrize("is_guided", [False, True], ids=["plain", "imatrix"])
 
 
-def awkward_blocks():
-    rng, shape = np.random.default_rng(0), (33, 512)
+def awkward_blocks(seed=0):
+    rng, shape = np.random.default_rng(seed), (33, 512)
     noise, chance = rng.standard_normal(shape), rng.random(shape)
     by_group = noise[:, :16].repeat(32, axis=1)
     blocks = {
@@ -52,11 +54,11 @@ def awkward_blocks():
 
 
 def decoded(data, type_, shape):
-    return gguf.quants.dequantize(data.reshape(shape[0], -1), type_)
+    return ggml_decode(data, type_, shape)
 
 
-def assert_no_worse_than_ggml(matrices, type_, is_guided):
-    for seed, (name, rows) in enumerate(matrices.items()):
+def assert_no_worse_than_ggml(matrices, type_, is_guided, first_seed=0):
+    for seed, (name, rows) in enumerate(matrices.items(), first_seed):
         importance = random_importance(rows.shape[1], seed) if is_guided else None
         ours, theirs = (
             squared_error(decoded(data, type_, rows.shape), rows, importance)
@@ -90,6 +92,25 @@ def test_error_on_awkward_blocks(type_, is_guided):
     assert_no_worse_than_ggml(awkward_blocks(), type_, is_guided)
 
 
+@pytest.mark.parametrize("name", ["Q4_1", "Q5_0", "Q5_1", "Q3_K", "IQ4_NL"])
+def test_error_where_the_luck_of_f16_decides(name):
+    kinds = ("ternary", "heavy tails", "one value a block", "noise of 1e-08", "outliers of 1000")
+    for seed in range(12):
+        for number, (kind, rows) in enumerate(awkward_blocks(seed).items()):
+            if kind in kinds:
+                assert_no_worse_than_ggml({f"{kind} {seed}": rows}, Type[name], True, 100 * seed + number)
+
+
+@pytest.mark.parametrize("name", [*CODEBOOKS, "IQ4_NL", "IQ4_XS"])
+def test_ggml_decodes_what_was_meant(name):
+    """Values that the type holds exactly come back. A misplaced bit of any field would lose some."""
+    rows = np.random.default_rng(0).standard_normal((64, 512), np.float32)
+    once = decoded(encode(rows, Type[name], Scratch()), Type[name], rows.shape)
+    twice = decoded(encode(once, Type[name], Scratch()), Type[name], rows.shape)
+    assert np.mean(once == twice) > 0.5
+    assert squared_error(twice, once) < 0.1 * squared_error(once, rows)
+
+
 @each_type
 def test_importance_of_zero_or_of_any_size(type_):
     rows = np.random.default_rng(0).standard_normal((32, 512), np.float32)
@@ -103,7 +124,7 @@ def test_importance_of_zero_or_of_any_size(type_):
 @each_type
 @with_and_without_imatrix
 def test_a_row_does_not_depend_on_its_neighbours(type_, is_guided):
-    columns = 512 if type_.name.endswith("K") else 96
+    columns = 512 if GGML_QUANT_SIZES[type_][0] == 256 else 96
     rows = np.stack([each[0, :columns] for each in awkward_blocks().values()] * 2)
     importance = random_importance(columns) if is_guided else None
     alone = b"".join(encode(row[None].copy(), type_, Scratch(), importance).tobytes() for row in rows)
@@ -111,17 +132,19 @@ def test_a_row_does_not_depend_on_its_neighbours(type_, is_guided):
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, torch.int16), (torch.bfloat16, torch.uint16)])
-def test_16_bit_sources(dtype, bits):
+@pytest.mark.parametrize("type_", [Type.Q4_K, Type.IQ4_XS, Type.IQ2_S, Type.MXFP4])
+def test_16_bit_sources(type_, dtype, bits):
     rows = torch.from_numpy(awkward_blocks()["uniform"]).to(dtype)
-    expected = encode(rows.float().numpy(), Type.Q4_K, Scratch())
-    assert encode(rows.view(bits).numpy(), Type.Q4_K, Scratch()).tobytes() == expected.tobytes()
+    expected = encode(rows.float().numpy(), type_, Scratch())
+    assert encode(rows.view(bits).numpy(), type_, Scratch()).tobytes() == expected.tobytes()
 
 
-@pytest.mark.parametrize(("name", "reach"), [*REACH.items(), ("IQ4_NL", 1), ("IQ4_XS", 1)])
+@pytest.mark.parametrize(("name", "reach"), REACH.items())
 def test_what_a_type_cannot_hold_is_refused(name, reach):
     rows = np.random.default_rng(0).uniform(-1, 1, (3, 256)).astype(np.float32) * (65500 * reach)
     found = decoded(encode(rows, Type[name], Scratch()), Type[name], rows.shape)
-    assert squared_error(found, rows) < 0.1 * squared_error(0 * rows, rows)
+    share = 0.25 if name.startswith(("IQ1", "IQ2")) else 0.1
+    assert squared_error(found, rows) < share * squared_error(0 * rows, rows)
     for value, words in ((np.nan, "NaN"), (np.inf, "infinity"), (-65600 * reach, f"overflows {name}")):
         rows[2, 255] = value
         with pytest.raises(UnwritableValueError, match=words):
@@ -132,6 +155,7 @@ def test_a_cpu_without_wide_vectors(tmp_path):
     program = f"""
 import sys
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from convert.arrays import Scratch
 from convert.kernels.encode import encode
@@ -148,9 +172,3 @@ np.savez(sys.argv[2], **{{name: encode(rows, Type[name], Scratch()) for name in 
         both = (data, ggml_encode(rows, Type[name]))
         ours, theirs = (squared_error(decoded(each, Type[name], rows.shape), rows) for each in both)
         assert ours <= GATE * theirs, name
-
-
-def test_huge_importance_does_not_abort_ggml():
-    rows = awkward_blocks()["noise of 3000"][:2]
-    data = encode(rows, Type.IQ2_XXS, Scratch(), random_importance(512) * np.float32(1e30))
-    assert np.isfinite(decoded(data, Type.IQ2_XXS, rows.shape)).all()

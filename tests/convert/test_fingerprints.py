@@ -11,39 +11,50 @@ from arch.families.glm import Glm4MoeLite
 from convert import release, tensor_types
 from convert.arrays import Scratch
 from convert.kernels.encode import encode
-from convert.tensor_types import ENCODABLE, Encoder, facts_of
+from convert.tensor_types import ENCODABLE, facts_of, revision_of
 from fixtures.edit import editing_json
 
-# By type and revision. When an encoder's bytes change, raise its revision in tensor_types.py, and add that here.
+# By type and revision: without an importance matrix, and with one.
+# When an encoder's bytes change, raise its revision in tensor_types.py, and add that here.
 ENCODED = {
-    ("F32", 0): "8ee26ca32ce5",
-    ("F16", 0): "a5f157e568c0",
-    ("BF16", 0): "5338450df428",
-    ("Q8_0", 0): "d75911c4b187",
-    ("Q4_0", 0): "4428abc93501",
-    ("Q4_1", 0): "1780f993d1f0",
-    ("Q5_0", 0): "d3bb39863df7",
-    ("Q5_1", 0): "45053436c82c",
-    ("Q2_K", 0): "7b75cd932d8c",
-    ("Q3_K", 0): "16dfb80bea3a",
-    ("Q4_K", 0): "8ca0cab3c425",
-    ("Q5_K", 0): "f4ce2d1c5f69",
-    ("Q6_K", 0): "c63431a56a49",
-    ("MXFP4", 0): "293ff0168402",
+    "F32": {0: ("60cb59ec1cea", "60cb59ec1cea")},
+    "F16": {0: ("68b90c92f228", "68b90c92f228")},
+    "BF16": {0: ("cffcc22b552d", "cffcc22b552d")},
+    "Q8_0": {0: ("174f877d997f", "174f877d997f")},
+    "Q4_0": {0: ("8539e962d8c6", "49ee05fd835a")},
+    "Q4_1": {0: ("a202bb1ab200", "825148df7784"), 1: (None, "cf6410cc0d2f")},
+    "Q5_0": {0: ("cb59cc655c7b", "93834706ef56"), 1: (None, "96d254c44025")},
+    "Q5_1": {0: ("8e85996580fc", "a47ae29a7e2b"), 1: (None, "97ce06feca8a")},
+    "Q2_K": {0: ("6f9668d14993", "f9a43e12198d")},
+    "Q3_K": {0: ("c6bb81859f73", "7613a83d0afa"), 1: (None, "7613a83d0afa")},
+    "Q4_K": {0: ("b14ebe9eb7d1", "ad4165f1e668")},
+    "Q5_K": {0: ("5855984caa8e", "4521f3975f09")},
+    "Q6_K": {0: ("d9d3d87faac0", "0ee515c43cc5")},
+    "IQ1_S": {1: ("e772f9cf947a", "0401f90c1a6a")},
+    "IQ1_M": {1: ("41a79cc9f4a6", "07deb62a00f1")},
+    "IQ2_XXS": {1: ("f5739c9b241f", "6071c2e92b29")},
+    "IQ2_XS": {1: ("7ebdc220b720", "e56d26636b49")},
+    "IQ2_S": {1: ("463201e28bd6", "b8c4633c3309")},
+    "IQ3_XXS": {1: ("dbdb6a4f7dd1", "2ad79a734576")},
+    "IQ3_S": {1: ("fb791d344778", "13ad5ee81c27")},
+    "IQ4_NL": {1: ("2732c7ed00dd", "b27bbc4f33fa")},
+    "IQ4_XS": {1: ("d654eff3a135", "404681001e1d")},
+    "MXFP4": {0: ("8698a76e82a7", "8698a76e82a7")},
 }
 
 
-def encoded_digest(type_):
-    digest, steps = hashlib.sha256(), np.arange(8 * 512)
+def encoded_digest(type_, is_guided):
+    steps = np.arange(8 * 512)
     rows = ((steps * 2654435761 % 4093 - 2046) * (1 + steps // 32 % 7) / 65536).astype(np.float32).reshape(8, 512)
-    for importance in (None, (1 + steps[:512] % 11).astype(np.float32)):
-        digest.update(encode(rows.copy(), type_, Scratch(), importance).tobytes())
-    return digest.hexdigest()[:12]
+    importance = (1 + steps[:512] % 11).astype(np.float32) if is_guided else None
+    return hashlib.sha256(encode(rows, type_, Scratch(), importance).tobytes()).hexdigest()[:12]
 
 
-@pytest.mark.parametrize("name", [each.name for each in ENCODABLE if facts_of(each).encoder is not Encoder.GGML])
-def test_an_encoder_whose_bytes_change_has_a_new_revision(name):
-    assert encoded_digest(Type[name]) == ENCODED[name, facts_of(Type[name]).revision]
+@pytest.mark.parametrize("is_guided", [False, True], ids=["plain", "imatrix"])
+@pytest.mark.parametrize("name", [each.name for each in ENCODABLE])
+def test_an_encoder_whose_bytes_change_has_a_new_revision(name, is_guided):
+    revision = revision_of(Type[name], is_guided=is_guided)
+    assert encoded_digest(Type[name], is_guided) == ENCODED[name][revision][is_guided]
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 """Random chains of repackers give the rows that numpy gives."""
 
 import random
+from itertools import combinations
 
 import numpy as np
 import pytest
 
-from arch.repack import Concat, Source
+from arch.repack import Concat, Source, Take
 from convert.arrays import Scratch
 from convert.rows.interpreter import RowReader
 
@@ -48,6 +49,17 @@ def test_random_chains(seed):
         wanted = np.arange(rng.randrange(len(rows)), len(rows))
         reader = RowReader(lambda name, start, stop: stored[start:stop].copy(), Scratch())
         np.testing.assert_array_equal(reader.rows(step, wanted), rows[wanted], err_msg=repr(step))
+        run = range(wanted[0], rng.choice([*wanted[:5], *wanted[-1:]]) + 1)
+        np.testing.assert_array_equal(reader.run(step, run), rows[run], err_msg=repr(step))
+
+
+def test_every_run_of_stacked_slices():
+    stored = {name: np.arange(48.0).reshape(12, 4) + 100 * number for number, name in enumerate("ab")}
+    halves = Concat(tuple(Take(Source(name, (2, 6, 4)), 1, range(3, 6)) for name in stored), axis=1)
+    rows = np.concatenate([each.reshape(2, 6, 4)[:, 3:] for each in stored.values()], axis=1).reshape(-1, 4)
+    reader = RowReader(lambda name, start, stop: stored[name][start:stop], Scratch())
+    for start, stop in combinations(range(13), 2):
+        np.testing.assert_array_equal(reader.run(halves, range(start, stop)), rows[start:stop])
 
 
 def test_short_lived_transposes_do_not_read_each_others_data():

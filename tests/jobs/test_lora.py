@@ -65,7 +65,7 @@ def merged_logits(base, tmp_path, *folders, length=48):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_merging(kind, published, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.rows.ranges.CHUNK_WEIGHTS", 5000)
+    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)
     family, settings = KINDS[kind]
     expected = logits_of(write_adapter(published(family), tmp_path / "adapter", **settings).merge_and_unload())
     assert nmse(expected[:, :300], logits_of(load_base(published(family)))) > 1e-4

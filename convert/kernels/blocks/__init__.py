@@ -1,1 +1,1 @@
-"""Encoders for Q4_0 to Q6_K. One search serves them all; a type is a grid for it, and a layout of the result."""
+"""Encoders for the types of under 8 bits. A search fills a record, and a layout packs that into bytes."""

@@ -1,100 +1,95 @@
-"""Where the bits of each type go. Every function fills `out`, which has a row of bytes for each of its blocks."""
-
-from typing import NamedTuple
+"""Where the bits of each type go. A layout lists the record's bits in the order of 256 weights' bytes, lowest first."""
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Array
-from convert.kernels.bits import kernel
-from convert.kernels.simd import load, store, view
+from convert.kernels.blocks import record
+
+_BITS = np.arange(record.ROWS * 32).reshape(record.ROWS, 32)
+# Each of these has a row of bits for each weight, point or group.
+_CODES = _BITS[record.CODES : record.SCALES].reshape(256, 8)
+_POINTS = _BITS[record.CODES : record.SCALES]
+_SCALES = _BITS[record.SCALES : record.OFFSETS]
+_UNSIGNED_SCALES = _SCALES[:, record.UNSIGNED_BIT :]
+_OFFSETS = _BITS[record.OFFSETS : record.SCALE_UNIT]
+_SCALE_UNIT = _BITS[record.SCALE_UNIT, :16]
+_OFFSET_UNIT = _BITS[record.OFFSET_UNIT, :16]
+
+_NUMBERS_OF_8 = _POINTS[:32, record.NUMBER_BIT :]  # of points of 8 weights
+_NUMBERS_OF_4 = _POINTS[:, record.NUMBER_BIT :]
+_SIGNS_OF_8 = _POINTS[:32, :8]
+_SIGNS_OF_4 = _POINTS[:, :4].reshape(32, 8)  # of two points together
+_SHIFTS = _POINTS[:32, record.SHIFT_BIT]
 
 
-class Parts(NamedTuple):
-    codes: Array  # bytes, with a row for each row of `out`
-    scales: Array  # F32, with a row for each 256 weights
-    offsets: Array
-    scale_units: Array  # F32, with one for each 256 weights
-    offset_units: Array
+def _in_turn(count: int, *fields: Array) -> Array:
+    """The first of `count` equal shares of each field, then the second of each, and so on."""
+    return np.hstack([field.reshape(count, -1) for field in fields])
 
 
-@kernel
-def _interleave(codes: Array, out: Array, at: int, low_bit: int, bits: int, span: int) -> None:
-    """Put `bits` bits of every code into each block from byte `at` on. Codes `span` apart share a byte."""
-    block, per_byte = codes.shape[1], 8 // bits
-    mask = ((1 << bits) - 1) * 0x01010101
-    for run in range(block // (span * per_byte)):
-        for within in range(0, span, 16):
-            for number in range(len(out)):
-                source = number * block + run * span * per_byte + within
-                packed = view(load(codes, source, 16), np.uint32) >> low_bit & mask
-                for part in range(1, per_byte):
-                    field = view(load(codes, source + part * span, 16), np.uint32) >> low_bit & mask
-                    packed = packed | field << part * bits
-                store(out, number * out.shape[1] + at + run * span + within, packed)
+def _interleaved(fields: Array, span: int) -> Array:
+    """Fields that lie `span` apart share a byte."""
+    width = fields.shape[1]
+    return fields.reshape(-1, 8 // width, span, width).swapaxes(1, 2)
 
 
-def _put(out: Array, at: int, column: Array) -> None:
-    out[:, at : at + column.itemsize].view(column.dtype)[:, 0] = column
+def _blocks_of_32(*fields: Array) -> list[Array]:
+    return [_in_turn(8, _SCALES[:8, :16], *fields, _interleaved(_CODES[:, :4], span=16))]
 
 
-def _put_halves(out: Array, at: int, *columns: Array) -> None:
-    for number, column in enumerate(columns):
-        _put(out, at + 2 * number, column.astype(np.float16).reshape(-1)[: len(out)])
+# Six bits each. The last four scales and offsets keep their top bits above the first four.
+_Q4_K_FACTORS = [
+    _SCALE_UNIT,
+    _OFFSET_UNIT,
+    _in_turn(4, _SCALES[:4, :6], _SCALES[4:8, 4:6]),
+    _in_turn(4, _OFFSETS[:4, :6], _OFFSETS[4:8, 4:6]),
+    _in_turn(4, _SCALES[4:8, :4], _OFFSETS[4:8, :4]),
+]
 
-
-def _words(multiples: Array) -> Array:
-    """Pack four successive multiples into each word, and give a row for each word of a block."""
-    return multiples.astype(np.int8).view(np.uint32).T
-
-
-def small_block(parts: Parts, out: Array) -> None:
-    """A block of Q4_0, Q4_1, Q5_0 or Q5_1 holds the scale, any offset, any fifth bits, and the nibbles."""
-    nibbles_at = out.shape[1] - 16
-    has_fifth_bits = nibbles_at > 4  # they take four bytes, and the scale and the offset two each
-    has_offset = nibbles_at % 4 == 0
-    _put_halves(out, 0, parts.scales)
-    if has_offset:
-        _put_halves(out, 2, parts.offsets)
-    if has_fifth_bits:
-        _put(out, nibbles_at - 4, np.packbits(parts.codes & 16, bitorder="little").view(np.uint32))
-    _interleave(parts.codes, out, at=nibbles_at, low_bit=0, bits=4, span=16)
-
-
-def q2_k(parts: Parts, out: Array) -> None:
-    for number, word in enumerate(_words(parts.scales) | _words(parts.offsets) << 4):
-        _put(out, 4 * number, word)
-    _interleave(parts.codes, out, at=16, low_bit=0, bits=2, span=32)
-    _put_halves(out, 80, parts.scale_units, -parts.offset_units)
-
-
-def q3_k(parts: Parts, out: Array) -> None:
-    _interleave(parts.codes, out, at=0, low_bit=2, bits=1, span=32)
-    _interleave(parts.codes, out, at=32, low_bit=0, bits=2, span=32)
-    words = _words(parts.scales + 32)
-    low, high = words & 0x0F0F0F0F, words >> 4 & 0x03030303
-    _put(out, 96, low[0] | low[2] << 4)
-    _put(out, 100, low[1] | low[3] << 4)
-    _put(out, 104, high[0] | high[1] << 2 | high[2] << 4 | high[3] << 6)
-    _put_halves(out, 108, parts.scale_units)
-
-
-def q4_k(parts: Parts, out: Array) -> None:
-    _put_halves(out, 0, parts.scale_units, -parts.offset_units)
-    # Six bits each. The last four scales and offsets keep their top bits above the first four.
-    scales, offsets = _words(parts.scales), _words(parts.offsets)
-    _put(out, 4, scales[0] | (scales[1] & 0x30303030) << 2)
-    _put(out, 8, offsets[0] | (offsets[1] & 0x30303030) << 2)
-    _put(out, 12, scales[1] & 0x0F0F0F0F | (offsets[1] & 0x0F0F0F0F) << 4)
-    _interleave(parts.codes, out, at=out.shape[1] - 128, low_bit=0, bits=4, span=32)
-
-
-def q5_k(parts: Parts, out: Array) -> None:
-    q4_k(parts, out)
-    _interleave(parts.codes, out, at=16, low_bit=4, bits=1, span=32)
-
-
-def q6_k(parts: Parts, out: Array) -> None:
-    _interleave(parts.codes, out, at=0, low_bit=0, bits=4, span=64)
-    _interleave(parts.codes, out, at=128, low_bit=4, bits=2, span=32)
-    out[:, 192:208] = parts.scales.astype(np.int8).view(np.uint8)
-    _put_halves(out, 208, parts.scale_units)
+LAYOUTS: dict[Type, list[Array]] = {
+    Type.Q4_0: _blocks_of_32(),
+    Type.Q4_1: _blocks_of_32(_OFFSETS[:8, :16]),
+    Type.Q5_0: _blocks_of_32(_CODES[:, 4]),
+    Type.Q5_1: _blocks_of_32(_OFFSETS[:8, :16], _CODES[:, 4]),
+    Type.Q2_K: [
+        _in_turn(16, _SCALES[:, :4], _OFFSETS[:, :4]),
+        _interleaved(_CODES[:, :2], span=32),
+        _SCALE_UNIT,
+        _OFFSET_UNIT,
+    ],
+    Type.Q3_K: [
+        _interleaved(_CODES[:, 2:3], span=32),
+        _interleaved(_CODES[:, :2], span=32),
+        _interleaved(_UNSIGNED_SCALES[:, :4], span=8),
+        _interleaved(_UNSIGNED_SCALES[:, 4:6], span=4),
+        _SCALE_UNIT,
+    ],
+    Type.Q4_K: [*_Q4_K_FACTORS, _interleaved(_CODES[:, :4], span=32)],
+    Type.Q5_K: [*_Q4_K_FACTORS, _interleaved(_CODES[:, 4:5], span=32), _interleaved(_CODES[:, :4], span=32)],
+    Type.Q6_K: [
+        _interleaved(_CODES[:, :4], span=64),
+        _interleaved(_CODES[:, 4:6], span=32),
+        _SCALES[:, :8],
+        _SCALE_UNIT,
+    ],
+    Type.IQ4_NL: _blocks_of_32(),
+    Type.IQ4_XS: [
+        _SCALE_UNIT,
+        _UNSIGNED_SCALES[:8, 4:6],
+        _UNSIGNED_SCALES[:8, :4],
+        _interleaved(_CODES[:, :4], span=16),
+    ],
+    Type.IQ1_S: [_SCALE_UNIT, _NUMBERS_OF_8[:, :8], _in_turn(8, _NUMBERS_OF_8[:, 8:11], _SCALES[:8, :3], _SHIFTS[::4])],
+    Type.IQ1_M: [
+        _NUMBERS_OF_8[:, :8],
+        _in_turn(32, _NUMBERS_OF_8[:, 8:11], _SHIFTS),
+        _in_turn(4, _SCALES[:, :3], _SCALE_UNIT),
+    ],
+    # Where seven signs are stored, the eighth makes the negative ones even.
+    Type.IQ2_XXS: [_SCALE_UNIT, _in_turn(8, _NUMBERS_OF_8[:, :8], _SIGNS_OF_8[:, :7], _SCALES[:8, :4])],
+    Type.IQ2_XS: [_SCALE_UNIT, _in_turn(32, _NUMBERS_OF_8[:, :9], _SIGNS_OF_8[:, :7]), _SCALES[:, :4]],
+    Type.IQ2_S: [_SCALE_UNIT, _NUMBERS_OF_8[:, :8], _SIGNS_OF_8, _NUMBERS_OF_8[:, 8:10], _SCALES[:, :4]],
+    Type.IQ3_XXS: [_SCALE_UNIT, _NUMBERS_OF_4[:, :8], _in_turn(8, _SIGNS_OF_4[:, :7], _SCALES[:8, :4])],
+    Type.IQ3_S: [_SCALE_UNIT, _NUMBERS_OF_4[:, :8], _NUMBERS_OF_4[:, 8], _SIGNS_OF_4, _SCALES[:8, :4]],
+}

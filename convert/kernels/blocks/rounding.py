@@ -7,46 +7,63 @@ from typing import Any
 
 import numpy as np
 
-from convert.arrays import Array
 from convert.kernels.bits import inline
-from convert.kernels.blocks.search import Grid, ends, inverse, true_error
+from convert.kernels.blocks.grid import Grid
+from convert.kernels.blocks.search import ends, inverse, true_error
 from convert.kernels.blocks.tile import BLOCK, LANES, SMALLEST_HALF, nearest, nearest_half, row, set_row
-from convert.kernels.simd import any_lane, full, less, magnitude, maximum, minimum, where
+from convert.kernels.simd import Pointer, any_lane, full, less, magnitude, maximum, minimum, where
 
 OFFSETS = 16
 # In fits only:
 MEAN_LEVELS = 32
 GROUP_WEIGHTS = 48
+FIT_ERRORS = 64
 
+_PLAIN_CHOICES = 3
+_HARMLESS_ROUNDING = 1.05  # the factor by which F16 may raise a group's error before other numbers are tried
 _MOST_ATTEMPTS = 32
 _RETRY_FACTOR = 2  # by which rounding must raise a block's error for each further pair of units to be tried
 
 
 @inline
-def to_halves(values: Array, weights: Array, grid: Grid, fits: Array, out: Array) -> None:
-    """Rounding can spoil a fit where the error is tiny, so two plain choices compete with it."""
+def _choice(grid: Grid, number: int, fit: Any, start: Any, stop: Any) -> Any:
+    """A scale and an offset: as fitted, by the group's ends in two ways, and then as fitted with ever fewer levels."""
+    scale, offset = fit
+    if number >= _PLAIN_CHOICES:  # each rounds differently, and one may be lucky
+        span = scale * grid.highest + offset - nearest_half(offset)
+        scale = maximum(span / (grid.highest + _PLAIN_CHOICES - number), SMALLEST_HALF)
+    elif number and grid.lowest < 0:
+        other_end = -grid.highest if grid.lowest + grid.highest == -1 else grid.highest
+        scale, offset = stop / (grid.lowest if number == 1 else other_end), start
+    elif number:  # the second time, the offset surely rounds down, and the scale makes up for that
+        offset = start if number == 1 else nearest_half(start - magnitude(start) / 1024)
+        scale = (stop - offset) / grid.highest
+    return nearest_half(scale), nearest_half(offset)
+
+
+@inline
+def to_halves(values: Pointer, weights: Pointer, grid: Grid, fits: Pointer, attempts: int, out: Pointer) -> None:
+    """Rounding can spoil a fit where the error is tiny, so other choices compete with it."""
     for group in range(BLOCK // grid.group):
         first = group * grid.group
         start, stop = ends(values, first, grid)
-        least = full(LANES, np.inf)
-        for choice in range(3):
-            if choice == 0:
-                scale, offset = row(fits, group), row(fits, OFFSETS + group)
-            elif grid.lowest < 0:
-                scale, offset = stop / (grid.lowest + choice - 1), start
-            else:  # the second time, the offset surely rounds down, and the scale makes up for that
-                offset = start if choice == 1 else nearest_half(start - magnitude(start) / 1024)
-                scale = (stop - offset) / grid.highest
-            scale, offset = nearest_half(scale), nearest_half(offset)
+        least, enough = full(LANES, np.inf), full(LANES, 0)
+        for number in range(_PLAIN_CHOICES + attempts - 1):
+            if number == _PLAIN_CHOICES:
+                enough = row(fits, FIT_ERRORS + group) * _HARMLESS_ROUNDING
+            if not any_lane(less(enough, least)):
+                break
+            scale, offset = _choice(grid, number, (row(fits, group), row(fits, OFFSETS + group)), start, stop)
             error = true_error(values, weights, first, grid, scale, offset)
-            is_better = less(error, least)
-            least = minimum(error, least)
+            # A group that is done stays so, or its bytes would depend on its neighbours.
+            is_better = less(error, where(less(enough, least), least, 0))
+            least = where(is_better, error, least)
             set_row(out, group, where(is_better, scale, row(out, group)))
             set_row(out, OFFSETS + group, where(is_better, offset, row(out, OFFSETS + group)))
 
 
 @inline
-def _unit(fits: Array, first: int, count: int, multiple: float) -> Any:
+def _unit(fits: Pointer, first: int, count: int, multiple: float) -> Any:
     """The F16 number whose multiples best match these rows, if the largest of them is `multiple` times it."""
     peak = row(fits, first)
     for number in range(first + 1, first + count):
@@ -66,7 +83,7 @@ def _unit(fits: Array, first: int, count: int, multiple: float) -> Any:
 
 
 @inline
-def _multiples(values: Array, weights: Array, grid: Grid, fits: Array, units: Any, out: Array) -> Any:
+def _multiples(values: Pointer, weights: Pointer, grid: Grid, fits: Pointer, units: Any, out: Pointer) -> Any:
     """Try the multiples on both sides of each scale and offset. Return the block's error."""
     scale_unit, offset_unit = units
     per_scale, per_offset = inverse(scale_unit), inverse(offset_unit)
@@ -96,7 +113,14 @@ def _multiples(values: Array, weights: Array, grid: Grid, fits: Array, units: An
 
 @inline
 def to_multiples(
-    values: Array, weights: Array, grid: Grid, fits: Array, fit_error: Any, attempts: int, spare: Array, out: Array
+    values: Pointer,
+    weights: Pointer,
+    grid: Grid,
+    fits: Pointer,
+    fit_error: Any,
+    attempts: int,
+    spare: Pointer,
+    out: Pointer,
 ) -> Any:
     """Fill `out` with multiples, and return their two units. The offsets' unit is negative."""
     groups = BLOCK // grid.group

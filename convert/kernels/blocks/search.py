@@ -10,21 +10,11 @@ import numpy as np
 
 from convert.arrays import Array
 from convert.kernels.bits import inline
-from convert.kernels.blocks.tile import LANES, nearest, nearest_from, row, set_row
-from convert.kernels.simd import full, less, magnitude, maximum, minimum, multiply_add, where
+from convert.kernels.blocks.grid import Grid, nearest_level
+from convert.kernels.blocks.tile import LANES, row, set_row
+from convert.kernels.simd import Pointer, full, less, magnitude, maximum, minimum, multiply_add, where
 
 _NEGLIGIBLE = 1e-12  # far below what the smallest F16 scale can express
-
-
-class Grid(NamedTuple):
-    """The values that a type can express. All fields have one type for every grid, so one compilation serves."""
-
-    group: int  # weights that share a scale
-    lowest: int  # level; a negative one means that there is no offset
-    highest: int
-    # Scales and offsets are whole multiples, in this range, of their block's two F16 units. 0 to 0: they are F16.
-    lowest_multiple: int = 0
-    highest_multiple: int = 0
 
 
 class Fit(NamedTuple):
@@ -43,7 +33,7 @@ def inverse(scale: Any) -> Any:
 
 
 @inline
-def ends(values: Array, first: int, grid: Grid) -> Any:
+def ends(values: Pointer, first: int, grid: Grid) -> Any:
     """The two values that trials pin to levels: least and greatest, or zero and the one farthest from it."""
     least = greatest = row(values, first)
     for number in range(first + 1, first + grid.group):
@@ -56,7 +46,7 @@ def ends(values: Array, first: int, grid: Grid) -> Any:
 
 
 @inline
-def emphasise(values: Array, weights: Array, first: int, grid: Grid, emphasis: float) -> None:
+def emphasise(values: Pointer, weights: Pointer, first: int, grid: Grid, emphasis: float) -> None:
     """Weigh large values more. Plain least squares shrinks them, which costs a model more than the error shows."""
     total = full(LANES, 0)
     for number in range(first, first + grid.group):
@@ -68,7 +58,7 @@ def emphasise(values: Array, weights: Array, first: int, grid: Grid, emphasis: f
 
 
 @inline
-def _spread(values: Array, weights: Array, first: int, grid: Grid) -> Any:
+def _spread(values: Pointer, weights: Pointer, first: int, grid: Grid) -> Any:
     """The total weight, the weighted mean, and the weighted sum of squares around it."""
     total = moment = squares = full(LANES, 0)
     for number in range(first, first + grid.group):
@@ -82,16 +72,16 @@ def _spread(values: Array, weights: Array, first: int, grid: Grid) -> Any:
 
 
 @inline
-def _trial(values: Array, weights: Array, first: int, grid: Grid, slope: Any, intercept: Any, spread: Any) -> Fit:
+def _trial(values: Pointer, weights: Pointer, first: int, grid: Grid, slope: Any, intercept: Any, spread: Any) -> Fit:
     """The best fit for the levels nearest to slope * value + intercept."""
     total, mean, squares = spread
     # Levels count from the mean's, or the sums would cancel where one weight outweighs the rest.
     lowest, highest = full(LANES, grid.lowest), full(LANES, grid.highest)
-    centre = nearest(multiply_add(mean, slope, intercept), lowest, highest)
+    centre = nearest_level(full(LANES, 0), multiply_add(mean, slope, intercept), lowest, highest, grid.curve)
     levels = level_squares = products = full(LANES, 0)
     for number in range(first, first + grid.group):
         value = row(values, number)
-        level = nearest_from(centre, multiply_add(value, slope, intercept), lowest, highest)
+        level = nearest_level(centre, multiply_add(value, slope, intercept), lowest, highest, grid.curve)
         weighted = level * row(weights, number)
         levels = levels + weighted
         level_squares = multiply_add(weighted, level, level_squares)
@@ -116,7 +106,7 @@ def _trial(values: Array, weights: Array, first: int, grid: Grid, slope: Any, in
 
 
 @inline
-def best_fit(values: Array, weights: Array, first: int, grid: Grid, trials: Array) -> Fit:
+def best_fit(values: Pointer, weights: Pointer, first: int, grid: Grid, trials: Array) -> Fit:
     """Each row of `trials` gives the levels of the group's two ends. A last trial starts from the best of those."""
     start, stop = ends(values, first, grid)
     spread = _spread(values, weights, first, grid)
@@ -144,12 +134,13 @@ def best_fit(values: Array, weights: Array, first: int, grid: Grid, trials: Arra
 
 
 @inline
-def true_error(values: Array, weights: Array, first: int, grid: Grid, scale: Any, offset: Any) -> Any:
+def true_error(values: Pointer, weights: Pointer, first: int, grid: Grid, scale: Any, offset: Any) -> Any:
     """The weighted squared error of the group as it would decode."""
     lowest, highest = full(LANES, grid.lowest), full(LANES, grid.highest)
     slope, negated, error = inverse(scale), scale * -1, full(LANES, 0)
     for number in range(first, first + grid.group):
         value = row(values, number) - offset
-        miss = multiply_add(nearest(value * slope, lowest, highest), negated, value)
+        level = nearest_level(full(LANES, 0), value * slope, lowest, highest, grid.curve)
+        miss = multiply_add(level, negated, value)
         error = multiply_add(miss * row(weights, number), miss, error)
     return error

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from convert.arrays import Array
 from convert.kernels.bits import inline
-from convert.kernels.simd import full, load, magnitude, maximum, minimum, store, transpose_8x8, view
+from convert.kernels.simd import Pointer, full, load, magnitude, maximum, minimum, store, transpose_8x8, view
 
 LANES = 16  # two AVX2 registers, which keeps the units busy while a sum waits for its last addition
 BLOCK = 256
@@ -23,21 +22,26 @@ _ROUNDER = 1.5 * 2**23
 
 
 @inline
-def row(array: Array, number: int) -> Any:
+def row(array: Pointer, number: int) -> Any:
     return load(array, number * LANES, LANES)
 
 
 @inline
-def set_row(array: Array, number: int, vector: Any) -> None:
+def set_row(array: Pointer, number: int, vector: Any) -> None:
     store(array, number * LANES, vector)
 
 
 @inline
-def transpose(source: Array, start: int, target: Array, to: int, rows: int, columns: int) -> None:
+def transpose(source: Pointer, start: int, target: Pointer, to: int, rows: int, columns: int) -> None:
     for first_row in range(0, rows, 8):
         for column in range(0, columns, 8):
             place = to + column * rows + first_row
             transpose_8x8(source, start + first_row * columns + column, columns, target, place, rows)
+
+
+@inline
+def rounded(value: Any) -> Any:
+    return value + _ROUNDER - _ROUNDER
 
 
 @inline
@@ -51,6 +55,13 @@ def nearest_from(origin: Any, value: Any, lowest: Any, highest: Any) -> Any:
 @inline
 def nearest(value: Any, lowest: Any, highest: Any) -> Any:
     return nearest_from(full(LANES, 0), value, lowest, highest)
+
+
+@inline
+def half_bits(value: Any) -> Any:
+    """Of numbers that F16 holds exactly."""
+    bits = view(value * 2.0**-112, np.int32)  # which gives the exponent F16's bias, even for subnormals
+    return bits >> 13 & 0x7FFF | bits >> 16 & 0x8000
 
 
 @inline

@@ -16,7 +16,7 @@ from tests.support.twins import EXPERT, assert_same_values
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_f32_equals_the_twin(scheme, quantise, monkeypatch):
-    monkeypatch.setattr("convert.rows.ranges.CHUNK_WEIGHTS", 5000)  # so that chunks end inside blocks
+    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)  # so that chunks end inside blocks
     monkeypatch.setattr("convert.sources.formats.gptq._BAND_WEIGHTS", 9000)
     monkeypatch.setattr("convert.sources.formats.gptq._MAPPED_BYTES", 2000)
     folder, twin = quantise(scheme)

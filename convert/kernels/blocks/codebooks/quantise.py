@@ -1,0 +1,110 @@
+"""The kernel for codebooks: weights to points, signs and scales, tile by tile."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convert.arrays import Array
+from convert.kernels.bits import float_from_bits, inline, kernel
+from convert.kernels.blocks import record
+from convert.kernels.blocks.batch import Batch, load_tile, store_tile, tile_count
+from convert.kernels.blocks.codebooks.codebook import NO_SIGNS, Codebook
+from convert.kernels.blocks.codebooks.points import BUFFER, Workspace, choose_points
+from convert.kernels.blocks.codebooks.scales import best_multiple, free_scale
+from convert.kernels.blocks.codebooks.signs import record_signs, take_signs
+from convert.kernels.blocks.record import RECORD
+from convert.kernels.blocks.search import inverse
+from convert.kernels.blocks.tile import BLOCK, LANES, SMALLEST_HALF, TILE, half_bits, nearest_half, row, set_row
+from convert.kernels.simd import (
+    Pointer,
+    astype,
+    full,
+    less,
+    magnitude,
+    maximum,
+    multiply_add,
+    on_stack,
+    pointer,
+    square_root,
+    where,
+)
+
+_ROW_FOR_EACH_OCTET = BLOCK // 8 * LANES
+
+
+class Effort(NamedTuple):
+    multiples: int  # that each group tries, around the scale that it would like
+    last_candidates: int  # for each point, once the scale is chosen
+    emphasis: float = 0.7  # how much more a value of typical size weighs than zero
+
+
+@inline
+def _emphasise(work: Workspace, emphasis: float) -> None:
+    """Weigh large values more. Plain least squares shrinks them, which costs a model more than the error shows."""
+    energy = full(LANES, 0)
+    for number in range(BLOCK):
+        energy = multiply_add(row(work.values, number), row(work.values, number), energy)
+    factor = inverse(square_root(energy / BLOCK)) * emphasis
+    for number in range(BLOCK):
+        weight = row(work.weights, number) * (magnitude(row(work.values, number)) * factor + 1)
+        set_row(work.weights, number, weight)
+        set_row(work.roots, number, square_root(weight))
+
+
+@inline
+def _unit(work: Workspace, book: Codebook, trials: Array, scales: Pointer) -> Any:
+    """Fill `scales` with those that the groups would like, and return the unit whose multiples reach the largest."""
+    largest = full(LANES, 0)
+    for group in range(BLOCK // book.group):
+        set_row(scales, group, free_scale(work, book, group * book.group, trials))
+        largest = maximum(row(scales, group), largest)
+    return maximum(nearest_half(largest / (2 * book.multiples - 1)), SMALLEST_HALF)
+
+
+@inline
+def _record_groups(work: Workspace, book: Codebook, effort: Effort, scales: Pointer, unit: Any, out: Pointer) -> None:
+    """Choose each group's multiple and points, and then the unit that fits them all best."""
+    products = squares = full(LANES, 0)
+    for group in range(BLOCK // book.group):
+        first = group * book.group
+        multiple = best_multiple(work, book, first, row(scales, group), unit, effort.multiples)
+        set_row(out, record.SCALES + group, astype(multiple, np.int32) >> 1)
+        points = pointer(out, (record.CODES + first // book.dimensions) * LANES)
+        sums = choose_points(work, book, first, multiple * unit, effort.last_candidates, points)
+        products = products + sums.products * multiple
+        squares = squares + sums.squares * multiple * multiple
+    fitted = products / squares
+    is_too_small = less(fitted, 0.75 * SMALLEST_HALF)  # rounding it up would hardly beat zeros
+    set_row(out, record.SCALE_UNIT, half_bits(where(is_too_small, full(LANES, 0), nearest_half(fitted))))
+
+
+@kernel
+def quantise(batch: Batch, book: Codebook, table: Array, trials: Array, effort: Effort) -> Any:
+    """Return the largest magnitude."""
+    work = Workspace(
+        values=on_stack(TILE, np.float32),
+        weights=on_stack(TILE, np.float32),
+        roots=on_stack(TILE, np.float32),
+        table=pointer(table, 0),
+        table_width=table.shape[1],
+        slopes=on_stack(BUFFER, np.float32),
+        intercepts=on_stack(BUFFER, np.float32),
+        cells=on_stack(LANES, np.int32),
+        fetched=on_stack(BUFFER, np.int32),
+        candidates=on_stack(BUFFER, np.int32),
+        shifted=on_stack(BUFFER, np.int32),
+        tried=on_stack(BUFFER, np.int32),
+    )
+    signs, scales = on_stack(_ROW_FOR_EACH_OCTET, np.int32), on_stack(_ROW_FOR_EACH_OCTET, np.float32)
+    spare, out = on_stack(TILE, np.float32), on_stack(RECORD, np.int32)
+    peak = np.uint32(0)
+    for tile in range(tile_count(batch)):
+        peak = max(peak, load_tile(batch, tile, spare, work.values, work.weights))
+        _emphasise(work, effort.emphasis)
+        if book.signs != NO_SIGNS:
+            for octet in range(BLOCK // 8):
+                set_row(signs, octet, take_signs(work, book, 8 * octet))
+        _record_groups(work, book, effort, scales, _unit(work, book, trials, scales), out)
+        record_signs(signs, book, out)
+        store_tile(batch, tile, out, spare)
+    return float_from_bits(peak)

@@ -1,0 +1,66 @@
+"""How long a conversion on one thread holds the GIL. As a program, it prints those seconds, or the thread's in all.
+
+The calls below are known to release the GIL. All other time counts as holding it, and that covers the writer's lock.
+"""
+
+import os
+import sys
+import threading
+import time
+from functools import wraps
+from pathlib import Path
+
+from tests.benchmark.measure import Case
+
+MAX_SHARE = 0.02
+
+
+def lock_cases(folder, outfile):
+    for outtype, most in (("q4_k_m", MAX_SHARE), ("q6_k", MAX_SHARE), ("q8_0", None)):
+        figures = folder.with_name(f"{outtype}-seconds.txt")
+        command = [sys.executable, "-m", __name__, folder, outtype, outfile, folder.with_suffix(".imatrix"), figures]
+        yield (whole := Case(f"one thread's work for {outtype}", command, times_itself=True, rounds=1))
+        yield Case(f"holding the GIL for {outtype}", ["cat", figures], whole, most, times_itself=True, rounds=1)
+
+
+def time_calls(owner, name, seconds):
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def timed(*arguments, **keywords):
+        started = time.perf_counter()
+        result = function(*arguments, **keywords)
+        if threading.current_thread().name.startswith("writer"):
+            seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, name, timed)
+
+
+def main(folder, outtype, outfile, imatrix, figures):
+    from dataclasses import replace
+
+    import xxhash
+    from gguf import GGMLQuantizationType as Type
+
+    from convert import hf2gguf
+    from convert.kernels import encode
+    from convert.kernels.blocks import formats, importance
+    from convert.write.writer import _Run
+
+    released, working = [], []
+    for name in ("open", "close", "fstat", "preadv", "pwrite"):
+        time_calls(os, name, released)
+    for owner, name in ((xxhash, "xxh3_64"), (formats, "quantise"), (importance, "_normalise"), (encode, "to_q8_0")):
+        time_calls(owner, name, released)
+    encode._KERNELS[Type.Q8_0] = replace(encode._KERNELS[Type.Q8_0], kernel=encode.to_q8_0)
+    time_calls(_Run, "_work", working)
+    hf2gguf(Path(folder).with_name("small"), outfile, outtype=outtype)  # which loads the kernels
+    released.clear()
+    hf2gguf(folder, outfile, outtype=outtype, imatrix=imatrix, threads=1)
+    Path(figures).write_text(f"{working[-1] - sum(released)}\n")
+    print(working[-1])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
