@@ -3,14 +3,14 @@
 import json
 import re
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
 from tokenizer.findings import TokenizerError
 
 MAX_DEPTH = 64
-_CONTAINERS = (dict, list)
+_CONTAINERS = {dict, list}
 _CHECK_THE_FILE = "Check that it is the right file."
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _BACKSLASH_OR_SURROGATE_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]")
@@ -73,8 +73,8 @@ def parse_object(data: bytes, name: str, limits: Limits) -> dict[str, Any]:
 def _is_deeper(value: dict[str, Any], depth: int) -> bool:
     level: list[Any] = [value]
     for _ in range(depth):
-        children = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        level = [child for child in children if type(child) in _CONTAINERS]
+        children = list(chain.from_iterable([each.values() if type(each) is dict else each for each in level]))
+        level = list(compress(children, map(_CONTAINERS.__contains__, map(type, children))))
     return bool(level)
 
 

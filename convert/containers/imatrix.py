@@ -52,8 +52,8 @@ class Entry:
         )
         if count < FEW_TOKENS and self.leans_on_layer:
             sums, count = sums + np.float32(FEW_TOKENS - count) * self._average_token, FEW_TOKENS
-        means = sums / np.float32(count or 1)
-        return means if count and means.any() else np.ones(columns, F32)
+        sums /= count or 1
+        return sums if count and np.count_nonzero(sums) else np.ones(columns, F32)
 
     @property
     def leans_on_layer(self) -> bool:

@@ -1,13 +1,16 @@
 """The bytes of a chunk: decode, repack, encode."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import xxhash
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
+from convert.collector import collector_paused
 from convert.containers.gguf_decoding import is_finite
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
 from convert.plan.plan import Plan
@@ -28,24 +31,28 @@ class ChunkRows:
         self._tensor, self._weights, self._scratch, self._warn = chunk.tensor, weights, scratch, warn
         self._sources_read: dict[str, None] = {}
         scratch.release()
-        with self._naming_sources():
+        try:
             self._rows = RowReader(self._load, scratch).run(chunk.tensor.repacker, chunk.rows)
+        except UnwritableValueError as error:
+            raise self._with_sources(error) from None
         # It does not depend on the type, so all of a release's files have the same.
         place = xxhash.xxh3_64_intdigest(f"{chunk.tensor.name} {chunk.rows.start} {self._rows.dtype.char}".encode())
         self.checksum = xxhash.xxh3_64(as_bytes(self._rows), seed=place).intdigest()
 
     def encoded(self, chunk: Chunk) -> Array:
         """In the type of `chunk`, which may be that of another plan for the same rows."""
-        with self._naming_sources():
-            if chunk.tensor.is_lossless:
-                return self._rows
-            if chunk.tensor.type == Type.I32:
+        type_ = chunk.tensor.type
+        if chunk.tensor.is_lossless:
+            return self._rows
+        if type_ in _DTYPES and (plain := _without_kernels(self._rows, type_)) is not None:
+            return plain
+        try:
+            if type_ == Type.I32:
                 return _indices(self._rows)
-            if (plain := _without_kernels(self._rows, chunk.tensor.type)) is not None:
-                return plain
-            from convert.kernels.encode import encode  # here, since copying needs no numba
-
-            return encode(self._rows, chunk.tensor.type, self._scratch, _importance(chunk))
+            encoded: Array = kernels().encode(self._rows, type_, self._scratch, _importance(chunk))
+        except UnwritableValueError as error:
+            raise self._with_sources(error) from None
+        return encoded
 
     def _load(self, name: str, start: int, stop: int) -> Array:
         weight = self._weights[name]
@@ -65,13 +72,16 @@ class ChunkRows:
             )
         return blocks.rows
 
-    @contextmanager
-    def _naming_sources(self) -> Iterator[None]:
-        try:
-            yield
-        except UnwritableValueError as error:
-            sources = ", ".join(self._sources_read or [source.name for source in self._tensor.repacker.sources()[:1]])
-            raise InputError(f"{sources} (for {self._tensor.name}) {error}.{_wider_type(error)}") from None
+    def _with_sources(self, error: UnwritableValueError) -> InputError:
+        sources = ", ".join(self._sources_read or [source.name for source in self._tensor.repacker.sources()[:1]])
+        return InputError(f"{sources} (for {self._tensor.name}) {error}.{_wider_type(error)}")
+
+
+@cache
+@collector_paused()
+def kernels() -> ModuleType:
+    """The encoders are imported late, since copying needs no numba."""
+    return import_module("convert.kernels.encode")
 
 
 def needs_kernels(plan: Plan) -> bool:
@@ -90,8 +100,7 @@ def _without_kernels(rows: Array, type_: Type) -> Array | None:
         rows = (rows.astype(np.uint32) << 16).view(F32)
     elif type_ == Type.F32 and rows.dtype == F16 and rows.size <= _MOST_WIDENED:
         rows = rows.view(np.float16).astype(F32)
-    has_its_type = type_ in _DTYPES and rows.dtype == _DTYPES[type_]
-    return rows if has_its_type and is_finite(rows, type_) else None
+    return rows if rows.dtype == _DTYPES[type_] and is_finite(rows, type_) else None
 
 
 def _wider_type(error: UnwritableValueError) -> str:

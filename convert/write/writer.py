@@ -4,17 +4,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
 from itertools import groupby
 
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
-from convert.collector import collector_paused
 from convert.errors import InputError, UsageError
 from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.tensor_types import block_size
-from convert.write.compute import ChunkRows, needs_kernels
+from convert.write.compute import ChunkRows, kernels, needs_kernels
 from convert.write.prefetch import prefetching
 from convert.write.queue import Queue, Task
 from convert.write.read_ahead import reading_ahead
@@ -92,7 +90,7 @@ class _Run:
         ):
             try:
                 if any(map(needs_kernels, plans)):
-                    self._reserve_space_until(pool.submit(_load_kernels))
+                    self._reserve_space_until(pool.submit(kernels))
                 workers = [pool.submit(self._work) for _ in range(threads)]
                 while wait(workers, _SECONDS_BETWEEN_RECORDS).not_done:
                     self._record()
@@ -146,11 +144,6 @@ class _Run:
                 logger.debug("%s %s %s", chunk.tensor.name, chunk.tensor.type.name, list(chunk.tensor.shape))
             fileio.write_at(descriptor, as_bytes(rows.encoded(chunk)), chunk.offset)
             self._queue.finish(number, chunk, rows.checksum)
-
-
-@collector_paused()
-def _load_kernels() -> None:
-    import_module("convert.kernels.encode")
 
 
 def _files_of(task: Task) -> list[tuple[int, int]]:
