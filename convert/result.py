@@ -35,6 +35,7 @@ class Result:
     notes: tuple[str, ...]
     modelfile: Path | None = None  # with the target `ollama`
     imatrix: Path | None = None  # with the option `calibrate`
+    tensor_type_file: Path | None = None  # with the option `target_size`; the option of this name replays it
 
     @classmethod
     def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:

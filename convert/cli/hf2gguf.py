@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 
 from arch.registry import supported_architectures
 from convert.cli.console import print_json, progress_of, reporting, require_output
+from convert.cli.kinds import print_kinds
 from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable
 from convert.errors import UsageError
@@ -93,7 +94,9 @@ def run(
 
 
 def print_result(result: Result, seconds: float) -> None:
-    if result.dry_run:
+    if result.tensor_type_file:
+        print_kinds(result.tensors)
+    elif result.dry_run:
         _print_tensors(result)
     _print_summary(result, seconds)
     if result.dry_run:
@@ -111,7 +114,7 @@ def _print_tensors(result: Result) -> None:
 
 
 def _print_summary(result: Result, seconds: float) -> None:
-    for path in filter(None, (*result.paths, result.modelfile, result.imatrix)):
+    for path in filter(None, (*result.paths, result.modelfile, result.imatrix, result.tensor_type_file)):
         print(f"{'would write' if result.dry_run else 'wrote'} {printable(path)}")
     counts = Counter(tensor.type for tensor in result.tensors)
     types = ", ".join(f"{count} {type_}" for type_, count in counts.most_common()) or "no"

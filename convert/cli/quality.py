@@ -24,12 +24,17 @@ def calibrate(
     model: Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")],
     text: Texts,
     outfile: Annotated[str | None, Option(metavar="PATH", help="A file or folder. Default: beside the model.")] = None,
+    sensitivity: Annotated[
+        bool, Option("--sensitivity", help="Also measure what each tensor's error costs, for --target-size.")
+    ] = False,
     threads: AllThreads = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure an importance matrix on a checkpoint, one layer at a time."""
     with reporting(activity="calibrating", in_bytes=False) as progress:
-        result = convert.calibrate(model, text, outfile, threads=threads, progress=progress, **options)
+        result = convert.calibrate(
+            model, text, outfile, sensitivity=sensitivity, threads=threads, progress=progress, **options
+        )
     if as_json:
         print_json(result)
         return

@@ -5,9 +5,10 @@ The values stay on disk. They are checked once here, and each chunk reads its ow
 
 import hashlib
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from convert.errors import InputError
 _MAX_TEXT_BYTES = 2**20
 _MAX_ITEMS = 2**16  # of entries, or of a tensor's experts
 _VALUES_PER_READ = 2**20
+SENSITIVITY_PREFIX, SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
 FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
 
 
@@ -80,6 +82,8 @@ class Imatrix:
     dataset: str
     chunk_count: int
     digest: str  # of all that the entries hold
+    # By the name of the tensor: the KL divergence for each unit of its relative squared error. Only we record them.
+    sensitivities: Mapping[str, float] = field(default_factory=dict)
 
 
 def read_imatrix(path: Path) -> Imatrix:
@@ -99,7 +103,7 @@ def read_imatrix(path: Path) -> Imatrix:
             digest.update(as_bytes(values))
     # Some versions name a tensor after the view of it that the graph used.
     by_tensor = {name.removesuffix(" (reshaped)"): entry for name, entry in entries.items()}
-    return Imatrix(path, by_tensor, dataset, chunk_count, digest.hexdigest())
+    return Imatrix(path, by_tensor, dataset, chunk_count, digest.hexdigest(), _sensitivities(cursor) if is_gguf else {})
 
 
 class _Cursor:
@@ -172,6 +176,18 @@ def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
     datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
     dataset = str(datasets[0]).encode(errors="replace").decode() if isinstance(datasets, list) and datasets else ""
     return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0
+
+
+def _sensitivities(cursor: _Cursor) -> dict[str, float]:
+    """Those of a later version are passed over."""
+    keys = read_gguf(cursor.file.path).keys
+    version, names, values = (keys.get(SENSITIVITY_PREFIX + key) for key in ("version", "tensors", "values"))
+    if version != SENSITIVITY_VERSION:
+        return {}
+    if not isinstance(names, list) or not isinstance(values, list) or len(names) != len(values):
+        names, values = [""], [None]
+    cursor.require(all(type(each) is float and 0 < each < inf for each in values), "its sensitivities are odd")
+    return dict(zip(map(str, names), values, strict=True))
 
 
 def _are_sums(values: Array) -> bool:

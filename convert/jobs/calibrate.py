@@ -58,12 +58,14 @@ def calibrate(
     text: str | Path | Iterable[str | Path],
     outfile: str | Path | None = None,
     *,
+    sensitivity: bool = False,
     threads: int | None = None,
     progress: OnProgress | None = None,
     **options: Any,
 ) -> Calibration:
     """Run a checkpoint on files of text, one layer at a time, and write the importance matrix that llama.cpp reads.
 
+    With `sensitivity`, the file also says how much each tensor's error costs, for the option `target_size`.
     `options` are the command's other flags. `progress` is called with the units of work done and their total.
     """
     require_known(options, CALIBRATE_OPTIONS)
@@ -75,7 +77,7 @@ def calibrate(
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
         origin, remarks = calibrator.runnable.origin, conversion.remarks
         path = destination.output_path(outfile, origin.output_folder, calibrator.default_name, "imatrix", remarks)
-        imatrix = calibrator.run(path, progress)
+        imatrix = calibrator.run(path, progress, with_sensitivities=sensitivity)
     counts = _tokens_by_expert(imatrix)
     return Calibration(
         path=path.absolute(),
@@ -134,8 +136,8 @@ class Calibrator:
         }
         return Imatrix(path, entries, self._datasets[0], len(self.chunks), digest="")
 
-    def run(self, path: Path, progress: OnProgress | None) -> Imatrix:
-        from convert.streaming.calibration import is_another_gguf_file, measure
+    def run(self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool) -> Imatrix:
+        from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, is_another_gguf_file, measure
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.calibrate])
@@ -144,19 +146,23 @@ class Calibrator:
                 f"the output {path} would overwrite a file that is no importance matrix. Choose another --outfile."
             )
         threads, device = thread_count(self._conversion.threads, limit=None), self._request.text.device
-        measure(
-            self.runnable,
-            self.chunks,
-            self._datasets,
-            path,
-            device=device,
-            threads=threads,
-            progress=progress,
-            remarks=remarks,
-        )
+        settings: dict[str, Any] = {"device": device, "threads": threads, "remarks": remarks}
+        # The way there and back takes about four times as long for each token, and has fewer of them.
+        units = self.chunks.size, 4 * min(self.chunks.size, SENSITIVITY_TOKENS) * with_sensitivities
+        measure(self.runnable, self.chunks, self._datasets, path, progress=_stage(progress, units, 0), **settings)
         imatrix = read_imatrix(path)
+        if with_sensitivities and not imatrix.sensitivities:
+            add_sensitivities(self.runnable, self.chunks, imatrix, progress=_stage(progress, units, 1), **settings)
+            imatrix = read_imatrix(path)
         _report_coverage(_tokens_by_expert(imatrix), remarks)
         return imatrix
+
+
+def _stage(progress: OnProgress | None, units: tuple[int, int], number: int) -> OnProgress | None:
+    """The progress of one of two stages, as a part of the whole."""
+    if not progress or not units[1]:
+        return progress
+    return lambda done, total: progress(sum(units[:number]) + units[number] * done // total, sum(units))
 
 
 def _tokens_by_expert(imatrix: Imatrix) -> list[RareExpert]:

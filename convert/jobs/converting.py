@@ -14,7 +14,10 @@ from convert.model.edits import with_edits
 from convert.model.gguf import load_gguf
 from convert.model.model import Loaded
 from convert.plan.build import build_plan
+from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
+from convert.plan.sizing.choice import TypeChooser
+from convert.plan.type_file import type_file_contents, type_file_path
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
@@ -89,16 +92,25 @@ class Conversion:
 
     def convert(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, *, dry_run: bool) -> Result:
         """Plan one output and, unless this is a dry run, write it."""
+        if output.target_size:
+            output = self.chooser(loaded, output, imatrix).choose(output, self.remarks)
         plan = build_plan(loaded, output, imatrix, self.remarks)
-        settings = loaded.modelfile_settings
-        modelfile = None if settings is None else modelfile_for(plan.path, settings)
+        side_files = {}
+        if loaded.modelfile_settings is not None:
+            side_files["modelfile"] = modelfile_for(plan.path, loaded.modelfile_settings)
+        if output.target_size:
+            side_files["tensor_type_file"] = type_file_path(plan), type_file_contents(plan, loaded.model)
+            check_replaceable([type_file_path(plan)], [*loaded.origin.inputs, *output.types.files])
         if not dry_run:
             with self.writing([plan]):
                 pass
-        if modelfile and not dry_run:
-            write_if_changed(*modelfile)
-        result = Result.of(plan, self.remarks, dry_run=dry_run)
-        return replace(result, modelfile=modelfile[0].absolute()) if modelfile else result
+            for path, contents in side_files.values():
+                write_if_changed(path, contents)
+        paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
+        return replace(Result.of(plan, self.remarks, dry_run=dry_run), **paths)
+
+    def chooser(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
+        return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))
 
     def writing(self, plans: Sequence[Plan]) -> AbstractContextManager[list[Staging]]:
         """Write plans of one model, here or on the cluster that the request names. The block may still refuse them."""

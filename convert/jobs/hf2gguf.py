@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from arch.binding import Mtp
-from convert.containers.imatrix import Imatrix
+from convert.containers.imatrix import Imatrix, read_imatrix
 from convert.errors import UsageError, public_errors
 from convert.extras import Extra, require_extras
 from convert.jobs.calibrate import Calibrator
@@ -49,6 +49,8 @@ def hf2gguf(
     output = conversion.request.output(outtype, outfile)
     if mmproj:
         check_projector_options(conversion.request, output, vocab_only=vocab_only)
+    if output.target_size and (vocab_only or mmproj):
+        raise UsageError("--target-size is for a text model, so it excludes --vocab-only and --mmproj. Leave one out.")
     _check_calibration_options(conversion.request, vocab_only=vocab_only, mmproj=mmproj)
     with public_errors():
         imatrix = conversion.read_imatrix()
@@ -96,15 +98,23 @@ def _calibrated(
     from convert.streaming.calibration import is_made_from, text_digest
 
     calibrator = Calibrator(conversion, checkpoint)
-    rehearsal = Remarks(quiet=True, strict=conversion.remarks.strict)
-    plan = build_plan(loaded, output, calibrator.expected(Path(calibrator.default_name)), rehearsal)
+    expected = calibrator.expected(Path(calibrator.default_name))
+    if output.target_size:
+        plan, size = conversion.chooser(loaded, output, expected).size_range(output)
+    else:
+        plan = build_plan(loaded, output, expected, Remarks(quiet=True, strict=conversion.remarks.strict))
+        size = plan.size
     path, outputs = plan.path.with_name(calibrator.default_name), [file.path for file in plan.files]
     check_replaceable(outputs, conversion.request.calibration.calibrate)
     if path in outputs or (path.exists() and not is_made_from(path, calibrator.chunks)):
         path = path.with_stem(f"{path.stem}-{text_digest(calibrator.chunks)[:8]}")  # hours may have gone into the other
+    if dry_run and output.target_size and is_made_from(path, calibrator.chunks):
+        return read_imatrix(path)
+    if dry_run and output.target_size:
+        conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
     if dry_run:
         return calibrator.expected(path)
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())
     if not plan.path.with_name(f"{plan.path.name}.partial").exists():
-        require_space(folder, plan.path, plan.size)
-    return calibrator.run(path, progress)
+        require_space(folder, plan.path, size)
+    return calibrator.run(path, progress, with_sensitivities=bool(output.target_size))

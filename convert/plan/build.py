@@ -1,6 +1,8 @@
 """From a model and the wishes for one output to a plan: types, names, files and offsets."""
 
+from collections import Counter
 from collections.abc import Sequence
+from math import prod
 
 from gguf import GGML_QUANT_VERSION, GGUFValue
 
@@ -20,7 +22,7 @@ from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.targets.modelfile import modelfile_for
-from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size
+from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size, full_outtype
 
 
 @collector_paused()
@@ -29,9 +31,11 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     assign = reassign_types if model.has_types else assign_types
     tensors, outtype = assign(model, output, imatrix, remarks)
     remarks.refuse_if_strict()
+    keys = _keys(model, outtype, output, tensors, imatrix, remarks)
+    outtype = output.mix_label or outtype
 
     name = destination.default_name(origin.stem, outtype, model.kind)
-    if origin.file_name and output.outtype == "auto":
+    if origin.file_name and output.outtype == "auto" and not output.mix_label:
         name = origin.file_name
     if output.folder:
         path = output.folder / name
@@ -39,11 +43,10 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
         path = destination.output_path(output.outfile, origin.output_folder, name, outtype, remarks)
     if loaded.modelfile_settings is not None:
         modelfile_for(path, loaded.modelfile_settings)  # for its refusals
-    keys = _keys(model, outtype, output, tensors, imatrix, remarks)
     files = lay_out(path, pack_entries(keys), tensors, output.split, alignment_of(model.typed_keys))
     if 0 < output.split.split_max_size < len(files[0].header):
         remarks.note(f"{files[0].path.name} exceeds --split-max-size: its metadata alone does, and cannot be split")
-    inputs = [*origin.inputs, imatrix.path] if imatrix else origin.inputs
+    inputs = [*origin.inputs, *output.types.files, *([imatrix.path] if imatrix else [])]
     destination.check_replaceable([file.path for file in files], inputs)
     # A split is only named after `path`, which may well be the GGUF file that is split.
     destination.check_replaceable([path], () if model.has_types else inputs)
@@ -78,8 +81,18 @@ def _keys(
             remarks.note(f"left out the keys {IMATRIX_PREFIX}*, since no tensor that they speak of is kept")
     facts: Metadata = {}
     has_asked_type = output.outtype != "auto" and outtype == output.outtype
-    if has_asked_type or not model.has_types:
+    if output.mix_label and (commonest := _commonest_type(tensors)) in FILE_TYPES:
+        facts["general.file_type"] = int(FILE_TYPES[commonest])
+    elif has_asked_type or not model.has_types:
         facts["general.file_type"] = int(FILE_TYPES[outtype])
     if is_encoded and any(block_size(tensor.type) > 1 for tensor in tensors):
         facts["general.quantization_version"] = GGML_QUANT_VERSION
     return keys | typed_keys({key: value for key, value in (facts | record).items() if key not in model.pinned_keys})
+
+
+def _commonest_type(tensors: Sequence[PlannedTensor]) -> str:
+    """As an outtype."""
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[full_outtype(tensor.type.name)] += prod(tensor.shape)
+    return max(weights, key=weights.__getitem__, default="")

@@ -19,7 +19,7 @@ IMATRIX_PREFIX = "quantize.imatrix."
 def attach_importance(
     tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, outtype: str, remarks: Remarks
 ) -> list[PlannedTensor]:
-    attached = [replace(each, importance=_entry_for(each, imatrix)) if _is_searched(each) else each for each in tensors]
+    attached = [replace(each, importance=entry_for(each, imatrix)) if _is_searched(each) else each for each in tensors]
     searched = list(filter(_is_searched, attached))
     if imatrix and tensors and not any(tensor.name in imatrix.entries for tensor in tensors):
         raise InputError(f"--imatrix {imatrix.path} names no tensor of this model. Use one made from this model.")
@@ -48,7 +48,7 @@ def _is_searched(tensor: PlannedTensor) -> bool:
     return not tensor.is_lossless and bits_per_weight(tensor.type) < 8
 
 
-def _entry_for(tensor: PlannedTensor, imatrix: Imatrix | None) -> Entry | None:
+def entry_for(tensor: PlannedTensor, imatrix: Imatrix | None) -> Entry | None:
     if not imatrix or not (entry := imatrix.entries.get(tensor.name)):
         return None
     columns, matrices = tensor.shape[-1], prod(tensor.shape[:-2])

@@ -66,6 +66,11 @@ def is_left_unquantised(name: str, model: Proportions) -> bool:
     return bool(pattern and re.search(pattern, name))
 
 
+def is_q8_0_or_better(name: str, model: Proportions) -> bool:
+    pattern = model.runtime.q8_0_pattern
+    return bool(pattern and re.search(pattern, name))
+
+
 def layer_of(name: str) -> int:
     match = re.match(r"blk\.(\d{1,9})\.", name)
     return int(match[1]) if match else -1
@@ -88,7 +93,7 @@ class PresetRules:
 
     def next_type(self, name: str, columns: int) -> Type:
         """The type that the preset wants for the next tensor, whether or not its rows fit that."""
-        if (pattern := self._model.runtime.q8_0_pattern) and re.search(pattern, name):
+        if is_q8_0_or_better(name, self._model):
             return Type.Q8_0
         if self._preset == "mxfp4_moe":  # b9222 takes any stack of matrices for experts, even latent attention's heads
             return Type.MXFP4 if re.search(r"(_exps|_chexps|attn_[kv]_b)\.weight", name) else Type.Q8_0

@@ -57,7 +57,7 @@ def copied(weight: GgufWeight) -> PlannedTensor:
 def _wanted(
     model: Model, weights: Mapping[str, GgufWeight], spec: OutputSpec, remarks: Remarks, *, has_imatrix: bool
 ) -> dict[str, Type]:
-    named = named_types(model, spec.types, remarks)
+    named = {**spec.chosen_types, **named_types(model, spec.types, remarks)}
     wanted = {} if spec.outtype == "auto" else wanted_types(model, named, spec, has_imatrix=has_imatrix)
     # As from a checkpoint, codes in the outtype's own type beat whatever else its preset would give them.
     wanted |= {name: weights[name].type for name in wanted if weights[name].type == KEPT_BY.get(spec.outtype)}

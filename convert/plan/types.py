@@ -18,6 +18,7 @@ from convert.plan.presets import PresetRules, Proportions, is_left_unquantised, 
 from convert.remarks import Remarks
 from convert.sources.weights import Weight
 from convert.specs import OutputSpec, TypeSpec
+from convert.specs.values import TypeFile
 from convert.tensor_types import PRESETS, bits_per_weight, fitted
 
 _FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
@@ -45,7 +46,7 @@ def assign_types(
 
 
 def _typed(model: Model, spec: OutputSpec, remarks: Remarks, *, has_imatrix: bool) -> list[PlannedTensor]:
-    named = named_types(model, spec.types, remarks)
+    named = {**spec.chosen_types, **named_types(model, spec.types, remarks)}
     wanted = wanted_types(model, named, spec, has_imatrix=has_imatrix) | named
 
     tensors: list[PlannedTensor] = []
@@ -84,6 +85,13 @@ def _matrices(model: Model) -> list[Output]:
     return [output for output in model.outputs if output.role not in _FIXED_TYPES]
 
 
+def free_matrices(model: Model, spec: TypeSpec | None = None) -> list[Output]:
+    """The tensors whose type can be chosen, less those for which `spec` has done so."""
+    named = named_types(model, spec, Remarks(quiet=True)) if spec else {}
+    free = [output for output in _matrices(model) if output.name not in named]
+    return [output for output in free if not (spec and spec.fp8_as_q8 and _has_fp8(output, model.weights))]
+
+
 def named_types(model: Model, spec: TypeSpec, remarks: Remarks) -> dict[str, Type]:
     """The types that the user gives to single tensors."""
     names = [output.name for output in _matrices(model)]
@@ -93,6 +101,8 @@ def named_types(model: Model, spec: TypeSpec, remarks: Remarks) -> dict[str, Typ
         named = dict.fromkeys(found, type_) | named
         if names and not found:
             remarks.note(f"--tensor-type {pattern.pattern} matches no tensor whose type can be chosen")
+    if spec.tensor_type_file and names:
+        named = _from_file(spec.tensor_type_file, names, remarks) | named
     if spec.output_tensor_type is not None:
         if "output.weight" in names:
             named["output.weight"] = spec.output_tensor_type
@@ -102,6 +112,22 @@ def named_types(model: Model, spec: TypeSpec, remarks: Remarks) -> dict[str, Typ
         named["token_embd.weight"] = spec.token_embedding_type
         named.setdefault("per_layer_token_embd.weight", spec.token_embedding_type)
     return {name: named[name] for name in names if name in named}
+
+
+def _from_file(file: TypeFile, names: Sequence[str], remarks: Remarks) -> dict[str, Type]:
+    named: dict[str, Type] = {}
+    idle = []
+    for pattern, type_ in file.patterns:
+        found = list(filter(pattern.search, names))
+        named |= {name: type_ for name in found if name not in named}
+        idle += [] if found else [pattern.pattern]
+    if not named:
+        raise UsageError(f"--tensor-type-file {file.path} names no matrix of this model. Use one made for this model.")
+    if idle:
+        remarks.note(
+            f"{len(idle)} entries of {file.path.name} match no tensor whose type can be chosen, such as {idle[0]}"
+        )
+    return named
 
 
 def _preset_types(outputs: Sequence[Output], rules: PresetRules, spec: OutputSpec) -> dict[str, Type]:

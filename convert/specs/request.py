@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.binding import Mtp
 from convert.errors import UsageError
-from convert.specs import overrides, values
+from convert.specs import overrides, sizes, values
 from convert.specs.option import Option, Switch, option, options_of, parse_spec, require_known
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
@@ -99,6 +99,9 @@ class TypeSpec:
             values.type_patterns,
         ),
     )
+    tensor_type_file: values.TypeFile | None = option(
+        None, Option("More of those, separated by spaces or lines.", Path, "FILE", values.type_file)
+    )
     output_tensor_type: Type | None = option(
         None, Option("The type of output.weight.", str, "TYPE", values.tensor_type)
     )
@@ -106,9 +109,20 @@ class TypeSpec:
         None, Option("The type of token_embd.weight.", str, "TYPE", values.tensor_type)
     )
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.tensor_type_file.path] if self.tensor_type_file else []
+
     def __post_init__(self) -> None:
         if self.recipe and self.pure:
             raise UsageError("--recipe and --pure exclude each other. Give one of them.")
+
+
+@dataclass(frozen=True)
+class SizeSpec:
+    target_size: sizes.TargetSize | None = option(
+        None, Option("Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", sizes.target_size)
+    )
 
 
 @dataclass(frozen=True)
@@ -160,8 +174,8 @@ class CalibrationSpec:
 
 
 ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)  # for a checkpoint
-HF2GGUF_SPECS = (*ALL_SPECS, CalibrationSpec, TextSpec)
-GGUF_SPECS = (TypeSpec, GgufSpec, RunSpec, KeySpec, SplitSpec)
+HF2GGUF_SPECS = (SizeSpec, *ALL_SPECS, CalibrationSpec, TextSpec)
+GGUF_SPECS = (SizeSpec, TypeSpec, GgufSpec, RunSpec, KeySpec, SplitSpec)
 
 
 @dataclass(frozen=True)
@@ -174,8 +188,20 @@ class OutputSpec:
     outfile: str | Path | None = None  # as the user gives it
     folder: Path | None = None  # for the default name, in place of the source's
     allow_requantize: bool = False
+    target_size: sizes.TargetSize | None = None
+    chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
+
+    @property
+    def mix_label(self) -> str | None:
+        """What the output is called if its types are chosen one by one."""
+        if self.target_size:
+            return self.target_size.label
+        return "mixed" if self.outtype == "auto" and self.types.tensor_type_file else None
 
     def __post_init__(self) -> None:
+        deciding = {"--outtype": self.outtype != "auto", "--recipe": self.types.recipe, "--pure": self.types.pure}
+        for flag in (flag for flag, is_given in deciding.items() if is_given and self.target_size):
+            raise UsageError(f"--target-size chooses the types, so it excludes {flag}. Give one of them.")
         if self.outtype not in OUTTYPES:
             raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
         if self.types.recipe and self.outtype not in PRESETS:
@@ -191,6 +217,7 @@ class Request:
     model: ModelSpec = field(default_factory=ModelSpec)
     keys: KeySpec = field(default_factory=KeySpec)
     types: TypeSpec = field(default_factory=TypeSpec)
+    size: SizeSpec = field(default_factory=SizeSpec)
     split: SplitSpec = field(default_factory=SplitSpec)
     run: RunSpec = field(default_factory=RunSpec)
     calibration: CalibrationSpec = field(default_factory=CalibrationSpec)
@@ -212,6 +239,7 @@ class Request:
             model=parse_spec(ModelSpec, given),
             keys=parse_spec(KeySpec, given),
             types=parse_spec(TypeSpec, given),
+            size=parse_spec(SizeSpec, given),
             split=parse_spec(SplitSpec, given),
             run=parse_spec(RunSpec, given),
             calibration=parse_spec(CalibrationSpec, given),
@@ -221,5 +249,10 @@ class Request:
 
     def output(self, outtype: str, outfile: str | Path | None = None) -> OutputSpec:
         return OutputSpec(
-            full_outtype(outtype), self.types, self.split, outfile, allow_requantize=self.gguf.allow_requantize
+            full_outtype(outtype),
+            self.types,
+            self.split,
+            outfile,
+            allow_requantize=self.gguf.allow_requantize,
+            target_size=self.size.target_size,
         )

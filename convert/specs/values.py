@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
@@ -15,6 +16,7 @@ from convert.tensor_types import ENCODABLE
 WeightedPath = str | Path | tuple[str | Path, float]
 RECIPES = ("moe",)
 
+_MOST_TYPE_FILE_BYTES = 2**19
 _TENSOR_TYPES = {type_.name.lower(): type_ for type_ in ENCODABLE}
 
 
@@ -68,12 +70,35 @@ def type_patterns(
     return tuple(_type_pattern(each, flag) for each in ([given] if isinstance(given, str) else given))
 
 
+@dataclass(frozen=True)
+class TypeFile:
+    path: Path
+    patterns: tuple[tuple[re.Pattern[str], Type], ...]
+
+
+def type_file(given: str | Path, flag: str) -> TypeFile:
+    path = existing_file(given, flag)
+    if path.stat().st_size > _MOST_TYPE_FILE_BYTES:
+        raise UsageError(
+            f"{flag} {path} is larger than {_MOST_TYPE_FILE_BYTES:,} bytes. Check that it is the right file."
+        )
+    try:
+        entries = path.read_text(encoding="utf-8-sig").split()
+    except UnicodeDecodeError:
+        raise UsageError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"{flag} {path} cannot be read ({error.strerror}). Check its permissions.") from None
+    if not entries:
+        raise UsageError(f"{flag} {path} is empty. Give a file with entries such as ffn_down=q6_k.")
+    return TypeFile(path, type_patterns(entries, f"{flag} {path}:"))
+
+
 def _type_pattern(given: str, flag: str) -> tuple[re.Pattern[str], Type]:
     pattern, _, type_ = given.rpartition("=")
     if not pattern:
         raise UsageError(f"{flag} {given} is not PATTERN=TYPE. Write it like ffn_down=q6_k.")
     try:
-        return re.compile(pattern, re.IGNORECASE), tensor_type(type_, flag)
+        return re.compile(pattern, re.IGNORECASE), tensor_type(type_, flag.removesuffix(":"))
     except (re.error, OverflowError) as error:
         raise UsageError(f"{flag} {given}: {error}. Mend the regular expression.") from None
 

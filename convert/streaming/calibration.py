@@ -3,28 +3,34 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
+
+import numpy as np
 
 from arch.output import Metadata, Role
 from convert import fileio
 from convert.arrays import F32, Array
 from convert.containers.gguf_file import read_gguf
-from convert.containers.imatrix_writer import Sums, write_imatrix
+from convert.containers.imatrix import SENSITIVITY_PREFIX, SENSITIVITY_VERSION, Imatrix
+from convert.containers.imatrix_writer import Entries, Sums, write_imatrix
 from convert.errors import InputError, SourceChangedError
 from convert.model.checkpoint import Runnable
 from convert.remarks import Remarks, logger
+from convert.streaming.backward import RoundTrip
 from convert.streaming.passes import Pass, streamed
 from convert.streaming.statistics import Statistics
 from convert.streaming.workspace import VERSION, Workspace
-from convert.write.partial_folder import locked_folder
+from convert.write.partial_folder import HeldFolder, locked_folder
 from convert.write.writer import OnProgress
 
 _VERSION_KEY = "moe2gguf.calibration.version"
 _TEXT_KEY = "moe2gguf.calibration.text"
 _RUN_KEY = "moe2gguf.calibration.fingerprint"
 _WEIGHTS_KEY = "moe2gguf.calibration.weights"
+# One figure for each tensor needs less text than one for each column, and the way back holds a whole chunk's attention.
+SENSITIVITY_TOKENS, _SENSITIVITY_CONTEXT = 4096, 512
 _ADVICE = "lower --tokens, or choose another --outfile"
 
 
@@ -60,29 +66,70 @@ def measure(
                 remarks.note(f"kept {path}, which was made from the same weights and text")
                 held.is_kept = False
                 return
-        try:
-            run.resume(fingerprint, remarks)
-            present = sum(map(fileio.allocated_size, held.folder.glob("*.part")))
-            run.workspace.require_space(run.scratch_size() + 2 * _matrix_size(runnable) - present)
+        with _resuming(run, held, 2 * _matrix_size(runnable), fingerprint, remarks):
             run.run(Statistics(model.parameters.name_of), fingerprint, progress)
-        except InputError as error:
-            if not isinstance(error, SourceChangedError):  # whose bytes may still be the same
-                run.workspace.continue_from([])  # another run could get no further
-            raise
-        finally:
-            held.is_kept = bool(run.workspace.steps)
         checksums = {step.layer: step.weights for step in run.workspace.steps}
 
         def entries() -> Iterator[tuple[str, Sums]]:
             for layer in layers:
                 yield from run.sums(layer).items()
 
-        whole = held.folder / "whole.part"
-        write_imatrix(whole, keys | {_WEIGHTS_KEY: _digest(map(checksums.__getitem__, layers))}, entries)
-        fileio.sync_file(whole)
-        whole.replace(path)
-        fileio.sync_folder(path.parent)
-        held.is_kept = False
+        _publish(held, path, keys | {_WEIGHTS_KEY: _digest(map(checksums.__getitem__, layers))}, entries)
+
+
+def add_sensitivities(
+    runnable: Runnable,
+    chunks: Array,
+    imatrix: Imatrix,
+    *,
+    device: str,
+    threads: int,
+    progress: OnProgress | None,
+    remarks: Remarks,
+) -> None:
+    """Write the matrix that `measure` has made again, with what each tensor's error costs."""
+    spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // min(chunks.shape[1], _SENSITIVITY_CONTEXT)))
+    chunks = chunks[np.unique(spread.round().astype(int)), :_SENSITIVITY_CONTEXT]
+    work = imatrix.path.with_name(f"{imatrix.path.name}.sensitivity")
+    with streamed(runnable, device, threads) as model, locked_folder(work, remarks) as held:
+        os.ftruncate(held.descriptor, 0)
+        run = RoundTrip(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
+        fingerprint = run.fingerprint()
+        with _resuming(run, held, imatrix.path.stat().st_size, fingerprint, remarks):
+            found = run.sensitivities(fingerprint, progress)
+        own: Metadata = {"version": SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
+        keys = read_gguf(imatrix.path).keys | {SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
+
+        def entries() -> Iterator[tuple[str, Sums]]:
+            for name, entry in imatrix.entries.items():
+                yield name, Sums(entry.sums(0, entry.size), np.array(entry.counts))
+
+        _publish(held, imatrix.path, keys, entries)
+
+
+@contextmanager
+def _resuming(run: Pass, held: HeldFolder, output_size: int, fingerprint: str, remarks: Remarks) -> Iterator[None]:
+    """Take up an earlier run's steps, and leave this one's behind if another run can use them."""
+    try:
+        run.resume(fingerprint, remarks)
+        present = sum(map(fileio.allocated_size, held.folder.glob("*.part")))
+        run.workspace.require_space(run.scratch_size() + output_size - present)
+        yield
+    except InputError as error:
+        if not isinstance(error, SourceChangedError):  # whose bytes may still be the same
+            run.workspace.continue_from([])  # another run could get no further
+        raise
+    finally:
+        held.is_kept = bool(run.workspace.steps)
+
+
+def _publish(held: HeldFolder, path: Path, keys: Metadata, entries: Entries) -> None:
+    whole = held.folder / "whole.part"
+    write_imatrix(whole, keys, entries)
+    fileio.sync_file(whole)
+    whole.replace(path)
+    fileio.sync_folder(path.parent)
+    held.is_kept = False
 
 
 def text_digest(chunks: Array) -> str:

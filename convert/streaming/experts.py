@@ -83,13 +83,47 @@ class Experts:
     def compute(self, calls: Sequence[_Call], observer: Observer) -> list[torch.Tensor]:
         hidden = torch.cat([call.hidden for call in calls])
         chosen, weights = torch.cat([call.chosen for call in calls]), torch.cat([call.weights for call in calls])
+        total = _ExpertsFunction.apply(hidden, weights, chosen, self, observer)  # type: ignore[no-untyped-call]
+        return [
+            part.clone() if part.requires_grad else part for part in total.split([len(each.hidden) for each in calls])
+        ]
+
+    def mixture(
+        self, hidden: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, observer: Observer
+    ) -> torch.Tensor:
         total = torch.zeros_like(hidden)
+        for tokens, slots in self._batches(chosen, observer):
+            total.index_add_(0, tokens, self._one_expert(hidden[tokens], weights[tokens, slots, None]))
+        return total
+
+    def input_gradients(
+        self,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        chosen: torch.Tensor,
+        observer: Observer,
+        gradient: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of `hidden` and `weights`. The observer gets those of each expert's own."""
+        of_hidden, of_weights = torch.zeros_like(hidden), torch.zeros_like(weights)
+        for tokens, slots in self._batches(chosen, observer):
+            own = {name: self._skeleton.get_parameter(name).requires_grad_() for name in self.stacks}
+            inputs = hidden[tokens].requires_grad_(), weights[tokens, slots, None].requires_grad_()
+            with torch.enable_grad():
+                result = self._one_expert(*inputs)
+            found = torch.autograd.grad(result, [*inputs, *own.values()], gradient[tokens], materialize_grads=True)
+            of_hidden.index_add_(0, tokens, found[0])
+            of_weights[tokens, slots] = found[1][:, 0]
+            for (name, values), each in zip(own.items(), found[2:], strict=True):
+                observer.see_gradient(name, values, each.contiguous())
+        return of_hidden, of_weights
+
+    def _batches(self, chosen: torch.Tensor, observer: Observer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Tokens that chose the expert which is loaded meanwhile, and as which of their choices."""
         used = [number for number in chosen.unique().tolist() if number < self._count]  # any other means none
-        for number in self._each_loaded(used, hidden.device, observer):
-            all_tokens, all_slots = torch.where(chosen == number)
-            for tokens, slots in zip(all_tokens.split(_TOKENS_AT_ONCE), all_slots.split(_TOKENS_AT_ONCE), strict=True):
-                total.index_add_(0, tokens, self._one_expert(hidden[tokens], weights[tokens, slots, None]))
-        return list(total.split([len(call.hidden) for call in calls]))
+        for number in self._each_loaded(used, chosen.device, observer):
+            tokens, slots = torch.where(chosen == number)
+            yield from zip(tokens.split(_TOKENS_AT_ONCE), slots.split(_TOKENS_AT_ONCE), strict=True)
 
     def _one_expert(self, hidden: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         first = torch.zeros_like(weights, dtype=torch.long)
@@ -114,3 +148,23 @@ class Experts:
         for name, stack in self.stacks.items():
             observer.forget(buffers[name])
             put(self._skeleton, name, stack)
+
+
+class _ExpertsFunction(torch.autograd.Function):
+    """It loads each expert again for the way back, where autograd would hold them all."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: torch.Tensor,
+        weights: torch.Tensor,
+        chosen: torch.Tensor,
+        experts: Experts,
+        observer: Observer,
+    ) -> torch.Tensor:
+        context.experts, context.arguments = experts, (hidden.detach(), weights.detach(), chosen, observer)
+        return experts.mixture(hidden, weights, chosen, observer)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *context.experts.input_gradients(*context.arguments, gradients[0]), None, None, None

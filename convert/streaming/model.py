@@ -19,6 +19,7 @@ from arch.family import Family
 from arch.output import Output, Role
 from convert.arrays import Array
 from convert.model.model import Model
+from convert.streaming.attention import attention_in_blocks
 from convert.streaming.experts import Experts
 from convert.streaming.parameters import Parameters, names_under, put
 from convert.streaming.skeleton import build_skeleton
@@ -57,6 +58,7 @@ class StreamedModel:
         self.parameters = Parameters(skeleton, family, model, pool)
         self._blanks = dict(skeleton.named_parameters(remove_duplicate=False))
         self._runs: dict[object, _Run] = {}
+        self._of_tables = Observer()
         self._layers_path = self._find_layers()
         self._layers = skeleton.get_submodule(self._layers_path)
         for number, layer in enumerate(self._layers):
@@ -66,7 +68,7 @@ class StreamedModel:
         self._stream_experts()
         self._fill_buffers()
         self.names_outside_layers = sorted(self.parameters.recipes.keys() - set(self.names_in(None)))
-        self._fill(self.names_outside_layers)
+        self._always_held = self._fill(self.names_outside_layers)
 
     def names_in(self, layer: int | None) -> list[str]:
         """Of the parameters of one layer, or of all layers."""
@@ -96,15 +98,40 @@ class StreamedModel:
             for name in names:
                 put(self._skeleton, name, self._blanks[name])
 
+    @contextmanager
+    def differentiating(self, observer: Observer) -> Iterator[None]:
+        """Until the block ends, autograd is on, and the observer learns of what lies outside the layers."""
+        self._of_tables = observer
+        for name in self._always_held:
+            observer.watch(name, self._skeleton.get_parameter(name))
+        try:
+            with torch.enable_grad(), attention_in_blocks(observer):
+                yield
+        finally:
+            self._of_tables = Observer()
+            for name in self._always_held:
+                put(self._skeleton, name, self._skeleton.get_parameter(name).detach())
+
     def run_layer(self, ids: Array, history: History, keep: Callable[[State], None]) -> None:
         """Run the layer that is held. It belongs in `run_together`."""
         self._forward(ids, _Run(history, lambda _, run: keep(run())))
 
     def logits(self, ids: Array, history: History, positions: slice) -> Array:
         """`history` ends with the last layer."""
+        return self.logits_tensor(ids, history, positions).cpu().numpy()
+
+    def logits_tensor(self, ids: Array, history: History, positions: slice) -> torch.Tensor:
         self._head.positions = positions
-        values: Array = self._forward(ids, _Run(history, _no_further_layer)).logits[0].cpu().numpy()
+        values: torch.Tensor = self._forward(ids, _Run(history, _no_further_layer)).logits[0]
         return values
+
+    @property
+    def head_name(self) -> str:
+        return self._head.name
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.parameters.recipes[self.head_name].shape[0]
 
     def _forward(self, ids: Array, run: _Run) -> Any:
         self._runs[getcurrent()] = run
@@ -144,9 +171,9 @@ class StreamedModel:
         for path, module in self._skeleton.named_modules():
             name = f"{path}.weight"
             if module is linear:
-                head = Head(linear, name, self.parameters, self.device)
+                head = Head(linear, name, self.parameters, self.device, lambda: self._of_tables)
             elif isinstance(module, torch.nn.Embedding) and name in self.parameters.recipes:
-                look_up_on_demand(module, name, self.parameters, self.device)
+                look_up_on_demand(module, name, self.parameters, self.device, lambda: self._of_tables)
             else:
                 continue
             self._read_on_demand.add(name)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -81,8 +81,14 @@ class Pass:
     chunks: Array
     workspace: Workspace
 
+    keeps_every_state: ClassVar[bool] = False
+
     @property
     def step_count(self) -> int:
+        return self.layer_steps
+
+    @property
+    def layer_steps(self) -> int:
         keys, runtime = self.runnable.model.own_keys, runtime_of(self.runnable.model.architecture)
         repeated = runtime.repeated_layers(keys.__getitem__) if runtime.repeated_layers else 0
         return self.runnable.family.config.num_hidden_layers + repeated
@@ -91,18 +97,18 @@ class Pass:
         """Of the states that lie on disk together. What layers hand on besides them is checked as it shows."""
         config = self.runnable.family.config
         kept = sum(map(self.model.keeps_input, range(config.num_hidden_layers)))
-        files = 2 + kept * self.step_count // config.num_hidden_layers
-        return int(files * self.chunks.size * self._streams * config.hidden_size * F32.itemsize)
+        files = 2 + kept * self.layer_steps // config.num_hidden_layers
+        return int(files * self.chunks.size * self.streams * config.hidden_size * F32.itemsize)
 
     @property
-    def _streams(self) -> int:
+    def streams(self) -> int:
         return int(self.runnable.model.own_keys.get("hyper_connection.count", 1))
 
     @property
     def _group_size(self) -> int:
         """In chunks. A paused token holds about four copies of its streams, and six other hidden states."""
         most_tokens, budget = GROUP_LIMITS.get(self.model.device.type, _GROUP_LIMITS_ON_ACCELERATORS)
-        token_size = (4 * self._streams + 6) * self.runnable.family.config.hidden_size * F32.itemsize
+        token_size = (4 * self.streams + 6) * self.runnable.family.config.hidden_size * F32.itemsize
         return max(1, min(most_tokens, int(budget / token_size)) // int(self.chunks.shape[1]))
 
     def fingerprint(self) -> str:
@@ -138,14 +144,16 @@ class Pass:
 
         report(0)
         with attention_in_blocks(observer):
-            while (layer := self.model.next_layer(self.chunks[0], next(self._histories()))) is not None:
+            while (
+                layer := self.model.next_layer(self.chunks[0], next(self.histories(len(self.workspace.steps))))
+            ) is not None:
                 with self.workspace.writing_states() as writer, self.model.holding(layer, observer):
                     self._run_layer(layer, observer, writer, report)
                 self._finish(layer, observer.sums(), writer.checksum, fingerprint)
 
     def logits(self, positions: slice) -> Iterator[Array]:
         """Of each chunk, after `run`."""
-        for ids, history in zip(self.chunks, self._histories(), strict=False):
+        for ids, history in zip(self.chunks, self.histories(len(self.workspace.steps)), strict=False):
             yield self.model.logits(ids, history, positions)
 
     def sums(self, layer: int) -> dict[str, Sums]:
@@ -163,7 +171,8 @@ class Pass:
                 self.workspace.require_space(writer.size * (len(self.chunks) - 1))
 
         runs = (
-            partial(self.model.run_layer, *each, keep) for each in zip(self.chunks, self._histories(), strict=False)
+            partial(self.model.run_layer, *each, keep)
+            for each in zip(self.chunks, self.histories(len(self.workspace.steps)), strict=False)
         )
         while writer.count < len(self.chunks):
             run_together(islice(runs, self._group_size), observer)
@@ -172,7 +181,7 @@ class Pass:
     def _finish(self, layer: int, sums: dict[str, Sums], checksum: str, fingerprint: str | None) -> None:
         steps = self.workspace.steps
         states = dict(steps[-1].states) if steps else {}
-        if not self.model.keeps_input(layer):
+        if not self.keeps_every_state and not self.model.keeps_input(layer):
             states.pop(str(len(steps) - 1), None)
         states[str(len(steps))] = checksum
         arrays: dict[str, Array] = {}
@@ -184,25 +193,32 @@ class Pass:
         weights = self.layer_checksum(layer) if fingerprint else ""
         self.workspace.finish_step(Step(VERSION, fingerprint or "", layer, weights, states), arrays)
 
-    def _histories(self) -> Iterator[History]:
-        """Of each chunk."""
-        files = {number: self.workspace.states(number) for number in self.workspace.kept_states}
+    def histories(self, step: int) -> Iterator[History]:
+        """Of each chunk, as this step gets them."""
+        steps = self.workspace.steps
+        numbers = [each for each in range(step) if each == step - 1 or self.model.keeps_input(steps[each + 1].layer)]
+        files = {number: self.workspace.states(number) for number in numbers}
         for _ in self.chunks:
-            yield {
-                number: torch.load(next(file), map_location=self.model.device, weights_only=True)
-                for number, file in files.items()
-            }
+            yield {number: load_state(next(file), self.model.device) for number, file in files.items()}
 
     def _packed(self, state: State, layer: int) -> memoryview:
         if not tree_leaves(state[0])[0].isfinite().all():
             raise self._not_finite(f"the hidden states after layer {layer}")
-        buffer = io.BytesIO()
-        # A view would bring along all the memory that it lies in.
-        torch.save(tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), state), buffer)
-        return buffer.getbuffer()
+        return packed_state(state)
 
     def _not_finite(self, subject: str) -> InputError:
         return InputError(
             f"{self.runnable.origin.folder}: {subject} hold NaN or infinity. The checkpoint is damaged: download or "
             "save it again."
         )
+
+
+def packed_state(state: object) -> memoryview:
+    buffer = io.BytesIO()
+    # A view would bring along all the memory that it lies in.
+    torch.save(tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), state), buffer)
+    return buffer.getbuffer()
+
+
+def load_state(packed: io.BytesIO, device: torch.device) -> Any:
+    return torch.load(packed, map_location=device, weights_only=True)

@@ -35,8 +35,14 @@ class Observer:
     def forget(self, values: torch.Tensor) -> None:
         pass
 
+    def watch_table(self, name: str, rows: torch.Tensor) -> None:
+        """These rows of an embedding are about to be looked up."""
+
     def see_attention(self, weights: torch.Tensor) -> None:
         pass
+
+    def see_gradient(self, name: str, values: torch.Tensor, gradient: torch.Tensor, *, is_table: bool = False) -> None:
+        """Of one expert's part of a parameter, or of some rows of the head. It may change `gradient`."""
 
     def sums(self) -> dict[str, Sums]:
         """Of the layer that was observed last, by the names of GGUF tensors."""

@@ -1,0 +1,1 @@
+"""--target-size: the type for each tensor that harms the predictions least, within a size."""

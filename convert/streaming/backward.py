@@ -1,0 +1,168 @@
+"""Chunks through all layers, and then their gradients back through them, one layer at a time.
+
+Each step back runs its layer again from the states on disk, and leaves the gradients of those states on disk.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from arch.output import Role
+from convert.arrays import F32, Array
+from convert.streaming.experts import run_together
+from convert.streaming.gradients import Gradients
+from convert.streaming.model import History, State
+from convert.streaming.passes import Pass, load_state, packed_state
+from convert.streaming.statistics import Observer
+from convert.streaming.workspace import VERSION, StateWriter, Step
+from convert.write.writer import OnProgress
+
+LOGITS_AT_ONCE = 2**24
+# A group of chunks shares two readings of a layer's experts. It grows until autograd holds this many bytes for it.
+GROUP_BYTES = {"cpu": 3e8}
+_GROUP_BYTES_ON_ACCELERATORS = 6e9
+_HEAD = -1  # in place of a layer's number
+
+Pending = dict[int, list[torch.Tensor | None]]  # by the step that made a state: the gradient of each of its tensors
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """One chunk's part in a step back."""
+
+    ids: Array
+    leaves: History  # they collect the gradients
+    history: History  # copies, which a layer may change in place
+    pending: Pending
+
+    @classmethod
+    def of(cls, ids: Array, history: History, pending: Pending) -> "_Chunk":
+        leaves = tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), history)
+        return cls(ids, leaves, tree_map_only(torch.Tensor, torch.clone, leaves), pending)
+
+    def with_new_gradients(self) -> Pending:
+        for number, state in self.leaves.items():
+            new = [tensor.grad for tensor in _tensors(state)]
+            old = self.pending.get(number, [None] * len(new))
+            self.pending[number] = [
+                b if a is None else a if b is None else a + b for a, b in zip(old, new, strict=True)
+            ]
+        return self.pending
+
+
+class RoundTrip(Pass):
+    keeps_every_state = True
+
+    @property
+    def step_count(self) -> int:
+        return 2 * self.layer_steps + 1
+
+    def scratch_size(self) -> int:
+        state_size = self.chunks.size * self.streams * self.runnable.family.config.hidden_size * F32.itemsize
+        return int((self.layer_steps + 2) * state_size)
+
+    def sensitivities(self, fingerprint: str, progress: OnProgress | None) -> dict[str, float]:
+        """For each matrix, the KL divergence that errors as large as its weights would cause, were it proportional."""
+        if _HEAD not in self._layers():
+            self.run(Observer(), fingerprint, progress)
+            self._step_back(len(self.workspace.steps), _HEAD, fingerprint)
+        turn = self._layers().index(_HEAD)
+        for number in reversed(range(2 * turn + 1 - len(self.workspace.steps))):
+            self._step_back(number, self._layers()[number], fingerprint)
+            if progress:
+                progress(len(self.workspace.steps) * len(self.chunks), self.step_count * len(self.chunks))
+        totals: Counter[str] = Counter()
+        for number in range(turn, len(self.workspace.steps)):
+            totals.update(
+                {name: total.item() / self.chunks.size for name, total in self.workspace.arrays(number).items()}
+            )
+        return {name: total for name, total in totals.items() if 0 < total < np.inf}
+
+    def _layers(self) -> list[int]:
+        return [step.layer for step in self.workspace.steps]
+
+    def _step_back(self, number: int, layer: int, fingerprint: str) -> None:
+        steps, gradients = self.workspace.steps, Gradients(self.model.parameters.name_of)
+        with self.workspace.writing_states() as writer, self.model.differentiating(gradients):
+            if layer == _HEAD:
+                totals = self._through_head(self._chunks_at(number, is_first=True), gradients, writer)
+            else:
+                with self.model.holding(layer, gradients):
+                    self._through_layer(number, self._chunks_at(number), gradients, writer)
+                totals = gradients.take_totals(self.model.parameters.outputs)
+        states = {each: checksum for each, checksum in steps[-1].states.items() if int(each) < number - 1}
+        weights = self.layer_checksum(_HEAD) if layer == _HEAD else steps[number].weights
+        step = Step(VERSION, fingerprint, layer, weights, states | {str(len(steps)): writer.checksum})
+        self.workspace.finish_step(step, {name: np.array(total) for name, total in totals.items()})
+
+    def _chunks_at(self, number: int, *, is_first: bool = False) -> Iterator[_Chunk]:
+        gradients = None if is_first else self.workspace.states(len(self.workspace.steps) - 1)
+        for ids, history in zip(self.chunks, self.histories(number), strict=False):
+            yield _Chunk.of(ids, history, load_state(next(gradients), self.model.device) if gradients else {})
+
+    def _through_head(self, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> dict[str, float]:
+        generator = torch.Generator().manual_seed(0)
+        step = max(1, LOGITS_AT_ONCE // self.model.vocabulary_size)
+        for chunk in chunks:
+            for start in range(0, len(chunk.ids), step):
+                history = tree_map_only(torch.Tensor, torch.clone, chunk.leaves)
+                logits = self.model.logits_tensor(chunk.ids, history, slice(start, start + step))
+                logits.backward(_probe(logits, generator))
+            writer.append(packed_state(chunk.with_new_gradients()))
+        heads = [output.name for output in self.runnable.model.outputs if output.role is Role.OUTPUT]
+        of_head = {next(iter(heads), "token_embd.weight"): gradients.take_total(self.model.head_name)}
+        return gradients.take_totals(self.model.parameters.outputs) | of_head
+
+    def _through_layer(self, number: int, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> None:
+        while writer.count < len(self.chunks):
+            group, outputs = self._run_group(chunks, gradients)
+            pairs = [
+                (tensor, gradient)
+                for chunk, state in zip(group, outputs, strict=True)
+                for tensor, gradient in zip(_tensors(state), chunk.pending.pop(number), strict=True)
+                if gradient is not None and tensor.requires_grad
+            ]
+            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+            for chunk in group:
+                writer.append(packed_state(chunk.with_new_gradients()))
+
+    def _run_group(self, chunks: Iterator[_Chunk], gradients: Gradients) -> tuple[list[_Chunk], list[State]]:
+        group: list[_Chunk] = []
+        outputs: dict[int, State] = {}
+        held: dict[int, int] = {}
+        budget = GROUP_BYTES.get(self.model.device.type, _GROUP_BYTES_ON_ACCELERATORS)
+
+        def count(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
+                held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        def runs() -> Iterator[Callable[[], None]]:
+            while sum(held.values()) < budget and (following := list(islice(chunks, 1))):
+                keep = partial(outputs.__setitem__, len(group))
+                group.extend(following)
+                yield partial(self.model.run_layer, group[-1].ids, group[-1].history, keep)
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            run_together(runs(), gradients)
+        return group, [outputs[number] for number in range(len(group))]
+
+
+def _tensors(state: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+
+
+@torch.no_grad()
+def _probe(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """A random gradient whose covariance is the curvature of KL divergence. A sampled token's would vary far more."""
+    probabilities = logits.softmax(-1)
+    probe = torch.randint(2, logits.shape, generator=generator, dtype=logits.dtype).to(logits.device)
+    probe.mul_(2).sub_(1).mul_(probabilities.sqrt())
+    return probe.sub_(probabilities.mul_(probe.sum(-1, keepdim=True)))
