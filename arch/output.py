@@ -77,3 +77,4 @@ class Remark:
 
     text: str
     is_warning: bool = True
+    run_flags: tuple[str, ...] = ()  # of llama.cpp, which make up for it

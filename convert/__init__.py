@@ -14,7 +14,7 @@ with collector_paused():
     from convert.jobs.lora2gguf import lora2gguf
     from convert.jobs.lora_merge import merge_loras
     from convert.jobs.npz import hf2npz
-    from convert.jobs.release import Release, release
+    from convert.jobs.release import Release, ReleaseType, release
     from convert.jobs.verify import Check, Verification, verify
     from convert.result import Result, TensorInfo, Written
     from convert.version import __version__
@@ -31,6 +31,7 @@ __all__ = [
     "Quality",
     "RareExpert",
     "Release",
+    "ReleaseType",
     "Result",
     "StorageError",
     "TensorInfo",

@@ -13,6 +13,10 @@ class Extra(Enum):
     LLAMA = ("llama_cpp",)
     PLOT = ("matplotlib",)
 
+    @property
+    def is_installed(self) -> bool:
+        return all(map(find_spec, self.value))
+
 
 def require_extras(job: str, *extras: Extra) -> None:
     if missing := [name for extra in extras for name in extra.value if not find_spec(name)]:

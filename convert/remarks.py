@@ -18,6 +18,7 @@ class Remarks:
     notes: list[str] = field(default_factory=list)
     quiet: bool = False
     strict: bool = False  # whether warnings are refused
+    run_flags: tuple[str, ...] = ()  # that they advise for llama.cpp
 
     def warn(self, text: str) -> None:
         self._add(self.warnings, logging.WARNING, text)
@@ -28,17 +29,23 @@ class Remarks:
     def add(self, remarks: Iterable[Remark]) -> None:
         for remark in remarks:
             (self.warn if remark.is_warning else self.note)(remark.text)
+            self._add_flags(remark.run_flags)
 
     def take_over(self, other: "Remarks") -> None:
         for warning in other.warnings:
             self.warn(warning)
         for note in other.notes:
             self.note(note)
+        self._add_flags(other.run_flags)
 
     def refuse_if_strict(self) -> None:
         if self.strict and self.warnings:
             listed = "".join(f"  {warning}\n" for warning in self.warnings)
             raise StrictError(f"--strict refuses these warnings:\n{listed}Leave out --strict to accept them.")
+
+    def _add_flags(self, flags: tuple[str, ...]) -> None:
+        if flags and flags[0] not in self.run_flags:
+            self.run_flags += flags
 
     def _add(self, kept: list[str], level: int, text: str) -> None:
         if text not in kept:

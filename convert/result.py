@@ -6,7 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Self
 
-from convert.plan.plan import Plan
+from convert.plan.plan import Plan, PlannedTensor
 from convert.remarks import Remarks
 
 
@@ -18,7 +18,7 @@ class TensorInfo:
     size: int  # in bytes
 
 
-def bits_per_weight(tensors: Sequence[TensorInfo]) -> float:
+def bits_per_weight(tensors: Sequence[TensorInfo | PlannedTensor]) -> float:
     return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(prod(tensor.shape) for tensor in tensors))
 
 

@@ -108,6 +108,7 @@ class GroupIndexer(Part):
             f"run it with --flash-attn on --parallel 1, or it is exact only up to {self._picked * self._block} tokens "
             "(sparse_attention_config's sparse_topk_blocks times sparse_block_size)",
             is_warning=False,
+            run_flags=("--flash-attn", "on", "--parallel", "1"),
         )
         for key, fixed in _UNREAD.items():
             if (value := getattr(self.config.sparse_attention_config, key, None)) not in (None, fixed):

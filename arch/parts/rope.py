@@ -172,7 +172,8 @@ class Rope(Part):
             yield Remark(
                 f"{self.key}.rope_type is longrope: transformers takes long_factor once a text exceeds "
                 f"{self.original_length} tokens, llama.cpp whenever its context does: for shorter texts, run it with "
-                f"--ctx-size {self.original_length}"
+                f"--ctx-size {self.original_length}",
+                run_flags=("--ctx-size", str(self.original_length)),
             )
         if self.kind == "yarn" and self.factor != 1:
             yield from self._yarn_remarks()
@@ -193,7 +194,8 @@ class Rope(Part):
             else:
                 yield Remark(
                     f"{betas}, but llama.cpp uses 32 and 1 whatever the file says: run it with "
-                    f"--yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}"
+                    f"--yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}",
+                    run_flags=("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}"),
                 )
         if not self.section.truncate:
             yield Remark(f"{self.key}.truncate is false, but llama.cpp rounds YaRN's ramp: logits differ slightly")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from convert.cli import export, gguf, hf2gguf, info, lora, publish, quality
+from convert.cli.help import GroupedCommand
 from convert.cli.streams import printable_lines, protect_streams
 from convert.errors import ConvertError
 from convert.version import __version__
@@ -33,7 +34,7 @@ for command in (
     export.experts,
     export.hf2npz,
 ):
-    app.command()(command)
+    app.command(cls=GroupedCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:

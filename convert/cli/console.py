@@ -90,7 +90,7 @@ class _Bar:
         if not self._bar.tasks:
             self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
         self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        if done == total and not self._in_bytes:  # another bar may follow
+        if done == total:  # another bar may follow
             self._bar.stop()
 
 

@@ -49,13 +49,13 @@ def gguf2gguf(
     if as_json:
         print_json(result)
     else:
-        print_result(result, time.monotonic() - started)
+        print_result(result, time.monotonic() - started, verbose=verbose)
 
 
 @with_options(KeySpec, RunSpec, only=[*options_of(KeySpec), "strict"])
 def edit(
     options: Keywords,
-    file: GgufPath,
+    file: Annotated[Path, Argument(help="A GGUF file, any one file of a split, or the folder of a release.")],
     dry_run: Annotated[bool, Option("--dry-run", help="Show the changes; write nothing.")] = False,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -68,9 +68,9 @@ def edit(
         return
     for change in result.changes:
         print(*map(printable, _lines(change)), sep="\n")
-    if result.changes:
-        print(f"{'would write' if dry_run else 'wrote'} {printable(result.path)}")
-    else:
+    for path in result.paths:
+        print(f"{'would write' if dry_run else 'wrote'} {printable(path)}")
+    if not result.paths:
         print(f"nothing changes, so {printable(result.path)} is left as it is")
     if dry_run:
         require_output()

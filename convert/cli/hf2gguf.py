@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
-from typer.core import TyperCommand
 
 from arch.registry import supported_architectures
 from convert.cli.console import print_json, progress_of, reporting, require_output
+from convert.cli.help import GroupedCommand
 from convert.cli.kinds import print_kinds
 from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable
@@ -33,7 +33,7 @@ _LACKING = {
 }
 
 
-class Command(TyperCommand):
+class Command(GroupedCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for flag in (argument.partition("=")[0] for argument in args):
             if flag in _LACKING:
@@ -90,14 +90,14 @@ def run(
     if as_json:
         print_json(result)
     else:
-        print_result(result, time.monotonic() - started)
+        print_result(result, time.monotonic() - started, verbose=verbose)
 
 
-def print_result(result: Result, seconds: float) -> None:
-    if result.tensor_type_file:
-        print_kinds(result.tensors)
-    elif result.dry_run:
+def print_result(result: Result, seconds: float, *, verbose: bool) -> None:
+    if result.dry_run and verbose:
         _print_tensors(result)
+    elif result.dry_run or result.tensor_type_file:
+        print_kinds(result.tensors)
     _print_summary(result, seconds)
     if result.dry_run:
         require_output()

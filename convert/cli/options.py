@@ -15,19 +15,24 @@ Keywords = dict[str, Any]  # as the Python calls take them
 
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, and up to 16 for copying.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan; read no weights, write nothing.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor, in a dry run too.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan; write nothing.")]
 
 
 def with_options(*specs: type, only: Sequence[str] = ()) -> Callable[[Command], Command]:
     """Give a command the options that these specs declare. It receives them together as its first argument."""
     declared = {keyword: each for spec in specs for keyword, each in declarations.options_of(spec).items()}
+    headings = {keyword: vars(spec)["heading"] for spec in specs for keyword in declarations.options_of(spec)}
     if only:
         declared = {keyword: declared[keyword] for keyword in only}
 
     def extend(command: Command) -> Command:
         _, *own = inspect.signature(command).parameters.values()
-        added = [parameter for keyword, each in declared.items() for parameter in _parameters(keyword, each)]
+        added = [
+            parameter
+            for keyword, each in declared.items()
+            for parameter in _parameters(keyword, each, headings[keyword])
+        ]
 
         @functools.wraps(command)
         def extended(**given: Any) -> None:
@@ -41,11 +46,15 @@ def with_options(*specs: type, only: Sequence[str] = ()) -> Callable[[Command], 
     return extend
 
 
-def _parameters(keyword: str, declared: declarations.Option) -> Iterator[inspect.Parameter]:
+def _parameters(keyword: str, declared: declarations.Option, heading: str) -> Iterator[inspect.Parameter]:
     for switch in declared.switches:
-        yield _parameter(f"{keyword}_{switch.value}", bool, Option(*switch.flags, help=switch.help))
+        yield _parameter(
+            f"{keyword}_{switch.value}", bool, Option(*switch.flags, help=switch.help, rich_help_panel=heading)
+        )
     if not declared.switches:
-        flag = Option(declarations.flag_of(keyword), metavar=declared.metavar, help=declared.help)
+        flag = Option(
+            declarations.flag_of(keyword), metavar=declared.metavar, help=declared.help, rich_help_panel=heading
+        )
         yield _parameter(
             keyword, declared.typed_as, flag, declared.default if isinstance(declared.default, str) else None
         )

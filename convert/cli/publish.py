@@ -6,17 +6,18 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import convert
-from convert.cli.console import print_json, reporting
+from convert.cli.console import print_json, progress_of, reporting, require_output
 from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
 from convert.cli.streams import printable, printable_command, printable_lines
-from convert.jobs.release import RELEASE_SPECS
+from convert.specs import RELEASE_SPECS
+from convert.units import format_size
 
 _FAILED = 1
 _DETAILS_SHOWN = 200
 
 
 def verify(
-    file: Annotated[Path, Argument(help="A GGUF file, or any one file of a split.")],
+    file: Annotated[Path, Argument(help="A GGUF file, any one file of a split, or the folder of a release.")],
     source: Annotated[str | None, Option(metavar="DIR", help="The checkpoint to compare it with.")] = None,
     lora: Annotated[
         list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
@@ -47,7 +48,7 @@ def verify(
             if len(check.details) > _DETAILS_SHOWN:
                 details.append(f"and {len(check.details) - _DETAILS_SHOWN} more, which --json lists")
             status = "FAIL" if check.status == "fail" else check.status
-            print(f"{check.name:19}{status}  {(chr(10) + ' ' * 25).join(details)}".rstrip())
+            print(f"{printable(check.name):18} {status}  {(chr(10) + ' ' * 25).join(details)}".rstrip())
         print(
             *(f"warning: {printable_lines(warning)}" for warning in result.warnings),
             "passed" if result.ok else "FAILED",
@@ -62,19 +63,55 @@ def release(
     options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
     outdir: Annotated[Path, Option(metavar="DIR", help="The folder to fill, or to complete.")],
-    types: Annotated[str, Option(help="Values of --outtype, with commas between.")] = "bf16,q8_0,q4_k_m",
+    types: Annotated[
+        str | None,
+        Option(metavar="LIST", help="Types, sizes and variants, as in q8_0,24G,q4_k_m:moe. Default: bf16,q8_0,q4_k_m."),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be made or kept; write nothing.")] = False,
     threads: Threads = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Make a verified set of GGUF files, with checksums and a model card."""
-    with reporting(verbose=verbose) as progress:
-        result = convert.release(source, outdir, types=types, threads=threads, progress=progress, **options)
+    with (
+        reporting(verbose=verbose) as progress,
+        progress_of("calibrating", in_bytes=False) as calibration_progress,
+        progress_of("evaluating", in_bytes=False) as evaluation_progress,
+    ):
+        result = convert.release(
+            source,
+            outdir,
+            types=types,
+            dry_run=dry_run,
+            threads=threads,
+            progress=progress,
+            calibration_progress=calibration_progress,
+            evaluation_progress=evaluation_progress,
+            **options,
+        )
     if as_json:
         print_json(result)
-        return
-    for path in result.paths:
-        print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
-    if result.projector:
-        print(f"with the projector {printable(result.projector)}")
-    print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")
+    elif dry_run:
+        _print_plan(result)
+        require_output()
+    else:
+        for path in result.paths:
+            print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
+        _print_companions(result)
+        print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")
+
+
+def _print_plan(result: convert.Release) -> None:
+    width = max((len(each.name) for each in result.types), default=0)
+    for each in result.types:
+        files = printable(each.paths[0]) + f" and {len(each.paths) - 1} more" * (len(each.paths) > 1)
+        facts = f"{each.name.upper():{width}}  {format_size(each.size):>10}  {each.bits_per_weight:5.2f} bpw"
+        print(f"would {each.action} {facts}  {files}" + f", since {printable(each.reason)}" * bool(each.reason))
+    _print_companions(result)
+    print(f"That needs {format_size(result.disk_needed)} of free disk space ({result.disk_needed:,} bytes).")
+
+
+def _print_companions(result: convert.Release) -> None:
+    for name, path in (("projector", result.projector), ("importance matrix", result.imatrix)):
+        if path:
+            print(f"with the {name} {printable(path)}")

@@ -1,15 +1,16 @@
 """An importance matrix straight from a checkpoint."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from gguf import Keys
 
+from arch.binding import Mtp
 from arch.output import Role
 from convert.arrays import Array
 from convert.containers.imatrix import FEW_TOKENS, Entry, Imatrix, read_imatrix
@@ -20,7 +21,8 @@ from convert.model.checkpoint import Runnable, load_runnable
 from convert.plan import destination
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.specs import CalibrationSpec, KeySpec, ModelSpec, RunSpec, SourceSpec, TextSpec, values
+from convert.specs import CalibrationSpec, KeySpec, ModelSpec, Request, RunSpec, SourceSpec, TextSpec, values
+from convert.specs.keywords import CalibrateKeywords, shows_keywords
 from convert.specs.option import require_known
 from convert.texts.chunks import read_chunks
 from convert.write.writer import OnProgress, thread_count
@@ -53,6 +55,7 @@ class Calibration:
     notes: tuple[str, ...]
 
 
+@shows_keywords
 def calibrate(
     source: str | Path,
     text: str | Path | Iterable[str | Path],
@@ -61,12 +64,12 @@ def calibrate(
     sensitivity: bool = False,
     threads: int | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[CalibrateKeywords],
 ) -> Calibration:
     """Run a checkpoint on files of text, one layer at a time, and write the importance matrix that llama.cpp reads.
 
     With `sensitivity`, the file also says how much each tensor's error costs, for the option `target_size`.
-    `options` are the command's other flags. `progress` is called with the units of work done and their total.
+    `progress` is called with the units of work done and their total.
     """
     require_known(options, CALIBRATE_OPTIONS)
     if not (texts := values.existing_files(text, "--text")):
@@ -89,6 +92,25 @@ def calibrate(
         warnings=tuple(remarks.warnings),
         notes=tuple(remarks.notes),
     )
+
+
+def check_calibration_options(
+    request: Request, flags: Mapping[str, bool] | None = None, *, has_other_text: bool = False
+) -> None:
+    """`flags` are those of the command's own that exclude --calibrate, and whether each is given."""
+    if not request.calibration.calibrate:
+        if request.text != TextSpec() and not has_other_text:
+            raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
+        return
+    excluded = {
+        "--imatrix": request.types.imatrix,
+        "--remote": request.source.remote,
+        "--mtp": request.model.mtp is Mtp.ONLY,
+        **(flags or {}),
+    }
+    for flag in (flag for flag, is_given in excluded.items() if is_given):
+        raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
+    require_extras("--calibrate", Extra.TRANSFORMERS)
 
 
 class Calibrator:
@@ -135,6 +157,24 @@ class Calibrator:
             if output.role not in _NOT_MULTIPLIED
         }
         return Imatrix(path, entries, self._datasets[0], len(self.chunks), digest="")
+
+    def path_beside(self, folder: Path, outputs: Collection[Path] = ()) -> Path:
+        """The default name, with a suffix if a matrix of other text has it: hours may have gone into that."""
+        from convert.streaming.calibration import is_made_from, text_digest
+
+        path = folder / self.default_name
+        if path in outputs or (path.exists() and not is_made_from(path, self.chunks)):
+            return path.with_stem(f"{path.stem}-{text_digest(self.chunks)[:8]}")
+        return path
+
+    def stand_in(self, path: Path, *, has_sizes: bool) -> Imatrix:
+        """For a dry run: the matrix of this text if it is there already, and else the expected one."""
+        from convert.streaming.calibration import is_made_from
+
+        imatrix = read_imatrix(path) if is_made_from(path, self.chunks) else self.expected(path)
+        if has_sizes and not imatrix.sensitivities:
+            self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
+        return imatrix
 
     def run(self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool) -> Imatrix:
         from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, is_another_gguf_file, measure

@@ -1,6 +1,6 @@
 """The steps that the converting jobs share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,7 +41,7 @@ class Conversion:
     @classmethod
     def of(
         cls,
-        options: dict[str, Any],
+        options: Mapping[str, Any],
         threads: int | None,
         progress: OnProgress | None,
         accepted: Sequence[type] = ALL_SPECS,
@@ -84,7 +84,10 @@ class Conversion:
     def _with_overrides(self, loaded: Loaded) -> Loaded:
         """Loading a checkpoint has applied the other options for keys."""
         keys = self.request.keys
-        edited = with_edits(loaded, KeySpec(override_kv=keys.override_kv, remove_key=keys.remove_key), self.remarks)
+        return self.edited(loaded, KeySpec(override_kv=keys.override_kv, remove_key=keys.remove_key))
+
+    def edited(self, loaded: Loaded, keys: KeySpec) -> Loaded:
+        edited = with_edits(loaded, keys, self.remarks)
         if loaded.modelfile_settings is None or edited.model.tokenizer == loaded.model.tokenizer:
             return edited
         description = Description(edited.model.architecture, edited.model.keys, edited.model.tokenizer)
@@ -100,7 +103,7 @@ class Conversion:
             side_files["modelfile"] = modelfile_for(plan.path, loaded.modelfile_settings)
         if output.target_size:
             side_files["tensor_type_file"] = type_file_path(plan), type_file_contents(plan, loaded.model)
-            check_replaceable([type_file_path(plan)], [*loaded.origin.inputs, *output.types.files])
+            self.check_type_file(plan, loaded)
         if not dry_run:
             with self.writing([plan]):
                 pass
@@ -108,6 +111,10 @@ class Conversion:
                 write_if_changed(path, contents)
         paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
         return replace(Result.of(plan, self.remarks, dry_run=dry_run), **paths)
+
+    def check_type_file(self, plan: Plan, loaded: Loaded) -> None:
+        inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.calibrate]
+        check_replaceable([type_file_path(plan)], inputs)
 
     def chooser(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
         return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))

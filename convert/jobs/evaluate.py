@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Unpack
 
 from gguf import Keys, TokenType
 
@@ -25,6 +25,7 @@ from convert.plan.destination import check_replaceable
 from convert.publishing.plot import check_plot_format, draw_plot
 from convert.remarks import Remarks
 from convert.specs import KeySpec, ModelSpec, SourceSpec, TextSpec, values
+from convert.specs.keywords import EvaluateKeywords, Paths, shows_keywords
 from convert.specs.option import require_known
 from convert.texts.chunks import read_chunks
 from convert.write.partial_folder import write_if_changed
@@ -38,7 +39,6 @@ EVALUATE_OPTIONS = (
     *("revision", "mistral_format", "tensor_parallel"),
 )
 _ADVICE = "lower --tokens, or give another folder with --scratch"
-Paths = str | Path | Iterable[str | Path]
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Evaluation:
     notes: tuple[str, ...]
 
 
+@shows_keywords
 def evaluate(
     files: Paths,
     source: str | Path,
@@ -80,7 +81,7 @@ def evaluate(
     scratch: str | Path | None = None,
     threads: int | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[EvaluateKeywords],
 ) -> Evaluation:
     """Run GGUF files in llama.cpp on files of text, and compare their predictions with those of their source.
 

@@ -1,15 +1,17 @@
 """From a GGUF file to another as one call: split, merged, quantised or dequantised."""
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from convert.errors import public_errors
 from convert.jobs.converting import Conversion
 from convert.result import Result
 from convert.specs import GGUF_SPECS
+from convert.specs.keywords import Gguf2ggufKeywords, shows_keywords
 from convert.write.writer import OnProgress
 
 
+@shows_keywords
 def gguf2gguf(
     source: str | Path,
     outfile: str | Path | None = None,
@@ -18,11 +20,11 @@ def gguf2gguf(
     dry_run: bool = False,
     threads: int | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[Gguf2ggufKeywords],
 ) -> Result:
     """Write a GGUF model again, given any one of its files. Under `auto` each tensor keeps its bytes.
 
-    `options` are the command's other flags, with underscores for dashes. The rest is as for `hf2gguf`.
+    The rest is as for `hf2gguf`.
     """
     conversion = Conversion.of(options, threads, progress, GGUF_SPECS)
     output = conversion.request.output(outtype, outfile)

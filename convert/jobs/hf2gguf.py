@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
-from arch.binding import Mtp
-from convert.containers.imatrix import Imatrix, read_imatrix
+from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
-from convert.extras import Extra, require_extras
-from convert.jobs.calibrate import Calibrator
+from convert.jobs.calibrate import Calibrator, check_calibration_options
 from convert.jobs.converting import Conversion
 from convert.model.model import Loaded
 from convert.plan.build import build_plan
@@ -16,12 +14,14 @@ from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint
-from convert.specs import HF2GGUF_SPECS, OutputSpec, Request, TextSpec
+from convert.specs import HF2GGUF_SPECS, OutputSpec
+from convert.specs.keywords import Hf2ggufKeywords, shows_keywords
 from convert.specs.projector import check_projector_options
 from convert.write.staging import require_space
 from convert.write.writer import OnProgress
 
 
+@shows_keywords
 def hf2gguf(
     source: str | Path,
     outfile: str | Path | None = None,
@@ -33,12 +33,11 @@ def hf2gguf(
     threads: int | None = None,
     progress: OnProgress | None = None,
     calibration_progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[Hf2ggufKeywords],
 ) -> Result:
     """Convert the checkpoint in a folder, or the one that a Hub id names, to GGUF.
 
     With `mmproj`, the projector of its vision tower is written in place of the text model.
-    `options` are the command's other flags, with underscores for dashes.
     `progress` is called with the bytes of tensor data written so far and their total, and `calibration_progress`
     likewise with units of work, for the option `calibrate`.
     Warnings and notes go to the logger "moe2gguf" as they arise, and are in the result.
@@ -51,7 +50,7 @@ def hf2gguf(
         check_projector_options(conversion.request, output, vocab_only=vocab_only)
     if output.target_size and (vocab_only or mmproj):
         raise UsageError("--target-size is for a text model, so it excludes --vocab-only and --mmproj. Leave one out.")
-    _check_calibration_options(conversion.request, vocab_only=vocab_only, mmproj=mmproj)
+    check_calibration_options(conversion.request, {"--vocab-only": vocab_only, "--mmproj": mmproj})
     with public_errors():
         imatrix = conversion.read_imatrix()
         # A tower is a small part of a model on the Hub, so only its bytes are fetched.
@@ -68,23 +67,6 @@ def hf2gguf(
         return replace(conversion.convert(loaded, output, imatrix, dry_run=dry_run), imatrix=imatrix.path.absolute())
 
 
-def _check_calibration_options(request: Request, *, vocab_only: bool, mmproj: bool) -> None:
-    if not request.calibration.calibrate:
-        if request.text != TextSpec():
-            raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
-        return
-    excluded = {
-        "--imatrix": request.types.imatrix,
-        "--remote": request.source.remote,
-        "--mtp": request.model.mtp is Mtp.ONLY,
-        "--vocab-only": vocab_only,
-        "--mmproj": mmproj,
-    }
-    for flag in (flag for flag, is_given in excluded.items() if is_given):
-        raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
-    require_extras("--calibrate", Extra.TRANSFORMERS)
-
-
 def _calibrated(
     conversion: Conversion,
     checkpoint: Checkpoint,
@@ -95,25 +77,19 @@ def _calibrated(
     dry_run: bool,
 ) -> Imatrix:
     """The matrix beside the output. That is planned first, so that no refusal comes after hours of work."""
-    from convert.streaming.calibration import is_made_from, text_digest
-
     calibrator = Calibrator(conversion, checkpoint)
     expected = calibrator.expected(Path(calibrator.default_name))
     if output.target_size:
         plan, size = conversion.chooser(loaded, output, expected).size_range(output)
+        conversion.check_type_file(plan, loaded)
     else:
         plan = build_plan(loaded, output, expected, Remarks(quiet=True, strict=conversion.remarks.strict))
         size = plan.size
-    path, outputs = plan.path.with_name(calibrator.default_name), [file.path for file in plan.files]
+    outputs = [file.path for file in plan.files]
     check_replaceable(outputs, conversion.request.calibration.calibrate)
-    if path in outputs or (path.exists() and not is_made_from(path, calibrator.chunks)):
-        path = path.with_stem(f"{path.stem}-{text_digest(calibrator.chunks)[:8]}")  # hours may have gone into the other
-    if dry_run and output.target_size and is_made_from(path, calibrator.chunks):
-        return read_imatrix(path)
-    if dry_run and output.target_size:
-        conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
+    path = calibrator.path_beside(plan.path.parent, outputs)
     if dry_run:
-        return calibrator.expected(path)
+        return calibrator.stand_in(path, has_sizes=bool(output.target_size))
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())
     if not plan.path.with_name(f"{plan.path.name}.partial").exists():
         require_space(folder, plan.path, size)

@@ -1,47 +1,55 @@
 """From a checkpoint or a GGUF file to a folder of verified GGUF files that is ready to upload."""
 
-import hashlib
-import json
-import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Unpack
 
-from convert.chat.problems import stop_problems
 from convert.containers.imatrix import Imatrix
-from convert.errors import InputError, UsageError, public_errors
+from convert.errors import UsageError, public_errors
+from convert.extras import Extra
 from convert.fileio import user_path
+from convert.jobs.calibrate import check_calibration_options
 from convert.jobs.converting import Conversion
-from convert.jobs.release_source import ReleaseSource, open_source
-from convert.jobs.verify import failed_checks
-from convert.model.model import Loaded, Origin
-from convert.plan.build import build_plan
+from convert.jobs.releasing import matrix
+from convert.jobs.releasing.plans import Planner, recorded_options
+from convert.jobs.releasing.quality import check_evaluation, measure_quality
+from convert.jobs.releasing.source import ReleaseSource, open_source
+from convert.jobs.releasing.writing import Work, complete
+from convert.model.model import Origin
 from convert.plan.destination import check_replaceable
-from convert.plan.plan import Plan
+from convert.plan.type_file import type_file_contents, type_file_path
 from convert.publishing import manifest as manifests
-from convert.publishing.card import checksums, model_card
+from convert.publishing.card import PLOT
 from convert.publishing.earlier import EarlierTypes
-from convert.publishing.manifest import FileRecord, Manifest, TypeRecord, hashes_of, sha256_of
-from convert.remarks import Remarks
-from convert.result import Result
-from convert.specs import ALL_SPECS, GgufSpec, OutputSpec, Request
+from convert.publishing.manifest import Manifest, absent_files
+from convert.publishing.side_files import CARD, SUMS, write_plot, write_side_files
+from convert.publishing.upload import leftovers, upload_command
+from convert.result import bits_per_weight
+from convert.specs import RELEASE_SPECS
+from convert.specs.keywords import ReleaseKeywords, shows_keywords
+from convert.specs.variants import Variant, variants_of
 from convert.targets import target_of
 from convert.targets.modelfile import modelfile_for
-from convert.tensor_types import PRESETS, full_outtype
 from convert.version import __version__
 from convert.write.partial_folder import exclusive, write_if_changed
+from convert.write.staging import space_to_finish
 from convert.write.writer import OnProgress, thread_count
 
-RELEASE_SPECS = (*ALL_SPECS, GgufSpec)
-
 _HUB_FILE_LIMIT = 50 * 10**9
-_CARD, _SUMS = "README.md", "SHA256SUMS"
-# Failing one of these says something about the source, which the file then has right.
-_CHECKS_THAT_WARN = ("unwritten regions",)
-_CHECKS_MADE_BEFORE_WRITING = ("stop tokens", "chat template")
-_IDENTITY = {"source", "source_revision", "source_digest", "model_digest"}  # of a manifest
+_WITNESSES = ("f32", "bf16", "f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")  # the most telling first
+_IDENTITY = {"source", "source_revision", "source_digest", "model_digest", "run_flags"}  # of a manifest
+
+
+@dataclass(frozen=True)
+class ReleaseType:
+    name: str  # as in the manifest
+    paths: tuple[Path, ...]
+    size: int
+    bits_per_weight: float
+    action: Literal["make", "keep"]
+    reason: str  # why it replaces an earlier file; empty if it does not
 
 
 @dataclass(frozen=True)
@@ -53,222 +61,224 @@ class Release:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     projector: Path | None = None  # if the model has a vision tower
+    imatrix: Path | None = None
+    types: tuple[ReleaseType, ...] = ()  # those that were asked for
+    disk_needed: int = 0  # bytes, beyond what the folder held at the start
+    dry_run: bool = False
 
 
+@shows_keywords
 def release(
     source: str | Path,
     outdir: str | Path,
     *,
-    types: str | Iterable[str] = ("bf16", "q8_0", "q4_k_m"),
+    types: str | Iterable[str] | None = None,
+    dry_run: bool = False,
     threads: int | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    calibration_progress: OnProgress | None = None,
+    evaluation_progress: OnProgress | None = None,
+    **options: Unpack[ReleaseKeywords],
 ) -> Release:
-    """Make each type from one reading of the source, verify it, and describe it. Nothing is uploaded."""
+    """Make each type from one reading of the source, verify it, and describe it. Nothing is uploaded.
+
+    `types` are values of `outtype`, sizes such as "24G", and variants such as "q4_k_m:moe". By default they are the
+    variants of `config`, or else bf16, q8_0 and q4_k_m.
+    """
     conversion, folder = Conversion.of(options, threads, progress, RELEASE_SPECS), user_path(outdir).absolute()
-    outputs, remarks = _outputs(types, conversion.request), conversion.remarks
+    request = conversion.request
+    variants = variants_of(types, request, _HUB_FILE_LIMIT if target_of(request).loads_splits else 0)
+    check_calibration_options(request, has_other_text=bool(request.release.evaluate))
     with public_errors():
-        imatrix = conversion.read_imatrix()
-        given = open_source(conversion, source, folder)
-        loaded = given.loaded
-        _check_folder(folder, loaded.origin)
-        others = [output for output in outputs if not given.is_already(output.outtype)]
-        planned = [_plan(loaded, output, imatrix, folder, remarks) for output in others]
-        plans = {given.prefix + plan.outtype: plan for plan in planned}
-        projectors = {}
-        if given.projector:
-            plan = build_plan(given.projector, OutputSpec(folder=folder), None, remarks)
-            projectors[plan.outtype] = plan
-        for problem in stop_problems(loaded.model.tokenizer):
-            remarks.warn(problem)
-        remarks.refuse_if_strict()
-        with exclusive(folder, remarks):
-            previous = manifests.read_manifest(folder)
-            manifest = _manifest(loaded, conversion.request.given, previous)
-            if given.is_member:
-                manifest = manifest.model_copy(update=previous.model_dump(include=_IDENTITY))
-            written = _write_missing_files(conversion, plans, projectors, previous, manifest, folder)
-            if loaded.modelfile_settings is not None:
-                for plan in plans.values():
-                    write_if_changed(*modelfile_for(plan.path, loaded.modelfile_settings))
-            _write_side_files(given, manifest, folder, remarks)
-    name, own_paths = given.title, given.own_paths if len(others) < len(outputs) else ()
-    repository = "".join(each if each.isascii() and (each.isalnum() or each in "._") else "-" for each in name)
-    return Release(
-        folder=folder,
-        paths=(*own_paths, *(file.path for plan in plans.values() for file in plan.files)),
-        written=tuple(file.path for plan in written for file in plan.files),
-        upload_command=shlex.join(["hf", "upload", f"YOUR-NAME/{repository.strip('-.')}-GGUF", str(folder), "."]),
-        warnings=tuple(remarks.warnings),
-        notes=tuple(remarks.notes),
-        projector=next((folder / record.files[0].path for record in manifest.projectors.values()), None),
-    )
+        previous = manifests.read_manifest(folder)
+        with open_source(conversion, source, folder, previous) as given:
+            _check_folder(folder, given.loaded.origin, request.types.files)
+            if request.release.evaluate:
+                check_evaluation(given)
+            run = _Run(given, conversion, previous, folder)
+            conversion.remarks.refuse_if_strict()
+            with nullcontext() if dry_run else exclusive(folder, conversion.remarks):
+                run.decide(variants, calibration_progress, dry_run=dry_run)
+                if not dry_run:
+                    run.write()
+                if request.release.evaluate and not dry_run:
+                    run.evaluate(source, evaluation_progress)
+        return run.result(dry_run=dry_run)
 
 
-def _outputs(types: str | Iterable[str], request: Request) -> list[OutputSpec]:
-    names = [name.strip() for name in (types.split(",") if isinstance(types, str) else types) if name.strip()]
-    if not names:
-        raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
-    split = request.split
-    if target_of(request).loads_splits and request.given.get("split_max_size") is None:
-        split = replace(split, split_max_size=_HUB_FILE_LIMIT)
-    # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
-    outtypes = list(dict.fromkeys(map(full_outtype, names)))
-    plain = request.types
-    if PRESETS.keys() & outtypes:
-        plain = replace(plain, recipe=None, tensor_type=(), output_tensor_type=None, token_embedding_type=None)
-    return [
-        OutputSpec(
-            outtype,
-            request.types if outtype in PRESETS else plain,
-            split,
-            allow_requantize=request.gguf.allow_requantize,
+class _Run:
+    # Once it has decided.
+    _types: Work
+    _projectors: Work
+    _own: list[ReleaseType]  # the source, if it is a type that was asked for
+    _imatrix: tuple[Imatrix, Path] | None  # with its place in the folder
+    _disk_needed: int
+
+    def __init__(self, source: ReleaseSource, conversion: Conversion, previous: Manifest, folder: Path) -> None:
+        self._source, self._previous, self._folder = source, previous, folder
+        self._conversion, self._remarks = conversion, conversion.remarks
+        self._planner = Planner(source, previous, folder, conversion.remarks)
+        self._manifest = self._new_manifest()
+
+    def decide(self, variants: Sequence[Variant], progress: OnProgress | None, *, dry_run: bool) -> None:
+        """Find what is to be made and what is kept. Only calibrating writes anything."""
+        source, previous, folder, remarks = self._source, self._previous, self._folder, self._remarks
+        if manifests.read_manifest(folder) != previous:
+            raise UsageError(f"another run has just changed {folder}. Run this one again.")
+        asked = [each for each in variants if not source.is_already(each.name or each.output.outtype)]
+        self._own = [self._own_type()] if len(asked) < len(variants) else []
+        asked = [each for each in asked if not self._was_uploaded(each)]
+        imatrix = matrix.matrix_for(
+            source, asked, self._planner, previous, folder, remarks, dry_run=dry_run, progress=progress
         )
-        for outtype in outtypes
-    ]
+        wanted = dict(self._planner.wanted(variant, imatrix) for variant in asked)
+        projectors = self._planner.projectors(self._conversion.request.given)
+        remarks.refuse_if_strict()
+
+        threads = thread_count(self._conversion.threads)
+        earlier = EarlierTypes(previous.types, previous, self._manifest, folder, threads, remarks)
+        self._types = Work.of(wanted, earlier)
+        for outtype in _WITNESSES:
+            if earlier.needs_a_witness and outtype in earlier.records and outtype not in wanted:
+                earlier.compare_bytes(outtype, self._planner.witness(outtype, variants[0].output))
+        uploaded = [key for key, record in previous.projectors.items() if absent_files(record.files, folder)]
+        if previous.source_digest == self._manifest.source_digest:
+            projectors = {key: each for key, each in projectors.items() if key not in uploaded}
+        earlier = EarlierTypes(previous.projectors, previous, self._manifest, folder, threads, remarks)
+        self._projectors = Work.of(projectors, earlier)
+
+        plans = [work.wanted[key].plan for work in (self._types, self._projectors) for key in work.reasons]
+        self._disk_needed, self._imatrix = sum(map(space_to_finish, plans)), None
+        is_used = any(tensor.importance for each in wanted.values() for tensor in each.plan.tensors)
+        if imatrix and (is_used or self._conversion.request.calibration.calibrate):
+            outputs = [file.path for each in wanted.values() for file in each.plan.files]
+            path = matrix.place_for(imatrix, previous, folder, [*outputs, *_side_files(folder)])
+            self._imatrix = imatrix, path
+            self._disk_needed += 0 if path.exists() else 4 * sum(entry.size for entry in imatrix.entries.values())
+
+    def write(self) -> None:
+        manifest, folder, edit_count = self._manifest, self._folder, len(self._manifest.edits)
+        # New files are verified before they take their names, so a refusal leaves the folder as it was.
+        with ExitStack() as unpublished:
+            manifest.types = complete(self._types, self._conversion, edit_count, folder, unpublished)
+            silent = replace(self._conversion, progress=None)  # the caller's progress has reached its end
+            manifest.projectors = complete(self._projectors, silent, edit_count, folder, unpublished)
+            if self._imatrix:
+                manifest.imatrix = matrix.copy_into_place(*self._imatrix)
+            # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
+            manifests.save_manifest(manifest, folder)
+        edited = self._planner.edited
+        for each in self._types.wanted.values():
+            if edited.modelfile_settings is not None:
+                write_if_changed(*modelfile_for(each.plan.path, edited.modelfile_settings))
+            if each.choice_digest:
+                write_if_changed(type_file_path(each.plan), type_file_contents(each.plan, edited.model))
+        self._describe()
+
+    def evaluate(self, source: str | Path, progress: OnProgress | None) -> None:
+        measure_quality(self._source, source, self._manifest, self._folder, self._remarks, progress)
+        self._describe()
+
+    def result(self, *, dry_run: bool) -> Release:
+        manifest, folder = self._previous if dry_run else self._manifest, self._folder
+        types = [*self._own, *_types_of(self._types)]
+        for sentence in leftovers(manifest, folder):
+            self._remarks.note(sentence)
+        projectors = [each.paths[0] for each in _types_of(self._projectors)]
+        projectors += [folder / record.files[0].path for record in manifest.projectors.values()]
+        imatrix = self._imatrix[1] if self._imatrix else manifest.imatrix and folder / manifest.imatrix.path
+        return Release(
+            folder=folder,
+            paths=tuple(path for each in types for path in each.paths),
+            written=tuple(path for each in types for path in each.paths if each.action == "make" and not dry_run),
+            upload_command=upload_command(self._manifest.name, folder),
+            warnings=tuple(self._remarks.warnings),
+            notes=tuple(self._remarks.notes),
+            projector=next(iter(projectors), None),
+            imatrix=imatrix,
+            types=tuple(types),
+            disk_needed=self._disk_needed,
+            dry_run=dry_run,
+        )
+
+    def _new_manifest(self) -> Manifest:
+        """That of this run, as yet without types."""
+        source, origin = self._source, self._source.loaded.origin
+        inherited = self._previous if source.continues else Manifest()
+        names = [changes.model_name or changes.metadata.get("general.name") for changes in source.edits]
+        manifest = Manifest(
+            tool_version=__version__,
+            source=origin.model_id,
+            source_revision=origin.revision,
+            source_digest=source.digest(origin.stamp),
+            model_digest=source.digest(origin.settings_digest),
+            options=recorded_options(self._conversion.request.given),
+            card_sha256=self._previous.card_sha256,
+            front_matter=self._previous.front_matter,
+            imatrix=inherited.imatrix,
+            keys=source.keys,
+            edits=source.edits,
+            title=next(filter(None, reversed(names)), origin.title),
+            base_model=self._conversion.request.release.base_model or inherited.base_model,
+            run_flags=list(self._remarks.run_flags),
+            text_digest=inherited.text_digest,
+        )
+        if source.is_member:
+            return manifest.model_copy(update=inherited.model_dump(include=_IDENTITY) | {"title": inherited.name})
+        return manifest
+
+    def _was_uploaded(self, variant: Variant) -> bool:
+        key = self._source.prefix + (variant.name or variant.output.outtype)
+        record = self._previous.types.get(key) if self._source.continues and not variant.is_named else None
+        is_gone = record is not None and bool(absent_files(record.files, self._folder))
+        has_same_stamps = self._previous.source_digest == self._manifest.source_digest
+        if is_gone and (has_same_stamps or self._previous.model_digest == self._manifest.model_digest):
+            self._remarks.note(f"{key.upper()} is no longer in the folder; it is made again only if --types names it")
+            return True
+        return False
+
+    def _own_type(self) -> ReleaseType:
+        key = self._source.own_key or ""
+        record = self._previous.types[key]
+        size = sum(file.size for file in record.files)
+        return ReleaseType(key, self._source.own_paths, size, record.bits_per_weight, "keep", "")
+
+    def _describe(self) -> None:
+        manifest, given_base = self._manifest, self._conversion.request.release.base_model
+        front_matter: dict[str, Any] | None = None
+        if not self._source.is_member or not (manifest.front_matter or (self._folder / CARD).exists()):
+            front_matter = self._source.front_matter(manifest.base_model, self._remarks)
+        elif given_base:
+            front_matter = {
+                "base_model_relation": "quantized",
+                **(manifest.front_matter or {}),
+                "base_model": given_base,
+            }
+        if manifest.text_digest and Extra.PLOT.is_installed:
+            write_plot(manifest, self._folder)
+        write_side_files(manifest, front_matter, self._folder, self._remarks)
 
 
-def _check_folder(folder: Path, origin: Origin) -> None:
+def _types_of(work: Work) -> list[ReleaseType]:
+    types = []
+    for key, wanted in work.wanted.items():
+        plan = wanted.plan
+        paths, bits = tuple(file.path for file in plan.files), bits_per_weight(plan.tensors)
+        types.append(
+            ReleaseType(
+                key, paths, plan.size, bits, "make" if key in work.reasons else "keep", work.reasons.get(key, "")
+            )
+        )
+    return types
+
+
+def _side_files(folder: Path) -> list[Path]:
+    return [folder / name for name in (CARD, SUMS, PLOT, manifests.NAME)]
+
+
+def _check_folder(folder: Path, origin: Origin, other_inputs: Iterable[Path]) -> None:
     if folder.resolve() == origin.folder.resolve() and not origin.file_name:
         raise UsageError(f"--outdir {folder} is the checkpoint's own folder. Choose another.")
-    check_replaceable([folder / name for name in (_CARD, _SUMS, manifests.NAME)], origin.inputs)
-    if (folder / _SUMS).exists() and not (folder / manifests.NAME).exists():
-        raise UsageError(f"{folder / _SUMS} is not from an earlier release. Move it, or choose another --outdir.")
-
-
-def _plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, folder: Path, remarks: Remarks) -> Plan:
-    """A type of several files gets a folder of its own."""
-    plan = build_plan(loaded, replace(output, folder=folder), imatrix, remarks)
-    if len(plan.files) == 1:
-        return plan
-    return build_plan(loaded, replace(output, folder=folder / plan.outtype.upper()), imatrix, remarks)
-
-
-def _write_missing_files(
-    conversion: Conversion,
-    plans: Mapping[str, Plan],
-    projectors: Mapping[str, Plan],
-    previous: Manifest,
-    manifest: Manifest,
-    folder: Path,
-) -> list[Plan]:
-    """Fill in the manifest's records, and return those of `plans` that had to be written."""
-    threads, remarks = thread_count(conversion.threads), conversion.remarks
-    # New files are verified before they take their names, so a refusal leaves the folder as it was.
-    with ExitStack() as unpublished:
-        earlier = EarlierTypes(previous.types, previous, manifest, folder, threads, remarks)
-        manifest.types, written = _complete(conversion, plans, earlier, manifest, folder, unpublished)
-        earlier = EarlierTypes(previous.projectors, previous, manifest, folder, threads, remarks)
-        silent = replace(conversion, progress=None)  # the caller's progress has reached its end
-        manifest.projectors, _ = _complete(silent, projectors, earlier, manifest, folder, unpublished)
-        # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
-        _save(manifest, folder)
-    return written
-
-
-def _complete(
-    conversion: Conversion,
-    plans: Mapping[str, Plan],
-    earlier: EarlierTypes,
-    manifest: Manifest,
-    folder: Path,
-    unpublished: ExitStack,
-) -> tuple[dict[str, TypeRecord], list[Plan]]:
-    """The records of one model's types, and the plans that had to be written."""
-    threads, remarks = thread_count(conversion.threads), conversion.remarks
-    records = earlier.up_to_date(plans)
-    missing = {key: plan for key, plan in plans.items() if key not in records}
-    for record in records.values():
-        _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
-    _repeat_warnings(records.values(), remarks)
-    stagings = unpublished.enter_context(conversion.writing(list(missing.values())))
-    for key, staging in zip(missing, stagings, strict=True):
-        records[key] = _record(missing[key], staging.done.checksum, manifest, folder, remarks)
-        _verify_and_hash(records[key], staging.finish(), threads, remarks)
-    records |= earlier.others(plans, records)
-    for record in records.values():
-        _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
-    _repeat_warnings((records[key] for key in missing), remarks)
-    return {key: records[key] for key in (*earlier.records, *plans) if key in records}, list(missing.values())
-
-
-def _manifest(loaded: Loaded, options: Mapping[str, Any], previous: Manifest) -> Manifest:
-    """The manifest of this run, as yet without types."""
-    model, origin = loaded.model, loaded.origin
-
-    def digest(weights: str) -> str:
-        return hashlib.sha256(json.dumps([weights, model.architecture, model.tokenizer]).encode()).hexdigest()
-
-    return Manifest(
-        tool_version=__version__,
-        source=origin.model_id,
-        source_revision=origin.revision,
-        source_digest=digest(origin.stamp),
-        model_digest=digest(origin.settings_digest),
-        options=json.loads(json.dumps({key: value for key, value in options.items() if value}, default=_plain)),
-        card_sha256=previous.card_sha256,
-    )
-
-
-def _plain(value: object) -> object:
-    return list(value) if isinstance(value, Iterable) else str(value)
-
-
-def _record(plan: Plan, checksum: int, manifest: Manifest, folder: Path, remarks: Remarks) -> TypeRecord:
-    return TypeRecord(
-        fingerprint=plan.fingerprint.stamped,
-        plan=plan.fingerprint.plan,
-        source_checksum=f"{checksum:016x}",
-        options=manifest.options,
-        bits_per_weight=round(Result.of(plan, remarks, dry_run=False).bits_per_weight, 4),
-        files=[FileRecord(path=file.path.relative_to(folder).as_posix(), size=file.size) for file in plan.files],
-        warnings=list(remarks.warnings),
-    )
-
-
-def _verify_and_hash(record: TypeRecord, paths: Sequence[Path], threads: int, remarks: Remarks) -> None:
-    """The type's files lie at `paths`. One that has its hashes was verified before."""
-    if all(file.sha256 for file in record.files):
-        return
-    name = PurePosixPath(record.files[0].path).name
-    for check in failed_checks(paths, threads):
-        if check.name in _CHECKS_THAT_WARN:
-            record.warnings.append(f"{name}: {check.details[0]}")
-        elif check.name not in _CHECKS_MADE_BEFORE_WRITING:
-            raise InputError(f"{name} fails verification: {check.details[0]}. Remove it if it is there, and run again.")
-    for file, digest in zip(record.files, hashes_of(paths, threads), strict=True):
-        file.sha256 = digest
-    remarks.note(f"verified {name}")
-
-
-def _repeat_warnings(records: Iterable[TypeRecord], remarks: Remarks) -> None:
-    for record in records:
-        for warning in record.warnings:
-            remarks.warn(warning)
-    remarks.refuse_if_strict()
-
-
-def _write_side_files(source: ReleaseSource, manifest: Manifest, folder: Path, remarks: Remarks) -> None:
-    """Write the checksums, the card and the manifest."""
-    write_if_changed(folder / _SUMS, checksums(manifest).encode())
-    _save(manifest, folder)
-    card = model_card(source.title, manifest, source.front_matter)
-    contents = card.encode(errors="replace")  # a warning may name a file that is not UTF-8
-    digest, path = hashlib.sha256(contents).hexdigest(), folder / _CARD
-    if path.exists() and sha256_of(path) not in (manifest.card_sha256, digest):
-        remarks.note(f"{path} has been edited, so it is left as it is")
-    else:
-        write_if_changed(path, contents)
-        manifest.card_sha256 = digest
-        _save(manifest, folder)
-    listed = {folder / file.path for file in manifest.files}
-    if stray := sorted({*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - listed):
-        remarks.note(
-            f"{len(stray)} files, such as {stray[0].name}, are no part of this release; an upload would take them"
-        )
-
-
-def _save(manifest: Manifest, folder: Path) -> None:
-    records = (*manifest.types.values(), *manifest.projectors.values())
-    manifest.warnings = list(dict.fromkeys(each for record in records for each in record.warnings))
-    write_if_changed(folder / manifests.NAME, f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
+    check_replaceable(_side_files(folder), [*origin.inputs, *other_inputs])
+    if (folder / SUMS).exists() and not (folder / manifests.NAME).exists():
+        raise UsageError(f"{folder / SUMS} is not from an earlier release. Move it, or choose another --outdir.")

@@ -1,6 +1,6 @@
 """Proof that a GGUF file is sound, whichever converter made it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -23,6 +23,9 @@ from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
 from convert.model.checkpoint import load_checkpoint, load_runnable
 from convert.model.model import Model
+from convert.publishing.manifest import absent_files, read_release
+from convert.publishing.side_files import checksum_problems
+from convert.publishing.upload import leftovers
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ModelSpec, Request
@@ -60,6 +63,7 @@ def verify(
 ) -> Verification:
     """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both.
 
+    Given the folder of a release, it checks the checksums and each type.
     `lora` names the adapters that were merged into it, as for `hf2gguf`.
     """
     adapters = weighted_paths(lora, "--lora")
@@ -73,16 +77,21 @@ def verify(
         require_extras("--logits", Extra.TRANSFORMERS, Extra.LLAMA)
     path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
-        if not path.is_file():
-            raise InputError(f"{file}: no such file. Give a GGUF file, or any one file of a split.")
-        files, problems = open_model(split_paths(path))
-        checks = [_check("structure", problems)]
-        if not problems:
-            checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
-            model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
-            checks += _content_checks(files, model, threads, progress)
-            if checkpoint and logits:
-                checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
+        if not path.is_file() and not path.is_dir():
+            raise InputError(f"{file}: no such file. Give a GGUF file, any one file of a split, or a release's folder.")
+
+        def checks_of(model_path: Path) -> list[Check]:
+            files, problems = open_model(split_paths(model_path))
+            checks = [_check("structure", problems)]
+            if not problems:
+                checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
+                model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
+                checks += _content_checks(files, model, threads, progress)
+                if checkpoint and logits:
+                    checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
+            return checks
+
+        checks = list(_release_checks(path, checks_of, threads)) if path.is_dir() else checks_of(path)
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
 
 
@@ -91,6 +100,24 @@ def failed_checks(paths: Sequence[Path], threads: int) -> list[Check]:
     files, problems = open_model(paths)
     checks = [_check("structure", problems)] if problems else _content_checks(files, None, threads, None)
     return [check for check in checks if check.status == "fail"]
+
+
+def _release_checks(folder: Path, checks_of: Callable[[Path], list[Check]], threads: int) -> Iterator[Check]:
+    """One for the checksums, and one for each type, whose details are all its problems."""
+    manifest = read_release(folder)
+    yield _check("checksums", checksum_problems(manifest, folder, threads))
+    records = {key.upper(): record for key, record in manifest.types.items()}
+    for name, record in (records | {"projector": each for each in manifest.projectors.values()}).items():
+        if absent := absent_files(record.files, folder):
+            yield Check(name, "skip", tuple(f"{file.path} is not in the folder" for file in absent))
+            continue
+        failed = (check for check in checks_of(folder / record.files[0].path) if check.status == "fail")
+        problems = [f"{check.name}: {detail}" for check in failed for detail in check.details]
+        if record.edit_count < len(manifest.edits):
+            problems.append("it lacks the release's latest edit; run that `edit` again")
+        yield _check(name, problems)
+    if sentences := leftovers(manifest, folder):
+        yield Check("other files", "skip", tuple(sentences))
 
 
 def _check(name: str, problems: Iterable[str]) -> Check:

@@ -176,7 +176,7 @@ def checkpoint_origin(
     kind: Kind,
 ) -> Origin:
     store, config, adapters = checkpoint.store, checkpoint.config, [adapter for adapter, _ in scaled]
-    model_id = store.model_id.encode(errors="replace").decode()
+    model_id = checkpoint.name.encode(errors="replace").decode()
     folders = [store.folder, *(adapter.folder for adapter in adapters)]
     settings = None if kind is Kind.VOCABULARY else read_settings(config, store.folder).facts()
     tunings = [(adapter.document, scale) for adapter, scale in scaled]

@@ -32,7 +32,7 @@ _TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE
 
 def with_edits(loaded: Loaded, spec: KeySpec, remarks: Remarks) -> Loaded:
     keys = edited_keys(loaded.model.typed_keys, spec, remarks)
-    pinned = frozenset((*spec.remove_key, *dict(spec.override_kv)))
+    pinned = frozenset((*loaded.model.pinned_keys, *spec.remove_key, *dict(spec.override_kv)))
     return replace(loaded, model=replace(loaded.model, typed_keys=keys, pinned_keys=pinned))
 
 

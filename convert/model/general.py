@@ -40,9 +40,19 @@ def overrides_of(spec: KeySpec) -> dict[str, Any]:
     return overrides
 
 
-def _read_overrides(path: Path) -> dict[str, Any]:
+def settable_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a file that --metadata could have given."""
+    return {
+        key: value
+        for key, value in keys.items()
+        if field_of(key) in _FIELDS and _is_writable(field_of(key) or "", value)
+    }
+
+
+def _read_overrides(given: Path | Mapping[str, Any]) -> dict[str, Any]:
+    path, document = (given, read_object(given)) if isinstance(given, Path) else ("metadata", given)
     overrides = {}
-    for key, value in read_object(path).items():
+    for key, value in ((str(key), value) for key, value in document.items()):
         field = key.removeprefix("general.").replace(".", "_")
         if value is None:
             continue
@@ -60,7 +70,7 @@ def describe_model(
     folder = checkpoint.store.folder
     total = sum(prod(output.repacker.shape) for output in outputs)
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
-    model_id = _printable(overrides.get("name") or checkpoint.store.model_id)
+    model_id = _printable(overrides.get("name") or checkpoint.name)
     guessed = gguf.Metadata()
     for key, value in read_front_matter(folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself

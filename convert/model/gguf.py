@@ -50,7 +50,9 @@ def load_gguf(path: Path, spec: KeySpec, remarks: Remarks) -> Loaded:
 
 def front_matter_of(keys: Mapping[str, Any]) -> dict[str, Any]:
     """What a file's keys hold of its model card."""
-    return {field: keys[key] for field, key in _CARD_KEYS.items() if key in keys}
+    urls = (str(url) for key, url in keys.items() if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key))
+    bases = [url.removeprefix("https://huggingface.co/") for url in urls]
+    return {field: keys[key] for field, key in _CARD_KEYS.items() if key in keys} | {"base_model": bases}
 
 
 def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:

@@ -32,10 +32,10 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     tensors, outtype = assign(model, output, imatrix, remarks)
     remarks.refuse_if_strict()
     keys = _keys(model, outtype, output, tensors, imatrix, remarks)
-    outtype = output.mix_label or outtype
+    outtype = output.label or output.mix_label or outtype
 
     name = destination.default_name(origin.stem, outtype, model.kind)
-    if origin.file_name and output.outtype == "auto" and not output.mix_label:
+    if origin.file_name and output.outtype == "auto" and not (output.label or output.mix_label):
         name = origin.file_name
     if output.folder:
         path = output.folder / name
@@ -59,6 +59,7 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
         imatrix_digest=imatrix.digest if imatrix and any(tensor.importance for tensor in tensors) else "",
         architecture=model.architecture,
         outtype=outtype,
+        keys=keys,
     )
 
 

@@ -1,12 +1,13 @@
 """The plan itself, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValue
 
 from arch.repack import Repacker, Shape
 from convert.containers.imatrix import Entry
@@ -61,6 +62,7 @@ class Plan:
     imatrix_digest: str = ""  # if one guides an encoder
     architecture: str = ""
     outtype: str = ""
+    keys: Mapping[str, GGUFValue] = field(default_factory=dict)  # of a model, but for those of a split
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

@@ -1,22 +1,28 @@
-"""manifest.json: what a release holds and how it was made. A later run reads it to see what is missing."""
+"""manifest.json: what a release holds and how it was made. A later run reads it to see what is missing.
+
+Release 0.1.0 wrote only the fields that have no default, and those of `Manifest` down to `card_sha256`.
+"""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from convert.containers.jsonfile import read_object
-from convert.errors import UsageError
+from convert.errors import InputError, UsageError
+from convert.write.partial_folder import write_if_changed
 
 NAME = "manifest.json"
 VERSION = 1
+DRAFT_PREFIX = "mtp-"  # of the keys of `types`
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, protected_namespaces=())
 
 
 class FileRecord(_Record):
@@ -24,16 +30,55 @@ class FileRecord(_Record):
     size: int
     sha256: str | None = None  # None until the file is verified
 
+    @field_validator("path")
+    @classmethod
+    def _lies_within(cls, path: str) -> str:
+        if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts or not path.isprintable():
+            raise ValueError(path)
+        return path
+
+
+class KeyChanges(_Record):
+    """The options that change keys, with the contents of their files, so that later runs need no file."""
+
+    model_name: str | None = None
+    metadata: dict[str, Any] = {}
+    chat_template: dict[str, str] = {}  # by name
+    override_kv: dict[str, bool | int | float | str] = {}
+    remove_key: list[str] = []
+
+
+class QualityRecord(_Record):
+    """The figures are those of `convert.Quality`."""
+
+    texts: list[str]
+    text_digest: str  # with the options that cut it
+    scored_tokens: int
+    kl_mean: float
+    kl_mean_error: float
+    kl_p99: float
+    kl_p99_error: float
+    top1_agreement: float
+    top1_agreement_error: float
+    perplexity: float
+    perplexity_error: float
+    source_perplexity: float
+
 
 class TypeRecord(_Record):
-    fingerprint: str  # of the plan, with the sizes and times of the source's files
-    # The first release wrote neither of these two.
-    plan: str | None = None  # its fingerprint without them
+    # Of the plan before any of the release's edits, with the sizes and times of the source's files.
+    fingerprint: str
+    plan: str | None = None  # the same without those sizes and times
     source_checksum: str | None = None  # of the source values
     options: dict[str, Any]
     bits_per_weight: float
     files: list[FileRecord]
     warnings: list[str]
+    imatrix_digest: str | None = None  # of the matrix that guided it; empty if none did
+    choice_digest: str | None = None  # for a size: of all that its types were chosen from, but the weights
+    edit_count: int = 0  # how many of the release's edits its files have
+    edited_file: FileRecord | None = None  # its first file with all of them, while that is about to take its name
+    quality: QualityRecord | None = None
 
 
 class Manifest(_Record):
@@ -42,16 +87,33 @@ class Manifest(_Record):
     source: str = ""
     source_revision: str | None = None
     source_digest: str = ""
-    model_digest: str | None = None  # the same without the sizes and times of the source's files
     options: dict[str, Any] = {}
     warnings: list[str] = []
     types: dict[str, TypeRecord] = {}
-    projectors: dict[str, TypeRecord] = {}  # by type too
     card_sha256: str | None = None  # tells our README.md from one that was edited
+    model_digest: str | None = None  # `source_digest` without the sizes and times of the source's files
+    projectors: dict[str, TypeRecord] = {}  # by type too
+    imatrix: FileRecord | None = None
+    keys: KeyChanges | None = None  # what each type is converted with
+    edits: list[KeyChanges] = []  # what `edit` has done since, in order
+    title: str | None = None
+    base_model: str | None = None  # as the user gave it
+    front_matter: dict[str, Any] | None = None  # what we put at the top of the card
+    run_flags: list[str] = []  # that llama.cpp needs for this model
+    text_digest: str | None = None  # of the latest evaluation
+
+    @property
+    def records(self) -> list[TypeRecord]:
+        return [*self.types.values(), *self.projectors.values()]
 
     @property
     def files(self) -> list[FileRecord]:
-        return [file for record in (*self.types.values(), *self.projectors.values()) for file in record.files]
+        return [file for record in self.records for file in record.files] + ([self.imatrix] if self.imatrix else [])
+
+    @property
+    def name(self) -> str:
+        names = (record.options.get("model_name") for record in self.types.values())
+        return self.title or str(next(filter(None, names), self.source.rpartition("/")[2]))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -61,12 +123,47 @@ def read_manifest(folder: Path) -> Manifest:
     document = read_object(path)
     try:
         if document.get("version") == VERSION and "tool_version" in document:
-            return Manifest.model_validate(document)
+            return _with_edits_settled(Manifest.model_validate(document), folder)
     except ValidationError:
         pass
     raise UsageError(
         f"{path} is not a manifest of version {VERSION} from moe2gguf. Move it, or choose another --outdir."
     )
+
+
+def read_release(folder: Path) -> Manifest:
+    if not (folder / NAME).exists():
+        raise InputError(f"{folder} is a folder without {NAME}, so it is no release. Give a GGUF file, or a release.")
+    return read_manifest(folder)
+
+
+def _with_edits_settled(manifest: Manifest, folder: Path) -> Manifest:
+    """An edit may have been stopped just before its file took its name, or just after."""
+    for record in manifest.records:
+        edited, record.edited_file = record.edited_file, None
+        if edited and (folder / edited.path).is_file() and sha256_of(folder / edited.path) == edited.sha256:
+            record.files[0], record.edit_count = edited, len(manifest.edits)
+    return manifest
+
+
+def save_manifest(manifest: Manifest, folder: Path) -> None:
+    manifest.warnings = list(dict.fromkeys(each for record in manifest.records for each in record.warnings))
+    write_if_changed(folder / NAME, f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
+
+
+def absent_files(files: Iterable[FileRecord], folder: Path) -> list[FileRecord]:
+    return [file for file in files if not (folder / file.path).exists()]
+
+
+def damaged_files(files: Iterable[FileRecord], folder: Path, threads: int) -> list[FileRecord]:
+    """Those that are there, and not as they were recorded."""
+    present = {folder / file.path: file for file in files if (folder / file.path).exists()}
+    if wrong := [file for path, file in present.items() if not path.is_file() or path.stat().st_size != file.size]:
+        return wrong
+    hashed = {path: file for path, file in present.items() if file.sha256}
+    return [
+        file for file, found in zip(hashed.values(), hashes_of(hashed, threads), strict=True) if file.sha256 != found
+    ]
 
 
 def hashes_of(paths: Iterable[Path], threads: int) -> list[str]:

@@ -40,6 +40,12 @@ class Checkpoint:
     config_remarks: tuple[Remark, ...] = ()  # from translating params.json, say
     mistral_format: bool = False  # whether Mistral's own files outrank those for transformers
     params: dict[str, Any] | None = None  # Mistral's params.json, if the config was made from that
+    former_name: str | None = None  # under which a release was begun
+
+    @property
+    def name(self) -> str:
+        """What to name the model after."""
+        return self.former_name or self.store.model_id
 
     @property
     def config_name(self) -> str:

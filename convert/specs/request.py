@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from gguf import GGMLQuantizationType as Type
 
@@ -27,6 +27,7 @@ _MTP_SWITCHES = (
 class SourceSpec:
     """How a checkpoint's files are found and read."""
 
+    heading: ClassVar[str] = "Reading the checkpoint"  # in --help
     remote: bool = option(False, Option("Read a Hub model by ranges, without storing it."))
     revision: str | None = option(None, Option("A branch, tag or commit of the Hub model.", str, "REV"))
     mistral_format: bool = option(False, Option("Read Mistral's own files, though those for transformers are there."))
@@ -37,6 +38,7 @@ class SourceSpec:
 class GgufSpec:
     """What may be done with the tensors of a GGUF file."""
 
+    heading: ClassVar[str] = "Types"
     allow_requantize: bool = option(False, Option("Quantise tensors of a GGUF file that are quantised already."))
 
 
@@ -44,6 +46,7 @@ class GgufSpec:
 class ModelSpec:
     """Which model is made of a checkpoint."""
 
+    heading: ClassVar[str] = "The model"
     lora: tuple[tuple[Path, float], ...] = option(
         (), Option("Merge a PEFT adapter. Repeatable.", list[str], "DIR[=SCALE]", values.weighted_paths)
     )
@@ -56,8 +59,11 @@ class ModelSpec:
 class KeySpec:
     """Changes to a model's metadata."""
 
+    heading: ClassVar[str] = "Metadata"
     model_name: str | None = option(None, Option("The value of general.name.", str, "NAME", values.text))
-    metadata: Path | None = option(None, Option("A JSON object of general.* keys.", Path, "FILE", values.existing_file))
+    metadata: Path | Mapping[str, Any] | None = option(
+        None, Option("A JSON object of general.* keys; in Python also a dict.", Path, "FILE", values.file_or_mapping)
+    )
     chat_template: Path | None = option(
         None, Option("A Jinja chat template to use instead.", Path, "FILE", values.existing_file)
     )
@@ -74,13 +80,14 @@ class KeySpec:
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.metadata, self.chat_template) if path]
+        return [path for path in (self.metadata, self.chat_template) if isinstance(path, Path)]
 
 
 @dataclass(frozen=True)
 class TypeSpec:
     """What refines an output's type."""
 
+    heading: ClassVar[str] = "Types"
     fp8_as_q8: bool = option(False, Option("Write the weights that are FP8 as Q8_0."))
     imatrix: Path | None = option(
         None, Option("An importance matrix from `calibrate` or llama-imatrix.", Path, "FILE", values.existing_file)
@@ -111,7 +118,7 @@ class TypeSpec:
 
     @property
     def files(self) -> list[Path]:
-        return [self.tensor_type_file.path] if self.tensor_type_file else []
+        return [path for path in (self.imatrix, self.tensor_type_file and self.tensor_type_file.path) if path]
 
     def __post_init__(self) -> None:
         if self.recipe and self.pure:
@@ -120,6 +127,7 @@ class TypeSpec:
 
 @dataclass(frozen=True)
 class SizeSpec:
+    heading: ClassVar[str] = "Types"
     target_size: sizes.TargetSize | None = option(
         None, Option("Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", sizes.target_size)
     )
@@ -129,6 +137,7 @@ class SizeSpec:
 class SplitSpec:
     """How an output is divided among files. Zero means no limit."""
 
+    heading: ClassVar[str] = "Splits"
     split_max_size: int = option(0, Option("The largest file, such as 48G; 0 is no limit.", str, "SIZE", parse_size))
     split_max_tensors: int = option(0, Option("The most tensors in a file; 0 is no limit.", int, "N", values.count))
     no_tensor_first_split: bool = option(False, Option("Put only metadata in the first file."))
@@ -138,6 +147,7 @@ class SplitSpec:
 class RunSpec:
     """How the work is done. None of this decides a byte of the output."""
 
+    heading: ClassVar[str] = "Options"
     scheduler: str | None = option(None, Option("Run on this Dask cluster.", str, "ADDRESS"))
     strict: bool = option(False, Option("Refuse where there would be a warning."))
 
@@ -146,6 +156,7 @@ class RunSpec:
 class TextSpec:
     """How a model is run on text."""
 
+    heading: ClassVar[str] = "Running on text"
     context: int = option(512, Option("The tokens in a chunk of text. Default: 512.", int, "N"))
     tokens: int | None = option(None, Option("Use at most this many tokens. Default: all.", int, "N"))
     device: str = option("cpu", Option("The torch device that runs a checkpoint, such as cuda.", str, "NAME"))
@@ -165,6 +176,7 @@ class TextSpec:
 
 @dataclass(frozen=True)
 class CalibrationSpec:
+    heading: ClassVar[str] = "Running on text"
     calibrate: tuple[Path, ...] = option(
         (),
         Option(
@@ -173,9 +185,21 @@ class CalibrationSpec:
     )
 
 
+@dataclass(frozen=True)
+class ReleaseSpec:
+    heading: ClassVar[str] = "The release"
+    config: Path | None = option(None, Option("A TOML file of named variants.", Path, "FILE", values.existing_file))
+    evaluate: tuple[Path, ...] = option(
+        (), Option("Measure each type's quality on this text. Repeatable.", list[Path], "FILE", values.existing_files)
+    )
+    base_model: str | None = option(None, Option("The source's id on the Hub, for the card.", str, "ID", values.hub_id))
+
+
 ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)  # for a checkpoint
 HF2GGUF_SPECS = (SizeSpec, *ALL_SPECS, CalibrationSpec, TextSpec)
 GGUF_SPECS = (SizeSpec, TypeSpec, GgufSpec, RunSpec, KeySpec, SplitSpec)
+RELEASE_SPECS = (ReleaseSpec, *ALL_SPECS, GgufSpec, CalibrationSpec, TextSpec)
+EVERY_SPEC = (*RELEASE_SPECS, SizeSpec)
 
 
 @dataclass(frozen=True)
@@ -190,6 +214,7 @@ class OutputSpec:
     allow_requantize: bool = False
     target_size: sizes.TargetSize | None = None
     chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
+    label: str | None = None  # for its file's name, in place of the type
 
     @property
     def mix_label(self) -> str | None:
@@ -222,6 +247,7 @@ class Request:
     run: RunSpec = field(default_factory=RunSpec)
     calibration: CalibrationSpec = field(default_factory=CalibrationSpec)
     text: TextSpec = field(default_factory=TextSpec)
+    release: ReleaseSpec = field(default_factory=ReleaseSpec)
     given: Mapping[str, Any] = field(default_factory=dict)  # as they came, for a record of the call
 
     def __post_init__(self) -> None:
@@ -244,6 +270,7 @@ class Request:
             run=parse_spec(RunSpec, given),
             calibration=parse_spec(CalibrationSpec, given),
             text=parse_spec(TextSpec, given),
+            release=parse_spec(ReleaseSpec, given),
             given=given,
         )
 

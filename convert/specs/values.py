@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeGuard
 
 from gguf import GGMLQuantizationType as Type
 
@@ -16,6 +17,7 @@ from convert.tensor_types import ENCODABLE
 WeightedPath = str | Path | tuple[str | Path, float]
 RECIPES = ("moe",)
 
+_HUB_ID = re.compile(r"\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
 _MOST_TYPE_FILE_BYTES = 2**19
 _TENSOR_TYPES = {type_.name.lower(): type_ for type_ in ENCODABLE}
 
@@ -28,6 +30,32 @@ def existing_file(given: str | Path, flag: str) -> Path:
 
 def existing_files(given: str | Path | Iterable[str | Path], flag: str) -> tuple[Path, ...]:
     return tuple(existing_file(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+
+
+def file_or_mapping(given: str | Path | Mapping[str, Any], flag: str) -> Path | Mapping[str, Any]:
+    return dict(given) if isinstance(given, Mapping) else existing_file(given, flag)
+
+
+def small_text(path: Path, flag: str, most_bytes: int) -> str:
+    try:
+        if path.stat().st_size > most_bytes:
+            raise UsageError(f"{flag} {path} is larger than {most_bytes:,} bytes. Check that it is the right file.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"{flag} {path} cannot be read ({error.strerror}). Check its permissions.") from None
+
+
+def is_hub_id(name: object) -> TypeGuard[str]:
+    return isinstance(name, str) and bool(_HUB_ID.fullmatch(name)) and "--" not in name and ".." not in name
+
+
+def hub_id(given: str, flag: str) -> str:
+    name = given.strip().removeprefix("https://huggingface.co/").removesuffix("/")
+    if not is_hub_id(name):
+        raise UsageError(f"{flag} {given} is no model's id on the Hub. Write it like deepseek-ai/DeepSeek-V3.")
+    return name
 
 
 def text(given: str, flag: str) -> str:
@@ -78,16 +106,7 @@ class TypeFile:
 
 def type_file(given: str | Path, flag: str) -> TypeFile:
     path = existing_file(given, flag)
-    if path.stat().st_size > _MOST_TYPE_FILE_BYTES:
-        raise UsageError(
-            f"{flag} {path} is larger than {_MOST_TYPE_FILE_BYTES:,} bytes. Check that it is the right file."
-        )
-    try:
-        entries = path.read_text(encoding="utf-8-sig").split()
-    except UnicodeDecodeError:
-        raise UsageError(f"{flag} {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UsageError(f"{flag} {path} cannot be read ({error.strerror}). Check its permissions.") from None
+    entries = small_text(path, flag, _MOST_TYPE_FILE_BYTES).split()
     if not entries:
         raise UsageError(f"{flag} {path} is empty. Give a file with entries such as ffn_down=q6_k.")
     return TypeFile(path, type_patterns(entries, f"{flag} {path}:"))

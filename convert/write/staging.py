@@ -196,6 +196,12 @@ def _end_of_data(file: PlannedFile, count: int) -> int:
     return end
 
 
+def space_to_finish(plan: Plan) -> int:
+    """The bytes that it needs beyond those of an interrupted run."""
+    parts = plan.path.with_name(f"{plan.path.name}.partial").glob("*.part")
+    return max(0, plan.size - sum(map(fileio.allocated_size, parts)))
+
+
 def require_space(folder: Path, output: Path | str, needed: int, advice: str = "write the output elsewhere") -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:

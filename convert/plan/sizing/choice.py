@@ -1,6 +1,6 @@
 """From a wish for a size to an output whose every type is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,6 +66,9 @@ class TypeChooser:
 
     def choose(self, output: OutputSpec, remarks: Remarks) -> OutputSpec:
         smallest, target = self.size_range(output)
+        if (size := self._plan(output, {}).size) <= target:
+            remarks.note(f"the model takes only {format_size(size)} as it is, so --target-size quantises nothing")
+            return output
         least = sum(min(item.sizes.values()) for item in self._items)
         budget = target - (smallest.size - least)
         self._say_how(remarks)
@@ -75,9 +78,12 @@ class TypeChooser:
             if size <= target:
                 break
             budget = min(budget, sum(item.sizes[chosen[item.kept.name]] for item in self._items)) - (size - target)
-        if all(chosen[item.kept.name] == item.kept.type for item in self._items):
-            remarks.note(f"the model takes only {format_size(size)} as it is, so --target-size quantises nothing")
         return self._with_types(output, chosen)
+
+    def with_types(self, output: OutputSpec, types: Mapping[str, Type]) -> OutputSpec | None:
+        """An earlier choice, or None if it does not suit this model."""
+        is_possible = all(types.get(item.kept.name) in item.sizes for item in self._items)
+        return self._with_types(output, types) if types and is_possible else None
 
     def _item(self, kept: PlannedTensor) -> _Item:
         types = [type_ for type_ in _QUANTISED if kept.shape[-1] % block_size(type_) == 0]
@@ -132,7 +138,7 @@ class TypeChooser:
             for item, by_type, number in zip(self._items, costs, choice, strict=True)
         }
 
-    def _with_types(self, output: OutputSpec, chosen: dict[str, Type]) -> OutputSpec:
+    def _with_types(self, output: OutputSpec, chosen: Mapping[str, Type]) -> OutputSpec:
         """A tensor that stays as it is needs no name, and may have a type that cannot be named."""
         changed = (item.kept for item in self._items if chosen[item.kept.name] != item.kept.type)
         return replace(output, chosen_types={tensor.name: chosen[tensor.name] for tensor in changed})

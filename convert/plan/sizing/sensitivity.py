@@ -16,6 +16,7 @@ _BY_KIND = {
 }
 _HEAD, _EMBEDDING = 5.0, 1.0
 _FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count from the last layer back
+_TRUST = 2 / 3  # in a measurement, beside the guess. A few tokens can sway it, and gradients miss flips of experts
 _CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
 
 
@@ -23,8 +24,15 @@ def sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dic
     layers, is_tied = 1 + max(map(layer_of, names), default=0), "output.weight" not in names
     guessed = {name: _guess(name, layers, is_tied=is_tied) for name in names}
     ratios = [measured[name] / guess for name, guess in guessed.items() if name in measured]
-    scale = _CAUTION * median(ratios) if ratios else 1
-    return {name: measured.get(name, scale * guess) for name, guess in guessed.items()}
+    if not ratios:
+        return guessed
+    scale = median(ratios)
+    return {
+        name: measured[name] ** _TRUST * (scale * guess) ** (1 - _TRUST)
+        if name in measured
+        else _CAUTION * scale * guess
+        for name, guess in guessed.items()
+    }
 
 
 def _guess(name: str, layers: int, *, is_tied: bool) -> float:

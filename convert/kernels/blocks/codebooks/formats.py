@@ -77,7 +77,7 @@ FORMATS = {
         _IQ1._replace(group=16, shift_span=8),
         typical_levels=(0.7,),
         peak_levels=(1.3,),
-        effort=Effort(multiples=2, last_candidates=16),
+        effort=Effort(multiples=2, last_candidates=16, unshrinking=0.5),
     ),
     Type.IQ2_XXS: Format(
         quants.IQ2_XXS,

@@ -30,12 +30,14 @@ from convert.kernels.simd import (
 )
 
 _ROW_FOR_EACH_OCTET = BLOCK // 8 * LANES
+_MOST_LOST = 0.3  # of a block's energy. Beyond it the points say so little that larger ones would only add noise
 
 
 class Effort(NamedTuple):
     multiples: int  # that each group tries, around the scale that it would like
     last_candidates: int  # for each point, once the scale is chosen
     emphasis: float = 0.7  # how much more a value of typical size weighs than zero
+    unshrinking: float = 0.0  # the share of what least squares takes from the weights' size that is given back
 
 
 @inline
@@ -73,7 +75,12 @@ def _record_groups(work: Workspace, book: Codebook, effort: Effort, scales: Poin
         sums = choose_points(work, book, first, multiple * unit, effort.last_candidates, points)
         products = products + sums.products * multiple
         squares = squares + sums.squares * multiple * multiple
+    energy = full(LANES, 0)
+    for number in range(BLOCK):
+        energy = multiply_add(row(work.weights, number) * row(work.values, number), row(work.values, number), energy)
     fitted = products / squares
+    lost = maximum(full(LANES, 1) - fitted * products / energy, 0)
+    fitted = where(less(lost, _MOST_LOST), fitted * (lost * effort.unshrinking + 1), fitted)
     is_too_small = less(fitted, 0.75 * SMALLEST_HALF)  # rounding it up would hardly beat zeros
     set_row(out, record.SCALE_UNIT, half_bits(where(is_too_small, full(LANES, 0), nearest_half(fitted))))
 
