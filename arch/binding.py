@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
 
-from arch.component import Stack, keys_of, tensors_of
+from arch.component import Stack, keys_of, layer_numbers, source_shapes, tensors_of
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
@@ -61,9 +61,8 @@ def describe(family: Family[DecoderConfig], mtp: Mtp = Mtp.OMIT) -> ConfigSummar
     if mtp is not Mtp.OMIT:
         of_parts += module_remarks(family, is_draft=mtp is Mtp.ONLY)
     if mtp is Mtp.ONLY:
-        absent = _prefixed(
-            family, {key: None for part in family.parts() if not part.is_in_draft for key in part.metadata()}
-        )
+        left_out = [key for part in family.parts() if not part.is_in_draft for key in part.metadata()]
+        absent = _prefixed(family, dict.fromkeys(left_out))
         keys = {key: value for key, value in keys.items() if key not in absent}
     return ConfigSummary(keys, (*of_parts, *family.config_remarks, *_unread_settings(family), *family.remarks()))
 
@@ -100,21 +99,21 @@ def bind(
     """
     outputs = outputs_of(family, inventory, mtp)
     stored_keys = {} if mtp is Mtp.ONLY else _stored_keys(family, inventory)
-    sources = [*(source for output in outputs for source in output.repacker.sources()), *stored_keys.values()]
-    expected = {source.name: source.shape for source in sources}
-    ignored, extra = _sort_leftovers(family, inventory, [name for name in inventory if name not in expected], mtp)
-    biases = [name for name in extra if name.endswith((".bias", "_bias"))]
+    expected = source_shapes(outputs) | {source.name: source.shape for source in stored_keys.values()}
+    leftovers = [name for name in inventory if name not in expected]
+    ignored, unexpected = _sort_leftovers(family, inventory, leftovers, mtp)
+    biases = [name for name in unexpected if name.endswith((".bias", "_bias"))]
     if biases and are_zero(biases):
         ignored["biases that are all zeros"] = biases
-        extra = list(set(extra) - set(biases))
-    if extra or any(inventory.get(name) != shape for name, shape in expected.items()):
-        routers = [output.repacker for output in outputs if output.module == "ffn_gate_inp"]
+        unexpected = list(set(unexpected) - set(biases))
+    if unexpected or any(inventory.get(name) != shape for name, shape in expected.items()):
+        routers = [output for output in outputs if output.module == "ffn_gate_inp"]
         mismatches = Mismatches(
             inventory,
             expected,
-            unexpected=sorted(extra),
-            routers=[source.name for router in routers for source in router.sources()],
-            stored_layers=_stored_layers(family, inventory) - _mtp_layers(family, inventory, inventory),
+            unexpected=sorted(unexpected),
+            routers=list(source_shapes(routers)),
+            stored_layers=layer_numbers(family.layer_prefix, inventory) - _mtp_layers(family, inventory, inventory),
             layer_count=family.config.num_hidden_layers,
         )
         raise ArchError(mismatches.report())
@@ -149,30 +148,25 @@ def _mtp_metadata(family: Family[DecoderConfig]) -> Metadata:
     return _prefixed(family, metadata)
 
 
-def _stored_layers(family: Family[DecoderConfig], names: Iterable[str]) -> set[int]:
-    pattern = re.compile(r"(\d{1,9})".join(map(re.escape, family.layer_prefix.split("{}"))))
-    return {int(match[1]) for match in map(pattern.match, names) if match}
-
-
 def _mtp_layers(family: Family[DecoderConfig], inventory: Inventory, names: Iterable[str]) -> set[int]:
     # Told by their tensors, not by the config: a stale layer count must not drop a real layer.
     return {
         index
-        for index in _stored_layers(family, names)
+        for index in layer_numbers(family.layer_prefix, names)
         if index >= family.config.num_hidden_layers
         and any(family.layer_prefix.format(index) + marker in inventory for marker in _MTP_MARKERS)
     }
 
 
-def _naming(outputs: Iterable[Output], reason: str) -> dict[str, str]:
+def _rules_for_sources(outputs: Iterable[Output], reason: str) -> dict[str, str]:
     """Rules that give this reason for the sources of these tensors."""
-    return {re.escape(source.name): reason for output in outputs for source in output.repacker.sources()}
+    return {re.escape(name): reason for name in source_shapes(outputs)}
 
 
-def _sort_leftovers(
+def _rules_for_leftovers(
     family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str], mtp: Mtp
-) -> tuple[dict[str, list[str]], list[str]]:
-    """Separate the tensors that are left out for a reason from those that nothing explains."""
+) -> dict[str, str]:
+    """Pattern of whole names -> why such tensors are left out. The first match decides."""
     rules = {**_ALWAYS_IGNORED, **family.ignored()}
     layers = dict.fromkeys(sorted(_mtp_layers(family, inventory, leftovers)), _MTP_REASON)
     if mtp is Mtp.ONLY:
@@ -180,20 +174,29 @@ def _sort_leftovers(
     if mtp is not Mtp.OMIT:
         # Only further modules are left out: a stray tensor in the one that is written is a mismatch.
         module = find_module(family, inventory)
-        written = module.layer_prefix
+        unless_written = f"(?!{re.escape(module.layer_prefix)})"
         layers.pop(family.config.num_hidden_layers, None)
-        rules = {f"(?!{re.escape(written)}){rule}" if why == _MTP_REASON else rule: why for rule, why in rules.items()}
+        rules = {unless_written + rule if why == _MTP_REASON else rule: why for rule, why in rules.items()}
         # Of the model's tensor and the module's stand-in for it, a file holds one.
-        rules |= _naming(module.stand_ins, "only a draft file can hold them")
-        rules |= _naming(tensors_of(family, [], inventory) if module.stand_ins else [], _NOT_IN_DRAFT)
+        rules |= _rules_for_sources(module.stand_ins, "only a draft file can hold them")
+        if module.stand_ins:
+            rules |= _rules_for_sources(tensors_of(family, [], inventory), _NOT_IN_DRAFT)
     rules |= {re.escape(family.layer_prefix.format(index)) + ".*": reason for index, reason in layers.items()}
+    return rules
+
+
+def _sort_leftovers(
+    family: Family[DecoderConfig], inventory: Inventory, leftovers: list[str], mtp: Mtp
+) -> tuple[dict[str, list[str]], list[str]]:
+    """Separate the tensors that are left out for a reason from those that nothing explains."""
+    rules = _rules_for_leftovers(family, inventory, leftovers, mtp)
     patterns = [(re.compile(pattern), reason) for pattern, reason in rules.items()]
-    ignored, extra = defaultdict(list), []
+    ignored, unexpected = defaultdict(list), []
     for name in leftovers:
         if reason := next((reason for pattern, reason in patterns if pattern.fullmatch(name)), None):
             ignored[reason].append(name)
         elif 0 in inventory[name]:
             ignored["empty"].append(name)
         else:
-            extra.append(name)
-    return dict(ignored), extra
+            unexpected.append(name)
+    return dict(ignored), unexpected

@@ -1,12 +1,13 @@
 """A component is what one GGUF file holds, such as a text model or a projector. It is composed from parts."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from arch.output import Metadata, Output, Remark
-from arch.repack import Repacker, Source
+from arch.repack import Repacker, Shape, Source
 from arch.scope import Inventory, Replacements, Scope, merge
 
 
@@ -128,6 +129,17 @@ def tensors_of(component: Component, stacks: Sequence[Stack], inventory: Invento
             layer = Scope(inventory, table, stack.source_prefix.format(index), stack.output_prefix.format(index))
             outputs += (_marked(output, part) for part in stack.parts for output in part.layer_tensors(layer, index))
     return [component.repack(output) for output in outputs]
+
+
+def source_shapes(outputs: Iterable[Output]) -> dict[str, Shape]:
+    """The tensors that these are made from, with the shapes that the config implies."""
+    return {source.name: source.shape for output in outputs for source in output.repacker.sources()}
+
+
+def layer_numbers(layer_prefix: str, names: Iterable[str]) -> set[int]:
+    """The numbers that these names have in place of the prefix's `{}`."""
+    pattern = re.compile(r"(\d{1,9})".join(map(re.escape, layer_prefix.split("{}"))))
+    return {int(match[1]) for match in map(pattern.match, names) if match}
 
 
 def _marked(output: Output, part: Part) -> Output:

@@ -70,6 +70,10 @@ class Output:
     def scaled(self, factor: float) -> "Output":
         return replace(self, repacker=self.repacker.scale(factor))
 
+    def plus_one(self) -> "Output":
+        """For a norm that is stored as its distance from one."""
+        return replace(self, repacker=self.repacker.add(1))
+
 
 @dataclass(frozen=True)
 class Remark:

@@ -64,6 +64,11 @@ class Scope:
         weight = self.copy(f"{module}.weight", role, rows, columns)
         return [weight, self.copy(f"{module}.bias", Role.BIAS, rows)] if bias else [weight]
 
+    def convolution(self, name: str, channels: int, taps: int) -> Output:
+        """The kernel of a depthwise convolution, without torch's middle axis of length 1."""
+        kernel = self.source(name, channels, 1, taps)
+        return self.output(name, Role.CONSTANT, kernel.reshape(channels, taps))
+
 
 def _as_tuple(templates: str | tuple[str, ...]) -> tuple[str, ...]:
     return (templates,) if isinstance(templates, str) else templates

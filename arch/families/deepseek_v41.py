@@ -1,7 +1,6 @@
 """DeepSeek V4.1: V4 with compressed keys that layers share, and Engram tables in place of routing by table."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from arch.component import Keys, Part
 from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
@@ -80,7 +79,7 @@ class DeepseekV41(Family[DeepseekV41Config]):
 
     def repack(self, output: Output) -> Output:
         if output.module == "ffn_gate_inp":
-            return replace(output, repacker=output.repacker.scale(1 / self.config.gate_temp))
+            return output.scaled(1 / self.config.gate_temp)
         return output
 
     def ignored(self) -> Mapping[str, str]:

@@ -103,7 +103,7 @@ class Lfm2Moe(Family[Lfm2MoeConfig]):
 
     def repack(self, output: Output) -> Output:
         if output.role is Role.EXPERT_DOWN:  # llama.cpp does not read expert_weights_scale here
-            return replace(output, repacker=output.repacker.scale(self.config.routed_scaling_factor))
+            return output.scaled(self.config.routed_scaling_factor)
         if output.module == "exp_probs_b.bias" and not self.config.use_expert_bias:
             return replace(output, repacker=zeros(self.config.num_experts))
         return replace(output, name=f"{self.runtime.final_norm}.weight") if output.module == "output_norm" else output

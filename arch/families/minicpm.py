@@ -1,7 +1,6 @@
 """MiniCPM3: latent attention in a dense model, with three multipliers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from arch.component import Part
 from arch.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
@@ -68,7 +67,7 @@ class MiniCpm3(Family[MiniCpm3Config]):
             factor = (config.scale_depth or config.num_hidden_layers**0.5) / _RUNTIME_SCALE_DEPTH
         elif output.name == "output_norm.weight":
             factor = (config.dim_model_base or config.hidden_size) / _RUNTIME_DIM_MODEL_BASE
-        return replace(output, repacker=output.repacker.scale(factor))
+        return output.scaled(factor)
 
 
 FAMILIES = (MiniCpm3,)

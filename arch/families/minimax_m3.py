@@ -1,7 +1,6 @@
 """MiniMax-M3: grouped attention to blocks that an indexer picks, and gpt-oss's activation."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
@@ -107,8 +106,7 @@ class MiniMaxM3(Family[MiniMaxM3Config]):
         }
 
     def repack(self, output: Output) -> Output:
-        # Norms are stored as their distance from one.
-        return replace(output, repacker=output.repacker.add(1)) if output.role is Role.NORM else output
+        return output.plus_one() if output.role is Role.NORM else output
 
 
 FAMILIES = (MiniMaxM3,)

@@ -1,7 +1,6 @@
 """Muse Spark: latent experts, gated residuals, and RoPE in the sliding layers only."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
@@ -97,9 +96,9 @@ class MuseSpark(Family[MuseSparkConfig]):
 
     def repack(self, output: Output) -> Output:
         if output.role is Role.ROUTER:
-            return replace(output, repacker=output.repacker.scale(self.config.output_multiplier))
+            return output.scaled(self.config.output_multiplier)
         is_stored_around_zero = output.role is Role.NORM and output.module != "output_norm"
-        return replace(output, repacker=output.repacker.add(1)) if is_stored_around_zero else output
+        return output.plus_one() if is_stored_around_zero else output
 
 
 FAMILIES = (MuseSpark,)

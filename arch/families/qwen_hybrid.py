@@ -1,7 +1,6 @@
 """Qwen3-Next and Qwen3.5: gated delta nets, with gated attention in every few layers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from arch.component import Part
@@ -43,7 +42,7 @@ class _Hybrid(Family[ConfigT]):
     def repack(self, output: Output) -> Output:
         # Norms are stored as their distance from one, except that of the delta net.
         if output.role is Role.NORM and not output.name.endswith(".ssm_norm.weight"):
-            return replace(output, repacker=output.repacker.add(1))
+            return output.plus_one()
         return output
 
     def mtp_layout(self) -> MtpLayout | None:

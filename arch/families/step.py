@@ -1,7 +1,6 @@
 """Step 3.5 and 3.7: gated attention, with more heads in the sliding layers, and clamps in some MLPs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from arch.component import Part
 from arch.family import Family
@@ -57,10 +56,13 @@ class Step(Family[StepConfig]):
     def repack(self, output: Output) -> Output:
         if output.role is not Role.NORM:
             return output
-        # Norms are stored as their distance from one. The runtime scales scores by the head size.
-        output, config = replace(output, repacker=output.repacker.add(1)), self.config
+        norm = output.plus_one()
+        if output.module != "attn_q_norm":
+            return norm
+        # The runtime scales scores by the head size.
+        config = self.config
         query_scale = (config.head_dim / (config.query_pre_attn_scalar or config.head_dim)) ** 0.5
-        return output.scaled(query_scale) if output.module == "attn_q_norm" else output
+        return norm.scaled(query_scale)
 
     def remarks(self) -> Iterator[Remark]:
         return self.config.sliding_head_remarks()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from arch.layouts import Restored
+from arch.orders import evens_then_odds, reorder_heads
 from arch.repack import Source
 from arch.scope import Inventory
 
@@ -53,12 +54,11 @@ def transformers_name(plain_name: str) -> str:
 
 def restore(inventory: Inventory, head_size: int) -> Restored:
     """Queries and keys whose heads rotate by halves. Latent attention has no k_proj, and keeps its pairs."""
-    halves = [*range(0, head_size, 2), *range(1, head_size, 2)]
     keys = [name for name in inventory if name.endswith(".self_attn.k_proj.weight")]
+    queries = [name.replace(".k_proj.", ".q_proj.") for name in keys]
     restored = {}
-    for name in (*keys, *(name.replace(".k_proj.", ".q_proj.") for name in keys)):
+    for name in keys + queries:
         shape = inventory.get(name, ())
         if len(shape) == 2 and shape[0] % head_size == 0:
-            heads = Source(name, shape).reshape(shape[0] // head_size, head_size, shape[1])
-            restored[name] = heads.take(1, halves).reshape(*shape)
+            restored[name] = reorder_heads(Source(name, shape), evens_then_odds(head_size))
     return restored

@@ -6,10 +6,10 @@ from typing import ClassVar, Literal
 
 from arch.component import Part
 from arch.config import DecoderConfig, unsupported
+from arch.orders import interleaved_order, reorder_heads
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.layers import EVERY_LAYER
-from arch.parts.rope import interleaved_order
 from arch.scope import Scope
 
 
@@ -91,10 +91,8 @@ class GroupedAttention(Part):
     def _rotated(self, output: Output) -> Output:
         if not self.interleave:
             return output
-        size = self.config.head_size
-        rows, *columns = shape = output.repacker.shape
-        heads = output.repacker.reshape(rows // size, size, *columns)
-        return replace(output, repacker=heads.take(1, interleaved_order(size)).reshape(*shape))
+        order = interleaved_order(self.config.head_size)
+        return replace(output, repacker=reorder_heads(output.repacker, order))
 
     def _repeated(self, output: Output) -> Output:
         if self._copies == 1 or (output.role is Role.NORM and self.qk_norm == "per_head"):

@@ -11,6 +11,7 @@ from arch.config import Count, Heads, Positions, RopeSection, Section, Width, un
 from arch.errors import ArchError
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
+from arch.parts.layers import all_but_every
 from arch.parts.rope import rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.window import MixedWindowConfig
@@ -53,7 +54,7 @@ class GemmaAttentionConfig(MixedWindowConfig):
         return [index for index in super().sliding_layers if index < self.num_hidden_layers - 1]
 
     def sliding_by_default(self) -> Sequence[int]:
-        return [index for index in range(self.num_hidden_layers) if (index + 1) % 6]
+        return all_but_every(6, self.num_hidden_layers)
 
     @property
     def layers_with_keys(self) -> int:
@@ -93,8 +94,10 @@ class GemmaAttention(Part):
         if not config.sliding_layers:
             raise unsupported("layer_types", config.layer_types, "llama.cpp crashes without a sliding layer")
         # transformers shares the keys of the last layer of the same kind, wherever that is.
-        kinds = [index in config.sliding_layers for index in range(config.num_hidden_layers)]
-        if own < len(kinds) and (kinds[own - 1] or (any(kinds[own:]) and not kinds[own - 2])):
+        slides = config.window_pattern
+        ends_with_full = not slides[own - 1]
+        lacks_sliding_keys = any(slides[own:]) and not slides[own - 2]
+        if config.num_kv_shared_layers and (not ends_with_full or lacks_sliding_keys):
             reason = "llama.cpp needs a sliding and then a full layer right before those that share their keys"
             raise unsupported("num_kv_shared_layers", config.num_kv_shared_layers, reason)
 
@@ -107,7 +110,7 @@ class GemmaAttention(Part):
             "attention.head_count": config.num_attention_heads,
             "attention.head_count_kv": [self._attention(index).config.kv_heads for index in layers],
             "attention.sliding_window": config.sliding_window,
-            "attention.sliding_window_pattern": [index in config.sliding_layers for index in layers],
+            "attention.sliding_window_pattern": config.window_pattern,
             "attention.shared_kv_layers": config.num_kv_shared_layers,
         }
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):

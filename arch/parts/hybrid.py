@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import ClassVar, Literal
 
 from arch.config import DecoderConfig, Width, unsupported
-from arch.parts.layers import layers_of
+from arch.parts.layers import all_but_every, layers_of
 
 # Publishers and transformers each have their own name for attention behind an indexer.
 _Kind = Literal[
@@ -38,4 +38,4 @@ class HybridConfig(DecoderConfig):
 
     def linear_between(self, interval: int) -> list[int]:
         """All layers but the last of each `interval`."""
-        return [index for index in range(self.num_hidden_layers) if (index + 1) % interval]
+        return all_but_every(interval, self.num_hidden_layers)

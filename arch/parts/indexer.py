@@ -10,6 +10,7 @@ from pydantic import Field
 
 from arch.component import Part
 from arch.config import Count, Heads, Positions, Width, unsupported
+from arch.orders import evens_then_odds, reorder_heads
 from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER, layers_of
 from arch.parts.mla import LatentConfig
@@ -96,14 +97,12 @@ class PairedIndexer(Indexer):
 
     def _tensors(self, layer: Scope) -> Iterator[Output]:
         rotary, size = self.config.qk_rope_head_dim, self.config.index_head_dim
-        order = [*range(0, rotary, 2), *range(1, rotary, 2), *range(rotary, size)]
+        order = [*evens_then_odds(rotary), *range(rotary, size)]
         for output in super()._tensors(layer):
             if output.module == "indexer.proj":
                 yield output
-                continue
-            rows, *columns = shape = output.repacker.shape
-            heads = output.repacker.reshape(rows // size, size, *columns)
-            yield replace(output, repacker=heads.take(1, order).reshape(*shape))
+            else:
+                yield replace(output, repacker=reorder_heads(output.repacker, order))
 
 
 class SharedIndexerConfig(IndexerConfig):

@@ -1,5 +1,6 @@
 """Experts that their publisher stores as `w13_weight`, whose rows alternate between gate and up, and `w2_weight`."""
 
+from arch.orders import evens_then_odds
 from arch.parts.experts import FusedExperts
 from arch.repack import Repacker, Source
 from arch.scope import Inventory
@@ -16,8 +17,7 @@ def uninterleaved_experts(inventory: Inventory) -> dict[str, Repacker]:
     for name, shape in inventory.items():
         block, _, parameter = name.rpartition(".")
         if parameter == "w13_weight" and len(shape) == 3:
-            order = [*range(0, shape[1], 2), *range(1, shape[1], 2)]
-            restored[f"{block}.gate_up_proj"] = Source(name, shape).take(1, order)
+            restored[f"{block}.gate_up_proj"] = Source(name, shape).take(1, evens_then_odds(shape[1]))
         elif parameter == "w2_weight":
             restored[f"{block}.down_proj"] = Source(name, shape)
     return restored

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
 
@@ -107,7 +107,7 @@ class _RescaledAttention(LatentAttention):
         if output.role is not Role.NORM:
             return output
         (rank,) = output.repacker.shape
-        return replace(output, repacker=output.repacker.scale(math.sqrt(self.config.hidden_size / rank)))
+        return output.scaled(math.sqrt(self.config.hidden_size / rank))
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Width, unsupported
+from arch.orders import interleaved_order, reorder_heads
 from arch.output import Feed, Metadata, Output, Remark, Role
 from arch.parts.layers import EVERY_LAYER
-from arch.parts.rope import interleaved_order
 from arch.repack import Repacker
 from arch.scope import Scope
 
@@ -128,8 +128,7 @@ class LatentAttention(Part):
             return weight
         rotary = interleaved_order(self.config.qk_rope_head_dim)
         order = [*range(unrotated), *(unrotated + index for index in rotary)]
-        rows, columns = weight.shape
-        return weight.reshape(rows // len(order), len(order), columns).take(1, order).reshape(rows, columns)
+        return reorder_heads(weight, order)
 
 
 class ExpandedLatentAttention(LatentAttention):

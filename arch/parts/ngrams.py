@@ -108,8 +108,7 @@ class NgramEmbedding(Part):
         yield layer.copy("ple_key.weight", Role.ATTENTION, width, hidden)
         yield layer.copy("ple_value.weight", Role.ATTENTION, hidden, hidden)
         yield from (layer.copy(f"ple_norm_{name}.weight", Role.NORM, width) for name in _NORMS)
-        convolution = layer.source("ple_conv1d.weight", width, 1, kernel).reshape(width, kernel)
-        yield layer.output("ple_conv1d.weight", Role.CONSTANT, convolution)
+        yield layer.convolution("ple_conv1d.weight", width, kernel)
 
     def _table(self, layer: Scope) -> Repacker:
         rows, columns = self._rows, self.config.hidden_size // self._heads

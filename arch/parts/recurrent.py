@@ -46,10 +46,6 @@ class AttendingLayers(Part):
         return {"attention.head_count_kv": [heads if index in self.attending else 0 for index in layers]}
 
 
-def _convolution(layer: Scope, name: str, channels: int, size: int) -> Output:
-    return layer.output(name, Role.CONSTANT, layer.source(name, channels, 1, size).reshape(channels, size))
-
-
 @dataclass(frozen=True)
 class ShortConvolution(Part):
     hidden: int
@@ -65,7 +61,7 @@ class ShortConvolution(Part):
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index in self.layers:
             yield layer.copy("shortconv.in_proj.weight", Role.ATTENTION, 3 * self.hidden, self.hidden)
-            yield _convolution(layer, "shortconv.conv.weight", self.hidden, self.size)
+            yield layer.convolution("shortconv.conv.weight", self.hidden, self.size)
             yield layer.copy("shortconv.out_proj.weight", Role.ATTENTION_OUTPUT, self.hidden, self.hidden)
 
 
@@ -128,7 +124,7 @@ class _Mamba(Part):
     def _around_the_scan(self, layer: Scope, projected: int, channels: int) -> Iterator[Output]:
         config = self.config
         yield layer.copy("ssm_in.weight", Role.ATTENTION, projected, config.hidden_size)
-        yield _convolution(layer, "ssm_conv1d.weight", channels, config.mamba_d_conv)
+        yield layer.convolution("ssm_conv1d.weight", channels, config.mamba_d_conv)
         bias = layer.source("ssm_conv1d.bias", channels) if config.mamba_conv_bias else zeros(channels)
         yield layer.output("ssm_conv1d.bias", Role.BIAS, bias)  # llama.cpp adds one in any case
         yield layer.copy("ssm_out.weight", Role.ATTENTION_OUTPUT, config.hidden_size, config.inner_size)

@@ -141,15 +141,15 @@ class RelativeAttention(Part):
         for module, role in (("attn_k", Role.ATTENTION), ("attn_v", Role.ATTENTION_VALUE)):
             yield layer.copy(f"{module}.weight", role, kv_heads * size, hidden)
             if slides:
-                yield self._convolution(layer, f"{module}_conv.weight", kv_heads * size)
+                yield layer.convolution(f"{module}_conv.weight", kv_heads * size, config.conv_kernel_size)
             else:
                 yield from self._dynamic_convolution(layer, module)
         yield from self._position_bias(layer, heads, config.sliding_window_size if slides else config.rel_extent)
         yield layer.copy("attn_sink_proj.weight", Role.ATTENTION, heads, hidden)
         yield layer.copy("attn_gate.weight", Role.ATTENTION, heads * size, hidden)
         yield layer.copy("attn_output.weight", Role.ATTENTION_OUTPUT, hidden, heads * size)
-        yield self._convolution(layer, "attn_post_conv.weight", hidden)
-        yield self._convolution(layer, "ffn_post_conv.weight", hidden)
+        yield layer.convolution("attn_post_conv.weight", hidden, config.conv_kernel_size)
+        yield layer.convolution("ffn_post_conv.weight", hidden, config.conv_kernel_size)
 
     def _position_bias(self, layer: Scope, heads: int, distances: int) -> Iterator[Output]:
         size = self.config.d_rel
@@ -157,10 +157,6 @@ class RelativeAttention(Part):
         yield layer.copy("attn_rel_clip.weight", Role.CONSTANT, heads, size)
         table = layer.source("attn_rel_bias.weight", size, distances)
         yield layer.output("attn_rel_bias.weight", Role.CONSTANT, table.transpose())
-
-    def _convolution(self, layer: Scope, name: str, channels: int) -> Output:
-        kernel = self.config.conv_kernel_size
-        return layer.output(name, Role.CONSTANT, layer.source(name, channels, 1, kernel).reshape(channels, kernel))
 
     def _dynamic_convolution(self, layer: Scope, module: str) -> Iterator[Output]:
         """Its fixed taps are stored as rows, the newest token's first. A projection of the input adds to them."""

@@ -28,11 +28,6 @@ def rope_section(config: DecoderConfig) -> tuple[str, RopeSection]:
     return "rope_parameters", config.rope_parameters or RopeSection()
 
 
-def interleaved_order(size: int) -> list[int]:
-    """The order that turns rotated halves (i, i + size/2) into adjacent pairs."""
-    return [index for pair in range(size // 2) for index in (pair, pair + size // 2)]
-
-
 class Rope(Part):
     """RoPE over `dimensions` of each head, or all. `kinds` are the scalings that the GGUF architecture can run."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from arch.binding import Binding
-from arch.component import keys_of, tensors_of
+from arch.component import keys_of, layer_numbers, source_shapes, tensors_of
 from arch.errors import ArchError
 from arch.mismatches import Mismatches
 from arch.projectors import ARCHITECTURE
@@ -28,19 +28,19 @@ def has_audio(names: Iterable[str]) -> bool:
 def bind_projector(tower: AnyTower, audio: AudioEncoder | None, inventory: Inventory) -> Binding:
     """Account for every tensor, or raise an ArchError that lists all mismatches."""
     of_audio = {name: shape for name, shape in inventory.items() if name.startswith(_AUDIO)}
-    seen = _bind(tower, {name: shape for name, shape in inventory.items() if name not in of_audio})
+    vision = _bind(tower, {name: shape for name, shape in inventory.items() if name not in of_audio})
     if audio is None:
-        return replace(seen, ignored={**seen.ignored, "the audio tower": sorted(of_audio)}) if of_audio else seen
-    heard = _bind(audio, of_audio)
+        return replace(vision, ignored={**vision.ignored, "the audio tower": sorted(of_audio)}) if of_audio else vision
+    sound = _bind(audio, of_audio)
     # The plain key would stand for both.
     plain, own = f"{ARCHITECTURE}.projector_type", f"{ARCHITECTURE}.vision.projector_type"
-    keys = {own if key == plain else key: value for key, value in seen.metadata.items()}
-    return Binding((*seen.outputs, *heard.outputs), {**heard.ignored, **seen.ignored}, keys | heard.metadata)
+    keys = {own if key == plain else key: value for key, value in vision.metadata.items()}
+    return Binding((*vision.outputs, *sound.outputs), {**sound.ignored, **vision.ignored}, keys | sound.metadata)
 
 
 def _bind(tower: AnyTower | AudioEncoder, inventory: Inventory) -> Binding:
     outputs = tensors_of(tower, tower.stacks(), inventory)
-    expected = {source.name: source.shape for output in outputs for source in output.repacker.sources()}
+    expected = source_shapes(outputs)
     ignored, unexpected = defaultdict(list), []
     for name in sorted(inventory.keys() - expected.keys()):
         if reason := next((why for pattern, why in _IGNORED.items() if re.fullmatch(pattern, name)), None):
@@ -48,7 +48,13 @@ def _bind(tower: AnyTower | AudioEncoder, inventory: Inventory) -> Binding:
         else:
             unexpected.append(name)
     if unexpected or any(inventory.get(name) != shape for name, shape in expected.items()):
-        layer = re.compile(r"(\d{1,9})".join(map(re.escape, tower.layer_prefix.split("{}"))))
-        stored_layers = {int(match[1]) for match in map(layer.match, inventory) if match}
-        raise ArchError(Mismatches(inventory, expected, unexpected, (), stored_layers, tower.layer_count).report())
+        mismatches = Mismatches(
+            inventory,
+            expected,
+            unexpected,
+            routers=(),
+            stored_layers=layer_numbers(tower.layer_prefix, inventory),
+            layer_count=tower.layer_count,
+        )
+        raise ArchError(mismatches.report())
     return Binding(tuple(outputs), dict(ignored), keys_of(tower))

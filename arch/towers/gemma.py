@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from arch.component import Part
 from arch.config import Heads, Layers, NonNegative, Width, aliased
+from arch.orders import evens_then_odds
 from arch.output import Metadata, Output, Remark, Role
 from arch.scope import Scope
 from arch.towers.audio import Conformer, Waveform
@@ -162,16 +163,14 @@ class _NormedPatches(Module):
     def tensors(self, scope: Scope) -> Iterator[Output]:
         patch, values = (self.size, self.size, 3), 3 * self.size**2
         for name in ("v.patch_norm.1.weight", "v.patch_norm.1.bias"):
-            yield scope.output(
-                name, Role.NORM, reordered(scope.source(name, values), patch, _COLOUR_FIRST).reshape(values)
-            )
+            by_colour = reordered(scope.source(name, values), patch, _COLOUR_FIRST)
+            yield scope.output(name, Role.NORM, by_colour.reshape(values))
         weight = scope.source("v.patch_embd.weight", self.width, values)
         yield scope.output("v.patch_embd.weight", Role.MLP, reordered(weight, patch, _COLOUR_FIRST))
         yield scope.copy("v.patch_embd.bias", Role.BIAS, self.width)
-        table = scope.source("v.position_embd.weight", self.positions, 2, self.width).reshape(
-            2 * self.positions, self.width
-        )
-        by_axis = table.take(0, [*range(0, 2 * self.positions, 2), *range(1, 2 * self.positions, 2)])
+        table = scope.source("v.position_embd.weight", self.positions, 2, self.width)
+        rows = 2 * self.positions
+        by_axis = table.reshape(rows, self.width).take(0, evens_then_odds(rows))
         yield scope.output("v.position_embd.weight", Role.CONSTANT, by_axis.reshape(2, self.positions, self.width))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from arch.component import Part
 from arch.config import Heads, Layers, NonNegative, Width, aliased
+from arch.orders import evens_then_odds
 from arch.output import Metadata, Remark
 from arch.repack import Repacker, Source
 from arch.scope import Inventory
@@ -80,7 +81,7 @@ class KimiTower(Tower[KimiVisionConfig]):
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
         """Moonshot fuses Q, K and V, and rotates adjacent rows where transformers rotates halves."""
         width, size = self.config.hidden_size, self.config.head_size
-        halves = [*range(0, size, 2), *range(1, size, 2)]
+        halves = evens_then_odds(size)
         restored = {}
         for name, shape in inventory.items():
             if ".wqkv." in name and shape[0] == 3 * width:

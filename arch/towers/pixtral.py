@@ -6,6 +6,7 @@ from typing import Any
 from arch.component import Part
 from arch.config import Layers, Width
 from arch.errors import ArchError
+from arch.orders import evens_then_odds, interleaved_order
 from arch.output import Metadata, Remark
 from arch.repack import Repacker, Source
 from arch.scope import Inventory
@@ -69,14 +70,14 @@ class Pixtral(Tower[PixtralConfig]):
 
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
         """Mistral rotates adjacent rows, where transformers rotates halves."""
-        size = self.config.head_size
-        halves = [*range(0, size, 2), *range(1, size, 2)]
-        return {
-            name.replace(f".w{side}.", f".{side}_proj."): within_heads(Source(name, shape), halves)
-            for name, shape in inventory.items()
-            for side in "qk"
-            if f".w{side}." in name and shape[0] == self.config.hidden_size
-        }
+        halves = evens_then_odds(self.config.head_size)
+        restored = {}
+        for name, shape in inventory.items():
+            for side in "qk":
+                if f".w{side}." in name and shape[0] == self.config.hidden_size:
+                    own_name = name.replace(f".w{side}.", f".{side}_proj.")
+                    restored[own_name] = within_heads(Source(name, shape), halves)
+        return restored
 
     def parts(self) -> Sequence[Part]:
         config, width, bias = self.config, self.config.hidden_size, self.config.multimodal_projector_bias
@@ -94,8 +95,8 @@ class Pixtral(Tower[PixtralConfig]):
         )
 
     def layer(self) -> Sequence[Part]:
-        width, half = self.config.hidden_size, self.config.head_size // 2
-        pairs = [row + partner for row in range(half) for partner in (0, half)]
+        width = self.config.hidden_size
+        pairs = interleaved_order(self.config.head_size)
         return (
             Norm("ln1", width),
             Linear("attn_q", width, width, head_order=pairs),
