@@ -22,9 +22,10 @@ from arch.output import Metadata, Output, Role
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
 from arch.parts.decoder import Decoder
-from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
+from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, numbered_expert_names
 from arch.parts.layers import leading_count
 from arch.parts.mlp import SharedExperts, swiglu_clamp
+from arch.parts.routing import Routing
 from arch.parts.stream_mtp import SinkhornMtp
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.runtime import Runtime

@@ -10,8 +10,9 @@ from arch.output import Output
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
 from arch.parts.decoder import Decoder
 from arch.parts.engram import Engram, EngramConfig
-from arch.parts.experts import RoutedExperts, Routing
+from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import SharedExperts, swiglu_clamp
+from arch.parts.routing import Routing
 from arch.parts.shared_compression import SharedCompression, SharedCompressionConfig
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.runtime import Runtime
@@ -71,7 +72,13 @@ class DeepseekV41(Family[DeepseekV41Config]):
             SharedCompression(config, rope.dimensions),
             *([Engram(config, config.hc_mult)] if has_engram else []),
             experts,
-            Routing(experts, SQRT_SOFTPLUS, config.norm_topk_prob, config.routed_scaling_factor, has_bias=True),
+            Routing(
+                experts,
+                SQRT_SOFTPLUS,
+                normalise=config.norm_topk_prob,
+                scale=config.routed_scaling_factor,
+                has_bias=True,
+            ),
             SharedExperts(hidden, width),
             swiglu_clamp(config.swiglu_limit) if config.swiglu_limit else Keys({"swiglu_clamp_exp": 0.0}),
             Keys({"feed_forward_length": width, "expert_shared_count": 1, "hash_layer_count": 0}),

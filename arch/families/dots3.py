@@ -10,7 +10,8 @@ from arch.family import Family
 from arch.output import Remark
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import IndexerConfig, PairedIndexer
-from arch.parts.latent_window import LatentWindowConfig, WindowedLatentAttention, WindowedLatentRope
+from arch.parts.latent_window import LatentWindowConfig, WindowedLatentAttention
+from arch.parts.latent_window_rope import WindowedLatentRope
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mixture import MixtureConfig, mixture
 from arch.parts.mlp import SharedExperts

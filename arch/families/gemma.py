@@ -10,7 +10,8 @@ from arch.family import Family
 from arch.output import Metadata, Output, Role
 from arch.parts.decoder import Decoder, Norms
 from arch.parts.experts import FusedExperts, expert_names
-from arch.parts.gemma_attention import GemmaAttention, GemmaAttentionConfig, GemmaRope
+from arch.parts.gemma_attention import GemmaAttention, GemmaAttentionConfig
+from arch.parts.gemma_rope import GemmaRope
 from arch.parts.layers import layers_from
 from arch.parts.mlp import DenseMlp
 from arch.runtime import Runtime

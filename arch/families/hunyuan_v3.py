@@ -25,10 +25,11 @@ from arch.family import Family
 from arch.output import Output, Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts, Routing
+from arch.parts.experts import RoutedExperts
 from arch.parts.layers import layers_except, layers_of
 from arch.parts.mlp import DenseMlp, SharedExperts, mlp_names
 from arch.parts.rope import Rope
+from arch.parts.routing import Routing
 from arch.runtime import Runtime
 
 

@@ -10,12 +10,12 @@ from arch.config import Experts, Heads, Layers, Positions, Positive, VocabularyS
 from arch.family import Family
 from arch.output import Metadata, Remark
 from arch.parts.depth_queries import DepthQueries, queries_in_layers
-from arch.parts.experts import Routing
 from arch.parts.interleaved_experts import ScaledFusedExperts, uninterleaved_experts
 from arch.parts.loop import Loop, LoopConfig, joined_message_queries, repeated_layers
 from arch.parts.padded_decoder import PaddedDecoder, unpadded_head
 from arch.parts.relative_attention import RelativeAttention, RelativeAttentionConfig
 from arch.parts.rope import NoRope
+from arch.parts.routing import Routing
 from arch.repack import Repacker
 from arch.runtime import Runtime
 from arch.scope import Inventory

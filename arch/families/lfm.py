@@ -23,11 +23,12 @@ from arch.family import Family
 from arch.output import Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
+from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, numbered_expert_names
 from arch.parts.layers import layers_from, layers_of
 from arch.parts.mlp import DenseMlp
 from arch.parts.recurrent import AttendingLayers, KernelSize, ShortConvolution
 from arch.parts.rope import Rope
+from arch.parts.routing import Routing
 from arch.repack import zeros
 from arch.runtime import Runtime
 

@@ -9,8 +9,9 @@ from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positi
 from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts, Routing
+from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
 from arch.parts.rope import PartialRope
+from arch.parts.routing import Routing
 from arch.runtime import Runtime
 from arch.scope import merge
 

@@ -11,12 +11,13 @@ from arch.family import Family
 from arch.output import Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts, Routing
+from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
 from arch.parts.group_indexer import GroupIndexer, GroupIndexerConfig
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, mlp_names
 from arch.parts.padded_experts import PaddedSharedExperts
 from arch.parts.rope import PartialRope
+from arch.parts.routing import Routing
 from arch.repack import Repacker, Source
 from arch.runtime import Runtime
 from arch.scope import Inventory, merge

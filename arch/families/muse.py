@@ -13,9 +13,10 @@ from arch.output import Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.attention_extras import AttentionGate, WeightlessQkNorms
 from arch.parts.decoder import Decoder, Norms
-from arch.parts.experts import LatentProjections, RoutedExperts, Routing
+from arch.parts.experts import LatentProjections, RoutedExperts
 from arch.parts.listed_rope import ListedRope, ListedRopeConfig
 from arch.parts.residuals import GatedResiduals
+from arch.parts.routing import Routing
 from arch.parts.window import SlidingWindow
 from arch.runtime import Runtime
 

@@ -24,9 +24,9 @@ from arch.family import Family
 from arch.output import Metadata, Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import LatentProjections, Routing, UngatedExperts, expert_names
+from arch.parts.experts import LatentProjections, UngatedExperts, expert_names
 from arch.parts.layers import layers_of
-from arch.parts.mixture import MixtureConfig
+from arch.parts.mixture import MixtureConfig, routing
 from arch.parts.mlp import mlp_names
 from arch.parts.other_mlps import UngatedMlp, UngatedSharedExperts
 from arch.parts.recurrent import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
@@ -144,14 +144,15 @@ class NemotronH(Family[NemotronHConfig]):
         config, layers = self.config, layers_of("E", self.config.pattern)
         if "-" in config.pattern:
             raise unsupported(config.pattern_key, config.pattern, "llama.cpp runs dense MLPs or experts, but not both")
-        sizes = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts, config.num_experts_per_tok
-        experts = UngatedExperts(*sizes, layers, latent=config.moe_latent_size)
+        hidden, width = config.hidden_size, config.moe_intermediate_size
+        count, used = config.n_routed_experts, config.num_experts_per_tok
+        experts = UngatedExperts(hidden, width, count, used, layers, latent=config.moe_latent_size)
         shared_width = config.moe_shared_expert_intermediate_size or config.intermediate_size
         return (
             experts,
             LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
-            Routing(experts, Gating.SIGMOID, config.normalises, config.routed_scaling_factor, True, *config.groups),
-            UngatedSharedExperts(config.hidden_size, shared_width, layers),
+            routing(config, experts, Gating.SIGMOID, has_bias=True),
+            UngatedSharedExperts(hidden, shared_width, layers),
             Keys({"expert_shared_count": 1, "expert_shared_feed_forward_length": shared_width}),
         )
 

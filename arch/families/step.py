@@ -11,7 +11,8 @@ from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import expert_layers
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS, mlp_names
-from arch.parts.step_keys import StepConfig, StepRope
+from arch.parts.step_config import StepConfig
+from arch.parts.step_rope import StepRope
 from arch.parts.window import WINDOW_KEYS, SlidingWindow
 from arch.runtime import Runtime
 

@@ -3,7 +3,7 @@
 The checkpoint holds none of the hashes' constants. They are derived here as the publisher's code derives them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -17,11 +17,11 @@ from arch.config import Count, DecoderConfig, Heads, Positions, VocabularySize, 
 from arch.errors import ArchError
 from arch.output import Metadata, Output, Role, Uint64s
 from arch.parts.ngrams import LONGEST_NGRAM, MOST_HEADS, MOST_ROWS, TABLE, primes_from
+from arch.parts.token_classes import token_classes
 from arch.repack import Concat, Source
 from arch.scope import Scope
 
 _SEED_PER_LAYER = 10007
-_UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 
 
 class EngramConfig(DecoderConfig):
@@ -122,7 +122,7 @@ class Engram(Part):
         types = cast("list[int]", tokenizer[Keys.Tokenizer.TOKEN_TYPE])
         while types[len(tokens) - 1] == TokenType.UNUSED:  # rows of the embedding past the tokenizer
             tokens.pop()
-        classes = _classes_of(tokens)
+        classes = token_classes(tokens)
         if max(classes) + 1 != config.engram_compressed_vocab_size:
             raise ArchError(
                 f"config.json: engram_compressed_vocab_size is {config.engram_compressed_vocab_size}, but the "
@@ -147,24 +147,3 @@ class Engram(Part):
         )
         query, key = (layer.source(f"engram_{side}.weight", self.streams, hidden) for side in ("query", "key"))
         yield layer.output("engram_gate.weight", Role.CONSTANT, query.times(key))
-
-
-def _classes_of(tokens: Sequence[str]) -> list[int]:
-    """One number for byte-level tokens that differ only in case, accents or spaces, in order of first appearance."""
-    from tokenizers import Regex, decoders, normalizers  # here, since few families need it
-
-    decode = decoders.ByteLevel().decode
-    steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
-    fold = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")]).normalize_str
-    strip = normalizers.Strip().normalize_str
-
-    def spelling(token: str) -> str:
-        text: str = decode([token])
-        if _UNDECODABLE in text:  # a part of a character
-            return token
-        folded: str = fold(text)
-        # The publisher's code spells a lone space as U+E000 while it strips, so that character becomes a space too.
-        return folded if folded == " " else strip(folded).replace("\ue000", " ") or text
-
-    numbers: dict[str, int] = {}
-    return [numbers.setdefault(spelling(token), len(numbers)) for token in tokens]

@@ -7,9 +7,10 @@ from gguf import ExpertGatingFuncType as Gating
 
 from arch.component import Keys, Part
 from arch.config import DecoderConfig, Experts, Width
-from arch.parts.experts import RoutedExperts, Routing
+from arch.parts.experts import RoutedExperts
 from arch.parts.layers import layers_except, layers_of, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert
+from arch.parts.routing import Routing
 
 
 class ExpertLayersConfig(DecoderConfig):
@@ -55,7 +56,7 @@ def expert_layers(
     parts: list[Part] = [
         DenseMlp(hidden, config.dense_width, dense),
         experts,
-        Routing(experts, gating, normalise, scale, has_bias, *groups),
+        Routing(experts, gating, normalise=normalise, scale=scale, has_bias=has_bias, groups=groups),
         Keys({"feed_forward_length": config.dense_width}),
     ]
     if dense_first:
@@ -64,7 +65,8 @@ def expert_layers(
     if shared_width is not None:
         width = shared_width or config.expert_width
         # Runtimes take the width from its own key, or as a multiple of the experts'.
-        keys = {"expert_shared_count": max(width // config.expert_width, 1), "expert_shared_feed_forward_length": width}
+        shared_count = max(width // config.expert_width, 1)
         shared = SharedExperts if shared_width else SilentSharedExpert
-        parts += (shared(hidden, width, experts.layers), Keys({**keys}))
+        parts.append(shared(hidden, width, experts.layers))
+        parts.append(Keys({"expert_shared_count": shared_count, "expert_shared_feed_forward_length": width}))
     return parts

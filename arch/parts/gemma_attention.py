@@ -8,18 +8,11 @@ from pydantic import ConfigDict, Field
 
 from arch.component import Part
 from arch.config import Count, Heads, Positions, RopeSection, Section, Width, unsupported
-from arch.errors import ArchError
-from arch.output import Metadata, Output, Remark, Role
+from arch.output import Metadata, Output
 from arch.parts.attention import GroupedAttention
 from arch.parts.layers import all_but_every
-from arch.parts.rope import rope_section
-from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.window import MixedWindowConfig
-from arch.repack import Constant
 from arch.scope import Scope
-
-_STANDSTILL = 1e30  # a divisor that stops a frequency
-_KINDS = ("sliding_attention", "full_attention")
 
 
 class _LayerOverrides(Section):
@@ -124,59 +117,3 @@ class GemmaAttention(Part):
         elif self.config.attention_k_eq_v and index not in self.config.sliding_layers:
             absent = ("attn_v.weight",)
         return (each for each in self._attention(index).layer_tensors(layer, index) if not each.name.endswith(absent))
-
-
-@dataclass(frozen=True)
-class GemmaRope(Part):
-    """The runtime divides the frequencies of the full layers by a tensor, and leaves those of the others alone."""
-
-    config: GemmaAttentionConfig
-
-    def _section(self, kind: str, *rope_types: str) -> RopeSection:
-        key, sections = rope_section(self.config)
-        section: RopeSection | None = getattr(sections, kind)
-        if section is None or section.rope_theta is None:
-            raise ArchError(f"config.json: {key}.{kind}.rope_theta is missing. Add it.")
-        if section.kind not in rope_types:
-            if section.scales_nothing and (section.partial_rotary_factor or self.config.rotary_fraction) == 1:
-                return RopeSection(rope_theta=section.rope_theta)
-            raise unsupported(f"{key}.{kind}.rope_type", section.kind, f"llama.cpp runs {', '.join(rope_types)} here")
-        return section
-
-    @property
-    def _full(self) -> RopeSection:
-        return self._section("full_attention", "default", "linear", "proportional")
-
-    def metadata(self) -> Metadata:
-        sliding = self._section("sliding_attention", "default")
-        self._divisors()  # refuses before any weight is fetched
-        return {"rope.freq_base": self._full.rope_theta or 0.0, "rope.freq_base_swa": sliding.rope_theta or 0.0}
-
-    def remarks(self) -> Iterator[Remark]:
-        config, (key, sections) = self.config, rope_section(self.config)
-        own: dict[str, RopeSection] = {kind: getattr(sections, kind) for kind in _KINDS}
-        yield from hidden_keys(config, {})
-        yield from stray_keys(config)
-        yield from outer_remarks(key, sections, _KINDS)
-        if all(section.rope_theta != config.rope_theta for section in own.values()):
-            yield from overruled(config, "rope_theta", f"{key}.full_attention", self._full.rope_theta or 0.0)
-        for kind, section in own.items():
-            yield from section_remarks(f"{key}.{kind}", section)
-            if section.scales_nothing:
-                yield Remark(f"{key}.{kind}.factor is 1, so its scaling changes nothing", is_warning=False)
-            if section.kind == "default" and section.partial_rotary_factor not in (None, 1):
-                yield Remark(f"{key}.{kind}.partial_rotary_factor has no effect on the default type", is_warning=False)
-
-    def model_tensors(self, model: Scope) -> Iterator[Output]:
-        yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(self._divisors()))
-
-    def _divisors(self) -> tuple[float, ...]:
-        section, size = self._full, self.config.head_size_of(sliding=False)
-        if section.kind == "default":
-            return (1.0,) * (size // 2)
-        fraction = section.partial_rotary_factor or self.config.rotary_fraction
-        if fraction > 1 or (fraction < 1 and section.kind == "linear"):
-            key = "rope_parameters.full_attention.partial_rotary_factor"
-            raise unsupported(key, fraction, "only proportional RoPE rotates a part of each head")
-        rotated = int(fraction * size // 2)
-        return (section.factor or 1.0,) * rotated + (_STANDSTILL,) * (size // 2 - rotated)

@@ -1,4 +1,4 @@
-"""dots3's latent attention, whose sliding layers have sizes and a RoPE base of their own."""
+"""dots3's latent attention, whose sliding layers have sizes of their own."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,16 @@ from typing import Literal, Self
 from pydantic import ConfigDict
 
 from arch.component import Part
-from arch.config import Heads, Positions, Positive, RopeSection, Section, Width, unsupported
-from arch.errors import ArchError
+from arch.config import Heads, Positions, Positive, Section, Width, unsupported
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.indexer import IndexedLayer
 from arch.parts.layers import layers_of
 from arch.parts.mla import LatentAttention, LatentConfig
-from arch.parts.rope import Rope, rope_section
-from arch.parts.rope_keys import outer_remarks
 from arch.scope import Scope, merge
 
-_SLIDING, _INDEXED = "sliding_attention", "indexed_attention"
+SLIDING = "sliding_attention"
+INDEXED = "indexed_attention"
 _KEYS_BY_KIND = ("kv_lora_rank", "key_length", "value_length", "key_length_mla", "value_length_mla")
 
 
@@ -58,7 +56,7 @@ class LatentWindowConfig(LatentConfig):
     @cached_property
     def sliding_layers(self) -> Sequence[int]:
         if self.layer_types is not None:
-            return layers_of(_SLIDING, self.per_layer("layer_types", self.layer_types))
+            return layers_of(SLIDING, self.per_layer("layer_types", self.layer_types))
         return [index for index in range(2, self.num_hidden_layers) if self.use_sliding_window and index % 4 != 1]
 
     @property
@@ -112,7 +110,7 @@ class _RescaledAttention(LatentAttention):
 
 @dataclass(frozen=True)
 class WindowedLatentAttention(Part):
-    """With a gate on each head."""
+    """Latent attention of either kind, with a gate on each head."""
 
     config: LatentWindowConfig
 
@@ -142,7 +140,9 @@ class WindowedLatentAttention(Part):
         return self._sliding if index in self.config.sliding_layers else self._indexed
 
     def metadata(self) -> Metadata:
-        config, layers, sliding = self.config, range(self.config.num_hidden_layers), self._sliding.metadata()
+        config = self.config
+        layers = range(config.num_hidden_layers)
+        sliding = self._sliding.metadata()
         return {
             **self._indexed.metadata(),
             **{f"attention.{key}_swa": sliding[f"attention.{key}"] for key in _KEYS_BY_KIND},
@@ -162,53 +162,3 @@ class WindowedLatentAttention(Part):
         yield from attention.layer_tensors(layer, index)
         gate = AttentionGate(self.config.hidden_size, attention.config.num_attention_heads)
         yield from gate.layer_tensors(layer, index)
-
-
-class _KindRope(Rope):
-    @property
-    def rotary_fraction(self) -> float:
-        """transformers overwrites it with what the sizes imply."""
-        return 1.0
-
-
-class WindowedLatentRope(Part):
-    """The runtime has a base for each kind of layer, and one scaling for both."""
-
-    def __init__(self, config: LatentWindowConfig, dimensions: int) -> None:
-        self._config, self._dimensions = config, dimensions
-        self._key, self._section = rope_section(config)
-        self._is_nested = bool({_SLIDING, _INDEXED} & self._section.model_fields_set)
-        self._indexed = self._of_kind(_INDEXED)
-        self._sliding = self._of_kind(_SLIDING) if config.sliding_layers else self._indexed
-        if _scaling(self._indexed) != _scaling(self._sliding):
-            raise unsupported(self._key, _scaling(self._sliding), "llama.cpp scales both kinds of layer alike")
-
-    def _of_kind(self, kind: str) -> Rope:
-        config, key, section = self._config, self._key, self._section
-        if self._is_nested:
-            if (values := getattr(section, kind, None)) is None:
-                raise ArchError(f"config.json: {key}.{kind} is missing. Add it.")
-            key, section = f"{key}.{kind}", RopeSection.parse(values)
-        elif not section.model_fields_set and kind == _SLIDING:
-            section = RopeSection(rope_theta=config.swa_rope_theta)
-        if kind == _SLIDING and section.rope_theta:  # beside it, rope_theta is meant for the other layers
-            config = config.model_copy(update={"rope_theta": section.rope_theta})
-        return _KindRope(config, self._dimensions, section=(key, section))
-
-    def metadata(self) -> Metadata:
-        return self._indexed.metadata() | {"rope.freq_base_swa": self._sliding.theta}
-
-    def remarks(self) -> Iterator[Remark]:
-        config, theta = self._config, self._sliding.theta
-        yield from dict.fromkeys((*self._indexed.remarks(), *self._sliding.remarks()))
-        if self._is_nested:
-            yield from outer_remarks(self._key, self._section, (_INDEXED, _SLIDING))
-        if config.sliding_layers and "swa_rope_theta" in config.model_fields_set and config.swa_rope_theta != theta:
-            yield Remark(
-                f"swa_rope_theta is {config.swa_rope_theta:g}, but beside {self._key}, transformers and the file take "
-                f"{theta:g}. Set it in rope_parameters.{_SLIDING}."
-            )
-
-
-def _scaling(rope: Rope) -> Metadata:
-    return {key: value for key, value in rope.metadata().items() if key.startswith("rope.scaling.")}

@@ -6,9 +6,10 @@ from gguf import ExpertGatingFuncType as Gating
 
 from arch.component import Keys, Part
 from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
-from arch.parts.experts import RoutedExperts, Routing
+from arch.parts.experts import RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert
+from arch.parts.routing import Routing
 
 EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 # What transformers' sigmoid routers behave by, without reading the keys.
@@ -54,8 +55,14 @@ class MixtureConfig(DecoderConfig):
 
 
 def routed_experts(config: MixtureConfig, latent: int | None = None) -> RoutedExperts:
-    sizes = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts, config.num_experts_per_tok
-    return RoutedExperts(*sizes, layers_from(config.dense_layers), latent=latent)
+    hidden, width = config.hidden_size, config.moe_intermediate_size
+    count, used = config.n_routed_experts, config.num_experts_per_tok
+    return RoutedExperts(hidden, width, count, used, layers_from(config.dense_layers), latent=latent)
+
+
+def routing(config: MixtureConfig, experts: RoutedExperts, gating: Gating, *, has_bias: bool) -> Routing:
+    scale = config.routed_scaling_factor
+    return Routing(experts, gating, normalise=config.normalises, scale=scale, has_bias=has_bias, groups=config.groups)
 
 
 def mixture(
@@ -70,7 +77,7 @@ def mixture(
     return (
         DenseMlp(hidden, config.intermediate_size, range(dense)),
         experts,
-        Routing(experts, gating, config.normalises, config.routed_scaling_factor, has_bias, *config.groups),
+        routing(config, experts, gating, has_bias=has_bias),
         shared(hidden, width * shared_count, experts.layers),
         Keys({"leading_dense_block_count": dense, "expert_shared_count": shared_count}),
     )
