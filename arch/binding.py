@@ -8,7 +8,7 @@ from enum import Enum
 from typing import TypeVar
 
 from arch.component import Stack, keys_of, layer_numbers, source_shapes, tensors_of
-from arch.config import DecoderConfig
+from arch.config import DecoderConfig, differing_settings
 from arch.errors import ArchError
 from arch.family import Family
 from arch.mismatches import Mismatches
@@ -80,11 +80,11 @@ def _prefixed(family: Family[DecoderConfig], metadata: Mapping[str, T]) -> dict[
 
 
 def _unread_settings(family: Family[DecoderConfig]) -> Iterator[Remark]:
-    for key, fixed in family.unread_settings.items():
-        if (value := getattr(family.config, key, None)) not in (None, fixed):
-            text = f"{key} is {value!r:.60}, but transformers behaves as if it were {fixed!r}, and so does the file"
-            # A checkpoint that brings its own modelling code may have been trained with the key honoured.
-            yield Remark(text, is_warning=bool(family.config.auto_map))
+    fixed = family.unread_settings
+    for key, value in differing_settings(family.config, fixed):
+        text = f"{key} is {value!r:.60}, but transformers behaves as if it were {fixed[key]!r}, and so does the file"
+        # A checkpoint that brings its own modelling code may have been trained with the key honoured.
+        yield Remark(text, is_warning=bool(family.config.auto_map))
 
 
 def bind(

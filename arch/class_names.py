@@ -22,7 +22,9 @@ def class_names(config: Mapping[str, Any]) -> list[str]:
 def meant_names(name: str) -> list[str]:
     """The model classes that a wrapper's name, or a name without its head, may stand for."""
     inner = _WRAPPING.sub("", name)
-    stem = _HEADLESS.sub("", inner).removesuffix(_HEADS[0]).removesuffix(_HEADS[1]).removesuffix("Text")
+    stem = _HEADLESS.sub("", inner)
+    for ending in (*_HEADS, "Text"):
+        stem = stem.removesuffix(ending)
     return [stem + head for head in _HEADS] if stem != inner else [inner]
 
 

@@ -33,7 +33,7 @@ class Part:
         return ()
 
     def image_remarks(self) -> Iterable[Remark]:
-        """Those that matter only where a projector brings images into the text."""
+        """The remarks that matter only where a projector brings images into the text."""
         return ()
 
     def model_tensors(self, model: Scope) -> Iterable[Output]:

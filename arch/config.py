@@ -1,6 +1,6 @@
 """Typed views of config.json. Defaults are those of the transformers config classes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import (
@@ -21,7 +21,7 @@ MAX_LAYERS = 512
 MAX_EXPERTS = 1024
 MAX_HEADS = 4096
 MAX_WIDTH = 2**20
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
 
 T = TypeVar("T")
 
@@ -39,8 +39,8 @@ Experts = Annotated[int, Field(gt=0, le=MAX_EXPERTS), BeforeValidator(_no_bool)]
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(_no_bool)]
 VocabularySize = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_no_bool)]  # the tokenizer has the limit
 Positions = Annotated[int, Field(gt=0, lt=2**32), BeforeValidator(_no_bool)]
-Positive = Annotated[float, Field(ge=1 / _FLOAT32_MAX, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]
-NonNegative = Annotated[float, Field(ge=0, le=_FLOAT32_MAX), BeforeValidator(_no_bool)]
+Positive = Annotated[float, Field(ge=1 / FLOAT32_MAX, le=FLOAT32_MAX), BeforeValidator(_no_bool)]
+NonNegative = Annotated[float, Field(ge=0, le=FLOAT32_MAX), BeforeValidator(_no_bool)]
 
 
 class Section(BaseModel):
@@ -80,6 +80,19 @@ def aliased(default: Any, *names: str) -> Any:
 def unsupported(key: str, value: object, reason: str) -> ArchError:
     """The refusal of one config value."""
     return ArchError(f"config.json: {key} = {value!r:.80} cannot be converted: {reason}.")
+
+
+def missing(key: str) -> ArchError:
+    """The refusal of a config that lacks a key."""
+    return ArchError(f"config.json: {key} is missing. Add it.")
+
+
+def differing_settings(section: Section | None, expected: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """The keys that the section gives another value than expected, each with that value. Null counts as not given."""
+    for key, expected_value in expected.items():
+        value = getattr(section, key, None)
+        if value not in (None, expected_value):
+            yield key, value
 
 
 class RopeSection(Section):

@@ -5,10 +5,18 @@ from dataclasses import dataclass
 
 _NUMBERED_PROJECTIONS = {"w1": "gate", "w3": "up", "w2": "down"}
 _GRANITE_PROJECTIONS = {"input_linear": "gate_up", "output_linear": "down"}
-# By model_type, which need not be a supported one. The last three are prefixes.
+# Model types, which need not be supported ones.
 _NUMBERED_MODELS = (
-    *("deepseek_v4", "deepseek_v41", "mixtral", "minimax", "minimax_m2", "kimi_linear", "lfm2_moe", "phimoe"),
+    "deepseek_v4",
+    "deepseek_v41",
+    "mixtral",
+    "minimax",
+    "minimax_m2",
+    "kimi_linear",
+    "lfm2_moe",
+    "phimoe",
 )
+# Prefixes of model types.
 _GRANITE_MODELS = ("granitemoe",)
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
 _UNGATED_MODELS = ("nemotron_h",)
@@ -24,8 +32,8 @@ _WEIGHT_SUFFIXES = (
     "_g_idx",
 )
 
-_ONE = re.compile(r"(.*)\.experts\.(\d{1,6})\.(?:(gate|up|down)_proj|(w[123]))\.(\w+)")
-_ALL = re.compile(r"(.*)\.(?:experts|switch_mlp)\.(gate_up|gate|up|down)_proj(?:\.(\w+)|(\w*))")
+_ONE_EXPERT = re.compile(r"(.*)\.experts\.(\d{1,6})\.(?:(gate|up|down)_proj|(w[123]))\.(\w+)")
+_ALL_EXPERTS = re.compile(r"(.*)\.(?:experts|switch_mlp)\.(gate_up|gate|up|down)_proj(?:\.(\w+)|(\w*))")
 _GRANITE = re.compile(r"(.*\.block_sparse_moe)\.(input_linear|output_linear)\.(\w+)")
 
 
@@ -65,15 +73,15 @@ def loads_only_fused(model_type: str) -> bool:
 
 
 def projections_of(model_type: str) -> tuple[str, ...]:
-    """Those that each expert has."""
+    """The projections that each expert has."""
     return ("up", "down") if model_type.startswith(_UNGATED_MODELS) else ("gate", "up", "down")
 
 
 def parse_expert_name(name: str) -> ExpertName | None:
-    if match := _ONE.fullmatch(name):
+    if match := _ONE_EXPERT.fullmatch(name):
         block, number, projection, numbered, parameter = match.groups()
         return ExpertName(block, int(number), projection or _NUMBERED_PROJECTIONS[numbered], parameter)
-    if match := _ALL.fullmatch(name):
+    if match := _ALL_EXPERTS.fullmatch(name):
         block, projection, parameter, suffix = match.groups()
         if not parameter:
             parameter = f"weight{suffix}" if suffix in _WEIGHT_SUFFIXES else suffix.removeprefix("_")

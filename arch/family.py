@@ -49,8 +49,9 @@ class Family(Component, Generic[ConfigT]):
     def __init__(self, config: ConfigT) -> None:
         self.config = config
         for key, required in {"is_causal": True, **self.required_settings}.items():
-            # Null, false and an empty list all mean "off".
-            if ((value := getattr(config, key, required)) or None) == (required or None):
+            value = getattr(config, key, required)
+            both_are_off = not value and not required  # null, false and an empty list all mean "off"
+            if value == required or both_are_off:
                 continue
             if not (why := config.why_no_effect(key)):
                 reason = f"llama.cpp's {self.gguf_architecture} runs only with {required!r}"

@@ -35,12 +35,14 @@ class Mismatches:
 
     def report(self) -> str:
         """Causes that no config.json could mend come first, and alone."""
-        return self._ungathered() or self._uneven_experts() or self._uneven_widths() or self._no_head() or self._list()
+        return (
+            self._ungathered() or self._uneven_experts() or self._uneven_widths() or self._no_head() or self._listing()
+        )
 
     def _ungathered(self) -> str | None:
         stored = {name: self.inventory[name] for name in self.misshapen}
         empty = [name for name, shape in stored.items() if not prod(shape)]
-        flat = [name for name, shape in stored.items() if len(shape) == 1 < len(self.expected[name])]
+        flat = [name for name, shape in stored.items() if len(shape) == 1 and len(self.expected[name]) > 1]
         flat += (name for name in self.unexpected if name.endswith("_flat_param"))
         if empty:
             return (
@@ -75,7 +77,8 @@ class Mismatches:
         """Tensors that play one role in different layers, or experts, and should have one shape."""
         by_role: dict[tuple[str, Shape], dict[Shape, str]] = defaultdict(dict)
         for name, shape in self.expected.items():
-            if len(self.inventory.get(name, ())) == len(shape) > 1:
+            has_same_axes = len(self.inventory.get(name, ())) == len(shape)
+            if has_same_axes and len(shape) > 1:
                 role = _EXPERT_NUMBER.sub("", _LAYER_NUMBER.sub("", name))
                 by_role[role, shape].setdefault(self.inventory[name], name)
         uneven = [names for names in by_role.values() if len(names) > 1]
@@ -96,7 +99,7 @@ class Mismatches:
             "AutoModelForCausalLM; or, if its head is the embedding, set tie_word_embeddings to true."
         )
 
-    def _list(self) -> str:
+    def _listing(self) -> str:
         causes = list(self._likely_causes())
         limit = _LISTED_BESIDE_A_CAUSE if causes else _LISTED_PER_KIND
         misshapen = [

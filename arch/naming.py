@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import filterfalse, takewhile
+from itertools import filterfalse
 
 from arch.errors import ArchError
 
@@ -43,7 +43,7 @@ def plain_names(names: Collection[str]) -> PlainNames:
     for name in names:
         module, _, ending = name.partition(_EXPERTS)
         first_of[name] = firsts.setdefault(module, name) if _is_plain_ending(ending) else name
-    plain_of = _plain_or_none(dict.fromkeys(first_of.values()))
+    plain_of = _text_model_names(dict.fromkeys(first_of.values()))
 
     stored_by_name: dict[str, str] = {}
     other_modalities = []
@@ -65,7 +65,7 @@ def _is_plain_ending(ending: str) -> bool:
     return bool(re.fullmatch(r"\d+\.(w\d|[a-z]+_proj)\.\w+", ending))
 
 
-def _plain_or_none(names: Collection[str]) -> dict[str, str | None]:
+def _text_model_names(names: Collection[str]) -> dict[str, str | None]:
     """None stands for a tensor that is no part of the text model."""
     cleaned = {name: without_wrappers(name) for name in names}
     lies_outside = re.compile(_outer_modules("").pattern + EXTRA_HEAD).fullmatch  # it need not share the prefix
@@ -106,7 +106,9 @@ def _embedding_paths(names: Collection[str]) -> tuple[str, tuple[str, ...]]:
     roots = {path: f"{path.partition('.')[0]}." for path in paths}
     with_head = {f"{name.partition('.')[0]}." for name in names if name.endswith(".lm_head.weight")}
     own = [path for path in paths if roots[path] in with_head]
-    return (own[0], tuple(roots[path] for path in paths if path not in own)) if len(own) == 1 else ("", ())
+    if len(own) != 1:
+        return "", ()
+    return own[0], tuple(roots[path] for path in paths if path not in own)
 
 
 def without_training_wrappers(name: str) -> str:
@@ -131,6 +133,11 @@ def _outer_modules(path: str) -> re.Pattern[str]:
 
 def _common_prefix(names: Collection[str]) -> str:
     """The modules that all names lie in, down to the decoder. What the first and last in order share, all share."""
-    first, last = (pick(names, default="").split(".")[:-1] for pick in (min, max))
-    shared = takewhile(lambda pair: pair[0] == pair[1] != "layers", zip(first, last, strict=False))
-    return "".join(f"{module}." for module, _ in shared)
+    first = min(names, default="").split(".")[:-1]
+    last = max(names, default="").split(".")[:-1]
+    prefix = ""
+    for module, other in zip(first, last, strict=False):
+        if module != other or module == "layers":
+            break
+        prefix += f"{module}."
+    return prefix

@@ -11,6 +11,6 @@ def is_projector(keys: Mapping[str, Any]) -> bool:
 
 
 def projector_type(keys: Mapping[str, Any]) -> str | None:
-    """That of the vision tower. A file that also has an audio tower names each."""
+    """The type of the vision tower. A file that also has an audio tower names each."""
     found = keys.get("clip.projector_type") or keys.get("clip.vision.projector_type")
     return str(found) if found else None

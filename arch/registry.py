@@ -68,9 +68,11 @@ def load_family(config: Config) -> Family[DecoderConfig]:
 
 def config_by_class(config: Config) -> Config | None:
     """Where the class and model_type name different families: the config with the model_type of the class."""
-    named = _of_class(class_names(config))
-    is_contradicted = named and _model_type(config) and _model_type(config) not in named.model_types
-    if not named or not named.model_types or not is_contradicted or "text_config" in config:
+    named = _family_of_class(class_names(config))
+    model_type = _model_type(config)
+    if not named or not named.model_types or "text_config" in config:
+        return None
+    if not model_type or model_type in named.model_types:
         return None
     return {**config, "model_type": named.model_types[0]}
 
@@ -101,40 +103,40 @@ def _choose_for_wrapper(config: Config, text: Config) -> Choice:
     if not name or name in _MISTRAL_WRAPPER:
         return family, remarks
     is_plain = generates_text(name) or fits_any_model(name) or _MISTRAL_WRAPPER[0] in meant_names(name)
-    return family, [_odd_class(config, family, "text_config", is_plain or not class_names(config)), *remarks]
+    return family, [_odd_class_remark(config, family, "text_config", is_plain or not class_names(config)), *remarks]
 
 
 def _choose(config: Config) -> Choice | None:
-    """By the class and by model_type, either of which may be absent or odd."""
+    """Choose by the class and by model_type, either of which may be absent or odd."""
     names, model_type = class_names(config), _model_type(config)
-    named = _of_class(names) or _of_class([meant for name in names for meant in meant_names(name)])
+    named = _family_of_class(names) or _family_of_class([meant for name in names for meant in meant_names(name)])
     if named is None:
-        if (typed := _of_model_type(model_type)) is None:
+        if (typed := _family_of_model_type(model_type)) is None:
             return None
         if not names:
             return typed, []
         is_plain = fits_any_model(names[0]) or names[0].endswith(tuple(typed.architectures))
-        return typed, [_odd_class(config, typed, "model_type", is_plain)]
+        return typed, [_odd_class_remark(config, typed, "model_type", is_plain)]
     is_exact = not set(names).isdisjoint(named.architectures)
     # A plug-in answers for its class, whatever model_type it shares with others.
     is_plug_in = named is not _builtin_of_class(named.architectures[0])
     if model_type and model_type not in named.model_types and not is_plug_in:
-        return _settle(config, named)
+        return _settle_contradiction(config, named)
     if is_exact and (is_plug_in or not _foreign_class(config, named)):
         return named, []
-    return named, [_odd_class(config, named, "its name", is_plain=True)]
+    return named, [_odd_class_remark(config, named, "its name", is_plain=True)]
 
 
-def _settle(config: Config, named: FamilyType) -> Choice:
-    """Between a class and a model_type that contradict each other. transformers goes by model_type."""
-    name, typed = _name(config), _of_model_type(_model_type(config))
+def _settle_contradiction(config: Config, named: FamilyType) -> Choice:
+    """Choose between a class and a model_type that contradict each other. transformers goes by model_type."""
+    name, typed = _name(config), _family_of_model_type(_model_type(config))
     facts = f"architectures names {name}, but model_type is {_model_type(config):.100}"
     if own_class(config) and not _foreign_class(config, named):
         return named, [Remark(f"{facts}; the class is followed, as in auto_map", is_warning=False)]
     if typed is None or _lacks_mechanism(typed, named, config):
         return named, [Remark(f"{facts}; the file follows the class, where transformers would follow model_type")]
     if _foreign_class(config, typed):
-        return typed, [_odd_class(config, typed, "model_type", is_plain=False)]
+        return typed, [_odd_class_remark(config, typed, "model_type", is_plain=False)]
     text = f"{facts}; as in transformers, model_type decides: converted as {typed.architectures[0]}"
     return typed, [Remark(text, is_warning=False)]
 
@@ -142,11 +144,15 @@ def _settle(config: Config, named: FamilyType) -> Choice:
 def _lacks_mechanism(typed: FamilyType, named: FamilyType, config: Config) -> bool:
     """Whether the config describes something, such as experts, that only the family of its class has."""
     given = {key for key, value in config.items() if value}
-    known, lacking = named.config_type.model_fields, typed.config_type.model_fields
-    return any(keys & given and keys & known.keys() and not keys & lacking.keys() for keys in _MECHANISMS)
+    for keys in _MECHANISMS:
+        class_has_it = not keys.isdisjoint(named.config_type.model_fields)
+        type_has_it = not keys.isdisjoint(typed.config_type.model_fields)
+        if keys & given and class_has_it and not type_has_it:
+            return True
+    return False
 
 
-def _odd_class(config: Config, family: FamilyType, reason: str, is_plain: bool) -> Remark:
+def _odd_class_remark(config: Config, family: FamilyType, reason: str, is_plain: bool) -> Remark:
     """`is_plain` says whether the name gives no cause to think that the class computes anything else."""
     name = _name(config)
     if has_other_head(name):
@@ -189,7 +195,7 @@ def _builtin_of_class(name: str) -> FamilyType | None:
     return _by_name(families_in(module))[name] if module else None
 
 
-def _of_class(names: list[str]) -> FamilyType | None:
+def _family_of_class(names: list[str]) -> FamilyType | None:
     """Plug-ins are imported only if none of the names is built in."""
     for name in names:
         if family := _builtin_of_class(name):
@@ -198,7 +204,7 @@ def _of_class(names: list[str]) -> FamilyType | None:
     return next((family for family in plugins if not set(names).isdisjoint(family.architectures)), None)
 
 
-def _of_model_type(model_type: str) -> FamilyType | None:
+def _family_of_model_type(model_type: str) -> FamilyType | None:
     module = MODULE_OF_MODEL_TYPE.get(model_type)
     families = families_in(module) if module else load_plugins().families
     return next((family for family in families if model_type in family.model_types), None)

@@ -53,9 +53,8 @@ class Runtime:
     # How many more layers run than are stored, given a reader of the file's integers. Rules by depth count them too.
     repeated_layers: Callable[[Callable[[str], int]], int] | None = None
     is_70b_only_if_grouped: bool = False
-    has_lean_presets: bool = (
-        False  # Falcon's: fewer bits for down projections and attention's output, more for the head
-    )
+    # Falcon's presets give fewer bits to down projections and attention's output, and more to the head.
+    has_lean_presets: bool = False
 
     # What a sound file holds. Keys lack their prefix.
     needed_keys: tuple[str, ...] = ()  # beyond those that its tensors imply

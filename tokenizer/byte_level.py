@@ -100,12 +100,12 @@ def _compare_rules(model: ByteLevelModel, rules: RuleSet, name: str, findings: F
             "without Kimi's code; for Kimi's own rules, convert with the publisher's tokenizer files"
         )
     # llama.cpp keeps a run of digits together here, which matters only if digits can merge.
-    if rules is DEEPSEEK_V2 and (numbers := _numbers(model)):
+    if rules is DEEPSEEK_V2 and (numbers := _tokens_of_several_digits(model)):
         findings.warnings.append(
             f"{model.path.name} splits numbers into single digits, but llama.cpp's {name} "
             f"will merge them into {examples(numbers)}"
         )
 
 
-def _numbers(model: ByteLevelModel) -> list[str]:
+def _tokens_of_several_digits(model: ByteLevelModel) -> list[str]:
     return [text for text in map(text_of, model.ids) if len(text) > 1 and text.isdecimal()]

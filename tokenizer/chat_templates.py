@@ -46,10 +46,14 @@ def template_keys(templates: Mapping[str, str]) -> dict[str, str | list[str]]:
 
 
 def _main_templates(settings: Settings) -> dict[str, str]:
-    jinja, legacy = settings.folder / "chat_template.jinja", settings.folder / "chat_template.json"
-    templates = _read_template_file(jinja) if is_present(jinja) else {}
-    templates = templates or _from_json(settings.chat_template, settings.folder / "tokenizer_config.json")
-    return templates or (_read_template_file(legacy) if is_present(legacy) else {})
+    """The templates of the first file that has any."""
+    jinja = settings.folder / "chat_template.jinja"
+    if is_present(jinja) and (templates := _read_template_file(jinja)):
+        return templates
+    if templates := _from_json(settings.chat_template, settings.folder / "tokenizer_config.json"):
+        return templates
+    legacy = settings.folder / "chat_template.json"
+    return _read_template_file(legacy) if is_present(legacy) else {}
 
 
 def _read_template_file(path: Path) -> dict[str, str]:

@@ -33,9 +33,10 @@ class Encoder:
 
         self._always_whole = _any_of(of_types(TokenType.USER_DEFINED))
         self._special = _any_of(of_types(TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN))
-        pairs: Iterator[tuple[str, str]] = (merge.partition(" ")[::2] for merge in keys.get(Keys.Tokenizer.MERGES, ()))
         if scores := keys.get(Keys.Tokenizer.SCORES):
             pairs = _pairs_by_score(of_types(TokenType.NORMAL), self._ids, scores)
+        else:
+            pairs = _pairs_of_merges(keys.get(Keys.Tokenizer.MERGES, ()))
         model = {
             "type": "BPE",
             "vocab": self._ids,
@@ -50,8 +51,9 @@ class Encoder:
     def __call__(self, text: str, parse_special: bool) -> list[int]:
         """Without `parse_special`, the text of a control token is ordinary text."""
         ids: list[int] = []
-        for position, piece in enumerate((self._special if parse_special else self._always_whole).split(text)):
-            if position % 2:
+        whole_tokens = self._special if parse_special else self._always_whole
+        for position, piece in enumerate(whole_tokens.split(text)):
+            if position % 2:  # `split` puts what the pattern matched between the other pieces
                 ids.append(self._ids[piece])
             elif piece:
                 spelt = piece if self._is_byte_level else (self._prefix + piece).replace(" ", SPACE)
@@ -61,7 +63,14 @@ class Encoder:
 
 def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
     longest_first = sorted(filter(None, texts), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # which never matches
+    return re.compile(f"({alternatives})")
+
+
+def _pairs_of_merges(merges: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        yield left, right
 
 
 def _pairs_by_score(

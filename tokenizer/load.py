@@ -115,7 +115,8 @@ def load_vocabulary(
 
 def _find_tokenizer(folder: Path, prefers_mistral: bool) -> tuple[str, Path]:
     """The pattern of `_READERS` that wins, and its file."""
-    for pattern in (*_MISTRAL_FILES, *_READERS) if prefers_mistral else _READERS:
+    preferred = _MISTRAL_FILES if prefers_mistral else ()
+    for pattern in (*preferred, *_READERS):
         path = _newest_versioned_model(folder) if pattern == _VERSIONED_MODEL else folder / pattern
         if path and is_present(path):
             return pattern, path

@@ -38,8 +38,9 @@ def _pads_past_embedding(source: Source, settings: Settings, size: int) -> list[
     added = [(each.token.content, each.id) for each in (*source.additions, *settings.additions)]
     pad_text = settings.role_texts.get("padding")
     if pad_text and pad_text not in source.ids and pad_text not in dict(added):  # transformers gives it the next id.
-        added.append((pad_text, 1 + max(token_id for _, token_id in chain(source.ids.items(), added))))
-    past = dict.fromkeys(token for token in chain(source.ids.items(), added) if token[1] >= size)
+        last_id = max(token_id for _, token_id in chain(source.ids.items(), added))
+        added.append((pad_text, last_id + 1))
+    past = dict.fromkeys((text, token_id) for text, token_id in chain(source.ids.items(), added) if token_id >= size)
 
     pad_texts = {*settings.pad_texts, source.pad_text}
     pad_ids = {*settings.role_ids["padding"], source.roles.get("padding")}

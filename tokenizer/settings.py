@@ -122,6 +122,7 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
     for file in (config, token_map):
         special_texts += file.additional_special_tokens + file.extra_special_tokens
 
+    has_generation_config = is_present(folder / "generation_config.json")
     configs = [("generation_config.json", generation), ("config.json", text_model), ("config.json", model)]
     return Settings(
         folder=folder,
@@ -143,7 +144,7 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
         },
         stop_ids={token_id: name for name, file in configs for token_id in file.eos_token_id},
         stop_strings=generation.stop_strings,
-        suppressed_ids=(generation if is_present(folder / "generation_config.json") else model).suppress_tokens,
+        suppressed_ids=generation.suppress_tokens if has_generation_config else model.suppress_tokens,
         chat_template=config.chat_template,
     )
 

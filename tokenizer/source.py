@@ -43,7 +43,7 @@ class SentencePieceBpe:
 
 @dataclass(frozen=True)
 class LineBpe:
-    """Gemma 4's."""
+    """BPE by rank over whole lines, as Gemma 4 has it."""
 
     merges: Sequence[str]
     visible: Sequence[str]

@@ -22,11 +22,13 @@ def choose_special_tokens(
 ) -> SpecialTokens:
     own = _tokenizer_roles(source, table, settings)
     pre = source.algorithm.pre if isinstance(source.algorithm, ByteLevelBpe) else ""
-    ids = _model_roles(table, settings) | own | assign_stop_slots(table, own.get("eos"), pre, settings, findings)
+    stops = assign_stop_slots(table, own.get("eos"), pre, settings, findings)
+    ids = _model_roles(table, settings) | own | stops
 
     bos_flag = (source.add_bos_by_default and "bos" in ids) if settings.add_bos is None else settings.add_bos
+    eos_flag = bool(settings.add_eos) and source.heeds_add_eos
     add_bos = _is_added("bos", source.prefix, bos_flag, ids, findings)
-    add_eos = _is_added("eos", source.suffix, bool(settings.add_eos) and source.heeds_add_eos, ids, findings)
+    add_eos = _is_added("eos", source.suffix, eos_flag, ids, findings)
     _report_eos(add_eos, source, settings, findings)
     if isinstance(source.algorithm, LineBpe) and not add_bos:
         findings.warnings.append(

@@ -56,13 +56,15 @@ def assign_stop_slots(
     """Spread the stop ids over the roles that end generation. `eos` is always among them."""
     stops = _stop_ids(table, tokenizer_eos, settings, findings)
     eos, *others = stops
-    named = [token_id for token_id in others if table.tokens[token_id] in STOP_TEXTS]
-    unnamed = [token_id for token_id in others if table.tokens[token_id] not in STOP_TEXTS]
-    slots = {"eos": eos, **dict(zip(_TURN_SLOTS, unnamed + named, strict=False))}
-    slots |= zip(_INFILL_SLOTS, unnamed[len(_TURN_SLOTS) :], strict=False)
+    # llama.cpp knows some stops by their text, so the others get the slots first.
+    known = [token_id for token_id in others if table.tokens[token_id] in STOP_TEXTS]
+    unknown = [token_id for token_id in others if table.tokens[token_id] not in STOP_TEXTS]
+    slots = {"eos": eos}
+    slots.update(zip(_TURN_SLOTS, unknown + known, strict=False))
+    slots.update(zip(_INFILL_SLOTS, unknown[len(_TURN_SLOTS) :], strict=False))
 
     never = ignored_stop_texts(table.ids)
-    stopping = {*slots.values(), *named}
+    stopping = {*slots.values(), *known}
     if missed := [stop for stop in stops if stop not in stopping or table.tokens[stop] in never]:
         findings.warnings.append(
             f"llama.cpp cannot be made to stop on the eos_token_id {examples(missed)}; "

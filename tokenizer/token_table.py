@@ -26,7 +26,9 @@ class TokenTable:
 
     def put(self, token_id: int, text: str, kind: TokenType) -> None:
         self.ids.pop(self.tokens[token_id], None)
-        self.tokens[token_id], self.types[token_id], self.ids[text] = text, kind.value, token_id
+        self.tokens[token_id] = text
+        self.types[token_id] = kind.value
+        self.ids[text] = token_id
 
     def put_placeholder(self, token_id: int, text: str, kind: TokenType) -> None:
         while text in self.ids:  # llama.cpp aborts on two tokens with the same text.

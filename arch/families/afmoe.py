@@ -70,7 +70,8 @@ class Afmoe(Family[AfmoeConfig]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, shared = self.config, self.config.num_shared_experts * self.config.moe_intermediate_size
+        config = self.config
+        shared = config.num_shared_experts * config.moe_intermediate_size
         if config.sliding_layers != all_but_every(4, config.num_hidden_layers):
             key = "layer_types" if config.layer_types else "global_attn_every_n_layers"
             raise unsupported(key, getattr(config, key), "llama.cpp leaves RoPE out of every fourth layer")

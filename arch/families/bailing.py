@@ -7,7 +7,19 @@ from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
 from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
+from arch.config import (
+    FLOAT32_MAX,
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
 from arch.families.deepseek import DeepseekConfig
 from arch.family import Family
 from arch.output import Output, Remark
@@ -50,7 +62,7 @@ class BailingHybridConfig(DeepseekConfig, DeltaAttentionConfig):
     linear_head_dim: Width = aliased(128, "linear_head_dim", "head_dim")
     linear_num_heads: Heads = aliased(32, "linear_num_heads", "num_attention_heads")
     linear_conv_kernel_dim: Width = aliased(4, "linear_conv_kernel_dim", "short_conv_kernel_size")
-    kda_lower_bound: float = Field(-5.0, gt=-3.4e38, lt=0)
+    kda_lower_bound: float = Field(-5.0, gt=-FLOAT32_MAX, lt=0)
 
     prefers_layer_types = True
     pattern_key = "layer_group_size"
@@ -104,7 +116,8 @@ class BailingHybrid(Family[BailingHybridConfig]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, BailingRope(self.config)
+        config = self.config
+        rope = BailingRope(config)
         if config.auto_map and config.moe_shared_expert_intermediate_size not in (None, config.moe_intermediate_size):
             key = "moe_shared_expert_intermediate_size"
             raise unsupported(key, getattr(config, key), "transformers takes moe_intermediate_size in its place")

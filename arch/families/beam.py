@@ -63,11 +63,9 @@ class Beam(Family[BeamConfig]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, heads, groups = (
-            self.config,
-            self.config.num_attention_heads,
-            (self.config.n_group, self.config.topk_group),
-        )
+        config = self.config
+        heads = config.num_attention_heads
+        groups = (config.n_group, config.topk_group)
         return (
             SandwichDecoder(config),
             SlidingWindow(config),

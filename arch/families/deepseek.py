@@ -89,7 +89,7 @@ class Latent(Family[ConfigT]):
         self._refuse_lite_lookalike()
         rope = self.rope_type(config)
         rotates_halves = not self.unread_settings.get("rope_interleave", config.rope_interleave)
-        return Decoder(config), rope, LatentAttention(config, rotates_halves, rope.query_scale)
+        return Decoder(config), rope, LatentAttention(config, interleave=rotates_halves, query_scale=rope.query_scale)
 
     def _refuse_lite_lookalike(self) -> None:
         config = self.config

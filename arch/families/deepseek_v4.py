@@ -19,12 +19,13 @@ from arch.config import (
 )
 from arch.family import Family, MtpLayout
 from arch.output import Metadata, Output, Role
+from arch.parts.clamps import swiglu_clamp
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
 from arch.parts.decoder import Decoder
 from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, numbered_expert_names
 from arch.parts.layers import leading_count
-from arch.parts.mlp import SharedExperts, swiglu_clamp
+from arch.parts.mlp import SharedExperts
 from arch.parts.routing import Routing
 from arch.parts.stream_mtp import SinkhornMtp
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
@@ -104,7 +105,8 @@ class DeepseekV4(Family[DeepseekV4Config]):
     )
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, CompressedRope(self.config)
+        config = self.config
+        rope = CompressedRope(config)
         hidden, width = config.hidden_size, config.moe_intermediate_size
         experts = RoutedExperts(hidden, width, config.n_routed_experts, config.num_experts_per_tok)
         return (
@@ -123,11 +125,13 @@ class DeepseekV4(Family[DeepseekV4Config]):
         return SinkhornStreams(self.config, has_head=True, in_mtp=True)
 
     def mtp_layout(self) -> MtpLayout:
-        ratios, index = self.config.compress_ratios or [], self.config.num_hidden_layers
-        if any(ratios[index : index + 1]):
+        ratios = self.config.compress_ratios or []
+        index = self.config.num_hidden_layers
+        if index < len(ratios) and ratios[index]:
             reason = "llama.cpp's multi-token prediction compresses nothing"
             raise unsupported(f"compress_ratios[{index}]", ratios[index], reason)
-        return MtpLayout(("mtp.0.",), "", SinkhornMtp.replacements, SinkhornMtp(self._streams()))
+        around = SinkhornMtp(self._streams())
+        return MtpLayout(prefixes=("mtp.0.",), layer="", replacements=around.replacements, around=around)
 
     def metadata(self) -> Metadata:
         return {"feed_forward_length": self.config.moe_intermediate_size, "expert_shared_count": 1}

@@ -7,11 +7,12 @@ from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive
 from arch.families.deepseek_v4 import SQRT_SOFTPLUS, VISION, DeepseekV4
 from arch.family import Family
 from arch.output import Output
+from arch.parts.clamps import swiglu_clamp
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
 from arch.parts.decoder import Decoder
 from arch.parts.engram import Engram, EngramConfig
 from arch.parts.experts import RoutedExperts
-from arch.parts.mlp import SharedExperts, swiglu_clamp
+from arch.parts.mlp import SharedExperts
 from arch.parts.routing import Routing
 from arch.parts.shared_compression import SharedCompression, SharedCompressionConfig
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
@@ -58,7 +59,8 @@ class DeepseekV41(Family[DeepseekV41Config]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, CompressedRope(self.config)
+        config = self.config
+        rope = CompressedRope(config)
         hidden, width = config.hidden_size, config.moe_intermediate_size
         if rope.dimensions != config.qk_rope_head_dim:
             reason = f"head_dim and partial_rotary_factor give {rope.dimensions}"

@@ -43,10 +43,14 @@ class Dots3NoteConfig(LatentWindowConfig, IndexerConfig, MixtureConfig):
     def dense_layers(self) -> int:
         if self.mlp_layer_types is not None:
             return super().dense_layers
-        step, layers = self.moe_layer_freq, range(self.num_hidden_layers)
-        flags = self.per_layer("moe_layer_freq", step) if isinstance(step, list) else [i % step == 0 for i in layers]
-        is_dense = [index < self.first_k_dense_replace or not flags[index] for index in layers]
-        return leading_count(is_dense, "moe_layer_freq", step)
+        frequency = self.moe_layer_freq
+        layers = range(self.num_hidden_layers)
+        if isinstance(frequency, list):
+            has_experts = self.per_layer("moe_layer_freq", frequency)
+        else:
+            has_experts = [index % frequency == 0 for index in layers]
+        is_dense = [index < self.first_k_dense_replace or not has_experts[index] for index in layers]
+        return leading_count(is_dense, "moe_layer_freq", frequency)
 
 
 class Dots3Note(Family[Dots3NoteConfig]):

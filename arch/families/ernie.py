@@ -56,10 +56,11 @@ class Ernie45MoeConfig(DecoderConfig):
     @property
     def dense_layers(self) -> int:
         last = self.num_hidden_layers if self.moe_layer_end_index == -1 else self.moe_layer_end_index
-        is_dense = [
-            bool((index + 1) % self.moe_layer_interval) or not self.moe_layer_start_index <= index <= last
-            for index in range(self.num_hidden_layers)
-        ]
+        is_dense = []
+        for index in range(self.num_hidden_layers):
+            is_in_range = self.moe_layer_start_index <= index <= last
+            ends_interval = (index + 1) % self.moe_layer_interval == 0
+            is_dense.append(not (is_in_range and ends_interval))
         key = "moe_layer_interval" if self.moe_layer_interval > 1 else "moe_layer_end_index"
         return leading_count(is_dense, key, getattr(self, key))
 
@@ -88,16 +89,16 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        hidden, width, sparse = config.hidden_size, config.moe_intermediate_size, layers_from(config.dense_layers)
+        hidden, width = config.hidden_size, config.moe_intermediate_size
+        sparse = layers_from(config.dense_layers)
+        with_shared = sparse if config.moe_num_shared_experts else ()
         return (
             Decoder(config),
             Rope(config),
             GroupedAttention(config),  # the checkpoint rotates adjacent pairs, as the runtime does
             DenseMlp(hidden, config.intermediate_size, range(config.dense_layers)),
             BiasedExperts(hidden, width, config.moe_num_experts, config.moe_k, sparse),
-            SharedExperts(
-                hidden, width * config.moe_num_shared_experts, sparse if config.moe_num_shared_experts else ()
-            ),
+            SharedExperts(hidden, width * config.moe_num_shared_experts, with_shared),
         )
 
     def metadata(self) -> Metadata:

@@ -75,7 +75,8 @@ class LayerInputs(Part):
             raise unsupported("vocab_size_per_layer_input", rows, "llama.cpp needs a row for every token")
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        config, name = self.config, "per_layer_token_embd.weight"
+        config = self.config
+        name = "per_layer_token_embd.weight"
         width = config.num_hidden_layers * config.hidden_size_per_layer_input
         table = model.source(name, config.vocab_size_per_layer_input, width)
         yield model.output(name, Role.EMBEDDING, table.slice(0, 0, config.vocab_size))

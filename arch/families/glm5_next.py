@@ -11,13 +11,13 @@ from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, P
 from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.output import Metadata, Remark
+from arch.parts.clamps import swiglu_clamp
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
 from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection, LowerBound
 from arch.parts.layers import layers_except
 from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention
-from arch.parts.mlp import swiglu_clamp
 from arch.parts.rope import NoRope
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
 from arch.runtime import Runtime

@@ -106,7 +106,8 @@ class InterleavedExperts(RoutedExperts):
         return weights.slice(1, first, 2 * rows, 2), biases.slice(1, first, 2 * rows, 2)
 
     def _stacked(self, layer: Scope, module: str, rows: int, columns: int) -> tuple[Repacker, Repacker]:
-        weight_name, bias_name = (layer.source_name(f"{module}_exp.{kind}").format for kind in ("weight", "bias"))
+        weight_name = layer.source_name(f"{module}_exp.weight").format
+        bias_name = layer.source_name(f"{module}_exp.bias").format
         if weight_name(0) in layer.inventory:
             return (
                 stack([Source(weight_name(expert), (rows, columns)) for expert in range(self.count)]),

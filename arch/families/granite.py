@@ -116,7 +116,9 @@ class GraniteMoeHybrid(GraniteMoeShared):
     required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}
 
     def parts(self) -> Sequence[Part]:
-        config, attending, bias = self.config, self.config.attending_layers, self.config.attention_bias
+        config = self.config
+        attending = config.attending_layers
+        bias = config.attention_bias
         mamba = set(range(config.num_hidden_layers)).difference(attending)
         return (
             Decoder(config),

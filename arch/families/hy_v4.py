@@ -10,6 +10,7 @@ from arch.component import Keys, Part
 from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
 from arch.family import Family
 from arch.parts.attention_extras import AttentionGate, Sinks
+from arch.parts.clamps import NO_CLAMP
 from arch.parts.decoder import Decoder
 from arch.parts.independent_streams import IndependentStreams, IndependentStreamsConfig
 from arch.parts.indexer import IndexedLayer, SharedIndexerConfig, UnmixedIndexer, unused_indexers
@@ -32,7 +33,7 @@ class HyV4Config(SharedIndexerConfig, MixtureConfig, IndependentStreamsConfig):
     index_n_heads: Heads = 16
     n_routed_experts: Experts = aliased(256, "num_local_experts", "n_routed_experts")
     routed_scaling_factor: Positive = 2.827
-    swiglu_limit: Annotated[Positive, Field(gt=1e-6)] = 10.0  # the runtime takes less for no limit
+    swiglu_limit: Annotated[Positive, Field(gt=NO_CLAMP)] = 10.0
     layer_types: list[IndexedLayer] | None = None
 
     prefers_layer_types = True
@@ -71,7 +72,8 @@ class HyV4(Family[HyV4Config]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, LatentRope(self.config)
+        config = self.config
+        rope = LatentRope(config)
         return (
             Decoder(config, needs_head=True),
             IndependentStreams(config),

@@ -6,7 +6,17 @@ from dataclasses import replace
 from gguf import ExpertGatingFuncType as Gating
 
 from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
+from arch.config import (
+    Experts,
+    Heads,
+    Layers,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+    differing_settings,
+)
 from arch.family import Family
 from arch.output import Metadata, Remark
 from arch.parts.depth_queries import DepthQueries, queries_in_layers
@@ -89,9 +99,10 @@ class Inkling2(Family[Inkling2Config]):
         )
 
     def remarks(self) -> Iterator[Remark]:
-        for key, fixed in _SWITCHES.items():
-            if (value := getattr(self.config, key, None)) not in (None, fixed):
-                yield Remark(f"{key} is {value!r:.60}, but transformers and llama.cpp behave as if it were {fixed}")
+        for key, value in differing_settings(self.config, _SWITCHES):
+            yield Remark(
+                f"{key} is {value!r:.60}, but transformers and llama.cpp behave as if it were {_SWITCHES[key]}"
+            )
 
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
         head = unpadded_head(self.config.token_count, inventory)

@@ -27,7 +27,7 @@ class JambaConfig(Mamba1Config):
     attn_layer_period: Layers = 8
     attn_layer_offset: Count = 4
 
-    def every(self, period: int, offset: int) -> list[int]:
+    def periodic_layers(self, period: int, offset: int) -> list[int]:
         return [index for index in range(self.num_hidden_layers) if index % period == offset]
 
 
@@ -51,9 +51,9 @@ class Jamba(Family[JambaConfig]):
     def parts(self) -> Sequence[Part]:
         config = self.config
         hidden, width, count = config.hidden_size, config.intermediate_size, config.num_experts
-        attending = config.every(config.attn_layer_period, config.attn_layer_offset)
+        attending = config.periodic_layers(config.attn_layer_period, config.attn_layer_offset)
         mamba = set(range(config.num_hidden_layers)).difference(attending)
-        sparse = config.every(config.expert_layer_period, config.expert_layer_offset) if count > 1 else []
+        sparse = config.periodic_layers(config.expert_layer_period, config.expert_layer_offset) if count > 1 else []
         return (
             Decoder(config),
             NoRope(config),

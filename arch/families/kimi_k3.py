@@ -146,7 +146,7 @@ class KimiK31Config(KimiK3Config, IndexerConfig):
 
 
 class KimiK31Indexer(Indexer):
-    """DeepSeek V3.2's without RoPE, in every layer of latent attention."""
+    """DeepSeek V3.2's indexer without RoPE, in every layer of latent attention."""
 
     config: KimiK31Config
 

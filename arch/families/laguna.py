@@ -69,7 +69,9 @@ class Laguna(Family[LagunaConfig]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, key, count = self.config, "num_attention_heads_per_layer", self.config.num_hidden_layers
+        config = self.config
+        key = "num_attention_heads_per_layer"
+        count = config.num_hidden_layers
         heads = config.per_layer(key, config.num_attention_heads_per_layer or [config.num_attention_heads] * count)
         gates = 1 if config.gating in (True, "per-head") else config.head_dim
         unread = {
@@ -80,7 +82,11 @@ class Laguna(Family[LagunaConfig]):
             Decoder(config),
             LagunaRope(config),
             LayerwiseAttention(
-                GroupedAttention(config, qk_norm="per_head"), heads, [config.kv_heads] * count, key, gates
+                GroupedAttention(config, qk_norm="per_head"),
+                heads,
+                [config.kv_heads] * count,
+                key,
+                gates_per_head=gates,
             ),
             SlidingWindow(config, is_optional=True),
             *expert_layers(

@@ -90,7 +90,8 @@ class Llama4(Family[Llama4Config]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        if config.use_qk_norm == (config.num_experts == 128):
+        runtime_has_norm = config.num_experts != 128
+        if config.use_qk_norm != runtime_has_norm:
             reason = "llama.cpp has that norm unless num_local_experts is 128"
             raise unsupported("use_qk_norm", config.use_qk_norm, reason)
         return (

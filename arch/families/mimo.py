@@ -76,7 +76,9 @@ class Mimo(Family[MimoConfig]):
     replacements = {"attn_sinks.weight": "self_attn.attention_sink_bias"}
 
     def parts(self) -> Sequence[Part]:
-        config, window, rope = self.config, SlidingWindow(self.config), MimoRope(self.config)
+        config = self.config
+        window = SlidingWindow(config)
+        rope = MimoRope(config)
         heads = [config.num_attention_heads] * config.num_hidden_layers
         kv_heads = [config.kv_heads * (2 if slides else 1) for slides in config.window_pattern]
         attention = GroupedAttention(config, value_size=config.v_head_dim)

@@ -60,7 +60,8 @@ class MiniCpm3(Family[MiniCpm3Config]):
         )
 
     def repack(self, output: Output) -> Output:
-        config, factor = self.config, 1.0
+        config = self.config
+        factor = 1.0
         if output.role is Role.EMBEDDING:
             factor = config.scale_emb / _RUNTIME_SCALE_EMB
         elif output.role in (Role.ATTENTION_OUTPUT, Role.MLP_DOWN):

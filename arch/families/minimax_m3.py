@@ -76,7 +76,8 @@ class MiniMaxM3(Family[MiniMaxM3Config]):
     )
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, PartialRope(self.config)
+        config = self.config
+        rope = PartialRope(config)
         hidden, width, dense = config.hidden_size, config.intermediate_size, config.dense_layers
         experts = RoutedExperts(hidden, width, config.num_local_experts, config.num_experts_per_tok, layers_from(dense))
         return (
@@ -99,12 +100,14 @@ class MiniMaxM3(Family[MiniMaxM3Config]):
 
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
         """In memory, the dense and the shared MLPs have gate and up in one matrix."""
-        return {
-            name.replace("gate_up", half): Source(name, shape).slice(0, start, start + shape[0] // 2)
-            for name, shape in inventory.items()
-            if name.endswith(("mlp.gate_up_proj.weight", "shared_experts.gate_up_proj.weight")) and len(shape) == 2
-            for half, start in (("gate", 0), ("up", shape[0] // 2))
-        }
+        fused_names = ("mlp.gate_up_proj.weight", "shared_experts.gate_up_proj.weight")
+        restored = {}
+        for name, shape in inventory.items():
+            if name.endswith(fused_names) and len(shape) == 2:
+                fused, width = Source(name, shape), shape[0] // 2
+                restored[name.replace("gate_up", "gate")] = fused.slice(0, 0, width)
+                restored[name.replace("gate_up", "up")] = fused.slice(0, width, 2 * width)
+        return restored
 
     def repack(self, output: Output) -> Output:
         return output.plus_one() if output.role is Role.NORM else output

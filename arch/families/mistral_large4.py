@@ -70,7 +70,8 @@ class MistralLarge4(Family[MistralLarge4Config]):
     unread_settings = {"scoring_func": "softmax", "norm_topk_prob": True, "rope_interleave": True}
 
     def parts(self) -> Sequence[Part]:
-        config, rope = self.config, LearntRope(self.config)
+        config = self.config
+        rope = LearntRope(config)
         return (
             Decoder(config, needs_head=True),
             rope,

@@ -75,9 +75,11 @@ class MuseSpark(Family[MuseSparkConfig]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, hidden, latent = self.config, self.config.hidden_size, self.config.moe_hidden_size
-        sizes = config.moe_intermediate_size, config.num_local_experts, config.num_experts_per_tok
-        experts = RoutedExperts(hidden, *sizes, latent=latent)
+        config = self.config
+        hidden = config.hidden_size
+        latent = config.moe_hidden_size
+        count, used = config.num_local_experts, config.num_experts_per_tok
+        experts = RoutedExperts(hidden, config.moe_intermediate_size, count, used, latent=latent)
         return (
             Decoder(config, needs_head=True),
             Norms(hidden, ("post_ffw_norm",)),

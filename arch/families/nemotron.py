@@ -141,7 +141,8 @@ class NemotronH(Family[NemotronHConfig]):
         )
 
     def _mixture(self) -> Sequence[Part]:
-        config, layers = self.config, layers_of("E", self.config.pattern)
+        config = self.config
+        layers = layers_of("E", config.pattern)
         if "-" in config.pattern:
             raise unsupported(config.pattern_key, config.pattern, "llama.cpp runs dense MLPs or experts, but not both")
         hidden, width = config.hidden_size, config.moe_intermediate_size

@@ -46,7 +46,9 @@ class Step(Family[StepConfig]):
         return (
             Decoder(config, activations=(config.hidden_act,), needs_head=True),
             StepRope(config),
-            LayerwiseAttention(GroupedAttention(config, qk_norm="per_head"), *config.head_counts(), key, 1),
+            LayerwiseAttention(
+                GroupedAttention(config, qk_norm="per_head"), *config.head_counts(), key, gates_per_head=1
+            ),
             SlidingWindow(config),
             *expert_layers(
                 config, scale=config.moe_router_scaling_factor, shared_width=config.share_expert_dim, dense_first=False

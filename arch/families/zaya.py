@@ -59,7 +59,9 @@ class Zaya(Family[ZayaConfig]):
     unread_settings = dict.fromkeys(("zaya_use_eda", "zaya_use_mod", "scale_residual_merge"), True)
 
     def parts(self) -> Sequence[Part]:
-        config, hidden, width = self.config, self.config.hidden_size, self.config.moe_intermediate_size
+        config = self.config
+        hidden = config.hidden_size
+        width = config.moe_intermediate_size
         return (
             Decoder(config.model_copy(update={"intermediate_size": width})),
             AffineResiduals(hidden),

@@ -103,7 +103,7 @@ class _KvSharing(Section):
 
 
 class _SparseParams(_Params):
-    """Mistral Large 4's. Neither transformers nor llama.cpp can do without the features that have no default."""
+    """Mistral Large 4's keys. Neither transformers nor llama.cpp can do without those that have no default."""
 
     dsa: _Indexer
     nope: Annotated[str, Field(pattern="^((rope|nope)(,(rope|nope))*)?$")] = ""
@@ -203,7 +203,8 @@ def _sparse_model(params: _SparseParams) -> dict[str, Any]:
     def by_layer(pattern: str) -> list[str]:
         return list(islice(cycle(pattern.split(",")), params.n_layers))
 
-    dsa, sources = params.dsa, params.kv_sharing and params.kv_sharing.source_layers_str
+    dsa = params.dsa
+    sources = params.kv_sharing.source_layers_str if params.kv_sharing else ""
     if dsa.rope_head_dim not in (-1, params.qk_rope_head_dim):
         raise _refusal("a dsa.rope_head_dim other than its qk_rope_head_dim")
     if params.yarn and params.yarn.apply_scale:

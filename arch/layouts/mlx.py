@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from arch.layouts import Restored
 from arch.output import Remark
-from arch.repack import Concat, Repacker, Source, zeros
+from arch.repack import Concat, Repacker, Shape, Source, zeros
 from arch.scope import Inventory
 
 FIRST_NORM = "model.layers.0.input_layernorm.weight"
@@ -70,7 +70,7 @@ def _delta_nets(inventory: Inventory) -> _Tensors:
     convolutions = [
         Source(name, shape)
         for name, shape in inventory.items()
-        if name.endswith(".linear_attn.conv1d.weight") and len(shape) == 3 and shape[1] > shape[2] == 1
+        if name.endswith(".linear_attn.conv1d.weight") and _has_channels_last(shape)
     ]
     # Qwen4 has other norms, and mlx-lm has no rule for those.
     if not convolutions or FIRST_NORM not in inventory:
@@ -95,6 +95,10 @@ def _gemma_experts(inventory: Inventory) -> _Tensors:
     for name, shape in inventory.items():
         if ".experts.switch_glu." in name:
             yield name.replace(".switch_glu.", "."), Source(name, shape)
+
+
+def _has_channels_last(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[1] > 1 and shape[2] == 1
 
 
 def _channels_first(convolution: Source) -> Repacker:

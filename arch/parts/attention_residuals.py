@@ -7,7 +7,7 @@ from arch.component import Part
 from arch.output import Metadata, Output, Role
 from arch.scope import Scope
 
-_MODULES = {"attn": "self_attention_res", "ffn": "mlp_res", "output": "output_attn_res"}
+_MODULES = {"attn": "self_attention_res", "ffn": "mlp_res", "output": "model.output_attn_res"}
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,7 @@ class AttentionResiduals(Part):
     block_size: int | None  # in layers; None gives the usual residual stream
 
     replacements = {
-        f"{place}_res_{kind}": f"{'model.' if place == 'output' else ''}{module}_{kind}"
-        for place, module in _MODULES.items()
-        for kind in ("norm", "proj")
+        f"{place}_res_{kind}": f"{module}_{kind}" for place, module in _MODULES.items() for kind in ("norm", "proj")
     }
 
     def metadata(self) -> Metadata:

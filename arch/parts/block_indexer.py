@@ -49,7 +49,7 @@ class BlockIndexer(Part):
 
     def _ratios(self, count: int) -> Metadata:
         ratio = self.config.indexer_compress_ratio
-        return {"attention.compress_ratios": [ratio * (index in self.layers) for index in range(count)]}
+        return {"attention.compress_ratios": [ratio if index in self.layers else 0 for index in range(count)]}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.layers:

@@ -31,7 +31,8 @@ class Chunks(Part):
     config: ChunkConfig
 
     def __post_init__(self) -> None:
-        config, key = self.config, "no_rope_layer_interval"
+        config = self.config
+        key = "no_rope_layer_interval"
         if config.num_hidden_layers < _PERIOD:
             reason = "llama.cpp aborts without a layer of full attention, and only every fourth is one"
             raise unsupported("num_hidden_layers", config.num_hidden_layers, reason)
@@ -60,11 +61,10 @@ class Chunks(Part):
         chunk = min(config.attention_chunk_size or _CHUNK, _CHUNK)
         if config.attention_chunk_size != _CHUNK:
             yield "attention_chunk_size", chunk
-        elif (
-            config.layer_types
-            and layers_of("chunked_attention", config.per_layer("layer_types", config.layer_types)) != self._chunked
-        ):
-            yield "layer_types", chunk
+        elif config.layer_types:
+            kinds = config.per_layer("layer_types", config.layer_types)
+            if layers_of("chunked_attention", kinds) != self._chunked:
+                yield "layer_types", chunk
         if not config.attn_temperature_tuning:
             yield "attn_temperature_tuning", _CHUNK - 1
         elif config.floor_scale != _CHUNK:

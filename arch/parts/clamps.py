@@ -1,4 +1,4 @@
-"""Limits on the outputs of gate and up, which differ from layer to layer."""
+"""Limits on the outputs of gate and up: one for the whole model, or one for each layer."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,22 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from arch.component import Part
-from arch.config import NonNegative
+from arch.component import Keys, Part
+from arch.config import NonNegative, unsupported
 from arch.output import Metadata
+
+NO_CLAMP = 1e-6  # up to this limit, the runtime does not clamp
+
+
+def swiglu_clamp(limit: float) -> Part:
+    """The same limit in every MLP and expert."""
+    if not limit > NO_CLAMP:
+        raise unsupported("swiglu_limit", limit, "llama.cpp takes that for no limit")
+    return Keys({"swiglu_clamp_exp": limit, "swiglu_clamp_shexp": limit})
 
 
 def _is_applied(limit: float) -> float:
-    if 0 < limit <= 1e-6:
+    if 0 < limit <= NO_CLAMP:
         raise ValueError("llama.cpp takes that for no limit")
     return limit
 

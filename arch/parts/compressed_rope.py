@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
-from arch.config import Positive, RopeSection, unsupported
-from arch.errors import ArchError
+from arch.config import Positive, RopeSection, missing, unsupported
 from arch.output import Metadata, Remark
 from arch.parts.compressed_attention import SharedHeadConfig
 from arch.parts.rope import PartialRope, rope_section
@@ -26,7 +25,7 @@ class CompressedRopeConfig(SharedHeadConfig):
         if section.main and section.compress:
             own: RopeSection = getattr(section, kind)
             if not (own.partial_rotary_factor or self.partial_rotary_factor):
-                raise ArchError(f"config.json: {key}.{kind}.partial_rotary_factor is missing. Add it.")
+                raise missing(f"{key}.{kind}.partial_rotary_factor")
             return f"{key}.{kind}", own
         if kind == "main":
             return key, RopeSection()

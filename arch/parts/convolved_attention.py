@@ -64,7 +64,8 @@ class ConvolvedAttention(Part):
         yield from self._convolutions(layer, heads + _KV_HEADS, size)
 
     def _convolutions(self, layer: Scope, groups: int, size: int) -> Iterator[Output]:
-        config, channels = self.config, groups * size
+        config = self.config
+        channels = groups * size
         depthwise = _taps(layer.source("ssm_conv1d.weight", channels, 1, config.cca_time0))
         yield layer.output("ssm_conv1d.weight", Role.CONSTANT, depthwise)
         yield layer.copy("ssm_conv1d.bias", Role.BIAS, channels)

@@ -59,7 +59,7 @@ class _DeltaNet(Part):
 
     @property
     def _heads(self) -> tuple[int, int]:
-        """Those of keys, and those of values."""
+        """The number of key heads, and that of value heads."""
         return self.config.linear_num_key_heads, self.config.linear_num_value_heads
 
     @property
@@ -94,8 +94,9 @@ class _DeltaNet(Part):
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.config.linear_layers:
             return
-        (key_heads, heads), size = self._heads, self._size
-        channels, kernel = (2 * key_heads + heads) * size, self.config.linear_conv_kernel_dim
+        key_heads, heads = self._heads
+        size, kernel = self._size, self.config.linear_conv_kernel_dim
+        channels = (2 * key_heads + heads) * size
         yield from self._projections(layer)
         convolution = layer.source("ssm_conv1d.weight", channels, 1, kernel).reshape(channels, kernel)
         yield layer.output("ssm_conv1d.weight", Role.CONSTANT, self._ordered(convolution, 0, size))
@@ -114,26 +115,30 @@ class _DeltaNet(Part):
 
 
 class FusedDeltaNet(_DeltaNet):
-    """Qwen3-Next's: one projection gives each key head its query, key, values and gates."""
+    """In Qwen3-Next, one projection gives each key head its query, key, values and gates."""
 
     def _projections(self, layer: Scope) -> Iterator[Output]:
-        (key_heads, heads), hidden = self._heads, self.config.hidden_size
-        share = heads // key_heads
-        stride = 2 + 2 * share
+        key_heads, heads = self._heads
+        hidden = self.config.hidden_size
+        values_per_key = heads // key_heads
+        stride = 2 + 2 * values_per_key
         fused = layer.source("attn_qkvz.weight", key_heads * stride * self._size, hidden)
 
         def blocks(start: int, count: int) -> list[int]:
             return [head * stride + start + offset for head in range(key_heads) for offset in range(count)]
 
-        qkv = blocks(0, 1) + blocks(1, 1) + blocks(2, share)
+        qkv = blocks(0, 1) + blocks(1, 1) + blocks(2, values_per_key)
         yield layer.output("attn_qkv.weight", Role.ATTENTION, fused.take_blocks(0, self._size, qkv))
-        gates = fused.take_blocks(0, self._size, blocks(2 + share, share))
+        gates = fused.take_blocks(0, self._size, blocks(2 + values_per_key, values_per_key))
         yield layer.output("attn_gate.weight", Role.ATTENTION, gates)
         yield layer.copy("ssm_ba.weight", Role.ATTENTION, 2 * heads, hidden)
 
 
 class TiledDeltaNet(_DeltaNet):
-    """Qwen3.5's. The runtime gives value head i the key head i % count, where the checkpoint keeps sharers together."""
+    """Qwen3.5's delta net, whose value heads must be reordered.
+
+    The checkpoint keeps those of one key head together, but the runtime gives value head i the key head i % count.
+    """
 
     def _projections(self, layer: Scope) -> Iterator[Output]:
         key_heads, heads = self._heads
@@ -149,8 +154,13 @@ class TiledDeltaNet(_DeltaNet):
 
     def _ordered(self, tensor: Repacker, axis: int, size: int) -> Repacker:
         key_heads, heads = self._heads
-        share, first = heads // key_heads, tensor.shape[axis] // size - heads
-        if share == 1:
+        values_per_key = heads // key_heads
+        first = tensor.shape[axis] // size - heads  # the blocks of queries and keys stay where they are
+        if values_per_key == 1:
             return tensor
-        tiled = (first + key_head * share + offset for offset in range(share) for key_head in range(key_heads))
+        tiled = (
+            first + key_head * values_per_key + offset
+            for offset in range(values_per_key)
+            for key_head in range(key_heads)
+        )
         return tensor.take_blocks(axis, size, [*range(first), *tiled])

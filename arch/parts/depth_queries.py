@@ -41,6 +41,10 @@ def queries_in_layers(inventory: Inventory) -> dict[str, Repacker]:
     """The publisher lists them outside the layers. The list of attention begins with the second layer."""
     restored: dict[str, Repacker] = {}
     for match in filter(None, map(_PUBLISHED.fullmatch, inventory)):
-        index, module = (int(match[2]) + 1, "attention_input") if match[1] == "attn" else (int(match[2]), "mlp_input")
-        restored[f"model.layers.{index}.{module}.query"] = Source(match[0], inventory[match[0]])
+        name, number = match[0], int(match[2])
+        if match[1] == "attn":
+            in_layer = f"model.layers.{number + 1}.attention_input.query"
+        else:
+            in_layer = f"model.layers.{number}.mlp_input.query"
+        restored[in_layer] = Source(name, inventory[name])
     return restored

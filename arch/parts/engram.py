@@ -44,7 +44,7 @@ class _Table:
 
 @dataclass(frozen=True)
 class Engram(Part):
-    """For a config with at least one such layer. llama.cpp takes all layers' tables as one."""
+    """The config must have at least one Engram layer. llama.cpp takes all layers' tables as one."""
 
     config: EngramConfig
     streams: int
@@ -92,7 +92,7 @@ class Engram(Part):
         return sorted(tables, key=lambda table: table.layer)
 
     def _multipliers(self, layer: int) -> list[int]:
-        """Odd, and so small that a product with a token's id fits 63 bits."""
+        """The multipliers are odd, and so small that a product with a token's id fits 63 bits."""
         bound = (2**63 - 1) // self.config.engram_compressed_vocab_size // 2
         drawn = np.random.default_rng(_SEED_PER_LAYER * layer).integers(bound, size=self.config.engram_max_ngram_size)
         return [2 * int(number) + 1 for number in drawn]

@@ -1,4 +1,4 @@
-"""Routed experts, in each layout that checkpoints store them in, and their router."""
+"""Routed experts, in each layout that checkpoints store them in, and their router's matrix."""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -31,7 +31,7 @@ def expert_names(block: str) -> Replacements:
 
 
 def numbered_expert_names(block: str) -> Replacements:
-    """The same, with the names that Mixtral introduced. transformers renames them on loading, and may save either."""
+    """`expert_names`, after Mixtral's w1, w2 and w3. transformers renames those on loading, and may save either."""
     numbered = {f"ffn_{projection}_exp": f"{block}.experts.{{}}.{name}" for projection, name in NUMBERED_NAMES.items()}
     return merge(numbered, expert_names(block))
 

@@ -98,7 +98,8 @@ class GemmaAttention(Part):
         return GroupedAttention(self.config.of_layer(index), qk_norm="per_head")
 
     def metadata(self) -> Metadata:
-        config, layers = self.config, range(self.config.num_hidden_layers)
+        config = self.config
+        layers = range(config.num_hidden_layers)
         metadata: Metadata = {
             "attention.head_count": config.num_attention_heads,
             "attention.head_count_kv": [self._attention(index).config.kv_heads for index in layers],

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from arch.component import Part
-from arch.config import RopeSection, unsupported
-from arch.errors import ArchError
+from arch.config import RopeSection, missing, unsupported
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.gemma_attention import GemmaAttentionConfig
 from arch.parts.rope import rope_section
@@ -27,7 +26,7 @@ class GemmaRope(Part):
         key, sections = rope_section(self.config)
         section: RopeSection | None = getattr(sections, kind)
         if section is None or section.rope_theta is None:
-            raise ArchError(f"config.json: {key}.{kind}.rope_theta is missing. Add it.")
+            raise missing(f"{key}.{kind}.rope_theta")
         if section.kind not in rope_types:
             if section.scales_nothing and (section.partial_rotary_factor or self.config.rotary_fraction) == 1:
                 return RopeSection(rope_theta=section.rope_theta)

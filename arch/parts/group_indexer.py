@@ -7,7 +7,15 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from arch.component import Part
-from arch.config import Count, DecoderConfig, Heads, Section, Width, unsupported
+from arch.config import (
+    Count,
+    DecoderConfig,
+    Heads,
+    Section,
+    Width,
+    differing_settings,
+    unsupported,
+)
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.indexer import IndexedLayer, indexer_keys
 from arch.scope import Scope
@@ -110,12 +118,11 @@ class GroupIndexer(Part):
             is_warning=False,
             run_flags=("--flash-attn", "on", "--parallel", "1"),
         )
-        for key, fixed in _UNREAD.items():
-            if (value := getattr(self.config.sparse_attention_config, key, None)) not in (None, fixed):
-                yield Remark(
-                    f"sparse_attention_config.{key} is {value!r:.60}, but transformers and llama.cpp behave as if it "
-                    f"were {fixed!r}"
-                )
+        for key, value in differing_settings(self.config.sparse_attention_config, _UNREAD):
+            yield Remark(
+                f"sparse_attention_config.{key} is {value!r:.60}, but transformers and llama.cpp behave as if it "
+                f"were {_UNREAD[key]!r}"
+            )
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if self.config.has_indexer[index]:

@@ -24,7 +24,9 @@ class InterleavedRope(Rope):
     def image_remarks(self) -> Iterator[Remark]:
         """transformers gives to time the frequencies that height and width have no turns left for."""
         sections, count = self.section.mrope_section or self.default_sections, self.dimensions // 2
-        spare = [3 * turns + axis for axis, turns in enumerate(sections[:3]) if axis and 3 * turns + axis < count]
+        # The first frequency of height, and of width, that comes after its last turn.
+        past_turns = [3 * turns + axis for axis, turns in enumerate(sections[1:3], start=1)]
+        spare = [frequency for frequency in past_turns if frequency < count]
         if spare and self.theta ** (-min(spare) / count) > _NEGLIGIBLE_FREQUENCY:
             yield Remark(
                 f"{self.key}.mrope_section is {sections!s:.60}, but llama.cpp shares the frequencies evenly, so it "

@@ -51,7 +51,7 @@ def check_blocks(key: str, size: int, picked: int) -> None:
 
 @dataclass(frozen=True)
 class Indexer(Part):
-    """DeepSeek V3.2's, which scores every token."""
+    """DeepSeek V3.2's indexer, which scores every token."""
 
     config: IndexerConfig
     layers: Container[int] = EVERY_LAYER
@@ -133,13 +133,14 @@ def unused_indexers(config: SharedIndexerConfig, layer_prefix: str) -> dict[str,
 
 
 class SharedIndexer(Indexer):
-    """GLM-5's, in some of `layers`. Each of the others attends to the tokens that the last one picked."""
+    """GLM-5's indexer, in some of `layers`. Each of the others attends to the tokens that the last one picked."""
 
     config: SharedIndexerConfig
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if next(index for index in EVERY_LAYER if index in self.layers) in self.config.layers_without_indexer:
+        first_sparse = next(index for index in EVERY_LAYER if index in self.layers)
+        if first_sparse in self.config.layers_without_indexer:
             key = self.config.indexer_kinds()[0]
             raise unsupported(key, getattr(self.config, key), "the first sparse layer has no indexer to share")
 
@@ -149,17 +150,20 @@ class SharedIndexer(Indexer):
         return super().metadata() | {"attention.indexer.types": has_own}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        is_mtp = index == self.config.num_hidden_layers
-        if self._in_mtp_layer(layer) if is_mtp else index not in self.config.layers_without_indexer:
+        if index == self.config.num_hidden_layers:
+            has_own = self._in_mtp_layer(layer)
+        else:
+            has_own = index not in self.config.layers_without_indexer
+        if has_own:
             yield from super().layer_tensors(layer, index)
 
     def _in_mtp_layer(self, layer: Scope) -> bool:
-        """The config does not say."""
+        """Only the tensors tell whether the multi-token-prediction layer has an indexer."""
         return layer.has("indexer.attn_k.weight")
 
 
 class UnmixedIndexer(SharedIndexer):
-    """Hy4's, whose keys the runtime caches as they are."""
+    """Hy4's indexer, whose keys the runtime caches as they are."""
 
     def _check_sizes(self) -> None:
         if self.config.index_head_dim <= self.config.qk_rope_head_dim:
@@ -167,7 +171,7 @@ class UnmixedIndexer(SharedIndexer):
 
 
 class NormedIndexer(SharedIndexer):
-    """Mistral's, whose queries come from the hidden state, through a norm of their own."""
+    """Mistral's indexer, whose queries come from the hidden state, through a norm of their own."""
 
     replacements = {**Indexer.replacements, "indexer.q_norm": "self_attn.indexer.q_input_norm"}
 
@@ -189,7 +193,7 @@ class PooledIndexerConfig(SharedIndexerConfig):
 
 
 class PooledIndexer(SharedIndexer):
-    """GLM-5.3's, which scores blocks of tokens by a gated mean of their keys."""
+    """GLM-5.3's indexer, which scores blocks of tokens by a gated mean of their keys."""
 
     config: PooledIndexerConfig
 

@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from arch.component import Part
-from arch.config import Heads, Section, Width, unsupported
+from arch.config import FLOAT32_MAX, Heads, Section, Width, unsupported
 from arch.output import Metadata, Output, Role
 from arch.parts.hybrid import HybridConfig
 from arch.repack import Repacker
 from arch.scope import Scope
 
 _STREAMS = "qkv"
-LowerBound = Annotated[float, Field(gt=-3.4e38, lt=3.4e38)]
+LowerBound = Annotated[float, Field(gt=-FLOAT32_MAX, lt=FLOAT32_MAX)]
 
 
 class DeltaAttentionSection(Section):
@@ -118,7 +118,7 @@ class KimiDeltaAttention(Part):
 
 @dataclass(frozen=True)
 class BoundedDeltaAttention(KimiDeltaAttention):
-    """GLM's, whose forget gate may be a sigmoid between a lower bound and zero."""
+    """GLM's delta attention, whose forget gate may be a sigmoid between a lower bound and zero."""
 
     lower_bound: float | None
 
@@ -134,7 +134,7 @@ class KimiK3DeltaAttention(BoundedDeltaAttention):
     replacements = {**KimiDeltaAttention.replacements, "ssm_g": "self_attn.g_proj"}
 
     def _log_decay(self, layer: Scope, heads: int) -> Repacker:
-        """The publisher pads it with zeros."""
+        """The publisher pads A_log with zeros."""
         stored = max((heads, *(layer.stored_shape("ssm_a") or ())))
         return layer.source("ssm_a", stored).slice(0, 0, heads)
 

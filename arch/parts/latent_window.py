@@ -61,7 +61,10 @@ class LatentWindowConfig(LatentConfig):
 
     @property
     def indexed_layers(self) -> Sequence[int]:
-        """All the others. To transformers, `full_attention` means an indexer only in the publisher's form of config."""
+        """The layers that do not slide.
+
+        To transformers, `full_attention` means an indexer only in the publisher's form of config.
+        """
         if self.use_dsa is False:
             raise unsupported("use_dsa", False, "llama.cpp runs an indexer in every layer that does not slide")
         is_saved = "per_layer_config" in self.model_fields_set

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from arch.component import Part
-from arch.config import RopeSection, unsupported
-from arch.errors import ArchError
+from arch.config import RopeSection, missing, unsupported
 from arch.output import Metadata, Remark
 from arch.parts.latent_window import INDEXED, SLIDING, LatentWindowConfig
 from arch.parts.rope import Rope, rope_section
@@ -34,7 +33,7 @@ class WindowedLatentRope(Part):
         config, key, section = self._config, self._key, self._section
         if self._is_nested:
             if (values := getattr(section, kind, None)) is None:
-                raise ArchError(f"config.json: {key}.{kind} is missing. Add it.")
+                raise missing(f"{key}.{kind}")
             key, section = f"{key}.{kind}", RopeSection.parse(values)
         elif not section.model_fields_set and kind == SLIDING:
             section = RopeSection(rope_theta=config.swa_rope_theta)

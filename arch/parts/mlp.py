@@ -4,26 +4,17 @@ from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from arch.component import Keys, Part
-from arch.config import unsupported
+from arch.component import Part
 from arch.output import Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.repack import zeros
 from arch.scope import Scope
 
 PROJECTIONS = ("gate", "up", "down")
-_NO_CLAMP = 1e-6  # up to this limit, the runtime does not clamp
 
 
 def mlp_names(module: str, suffix: str = "") -> dict[str, str]:
     return {f"ffn_{projection}{suffix}": f"{module}.{projection}_proj" for projection in PROJECTIONS}
-
-
-def swiglu_clamp(limit: float) -> Part:
-    """A limit on the outputs of gate and up, in every MLP and expert."""
-    if not limit > _NO_CLAMP:
-        raise unsupported("swiglu_limit", limit, "llama.cpp takes that for no limit")
-    return Keys({"swiglu_clamp_exp": limit, "swiglu_clamp_shexp": limit})
 
 
 @dataclass(frozen=True)

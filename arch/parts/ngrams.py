@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice, takewhile
-from math import isqrt
+from itertools import count, islice
+from math import ceil, isqrt
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Heads, Layers, Positions, Width, unsupported
@@ -77,7 +77,8 @@ class NgramEmbedding(Part):
     def _rows(self) -> int:
         """Each head has a prime number of rows, and the table is padded."""
         rows = sum(primes_from(self.config.ngram_vocab_size_base, self._heads))
-        return rows + -rows % self.config.make_ngram_vocab_size_divisible_by
+        multiple = self.config.make_ngram_vocab_size_divisible_by
+        return ceil(rows / multiple) * multiple
 
     def metadata(self) -> Metadata:
         config, stops = self.config, self.config.eos_token_id
@@ -115,9 +116,11 @@ class NgramEmbedding(Part):
         if layer.has(TABLE):
             return layer.source(TABLE, rows, columns)
         name_of = layer.source_name("ple_shard.weight").format
-        heights = [shape[0] for shape in takewhile(bool, (layer.inventory.get(name_of(n), ()) for n in count()))]
+        heights: list[int] = []
+        while shape := layer.inventory.get(name_of(len(heights))):
+            heights.append(shape[0])
         if sum(heights) != rows:  # expect transformers' even cut, so that the mismatch names the shards at fault
-            step = -(-rows // self.config.split_ngram_parts)
+            step = ceil(rows / self.config.split_ngram_parts)
             heights = [min(step, rows - start) for start in range(0, rows, step)]
         return Concat(tuple(Source(name_of(number), (height, columns)) for number, height in enumerate(heights)))
 

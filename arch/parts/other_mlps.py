@@ -20,8 +20,10 @@ class FusedMlp(DenseMlp):
     def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
         if role is Role.MLP_DOWN:
             return super()._projection(layer, module, role, rows, columns)
-        name, start = f"{module}.weight", 0 if module.startswith("ffn_gate") else rows
-        return [layer.output(name, role, layer.source(name, 2 * rows, columns).slice(0, start, start + rows))]
+        name = f"{module}.weight"
+        start = 0 if module.startswith("ffn_gate") else rows
+        fused = layer.source(name, 2 * rows, columns)
+        return [layer.output(name, role, fused.slice(0, start, start + rows))]
 
 
 class FusedSharedExperts(FusedMlp, SharedExperts):

@@ -39,7 +39,7 @@ class RelativeAttentionConfig(DecoderConfig):
 
 @dataclass(frozen=True)
 class RelativeAttention(Part):
-    """With the norms before it, and the convolutions after it and after the MLP."""
+    """Attention, with the norms before it and the convolutions after it and after the MLP."""
 
     config: RelativeAttentionConfig
 
@@ -80,7 +80,8 @@ class RelativeAttention(Part):
             reason = "llama.cpp needs a full layer, and by default only every sixth is one"
             raise unsupported("layer_types", self.config.layer_types, reason)
         for slides in set(self.slides):
-            (heads, kv_heads, size), prefix = self._heads(slides), "swa_" if slides else ""
+            heads, kv_heads, size = self._heads(slides)
+            prefix = "swa_" if slides else ""
             if size == 1:
                 raise unsupported(f"{prefix}head_dim", size, "llama.cpp needs at least 2")
             if heads % kv_heads:
@@ -103,7 +104,8 @@ class RelativeAttention(Part):
         return config.num_attention_heads, config.num_key_value_heads, config.head_dim
 
     def metadata(self) -> Metadata:
-        config, heads = self.config, [self._heads(slides) for slides in self.slides]
+        config = self.config
+        heads = [self._heads(slides) for slides in self.slides]
         return {
             "attention.head_count": [count for count, _, _ in heads],
             "attention.head_count_kv": [count for _, count, _ in heads],
@@ -132,9 +134,12 @@ class RelativeAttention(Part):
             )
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        config, slides = self.config, self.slides[index]
-        hidden, (heads, kv_heads, size) = config.hidden_size, self._heads(slides)
-        for norm in ("attn_norm",) if slides else ("attn_q_inp_norm", "attn_k_inp_norm", "attn_v_inp_norm"):
+        config = self.config
+        slides = self.slides[index]
+        hidden = config.hidden_size
+        heads, kv_heads, size = self._heads(slides)
+        norms = ("attn_norm",) if slides else ("attn_q_inp_norm", "attn_k_inp_norm", "attn_v_inp_norm")
+        for norm in norms:
             yield layer.copy(f"{norm}.weight", Role.NORM, hidden)
         yield layer.copy("attn_q.weight", Role.ATTENTION, heads * size, hidden)
         yield layer.copy("attn_q_clip.weight", Role.CONSTANT, heads, size)

@@ -44,7 +44,9 @@ class Rope(Part):
         self.config = config
         self.key, self.section = section or rope_section(config)
         self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
-        self.kind = "default" if self.section.kind not in kinds and self.section.scales_nothing else self.section.kind
+        self.kind = self.section.kind
+        if self.kind not in kinds and self.section.scales_nothing:
+            self.kind = "default"
         self.theta = self._given_theta
         self.original_length = (
             config.original_max_position_embeddings
@@ -134,7 +136,7 @@ class Rope(Part):
         yield from self.scaling_remarks()
 
     def key_remarks(self) -> Iterator[Remark]:
-        """On the keys that change nothing."""
+        """Remarks on the keys that change nothing."""
         config, section = self.config, self.section
         used = {"rope_theta": self._given_theta, "partial_rotary_factor": self.rotary_fraction}
         yield from hidden_keys(config, used | {"original_max_position_embeddings": self.original_length})
@@ -221,7 +223,12 @@ class Rope(Part):
         high = self._required("high_freq_factor", self.section.high_freq_factor)
         for pair in range(self.dimensions // 2):
             turns = self.original_length / (2 * math.pi * self.theta ** (2 * pair / self.dimensions))
-            kept = 0.0 if turns <= low else 1.0 if turns >= high else (turns - low) / (high - low)
+            if turns <= low:
+                kept = 0.0
+            elif turns >= high:
+                kept = 1.0
+            else:
+                kept = (turns - low) / (high - low)
             yield 1 / (kept + (1 - kept) / self.factor)
 
     def _required(self, key: str, value: T | None) -> T:

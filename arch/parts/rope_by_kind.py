@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from arch.component import Part
-from arch.config import RopeSection, unsupported
-from arch.errors import ArchError
+from arch.config import RopeSection, missing, unsupported
 from arch.output import Metadata, Output, Remark
 from arch.parts.rope import COMMON_KINDS, PartialRope, Rope, rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
@@ -55,27 +54,26 @@ class RopeByKind(Part):
             if getattr(self.sections, kind):
                 raise unsupported(f"{self.key}.{kind}", "a section", "llama.cpp has no RoPE in these layers")
         full = self.ropes.get(FULL)
-        if self.shares_magnitude and full and SLIDING in self.ropes and abs(full.magnitude - self._gain(full)) > 1e-6:
-            reason = "llama.cpp would scale the sliding layers too, unless attention_factor is YaRN's default"
-            raise unsupported(f"{full.key}.attention_factor", full.magnitude, reason)
-
-    @staticmethod
-    def _gain(rope: Rope) -> float:
-        return rope.gain() if rope.kind == "yarn" else 1.0
+        if self.shares_magnitude and full and SLIDING in self.ropes:
+            default_magnitude = full.gain() if full.kind == "yarn" else 1.0
+            if abs(full.magnitude - default_magnitude) > 1e-6:
+                reason = "llama.cpp would scale the sliding layers too, unless attention_factor is YaRN's default"
+                raise unsupported(f"{full.key}.attention_factor", full.magnitude, reason)
 
     def _rope(self, kind: str) -> Rope:
-        config, key = self.config, f"{self.key}.{kind}"
+        config = self.config
+        key = f"{self.key}.{kind}"
         section: RopeSection | None = getattr(self.sections, kind)
         fills = config.fills_sections()
         if section is None or not (section.rope_theta or (fills and "rope_theta" in config.model_fields_set)):
-            raise ArchError(f"config.json: {key}.rope_theta is missing. Add it.")
+            raise missing(f"{key}.rope_theta")
         fraction = config.partial_rotary_factor if fills else None
         # What a section lacks comes from this copy, in which nothing else contradicts the section.
         fallbacks = {
             "partial_rotary_factor": fraction or (config.unscaled_fraction if section.kind == "default" else 1.0),
             "original_max_position_embeddings": None,
         }
-        return self.rope_type(config.model_copy(update=fallbacks), None, self.scalings[kind], (key, section))
+        return self.rope_type(config.model_copy(update=fallbacks), kinds=self.scalings[kind], section=(key, section))
 
     @property
     def main(self) -> Rope:
@@ -89,7 +87,8 @@ class RopeByKind(Part):
         return metadata
 
     def remarks(self) -> Iterator[Remark]:
-        config, ropes = self.config, self.ropes.values()
+        config = self.config
+        ropes = self.ropes.values()
         yield from self.key_remarks()
         if all(rope.theta != config.rope_theta for rope in ropes):
             yield from overruled(config, "rope_theta", self.main.key, self.main.theta)

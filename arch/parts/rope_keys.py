@@ -33,7 +33,7 @@ def _given(section: RopeSection) -> dict[str, Any]:
 
 
 def section_remarks(key: str, section: RopeSection, also_read: Collection[str] = ()) -> Iterator[Remark]:
-    """On keys that are unknown, or that this kind of scaling does not read."""
+    """Remarks on keys that are unknown, or that this kind of scaling does not read."""
     given = _given(section)
     if section.rope_type and given.get("type", section.rope_type) not in (section.rope_type, "mrope"):
         yield Remark(
@@ -52,14 +52,14 @@ def section_remarks(key: str, section: RopeSection, also_read: Collection[str] =
 
 
 def outer_remarks(key: str, sections: RopeSection, kinds: Collection[str]) -> Iterator[Remark]:
-    """On keys beside the sections of each kind of layer, which nothing reads."""
+    """Remarks on keys beside the sections of each kind of layer, which nothing reads."""
     for name, value in _given(sections).items():
         if name not in kinds and value != "default":
             yield Remark(f"{key}.{name:.60} is outside {' and '.join(kinds)}: {_IGNORED}. Move it into one of them.")
 
 
 def stray_keys(config: DecoderConfig) -> Iterator[Remark]:
-    """On keys of the config itself that look like RoPE's."""
+    """Remarks on keys of the config itself that look like RoPE's."""
     for name, value in (config.model_extra or {}).items():
         if value and name.startswith(("rope", "rotary", "partial_rot")):
             yield _unknown("", name, (*_SECTIONS, *_BASICS))
@@ -73,7 +73,7 @@ def _unknown(prefix: str, name: str, known: Collection[str]) -> Remark:
 
 
 def overruled(config: DecoderConfig, name: str, key: str, used: float) -> Iterator[Remark]:
-    """On a key of the config itself, where the section `key` has decided for the value `used`."""
+    """Remarks on a key of the config itself, where the section `key` has decided for the value `used`."""
     value = getattr(config, name)
     if name in config.model_fields_set and value not in (None, used):
         # transformers may save a class's default beside the section.
@@ -83,7 +83,7 @@ def overruled(config: DecoderConfig, name: str, key: str, used: float) -> Iterat
 
 
 def hidden_keys(config: DecoderConfig, used: Mapping[str, float]) -> Iterator[Remark]:
-    """On rope_parameters, all of which a rope_scaling replaces. `used` has the values that keys fell back on."""
+    """Remarks on rope_parameters, all of which a rope_scaling replaces. `used` has what keys fell back on."""
     older, newer = config.rope_scaling, config.rope_parameters
     if not (older and older.model_fields_set and newer and "rope_parameters" in config.model_fields_set):
         return
@@ -106,7 +106,7 @@ def hidden_keys(config: DecoderConfig, used: Mapping[str, float]) -> Iterator[Re
 
 
 def misplaced_keys(wrapper: Mapping[str, Any], text: Mapping[str, Any]) -> Iterator[Remark]:
-    """On keys of a multimodal wrapper that say something else than its text model's."""
+    """Remarks on keys of a multimodal wrapper that say something else than its text model's."""
     inner = {"rope_type": "default", **_flattened(text)}
     for key in (*_SECTIONS, *_BASICS, "max_position_embeddings"):
         if any(value != inner.get(name) for name, value in _flattened({key: wrapper.get(key)}).items()):

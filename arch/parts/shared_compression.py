@@ -38,7 +38,7 @@ class SharedCompressionConfig(SharedHeadConfig):
 
     @property
     def restricted_layers(self) -> list[int]:
-        """Those whose indexers look only at the candidates."""
+        """The layers whose indexers look only at the candidates."""
         return [index for index in self.indexing_layers if 0 <= self.candidate_source_layer_id < index]
 
 

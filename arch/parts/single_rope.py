@@ -5,15 +5,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from arch.config import Positions, RopeSection, unsupported
-from arch.errors import ArchError
+from arch.config import Positions, RopeSection, missing, unsupported
 from arch.output import Remark
 from arch.parts.layers import layers_of
 from arch.parts.rope import PartialRope
 from arch.parts.rope_keys import outer_remarks
 from arch.parts.window import WindowConfig
 
-_KINDS = ("hybrid", "hybrid_sliding")
+_FULL = "hybrid"
+_SLIDING = "hybrid_sliding"
 
 
 class _Sections(RopeSection):
@@ -34,11 +34,11 @@ class SingleRopeConfig(WindowConfig):
     @property
     def kinds(self) -> Sequence[str]:
         """The kind of each layer."""
-        return self.per_layer("layer_types", self.layer_types or [_KINDS[0]] * self.num_hidden_layers)
+        return self.per_layer("layer_types", self.layer_types or [_FULL] * self.num_hidden_layers)
 
     @property
     def sliding_layers(self) -> Sequence[int]:
-        return layers_of(_KINDS[1], self.kinds)
+        return layers_of(_SLIDING, self.kinds)
 
 
 class SingleRope(PartialRope):
@@ -50,7 +50,7 @@ class SingleRope(PartialRope):
         kind, *others = dict.fromkeys(config.kinds)
         key, section = f"rope_parameters.{kind}", getattr(config.rope_parameters, kind)
         if not (section and section.rope_theta):
-            raise ArchError(f"config.json: {key}.rope_theta is missing. Add it.")
+            raise missing(f"{key}.rope_theta")
         if not section.partial_rotary_factor and config.rotary_fraction != 1:
             raise unsupported("partial_rotary_factor", config.rotary_fraction, f"it belongs in {key}")
         if any(getattr(config.rope_parameters, other) != section for other in others):
@@ -62,4 +62,4 @@ class SingleRope(PartialRope):
 
     def key_remarks(self) -> Iterator[Remark]:
         yield from super().key_remarks()
-        yield from outer_remarks("rope_parameters", self.config.rope_parameters, _KINDS)
+        yield from outer_remarks("rope_parameters", self.config.rope_parameters, (_FULL, _SLIDING))

@@ -18,6 +18,7 @@ from arch.config import (
     VocabularySize,
     Width,
     aliased,
+    differing_settings,
 )
 from arch.output import Remark
 from arch.parts.clamps import Limits
@@ -84,9 +85,8 @@ class StepConfig(RopeByKindConfig, ExpertLayersConfig):
         if self.moe_layers_enum is not None:
             return sorted(set(range(self.num_hidden_layers)).difference(self.moe_layers_enum))
         if self.moe_layer_freq is not None:
-            return [
-                index for index, each in enumerate(self.per_layer("moe_layer_freq", self.moe_layer_freq)) if not each
-            ]
+            flags = self.per_layer("moe_layer_freq", self.moe_layer_freq)
+            return [index for index, has_experts in enumerate(flags) if not has_experts]
         return range(3)
 
     def head_counts(self) -> tuple[list[int], list[int]]:
@@ -103,12 +103,16 @@ class StepConfig(RopeByKindConfig, ExpertLayersConfig):
         )
 
     def sliding_head_remarks(self) -> Iterator[Remark]:
-        used = {"attention_type": SLIDING, "num_attention_groups": self.kv_heads}
-        for key, value in (used | dict.fromkeys(("head_dim", "true_head_dim"), self.head_dim)).items():
-            if (given := getattr(self.attention_other_setting, key, None)) not in (None, value):
-                yield Remark(
-                    f"attention_other_setting.{key} is {given!r:.60}, but transformers and the file take {value}"
-                )
+        used = {
+            "attention_type": SLIDING,
+            "num_attention_groups": self.kv_heads,
+            "head_dim": self.head_dim,
+            "true_head_dim": self.head_dim,
+        }
+        for key, given in differing_settings(self.attention_other_setting, used):
+            yield Remark(
+                f"attention_other_setting.{key} is {given!r:.60}, but transformers and the file take {used[key]}"
+            )
 
     @property
     def has_sections(self) -> bool:
@@ -121,7 +125,8 @@ class StepConfig(RopeByKindConfig, ExpertLayersConfig):
 
     def rope_sections(self) -> tuple[str, RopeSection]:
         """Without sections, the first layer of each kind speaks for all, and the full ones are scaled."""
-        listed, kinds, sections = self.listed_ropes(), self.kinds, {}
+        listed, kinds = self.listed_ropes(), self.kinds
+        sections = {}
         for kind in set(kinds):
             values: dict[str, Any] = {"rope_theta": 1e4 if self.has_sections else self.rope_theta}
             if self.has_sections:

@@ -24,7 +24,7 @@ def _inputs(module: Scope, hidden: int, state_norm_width: int) -> Iterator[Outpu
 
 @dataclass(frozen=True)
 class SinkhornMtp(Part):
-    """DeepSeek V4's. llama.cpp looks for the weights that join its streams under the name of the model's."""
+    """DeepSeek V4's module. llama.cpp looks for the weights that join its streams under the name of the model's."""
 
     streams: SinkhornStreams
 
@@ -64,7 +64,7 @@ class _MtpKeys(Section):
 
 @dataclass(frozen=True)
 class GatedMtp(Part):
-    """Qwen4's. Its own gate joins the streams, in place of a final norm."""
+    """Qwen4's module, whose own gate joins the streams, in place of a final norm."""
 
     config: DecoderConfig
     streams: GatedStreams

@@ -21,7 +21,7 @@ class SinkhornConfig(DecoderConfig):
 
 @dataclass(frozen=True)
 class SinkhornStreams(Part):
-    """DeepSeek's, where a doubly stochastic matrix also mixes the streams with each other."""
+    """DeepSeek's streams, where a doubly stochastic matrix also mixes the streams with each other."""
 
     config: SinkhornConfig
     has_head: bool  # whether learnt weights join the streams at the end, or their mean does
@@ -79,7 +79,7 @@ _GATED_PARAMETERS = {
 
 @dataclass(frozen=True)
 class GatedStreams(Part):
-    """Qwen's, where a gate of low rank weighs each channel. They take the place of the decoder's norms."""
+    """Qwen's streams, where a gate of low rank weighs each channel. They take the place of the decoder's norms."""
 
     hidden: int
     count: int

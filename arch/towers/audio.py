@@ -73,7 +73,7 @@ class AudioEncoder(Component):
 
 @dataclass(frozen=True)
 class _QueryScales(Module):
-    """The checkpoint holds them before their softplus."""
+    """The checkpoint holds these scales before their softplus."""
 
     size: int
 
@@ -173,7 +173,9 @@ class Conformer(AudioEncoder):
         )
 
     def stacks(self) -> Sequence[Stack]:
-        config, width, clamped = self.config, self.config.hidden_size, self.config.use_clipped_linears
+        config = self.config
+        width = config.hidden_size
+        clamped = config.use_clipped_linears
         norms = ("ffn_norm", "ffn_post_norm", "ffn_norm_1", "ffn_post_norm_1", "attn_pre_norm", "attn_post_norm")
         layer = (
             *(Norm(name, width) for name in (*norms, "conv_norm", "norm_conv", "ln2")),

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from arch.config import Count, Heads, Layers, NonNegative, Positive, RopeSection, Section, Width, aliased
+from arch.config import (
+    Count,
+    Heads,
+    Layers,
+    NonNegative,
+    Positive,
+    RopeSection,
+    Section,
+    Width,
+    aliased,
+    differing_settings,
+)
 from arch.errors import ArchError
 from arch.output import Metadata, Remark
 
@@ -94,7 +105,8 @@ class ImageSettings(Section):
     def normalisation(self, *, by_default: bool) -> Metadata:
         """libmtmd always divides by 255, so any other rescaling goes into the mean and the deviation."""
         means, deviations = [0.0] * 3, [1.0] * 3
-        if by_default if self.do_normalize is None else self.do_normalize:
+        normalises = by_default if self.do_normalize is None else self.do_normalize
+        if normalises:
             if not self.image_mean or not self.image_std:
                 missing = "image_std" if self.image_mean else "image_mean"
                 raise ArchError(f"{self.file_name} has no {missing}. Copy the file from the base model's repository.")
@@ -115,6 +127,6 @@ class ImageSettings(Section):
             yield Remark(f"{self.file_name}: do_resize is false, but libmtmd always fits an image to its limits")
         elif self.resample != _BICUBIC:
             yield Remark(f"{self.file_name}: resample is {self.resample}, but libmtmd resizes bicubically (3)")
-        for key, of_the_tower in ("patch_size", patch_size), ("merge_size", merge_size):
-            if (value := getattr(self, key)) not in (None, of_the_tower):
-                yield Remark(f"{self.file_name}: {key} is {value}, but the file follows the tower's {of_the_tower}")
+        of_tower = {"patch_size": patch_size, "merge_size": merge_size}
+        for key, value in differing_settings(self, of_tower):
+            yield Remark(f"{self.file_name}: {key} is {value}, but the file follows the tower's {of_tower[key]}")

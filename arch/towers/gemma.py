@@ -8,6 +8,7 @@ from arch.component import Part
 from arch.config import Heads, Layers, NonNegative, Width, aliased
 from arch.orders import evens_then_odds
 from arch.output import Metadata, Output, Remark, Role
+from arch.parts.mlp import mlp_names
 from arch.scope import Scope
 from arch.towers.audio import Conformer, Waveform
 from arch.towers.config import PatchSide, VisionConfig
@@ -18,7 +19,7 @@ _COLOUR_FIRST = (2, 0, 1)  # Gemma lists a patch pixel by pixel, and libmtmd col
 _LINEARS = {
     **{f"attn_{side}": f"self_attn.{side}_proj" for side in "qkv"},
     "attn_out": "self_attn.o_proj",
-    **{f"ffn_{side}": f"mlp.{side}_proj" for side in ("gate", "up", "down")},
+    **mlp_names("mlp"),
 }
 
 
@@ -127,7 +128,9 @@ class Gemma4Tower(_GemmaTower[Gemma4VisionConfig]):
         )
 
     def layer(self) -> Sequence[Part]:
-        config, width, clamped = self.config, self.config.hidden_size, self.config.use_clipped_linears
+        config = self.config
+        width = config.hidden_size
+        clamped = config.use_clipped_linears
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
         return (
             *(Norm(name, width) for name in ("ln1", "attn_post_norm", "ln2", "ffn_post_norm")),

@@ -6,6 +6,7 @@ from typing import ClassVar, TypeVar
 from arch.component import Part
 from arch.config import Heads, Layers, Positive, Width, aliased
 from arch.output import Metadata, Remark
+from arch.parts.mlp import mlp_names
 from arch.towers.config import PatchSide, Side, VisionConfig
 from arch.towers.parts import Convolution, Linear, Norm, Table, TwoFramePatches, gated_mlp
 from arch.towers.tower import Tower
@@ -54,7 +55,7 @@ class _GlmTower(Tower[ConfigT]):
         "attn_k_norm": "attn.k_norm",
         "attn_out": "attn.proj",
         "ln2": "norm2",
-        **{f"ffn_{side}": f"mlp.{side}_proj" for side in ("gate", "up", "down")},
+        **mlp_names("mlp"),
     }
     needed_tensors = (
         *("v.patch_embd.weight", "v.patch_embd.weight.1", "v.patch_embd.bias", "v.post_ln.weight"),
@@ -70,7 +71,9 @@ class _GlmTower(Tower[ConfigT]):
         return self.config.rms_norm_eps
 
     def around_the_layers(self, merger_width: int) -> Sequence[Part]:
-        config, width, text_width = self.config, self.config.hidden_size, self.text_width
+        config = self.config
+        width = config.hidden_size
+        text_width = self.text_width
         if config.out_hidden_size != text_width:
             raise self.refusal("out_hidden_size", config.out_hidden_size, f"the text model is {text_width} wide")
         return (

@@ -8,11 +8,10 @@ from math import prod
 import numpy as np
 
 from arch.component import Part
+from arch.config import FLOAT32_MAX
 from arch.output import Output, Role
 from arch.repack import Concat, Map, Repacker, Shape
 from arch.scope import Scope
-
-_LARGEST_FLOAT = 3.4e38
 
 
 class Module(Part, ABC):
@@ -75,10 +74,12 @@ class Linear(Module):
         for output in scope.linear(self.name, Role.MLP, self.outputs, self.inputs, bias=self.bias):
             repacker = within_heads(output.repacker, self.head_order) if self.head_order else output.repacker
             yield Output(output.name, output.role, repacker)
-        for bound in ("input_min", "input_max", "output_min", "output_max") if self.clamped else ():
+        if not self.clamped:
+            return
+        for bound in ("input_min", "input_max", "output_min", "output_max"):
             # An open bound is infinite, which no file may hold.
             stored = scope.source(f"{self.name}.{bound}", 1)
-            finite = Map(Map(stored, "minimum", _LARGEST_FLOAT), "maximum", -_LARGEST_FLOAT)
+            finite = Map(Map(stored, "minimum", FLOAT32_MAX), "maximum", -FLOAT32_MAX)
             yield scope.output(f"{self.name}.{bound}", Role.CONSTANT, finite)
 
 
@@ -95,7 +96,7 @@ class Table(Module):
 
 @dataclass(frozen=True)
 class Convolution(Module):
-    """A square one whose stride is its size. It stays F32, since ggml convolves in no quantised type."""
+    """A square convolution. It stays F32, since ggml convolves in no quantised type."""
 
     name: str
     inputs: int
@@ -105,10 +106,9 @@ class Convolution(Module):
     bias: bool = True
 
     def tensors(self, scope: Scope) -> Iterator[Output]:
-        weight = f"{self.name}.weight"
-        yield scope.output(
-            weight, Role.CONSTANT, kernel(scope, weight, self.outputs, self.inputs, self.size, self.size)
-        )
+        name = f"{self.name}.weight"
+        weight = kernel(scope, name, self.outputs, self.inputs, self.size, self.size)
+        yield scope.output(name, Role.CONSTANT, weight)
         if self.bias:
             yield scope.copy(f"{self.name}.bias", Role.BIAS, self.outputs)
 

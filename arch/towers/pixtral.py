@@ -8,6 +8,7 @@ from arch.config import Layers, Width
 from arch.errors import ArchError
 from arch.orders import evens_then_odds, interleaved_order
 from arch.output import Metadata, Remark
+from arch.parts.mlp import mlp_names
 from arch.repack import Repacker, Source
 from arch.scope import Inventory
 from arch.towers.config import ImageSettings, PatchSide, Side, VisionConfig
@@ -57,7 +58,7 @@ class Pixtral(Tower[PixtralConfig]):
         **{f"attn_{side}": f"attention.{side}_proj" for side in "qkv"},
         "attn_out": "attention.o_proj",
         "ln2": "ffn_norm",
-        **{f"ffn_{side}": f"feed_forward.{side}_proj" for side in ("gate", "up", "down")},
+        **mlp_names("feed_forward"),
     }
     needed_tensors = ("v.patch_embd.weight", "v.pre_ln.weight", "mm.1.weight", "mm.2.weight", *token_rows)
     needed_in_layers = ("ln1", "attn_q", "attn_k", "attn_v", "attn_out", "ln2", "ffn_gate", "ffn_up", "ffn_down")
@@ -80,7 +81,9 @@ class Pixtral(Tower[PixtralConfig]):
         return restored
 
     def parts(self) -> Sequence[Part]:
-        config, width, bias = self.config, self.config.hidden_size, self.config.multimodal_projector_bias
+        config = self.config
+        width = config.hidden_size
+        bias = config.multimodal_projector_bias
         if config.projector_hidden_act not in GELUS:
             raise self.refusal("projector_hidden_act", config.projector_hidden_act, "libmtmd always takes GELU there")
         if config.vision_feature_layer not in (-1, [-1], self.layer_count, [self.layer_count]):

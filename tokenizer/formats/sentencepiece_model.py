@@ -43,7 +43,7 @@ def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, fi
     add_space_prefix = normalizer.add_dummy_prefix if settings.add_prefix_space is None else settings.add_prefix_space
     if add_space_prefix:
         user_defined = [model.pieces[index].piece for index, kind in types.items() if kind is TokenType.USER_DEFINED]
-        report_extra_spaces(user_defined, settings.space_after_special, path, findings)
+        report_extra_spaces(user_defined, path, findings, space_after_special=settings.space_after_special)
 
     roles = {"unknown": trainer.unk_id, "bos": trainer.bos_id, "eos": trainer.eos_id, "padding": trainer.pad_id}
     return Source(
@@ -71,7 +71,9 @@ def byte_token_types(ids: dict[str, int], path: Path) -> dict[int, TokenType]:
         ) from None
 
 
-def report_extra_spaces(user_defined: Sequence[str], space_after_special: bool, path: Path, findings: Findings) -> None:
+def report_extra_spaces(
+    user_defined: Sequence[str], path: Path, findings: Findings, *, space_after_special: bool
+) -> None:
     """llama.cpp puts the space prefix after every token that it matches whole, not only at the start."""
     if ordinary := [text for text in user_defined if not _MARKER.fullmatch(text)]:
         findings.warnings.append(

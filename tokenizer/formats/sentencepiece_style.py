@@ -25,7 +25,7 @@ def read_sentencepiece_style(file: BpeFile, settings: Settings, findings: Findin
         add_space_prefix = settings.add_prefix_space  # That class rebuilds its steps from the flag.
     if add_space_prefix:
         _note_extra_spaces(file, findings)
-        report_extra_spaces(user_defined, True, file.path, findings)
+        report_extra_spaces(user_defined, file.path, findings, space_after_special=True)
 
     types = byte_token_types(file.ids, file.path)
     names = {"bos": "<s>", "eos": "</s>", "unknown": file.model.unk_token}

@@ -82,7 +82,8 @@ def _check_numbering(file: BpeFile, findings: Findings) -> None:
     count = len(file.ids) + len(new_tokens)
     if after_gap := [token.content for token in new_tokens if token.id >= count]:
         are_unused = all("reserved" in text for text in _renumbered(new_tokens, len(file.ids)))  # As in Kolibri.
-        (findings.notes if are_unused else findings.warnings).append(
+        remarks = findings.notes if are_unused else findings.warnings
+        remarks.append(
             f"{file.path.name} leaves a gap before the ids of {examples(after_gap)}: "
             "llama.cpp will use the ids as written, where transformers closes the gap"
         )
