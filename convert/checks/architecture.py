@@ -45,14 +45,14 @@ _IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out|shortconv.out_proj", "ffn_
 _GATES = {"ffn_gate", "ffn_gate_exps", "ffn_gate_shexp"}
 _OF_KEYS_AND_VALUES = {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"}
 _OF_LATENTS = {"attn_kv_a_mqa.weight", "attn_kv_a_norm.weight"}
-_MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
+MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
 
 _Layer = Mapping[str, Shape]  # by the name within the layer
 
 
 def architecture_problems(model: ModelFiles) -> Iterator[str]:
     keys, prefix, runtime = model.own_keys, model.architecture, runtime_of(model.architecture)
-    layers = _layers_of(model)
+    layers = model.layers("blk.")
     modules = {module for layer in layers.values() for module in _modules_of(layer)}
     needed = [*_ALWAYS, _EPSILON if _EPSILON in (*runtime.needed_keys, *keys) else _RMS_EPSILON, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
@@ -75,16 +75,6 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     yield from _shape_problems(model, keys)
 
 
-def _layers_of(model: ModelFiles) -> Mapping[int, _Layer]:
-    layers: dict[int, dict[str, Shape]] = {}
-    for name, tensor in model.tensors.items():
-        kind, _, rest = name.partition(".")
-        number, _, within = rest.partition(".")
-        if kind == "blk" and number.isdecimal():
-            layers.setdefault(int(number), {})[within] = tensor.shape
-    return layers
-
-
 def _modules_of(layer: _Layer) -> set[str]:
     return {name.rpartition(".")[0] for name in layer}
 
@@ -98,7 +88,7 @@ def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> It
     yield from (f"blk.{index} lies past block_count ({count})" for index in layers if index >= count)
     is_draft = main < count and min(layers, default=0) >= main
     if not is_draft:
-        yield from (f"blk.{index} is missing" for index in range(min(main, _MOST_LAYERS)) if index not in layers)
+        yield from (f"blk.{index} is missing" for index in range(min(main, MOST_LAYERS)) if index not in layers)
 
 
 def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
@@ -155,10 +145,11 @@ def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runt
 
 
 def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]:
-    hidden, experts, heads = (
-        _number(keys, key) for key in ("embedding_length", "expert_count", "attention.head_count")
-    )
-    latent, width = _number(keys, "attention.kv_lora_rank"), _number(keys, "expert_feed_forward_length")
+    hidden = _number(keys, "embedding_length")
+    experts = _number(keys, "expert_count")
+    heads = _number(keys, "attention.head_count")
+    latent = _number(keys, "attention.kv_lora_rank")
+    width = _number(keys, "expert_feed_forward_length")
     experts_input = _number(keys, "moe_latent_size") or _number(keys, "expert_latent_length") or hidden
     if _number(keys, "attention.kv_lora_rank_swa") not in (0, latent):  # so it varies by layer
         latent = 0

@@ -90,7 +90,7 @@ def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:
     tensors = files.tensors.values()
     name, value = "median NMSE", np.median(errors / sizes)
     if any(tensor.type not in (Type.F32, Type.I32) for tensor in tensors):
-        bits = min(8 * tensor.row_size / tensor.shape[-1] for tensor in tensors)
+        bits = min(tensor.bits_per_weight for tensor in tensors)
         gate = next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
     elif runtime_of(files.architecture).has_f16_activation:
         gate = _F16_ACTIVATION_GATE

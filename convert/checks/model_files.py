@@ -5,6 +5,7 @@ from pathlib import Path
 
 from convert.containers.gguf_file import GgufFile, read_gguf
 from convert.containers.gguf_model import ModelFiles, inventory_problems, place_problem
+from convert.containers.gguf_packing import aligned
 from convert.errors import InputError
 from convert.tensor_types import ACTIVATION_TYPES
 
@@ -37,6 +38,6 @@ def _layout_problems(file: GgufFile) -> Iterator[str]:
         if len(tensor.name.encode(errors="replace")) >= 64:
             yield f"{tensor.name} is too long a name for llama.cpp"
         end = tensor.offset + tensor.size
-        position = end + -end % file.alignment
+        position = aligned(end, file.alignment)
     if file.tensors and file.file.size < end:
         yield f"{file.file.name} is truncated: it has {file.file.size:,} bytes and needs {end:,}"

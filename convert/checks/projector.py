@@ -7,7 +7,9 @@ from typing import Any
 from arch.projectors import projector_type
 from arch.towers import tower_of_projector
 from arch.towers.tower import TowerType
+from convert.checks.architecture import MOST_LAYERS
 from convert.checks.source import is_same
+from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_model import ModelFiles
 from convert.model.model import Model
 
@@ -48,15 +50,11 @@ def projector_problems(files: ModelFiles, tower: TowerType) -> Iterator[str]:
 
 def _layer_problems(files: ModelFiles, tower: TowerType, count: int) -> Iterator[str]:
     """libmtmd passes over most tensors that a layer lacks, and then computes something else."""
-    layers: dict[int, set[str]] = {}
-    for name in files.tensors:
-        number, _, within = name.removeprefix("v.blk.").partition(".")
-        if name.startswith("v.blk.") and number.isdecimal():
-            layers.setdefault(int(number), set()).add(within)
+    layers = files.layers("v.blk.")
     usual = {f"{module}.weight" for module in tower.needed_in_layers}.union(*layers.values())
     yield from (f"v.blk.{index} lies past block_count ({count})" for index in layers if index >= count)
-    for index in range(min(count, 4096)):
-        lacking = sorted(usual - layers.get(index, set()))
+    for index in range(min(count, MOST_LAYERS)):
+        lacking = sorted(usual.difference(layers.get(index, ())))
         yield from (f"v.blk.{index}.{name} is missing" for name in lacking)
 
 
@@ -67,10 +65,9 @@ def projector_key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
         yield f"the projector's type is {found_type}, but the source's is {our_type}"
         return
     found = _effective(files.own_keys, tower)
+    not_compared = (*_UNREAD, *tower.unread_keys, "projector_type", "vision.projector_type")
     for key, value in _effective(model.own_keys, tower).items():
-        if key not in (*_UNREAD, *tower.unread_keys, "projector_type", "vision.projector_type") and not is_same(
-            found.get(key), value
-        ):
+        if key not in not_compared and not is_same(found.get(key), value):
             shown = files.own_keys.get(key, "missing")
             yield f"{files.architecture}.{key} is {shown!s:.100}, but the source implies {value!s:.100}"
 
@@ -86,12 +83,12 @@ def _effective(keys: Mapping[str, Any], tower: TowerType) -> dict[str, Any]:
 
 
 def comparable(files: ModelFiles, model: Model) -> ModelFiles:
-    """Without an audio tower that only another converter writes."""
+    """Leave out an audio tower that only another converter writes."""
     if model.own_keys.get("has_audio_encoder"):
         return files
-    return ModelFiles(
-        tuple(
-            replace(file, tensors=tuple(each for each in file.tensors if not each.name.startswith(("a.", "mm.a."))))
-            for file in files.files
-        )
-    )
+    return ModelFiles(tuple(map(_without_audio, files.files)))
+
+
+def _without_audio(file: GgufFile) -> GgufFile:
+    kept = (tensor for tensor in file.tensors if not tensor.name.startswith(("a.", "mm.a.")))
+    return replace(file, tensors=tuple(kept))

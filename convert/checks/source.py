@@ -87,7 +87,8 @@ def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(hidden, int) and isinstance(heads, int) and heads:
         values.setdefault("attention.head_count_kv", heads)
         values.setdefault("attention.value_length", hidden // heads)
-        values.setdefault("rope.dimension_count", values.setdefault("attention.key_length", hidden // heads))
+        values.setdefault("attention.key_length", hidden // heads)
+        values.setdefault("rope.dimension_count", values["attention.key_length"])
     if values["expert_group_count"] in (0, 1, values["expert_group_used_count"]):
         values |= {"expert_group_count": 1, "expert_group_used_count": 1}
     values["expert_weights_scale"] = values["expert_weights_scale"] or 1.0
@@ -106,6 +107,14 @@ def is_same(found: Any, expected: Any) -> bool:
 
 
 def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
+    yield from _token_list_problems(keys, expected)
+    yield from _splitting_problems(keys, expected)
+    yield from _special_token_problems(keys, expected)
+    if Keys.Tokenizer.CHAT_TEMPLATE in expected and Keys.Tokenizer.CHAT_TEMPLATE not in keys:
+        yield "tokenizer.chat_template is missing, though the source has one"
+
+
+def _token_list_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
     tokens, ours, types = tokens_of(keys), tokens_of(expected), expected[Keys.Tokenizer.TOKEN_TYPE]
     if len(tokens) != len(ours):
         yield f"tokenizer.ggml.tokens has {len(tokens)} tokens, but the source has {len(ours)}"
@@ -120,6 +129,9 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
     )
     if (index := next(differing, None)) is not None:
         yield f"tokenizer.ggml.tokens has {tokens[index]!r} at {index}, but the source has {ours[index]!r}"
+
+
+def _splitting_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
     if keys.get(Keys.Tokenizer.MODEL) != expected[Keys.Tokenizer.MODEL]:
         yield f"tokenizer.ggml.model is {keys.get(Keys.Tokenizer.MODEL)}, not {expected[Keys.Tokenizer.MODEL]}"
     elif _merges_differ(keys, expected):
@@ -127,6 +139,10 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
     pre, our_pre = keys.get(Keys.Tokenizer.PRE), expected.get(Keys.Tokenizer.PRE)
     if any(our_pre in rules.names and pre not in rules.names for rules in RULE_SETS):
         yield f"tokenizer.ggml.pre is {pre}, but the source's split rules are those of {our_pre}"
+
+
+def _special_token_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
+    ours, types = tokens_of(expected), expected[Keys.Tokenizer.TOKEN_TYPE]
     kinds = keys.get(Keys.Tokenizer.TOKEN_TYPE)
     pairs = zip(ours, types, kinds if isinstance(kinds, list) else (), strict=False)
     plain = [token for token, our_kind, kind in pairs if our_kind == TokenType.CONTROL and kind == TokenType.NORMAL]
@@ -142,8 +158,6 @@ def tokenizer_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> 
         yield f"{bos} is {keys.get(bos, 'missing')}, but the source has {expected.get(bos)}"
     if SUPPRESS_TOKENS in expected and keys.get(SUPPRESS_TOKENS) != expected[SUPPRESS_TOKENS]:
         yield f"{SUPPRESS_TOKENS} does not hold the suppress_tokens of generation_config.json"
-    if Keys.Tokenizer.CHAT_TEMPLATE in expected and Keys.Tokenizer.CHAT_TEMPLATE not in keys:
-        yield "tokenizer.chat_template is missing, though the source has one"
 
 
 def _merges_differ(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> bool:

@@ -127,8 +127,7 @@ class ValueChecker:
         if tensor.type in _ELEMENT_TOLERANCES:
             is_right = (error <= _ELEMENT_TOLERANCES[tensor.type] * np.abs(source) + 1e-7).all(axis=1)
         else:
-            bits = 8 * tensor.row_size / tensor.shape[-1]
-            tolerance = next(each for least, each in _ROW_TOLERANCES.items() if bits >= least)
+            tolerance = next(each for least, each in _ROW_TOLERANCES.items() if tensor.bits_per_weight >= least)
             allowed = tolerance * np.linalg.norm(source, axis=1) + _SMALLEST_QUANTISED * tensor.shape[-1] ** 0.5
             is_right = np.linalg.norm(error, axis=1) <= allowed
         return None if is_right.all() else rows.start + int(is_right.argmin())

@@ -15,9 +15,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
+from convert.containers.gguf_packing import aligned
 from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
-from convert.containers.jsonfile import refuse_lfs_pointer
-from convert.containers.stored import LocalFile, read_bytes
+from convert.containers.stored import LocalFile, read_bytes, read_start
 from convert.errors import InputError
 from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
@@ -49,6 +49,10 @@ class GgufTensor:
     def size(self) -> int:
         return prod(self.shape[:-1]) * self.row_size
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.row_size / self.shape[-1]
+
 
 @dataclass(frozen=True)
 class GgufFile:
@@ -66,7 +70,7 @@ class GgufFile:
     def trailing_size(self) -> int:
         """Bytes after the last tensor and its padding, which no reader looks at."""
         end = max((tensor.offset + tensor.size for tensor in self.tensors), default=self.data_start)
-        return max(0, self.file.size - end - -end % self.alignment)
+        return max(0, self.file.size - aligned(end, self.alignment))
 
 
 def unsplit_name(path: Path) -> str:
@@ -78,14 +82,15 @@ def unsplit_name(path: Path) -> str:
 def split_paths(path: Path) -> list[Path]:
     """All files of the model that this one belongs to, by its name. They need not exist."""
     match = _SPLIT_NAME.fullmatch(path.name)
-    numbers = range(1, int(match[3]) + 1) if match else ()
-    return [path.with_name(f"{match[1]}-{number:05}-of-{match[3]}.gguf") for number in numbers if match] or [path]
+    if not match or not int(match[3]):
+        return [path]
+    stem, _, total = match.groups()
+    return [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in range(1, int(total) + 1)]
 
 
 def read_gguf(path: Path) -> GgufFile:
     file = LocalFile(path)
-    start = read_bytes(file, 0, min(file.size, 64))
-    refuse_lfs_pointer(file.name, start)
+    start = read_start(file)
     if not start.startswith(b"GGUF"):
         raise InputError(f"{path} is not a GGUF file. Check the path.")
     cursor = _Cursor(file)
@@ -102,7 +107,7 @@ def read_gguf(path: Path) -> GgufFile:
     alignment = alignment_of(keys)
     is_valid = type(alignment) is int and alignment.bit_count() == 1 and 0 < alignment <= _MAX_ALIGNMENT
     cursor.require(is_valid, "its alignment is invalid")
-    data_start = cursor.position + -cursor.position % alignment
+    data_start = aligned(cursor.position, alignment)
     tensors = tuple(GgufTensor(name, type_, shape, file, data_start + at) for name, type_, shape, at in entries)
     return GgufFile(file, keys, tensors, alignment, data_start)
 

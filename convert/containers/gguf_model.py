@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from arch.repack import Shape
 from convert.arrays import Array, as_bytes
 from convert.containers.gguf_file import GgufFile, GgufTensor, read_gguf, split_paths
 from convert.errors import InputError
@@ -37,6 +38,15 @@ class ModelFiles:
     @cached_property
     def tensors(self) -> dict[str, GgufTensor]:
         return {tensor.name: tensor for file in self.files for tensor in file.tensors}
+
+    def layers(self, prefix: str) -> dict[int, dict[str, Shape]]:
+        """The shapes under a prefix such as `blk.`, by layer and by the name within the layer."""
+        layers: dict[int, dict[str, Shape]] = {}
+        for name, tensor in self.tensors.items():
+            number, _, within = name.removeprefix(prefix).partition(".")
+            if name.startswith(prefix) and number.isdecimal():
+                layers.setdefault(int(number), {})[within] = tensor.shape
+        return layers
 
 
 def read_raw_rows(tensor: GgufTensor, rows: range) -> Array:

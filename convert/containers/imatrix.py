@@ -49,9 +49,10 @@ class Entry:
         """The mean squares for one expert or head, or ones if nothing is known of it."""
         start = matrix * columns % self.size  # old files have one row for all heads
         count = self.counts[start * len(self.counts) // self.size]
-        sums = (
-            self.sums(0, self.size).reshape(-1, columns).mean(axis=0) if self.is_pooled else self.sums(start, columns)
-        )
+        if self.is_pooled:
+            sums = self.sums(0, self.size).reshape(-1, columns).mean(axis=0)
+        else:
+            sums = self.sums(start, columns)
         if count < FEW_TOKENS and self.leans_on_layer:
             sums, count = sums + np.float32(FEW_TOKENS - count) * self._average_token, FEW_TOKENS
         sums /= count or 1
@@ -72,7 +73,8 @@ class Entry:
         """The experts that no token reached. Legacy files give them a row of ones."""
         rows, counts = self.sums(0, self.size).reshape(-1, columns), np.array(self.counts)
         least, greatest = rows.min(axis=1), rows.max(axis=1)
-        return np.flatnonzero((counts == 0) | (greatest == 0) | (least == counts) & (greatest == counts)).tolist()
+        is_all_ones = (least == counts) & (greatest == counts)
+        return np.flatnonzero((counts == 0) | (greatest == 0) | is_all_ones).tolist()
 
 
 @dataclass(frozen=True)
@@ -170,9 +172,8 @@ def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
         cursor.require(stored.size <= _MAX_ITEMS and sums.size % stored.size == 0, f"{name} has odd counts")
         counts = stored.sums(0, stored.size)
         cursor.require(_are_sums(counts), f"{name} has odd counts")
-        entries[name] = Entry(
-            cursor.file, sums.offset, sums.size, tuple(counts.round().tolist()), "ffn_down" not in name
-        )
+        rounded = tuple(counts.round().tolist())
+        entries[name] = Entry(cursor.file, sums.offset, sums.size, rounded, shares_columns="ffn_down" not in name)
     datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
     dataset = str(datasets[0]).encode(errors="replace").decode() if isinstance(datasets, list) and datasets else ""
     return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0

@@ -12,8 +12,7 @@ from functools import lru_cache
 from pickle import UnpicklingError
 from typing import Any
 
-from convert.containers.jsonfile import refuse_lfs_pointer
-from convert.containers.stored import LocalFile, StoredTensor, WeightFile, read_bytes
+from convert.containers.stored import LocalFile, StoredTensor, WeightFile, read_bytes, read_start
 from convert.errors import InputError
 from convert.remarks import Remarks
 
@@ -36,8 +35,7 @@ _ZIP_ENTRY = struct.Struct("<26xHH")  # up to the lengths of the name and the ex
 def read_pytorch(file: WeightFile, remarks: Remarks) -> list[StoredTensor]:
     if not isinstance(file, LocalFile):
         raise InputError(f"{file.name} is a PyTorch file, which cannot be read by ranges. Download it first.")
-    start = read_bytes(file, 0, min(file.size, 64))
-    refuse_lfs_pointer(file.name, start)
+    start = read_start(file)
     is_zip = start.startswith(b"PK")
     if len(start) < 2 or (is_zip and not zipfile.is_zipfile(file.path)):
         raise InputError(f"{file.name} is truncated: its table of contents is missing. Download or save it again.")
@@ -75,11 +73,7 @@ def _load(file: LocalFile, *, mapped: bool) -> tuple[dict[str, Any], set[int]]:
     except Exception as error:  # torch has no error type for a damaged file
         reason = str(error).partition("\n")[0]
         raise InputError(f"{file.name} is truncated or damaged ({reason:.200}). Download or save it again.") from None
-    while isinstance(state, Mapping) and (inner := [k for k in _STATE_DICT_KEYS if isinstance(state.get(k), Mapping)]):
-        state, outer = state[inner[0]], state
-        if state is outer:
-            break
-    items = state.items() if isinstance(state, Mapping) else ()
+    items = _state_dict(state).items()
     for name, layout in items:  # early bitsandbytes saved this as text
         if str(name).endswith(".weight_format") and isinstance(layout, str) and layout != "row":
             raise InputError(f"{file.name}: {name} is {layout:.40}, a GPU's own tiling. Load and save the model again.")
@@ -90,6 +84,22 @@ def _load(file: LocalFile, *, mapped: bool) -> tuple[dict[str, Any], set[int]]:
         if tensor.layout != torch.strided or tensor.is_meta or _dtype(tensor) not in _DTYPES:
             raise InputError(f"{file.name}: {name} is not a dense tensor of a known dtype. Save the model as BF16.")
     return tensors, addresses
+
+
+def _state_dict(state: object) -> Mapping[Any, Any]:
+    """Trainers save it under a key, and sometimes under several in turn."""
+    if not isinstance(state, Mapping):
+        return {}
+    while inner := [state[key] for key in _STATE_DICT_KEYS if isinstance(state.get(key), Mapping)]:
+        if inner[0] is state:
+            break
+        state = inner[0]
+    return state
+
+
+def _data_offset(file: LocalFile, entry: zipfile.ZipInfo) -> int:
+    name_size, extra_size = _ZIP_ENTRY.unpack(read_bytes(file, entry.header_offset, _ZIP_ENTRY.size))
+    return int(entry.header_offset + _ZIP_ENTRY.size + name_size + extra_size)
 
 
 def _dtype(tensor: Any) -> str:
@@ -105,12 +115,7 @@ def _storage_offsets(file: LocalFile, addresses: set[int]) -> dict[int, int]:
         raise InputError(f"{file.name} is damaged: it is not a whole archive. Download or save it again.") from None
     if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
         raise InputError(f"{file.name} was compressed after saving, so it cannot be mapped. Save it again with torch.")
-    offsets = sorted(
-        entry.header_offset
-        + _ZIP_ENTRY.size
-        + sum(_ZIP_ENTRY.unpack(read_bytes(file, entry.header_offset, _ZIP_ENTRY.size)))
-        for entry in entries
-    )
+    offsets = sorted(_data_offset(file, entry) for entry in entries)
     by_address = dict(zip(sorted(addresses), offsets, strict=False))
     is_one_mapping = len(offsets) == len(addresses) and len({key - value for key, value in by_address.items()}) == 1
     return by_address if is_one_mapping else {}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from convert.containers.jsonfile import parse_object, refuse_lfs_pointer
-from convert.containers.stored import DTYPES, StoredTensor, WeightFile, read_bytes
+from convert.containers.jsonfile import parse_object
+from convert.containers.stored import DTYPES, StoredTensor, WeightFile, read_bytes, read_start
 from convert.errors import InputError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -29,8 +29,7 @@ def saving_library(file: WeightFile) -> object:
 
 def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
     """The header, and where the data starts."""
-    start = read_bytes(file, 0, min(file.size, 64))
-    refuse_lfs_pointer(file.name, start)
+    start = read_start(file)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
     data_start = _LENGTH_BYTES + length
     if len(start) > _LENGTH_BYTES and start[_LENGTH_BYTES:][:1] != b"{":

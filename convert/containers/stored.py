@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,7 @@ import numpy as np
 from arch.repack import Shape
 from convert import fileio
 from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
-from convert.containers.jsonfile import require_file
+from convert.containers.jsonfile import refuse_lfs_pointer, require_file
 from convert.errors import SourceChangedError
 
 _BYTE = np.dtype(np.uint8)
@@ -45,6 +45,13 @@ def read_bytes(file: WeightFile, offset: int, count: int) -> bytes:
     buffer = bytearray(count)
     file.read_into(memoryview(buffer), offset)
     return bytes(buffer)
+
+
+def read_start(file: WeightFile) -> bytes:
+    """Return the first bytes, which tell a file's format. A Git LFS pointer is refused."""
+    start = read_bytes(file, 0, min(file.size, 64))
+    refuse_lfs_pointer(file.name, start)
+    return start
 
 
 class LocalFile:
@@ -106,6 +113,10 @@ class StoredTensor:
     @property
     def columns(self) -> int:
         return self.shape[-1] if self.shape else 1
+
+    def is_alias_of(self, other: "StoredTensor") -> bool:
+        """Whether both name the same bytes, as the two of a tied pair do in a pickle."""
+        return replace(self, name=other.name) == other
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         """Rows of the tensor seen as a matrix: all axes but the last count as rows."""

@@ -23,23 +23,25 @@ from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
 from convert.jobs.gguf_contents import StopToken, TensorKind, chosen_keys, stop_tokens, tensor_kinds
+from convert.jobs.output_sizes import sizes_by_outtype
 from convert.jobs.projector_info import ProjectorInfo, describe_projector, is_written_by_us, projector_of
 from convert.model.binding import bind_weights
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
-from convert.plan.splits import lay_out
-from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.sources.shards import open_shards, read_tensors
+from convert.sources.shard_choice import open_shards
+from convert.sources.shards import read_tensors
 from convert.sources.weights import PlainWeight, Weight
-from convert.specs import OutputSpec, SplitSpec
 from convert.specs.overrides import key_names
 from tokenizer import TokenizerError
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
 _ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.")
 _MTP_MODULE = re.compile(r"((?:model\.layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.weight|((?:model\.)?mtp\w*\.).*")
+
+
+_Counts = Mapping[str, tuple[str, int]]  # each tensor's format and number of parameters, by its name
 
 
 @dataclass(frozen=True)
@@ -100,25 +102,14 @@ def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
 
 def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     notes: list[str] = []
-    quiet, size, dimensions = Remarks(quiet=True), 0, from_config(checkpoint.config)
-    weights: dict[str, Weight] = {}
-    every: Mapping[str, Weight] = {}
+    dimensions = from_config(checkpoint.config)
     try:
         family, refusal = load_family_despite_biases(checkpoint.config)
         keys = describe(family).metadata
         dimensions = dimensions.completed_by(from_keys(family.gguf_architecture, keys))
     except ArchError as error:
         family, refusal = None, error
-    try:
-        size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
-        try:
-            weights, _ = checkpoint.read_weights(quiet, family)
-            every = weights
-        except (InputError, ArchError) as error:
-            every = {name: PlainWeight(each) for name, each in read_tensors(checkpoint.store, quiet)[0].items()}
-            notes.append(f"parameters are counted as they are stored, since {error}")
-    except InputError as error:
-        notes.append(str(error))
+    size, weights, counts = _read_headers(checkpoint, family, notes)
     sizes: dict[str, int] = {}
     try:
         if family and weights:
@@ -128,9 +119,6 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     supported = refusal is None or bool(sizes)  # only the weights can show that refused biases are zero
     if refusal and not supported and str(refusal) not in notes:
         notes.append(str(refusal))
-    counts = {name: (weight.format, prod(weight.shape)) for name, weight in every.items()}
-    if checkpoint.config.get("tie_word_embeddings") and "model.embed_tokens.weight" in counts:
-        counts.pop("lm_head.weight", None)
     names = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
     architecture = str(names[0] if isinstance(names, list) else names) if names else None
     projector = None
@@ -140,6 +128,30 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
         except InputError as error:
             notes.append(f"there can be no projector: {error}")
     return replace(_info(architecture, supported, dimensions, counts, size, sizes, notes), projector=projector)
+
+
+def _read_headers(
+    checkpoint: Checkpoint, family: Family[DecoderConfig] | None, notes: list[str]
+) -> tuple[int, dict[str, Weight], _Counts]:
+    """Return the files' size, the weights and their counts. What cannot be read stays empty, and adds to `notes`."""
+    quiet, size = Remarks(quiet=True), 0
+    weights: dict[str, Weight] = {}
+    counted: Mapping[str, Weight] = {}
+    try:
+        size = sum(file.size for file in open_shards(checkpoint.store, quiet).files)
+        try:
+            weights, _ = checkpoint.read_weights(quiet, family)
+            counted = weights
+        except (InputError, ArchError) as error:
+            stored, _ = read_tensors(checkpoint.store, quiet)
+            counted = {name: PlainWeight(tensor) for name, tensor in stored.items()}
+            notes.append(f"parameters are counted as they are stored, since {error}")
+    except InputError as error:
+        notes.append(str(error))
+    counts = {name: (weight.format, prod(weight.shape)) for name, weight in counted.items()}
+    if checkpoint.config.get("tie_word_embeddings") and "model.embed_tokens.weight" in counts:
+        counts.pop("lm_head.weight", None)
+    return size, weights, counts
 
 
 def _output_sizes(
@@ -154,18 +166,14 @@ def _output_sizes(
         entries += pack_entries(tokenizer | vocabulary_keys(family, tokenizer))
     bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
     model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)
-    sizes = {}
-    for outtype in ("auto", *_OUTTYPES):
-        tensors, _ = assign_types(model, OutputSpec(outtype), None, quiet)
-        sizes[outtype] = lay_out(Path(), entries, tensors, SplitSpec())[0].size
-    return sizes
+    return sizes_by_outtype(model, entries, ("auto", *_OUTTYPES))
 
 
 def _info(
     architecture: str | None,
     supported: bool,
     dimensions: Dimensions,
-    counts: Mapping[str, tuple[str, int]],
+    counts: _Counts,
     size: int,
     output_sizes: dict[str, int],
     notes: Iterable[str],
@@ -178,7 +186,12 @@ def _info(
     total = precision.total()
     routed = sum(count for name, (_, count) in main.items() if _ROUTED.search(name))
     experts, used = dimensions.experts, dimensions.experts_per_token
-    active = total - routed + routed * used // experts if experts and used else None if routed else total
+    active: int | None = total
+    if experts and used:
+        active = total - routed + routed * used // experts
+    elif routed:
+        active = None
+    with_mtp = sum(count for _, count in counts.values())
     return ModelInfo(
         **vars(dimensions),
         architecture=architecture,
@@ -187,7 +200,7 @@ def _info(
         is_mla=bool(dimensions.kv_lora_rank),
         parameters=total or None,
         active_parameters=active or None,
-        mtp_parameters=sum(count for _, count in counts.values()) - total or None,
+        mtp_parameters=(with_mtp - total) or None,
         model_size=size / 2**20,
         precision=dict(precision.most_common()),
         output_sizes=output_sizes,

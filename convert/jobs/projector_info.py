@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from arch.projectors import ARCHITECTURE, projector_type
 from convert.containers.gguf_packing import pack_entries
-from convert.plan.splits import lay_out
-from convert.plan.types import assign_types
+from convert.jobs.output_sizes import sizes_by_outtype
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.specs import OutputSpec, Request, SplitSpec
+from convert.specs import Request
 from convert.specs.projector import OUTTYPES
 
 
@@ -52,11 +50,7 @@ def projector_of(checkpoint: Checkpoint) -> ProjectorInfo:
     """Raise InputError if the tower cannot be converted."""
     from convert.model.projector import load_projector
 
-    quiet = Remarks(quiet=True)
-    model = load_projector(checkpoint, Request(), quiet).model
-    entries, sizes = pack_entries(model.typed_keys), {}
-    for outtype in OUTTYPES:
-        tensors, _ = assign_types(model, OutputSpec(outtype), None, quiet)
-        sizes[outtype] = lay_out(Path(), entries, tensors, SplitSpec())[0].size
+    model = load_projector(checkpoint, Request(), Remarks(quiet=True)).model
+    sizes = sizes_by_outtype(model, pack_entries(model.typed_keys), OUTTYPES)
     parameters = sum(prod(output.repacker.shape) for output in model.outputs)
     return replace(describe_projector(model.keys, parameters), output_sizes=sizes)

@@ -1,6 +1,5 @@
 """The base model of an adapter that is exported. Its config implies every shape, so its weights may be absent."""
 
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -54,15 +53,13 @@ class BaseModel:
         raise InputError(f"{key} replaces a whole tensor (modules_to_save), which llama.cpp cannot do. {MERGE_INSTEAD}")
 
     def read_scales(self, source: Source) -> list[float]:
-        from convert.kernels.floats import widened
-
-        tensor, scratch = self._tensors.get(source.name), Scratch()
+        tensor = self._tensors.get(source.name)
         if not tensor or tensor.shape != source.shape or tensor.dtype not in FLOAT_DTYPES:
             raise InputError(
                 f"the factors on the experts' down_proj must be multiplied by {source.name}, which {self._source} "
                 "lacks. Give --base the model with its weights."
             )
-        self.scales[source.name] = widened(PlainWeight(tensor).rows(0, 1, scratch), scratch)[0].tolist()
+        self.scales[source.name] = PlainWeight(tensor).f32_rows(0, 1, Scratch())[0].tolist()
         return self.scales[source.name]
 
     @cached_property
@@ -96,8 +93,7 @@ class BaseModel:
         tensors = self._tensors
         aliases = Aliases(self.family, {name: tensor.shape for name, tensor in tensors.items()})
         pair = {name: tensors[found] for name in (EMBEDDING, HEAD) if (found := aliases.stored_name(name))}
-        # A pickle lists a tied pair under both names.
-        is_shared = len(pair) == 2 and replace(pair[HEAD], name=pair[EMBEDDING].name) == pair[EMBEDDING]
+        is_shared = len(pair) == 2 and pair[HEAD].is_alias_of(pair[EMBEDDING])
         if is_shared and self.family.config.tie_word_embeddings:
             del pair[HEAD]
         return {name: PlainWeight(tensor) for name, tensor in pair.items()}

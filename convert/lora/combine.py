@@ -1,7 +1,7 @@
 """Several adapters of one base as one: by averaging their tensors, or by joining them along the rank."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +26,8 @@ class WeightedSum(WrappedWeight):
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         with np.errstate(all="ignore"):  # the encoder reports what is not finite
-            first, *rest = (_f32(weight, start, stop, scratch) * np.float32(share) for weight, share in self.terms)
+            first, *rest = (weight.f32_rows(start, stop, scratch) * np.float32(share) for weight, share in self.terms)
             return sum(rest, first)
-
-
-def _f32(weight: Weight, start: int, stop: int, scratch: Scratch) -> Array:
-    from convert.kernels.floats import widened
-
-    return widened(weight.rows(start, stop, scratch), scratch)
 
 
 def weighted_sum(adapters: Sequence[Adapter], key: str, shares: Sequence[float]) -> Weight:
@@ -70,7 +64,8 @@ def slerp_shares(adapters: Sequence[Adapter], weights: Sequence[float]) -> list[
     for number, weight in enumerate(weights[1:], 1):
         if weight and not so_far + weight:
             raise UsageError(f"the first {number + 1} weights sum to 0, which slerp cannot fold. Change their order.")
-        t, so_far = weight and weight / (so_far + weight), so_far + weight
+        t = weight / (so_far + weight) if weight else 0.0  # how far to go towards this adapter
+        so_far += weight
         ours, theirs = math.sqrt(max(0, shares @ gram @ shares)), math.sqrt(gram[number, number])
         cosine = shares @ gram[number] / (ours * theirs) if ours and theirs else 1
         if abs(cosine) > _PARALLEL:
@@ -87,7 +82,7 @@ def _dot_products(adapters: Sequence[Adapter]) -> Array:
     for key, weight in adapters[0].weights.items():
         for rows in row_ranges(weight.shape):
             scratch.release()
-            pieces = [_f32(adapter.weights[key], rows.start, rows.stop, scratch).ravel() for adapter in adapters]
+            pieces = [adapter.weights[key].f32_rows(rows.start, rows.stop, scratch).ravel() for adapter in adapters]
             vectors = np.array(pieces, np.float64)
             if not np.isfinite(vectors).all():
                 raise InputError(f"{key} holds NaN or infinity in one of the adapters. Leave that adapter out.")
@@ -132,19 +127,23 @@ def _require_same_layout(adapters: Sequence[Adapter], group: Sequence[tuple[int,
         raise InputError(f"the adapters disagree on the shape of {group[0][1].name}. Give adapters of one base model.")
 
 
-def _joined(group: Sequence[tuple[int, Target]], shares: Sequence[float], rank: int) -> Iterator[Repacker]:
-    """A, then B. Zeros fill a module that has less than the common rank."""
+def _joined(group: Sequence[tuple[int, Target]], shares: Sequence[float], rank: int) -> tuple[Repacker, Repacker]:
+    """Return A and B. Zeros fill a module that has less than the common rank."""
     first = group[0][1]
-    experts, columns, spare = first.experts, first.a.shape[1], rank - sum(target.rank for _, target in group)
-    rights = [Source(f"{n}:{each.a.name}", each.a.shape).reshape(experts, each.rank, columns) for n, each in group]
-    yield Concat((*rights, *[zeros(experts, spare, columns)] * bool(spare)), 1).reshape(experts * rank, columns)
-    lefts = [Source(f"{n}:{each.b.name}", each.b.shape).scale(shares[n] * each.scale) for n, each in group]
-    yield Concat((*lefts, *[zeros(first.b.shape[0], spare * experts)] * bool(spare)), 1)
+    experts, rows, columns = first.experts, first.b.shape[0], first.a.shape[1]
+    rights, lefts = [], []
+    for number, target in group:
+        rights.append(Source(f"{number}:{target.a.name}", target.a.shape).reshape(experts, target.rank, columns))
+        lefts.append(Source(f"{number}:{target.b.name}", target.b.shape).scale(shares[number] * target.scale))
+    if spare := rank - sum(target.rank for _, target in group):
+        rights.append(zeros(experts, spare, columns))
+        lefts.append(zeros(rows, spare * experts))
+    return Concat(tuple(rights), 1).reshape(experts * rank, columns), Concat(tuple(lefts), 1)
 
 
 def _keys(target: Target, members: Mapping[str, object]) -> list[str]:
     is_inner = target.parameter == "gate_up_proj" and f"{target.module}.down_proj" in members
-    module = KEY_PREFIX + target.module + ".base_layer" * is_inner
+    module = KEY_PREFIX + target.module + (".base_layer" if is_inner else "")
     return [
         f"{module}.lora_embedding_{side}" if target.is_embedding else f"{module}.lora_{side}.weight" for side in "AB"
     ]

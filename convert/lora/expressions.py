@@ -6,7 +6,7 @@ An expression is parsed into a step, which takes all positions where it may star
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 
 Step = Callable[[str, set[int]], set[int]]
 
@@ -79,8 +79,14 @@ class Expression:
 
     def _any_of(self, sequences: list[list[Step]], text: str, starts: set[int]) -> set[int]:
         self._budget.spend(_COST_OF_A_STEP * len(sequences) + sum(map(len, sequences)))
-        ends = (reduce(lambda reached, step: reached and step(text, reached), steps, starts) for steps in sequences)
-        return set().union(*ends)
+        ends: set[int] = set()
+        for steps in sequences:
+            reached = starts
+            for step in steps:
+                if reached:
+                    reached = step(text, reached)
+            ends |= reached
+        return ends
 
     def _repeat(self, step: Step, least: int, most: int | None, text: str, starts: set[int]) -> set[int]:
         for _ in range(min(least, len(text) + 1)):  # further rounds could only match the empty text

@@ -32,7 +32,9 @@ def without_left_out_modules(
     kept = set()
     for name, own_keys in keys.items():
         reason = next((reason for pattern, reason in rules if pattern.fullmatch(plain_name(name))), None)
-        if reason := _MTP if _module(name) in unwritten else reason:
+        if _module(name) in unwritten:
+            reason = _MTP
+        if reason:
             left_out.setdefault(reason, []).extend(own_keys)
         else:
             kept.add(name)

@@ -26,9 +26,7 @@ class MergedWeight(WrappedWeight):
     updates: tuple[Update, ...]
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        from convert.kernels.floats import widened
-
-        values = widened(self.base.rows(start, stop, scratch), scratch)
+        values = self.base.f32_rows(start, stop, scratch)
         for update in self.updates:
             first, last = max(start, update.rows.start), min(stop, update.rows.stop)
             if first < last:
@@ -92,10 +90,11 @@ def merge_adapters(
 ) -> None:
     """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn."""
     adapters = [(without_left_out_modules(each, family, weights, mtp, remarks), scale) for each, scale in adapters]
-    is_tied = family.config.tie_word_embeddings and _is_one_tensor(weights, [adapter for adapter, _ in adapters])
+    unscaled = [adapter for adapter, _ in adapters]
+    is_tied = family.config.tie_word_embeddings and _is_one_tensor(weights, unscaled)
     if is_tied:
         weights[HEAD] = weights[EMBEDDING] = weights.get(EMBEDDING) or weights[HEAD]
-    _replace_saved(weights, [adapter for adapter, _ in adapters], family)
+    _replace_saved(weights, unscaled, family)
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
     updates: dict[str, list[Update]] = {}
     for adapter, strength in adapters:
@@ -103,7 +102,7 @@ def merge_adapters(
             updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
         if strength != 1 and adapter.config.modules_to_save:
             remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
-    if is_tied and not any(_trains_the_pair_apart(adapter) for adapter, _ in adapters):
+    if is_tied and not any(map(_trains_the_pair_apart, unscaled)):
         del weights[HEAD]
         if shared := updates.pop(EMBEDDING, []) + updates.pop(HEAD, []):
             updates[EMBEDDING] = shared

@@ -31,7 +31,8 @@ class _Form:
     def spelling(self, path: str) -> str | None:
         """The key of this form that would match."""
         first = len(path) - self.length
-        if first and (self.start == "^" or (not self.start and path[first - 1] != ".")):
+        may_start_here = self.start == ".*" or (not self.start and path[first - 1] == ".")
+        if first and not may_start_here:
             return None
         characters = list(path[first:])
         for position in self.wildcards:

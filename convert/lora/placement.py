@@ -72,7 +72,8 @@ class Placement:
     def _placed(self, adapter: Adapter, target: Target) -> Iterator[tuple[Rows, Repacker, Repacker]]:
         stored = self.stored(target.name)
         expert = parse_expert_name(self._plain(target.name))
-        if stored and not (expert and _identity(replace(expert, number=0, projection="down")) in self._matrices):
+        has_single_matrices = expert and _identity(replace(expert, number=0, projection="down")) in self._matrices
+        if stored and not has_single_matrices:
             shape = self._shapes[stored]
             if len(shape) not in (2, 3) or prod(shape[:-2]) != target.experts:
                 raise misfit(adapter, target.name, f"does not fit a tensor of {list(shape)}")

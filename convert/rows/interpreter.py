@@ -22,7 +22,7 @@ class RowReader:
         self._scratch = scratch
 
     def run(self, step: Repacker, rows: range) -> Array:
-        """`rows` for a run of successive ones."""
+        """Like `rows`, but for successive rows, which often need just one read."""
         if found := source_run(step, rows.start, len(rows)):
             name, first = found
             return self._load(name, first, first + len(rows))

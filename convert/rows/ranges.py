@@ -15,7 +15,9 @@ def row_ranges(shape: Shape, most_weights: int | None = None) -> Iterator[range]
     is_kernel = height == 1 or (len(shape) == 4 and height * columns <= _LARGEST_KERNEL)
     if is_kernel:  # a convolution's kernels are no matrices, and would make millions of tiny runs
         leading, height = [], prod(leading) * height
-    step = max(1, (most_weights or CHUNK_WEIGHTS) // max(1, columns))
-    for first in range(0, prod(leading) * height if columns else 0, max(1, height)):
+    if not height or not columns:
+        return
+    step = max(1, (most_weights or CHUNK_WEIGHTS) // columns)
+    for first in range(0, prod(leading) * height, height):
         for start in range(first, first + height, step):
             yield range(start, min(start + step, first + height))

@@ -109,7 +109,9 @@ class Checkpoint:
         weights = join_ranks(assembled, family) if tensor_parallel else assembled[0]
         if recipes := family.restore({name: weight.shape for name, weight in weights.items()}):
             weights = restored(weights, recipes)
-        return from_mistral(weights, family) if is_mistral else from_mlx(weights, family, remarks), files
+        if is_mistral:
+            return from_mistral(weights, family), files
+        return from_mlx(weights, family, remarks), files
 
     def fits_its_config(self) -> bool:
         """Whether the config converts and, where the weights can be read, describes them."""
@@ -125,10 +127,9 @@ class Checkpoint:
     def _without_tied_copy(
         self, tensors: dict[str, StoredTensor], family: Family[DecoderConfig] | None
     ) -> dict[str, StoredTensor]:
-        """A pickle lists a tied pair under both names."""
         head, embedding = tensors.get("lm_head.weight"), tensors.get("model.embed_tokens.weight")
         is_tied = family.config.tie_word_embeddings if family else self.config.get("tie_word_embeddings", True)
-        if is_tied and head and embedding and replace(head, name=embedding.name) == embedding:
+        if is_tied and head and embedding and head.is_alias_of(embedding):
             return {name: tensor for name, tensor in tensors.items() if tensor is not head}
         return tensors
 
@@ -156,10 +157,10 @@ def open_checkpoint(
         return Checkpoint(store, config, tuple(remarks), mistral_format, params)
     if not has_config:
         raise InputError(f"{source} has no config.json. Give the folder that holds the model's config and weights.")
-    return _settled(Checkpoint(store, read_object(store.folder / "config.json")))
+    return _with_fitting_model_type(Checkpoint(store, read_object(store.folder / "config.json")))
 
 
-def _settled(checkpoint: Checkpoint) -> Checkpoint:
+def _with_fitting_model_type(checkpoint: Checkpoint) -> Checkpoint:
     """Where the class and model_type disagree, model_type decides as in transformers, unless only the class fits."""
     by_class = config_by_class(checkpoint.config)
     if by_class is None or checkpoint.fits_its_config():

@@ -122,13 +122,14 @@ def is_all_zeros(weight: Weight) -> bool:
 
 
 def have_same_values(first: Weight, second: Weight) -> bool:
-    """But for rounding to 16 bits. It reads both."""
-    from convert.kernels.floats import widened
-
+    """Read both weights, and compare them but for rounding to 16 bits."""
+    if first.shape != second.shape:
+        return False
     scratch = Scratch()
-    for rows in row_ranges(first.shape) if first.shape == second.shape else ():
+    for rows in row_ranges(first.shape):
         scratch.release()
-        ours, theirs = (widened(each.rows(rows.start, rows.stop, scratch), scratch) for each in (first, second))
+        ours = first.f32_rows(rows.start, rows.stop, scratch)
+        theirs = second.f32_rows(rows.start, rows.stop, scratch)
         if not np.allclose(ours, theirs, rtol=2**-7, atol=1e-7):
             return False
-    return first.shape == second.shape
+    return True

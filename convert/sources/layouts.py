@@ -50,8 +50,5 @@ def _are_norms_shifted(weights: Weights, remarks: Remarks) -> bool:
 
 
 def _lies_around_one(norm: Weight) -> bool:
-    from convert.kernels.floats import widened
-
     norm.check()
-    scratch = Scratch()
-    return 0 not in norm.shape and bool(widened(norm.rows(0, 1, scratch), scratch).mean() > 0.5)
+    return 0 not in norm.shape and bool(norm.f32_rows(0, 1, Scratch()).mean() > 0.5)

@@ -18,9 +18,10 @@ class Store:
     def model_id(self) -> str:
         """What to name the model after."""
         folder = self.folder.resolve()
-        return (
-            folder.parent.parent.name.removeprefix("models--").replace("--", "/", 1) if self.revision else folder.name
-        )
+        if not self.revision:
+            return folder.name
+        cache_name = folder.parent.parent.name  # models--org--name
+        return cache_name.removeprefix("models--").replace("--", "/", 1)
 
     @property
     def revision(self) -> str | None:

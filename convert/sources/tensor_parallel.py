@@ -57,8 +57,10 @@ def _join(name: str, pieces: list[Weight], expected: Shape | None) -> Weight:
     expert = parse_expert_name(name)
     if expert and expert.projection == "gate_up":
         raise InputError(f"{name} is fused and sliced, so the order of its rows is unknown. Save the experts unfused.")
-    axis = max(0, len(first.shape) - (1 if _SPLIT_BY_INPUT.intersection(name.split(".")) else 2))
-    if not all(shapes) or len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    is_split_by_input = not _SPLIT_BY_INPUT.isdisjoint(name.split("."))
+    axis = max(0, len(first.shape) - (1 if is_split_by_input else 2))
+    other_axes = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+    if not all(shapes) or len(other_axes) > 1:
         listed = ", ".join(str(list(shape)) for shape in shapes)
         raise InputError(f"the slices of {name} cannot be joined: {listed}. Use the shards of one training step.")
     for piece in others:

@@ -1,6 +1,7 @@
 """A checkpoint's vision tower: its settings, and its weights by name."""
 
 from dataclasses import replace
+from typing import Any
 
 from arch.bias_settings import load_family_despite_biases
 from arch.errors import ArchError
@@ -43,10 +44,8 @@ def open_tower(checkpoint: Checkpoint) -> AnyTower:
 
 def _read_image_settings(store: Store) -> ImageSettings:
     """As in transformers, the processor's own file comes first."""
-    if store.has("processor_config.json"):
-        section = read_object(store.folder / "processor_config.json").get("image_processor")
-        if isinstance(section, dict):
-            return ImageSettings.of(section, "processor_config.json")
+    if (section := _processor_section(store, "image_processor")) is not None:
+        return ImageSettings.of(section, "processor_config.json")
     if store.has("preprocessor_config.json"):
         return ImageSettings.of(read_object(store.folder / "preprocessor_config.json"), "preprocessor_config.json")
     raise InputError(
@@ -55,20 +54,23 @@ def _read_image_settings(store: Store) -> ImageSettings:
     )
 
 
+def _processor_section(store: Store, key: str) -> dict[str, Any] | None:
+    if not store.has("processor_config.json"):
+        return None
+    section = read_object(store.folder / "processor_config.json").get(key)
+    return section if isinstance(section, dict) else None
+
+
 def open_audio(checkpoint: Checkpoint, tower: AnyTower, remarks: Remarks) -> AudioEncoder | None:
     """One that libmtmd cannot run is left out, since the projector still serves for images."""
     section, store = checkpoint.config.get("audio_config"), checkpoint.store
     if tower.audio_type is None or not isinstance(section, dict):
         return None
-    features = None
-    if store.has("processor_config.json"):
-        features = read_object(store.folder / "processor_config.json").get("feature_extractor")
-    if not isinstance(features, dict):
-        features = (
-            read_object(store.folder / "preprocessor_config.json") if store.has("preprocessor_config.json") else {}
-        )
+    features = _processor_section(store, "feature_extractor")
+    if features is None and store.has("preprocessor_config.json"):
+        features = read_object(store.folder / "preprocessor_config.json")
     try:
-        return tower.audio_type(section, features, tower.text_width)
+        return tower.audio_type(section, features or {}, tower.text_width)
     except ArchError as error:
         remarks.warn(f"the projector has no audio tower, since {error}".removesuffix("."))
         return None

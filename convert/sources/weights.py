@@ -1,7 +1,8 @@
 """A weight: a tensor as the model sees it, whatever format it is stored in."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -48,6 +49,11 @@ class Weight(ABC):
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         """As BF16, F16 or F32 (an index as it is stored), in memory that the caller may change."""
 
+    def f32_rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        from convert.kernels.floats import widened  # here, since copying needs no numba
+
+        return widened(self.rows(start, stop, scratch), scratch)
+
     @property
     def exact_type(self) -> Type | None:
         """The ggml type that holds these codes as they are, if there is one."""
@@ -78,3 +84,15 @@ class PlainWeight(Weight):
             return rows
         with np.errstate(over="ignore"):
             return rows.astype(F32)
+
+
+def tensors_of(part: object) -> Iterator[StoredTensor]:
+    """The stored tensors behind a weight of any format: codes, scales, and those of the weights that it wraps."""
+    if isinstance(part, StoredTensor):
+        yield part
+    elif isinstance(part, Weight):
+        for field in fields(part):
+            yield from tensors_of(getattr(part, field.name))
+    elif isinstance(part, tuple | Mapping):
+        for each in part.values() if isinstance(part, Mapping) else part:
+            yield from tensors_of(each)

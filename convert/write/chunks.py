@@ -1,6 +1,6 @@
 """Chunks: the units of work, each a run of whole rows within one expert or head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from convert.plan.plan import Plan, PlannedTensor
@@ -31,7 +31,19 @@ def chunks_of(plan: Plan, skip: int = 0) -> Iterator[Chunk]:
             # An importance matrix speaks of the listed rows.
             tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
             row_size = tensor.row_size
-            for rows in row_ranges(tensor.shape, CHUNK_WEIGHTS) if position + tensor.size > skip else ():
-                if position + rows.stop * row_size > skip:
-                    yield Chunk(tensor, rows, number, offset + rows.start * row_size, position + rows.start * row_size)
+            if position + tensor.size > skip:
+                for rows in row_ranges(tensor.shape, CHUNK_WEIGHTS):
+                    if position + rows.stop * row_size > skip:
+                        before = rows.start * row_size
+                        yield Chunk(tensor, rows, number, offset + before, position + before)
             position += tensor.size
+
+
+def module_order(plans: Sequence[Plan]) -> dict[str, int]:
+    """Number the output's modules. Plans that are written together go through them side by side."""
+    modules = dict.fromkeys(module_of(tensor.name) for plan in plans for tensor in plan.tensors)
+    return {module: number for number, module in enumerate(modules)}
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -81,14 +81,15 @@ def _run_tasks(client: Any, staging: Staging, threads: int | None) -> Iterator[i
             # As bytes, so that Dask does not search a plan for its own objects.
             job = pickle.dumps(_plan_of_one_file(staging, number))
             tasks[client.submit(write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
-            done -= sum(tensor.size for tensor in file.tensors)
+            done -= staging.data_sizes[number]
     yield done
     for future in distributed.as_completed(tasks, loop=client.loop):
         path, warnings, checksum = future.result()
         for warning in warnings:
             staging.warn(warning)
-        staging.adopt(tasks[future], Path(path), checksum)
-        done += sum(tensor.size for tensor in files[tasks[future]].tensors)
+        number = tasks[future]
+        staging.adopt(number, Path(path), checksum)
+        done += staging.data_sizes[number]
         yield done
 
 

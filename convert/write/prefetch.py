@@ -14,7 +14,7 @@ from typing import NamedTuple
 from convert import fileio
 from convert.containers.stored import LocalFile
 from convert.plan.plan import Plan, PlannedTensor
-from convert.sources.hub.spans import tensors_of
+from convert.sources.weights import tensors_of
 
 PIECE_BYTES = 2**22
 PIECES_AHEAD = 64

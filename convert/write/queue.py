@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from convert.plan.plan import Plan
 from convert.write.checksums import Done, add
-from convert.write.chunks import Chunk, chunks_of
+from convert.write.chunks import Chunk, chunks_of, module_of, module_order
 
 Task = dict[int, Chunk]  # the same rows of the same tensor, by the number of each plan that still needs them
 
@@ -16,8 +16,7 @@ class Queue:
     def __init__(self, plans: Sequence[Plan], done: Sequence[Done]) -> None:
         self._chunks = [chunks_of(plan, each.size) for plan, each in zip(plans, done, strict=True)]
         self._next = {number: chunk for number, chunks in enumerate(self._chunks) if (chunk := next(chunks, None))}
-        modules = dict.fromkeys(_module(tensor.name) for plan in plans for tensor in plan.tensors)
-        self._order = {module: rank for rank, module in enumerate(modules)}
+        self._order = module_order(plans)
         self._done = list(done)
         # For each plan: the chunks that are finished beyond a gap, by their position.
         self._ahead: list[dict[int, Done]] = [{} for _ in plans]
@@ -52,8 +51,4 @@ class Queue:
             return list(self._done)
 
     def _place(self, chunk: Chunk) -> tuple[int, str, int, bool]:
-        return self._order[_module(chunk.tensor.name)], chunk.tensor.name, chunk.rows.start, chunk.tensor.is_lossless
-
-
-def _module(name: str) -> str:
-    return name.rpartition(".")[0]
+        return self._order[module_of(chunk.tensor.name)], chunk.tensor.name, chunk.rows.start, chunk.tensor.is_lossless

@@ -9,8 +9,10 @@ from itertools import accumulate
 
 from convert.containers.stored import StoredTensor
 from convert.plan.plan import Plan, PlannedTensor
-from convert.sources.hub.spans import plan_spans, tensors_of
+from convert.sources.hub.spans import plan_spans
 from convert.sources.hub.spool import Spool, SpooledFile
+from convert.sources.weights import tensors_of
+from convert.write.chunks import module_of, module_order
 
 _DISK_RESERVE = 2**26  # for journals, side files and the file system's own needs
 
@@ -41,15 +43,12 @@ def reading_ahead(plans: Sequence[Plan], done: Callable[[], Sequence[int]], miss
 
 
 class _Steps:
-    """The output's modules in order. Plans that are written together go through them side by side."""
+    """Each of the output's modules is one step of the work."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
-        numbers: dict[str, int] = {}
-        self._steps = [
-            [numbers.setdefault(tensor.name.rpartition(".")[0], len(numbers)) for tensor in plan.tensors]
-            for plan in plans
-        ]
+        numbers = module_order(plans)
+        self._steps = [[numbers[module_of(tensor.name)] for tensor in plan.tensors] for plan in plans]
         self._ends = [list(accumulate(tensor.size for tensor in plan.tensors)) for plan in plans]
         self._count = len(numbers)
 

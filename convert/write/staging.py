@@ -37,8 +37,8 @@ class Staging:
         self._journal = journal
         self._remarks = remarks
         self._warning = ""
-        self._data_sizes = [sum(tensor.size for tensor in file.tensors) for file in plan.files]
-        self.total = sum(self._data_sizes)
+        self.data_sizes = [sum(tensor.size for tensor in file.tensors) for file in plan.files]
+        self.total = sum(self.data_sizes)
 
     @property
     def done(self) -> Done:
@@ -125,7 +125,7 @@ class Staging:
         if done.size <= self.progress.done:
             return
         start = 0
-        for part, size in zip(self.parts, self._data_sizes, strict=True):
+        for part, size in zip(self.parts, self.data_sizes, strict=True):
             if start < done.size and start + size > self.progress.done:
                 fileio.sync_file(part)
             start += size
@@ -169,7 +169,7 @@ class Staging:
     def _parts_hold(self, progress: Progress) -> bool:
         """Whether the files are as long as the journal implies."""
         remaining = progress.done
-        for part, file, data_size in zip(self.parts, self.plan.files, self._data_sizes, strict=True):
+        for part, file, data_size in zip(self.parts, self.plan.files, self.data_sizes, strict=True):
             if progress.complete:
                 if not _is_finished(part if part.exists() else file.path, file):
                     return False

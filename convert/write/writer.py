@@ -34,7 +34,9 @@ def thread_count(given: int | None, *, remote: bool = False, limit: int | None =
     cores = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
     if given:
         return min(given, max(cores, _THREADS_TO_HIDE_LATENCY))
-    return min(cores, _MAX_DEFAULT_REMOTE_THREADS if remote else limit or cores)
+    if remote:
+        return min(cores, _MAX_DEFAULT_REMOTE_THREADS)
+    return min(cores, limit or cores)
 
 
 def threads_for(plans: Sequence[Plan], given: int | None, *, remote: bool = False) -> int:

@@ -17,13 +17,15 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
     weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
     weights |= joined_heads.assemble(tensors, companions, settings, remarks)
     for name, tensor in tensors.items():
-        if name not in companions.used and may_be_codes(name, tensor):
-            found = _recognise(name, tensor, companions, settings)
-            if found and found[0] not in weights and (found[0] == name or found[0] not in tensors):
-                weights[found[0]] = found[1]
-                companions.used.add(name)
-            elif found:
-                raise companions.conflict(tensor, found[0])
+        if name in companions.used or not may_be_codes(name, tensor):
+            continue
+        if found := _recognise(name, tensor, companions, settings):
+            weight_name, weight = found
+            is_also_stored_plain = weight_name != name and weight_name in tensors
+            if weight_name in weights or is_also_stored_plain:
+                raise companions.conflict(tensor, weight_name)
+            weights[weight_name] = weight
+            companions.used.add(name)
     weights |= leftovers.settle(tensors, companions, settings, remarks)
     smoothing.fold(weights, tensors, companions)
     if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
@@ -43,9 +45,9 @@ def _recognise(
     name: str, tensor: StoredTensor, companions: Companions, settings: Settings
 ) -> tuple[str, Weight] | None:
     """The name and the weight, if this tensor holds a weight's codes."""
-    if weight := mlx.assemble(name, tensor, companions, settings) or bitsandbytes.assemble_8bit(
-        name, tensor, companions, settings
-    ):
+    if weight := mlx.assemble(name, tensor, companions, settings):
+        return name, weight
+    if weight := bitsandbytes.assemble_8bit(name, tensor, companions, settings):
         return name, weight
     if settings.refusal:
         raise InputError(f"{tensor.name} is {tensor.dtype}: {settings.refusal}")

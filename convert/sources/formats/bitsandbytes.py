@@ -161,11 +161,13 @@ def _read_levels(tensor: StoredTensor) -> Array:
 def assemble_4bit(tensors: Mapping[str, StoredTensor], companions: Companions, settings: Settings) -> dict[str, Weight]:
     """Every 4-bit weight. The dtype of the codes says nothing, since FSDP has them stored as floats."""
     states = {name.partition(_STATE)[0]: name for name in tensors if _STATE in name}
+    if not states and settings.method != "bitsandbytes":
+        return {}
     # A read for each weight would be slow, above all from the Hub. The others are compared when they are decoded.
     by_kind: dict[object, _State] = {}
     weights: dict[str, Weight] = {}
-    for name, codes in tensors.items() if states or settings.method == "bitsandbytes" else ():
-        is_column = len(codes.shape) == 2 and codes.shape[0] > codes.shape[1] == 1
+    for name, codes in tensors.items():
+        is_column = len(codes.shape) == 2 and codes.shape[0] > 1 and codes.shape[1] == 1
         if name not in states:
             if is_column and (codes.dtype == "U8" or name.endswith(".weight")):
                 raise InputError(
@@ -207,7 +209,8 @@ def assemble_8bit(
 ) -> Weight | None:
     module = name.removesuffix(".weight")
     is_expected = codes.dtype == "I8" and settings.method == "bitsandbytes" and not companions.find_scale(name)
-    if not (is_expected or ((was_cast or codes.dtype == "I8") and companions.find(f"{module}.SCB"))):
+    has_peaks = (was_cast or codes.dtype == "I8") and companions.find(f"{module}.SCB")
+    if not is_expected and not has_peaks:
         return None
     peaks = companions.require(codes, f"{module}.SCB")
     expect(peaks, SCALE_DTYPES, (prod(codes.shape[:-1]),), codes)

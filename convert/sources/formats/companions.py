@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from math import prod
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from convert.errors import InputError
 
 SCALE_DTYPES = ("F32", "BF16", "F16")
 EXPONENT_DTYPES = ("U8", "F8_E8M0")
+MX_GROUP = 32  # weights that share an exponent in MXFP4 and MXFP8
 BAD_SCALE = "has a scale that is NaN or out of range. The checkpoint is damaged: download or save it again"
 _NUMBER = re.compile(r"\.\d+\.")
 
@@ -45,6 +47,12 @@ class Companions:
     def take_scale(self, name: str) -> StoredTensor | None:
         return self.take(*_scale_names(name))
 
+    def take_column_groups(self, name: str, columns: int, codes: StoredTensor) -> StoredTensor | None:
+        """Take a `g_idx` tensor, which names each column's group, if there is one."""
+        if column_groups := self.take(name):
+            expect(column_groups, ("I32", "I64"), (columns,), codes)
+        return column_groups
+
     @staticmethod
     def conflict(codes: StoredTensor, name: str) -> InputError:
         return InputError(f"{name} is stored twice, once as {codes.name}. Remove the stale one.")
@@ -72,6 +80,12 @@ def kind_of(name: str) -> str:
 def expect(tensor: StoredTensor, dtypes: Collection[str], shape: Shape, codes: StoredTensor) -> None:
     if tensor.dtype not in dtypes or tensor.shape != shape:
         raise mismatch(tensor, codes, f"{' or '.join(dtypes)} {list(shape)}")
+
+
+def expect_one_per_matrix(factors: StoredTensor, codes: StoredTensor) -> None:
+    """One float for all matrices together will do too."""
+    if factors.dtype not in SCALE_DTYPES or prod(factors.shape) not in (1, prod(codes.shape[:-2])):
+        raise mismatch(factors, codes, "one float per matrix")
 
 
 def mismatch(tensor: StoredTensor, codes: StoredTensor, needed: str) -> InputError:
@@ -128,8 +142,11 @@ def apply_group_scales(
     """Columns form consecutive groups, unless a `g_idx` tensor assigns them."""
     from convert.kernels.decode import scale_columns
 
-    groups = column_groups.rows(0, 1, scratch)[0] if column_groups else None
-    if column_groups is None or groups is None or (groups == np.arange(len(groups)) // group).all():
+    if column_groups is None:
+        return apply_scales(values, scales, group, zeros)
+    groups = column_groups.rows(0, 1, scratch)[0]
+    are_consecutive = (groups == np.arange(len(groups)) // group).all()
+    if are_consecutive:
         return apply_scales(values, scales, group, zeros)
     if groups.min() < 0 or groups.max() >= scales.shape[1]:
         raise InputError(f"{column_groups.name} names a group that has no scale. Download or quantise the model again.")

@@ -19,6 +19,7 @@ _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "W8A16", "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"),
     *("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
 )
+_METHODS_BY_SIDE_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
 _NUMBER_TYPES = (*(("int", bits) for bits in range(1, 9)), ("float", 4), ("float", 8))
 # Their tensors have the dtypes of MXFP4's, but mean something else.
@@ -113,20 +114,15 @@ def find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] |
     for section in sections(config, "quantization_config", "compression_config", "quantization"):
         if not isinstance(section, Mapping):
             raise InputError("config.json: quantization_config must be a JSON object. Correct the config.")
-        return {**section, **inner} if isinstance(inner := section.get("quantization"), Mapping) else section
-    for name, method in (
-        ("hf_quant_config.json", "modelopt"),
-        ("quantize_config.json", "gptq"),
-        ("quant_config.json", "awq"),
-    ):
+        inner = section.get("quantization")
+        return {**section, **inner} if isinstance(inner, Mapping) else section
+    for name, method in _METHODS_BY_SIDE_FILE.items():
         if (folder / name).exists():
             document = read_object(folder / name)
             if isinstance(model := document.get("model"), Mapping) and "parameter_groups" in model:
                 return {"quant_method": method}  # it lists the tensors' formats, which their dtypes tell too
-            return {
-                "quant_method": method,
-                **(inner if isinstance(inner := document.get("quantization"), Mapping) else document),
-            }
+            inner = document.get("quantization")
+            return {"quant_method": method, **(inner if isinstance(inner, Mapping) else document)}
     return None
 
 

@@ -13,17 +13,18 @@ from convert.errors import InputError, UnwritableValueError
 from convert.sources.formats.companions import (
     BAD_SCALE,
     EXPONENT_DTYPES,
+    MX_GROUP,
     SCALE_DTYPES,
     Companions,
     apply_scales,
     expect,
+    expect_one_per_matrix,
     mismatch,
     read_scales,
 )
 from convert.sources.formats.settings import unreadable
 from convert.sources.weights import Blocks, Weight
 
-_MX_GROUP = 32
 _NV_GROUP = 16
 _NV_BLOCK = 64
 
@@ -65,13 +66,13 @@ class Mxfp4Weight(_Fp4Weight):
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         scales = read_scales(self.scales, start, stop, scratch)
-        return apply_scales(self._unscaled(start, stop, scratch), scales, _MX_GROUP)
+        return apply_scales(self._unscaled(start, stop, scratch), scales, MX_GROUP)
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
         from convert.kernels.nibbles import to_blocks_of_32
 
         exponents = self._scale_bytes(start, stop, scratch, largest=252)  # above it, 6 overflows F32
-        out = scratch.empty((stop - start, self.shape[-1] // _MX_GROUP * 17), np.uint8)
+        out = scratch.empty((stop - start, self.shape[-1] // MX_GROUP * 17), np.uint8)
         to_blocks_of_32(self._pairs(start, stop, scratch), exponents, out.reshape(-1))
         return Blocks(out)
 
@@ -137,7 +138,7 @@ class Nvfp4Weight(_Fp4Weight):
 
 
 def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight | None:
-    if name.endswith("_blocks") and codes.columns == _MX_GROUP // 2 and len(codes.shape) > 2:
+    if name.endswith("_blocks") and codes.columns == MX_GROUP // 2 and len(codes.shape) > 2:
         scales = companions.require(codes, name.removesuffix("blocks") + "scales")
         codes = replace(codes, shape=(*codes.shape[:-2], codes.shape[-2] * codes.columns))
     elif found := companions.take_scale(name):
@@ -148,13 +149,14 @@ def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight |
     if scales.dtype in SCALE_DTYPES:
         scheme = "integers packed in bytes, such as ModelOpt's 4-bit AWQ"
         raise InputError(f"{codes.name} is {codes.dtype} with a float scale: {unreadable(scheme)}")
-    group = _NV_GROUP if scales.dtype == "F8_E4M3" else _MX_GROUP
+    group = _NV_GROUP if scales.dtype == "F8_E4M3" else MX_GROUP
     if 2 * pairs % group:
         raise mismatch(scales, codes, f"whole groups of {group}")
-    if scales.shape == (prod(leading) * 2 * pairs // group, 1):  # as ModelOpt holds them before an export
-        scales = replace(scales, shape=(*leading, 2 * pairs // group))
-    expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), (*leading, 2 * pairs // group), codes)
-    if group == _MX_GROUP:
+    grid = (*leading, 2 * pairs // group)
+    if scales.shape == (prod(grid), 1):  # as ModelOpt holds them before an export
+        scales = replace(scales, shape=grid)
+    expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), grid, codes)
+    if group == MX_GROUP:
         return Mxfp4Weight(codes, scales)
     return Nvfp4Weight(codes, scales, _global_scale(name, codes, companions))
 
@@ -166,6 +168,6 @@ def _global_scale(name: str, codes: StoredTensor, companions: Companions) -> Glo
         second = companions.require(codes, f"{name}_amax")
     else:
         second = companions.require(codes, f"{name}_scale_2", f"{name}_global_scale", f"{name}_weight_scale_2")
-    if second.dtype not in SCALE_DTYPES or prod(second.shape) not in (1, matrices):
-        raise mismatch(second, codes, "one float per matrix")
-    return GlobalScale(second, matrices, second.name.endswith("_global_scale"), stored_divisor=divisor)
+    expect_one_per_matrix(second, codes)
+    is_reciprocal = second.name.endswith("_global_scale")
+    return GlobalScale(second, matrices, is_reciprocal, stored_divisor=divisor)

@@ -37,8 +37,7 @@ class ColumnarWeight(Weight):
 
     @property
     def shape(self) -> Shape:
-        rows, columns = self.stored.shape
-        return (8 * columns, rows) if self.settings.is_awq else (columns, 32 * rows // self.bits)
+        return _unpacked_shape(self.stored, self.bits, self.settings)
 
     @property
     def format(self) -> str:
@@ -49,7 +48,8 @@ class ColumnarWeight(Weight):
         return self.scales.dtype == "F16"
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        height = 32 * max(1, _BAND_WEIGHTS * 4 // max(4, self.bits) // self.shape[1] // 32)
+        band_weights = _BAND_WEIGHTS * 4 // max(4, self.bits)
+        height = 32 * max(1, band_weights // self.shape[1] // 32)  # so that a band holds whole words at any width
         pieces = []
         for first in range(start - start % height, stop, height):
             band = _shared_band(self, first, min(first + height, self.shape[0]))
@@ -70,7 +70,9 @@ class _Band:
 
         weight = self._weight
         with self._lock:
-            codes, scales, zeros = self._arrays = self._arrays or self._load()
+            if self._arrays is None:
+                self._arrays = self._load()
+            codes, scales, zeros = self._arrays
         if weight.settings.is_awq:
             values = _awq_rows(codes, start, stop, scratch)
         else:
@@ -134,17 +136,22 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
     module = name.removesuffix(".qweight")
     scales, zeros = (companions.require(codes, f"{module}.{part}") for part in ("scales", "qzeros"))
     expect(codes, ("I32",), codes.shape[-2:], codes)
-    bits, (height, width) = _bits(codes, scales, zeros, settings), codes.shape
-    rows, columns = (8 * width, height) if settings.is_awq else (width, 32 * height // bits)
+    bits = _bits(codes, scales, zeros, settings)
+    rows, columns = _unpacked_shape(codes, bits, settings)
     count = scales.shape[0] if scales.shape else 0
     group = group_size(columns, count, settings)
     if group is None or rows * bits % 32:
         raise mismatch(scales, codes, "one scale per output and group of group_size inputs")
     expect(scales, SCALE_DTYPES, (count, rows), codes)
     expect(zeros, ("I32",), (count, rows * bits // 32), codes)
-    if column_groups := companions.take(f"{module}.g_idx"):
-        expect(column_groups, ("I32", "I64"), (columns,), codes)
+    column_groups = companions.take_column_groups(f"{module}.g_idx", columns, codes)
     return ColumnarWeight(codes, bits, scales, zeros, column_groups, group, settings)
+
+
+def _unpacked_shape(codes: StoredTensor, bits: int, settings: Settings) -> tuple[int, int]:
+    """AWQ packs outputs into a word, and GPTQ inputs."""
+    height, width = codes.shape
+    return (8 * width, height) if settings.is_awq else (width, 32 * height // bits)
 
 
 def _bits(codes: StoredTensor, scales: StoredTensor, zeros: StoredTensor, settings: Settings) -> int:

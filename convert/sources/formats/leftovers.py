@@ -86,9 +86,8 @@ def _cast_codes(name: str, floats: StoredTensor, companions: Companions, setting
         return None
     if settings.refusal:
         raise InputError(f"{floats.name} holds codes, though as {floats.dtype}: {settings.refusal}")
-    return bitsandbytes.assemble_8bit(name, floats, companions, settings, was_cast=True) or scaled.assemble(
-        name, floats, companions, settings
-    )
+    llm_int8 = bitsandbytes.assemble_8bit(name, floats, companions, settings, was_cast=True)
+    return llm_int8 or scaled.assemble(name, floats, companions, settings)
 
 
 def refuse_codes_without_scales(tensors: Mapping[str, StoredTensor]) -> None:
@@ -108,16 +107,19 @@ def _are_whole(values: Array) -> bool:
 
 
 def _have_three_bits(values: Array) -> bool:
-    """Of fraction, as FP8 has."""
+    """FP8 has at most three bits of fraction."""
     return not (values.view(np.uint32) & 0x000FFFFF).any()
 
 
 def _sample(tensor: StoredTensor) -> Array:
     """The first run of values that are not all zero, as F32."""
     start, count, total = 0, _SAMPLE, prod(tensor.shape)
-    while not (values := _values(tensor, start, min(count, total - start))).any() and start + count < total:
-        start, count = start + count, min(2 * count, _LONGEST_SAMPLE)
-    return values
+    while True:
+        values = _values(tensor, start, min(count, total - start))
+        if values.any() or start + count >= total:
+            return values
+        start += count
+        count = min(2 * count, _LONGEST_SAMPLE)
 
 
 def _values(tensor: StoredTensor, start: int, count: int) -> Array:

@@ -7,7 +7,14 @@ from arch.repack import Shape
 from convert.arrays import Array, Scratch
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError
-from convert.sources.formats.companions import SCALE_DTYPES, Companions, expect, mismatch, read_scales
+from convert.sources.formats.companions import (
+    SCALE_DTYPES,
+    Companions,
+    expect,
+    expect_one_per_matrix,
+    mismatch,
+    read_scales,
+)
 from convert.sources.formats.fp4 import GlobalScale, Mxfp4Weight, Nvfp4Weight
 from convert.sources.formats.packed import unpack_rows
 from convert.sources.formats.scaled import ScaledWeight
@@ -91,8 +98,8 @@ def _small_floats(
         return ScaledWeight(replace(as_bytes, dtype="F8_E4M3"), scales, height=1, block=(1, _MXFP8_BYTES))
     if group_bytes != _NVFP4_BYTES:
         raise mismatch(scales, codes, "the groups of mxfp4, nvfp4 or mxfp8")
-    matrices, peaks = prod(leading[:-1]), companions.take(f"{module}.global_scale")
-    if peaks and (peaks.dtype not in SCALE_DTYPES or prod(peaks.shape) not in (1, matrices)):
-        raise mismatch(peaks, codes, "one float per matrix")
-    global_scale = GlobalScale(peaks, matrices, is_reciprocal=False, divisor=_NVFP4_RANGE) if peaks else None
+    global_scale = None
+    if peaks := companions.take(f"{module}.global_scale"):
+        expect_one_per_matrix(peaks, codes)
+        global_scale = GlobalScale(peaks, prod(leading[:-1]), is_reciprocal=False, divisor=_NVFP4_RANGE)
     return Nvfp4Weight(as_bytes, replace(scales, dtype="F8_E4M3"), global_scale)

@@ -53,7 +53,8 @@ class PackedWeight(Weight):
     def exact_type(self) -> Type | None:
         # Hardly any F32 scale fits F16, whereas nearly every BF16 one does.
         is_plain = self.bits == 4 and not self.zero_points and not self.column_groups and self.scales.dtype != "F32"
-        return Type.Q4_0 if is_plain and self.group % _Q4_0_BLOCK == self.shape[-1] % _Q4_0_BLOCK == 0 else None
+        has_whole_blocks = self.group % _Q4_0_BLOCK == 0 and self.columns % _Q4_0_BLOCK == 0
+        return Type.Q4_0 if is_plain and has_whole_blocks else None
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         values = unpack_rows(self.stored.rows(start, stop, scratch), self.bits, self.columns, scratch)
@@ -91,7 +92,7 @@ class PackedWeight(Weight):
         return rows
 
     def _zeros(self, start: int, stop: int, scratch: Scratch) -> Array | float:
-        offset = 1 << self.bits - 1
+        offset = 1 << (self.bits - 1)
         if not self.zero_points:
             return offset
         if self.zero_points.dtype == "I8":
@@ -101,8 +102,9 @@ class PackedWeight(Weight):
         top, bit = matrix * self.zero_points.shape[-2], row * self.bits
         low, high = top + bit // 32, top + (bit + self.bits - 1) // 32
         words = self.zero_points.rows(int(low[0]), int(high[-1]) + 1, scratch).view(np.uint32)
-        both = words[low - low[0]] | words[high - low[0]].astype(np.uint64) << 32
-        zeros: Array = both >> (bit % 32).astype(np.uint64)[:, None] & (2**self.bits - 1)
+        both = words[low - low[0]] | (words[high - low[0]].astype(np.uint64) << 32)
+        shifts = (bit % 32).astype(np.uint64)[:, None]
+        zeros: Array = (both >> shifts) & (2**self.bits - 1)
         return zeros
 
 
@@ -140,8 +142,7 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
         expect(zero_points, ("I8",), scales.shape, codes)
     elif zero_points:
         expect(zero_points, ("I32",), (*leading[:-1], ceil_div(leading[-1] * bits, 32), scales.columns), codes)
-    if column_groups := companions.take(f"{name}_g_idx"):
-        expect(column_groups, ("I32", "I64"), (columns,), codes)
+    column_groups = companions.take_column_groups(f"{name}_g_idx", columns, codes)
     return PackedWeight(codes, bits, columns, scales, group, zero_points, column_groups)
 
 

@@ -9,6 +9,7 @@ from convert.arrays import Array, Scratch
 from convert.containers.stored import StoredTensor
 from convert.sources.formats.companions import (
     EXPONENT_DTYPES,
+    MX_GROUP,
     SCALE_DTYPES,
     Companions,
     apply_group_scales,
@@ -23,8 +24,6 @@ from convert.sources.formats.settings import Settings
 from convert.sources.weights import Weight
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
-_USUAL_BLOCK = (128, 128)
-_MX_GROUP = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +36,9 @@ class ScaledWeight(Weight):
 
     @property
     def format(self) -> str:
-        return "FP8" if self.stored.dtype in FP8_DTYPES else "int8" if self.stored.dtype == "I8" else self.stored.dtype
+        if self.stored.dtype in FP8_DTYPES:
+            return "FP8"
+        return "int8" if self.stored.dtype == "I8" else self.stored.dtype
 
     @property
     def prefers_f16(self) -> bool:
@@ -67,7 +68,7 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
         return None
     layout = _layout(name, codes, scales, settings) if scales.dtype in (*SCALE_DTYPES, *EXPONENT_DTYPES) else None
     if layout is None:
-        blocks = " or ".join(f"{rows}x{columns}" for rows, columns in settings.blocks or [_USUAL_BLOCK])
+        blocks = " or ".join(f"{rows}x{columns}" for rows, columns in settings.blocks_or_usual)
         raise mismatch(scales, codes, f"a scale per tensor, per row, per group or per {blocks} block")
     height, block = layout
     columns = ceil_div(codes.columns, block[1])
@@ -79,8 +80,9 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
         zero_points = companions.require(codes, f"{name}_zero_point")
         expect(zero_points, ("I8", *FP8_DTYPES, *SCALE_DTYPES), scales.shape, codes)
         zero_points = replace(zero_points, shape=grid)
-    if column_groups := companions.take(f"{name}_g_idx") if block[0] == 1 else None:
-        expect(column_groups, ("I32", "I64"), (codes.columns,), codes)
+    column_groups = None
+    if block[0] == 1:
+        column_groups = companions.take_column_groups(f"{name}_g_idx", codes.columns, codes)
     return ScaledWeight(codes, replace(scales, shape=grid), height, block, zero_points, column_groups)
 
 
@@ -94,17 +96,18 @@ def _layout(
         return every_row, (every_row, columns)
     if list(scales.shape[: len(experts)]) != experts:
         return None
-    grid = (*scales.shape[len(experts) :], 1, 1)[: max(2, len(scales.shape) - len(experts))]
+    grid = scales.shape[len(experts) :]
+    grid += (1,) * (2 - len(grid))  # a scalar or a vector counts as a column
     squares = []
     if len(grid) == 4 and grid[1::2] == (1, 1):  # ModelOpt keeps the axes within a block, and calls its side a group
         grid, squares = grid[::2], [(size, size) for size in settings.groups]
-    groups = [*settings.groups, *settings.module_groups, *([_MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
+    groups = [*settings.groups, *settings.module_groups, *([MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
     # Fusing gate and up may have joined two matrices that were scaled apart.
     for parts in (1, 2) if "gate_up" in name and rows % 2 == 0 else (1,):
         height = rows // parts
         blocks = [
             *squares,
-            *(settings.blocks or [_USUAL_BLOCK]),
+            *settings.blocks_or_usual,
             (1, columns),
             (height, columns),
             *((1, size) for size in groups),

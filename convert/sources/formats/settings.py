@@ -10,6 +10,7 @@ from convert.errors import InputError
 from convert.sources.formats.declared import Declared, find_section, is_known, method_of, rotation_key, sections
 
 _FACTS = ("method", "blocks", "groups", "needs_zero_points", "zeros_are_decremented", "zeros_borrow")
+_USUAL_BLOCK = (128, 128)
 _MLX_BITS, _MLX_GROUP = 4, 64  # its defaults
 
 
@@ -29,6 +30,11 @@ class Settings:
     mlx: Mapping[str, tuple[int, int]] = field(default_factory=dict, compare=False)
     head_size: int = 0  # `head_dim`, if the config has one
     refusal: str = ""  # why codes cannot be read; a checkpoint that has only floats can
+
+    @property
+    def blocks_or_usual(self) -> tuple[tuple[int, int], ...]:
+        """FP8 has blocks of 128x128 unless the config names others."""
+        return self.blocks or (_USUAL_BLOCK,)
 
     def facts(self) -> dict[str, Any]:
         """What goes into the fingerprints of journals and manifests, which outlive a version of this program."""

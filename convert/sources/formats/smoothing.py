@@ -18,9 +18,7 @@ class SmoothedWeight(WrappedWeight):
     factors: StoredTensor
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        from convert.kernels.floats import widened
-
-        values = widened(self.base.rows(start, stop, scratch), scratch)
+        values = self.base.f32_rows(start, stop, scratch)
         with np.errstate(all="ignore"):  # the encoder reports what is not finite
             values *= read_scales(self.factors, 0, 1, scratch)
         return values

@@ -11,7 +11,7 @@ from convert.containers.stored import WeightFile
 from convert.errors import ConvertError, InputError, StorageError
 from convert.remarks import Remarks
 from convert.sources.hub.download import ListedStore, Listing
-from convert.sources.shards import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
+from convert.sources.shard_choice import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
 
 _CONFIGS = ("config.json", "params.json", "adapter_config.json")
 _NUMBERED = re.compile(r"([^/]*)-\d{5}-of-(\d{5})(\.\w+)")

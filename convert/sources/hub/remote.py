@@ -18,7 +18,7 @@ from convert.sources.hub.retries import RefusedError
 from convert.sources.hub.spool import SpooledFile
 from convert.sources.hub.waiting import Sink, Stop, in_batches
 from convert.sources.hub.windows import Windows
-from convert.sources.shards import MAX_INDEX_BYTES
+from convert.sources.shard_choice import MAX_INDEX_BYTES
 
 _AT_ONCE = 8
 _FIRST_BYTES = 64  # enough to tell the header's length, and what kind of file it is

@@ -1,10 +1,9 @@
 """The large ranges in which a remote checkpoint is fetched."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from convert.containers.stored import StoredTensor, WeightFile
-from convert.sources.weights import Weight
 
 SPAN_BYTES = 2**25
 _GAPS_PER_SPAN = 4  # fetching an unwanted quarter of a span beats another request
@@ -49,15 +48,3 @@ def _joined(pieces: list[Span]) -> Iterator[Span]:
             span.first_step = min(span.first_step, piece.first_step)
             span.last_step = max(span.last_step, piece.last_step)
     yield span
-
-
-def tensors_of(part: object) -> Iterator[StoredTensor]:
-    """The stored tensors behind a weight of any format: codes, scales, and those of the weights that it wraps."""
-    if isinstance(part, StoredTensor):
-        yield part
-    elif isinstance(part, Weight):
-        for field in fields(part):
-            yield from tensors_of(getattr(part, field.name))
-    elif isinstance(part, tuple | Mapping):
-        for each in part.values() if isinstance(part, Mapping) else part:
-            yield from tensors_of(each)

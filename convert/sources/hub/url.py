@@ -28,7 +28,8 @@ def parse_url(url: str, revision: str | None) -> tuple[str, str | None]:
     page = _PAGE.fullmatch("/".join(parts[2:]))
     if not page:
         return repo_id.removesuffix(".git"), revision
-    if page["path"] if page["kind"] == "tree" else "/" in page["path"]:
+    names_a_folder = page["kind"] == "tree"
+    if "/" in page["path"] or (names_a_folder and page["path"]):
         raise InputError(
             f"{url} is within a subfolder, and only a model at the top of a repository is read. "
             f"Give {repo_id} for that one, or download the subfolder and give its path."
