@@ -95,11 +95,11 @@ def from_keys(architecture: str, keys: Mapping[str, Any]) -> Dimensions:
     layers = value("block_count") - value("nextn_predict_layers")
     # A hybrid model's other layers keep a state that does not grow.
     kv_heads = keys.get(f"{architecture}.attention.head_count_kv")
-    cached_heads = (
-        layers // (value("full_attention_interval") or 1) * (_count(kv_heads) or value("attention.head_count"))
-    )
     if isinstance(kv_heads, list):
         cached_heads = sum(_count(heads) or 0 for heads in kv_heads[:layers])
+    else:
+        attention_layers = layers // (value("full_attention_interval") or 1)
+        cached_heads = attention_layers * (_count(kv_heads) or value("attention.head_count"))
     key_size = value("attention.key_length") or value("embedding_length") // (value("attention.head_count") or 1)
     value_size = 0 if value("attention.key_length_mla") else value("attention.value_length") or key_size
     cache = _F16_BYTES * cached_heads * (key_size + value_size)

@@ -96,15 +96,16 @@ def _copies(source: Path, folder: Path) -> Sequence[PlannedFile]:
 
 
 def _card(record: Mapping[str, Any]) -> str:
-    about = {"library_name": "peft", "tags": ["lora", "merge"]}
-    base = record["base_model"]
-    rows = zip(record["adapters"], record["weights"], strict=True)
-    return "\n".join(
-        [
-            f"---\n{yaml.safe_dump(about | ({'base_model': ' '.join(base.split())} if base else {}))}---\n",
-            "# Merged LoRA adapter\n",
-            f"A `{record['method']}` merge of these adapters{f' of {code_span(base)}' if base else ''}:\n",
-            *(f"- {code_span(path)}, with weight {weight:.4g}" for path, weight in rows),
-            "",
-        ]
-    )
+    about: dict[str, object] = {"library_name": "peft", "tags": ["lora", "merge"]}
+    of_base = ""
+    if base := record["base_model"]:
+        about["base_model"] = " ".join(base.split())
+        of_base = f" of {code_span(base)}"
+    lines = [
+        f"---\n{yaml.safe_dump(about)}---\n",
+        "# Merged LoRA adapter\n",
+        f"A `{record['method']}` merge of these adapters{of_base}:\n",
+    ]
+    for path, weight in zip(record["adapters"], record["weights"], strict=True):
+        lines.append(f"- {code_span(path)}, with weight {weight:.4g}")
+    return "\n".join(lines) + "\n"

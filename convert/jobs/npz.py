@@ -74,7 +74,8 @@ def _compare_with_config(
     except ArchError as error:
         if must_fit:
             raise
-        (remarks.warn if family else remarks.note)(f"tensors are exported as they are stored, though {error}")
+        say = remarks.warn if family else remarks.note
+        say(f"tensors are exported as they are stored, though {error}")
 
 
 def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:
