@@ -58,9 +58,8 @@ class ChatTemplate:
         """The text that ends within the last message, as with transformers' `continue_final_message`."""
         *earlier, last = messages
         marked = Message(last.role, f"{last.content}{_CONTINUATION} ")
-        text, found, rest = self._render([*earlier, marked], clock, add_generation_prompt=False).rpartition(
-            _CONTINUATION
-        )
+        rendered = self._render([*earlier, marked], clock, add_generation_prompt=False)
+        text, found, rest = rendered.rpartition(_CONTINUATION)
         if not found:
             raise ChatTemplateError("it leaves out the message that is to be continued")
         return text if rest.startswith(" ") else text.rstrip()

@@ -29,7 +29,7 @@ def go_template(outline: Outline) -> str:
         'else if ne .Role "system"',
         *_system_before_a_question(outline),
         *_message(outline, "user"),
-        *(["else", *_unless_empty(outline, ".Content", _message(outline, "system"))] * _is_in_place(outline)),
+        *_system_in_place(outline),
         "end",
         "end",
         "if not $continues",
@@ -39,8 +39,10 @@ def go_template(outline: Outline) -> str:
     return "\n".join(_lines(actions))
 
 
-def _is_in_place(outline: Outline) -> bool:
-    return outline.systems is Systems.IN_PLACE
+def _system_in_place(outline: Outline) -> Actions:
+    if outline.systems is not Systems.IN_PLACE:
+        return []
+    return ["else", *_unless_empty(outline, ".Content", _message(outline, "system"))]
 
 
 def _system_at_the_top(outline: Outline) -> Actions:
@@ -69,7 +71,9 @@ def _system_at_the_top(outline: Outline) -> Actions:
 
 
 def _system_before_a_question(outline: Outline) -> Actions:
-    return ["if $last", *_moved_system(outline), "end"] * (outline.systems is Systems.ALL_BEFORE_A_FINAL_QUESTION)
+    if outline.systems is not Systems.ALL_BEFORE_A_FINAL_QUESTION:
+        return []
+    return ["if $last", *_moved_system(outline), "end"]
 
 
 def _moved_system(outline: Outline) -> Actions:
@@ -159,8 +163,10 @@ def _text(text: str) -> Actions:
     """Pieces of text alternate with the names of parts of the date."""
     actions = []
     for number, piece in enumerate(text.split(DATE_MARK)):
-        if piece:
-            actions += (number % 2 and _date(piece)) or [_constant(piece)]
+        if number % 2 and (date := _date(piece)):
+            actions += date
+        elif piece:
+            actions.append(_constant(piece))
     return actions
 
 
@@ -200,6 +206,8 @@ def _lines(actions: Iterable[str]) -> Iterator[str]:
     depth = 0
     for action in actions:
         word = action.split(" ", 1)[0]
-        depth -= word in ("else", "end")
-        yield f"{'  ' * depth}{{{{- {action} }}}}"
-        depth += word in ("define", "else", "if", "range")
+        if word in ("else", "end"):
+            depth -= 1
+        yield "  " * depth + "{{- " + action + " }}"
+        if word in ("define", "else", "if", "range"):
+            depth += 1

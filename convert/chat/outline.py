@@ -105,9 +105,9 @@ class Outline:
         """The text that asks for an answer."""
         if state in self.endings:
             return self.endings[state]
-        return (self.joint(state, "user", True) if "assistant" in state or state == "start" else "") + self.endings[
-            "user"
-        ]
+        if "assistant" in state or state == "start":  # an empty question comes first
+            return self.joint(state, "user", True) + self.endings["user"]
+        return self.endings["user"]
 
     def trim(self, role: str, is_last: bool) -> tuple[str, str]:
         return self.trims.get((role, is_last), ("nothing", "nothing"))

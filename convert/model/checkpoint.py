@@ -21,6 +21,7 @@ from convert.lora.adapter import Adapter, read_adapter
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
 from convert.model.binding import Bound, bind_weights
+from convert.model.edits import warn_of_templates
 from convert.model.model import Kind, Loaded, Model, Origin
 from convert.model.vocabulary import read_vocabulary
 from convert.remarks import Remarks, logger
@@ -147,8 +148,7 @@ class _Loader:
             chat_template=self._request.keys.chat_template,
         )
         tokenizer: Metadata = dict(vocabulary.metadata())
-        for problem in template_problems(tokenizer):
-            self._remarks.warn(f"{problem}; chat will fail or go wrong, so give a sound one with --chat-template")
+        warn_of_templates(template_problems(tokenizer), self._remarks)
         return Description(family.gguf_architecture, described.metadata | vocabulary_keys(family, tokenizer), tokenizer)
 
     def _read_weights(
@@ -176,7 +176,7 @@ def checkpoint_origin(
     kind: Kind,
 ) -> Origin:
     store, config, adapters = checkpoint.store, checkpoint.config, [adapter for adapter, _ in scaled]
-    model_id = checkpoint.name.encode(errors="replace").decode()
+    model_id = general.printable(checkpoint.name)
     folders = [store.folder, *(adapter.folder for adapter in adapters)]
     settings = None if kind is Kind.VOCABULARY else read_settings(config, store.folder).facts()
     tunings = [(adapter.document, scale) for adapter, scale in scaled]

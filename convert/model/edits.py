@@ -126,7 +126,8 @@ def _as_stored(value: Scalar, kind: Kind) -> Any:
 def _check_change(architecture: str, key: str, old: GGUFValue | None, new: GGUFValue | None, remarks: Remarks) -> None:
     if is_structural(key):
         raise UsageError(f"{key} says how the file is laid out, so it cannot be set or removed. Leave it as it is.")
-    if is_needed(architecture, key) and old and (not new or (old.type == Kind.ARRAY and key.startswith("tokenizer."))):
+    is_tokenizer_list = old and old.type == Kind.ARRAY and key.startswith("tokenizer.")
+    if is_needed(architecture, key) and old and (not new or is_tokenizer_list):
         raise UsageError(f"{key} cannot be removed, since llama.cpp does not load the model without it.")
     if old and new and old.type != new.type and new.type != expected_type(architecture, key):
         remarks.warn(f"{key} changes from {type_name(old)} to {type_name(new)}; llama.cpp may refuse that type")

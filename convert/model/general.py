@@ -70,7 +70,7 @@ def describe_model(
     folder = checkpoint.store.folder
     total = sum(prod(output.repacker.shape) for output in outputs)
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
-    model_id = _printable(overrides.get("name") or checkpoint.name)
+    model_id = printable(overrides.get("name") or checkpoint.name)
     guessed = gguf.Metadata()
     for key, value in read_front_matter(folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself
@@ -120,7 +120,7 @@ def _is_writable(field: str, value: Any) -> bool:
     return True
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
 
 

@@ -14,6 +14,7 @@ from arch.output import Output
 from convert.containers.gguf_file import unsplit_name
 from convert.containers.gguf_model import ModelFiles, read_model
 from convert.model.edits import with_edits
+from convert.model.general import printable
 from convert.model.gguf_weights import weights_of
 from convert.model.model import Loaded, Model, Origin
 from convert.remarks import Remarks
@@ -68,7 +69,7 @@ def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:
 
 def _origin(path: Path, files: ModelFiles, spec: KeySpec) -> Origin:
     name = unsplit_name(path)
-    stem = _TYPE_IN_NAME.sub("", name).encode(errors="replace").decode() or "Model"
+    stem = printable(_TYPE_IN_NAME.sub("", name)) or "Model"
     # In the Hub's cache, a split often lies in a folder of its own within the snapshot.
     snapshot = next((store for store in map(Store, path.absolute().parents) if store.revision), None)
     sources = tuple(file.file for file in files.files)

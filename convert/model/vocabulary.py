@@ -55,7 +55,9 @@ def _with_generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The config with what generation_config.json says about tokens, which an adapter's folder lacks."""
     path = checkpoint.store.folder / "generation_config.json"
     generation = read_object(path) if path.exists() else {}
-    found = [each.get("eos_token_id") for each in (checkpoint.config, generation)]
-    stops = [id_ for ids in found if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])]
+    stops = []
+    for settings in (checkpoint.config, generation):
+        if (ids := settings.get("eos_token_id")) is not None:
+            stops += ids if isinstance(ids, list) else [ids]
     suppressed = (generation or checkpoint.config).get("suppress_tokens")
     return {**checkpoint.config, "eos_token_id": stops or None, "suppress_tokens": suppressed}
