@@ -3,14 +3,18 @@
 import hashlib
 import json
 import os
+import subprocess
 import zlib
 
 import gguf
 import pytest
 
-from convert import release
+from convert import edit, hf2gguf, release, verify
+from fixtures.edit import editing_tensors
 from tests.support.command import convert, run
+from tests.support.files import read_keys
 from tests.support.interrupting import command, contents, interrupt
+from tests.support.quantising import random_entries, write_gguf_imatrix
 
 NO_QUANTISATION = {
     "method": "",
@@ -26,11 +30,15 @@ def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
 
-def fingerprint_1(model, finished):
+def source_digest_1(model):
     shard = (model / "model.safetensors").stat()
     stamps = [f"{shard.st_size}:{shard.st_mtime_ns}:{shard.st_ctime_ns}"]
-    digest = sha256(json.dumps([json.loads((model / "config.json").read_text()), NO_QUANTISATION, stamps, []]).encode())
-    return sha256(f"0.1.0 {digest} None".encode() + finished.read_bytes()[: gguf.GGUFReader(finished).data_offset])
+    return sha256(json.dumps([json.loads((model / "config.json").read_text()), NO_QUANTISATION, stamps, []]).encode())
+
+
+def fingerprint_1(model, finished):
+    header = finished.read_bytes()[: gguf.GGUFReader(finished).data_offset]
+    return sha256(f"0.1.0 {source_digest_1(model)} None".encode() + header)
 
 
 def leave_journal_1(model, finished, staging, tensors):
@@ -63,15 +71,68 @@ def test_a_journal_of_version_1_cannot_vouch_for_a_touched_shard(model, tmp_path
     assert "starting afresh" in run(*command(model, tmp_path / "output")).stderr
 
 
-def test_a_manifest_without_checksums_of_the_source(model, tmp_path):
-    folder = tmp_path / "release"
-    paths = release(model, folder, types="bf16,q8_0").paths
-    manifest = json.loads((folder / "manifest.json").read_text())
-    del manifest["model_digest"]
-    for record, path in zip(manifest["types"].values(), paths, strict=True):
-        del record["plan"], record["source_checksum"]
-        record["fingerprint"] = fingerprint_1(model, path)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
+CARD_1 = "---\ntags: [gguf]\n---\n\n# `Tiny` in GGUF\n"
 
-    assert release(model, folder, types="q8_0").written == ()
-    assert list(json.loads((folder / "manifest.json").read_text())["types"]) == ["bf16", "q8_0"]
+
+@pytest.fixture
+def release_1(model, tmp_path):
+    """A folder as release 0.1.0 left it, with a name and a template whose file is gone since."""
+    folder, template = tmp_path / "release", tmp_path / "gone.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    options, types, sums = {"model_name": "Tiny", "chat_template": str(template)}, {}, ""
+    for outtype in ("bf16", "q8_0"):
+        (path,) = hf2gguf(model, f"{folder}/", outtype=outtype, **options).paths
+        files = [{"path": path.name, "size": path.stat().st_size, "sha256": sha256(path.read_bytes())}]
+        record = {"fingerprint": fingerprint_1(model, path), "options": options, "bits_per_weight": 9.0}
+        types[outtype], sums = record | {"files": files, "warnings": []}, f"{sums}{files[0]['sha256']}  {path.name}\n"
+    keys = read_keys(path)
+    tokenizer = {key: value for key, value in keys.items() if key.startswith("tokenizer.")}
+    manifest = {
+        "version": 1,
+        "tool_version": "0.1.0",
+        "source": "model",
+        "source_revision": None,
+        "source_digest": sha256(json.dumps([source_digest_1(model), keys["general.architecture"], tokenizer]).encode()),
+        "options": options,
+        "warnings": [],
+        "types": types,
+        "card_sha256": sha256(CARD_1.encode()),
+    }
+    for name, text in {"manifest.json": json.dumps(manifest), "SHA256SUMS": sums, "README.md": CARD_1}.items():
+        (folder / name).write_text(text)
+    template.unlink()
+    return folder
+
+
+def listed(folder):
+    subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True)
+    return list(json.loads((folder / "manifest.json").read_text())["types"])
+
+
+@pytest.mark.parametrize("is_touched", [False, True])
+@pytest.mark.parametrize("asked", ["q8_0", "q4_0"])
+def test_a_manifest_of_version_1_opens_whole(asked, is_touched, release_1, model):
+    assert verify(release_1).ok
+    if is_touched:
+        (model / "model.safetensors").touch()
+
+    result = release(model, release_1, types=asked)
+
+    assert (len(result.written), listed(release_1)) == (asked == "q4_0", list(dict.fromkeys(["bf16", "q8_0", asked])))
+    assert read_keys(result.paths[0])["tokenizer.chat_template"].startswith("{% for m in messages %}{{ m.content }}")
+    assert "| BF16 |" in (release_1 / "README.md").read_text()
+
+
+def test_a_manifest_of_version_1_does_not_vouch_for_other_weights(release_1, model):
+    with editing_tensors(model) as tensors:
+        tensors["lm_head.weight"][-1, -1] += 1
+    release(model, release_1, types="q4_0")
+    assert listed(release_1) == ["q4_0"]
+
+
+def test_a_release_of_version_1_takes_an_edit_and_a_matrix(release_1, model, tmp_path):
+    edit(release_1, override_kv="general.author=str:Us")
+    imatrix = write_gguf_imatrix(tmp_path / "imatrix.gguf", random_entries(hf2gguf(model, dry_run=True).tensors))
+    result = release(model, release_1, types="bf16,q8_0,q4_0", imatrix=imatrix)
+    assert (result.written, listed(release_1)) == (result.paths[2:], ["bf16", "q8_0", "q4_0"])
+    assert [read_keys(path)["general.author"] for path in result.paths] == ["Us"] * 3

@@ -186,7 +186,7 @@ class _Run:
             self._remarks.note(sentence)
         projectors = [each.paths[0] for each in _types_of(self._projectors)]
         projectors += [folder / record.files[0].path for record in manifest.projectors.values()]
-        imatrix = self._imatrix[1] if self._imatrix else manifest.imatrix and folder / manifest.imatrix.path
+        earlier_imatrix = folder / manifest.imatrix.path if manifest.imatrix else None
         return Release(
             folder=folder,
             paths=tuple(path for each in types for path in each.paths),
@@ -195,7 +195,7 @@ class _Run:
             warnings=tuple(self._remarks.warnings),
             notes=tuple(self._remarks.notes),
             projector=next(iter(projectors), None),
-            imatrix=imatrix,
+            imatrix=self._imatrix[1] if self._imatrix else earlier_imatrix,
             types=tuple(types),
             disk_needed=self._disk_needed,
             dry_run=dry_run,

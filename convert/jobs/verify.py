@@ -107,7 +107,8 @@ def _release_checks(folder: Path, checks_of: Callable[[Path], list[Check]], thre
     manifest = read_release(folder)
     yield _check("checksums", checksum_problems(manifest, folder, threads))
     records = {key.upper(): record for key, record in manifest.types.items()}
-    for name, record in (records | {"projector": each for each in manifest.projectors.values()}).items():
+    records |= {f"mmproj {key.upper()}": record for key, record in manifest.projectors.items()}
+    for name, record in records.items():
         if absent := absent_files(record.files, folder):
             yield Check(name, "skip", tuple(f"{file.path} is not in the folder" for file in absent))
             continue

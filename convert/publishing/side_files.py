@@ -51,8 +51,8 @@ def write_side_files(
         write_if_changed(path, updated.encode(errors="surrogateescape"))
     else:
         remarks.note(
-            f"{path} has been edited, so it is left as it is; to have the table of files kept up to date in it, add the "
-            f"lines {readme.BEGIN} and {readme.END}"
+            f"{path} has been edited, so it is left as it is; to have the table of files kept up to date in it, "
+            f"add the lines {readme.BEGIN} and {readme.END}"
         )
         return
     manifest.front_matter = dict(front_matter)

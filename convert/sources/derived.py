@@ -91,8 +91,9 @@ def _only_reorders_rows(recipe: Repacker) -> bool:
 
 
 def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
-    first = inputs[repacker.sources()[0].name]
-    return RepackedWeight(first.stored, first, repacker, inputs)
+    own = {source.name: inputs[source.name] for source in repacker.sources()}
+    first = next(iter(own.values()))
+    return RepackedWeight(first.stored, first, repacker, own)
 
 
 def restored(weights: Mapping[str, Weight], recipes: Mapping[str, Repacker]) -> dict[str, Weight]:

@@ -16,7 +16,7 @@ from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 DEFAULT_TYPES = ("bf16", "q8_0", "q4_k_m")
 
 _MOST_CONFIG_BYTES = 2**20
-_SUFFIXES = {
+_SUFFIXES: dict[str, dict[str, Any]] = {
     "pure": {"pure": True, "recipe": None},
     **{name: {"recipe": name, "pure": False} for name in values.RECIPES},
 }
@@ -53,7 +53,7 @@ def variants_of(types: str | Iterable[str] | None, request: Request, split_size:
     variants = {}
     for name, wish in wishes.items():
         # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
-        left_out = _SHAPING if has_mix and not _is_mix(wish["type"]) else ()
+        left_out: tuple[str, ...] = _SHAPING if has_mix and not _is_mix(wish["type"]) else ()
         left_out += ("recipe", "pure") if sizes.is_size(wish["type"]) else ()
         options = {key: value for key, value in request.given.items() if key not in left_out} | wish
         try:

@@ -89,7 +89,10 @@ def test_files_run_as_well_as_those_of_llama_quantize(outtype, file_type, model,
 
 
 def test_the_dry_run_shows_types_bits_and_the_exact_size(model):
-    shown = run(model, *Q4_K_M, "--dry-run", "--model-name", "Tiny").stdout
+    shown = run(model, *Q4_K_M, "--dry-run", "--verbose", "--model-name", "Tiny").stdout
+    grouped = run(model, *Q4_K_M, "--dry-run").stdout
+    assert re.search(r"^blk\.\*\.attn_q_a\.weight +4\.50 bpw +\S+ KB +2 Q4_K$", grouped, re.MULTILINE)
+    assert "blk.1." not in grouped
     path = convert(model, *Q4_K_M)
     tensors = gguf.GGUFReader(path).tensors
     bits = 8 * sum(each.n_bytes for each in tensors) / sum(each.n_elements for each in tensors)

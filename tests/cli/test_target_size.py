@@ -187,11 +187,11 @@ def test_that_refusal_comes_before_calibrating(model, tmp_path):
     assert "smallest" in refusal(model, "--target-size", "1K", "--calibrate", text, "--context", CONTEXT, code=USAGE)
 
 
-def test_a_size_with_room_for_everything(model):
-    result = hf2gguf(model, target_size="1G")
+def test_a_size_with_room_for_everything(model, imatrix):
+    result = hf2gguf(model, target_size="1G", imatrix=imatrix)
     assert read_raw_tensors(result.paths[0]) == read_raw_tensors(convert(model))
     assert "quantises nothing" in "".join(result.notes)
-    assert "by the kinds of tensor and the weights alone" in "".join(result.notes)
+    assert "by the kinds of tensor and the weights alone" in "".join(planned(model, "3M").notes)
 
 
 def test_exact_codes_stay_where_they_fit(model, tmp_path):

@@ -64,8 +64,8 @@ class Planner:
     def witness(self, outtype: str, like: OutputSpec) -> Wanted:
         """A plain type that was not asked for, to compare an earlier file with."""
         output, quiet = OutputSpec(outtype, split=like.split), Remarks(quiet=True)
-        plans = (self._placed(loaded, output, None, quiet) for loaded in (self.edited, self._source.loaded))
-        return Wanted(*plans, options={})  # type: ignore[misc]
+        edited, unedited = (self._placed(loaded, output, None, quiet) for loaded in (self.edited, self._source.loaded))
+        return Wanted(edited, unedited, options={})
 
     def projectors(self, options: Mapping[str, Any]) -> dict[str, Wanted]:
         if not (loaded := self._source.projector):

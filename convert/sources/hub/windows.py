@@ -9,6 +9,7 @@ from convert.sources.hub.waiting import Stop
 
 _SMALL_WINDOW = 2**15
 _LARGE_WINDOW = 2**24
+_LARGEST_SAMPLE = 2**19
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,22 @@ class Windows:
         self._lock = threading.Lock()
 
     def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
-        length = _LARGE_WINDOW if len(buffer) > _SMALL_WINDOW else _SMALL_WINDOW
         while buffer:
             with self._lock:
                 held = next((each for each in self._windows if each.file is file and offset in each.bytes), None)
-                window = held or self._fetch(file, range(offset, min(offset + length, file.size)))
+                window = held or self._fetch(
+                    file, range(offset, min(offset + self._length(file, buffer, offset), file.size))
+                )
             count = min(len(buffer), window.bytes.stop - offset)
             buffer[:count] = memoryview(window.data)[offset - window.bytes.start :][:count]
             buffer, offset = buffer[count:], offset + count
+
+    def _length(self, file: SpooledFile, buffer: memoryview, offset: int) -> int:
+        """Much more than was asked for only where a long read goes on, and not for a sample of a few rows."""
+        goes_on = any(each.file is file and each.bytes.stop == offset for each in self._windows)
+        if len(buffer) > _SMALL_WINDOW and (goes_on or len(buffer) > _LARGEST_SAMPLE):
+            return _LARGE_WINDOW
+        return max(_SMALL_WINDOW, len(buffer))
 
     def clear(self) -> None:
         with self._lock:

@@ -1,0 +1,339 @@
+"""One release over several days: sizes, variants, later runs, edits, uploads and the card."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from huggingface_hub.utils import filter_repo_objects, validate_repo_id
+
+from convert import InputError, StorageError, UsageError, edit, hf2gguf, release, verify
+from fixtures.adapters import write_adapter
+from fixtures.edit import editing_json, editing_tensors
+from tests.calibration.texts import CONTEXT, write_letters
+from tests.jobs.test_release import assert_sums_hold, stamps
+from tests.support.command import convert, run
+from tests.support.files import read_keys, read_types
+from tests.support.interrupting import interrupt
+from tests.support.quantising import random_entries, write_gguf_imatrix
+
+TEMPLATE = "{% for m in messages %}NEW {{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "release"
+
+
+@pytest.fixture
+def template(tmp_path):
+    (tmp_path / "new.jinja").write_text(TEMPLATE)
+    return tmp_path / "new.jinja"
+
+
+@pytest.fixture
+def imatrix(model, tmp_path):
+    return write_gguf_imatrix(tmp_path / "imatrix.gguf", random_entries(hf2gguf(model, dry_run=True).tensors))
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def card_of(folder):
+    return (folder / "README.md").read_text()
+
+
+def notes_of(result):
+    return "\n".join(result.notes)
+
+
+def test_the_whole_job(model, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
+    texts = [write_letters(tmp_path / f"{seed}.txt", 3 * CONTEXT, seed) for seed in (0, 1)]
+    arguments = [model, "--types", "bf16,q8_0,q4_k_m,1.3M,1.1M", "--outdir", folder, "--context", CONTEXT, "--json"]
+    arguments += ["--calibrate", texts[0], "--evaluate", texts[1]]
+    planned = json.loads(run(*arguments, "--dry-run", command="release").stdout)
+    assert not folder.exists()
+
+    result = json.loads(run(*arguments, command="release").stdout)
+
+    assert (result["paths"], result["imatrix"]) == (planned["paths"], planned["imatrix"])
+    assert 1.287e6 < result["types"][3]["size"] <= 1.3e6
+    assert_sums_hold(folder, 6)
+    qualities = [record["quality"]["kl_mean"] for record in manifest_of(folder)["types"].values()]
+    assert qualities[0] < qualities[1] < qualities[3] < qualities[4]
+    assert all(f"| {quality:.3g} ± " in card_of(folder) for quality in qualities)
+    assert "](quality.png)" in card_of(folder)
+    assert (folder / "quality.png").read_bytes().startswith(b"\x89PNG")
+
+    before = stamps(folder)
+    assert json.loads(run(*arguments, command="release").stdout)["written"] == []
+    assert stamps(folder) == before
+    edit(folder, override_kv={"general.description": "Long " * 9000})
+    monkeypatch.setattr("convert.streaming.model.StreamedModel.run_layer", None)
+    later = release(model, folder, types="q4_k_m,1.3M,1.2M")
+    assert (later.written, "is guessed" in notes_of(later)) == (later.paths[2:], False)
+    assert later.paths[2].stat().st_size <= 1.2e6
+    assert card_of(folder).count(" ± ") == 6  # five figures, and the sentence that explains the sign
+
+
+def test_variants_side_by_side(model, folder, tmp_path):
+    (tmp_path / "types.txt").write_text("ffn_down=q5_1")
+    config = (
+        '[variants.Mine]\r\ntype = "q4_0"\r\ntensor-type-file = "types.txt"\r\ntensor_type = {attn_output = "f16"}\r\n'
+    )
+    (tmp_path / "release.toml").write_text(f'{config}[variants.tiny]\ntype = "1.1M"\n', encoding="utf-8-sig")
+
+    result = release(model, folder, types="q4_k_m,Q4_K_M:moe", config=tmp_path / "release.toml", model_name="Tiny")
+
+    assert list(manifest_of(folder)["types"]) == ["q4_k_m", "q4_k_m:moe", "mine", "tiny"]
+    assert [path.stem.partition("1.0M-")[2] for path in result.paths] == ["Q4_K_M", "Q4_K_M-MOE", "MINE", "TINY"]
+    alone = [
+        ("q4_k_m",),
+        ("q4_k_m", "--recipe", "moe"),
+        ("q4_0", "--tensor-type", "ffn_down=q5_1", "--tensor-type", "attn_output=f16"),
+    ]
+    for path, options in zip(result.paths, alone, strict=False):
+        assert path.read_bytes() == convert(model, "--outtype", *options).read_bytes()
+    assert release(model, folder, types="mine", config=tmp_path / "release.toml").paths == result.paths[2:3]
+
+    replacing = release(model, folder, types="q4_k_m", recipe="moe")
+    assert replacing.written == result.paths[:1]
+    assert re.search(
+        rf"in place of {result.paths[0].name}: .*made without --recipe.*with --recipe moe", notes_of(replacing)
+    )
+    assert_sums_hold(folder, 4)
+
+
+@pytest.mark.parametrize(
+    ("types", "config", "words"),
+    [
+        ("q4_k_m:big", None, "no variant"),
+        ("bf16:moe", None, "no variant"),
+        ("12X", None, "not a size"),
+        (None, "[variants.a", "not valid TOML"),
+        (None, "[a]\ntype = 'q4_0'", "only tables such as"),
+        (None, "[variants.a]\nrecipe = 'moe'", "needs one type"),
+        (None, "[variants.a]\ntype = 'q9'", "variant a: --outtype q9"),
+        (None, "[variants.a]\ntype = 'q4_0'\nlora = 'x'", "cannot set lora"),
+        (None, "[variants.a]\ntype = 'q4_0'\npure = 'no'", "pure cannot be 'no'"),
+        (None, "[variants.q8_0]\ntype = 'q4_0'", "cannot be called"),
+        (None, "[variants.'../a']\ntype = 'q4_0'", "cannot be called"),
+    ],
+)
+def test_bad_variants(types, config, words, model, folder, tmp_path):
+    (tmp_path / "release.toml").write_text(config or "")
+    with pytest.raises(UsageError, match=words):
+        release(model, folder, types=types, config=config and tmp_path / "release.toml")
+    assert not folder.exists()
+
+
+def test_the_dry_run(model, folder):
+    (kept,) = release(model, folder, types="q8_0").paths
+    before = stamps(folder)
+    shown = run(model, "--outdir", folder, "--types", "q8_0,q4_0", "--dry-run", command="release").stdout
+    assert stamps(folder) == before
+
+    (made,) = release(model, folder, types="q4_0").paths
+
+    assert re.search(rf"would keep Q8_0 .*{kept.name}\nwould make Q4_0 +{made.stat().st_size / 1e3:.2f} KB", shown)
+    assert f"({made.stat().st_size:,} bytes)" in shown
+
+
+@pytest.mark.parametrize("name", ["Named", None])
+def test_a_later_type_has_the_name_the_metadata_and_the_template(name, model, folder, template, tmp_path):
+    options = {
+        "model_name": name,
+        "metadata": {"general.author": "Us"},
+        "chat_template": template,
+        "override_kv": {"a.b": 1},
+    }
+    (expected,) = hf2gguf(model, tmp_path, outtype="q4_0", **options).paths
+    release(model, folder, types="q8_0", **options)
+    template.unlink()
+
+    result = release(model.rename(tmp_path / "renamed"), folder, types="q8_0,q4_0")
+
+    assert [(path.name, path.read_bytes()) for path in result.written] == [(expected.name, expected.read_bytes())]
+    assert_sums_hold(folder, 2)
+
+
+def test_another_model_does_not_take_the_name(model, folder, tmp_path):
+    (first,) = release(model, folder, types="q8_0", model_name="First").paths
+    contents = first.read_bytes()
+    with editing_tensors(other := shutil.copytree(model, tmp_path / "other")) as tensors:
+        tensors["lm_head.weight"] *= 2
+    assert release(other, folder, types="q8_0").paths != (first,)
+    assert first.read_bytes() == contents
+
+
+def test_a_run_that_remakes_a_file_says_why(model, folder, imatrix, template):
+    def reasons(**options):
+        return {
+            each.name: each.reason for each in release(model, folder, types="q8_0,q4_0", **options).types if each.reason
+        }
+
+    assert reasons() == {}
+    assert reasons(imatrix=imatrix) == {"q4_0": "there is an importance matrix now"}
+    assert (folder / imatrix.name).read_bytes() == imatrix.read_bytes()
+    assert reasons() == {}
+    assert reasons(chat_template=template)["q8_0"] == "the key tokenizer.chat_template changes"
+    with editing_tensors(model) as tensors:
+        tensors["lm_head.weight"] *= 2
+    assert "weights" in reasons()["q8_0"]
+    assert_sums_hold(folder, 3)
+
+
+def test_uploaded_types_stay_listed(model, folder):
+    uploaded = release(model, folder, types="bf16,q8_0", split_max_size="1.5M").paths
+    sums = (folder / "SHA256SUMS").read_text()
+    for path in uploaded[1:]:
+        path.unlink()
+    (model / "model.safetensors").touch()
+
+    assert len(release(model, folder).written) == 1
+
+    assert (folder / "SHA256SUMS").read_text().startswith(sums)
+    assert card_of(folder).count("| BF16 |") == card_of(folder).count("| Q8_0 |") == 1
+    assert [each.status for each in verify(folder).checks] == ["pass", "skip", "skip", "pass"]
+    assert release(model, folder, types="bf16,q8_0", split_max_size="1.5M").written == uploaded
+    assert_sums_hold(folder, 5)
+
+
+def test_an_edit_reaches_every_type_and_lasts(model, folder, template, tmp_path):
+    (tmp_path / "old.jinja").write_text("{% for %}")
+    options = {"chat_template": tmp_path / "old.jinja", "split_max_size": "1.5M"}
+    first = release(model, folder, types="bf16,q4_0", **options)
+    assert "does not render" in card_of(folder)
+    changes = ("--chat-template", template, "--model-name", "Better", "--override-kv", "a.b=int:3")
+
+    done = run(folder, *changes, command="edit")
+
+    assert done.stdout.count("wrote ") == 2
+    assert_sums_hold(folder, 3)
+    assert "does not render" not in card_of(folder)
+    assert "# `Better`" in card_of(folder)
+    later = release(model, folder, types="bf16,q4_0,q5_0", strict=True, **options)
+    assert (later.paths[:3], later.written) == (first.paths, later.paths[3:])
+    (from_member,) = release(first.paths[0], folder, types="q5_1").written
+    for path in (later.paths[0], *later.paths[2:], from_member):
+        keys = read_keys(path)
+        assert (keys["tokenizer.chat_template"], keys["general.name"], keys["a.b"]) == (TEMPLATE, "Better", 3)
+    assert verify(folder).ok
+    assert read_keys(release(model, folder, types="q4_0", override_kv={"a.b": 4}).written[0])["a.b"] == 4
+
+
+@pytest.mark.parametrize("failing", range(1, 9))
+def test_an_edit_that_stops_is_finished_by_the_same_command(failing, model, folder, template, monkeypatch):
+    paths = release(model, folder, types="q8_0,q4_0").paths
+    renames, rename = [], Path.replace
+
+    def fail(source, target):
+        renames.append(source)
+        if len(renames) == failing:
+            raise OSError(5, "Input/output error")
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", fail)
+        with pytest.raises(StorageError):
+            edit(folder, chat_template=template)
+    edit(folder, chat_template=template)
+
+    assert_sums_hold(folder, 2)
+    assert [read_keys(path)["tokenizer.chat_template"] for path in paths] == [TEMPLATE] * 2
+    assert release(model, folder, types="q8_0,q4_0").written == ()
+
+
+def test_damage_is_found_and_no_edit_hides_it(model, folder):
+    _, damaged = release(model, folder, types="q8_0,q4_0").paths
+    damaged.write_bytes(damaged.read_bytes()[:-40] + b"x" * 40)
+    before = stamps(folder)
+    done = run(folder, command="verify")
+    assert (done.returncode, f"{damaged.name} has changed" in done.stdout) == (1, True)
+    with pytest.raises(InputError, match="has changed since"):
+        edit(folder, model_name="Other")
+    assert stamps(folder) == before
+
+
+def test_the_upload_leaves_out_unfinished_work(model, folder):
+    interrupt((model, "--outdir", folder, "--types", "bf16"), command="release")
+    result = release(model, folder, types="q4_0")
+    assert re.search(r"unfinished work is left in \S+BF16.gguf.partial", notes_of(result))
+    paths = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+    _, _, _, _, _, flag, pattern = shlex.split(result.upload_command)
+    uploaded = set(filter_repo_objects(paths, ignore_patterns=pattern))
+    assert (flag, uploaded) == ("--exclude", {result.paths[0].name, "README.md", "SHA256SUMS", "manifest.json"})
+
+
+@pytest.mark.parametrize("name", ["Big (tuned) 30B", "模型", "a..b--c.", "x" * 200, "--", "é.git"])
+def test_the_repository_id_is_valid(name, model, folder):
+    validate_repo_id(shlex.split(release(model, folder, types="q4_0", model_name=name, dry_run=True).upload_command)[2])
+
+
+def test_the_publishers_words_survive(model, folder):
+    (model / "README.md").write_text("---\nlicense: mit\n---\n")
+    release(model, folder, types="q8_0")
+    text = (
+        card_of(folder).replace("license: mit", "license: other\ndatasets: [ours]").replace("---\n\n", "---\nAbove\n")
+    )
+    (folder / "README.md").write_bytes(f"{text}Below é".replace("\n", "\r\n").encode())
+
+    release(model, folder, types="q4_0", base_model="org/name")
+
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.license, card.data.datasets, card.data.base_model) == ("other", ["ours"], "org/name")
+    assert re.fullmatch(r"Above\s+<!-- moe2gguf:begin -->.*\| Q4_0 \|.*end -->\s+Below é", card.text, re.DOTALL)
+
+
+def test_the_base_model(model, tmp_path):
+    def lineage(source=model, **options):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        data = ModelCard.load(release(source, tmp_path / "out", types="q4_0", **options).folder / "README.md").data
+        return data.base_model, data.get("base_model_relation")
+
+    write_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
+    assert lineage() == (None, None)
+    assert lineage(base_model="org/own") == ("org/own", "quantized")
+    assert lineage(base_model="org/own", lora=tmp_path / "adapter") == ("org/own", "finetune")
+    with editing_json(tmp_path / "adapter" / "adapter_config.json") as config:
+        config["base_model_name_or_path"] = "org/base"
+    assert lineage(lora=tmp_path / "adapter") == ("org/base", "finetune")
+    (model / "README.md").write_text("---\nbase_model: org/parent\n---\n")
+    assert lineage() == lineage(convert(model)) == ("org/parent", "finetune")
+    with editing_json(model / "config.json") as config:
+        config["_name_or_path"] = "org/model"
+    assert lineage() == ("org/model", "quantized")
+    with pytest.raises(UsageError, match="no model's id"):
+        lineage(base_model="not an id")
+
+
+def test_the_cards_commands_have_the_flags_that_a_warning_names(model, folder):
+    with editing_json(model / "config.json") as config:
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 1.0}
+        config["rope_scaling"] = yarn | {"beta_slow": 1.0}
+    (path,) = release(model, folder, types="q4_0").paths
+    commands = "".join(re.findall(r"```sh\n(.*?)```", card_of(folder), re.DOTALL))
+    script = f'llama-server() {{ echo "$@"; }}; ollama() {{ echo "$1"; }}\n{commands}cat Modelfile'
+
+    lines = subprocess.run(["bash", "-c", script], cwd=folder, capture_output=True, text=True).stdout.splitlines()
+
+    assert lines == [
+        f"--model {path.name} --yarn-beta-fast 1 --yarn-beta-slow 1",
+        "create",
+        "run",
+        f"FROM ./{path.name}",
+    ]
+
+
+def test_a_release_for_ollama_follows_an_edit(model, folder, template):
+    (path,) = release(model, folder, types="q4_0", target="ollama").paths
+    edit(folder, chat_template=template)
+    assert "NEW " in (folder / "Modelfile").read_text()
+    assert ("-f Modelfile" in card_of(folder), "llama-server" in card_of(folder)) == (True, False)
+    assert "Q4_0" in read_types(path).values()
