@@ -29,6 +29,8 @@ def calibrating_cases(checkpoint, data, outfile, native):
         return Case(name, command, baseline, baseline and 1, MAX_MEGABYTES, rounds=1)
 
     yield calibrating("calibrate", large, baseline=peer)
+    both_ways = calibrating("calibrate --sensitivity", large, 2 * TOKENS)
+    yield replace(both_ways, command=[*both_ways.command, "--sensitivity"])
     yield calibrating("calibrate, 10 x tokens", large, 10 * TOKENS)
     yield calibrating("calibrate, 10 x layers", checkpoint("deep"))
     yield calibrating("calibrate, 10 x experts", checkpoint("wide"))

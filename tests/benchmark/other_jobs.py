@@ -86,3 +86,6 @@ def planning_cases(data):
             (folder / file).write_bytes((REAL_FILES / "configs" / "moonshotai--Kimi-K2-Instruct" / file).read_bytes())
     command = [*conversion(folder, "auto", folder), "--dry-run"]
     yield Case("Kimi K2.5 --dry-run", command, max_megabytes=1000, max_seconds=5, rounds=2)
+    yield Case(
+        "Kimi K2.5 --target-size 400G --dry-run", [*command, "--target-size", "400G"], None, None, 1000, 60, rounds=1
+    )

@@ -1,9 +1,10 @@
-"""Prose, chat and code, in two halves that share no passage.
+"""Prose, chat and code, in two halves that share no passage: `python -m tests.benchmark.varied_texts FOLDER`.
 
 The files in `writings` are model-written. The rest comes from Python's language reference and its library.
 """
 
 import inspect
+import sys
 from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -32,3 +33,8 @@ def write_texts(folder, name, half):
     for path, text in zip(paths, contents.values(), strict=True):
         path.write_text(text, encoding="utf-8")
     return paths
+
+
+if __name__ == "__main__":
+    for number, part in enumerate(("cal", "other")):
+        write_texts(Path(sys.argv[1]), part, number)
