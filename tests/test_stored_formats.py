@@ -136,3 +136,13 @@ def test_a_release_of_version_1_takes_an_edit_and_a_matrix(release_1, model, tmp
     result = release(model, release_1, types="bf16,q8_0,q4_0", imatrix=imatrix)
     assert (result.written, listed(release_1)) == (result.paths[2:], ["bf16", "q8_0", "q4_0"])
     assert [read_keys(path)["general.author"] for path in result.paths] == ["Us"] * 3
+
+
+def test_a_release_of_version_1_goes_on_with_the_matrix_that_it_names(release_1, model, tmp_path):
+    imatrix = write_gguf_imatrix(tmp_path / "my matrix.gguf", random_entries(hf2gguf(model, dry_run=True).tensors))
+    manifest = json.loads((release_1 / "manifest.json").read_text())
+    manifest["types"]["q8_0"]["options"]["imatrix"] = str(imatrix)
+    (release_1 / "manifest.json").write_text(json.dumps(manifest))
+    (path,) = release(model, release_1, types="q4_0").paths
+    assert read_keys(path)["quantize.imatrix.file"] == imatrix.name
+    assert (release_1 / imatrix.name).read_bytes() == imatrix.read_bytes()

@@ -15,6 +15,7 @@ from convert.jobs.converting import Conversion
 from convert.jobs.edit_release import edit_release
 from convert.model.edits import TypedKeys, changed_keys, edited_keys
 from convert.plan.editing import copy_permissions, plan_edit
+from convert.publishing.manifest import release_that_lists
 from convert.specs import KeySpec, RunSpec
 from convert.specs.keywords import EditKeywords, shows_keywords
 from convert.write.partial_folder import exclusive
@@ -66,11 +67,16 @@ def edit(
         if user_path(path).is_dir():
             return _edit_folder(conversion, user_path(path).absolute(), dry_run=dry_run)
         file = read_file_with_keys(user_path(path))
-        old, new = file.typed_keys, edited_keys(file.typed_keys, spec, remarks)
-        changes = _changes(old, new)
+        new = edited_keys(file.typed_keys, spec, remarks)
+        changes = _changes(file.typed_keys, new)
         remarks.refuse_if_strict()
         if changes:
             plan = plan_edit(file, new, remarks)
+            if folder := release_that_lists(file.file.path):
+                remarks.note(
+                    f"this file belongs to the release in {folder}, and will no longer match its checksum; "
+                    "`edit` on the folder changes every type and keeps the checksums true"
+                )
             if not dry_run:
                 with conversion.writing([plan]) as (staging,):
                     copy_permissions(file.file.path, staging.finish()[0])
@@ -83,8 +89,12 @@ def _edit_folder(conversion: Conversion, folder: Path, *, dry_run: bool) -> Edit
     remarks = conversion.remarks
     with nullcontext() if dry_run else exclusive(folder, remarks):
         edits = [each for each in edit_release(conversion, folder, dry_run=dry_run) if each.changes_keys]
-    by_key = {change.key: change for each in reversed(edits) for change in _changes(each.file.typed_keys, each.keys)}
-    paths, written = tuple(each.file.file.path for each in edits), bool(edits) and not dry_run
+    by_key: dict[str, KeyChange] = {}
+    for each in edits:
+        for change in _changes(each.file.typed_keys, each.keys):
+            by_key.setdefault(change.key, change)
+    paths = tuple(each.file.file.path for each in edits)
+    written = bool(edits) and not dry_run
     return Edit(folder, tuple(by_key.values()), written, dry_run, tuple(remarks.warnings), tuple(remarks.notes), paths)
 
 

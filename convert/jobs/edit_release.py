@@ -10,7 +10,7 @@ from convert.errors import InputError
 from convert.jobs.converting import Conversion
 from convert.model.edits import TypedKeys, changed_keys, edited_keys
 from convert.plan.editing import copy_permissions, plan_edit
-from convert.publishing.key_changes import as_spec, changes_of, chat_warnings, for_projector, keys_of_release
+from convert.publishing.key_changes import as_spec, changes_of, chat_warnings, keys_of_release, part_for
 from convert.publishing.manifest import (
     FileRecord,
     Manifest,
@@ -43,7 +43,9 @@ class FileEdit:
 
 def edit_release(conversion: Conversion, folder: Path, *, dry_run: bool) -> list[FileEdit]:
     """Every file is checked before any is written. A stopped edit is finished by the same command."""
-    manifest, remarks, changes = read_release(folder), conversion.remarks, changes_of(conversion.request.keys)
+    manifest = read_release(folder)
+    remarks = conversion.remarks
+    changes = changes_of(conversion.request.keys)
     manifest.keys = keys_of_release(manifest, folder)
     if manifest.edits[-1:] != [changes]:
         manifest.edits.append(changes)
@@ -51,15 +53,15 @@ def edit_release(conversion: Conversion, folder: Path, *, dry_run: bool) -> list
     if not present:
         raise InputError(f"none of the files of {folder} is there, so the edit cannot be checked. Download one again.")
     edits = [_plan(record, manifest, folder, conversion) for record in present]
-    for record in (record for record in manifest.records if record not in present):
-        remarks.note(
-            f"{record.files[0].path} is not in the folder, so it keeps its keys until it is made or edited again"
-        )
+    for record in manifest.records:
+        if record not in present:
+            path = record.files[0].path
+            remarks.note(f"{path} is not in the folder, so it keeps its keys until it is made or edited again")
     remarks.refuse_if_strict()
     if dry_run:
         return edits
 
-    manifest.title = changes.model_name or changes.metadata.get("general.name") or manifest.name
+    manifest.title = changes.new_name or manifest.name
     for edit in edits:
         if edit.changes_keys:
             _write(edit, manifest, folder, conversion)
@@ -75,15 +77,17 @@ def _plan(record: TypeRecord, manifest: Manifest, folder: Path, conversion: Conv
             f"{folder / record.files[0].path} has changed since it was made, and a new checksum would hide that. "
             "Make it again with `release`."
         )
-    file, own = read_file_with_keys(folder / record.files[0].path), Remarks(quiet=True)
-    keys, is_projector = dict(file.typed_keys), any(record is each for each in manifest.projectors.values())
+    file = read_file_with_keys(folder / record.files[0].path)
+    is_projector = any(record is each for each in manifest.projectors.values())
+    keys, own = dict(file.typed_keys), Remarks(quiet=True)
     for changes in manifest.edits[record.edit_count :]:
-        with as_spec(for_projector(changes, is_projector=is_projector)) as spec:
+        with as_spec(part_for(changes, is_projector=is_projector)) as spec:
             keys = edited_keys(keys, spec, own)
     conversion.remarks.take_over(own)
-    # A projector's record has the text model's warnings too.
-    text_keys = read_file_with_keys(_text_file(manifest, folder) or file.file.path).keys if is_projector else file.keys
-    ended = set(chat_warnings(text_keys)) - set(() if is_projector else chat_warnings(_values(keys)))
+    if is_projector:  # its record has the text model's warnings too
+        ended = set(chat_warnings(read_file_with_keys(_text_file(manifest, folder) or file.file.path).keys))
+    else:
+        ended = set(chat_warnings(file.keys)) - set(chat_warnings(_values(keys)))
     warnings = [warning for warning in dict.fromkeys(record.warnings + own.warnings) if warning not in ended]
     return FileEdit(record, file, keys, warnings)
 
@@ -107,7 +111,7 @@ def _write(edit: FileEdit, manifest: Manifest, folder: Path, conversion: Convers
 
 
 def _write_modelfile(edit: FileEdit, remarks: Remarks) -> None:
-    keys, target = _values(edit.keys), TARGETS.get(edit.record.options.get("target", ""))
+    keys, target = _values(edit.keys), TARGETS.get(str(edit.record.options.get("target")))
     tokenizer = {key: value for key, value in keys.items() if key.startswith("tokenizer.")}
     description = Description(str(keys.get("general.architecture")), keys, tokenizer)
     if target and (settings := target.modelfile_settings(description, remarks)) is not None:

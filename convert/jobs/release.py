@@ -6,30 +6,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
-from convert.extras import Extra
 from convert.fileio import user_path
 from convert.jobs.calibrate import check_calibration_options
 from convert.jobs.converting import Conversion
-from convert.jobs.releasing import matrix
+from convert.jobs.releasing.choosing import variants_to_plan
+from convert.jobs.releasing.matrix import ReleaseMatrix, check_unchanged, matrix_for
 from convert.jobs.releasing.plans import Planner, recorded_options
 from convert.jobs.releasing.quality import check_evaluation, measure_quality
 from convert.jobs.releasing.source import ReleaseSource, open_source
-from convert.jobs.releasing.writing import Work, complete
+from convert.jobs.releasing.writing import Work, complete, remove_replaced_files
 from convert.model.model import Origin
 from convert.plan.destination import check_replaceable
 from convert.plan.type_file import type_file_contents, type_file_path
 from convert.publishing import manifest as manifests
-from convert.publishing.card import PLOT
 from convert.publishing.earlier import EarlierTypes
-from convert.publishing.manifest import Manifest, absent_files
-from convert.publishing.side_files import CARD, SUMS, write_plot, write_side_files
+from convert.publishing.key_changes import keys_of_release
+from convert.publishing.manifest import Manifest, TypeRecord, absent_files
+from convert.publishing.side_files import CARD, SIDE_FILES, SUMS, update_plot, write_side_files
 from convert.publishing.upload import leftovers, upload_command
 from convert.result import bits_per_weight
 from convert.specs import RELEASE_SPECS
 from convert.specs.keywords import ReleaseKeywords, shows_keywords
-from convert.specs.variants import Variant, variants_of
+from convert.specs.variants import Variant, split_options, variants_of
 from convert.targets import target_of
 from convert.targets.modelfile import modelfile_for
 from convert.version import __version__
@@ -85,16 +84,17 @@ def release(
     `types` are values of `outtype`, sizes such as "24G", and variants such as "q4_k_m:moe". By default they are the
     variants of `config`, or else bf16, q8_0 and q4_k_m.
     """
-    conversion, folder = Conversion.of(options, threads, progress, RELEASE_SPECS), user_path(outdir).absolute()
+    conversion = Conversion.of(options, threads, progress, RELEASE_SPECS)
+    folder = user_path(outdir).absolute()
     request = conversion.request
     variants = variants_of(types, request, _HUB_FILE_LIMIT if target_of(request).loads_splits else 0)
     check_calibration_options(request, has_other_text=bool(request.release.evaluate))
     with public_errors():
         previous = manifests.read_manifest(folder)
-        with open_source(conversion, source, folder, previous) as given:
+        with open_source(conversion, source, folder, previous, dry_run=dry_run) as given:
             _check_folder(folder, given.loaded.origin, request.types.files)
             if request.release.evaluate:
-                check_evaluation(given)
+                check_evaluation(given, previous, folder)
             run = _Run(given, conversion, previous, folder)
             conversion.remarks.refuse_if_strict()
             with nullcontext() if dry_run else exclusive(folder, conversion.remarks):
@@ -111,7 +111,7 @@ class _Run:
     _types: Work
     _projectors: Work
     _own: list[ReleaseType]  # the source, if it is a type that was asked for
-    _imatrix: tuple[Imatrix, Path] | None  # with its place in the folder
+    _matrix: ReleaseMatrix | None  # if this run uses or makes one
     _disk_needed: int
 
     def __init__(self, source: ReleaseSource, conversion: Conversion, previous: Manifest, folder: Path) -> None:
@@ -125,48 +125,51 @@ class _Run:
         source, previous, folder, remarks = self._source, self._previous, self._folder, self._remarks
         if manifests.read_manifest(folder) != previous:
             raise UsageError(f"another run has just changed {folder}. Run this one again.")
-        asked = [each for each in variants if not source.is_already(each.name or each.output.outtype)]
-        self._own = [self._own_type()] if len(asked) < len(variants) else []
-        asked = [each for each in asked if not self._was_uploaded(each)]
-        imatrix = matrix.matrix_for(
-            source, asked, self._planner, previous, folder, remarks, dry_run=dry_run, progress=progress
-        )
-        wanted = dict(self._planner.wanted(variant, imatrix) for variant in asked)
+        is_own_type_asked = any(source.is_already(variant.label) for variant in variants)
+        self._own = [self._own_type()] if is_own_type_asked else []
+        asked = variants_to_plan(variants, source, previous, self._manifest, folder, remarks)
+        matrix = matrix_for(source, asked, self._planner, previous, folder, remarks, dry_run=dry_run, progress=progress)
+        wanted = dict(self._planner.wanted(variant, matrix.imatrix if matrix else None) for variant in asked)
         projectors = self._planner.projectors(self._conversion.request.given)
         remarks.refuse_if_strict()
 
-        threads = thread_count(self._conversion.threads)
-        earlier = EarlierTypes(previous.types, previous, self._manifest, folder, threads, remarks)
-        self._types = Work.of(wanted, earlier)
+        is_guided = any(each.plan.imatrix_digest for each in wanted.values())
+        self._matrix = matrix if is_guided or self._conversion.request.calibration.calibrate else None
+        if self._manifest.imatrix and not self._matrix:
+            check_unchanged(self._manifest.imatrix, folder)
+
+        earlier = self._earlier(previous.types)
+        self._types = Work.of(wanted, earlier, self._planner.plain_plans)
         for outtype in _WITNESSES:
             if earlier.needs_a_witness and outtype in earlier.records and outtype not in wanted:
-                earlier.compare_bytes(outtype, self._planner.witness(outtype, variants[0].output))
-        uploaded = [key for key, record in previous.projectors.items() if absent_files(record.files, folder)]
+                like = variants[0].split_like(earlier.records[outtype].options)
+                earlier.compare_bytes(outtype, self._planner.witness(outtype, like.output))
         if previous.source_digest == self._manifest.source_digest:
+            uploaded = [key for key, record in previous.projectors.items() if absent_files(record.files, folder)]
             projectors = {key: each for key, each in projectors.items() if key not in uploaded}
-        earlier = EarlierTypes(previous.projectors, previous, self._manifest, folder, threads, remarks)
-        self._projectors = Work.of(projectors, earlier)
-
-        plans = [work.wanted[key].plan for work in (self._types, self._projectors) for key in work.reasons]
-        self._disk_needed, self._imatrix = sum(map(space_to_finish, plans)), None
-        is_used = any(tensor.importance for each in wanted.values() for tensor in each.plan.tensors)
-        if imatrix and (is_used or self._conversion.request.calibration.calibrate):
-            outputs = [file.path for each in wanted.values() for file in each.plan.files]
-            path = matrix.place_for(imatrix, previous, folder, [*outputs, *_side_files(folder)])
-            self._imatrix = imatrix, path
-            self._disk_needed += 0 if path.exists() else 4 * sum(entry.size for entry in imatrix.entries.values())
+        self._projectors = Work.of(projectors, self._earlier(previous.projectors))
+        self._check_outputs()
+        self._disk_needed = sum(map(space_to_finish, [*self._types.plans, *self._projectors.plans]))
+        if self._matrix:
+            self._disk_needed += self._matrix.disk_needed
 
     def write(self) -> None:
         manifest, folder, edit_count = self._manifest, self._folder, len(self._manifest.edits)
+        # Read now: release 0.1.0 kept them only in files that may be about to go.
+        has_new_keys = bool(self._previous.types) and keys_of_release(self._previous, folder) != manifest.keys
         # New files are verified before they take their names, so a refusal leaves the folder as it was.
         with ExitStack() as unpublished:
             manifest.types = complete(self._types, self._conversion, edit_count, folder, unpublished)
             silent = replace(self._conversion, progress=None)  # the caller's progress has reached its end
             manifest.projectors = complete(self._projectors, silent, edit_count, folder, unpublished)
-            if self._imatrix:
-                manifest.imatrix = matrix.copy_into_place(*self._imatrix)
+            if self._matrix:
+                manifest.imatrix = self._matrix.copy_into_place()
             # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
             manifests.save_manifest(manifest, folder)
+        if self._source.continues:
+            remove_replaced_files(self._types, manifest.types, folder, self._conversion)
+            remove_replaced_files(self._projectors, manifest.projectors, folder, self._conversion)
+        self._note_types_left_behind(has_new_keys=has_new_keys)
         edited = self._planner.edited
         for each in self._types.wanted.values():
             if edited.modelfile_settings is not None:
@@ -186,7 +189,9 @@ class _Run:
             self._remarks.note(sentence)
         projectors = [each.paths[0] for each in _types_of(self._projectors)]
         projectors += [folder / record.files[0].path for record in manifest.projectors.values()]
-        earlier_imatrix = folder / manifest.imatrix.path if manifest.imatrix else None
+        imatrix = folder / self._manifest.imatrix.path if self._manifest.imatrix else None
+        if self._matrix:
+            imatrix = self._matrix.path
         return Release(
             folder=folder,
             paths=tuple(path for each in types for path in each.paths),
@@ -195,90 +200,105 @@ class _Run:
             warnings=tuple(self._remarks.warnings),
             notes=tuple(self._remarks.notes),
             projector=next(iter(projectors), None),
-            imatrix=self._imatrix[1] if self._imatrix else earlier_imatrix,
+            imatrix=imatrix,
             types=tuple(types),
             disk_needed=self._disk_needed,
             dry_run=dry_run,
         )
 
+    def _earlier(self, records: dict[str, TypeRecord]) -> EarlierTypes:
+        threads = thread_count(self._conversion.threads)
+        return EarlierTypes(records, self._previous, self._manifest, self._folder, threads, self._remarks)
+
+    def _check_outputs(self) -> None:
+        listed = {self._folder / file.path for file in self._previous.files}
+        for plan in (*self._types.plans, *self._projectors.plans):
+            for file in plan.files:
+                if self._matrix and file.path == self._matrix.path:
+                    raise UsageError(f"the importance matrix has the name of the output {file.path}. Rename it.")
+                if file.path.exists() and file.path not in listed:
+                    self._remarks.note(f"{file.path.name} is no part of this release yet, and a new file replaces it")
+
+    def _note_types_left_behind(self, *, has_new_keys: bool) -> None:
+        """Name the types that stay listed, though this run would have made them differently."""
+        for key, record in self._manifest.types.items():
+            if key in self._types.wanted:
+                continue
+            advice = "name it in --types to make it again"
+            if has_new_keys:
+                self._remarks.note(f"{key.upper()} keeps its earlier name and metadata; {advice}")
+            if self._matrix and record.imatrix_digest and record.imatrix_digest != self._matrix.imatrix.digest:
+                self._remarks.note(f"{key.upper()} was made with another importance matrix; {advice}")
+
     def _new_manifest(self) -> Manifest:
-        """That of this run, as yet without types."""
+        """The manifest of this run, as yet without types."""
         source, origin = self._source, self._source.loaded.origin
         inherited = self._previous if source.continues else Manifest()
-        names = [changes.model_name or changes.metadata.get("general.name") for changes in source.edits]
+        names = [changes.new_name for changes in source.edits if changes.new_name]
+        options = self._conversion.request.given
+        splits = split_options(options) or split_options(inherited.options)
         manifest = Manifest(
             tool_version=__version__,
             source=origin.model_id,
             source_revision=origin.revision,
             source_digest=source.digest(origin.stamp),
             model_digest=source.digest(origin.settings_digest),
-            options=recorded_options(self._conversion.request.given),
+            options=recorded_options({**options, **splits}),
             card_sha256=self._previous.card_sha256,
             front_matter=self._previous.front_matter,
             imatrix=inherited.imatrix,
             keys=source.keys,
             edits=source.edits,
-            title=next(filter(None, reversed(names)), origin.title),
+            title=names[-1] if names else origin.title,
             base_model=self._conversion.request.release.base_model or inherited.base_model,
             run_flags=list(self._remarks.run_flags),
-            text_digest=inherited.text_digest,
+            text_digest=self._previous.text_digest,
         )
         if source.is_member:
             return manifest.model_copy(update=inherited.model_dump(include=_IDENTITY) | {"title": inherited.name})
         return manifest
 
-    def _was_uploaded(self, variant: Variant) -> bool:
-        key = self._source.prefix + (variant.name or variant.output.outtype)
-        record = self._previous.types.get(key) if self._source.continues and not variant.is_named else None
-        is_gone = record is not None and bool(absent_files(record.files, self._folder))
-        has_same_stamps = self._previous.source_digest == self._manifest.source_digest
-        if is_gone and (has_same_stamps or self._previous.model_digest == self._manifest.model_digest):
-            self._remarks.note(f"{key.upper()} is no longer in the folder; it is made again only if --types names it")
-            return True
-        return False
-
     def _own_type(self) -> ReleaseType:
         key = self._source.own_key or ""
         record = self._previous.types[key]
-        size = sum(file.size for file in record.files)
-        return ReleaseType(key, self._source.own_paths, size, record.bits_per_weight, "keep", "")
+        return ReleaseType(key, self._source.own_paths, record.size, record.bits_per_weight, "keep", "")
 
     def _describe(self) -> None:
-        manifest, given_base = self._manifest, self._conversion.request.release.base_model
-        front_matter: dict[str, Any] | None = None
-        if not self._source.is_member or not (manifest.front_matter or (self._folder / CARD).exists()):
-            front_matter = self._source.front_matter(manifest.base_model, self._remarks)
-        elif given_base:
-            front_matter = {
-                "base_model_relation": "quantized",
-                **(manifest.front_matter or {}),
-                "base_model": given_base,
-            }
-        if manifest.text_digest and Extra.PLOT.is_installed:
-            write_plot(manifest, self._folder)
-        write_side_files(manifest, front_matter, self._folder, self._remarks)
+        write_side_files(self._manifest, self._front_matter(), self._folder, self._remarks)
+        if self._manifest.text_digest:
+            update_plot(self._manifest, self._folder)
+
+    def _front_matter(self) -> dict[str, Any] | None:
+        """None leaves the card's as it is: one of the release's own files knows less than its checkpoint did."""
+        manifest = self._manifest
+        has_card = bool(manifest.front_matter) or (self._folder / CARD).exists()
+        if not (self._source.is_member and has_card):
+            return self._source.front_matter(manifest.base_model, self._remarks)
+        if base_model := self._conversion.request.release.base_model:
+            return {"base_model_relation": "quantized", **(manifest.front_matter or {}), "base_model": base_model}
+        return None
 
 
 def _types_of(work: Work) -> list[ReleaseType]:
     types = []
     for key, wanted in work.wanted.items():
         plan = wanted.plan
-        paths, bits = tuple(file.path for file in plan.files), bits_per_weight(plan.tensors)
         types.append(
             ReleaseType(
-                key, paths, plan.size, bits, "make" if key in work.reasons else "keep", work.reasons.get(key, "")
+                name=key,
+                paths=tuple(file.path for file in plan.files),
+                size=plan.size,
+                bits_per_weight=bits_per_weight(plan.tensors),
+                action="make" if key in work.reasons else "keep",
+                reason=work.reasons.get(key, ""),
             )
         )
     return types
 
 
-def _side_files(folder: Path) -> list[Path]:
-    return [folder / name for name in (CARD, SUMS, PLOT, manifests.NAME)]
-
-
 def _check_folder(folder: Path, origin: Origin, other_inputs: Iterable[Path]) -> None:
     if folder.resolve() == origin.folder.resolve() and not origin.file_name:
         raise UsageError(f"--outdir {folder} is the checkpoint's own folder. Choose another.")
-    check_replaceable(_side_files(folder), [*origin.inputs, *other_inputs])
+    check_replaceable([folder / name for name in SIDE_FILES], [*origin.inputs, *other_inputs])
     if (folder / SUMS).exists() and not (folder / manifests.NAME).exists():
         raise UsageError(f"{folder / SUMS} is not from an earlier release. Move it, or choose another --outdir.")

@@ -7,11 +7,12 @@ from urllib.parse import quote
 
 from convert.markdown import code_span
 from convert.plan.exact_notes import NVFP4_CAVEAT
-from convert.publishing.manifest import DRAFT_PREFIX, FileRecord, Manifest, QualityRecord, TypeRecord
+from convert.publishing.manifest import DRAFT_PREFIX, FileRecord, Manifest, QualityRecord
 from convert.publishing.upload import repository_name
 from convert.units import format_size
 
 PLOT = "quality.png"
+_LONGEST_OLLAMA_NAME = 60
 _USUAL_BITS = 4.8  # the type nearest to this serves as the example
 
 
@@ -39,17 +40,17 @@ def measured_types(manifest: Manifest) -> dict[str, QualityRecord]:
     return {key: quality for key, quality in qualities.items() if quality.text_digest == manifest.text_digest}
 
 
-def size_of(record: TypeRecord) -> int:
-    return sum(file.size for file in record.files)
-
-
 def _files(manifest: Manifest) -> Iterator[str]:
     measured = measured_types(manifest)
-    headings = ["Size", "Bits per weight", *(("KL divergence", "Top-1 agreement", "Perplexity") if measured else ())]
+    headings = ["Size", "Bits per weight"]
+    if measured:
+        headings += ["KL divergence", "Top-1 agreement", "Perplexity"]
     lines = [f"| Type | File | {' | '.join(headings)} |", "|---|---|" + "---:|" * len(headings)]
-    for key, record in sorted(manifest.types.items(), key=lambda item: -size_of(item[1])):
-        files = _link(record.files[0]) + f" and {len(record.files) - 1} more" * (len(record.files) > 1)
-        cells = [key.upper(), files, format_size(size_of(record)), f"{record.bits_per_weight:.2f}"]
+    for key, record in sorted(manifest.types.items(), key=lambda item: -item[1].size):
+        files = _link(record.files[0])
+        if len(record.files) > 1:
+            files += f" and {len(record.files) - 1} more"
+        cells = [key.upper(), files, format_size(record.size), f"{record.bits_per_weight:.2f}"]
         if quality := measured.get(key):
             divergence = f"{quality.kl_mean:.3g} ± {quality.kl_mean_error:.2g}"
             cells += [divergence, f"{quality.top1_agreement:.1%}", f"{quality.perplexity:.2f}"]
@@ -69,7 +70,8 @@ def _running(manifest: Manifest, modelfiles: dict[str, str]) -> Iterator[str]:
     if not models:
         return
     key = min(models, key=lambda key: (abs(models[key].bits_per_weight - _USUAL_BITS), key))
-    files, name = models[key].files, repository_name(manifest.name).removesuffix("-GGUF").lower()[:60].strip("-.")
+    files = models[key].files
+    name = repository_name(manifest.name).removesuffix("-GGUF").lower()[:_LONGEST_OLLAMA_NAME].strip("-.")
     projectors = [record.files[0] for record in manifest.projectors.values()][:1]
     yield "## Running it"
     for projector in projectors:

@@ -1,6 +1,6 @@
 """Which types of an earlier release are still those of this source."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,10 @@ from convert.publishing.reasons import why_it_differs
 from convert.remarks import Remarks
 from convert.write.checksums import checksum_of_source
 from convert.write.chunks import chunks_of
-from convert.write.comparing import checksum_if_written
+from convert.write.comparing import checksum_if_written, has_headers_of
+
+# Given a value of the option `mtp`, plans that read the tensors which such types are made from.
+PlainPlans = Callable[[str], Iterable[Plan]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Wanted:
 
     @property
     def forms(self) -> list[Plan]:
+        """Each plan by whose fingerprint a record may know it."""
         return [self.unedited, self.plan, *self.other_stamps]
 
 
@@ -47,7 +51,7 @@ class EarlierTypes:
         self._is_same_model = self._has_same_stamps or earlier.model_digest == now.model_digest
         self.records = dict(records)
         self._checksums: dict[tuple[tuple[str, bool], ...], int] = {}
-        self._confirmed: set[object] = set()  # the scopes in which the weights are known to be unchanged
+        self._confirmed: set[str] = set()  # the scopes in which the weights are known to be unchanged
 
     @property
     def needs_a_witness(self) -> bool:
@@ -55,17 +59,25 @@ class EarlierTypes:
         has_checksums = any(record.source_checksum for record in self.records.values())
         return bool(self.records) and not (self._has_same_stamps or has_checksums or self._confirmed)
 
-    def compare_bytes(self, key: str, wanted: Wanted) -> None:
-        """Give a record of release 0.1.0 the checksum that it lacks, if its files are what the source gives now."""
+    def compare_bytes(self, key: str, wanted: Wanted) -> bool:
+        """Whether a type's files are what the source gives now. If so, its record learns the plan and the checksum."""
         record, plan = self.records[key], wanted.plan
-        if self._paths(record) != [file.path for file in plan.files] or absent_files(record.files, self._folder):
-            return
+        if not self._has_paths_of(record, plan) or absent_files(record.files, self._folder):
+            return False
+        if not has_headers_of(plan):
+            return False
         self._say_why_it_reads()
-        if (checksum := checksum_if_written(plan, self._threads)) is not None:
-            update = {"plan": wanted.unedited.fingerprint.plan, "source_checksum": f"{checksum:016x}"}
-            self.records[key] = record.model_copy(update=update)
-            self._checksums[_reading(plan)] = checksum
-            self._confirm(record)
+        checksum = checksum_if_written(plan, self._threads)
+        if checksum is None:
+            return False
+        update = {"plan": wanted.unedited.fingerprint.plan, "source_checksum": checksum_text(checksum)}
+        self.records[key] = record.model_copy(update=update)
+        self.remember_checksum(plan, checksum)
+        self._confirm(record)
+        return True
+
+    def remember_checksum(self, plan: Plan, checksum: int) -> None:
+        self._checksums[_reading(plan)] = checksum
 
     def reason_to_make(self, key: str, wanted: Wanted) -> str | None:
         """None if the type's files can stay, and empty if there are none to replace."""
@@ -88,8 +100,8 @@ class EarlierTypes:
         fingerprint = wanted.unedited.fingerprint.stamped if record.source_checksum else record.fingerprint
         return record.model_copy(update={"fingerprint": fingerprint, "choice_digest": wanted.choice_digest})
 
-    def others(self, current: Mapping[str, TypeRecord]) -> dict[str, TypeRecord]:
-        """The types that were not asked for this time, if they come from the weights of the `current` ones.
+    def others(self, current: Mapping[str, TypeRecord], plain_plans: PlainPlans) -> dict[str, TypeRecord]:
+        """The types that were not asked for this time, if they come from the source's present weights.
 
         Files that are gone were uploaded, so their types stay.
         """
@@ -97,18 +109,29 @@ class EarlierTypes:
         # Types that keep 4-bit codes have other checksums. An earlier type that is still right vouches for them,
         # if it used the same tensors.
         self._confirmed |= {_scope(record) for record in self.records.values() if record.source_checksum in checksums}
-        others = {}
-        for key, record in self.records.items():
-            if key not in current and (problem := self._reason_to_drop(record)):
+        others = {key: record for key, record in self.records.items() if key not in current}
+        for record in others.values():
+            self._confirm_by_reading(record, plain_plans)
+        for key, record in list(others.items()):
+            if problem := self._reason_to_drop(record):
                 self._remarks.note(f"{key.upper()} is no longer listed: {problem}. Name it in --types to make it again")
-            elif key not in current:
-                others[key] = record
+                del others[key]
         return others
+
+    def _confirm_by_reading(self, record: TypeRecord, plain_plans: PlainPlans) -> None:
+        """No type of this run may use the record's tensors, as when it makes only a draft, or nothing."""
+        if self._is_same_model and record.source_checksum and not self._has_same_weights(record):
+            checksums = (self._checksum(plan) for plan in plain_plans(_scope(record)))
+            if record.source_checksum in checksums:
+                self._confirm(record)
+
+    def _has_same_weights(self, record: TypeRecord) -> bool:
+        return self._has_same_stamps or _scope(record) in self._confirmed
 
     def _reason_to_drop(self, record: TypeRecord) -> str | None:
         if not self._is_same_model:
-            return "it was made from another config, tokenizer or template"
-        if not self._has_same_stamps and _scope(record) not in self._confirmed:
+            return "it was made from another config, adapter, tokenizer or template"
+        if not self._has_same_weights(record):
             return "nothing shows that it was made from these weights"
         if damaged := damaged_files(record.files, self._folder, self._threads):
             return f"{damaged[0].path} has changed since it was made"
@@ -120,28 +143,32 @@ class EarlierTypes:
 
     def _is_made_by(self, key: str, wanted: Wanted) -> bool:
         record = self.records[key]
-        if self._paths(record) != [file.path for file in wanted.plan.files]:
+        if not self._has_paths_of(record, wanted.plan):
             return False
         fingerprints = [plan.fingerprint for plan in wanted.forms]
         if any(record.fingerprint in (each.stamped, each.stamped_v1) for each in fingerprints):
             return True
-        if not record.source_checksum:
-            self.compare_bytes(key, wanted)
-            return bool(self.records[key].source_checksum)
-        has_same_plan = any(record.plan == each.plan for each in fingerprints)
-        return has_same_plan and record.source_checksum == f"{self._checksum(wanted.plan):016x}"
+        if record.source_checksum and any(record.plan == each.plan for each in fingerprints):
+            return record.source_checksum == self._checksum(wanted.plan)
+        # Release 0.1.0 recorded no checksum, and a type that was made from an edited file has a plan of its own.
+        is_record_silent = not record.source_checksum or record.edit_count > 0
+        return is_record_silent and self.compare_bytes(key, wanted)
 
-    def _paths(self, record: TypeRecord) -> list[Path]:
-        return [self._folder / file.path for file in record.files]
+    def _has_paths_of(self, record: TypeRecord, plan: Plan) -> bool:
+        return record.paths(self._folder) == [file.path for file in plan.files]
 
-    def _checksum(self, plan: Plan) -> int:
+    def _checksum(self, plan: Plan) -> str:
         if _reading(plan) not in self._checksums:
             self._say_why_it_reads()
-            self._checksums[_reading(plan)] = checksum_of_source(chunks_of(plan), plan.weights, self._threads, plan)
-        return self._checksums[_reading(plan)]
+            self.remember_checksum(plan, checksum_of_source(chunks_of(plan), plan.weights, self._threads, plan))
+        return checksum_text(self._checksums[_reading(plan)])
 
     def _say_why_it_reads(self) -> None:
         self._remarks.note("reading the weights, to see that they are the same though files or moe2gguf have changed")
+
+
+def checksum_text(checksum: int) -> str:
+    return f"{checksum:016x}"
 
 
 def _reading(plan: Plan) -> tuple[tuple[str, bool], ...]:
@@ -149,5 +176,6 @@ def _reading(plan: Plan) -> tuple[tuple[str, bool], ...]:
     return tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)
 
 
-def _scope(record: TypeRecord) -> object:
-    return record.options.get("mtp", "omit")
+def _scope(record: TypeRecord) -> str:
+    """Which of the checkpoint's tensors the type has: a value of the option `mtp`."""
+    return str(record.options.get("mtp", "omit"))

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def as_spec(changes: KeyChanges) -> Iterator[KeySpec]:
         )
 
 
-def for_projector(changes: KeyChanges, *, is_projector: bool) -> KeyChanges:
+def part_for(changes: KeyChanges, *, is_projector: bool) -> KeyChanges:
     """The part of an edit that concerns a projector, or else a text model."""
 
     def concerns(key: str) -> bool:
@@ -63,34 +64,48 @@ def for_projector(changes: KeyChanges, *, is_projector: bool) -> KeyChanges:
 
 def continued(earlier: KeyChanges, edits: list[KeyChanges], given: KeyChanges) -> tuple[KeyChanges, list[KeyChanges]]:
     """What a run converts with, and the edits that follow. What it sets to a new value outranks both."""
-    set_before, removed_before = earlier.override_kv.items(), earlier.remove_key
-    new_keys = {key for key, value in given.override_kv.items() if (key, value) not in set_before}
-    new_keys |= {key for key in given.remove_key if key not in removed_before}
+    given = _without_what_edits_did(given, edits)
+    is_new_name = given.model_name not in (None, earlier.model_name)
+    is_new_template = given.chat_template not in ({}, earlier.chat_template)
     new_metadata = {key for key, value in given.metadata.items() if earlier.metadata.get(key) != value}
+    new_keys = {key for key, value in given.override_kv.items() if earlier.override_kv.get(key) != value}
+    new_keys |= set(given.remove_key) - set(earlier.remove_key)
 
     def without_the_new(old: KeyChanges) -> KeyChanges:
         return KeyChanges(
-            model_name=old.model_name if given.model_name in (None, earlier.model_name) else None,
+            model_name=None if is_new_name else old.model_name,
             metadata={key: value for key, value in old.metadata.items() if key not in new_metadata},
-            chat_template=old.chat_template if given.chat_template in ({}, earlier.chat_template) else {},
+            chat_template={} if is_new_template else old.chat_template,
             override_kv={key: value for key, value in old.override_kv.items() if key not in new_keys},
             remove_key=[key for key in old.remove_key if key not in new_keys],
         )
 
-    def is_restated(edit: KeyChanges) -> bool:
-        return edit != KeyChanges() and edit == given
+    return _combined(without_the_new(earlier), given), list(map(without_the_new, edits))
 
-    if edits and is_restated(edits[-1]):  # the command now has what `edit` was given, so nothing is new
-        return earlier, edits
-    kept = without_the_new(earlier)
-    keys = KeyChanges(
-        model_name=given.model_name or kept.model_name,
-        metadata=kept.metadata | given.metadata,
-        chat_template=given.chat_template or kept.chat_template,
-        override_kv=kept.override_kv | given.override_kv,
-        remove_key=list(dict.fromkeys(kept.remove_key + given.remove_key)),
+
+def _without_what_edits_did(given: KeyChanges, edits: list[KeyChanges]) -> KeyChanges:
+    """A publisher may add to the `release` command what `edit` was given. That asks for nothing new."""
+    done = reduce(_combined, edits, KeyChanges())
+    set_again = done.override_kv.keys() - given.override_kv.keys()
+    return KeyChanges(
+        model_name=None if given.model_name == done.model_name else given.model_name,
+        metadata={key: value for key, value in given.metadata.items() if (key, value) not in done.metadata.items()},
+        chat_template={} if given.chat_template == done.chat_template else given.chat_template,
+        override_kv={key: value for key, value in given.override_kv.items() if done.override_kv.get(key) != value},
+        remove_key=[key for key in given.remove_key if key not in done.remove_key or key in set_again],
     )
-    return keys, list(map(without_the_new, edits))
+
+
+def _combined(first: KeyChanges, second: KeyChanges) -> KeyChanges:
+    """The changes of both. Where they disagree, the second decides."""
+    still_set = {key: value for key, value in first.override_kv.items() if key not in second.remove_key}
+    return KeyChanges(
+        model_name=second.model_name or first.model_name,
+        metadata=first.metadata | second.metadata,
+        chat_template=second.chat_template or first.chat_template,
+        override_kv=still_set | second.override_kv,
+        remove_key=list(dict.fromkeys(first.remove_key + second.remove_key)),
+    )
 
 
 def keys_of_release(manifest: Manifest, folder: Path) -> KeyChanges:
@@ -99,7 +114,7 @@ def keys_of_release(manifest: Manifest, folder: Path) -> KeyChanges:
         return manifest.keys
     present = [record for record in manifest.types.values() if not absent_files(record.files[:1], folder)]
     options = present[-1].options if present else manifest.options
-    metadata, template = (Path(options.get(key) or "") for key in ("metadata", "chat_template"))
+    metadata, template = (Path(str(options.get(key) or "")) for key in ("metadata", "chat_template"))
     keys: Mapping[str, Any] = {}
     if present and (metadata.name or template.name):
         keys = read_file_with_keys(folder / present[-1].files[0].path).keys

@@ -7,10 +7,11 @@ import hashlib
 import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError
@@ -47,6 +48,12 @@ class KeyChanges(_Record):
     override_kv: dict[str, bool | int | float | str] = {}
     remove_key: list[str] = []
 
+    @property
+    def new_name(self) -> str | None:
+        """The value that they give general.name, if any."""
+        name = self.override_kv.get("general.name") or self.model_name or self.metadata.get("general.name")
+        return name if isinstance(name, str) else None
+
 
 class QualityRecord(_Record):
     """The figures are those of `convert.Quality`."""
@@ -72,13 +79,24 @@ class TypeRecord(_Record):
     source_checksum: str | None = None  # of the source values
     options: dict[str, Any]
     bits_per_weight: float
-    files: list[FileRecord]
+    files: list[FileRecord] = Field(min_length=1)
     warnings: list[str]
     imatrix_digest: str | None = None  # of the matrix that guided it; empty if none did
     choice_digest: str | None = None  # for a size: of all that its types were chosen from, but the weights
-    edit_count: int = 0  # how many of the release's edits its files have
+    edit_count: NonNegativeInt = 0  # how many of the release's edits its files have
     edited_file: FileRecord | None = None  # its first file with all of them, while that is about to take its name
     quality: QualityRecord | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def is_verified(self) -> bool:
+        return all(file.sha256 for file in self.files)
+
+    def paths(self, folder: Path) -> list[Path]:
+        return [folder / file.path for file in self.files]
 
 
 class Manifest(_Record):
@@ -121,20 +139,32 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.exists():
         return Manifest()
     document = read_object(path)
+    if document.get("version") != VERSION or "tool_version" not in document:
+        raise UsageError(
+            f"{path} is not a manifest of version {VERSION} from moe2gguf. Move it, or choose another --outdir."
+        )
     try:
-        if document.get("version") == VERSION and "tool_version" in document:
-            return _with_edits_settled(Manifest.model_validate(document), folder)
-    except ValidationError:
-        pass
-    raise UsageError(
-        f"{path} is not a manifest of version {VERSION} from moe2gguf. Move it, or choose another --outdir."
-    )
+        manifest = Manifest.model_validate(document)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UsageError(f"{path} is damaged at {field:.100}. Mend or restore it, or choose another folder.") from None
+    return _with_edits_settled(manifest, folder)
 
 
 def read_release(folder: Path) -> Manifest:
     if not (folder / NAME).exists():
         raise InputError(f"{folder} is a folder without {NAME}, so it is no release. Give a GGUF file, or a release.")
     return read_manifest(folder)
+
+
+def release_that_lists(path: Path) -> Path | None:
+    """The folder of the release that a file belongs to, if there is one."""
+    path = path.absolute()
+    for folder in path.parents[:2]:  # a type of several files lies one level down
+        with suppress(UsageError, InputError, OSError):  # a manifest.json may be anybody's
+            if any(folder / file.path == path for file in read_manifest(folder).files):
+                return folder
+    return None
 
 
 def _with_edits_settled(manifest: Manifest, folder: Path) -> Manifest:
@@ -161,9 +191,8 @@ def damaged_files(files: Iterable[FileRecord], folder: Path, threads: int) -> li
     if wrong := [file for path, file in present.items() if not path.is_file() or path.stat().st_size != file.size]:
         return wrong
     hashed = {path: file for path, file in present.items() if file.sha256}
-    return [
-        file for file, found in zip(hashed.values(), hashes_of(hashed, threads), strict=True) if file.sha256 != found
-    ]
+    found = hashes_of(hashed, threads)
+    return [file for file, digest in zip(hashed.values(), found, strict=True) if file.sha256 != digest]
 
 
 def hashes_of(paths: Iterable[Path], threads: int) -> list[str]:

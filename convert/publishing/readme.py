@@ -9,7 +9,8 @@ import yaml
 BEGIN = "<!-- moe2gguf:begin -->"
 END = "<!-- moe2gguf:end -->"
 _ADVICE = "<!-- moe2gguf writes this block again on each run. Put your own words above or below it. -->"
-_BLOCK = re.compile(rf"^{BEGIN}[ \t]*\r?$.*?^{END}", re.DOTALL | re.MULTILINE)
+# A first line whose last line was deleted begins no block: the publisher's words may follow it.
+_BLOCK = re.compile(rf"^{BEGIN}[ \t]*\r?$(?:(?!^{BEGIN}).)*?^{END}", re.DOTALL | re.MULTILINE)
 _FRONT_MATTER = re.compile(r"\ufeff?---[ \t]*\r?\n(.*?)^---[ \t]*(\r?\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
@@ -25,17 +26,25 @@ def updated_readme(text: str, earlier: Mapping[str, Any], front_matter: Mapping[
     newline = "\r\n" if "\r\n" in block[0] else "\n"
     text = text[: block.start()] + _block(card).replace("\n", newline) + text[block.end() :]
     found = _FRONT_MATTER.match(text)
+    if found is None:
+        is_deleted_or_empty = bool(earlier) or not front_matter
+        return text if is_deleted_or_empty else _dumped(front_matter).replace("\n", newline) + text
     present = front_matter_in(text)
-    if found is None or present is None:
+    if present is None:
         return text
-    merged = dict(present)
-    for key in {**earlier, **front_matter}:
-        if present.get(key) == earlier.get(key):
-            merged[key] = front_matter.get(key)
-    merged = {
-        key: value for key, value in merged.items() if value is not None or key not in {**earlier, **front_matter}
-    }
+    merged = _merged(present, earlier, front_matter)
     return text if merged == present else _dumped(merged).replace("\n", newline) + text[found.end() :]
+
+
+def _merged(present: Mapping[str, Any], earlier: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(present)
+    untouched = [key for key in {**earlier, **wanted} if present.get(key) == earlier.get(key)]
+    for key in untouched:
+        if key in wanted:
+            merged[key] = wanted[key]
+        else:
+            merged.pop(key, None)
+    return merged
 
 
 def front_matter_in(text: str) -> dict[str, Any] | None:

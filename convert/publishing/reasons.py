@@ -30,11 +30,16 @@ def why_it_differs(record: TypeRecord, plan: Plan, options: Mapping[str, Any], f
     if retyped := [name for name in old_types | new_types if old_types.get(name) != new_types.get(name)]:
         reasons.append(f"{len(retyped)} tensors change their type, or come or go")
     had_imatrix = any(key.startswith(IMATRIX_PREFIX) for key in model.keys)
-    if had_imatrix != bool(plan.imatrix_digest) or record.imatrix_digest not in (None, plan.imatrix_digest):
-        reasons.append("the importance matrix has changed" if had_imatrix else "there is an importance matrix now")
-    keys = changed_keys(model.files[0].typed_keys, plan.keys)
-    if keys := [key for key in keys if not key.startswith(("split.", IMATRIX_PREFIX))]:
-        reasons.append(f"the key {keys[0]} changes" + f", and {len(keys) - 1} more" * (len(keys) > 1))
+    if had_imatrix and not plan.imatrix_digest:
+        reasons.append("it was made with an importance matrix, and there is none now")
+    elif plan.imatrix_digest and not had_imatrix:
+        reasons.append("there is an importance matrix now")
+    elif record.imatrix_digest not in (None, plan.imatrix_digest):
+        reasons.append("the importance matrix has changed")
+    changed = changed_keys(model.files[0].typed_keys, plan.keys)
+    if keys := [key for key in changed if not key.startswith(("split.", IMATRIX_PREFIX))]:
+        more = f", and {len(keys) - 1} more" if len(keys) > 1 else ""
+        reasons.append(f"the key {keys[0]} changes{more}")
     if len(record.files) != len(plan.files):
         reasons.append(f"it takes {len(plan.files)} files in place of {len(record.files)}")
     reasons += [
@@ -42,9 +47,11 @@ def why_it_differs(record: TypeRecord, plan: Plan, options: Mapping[str, Any], f
         for keyword in _DECIDING
         if _value(keyword, record.options) != _value(keyword, options)
     ]
-    if (not reasons and record.plan in (None, plan.fingerprint.plan)) or (record.edit_count and not reasons):
+    if reasons:
+        return "; ".join(reasons)
+    if record.edit_count or record.plan in (None, plan.fingerprint.plan):
         return "the checkpoint's weights, or the way in which moe2gguf converts them, have changed"
-    return "; ".join(reasons) or "moe2gguf encodes one of its types better now, or its files are split elsewhere"
+    return "moe2gguf encodes one of its types better now, or its files are split elsewhere"
 
 
 def _value(keyword: str, options: Mapping[str, Any]) -> object:
@@ -56,5 +63,7 @@ def _with(keyword: str, options: Mapping[str, Any]) -> str:
     value = _value(keyword, options)
     if value is None:
         return f"without {flag_of(keyword)}"
-    shown = " ".join(map(str, value)) if isinstance(value, list) else "" if value is True else str(value)
-    return f"with {flag_of(keyword)} {shown:.80}".rstrip()
+    if value is True:
+        return f"with {flag_of(keyword)}"
+    shown = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return f"with {flag_of(keyword)} {shown:.80}"

@@ -5,19 +5,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from convert.extras import Extra
 from convert.publishing import readme
-from convert.publishing.card import PLOT, card_text, measured_types, size_of
-from convert.publishing.manifest import Manifest, damaged_files, save_manifest
+from convert.publishing.card import PLOT, card_text, measured_types
+from convert.publishing.manifest import NAME, Manifest, damaged_files, save_manifest
 from convert.publishing.plot import draw_plot
 from convert.remarks import Remarks
 from convert.targets.modelfile import modelfile_for
 from convert.write.partial_folder import write_if_changed
 
 CARD, SUMS = "README.md", "SHA256SUMS"
+SIDE_FILES = (CARD, SUMS, PLOT, NAME)
 
 
 def checksums(manifest: Manifest) -> bytes:
-    return "".join(f"{file.sha256}  {file.path}\n" for file in manifest.files).encode()
+    return "".join(f"{file.sha256}  {file.path}\n" for file in manifest.files if file.sha256).encode()
 
 
 def checksum_problems(manifest: Manifest, folder: Path, threads: int) -> Iterator[str]:
@@ -37,13 +39,23 @@ def write_side_files(
     """Without `front_matter`, the card's stays as it is."""
     write_if_changed(folder / SUMS, checksums(manifest))
     save_manifest(manifest, folder)
-    path = folder / CARD
-    contents = path.read_bytes() if path.exists() else None
-    text = (contents or b"").decode(errors="surrogateescape")
-    earlier = manifest.front_matter or readme.front_matter_in(text) or {}
-    front_matter = earlier if front_matter is None else front_matter
-    card = card_text(manifest, _modelfiles(manifest, folder)).encode(errors="replace").decode()  # a name may be odd
-    if contents is None or hashlib.sha256(contents).hexdigest() == manifest.card_sha256:
+    _write_card(manifest, front_matter, folder / CARD, remarks)
+    save_manifest(manifest, folder)
+
+
+def _write_card(manifest: Manifest, front_matter: Mapping[str, Any] | None, path: Path, remarks: Remarks) -> None:
+    """The manifest learns what is written, so that a later run can tell it from the publisher's own changes."""
+    contents = path.read_bytes() if path.exists() else b""
+    is_all_ours = not path.exists() or hashlib.sha256(contents).hexdigest() == manifest.card_sha256
+    text = contents.decode(errors="surrogateescape")
+    earlier = manifest.front_matter or {}
+    if is_all_ours and not earlier:  # release 0.1.0 did not record it
+        earlier = readme.front_matter_in(text) or {}
+    if front_matter is None:
+        front_matter = earlier
+    card = card_text(manifest, _modelfiles(manifest, path.parent))
+    card = card.encode(errors="replace").decode()  # a folder's name need not be UTF-8
+    if is_all_ours:
         new = readme.new_readme(front_matter, card).encode()
         write_if_changed(path, new)
         manifest.card_sha256 = hashlib.sha256(new).hexdigest()
@@ -56,15 +68,17 @@ def write_side_files(
         )
         return
     manifest.front_matter = dict(front_matter)
-    save_manifest(manifest, folder)
 
 
-def write_plot(manifest: Manifest, folder: Path) -> None:
+def update_plot(manifest: Manifest, folder: Path) -> None:
+    """Draw the figures that hold now. If none does, the plot is of files that have been replaced, and goes."""
     points = [
-        (key.upper(), size_of(manifest.types[key]), quality.kl_mean, quality.kl_mean_error, quality.kl_p99)
+        (key.upper(), manifest.types[key].size, quality.kl_mean, quality.kl_mean_error, quality.kl_p99)
         for key, quality in measured_types(manifest).items()
     ]
-    if points:
+    if not points:
+        (folder / PLOT).unlink(missing_ok=True)
+    elif Extra.PLOT.is_installed:
         write_if_changed(folder / PLOT, draw_plot(points, Path(PLOT).suffix))
 
 

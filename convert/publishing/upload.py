@@ -28,7 +28,7 @@ def unfinished_folders(folder: Path) -> list[Path]:
 
 
 def leftovers(manifest: Manifest, folder: Path) -> list[str]:
-    """A sentence for each kind."""
+    """A sentence about unfinished work, and one about GGUF files that are not listed, if there are any."""
     sentences = []
     if unfinished := unfinished_folders(folder):
         names = ", ".join(str(path.relative_to(folder)) for path in unfinished)
@@ -37,7 +37,10 @@ def leftovers(manifest: Manifest, folder: Path) -> list[str]:
         )
     listed = {folder / file.path for file in manifest.files}
     if stray := sorted({*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - listed):
-        sentences.append(
-            f"{len(stray)} files, such as {stray[0].name}, are no part of this release; an upload would take them"
-        )
+        if len(stray) == 1:
+            sentences.append(f"{stray[0].name} is no part of this release; an upload would take it")
+        else:
+            sentences.append(
+                f"{len(stray)} files, such as {stray[0].name}, are no part of this release; an upload would take them"
+            )
     return sentences

@@ -36,12 +36,30 @@ class Variant:
     options: Mapping[str, Any]  # as they would be given to hf2gguf
     is_named: bool  # in --types. Only then is it made again after it was uploaded and deleted
 
+    @property
+    def label(self) -> str:
+        return self.name or self.output.outtype
+
+    def split_like(self, earlier_options: Mapping[str, Any]) -> "Variant":
+        """With the splits of an earlier run, unless it has options for them itself."""
+        inherited = split_options(earlier_options)
+        if not inherited or split_options(self.options):
+            return self
+        split = parse_spec(SplitSpec, {"split_max_size": self.output.split.split_max_size, **inherited})
+        return replace(self, output=replace(self.output, split=split), options={**self.options, **inherited})
+
+
+def split_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are given. Zero is a choice, unlike a switch that is off."""
+    given = {keyword: options.get(keyword) for keyword in options_of(SplitSpec)}
+    return {keyword: value for keyword, value in given.items() if value not in (None, "") and value is not False}
+
 
 def variants_of(types: str | Iterable[str] | None, request: Request, split_size: int) -> list[Variant]:
     """`split_size` is the default for --split-max-size."""
     defined = _read_config(request.release.config) if request.release.config else {}
-    named = [each.strip().lower() for each in (types.split(",") if isinstance(types, str) else types or ())]
-    named = list(dict.fromkeys(filter(None, named)))
+    listed = types.split(",") if isinstance(types, str) else types or ()
+    named = list(dict.fromkeys(each.strip().lower() for each in listed if each.strip()))
     if types is not None and not named:
         raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
     wishes = {name: defined[name] if name in defined else _wish(name) for name in named}
@@ -59,10 +77,9 @@ def variants_of(types: str | Iterable[str] | None, request: Request, split_size:
         try:
             variant = _variant(name if name in defined else None, options, request, split_size, is_named=name in named)
         except UsageError as error:
-            raise UsageError(
-                f"{request.release.config}: variant {name}: {error}" if name in defined else error
-            ) from None
-        variants[variant.name or variant.output.outtype] = variant
+            place = f"{request.release.config}: variant {name}: " if name in defined else ""
+            raise UsageError(f"{place}{error}") from None
+        variants[variant.label] = variant
     return list(variants.values())
 
 
@@ -89,7 +106,10 @@ def _variant(
     split = parse_spec(SplitSpec, options)
     if options.get("split_max_size") is None:
         split = replace(split, split_max_size=split_size)
-    name = name or (f"{outtype}:{suffix}" if suffix else size.label if size else None)
+    if not name and suffix:
+        name = f"{outtype}:{suffix}"
+    elif not name and size:
+        name = size.label
     output = OutputSpec(
         outtype,
         parse_spec(TypeSpec, options),
@@ -107,26 +127,25 @@ def _read_config(path: Path) -> dict[str, dict[str, Any]]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"--config {path} is not valid TOML ({error}). Correct it.") from None
     tables = document.pop("variants", None)
-    if (
-        document
-        or not tables
-        or not isinstance(tables, dict)
-        or not all(isinstance(each, dict) for each in tables.values())
-    ):
+    are_tables = isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())
+    if document or not tables or not are_tables:
         raise UsageError(
             f'--config {path} must hold only tables such as [variants.small], each with a type = "q3_k_m".'
         )
     names = [name.lower() for name in tables]
     for name in names:
-        is_taken = full_outtype(name) in (*OUTTYPES, "mxfp4", "nvfp4") or (
-            name.partition("-")[0] in PRESETS and name.partition("-")[2] in _SUFFIXES
-        )
-        if not _NAME.fullmatch(name) or is_taken or names.count(name) > 1:
+        if not _NAME.fullmatch(name) or _is_built_in(name) or names.count(name) > 1:
             raise UsageError(
                 f"{path}: a variant cannot be called {name!r:.60}. Give it a name of its own, of letters, digits, "
                 "dots, dashes and underscores."
             )
     return {name: _own_options(table, path, name) for name, table in zip(names, tables.values(), strict=True)}
+
+
+def _is_built_in(name: str) -> bool:
+    """Whether a type, or a variant such as q4_k_m:moe, has this name in its file's name."""
+    preset, _, suffix = name.partition("-")
+    return full_outtype(name) in (*OUTTYPES, "mxfp4", "nvfp4") or (preset in PRESETS and suffix in _SUFFIXES)
 
 
 def _own_options(table: Mapping[str, Any], path: Path, name: str) -> dict[str, Any]:
@@ -151,6 +170,10 @@ def _own_options(table: Mapping[str, Any], path: Path, name: str) -> dict[str, A
 def _has_kind_of(value: object, key: str) -> bool:
     expected = _OWN_OPTIONS[key].typed_as
     if get_origin(expected) is list:
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        if isinstance(value, dict):
+            value = list(value.values())
+        items = value if isinstance(value, list) else [value]
         return all(isinstance(item, str) for item in items)
-    return type(value) is (str if expected is Path else expected) or (key, type(value)) == ("split_max_size", int)
+    if key == "split_max_size":
+        return type(value) in (str, int)
+    return type(value) is (str if expected is Path else expected)

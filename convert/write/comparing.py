@@ -12,15 +12,23 @@ from convert.write.chunks import Chunk, chunks_of
 from convert.write.compute import ChunkRows
 
 
-def checksum_if_written(plan: Plan, threads: int) -> int | None:
-    """The checksum of the source values, or None as soon as a byte differs."""
-    files, own = [LocalFile(file.path) for file in plan.files], threading.local()
-    for file, planned in zip(files, plan.files, strict=True):
+def has_headers_of(plan: Plan) -> bool:
+    """Whether the plan's files have their planned sizes and headers."""
+    for planned in plan.files:
+        file = LocalFile(planned.path)
         if file.size != planned.size or read_bytes(file, 0, len(planned.header)) != planned.header:
-            return None
+            return False
+    return True
+
+
+def checksum_if_written(plan: Plan, threads: int) -> int | None:
+    """The checksum of the source values, or None as soon as a byte of a tensor differs."""
+    files = [LocalFile(file.path) for file in plan.files]
+    per_thread = threading.local()
 
     def compare(chunk: Chunk) -> int | None:
-        rows = ChunkRows(chunk, plan.weights, vars(own).setdefault("scratch", Scratch()), warn=lambda text: None)
+        scratch = vars(per_thread).setdefault("scratch", Scratch())
+        rows = ChunkRows(chunk, plan.weights, scratch, warn=lambda text: None)
         is_same = as_bytes(rows.encoded(chunk)).tobytes() == read_bytes(files[chunk.file], chunk.offset, chunk.size)
         return rows.checksum if is_same else None
 

@@ -13,7 +13,8 @@ from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 
 from convert import InputError, StorageError, UsageError, edit, hf2gguf, release, verify
 from fixtures.adapters import write_adapter
-from fixtures.edit import editing_json, editing_tensors
+from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
+from fixtures.towers import TOWERS
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.jobs.test_release import assert_sums_hold, stamps
 from tests.support.command import convert, run
@@ -337,3 +338,148 @@ def test_a_release_for_ollama_follows_an_edit(model, folder, template):
     assert "NEW " in (folder / "Modelfile").read_text()
     assert ("-f Modelfile" in card_of(folder), "llama-server" in card_of(folder)) == (True, False)
     assert "Q4_0" in read_types(path).values()
+
+
+def test_a_forgotten_adapter_is_refused(model, folder, tmp_path):
+    write_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
+    release(model, folder, types="q8_0", lora=[(tmp_path / "adapter", 0.5)], model_name="Tuned")
+    before = stamps(folder)
+    with pytest.raises(UsageError, match=r"was made with --lora \S+adapter=0.5"):
+        release(model, folder, types="q8_0")
+    assert stamps(folder) == before
+
+
+def test_splits_last_and_replaced_files_go(model, folder):
+    release(model, folder, types="q8_0", split_max_size="1M")
+    assert release(model, folder, types="q8_0").written == ()
+    assert len(release(model, folder, types="bf16").written) > 1
+
+    assert len(release(model, folder, types="bf16,q8_0", split_max_size=0).written) == 2
+
+    assert_sums_hold(folder, 2)
+    assert not (folder / "Q8_0").exists()
+    renamed = release(model, folder, types="q8_0", model_name="Other")
+    assert "BF16 keeps its earlier name" in notes_of(renamed)
+    assert_sums_hold(folder, 2)
+
+
+def test_a_touch_drops_neither_the_draft_nor_the_text_types(model, folder):
+    with editing_tensors(model) as tensors:
+        add_mtp_layer(tensors, 3)
+    release(model, folder, types="q8_0")
+    for mtp in ("only", "omit"):
+        (model / "model.safetensors").touch()
+        release(model, folder, types="q8_0", mtp=mtp)
+        assert_sums_hold(folder, 2)
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.3.eh_proj.weight"] *= 2
+    assert "MTP-Q8_0 is no longer listed" in notes_of(release(model, folder, types="q8_0"))
+
+
+def test_every_type_may_be_uploaded_and_deleted(model, folder):
+    for path in release(model, folder).paths:
+        path.unlink()
+    sums = (folder / "SHA256SUMS").read_text()
+    (model / "model.safetensors").touch()
+    assert release(model, folder).written == ()
+    assert (folder / "SHA256SUMS").read_text() == sums
+
+
+def test_a_command_may_repeat_what_edits_did(model, folder, template):
+    release(model, folder, types="q8_0,q4_0", model_name="First")
+    edit(folder, chat_template=template)
+    edit(folder, model_name="Second")
+    for name in ("First", "Second"):
+        assert release(model, folder, types="q8_0", model_name=name, chat_template=template).written == ()
+    edit(folder, model_name="First")
+    later = release(model, folder, types="q8_0,q4_0")
+    assert (later.written, read_keys(later.paths[0])["general.name"]) == ((), "First")
+
+
+def test_edited_types_are_kept_whichever_source_made_them(model, folder):
+    bf16, _ = release(model, folder, types="bf16,q8_0").paths
+    edit(folder, model_name="Second")
+    assert len(release(bf16, folder, types="q8_0,q4_0").written) == 1
+    edit(folder, model_name="Third")
+    assert release(model, folder, types="bf16,q8_0,q4_0").written == ()
+    assert "will no longer match its checksum" in notes_of(edit(bf16, model_name="Alone", dry_run=True))
+
+
+def test_the_projector_follows_edits_and_moves(folder, template, tmp_path):
+    model = TOWERS["qwen3.5"].publish(tmp_path / "model")
+    projector = release(model, folder, types="q8_0").projector
+    edit(folder, model_name="Better", chat_template=template)
+    assert read_keys(projector)["general.name"] == "Better"
+    moved = folder.rename(tmp_path / "moved")
+    before = stamps(moved)[moved / projector.name]
+    (model / "model.safetensors").touch()
+    assert release(model, moved, types="q8_0").written == ()
+    assert stamps(moved)[moved / projector.name] == before
+    assert verify(moved).ok
+
+
+def test_no_matrix_is_overwritten_or_changed_unseen(model, folder, imatrix):
+    folder.mkdir()
+    own = Path(shutil.copy(imatrix, folder))
+    contents = own.read_bytes()
+    release(model, folder, types="q4_0,q4_1", imatrix=own)
+    entries = random_entries(hf2gguf(model, dry_run=True).tensors)
+    write_gguf_imatrix(imatrix, {name: means + 1 for name, means in entries.items()})
+
+    second = release(model, folder, types="q4_0", imatrix=imatrix)
+
+    assert (own.read_bytes(), second.imatrix.read_bytes()) == (contents, imatrix.read_bytes())
+    assert "Q4_1 was made with another importance matrix" in notes_of(second)
+    assert release(model, folder, types="q4_0").written == ()
+    second.imatrix.write_bytes(contents)
+    for types in ("q4_0", "q8_0"):
+        with pytest.raises(UsageError, match="has changed since"):
+            release(model, folder, types=types)
+
+
+def test_evaluating_later_makes_no_type(model, folder, tmp_path):
+    options = {"evaluate": write_letters(tmp_path / "text.txt", CONTEXT, 0), "context": CONTEXT, "threads": 1}
+    release(model, folder, types="q4_0")
+    (folder / "quality.png").write_text("The publisher's")
+    with pytest.raises(UsageError, match="would overwrite it"):
+        release(model, folder, **options)
+    (folder / "quality.png").unlink()
+
+    assert release(model, folder, **options).written == ()
+
+    assert manifest_of(folder)["types"]["q4_0"]["quality"]
+    assert (folder / "quality.png").exists()
+    release(model, folder, types="q4_0", recipe="moe")
+    assert not (folder / "quality.png").exists()
+
+
+def test_a_readme_that_was_there_first_keeps_all_its_words(model, folder):
+    begin, end = "<!-- moe2gguf:begin -->", "<!-- moe2gguf:end -->"
+    folder.mkdir()
+    (folder / "README.md").write_text(f"---\nlicense: mit\ndate: 2026-01-01\n---\n{begin}\nMine\n{begin}\n{end}\n")
+    release(model, folder, types="q8_0")
+    assert all(words in card_of(folder) for words in ("license: mit", "date: 2026", "- gguf", "Mine", "| Q8_0 |"))
+
+
+def test_a_damaged_manifest_is_refused_with_the_place(model, folder):
+    release(model, folder, types="q8_0")
+    with editing_json(folder / "manifest.json") as manifest:
+        manifest["types"]["q8_0"]["files"] = []
+    with pytest.raises(UsageError, match=r"damaged at types\.q8_0\.files"):
+        verify(folder)
+
+
+def test_a_type_that_was_listed_and_not_yet_renamed_does_not_pass_for_uploaded(model, folder, monkeypatch):
+    rename = Path.replace
+
+    def fail(source, target):
+        if Path(target).suffix == ".gguf":
+            raise OSError(5, "Input/output error")
+        return rename(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", fail)
+        with pytest.raises(StorageError):
+            release(model, folder, split_max_size="1.5M")
+    release(model, folder)
+    assert_sums_hold(folder, 5)

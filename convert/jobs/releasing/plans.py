@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ from convert.plan.build import build_plan
 from convert.plan.plan import Plan
 from convert.plan.sizing.choice import TypeChooser
 from convert.publishing.earlier import Wanted
-from convert.publishing.key_changes import as_spec, chat_warnings, for_projector
+from convert.publishing.key_changes import as_spec, chat_warnings, part_for
 from convert.publishing.manifest import Manifest
 from convert.remarks import Remarks
 from convert.specs import OutputSpec, TypeSpec
-from convert.specs.variants import Variant
+from convert.specs.variants import Variant, split_options
 from convert.tensor_types import PRESETS
 
 
@@ -37,7 +37,7 @@ class Planner:
         remarks.take_over(own)
 
     def wanted(self, variant: Variant, imatrix: Imatrix | None) -> tuple[str, Wanted]:
-        """With its key in the manifest."""
+        """The type's key in the manifest, and its plans."""
         output, choice_digest = variant.output, None
         guide = imatrix if uses_imatrix(output) else None
         if output.target_size:
@@ -46,13 +46,15 @@ class Planner:
         unedited = plan = self._placed(self._source.loaded, output, guide, self._remarks)
         if self.edited is not self._source.loaded:
             plan = self._placed(self.edited, output, guide, self._remarks)
-        # Release 0.1.0 stamped every type with the matrix, whether or not that guided it.
-        stamps = [f"{self._source.loaded.origin.stamp} {each}" for each in (None, imatrix and imatrix.digest)]
-        others = [
-            replace(unedited, stamp=stamp) for stamp in stamps if stamp != unedited.stamp and not plan.imatrix_digest
-        ]
         key = self._source.prefix + (variant.name or plan.outtype)
-        return key, Wanted(plan, unedited, recorded_options(variant.options), choice_digest, others)
+        other_stamps = [] if plan.imatrix_digest else self._other_stamps(unedited, imatrix)
+        return key, Wanted(plan, unedited, recorded_options(variant.options), choice_digest, other_stamps)
+
+    def _other_stamps(self, plan: Plan, imatrix: Imatrix | None) -> list[Plan]:
+        """Release 0.1.0 stamped every type with the matrix, whether or not that guided it."""
+        digests = (None, imatrix.digest if imatrix else None)
+        stamps = {f"{self._source.loaded.origin.stamp} {digest}" for digest in digests} - {plan.stamp}
+        return [replace(plan, stamp=stamp) for stamp in stamps]
 
     def rehearse(self, variant: Variant, imatrix: Imatrix) -> int:
         """Refuse what can be refused before there is a real matrix, and return the most bytes that it will take."""
@@ -67,6 +69,12 @@ class Planner:
         edited, unedited = (self._placed(loaded, output, None, quiet) for loaded in (self.edited, self._source.loaded))
         return Wanted(edited, unedited, options={})
 
+    def plain_plans(self, mtp: str) -> Iterator[Plan]:
+        """Plans that are never written. Their checksums are those of all types with this value of `mtp`."""
+        if loaded := self._source.loaded_with(mtp):
+            for outtype in ("f32", "auto"):  # the second keeps 4-bit codes, so it reads other values
+                yield build_plan(loaded, OutputSpec(outtype, folder=self._folder / "plain"), None, Remarks(quiet=True))
+
     def projectors(self, options: Mapping[str, Any]) -> dict[str, Wanted]:
         if not (loaded := self._source.projector):
             return {}
@@ -76,7 +84,7 @@ class Planner:
 
     def _edited(self, loaded: Loaded, *, is_projector: bool) -> Loaded:
         for edit in () if self._source.is_member else self._source.edits:
-            with as_spec(for_projector(edit, is_projector=is_projector)) as spec:
+            with as_spec(part_for(edit, is_projector=is_projector)) as spec:
                 loaded = self._source.conversion.edited(loaded, spec)
         return loaded
 
@@ -90,10 +98,8 @@ class Planner:
     def _sized(self, variant: Variant, imatrix: Imatrix | None, choice_digest: str) -> OutputSpec:
         """An earlier choice stands while all that it was made from does, whatever edits have done to the header."""
         output = replace(variant.output, folder=self._folder)
-        chooser, record = (
-            self._chooser(output, imatrix),
-            self._previous.types.get(f"{self._source.prefix}{variant.name}"),
-        )
+        chooser = self._chooser(output, imatrix)
+        record = self._previous.types.get(self._source.prefix + variant.label)
         if record and record.choice_digest == choice_digest and self._source.continues:
             try:
                 tensors = read_model(self._folder / record.files[0].path).tensors
@@ -107,8 +113,9 @@ class Planner:
         for types, guide, chooser in self._choosers:
             if types == output.types and guide is imatrix:
                 return chooser
-        self._choosers.append((output.types, imatrix, self._source.conversion.chooser(self.edited, output, imatrix)))
-        return self._choosers[-1][2]
+        chooser = self._source.conversion.chooser(self.edited, output, imatrix)
+        self._choosers.append((output.types, imatrix, chooser))
+        return chooser
 
 
 def uses_imatrix(output: OutputSpec) -> bool:
@@ -123,16 +130,16 @@ def recorded_options(options: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: object) -> object:
         return list(value) if isinstance(value, Iterable) else str(value)
 
-    recorded: dict[str, Any] = json.loads(
-        json.dumps({key: each for key, each in options.items() if each}, default=plain)
-    )
+    given = {key: value for key, value in options.items() if value} | split_options(options)
+    recorded: dict[str, Any] = json.loads(json.dumps(given, default=plain))
     return recorded
 
 
 def _choice_digest(variant: Variant, imatrix: Imatrix | None) -> str:
-    output, guide = variant.output, imatrix and (imatrix.digest, dict(imatrix.sensitivities))
+    """Of all that a size's types are chosen from, but the weights. Files count by their contents."""
+    output = variant.output
+    guide = (imatrix.digest, dict(imatrix.sensitivities)) if imatrix else None
     file = output.types.tensor_type_file
-    named = replace(output.types, imatrix=None, tensor_type_file=None), file and file.patterns
-    return hashlib.sha256(
-        repr((output.target_size, named, output.split, output.allow_requantize, guide)).encode()
-    ).hexdigest()
+    named_types = (replace(output.types, imatrix=None, tensor_type_file=None), file.patterns if file else None)
+    facts = (output.target_size, named_types, output.split, output.allow_requantize, guide)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -9,21 +9,24 @@ from convert.errors import UsageError
 from convert.extras import Extra, require_extras
 from convert.jobs.evaluate import EVALUATE_OPTIONS, evaluate
 from convert.jobs.releasing.source import ReleaseSource
-from convert.publishing.card import measured_types
+from convert.publishing.card import PLOT, measured_types
 from convert.publishing.manifest import DRAFT_PREFIX, Manifest, QualityRecord, absent_files, sha256_of
 from convert.remarks import Remarks
 from convert.texts.chunks import read_chunks
 from convert.write.writer import OnProgress
 
 
-def check_evaluation(source: ReleaseSource) -> None:
+def check_evaluation(source: ReleaseSource, previous: Manifest, folder: Path) -> None:
     """What can be refused is, before hours go into the files."""
     from tokenizer.encoding import Encoder
 
     request, model = source.conversion.request, source.loaded.model
     if request.source.remote or source.prefix:
         raise UsageError("--evaluate excludes --remote and --mtp. Leave out one of them.")
-    require_extras("--evaluate", *([Extra.TRANSFORMERS] if source.checkpoint else []), Extra.LLAMA, Extra.PLOT)
+    if (folder / PLOT).exists() and not previous.text_digest:
+        raise UsageError(f"{folder / PLOT} is not from an earlier --evaluate, which would overwrite it. Move it.")
+    for_the_source = [Extra.TRANSFORMERS] if source.checkpoint else []
+    require_extras("--evaluate", *for_the_source, Extra.LLAMA, Extra.PLOT)
     request.text.check_context(model.own_keys.get("context_length"))
     if source.checkpoint:
         from convert.model.checkpoint import load_runnable
@@ -44,7 +47,7 @@ def measure_quality(
     remarks: Remarks,
     progress: OnProgress | None,
 ) -> None:
-    """Of the types that are in the folder, and were not yet measured on this text."""
+    """Measure the types that are in the folder, and have no figures for this text yet."""
     request = source.conversion.request
     texts = request.release.evaluate
     facts = [*map(sha256_of, texts), request.text.context, request.text.tokens]
@@ -53,13 +56,12 @@ def measure_quality(
     unmeasured = {
         key: each for key, each in manifest.types.items() if key not in measured and not key.startswith(DRAFT_PREFIX)
     }
-    records = {
-        folder / each.files[0].path: each for each in unmeasured.values() if not absent_files(each.files, folder)
-    }
-    if len(records) < len(unmeasured):
-        remarks.note(
-            f"{len(unmeasured) - len(records)} types are not in the folder, so they have no figures for this text"
-        )
+    records = {}
+    for key, record in unmeasured.items():
+        if absent_files(record.files, folder):
+            remarks.note(f"{key.upper()} is not in the folder, so it has no figures for this text")
+        else:
+            records[folder / record.files[0].path] = record
     if not records:
         return
     options: dict[str, Any] = {key: value for key, value in request.given.items() if key in EVALUATE_OPTIONS}

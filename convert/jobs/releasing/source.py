@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from arch.binding import Mtp
 from arch.projectors import is_projector
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import LocalFile
-from convert.errors import InputError, UsageError
+from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.converting import Conversion
 from convert.model.front_matter import read_front_matter
@@ -48,7 +49,23 @@ class ReleaseSource:
         return self.own_key is not None
 
     def is_already(self, name: str) -> bool:
-        return bool(self.own_paths) and self.own_key in (self.prefix + name, self.own_key if name == "auto" else None)
+        """Whether the source is this very type of the release, in its place."""
+        return bool(self.own_paths) and (name == "auto" or self.prefix + name == self.own_key)
+
+    def loaded_with(self, mtp: str) -> Loaded | None:
+        """The model as another value of the option `mtp` gives it, or None if the source has no such model."""
+        request = self.conversion.request
+        if mtp == request.model.mtp.value:
+            return self.loaded
+        if not self.checkpoint or mtp not in [each.value for each in Mtp]:
+            return None
+        request = replace(request, model=replace(request.model, mtp=Mtp(mtp)))
+        conversion = replace(self.conversion, request=request, remarks=Remarks(quiet=True))
+        try:
+            with public_errors():
+                return conversion.load_checkpoint(self.checkpoint)
+        except (InputError, UsageError):
+            return None
 
     def digest(self, weights: str) -> str:
         model = self.loaded.model
@@ -72,11 +89,13 @@ class ReleaseSource:
 
 @contextmanager
 def open_source(
-    conversion: Conversion, source: str | Path, folder: Path, previous: Manifest
+    conversion: Conversion, source: str | Path, folder: Path, previous: Manifest, *, dry_run: bool
 ) -> Iterator[ReleaseSource]:
     """A source that the folder's release was made from takes up its name, metadata, template and edits."""
     path, given = user_path(source), changes_of(conversion.request.keys)
-    checkpoint = None if _is_gguf(path) else conversion.open_checkpoint(source)
+    # A first dry run downloads no weights. A later one needs the files that the manifest knows, to compare them.
+    headers_only = dry_run and not previous.types
+    checkpoint = None if _is_gguf(path) else conversion.open_checkpoint(source, headers_only=headers_only)
     if not checkpoint:
         _refuse_options_for_checkpoints(conversion.request)
         if member := _open_member(_quiet(conversion, conversion.request.keys), path, folder, previous):
@@ -86,13 +105,30 @@ def open_source(
         if previous.types:
             keys, edits = continued(keys_of_release(previous, folder), previous.edits, given)
             spec = conversion.request.keys if keys == given else files.enter_context(as_spec(keys))
-            opened = _open(_quiet(conversion, spec), path, _called(checkpoint, previous.source), keys)
+            opened = _open(_quiet(conversion, spec), path, _called(checkpoint, previous.source), keys, previous)
             name = checkpoint.store.model_id.encode(errors="replace").decode() if checkpoint else None
             has_same_name = (name or opened.loaded.origin.model_id) == previous.source
             if has_same_name or opened.digest(opened.loaded.origin.stamp) == previous.source_digest:
+                _refuse_forgotten_adapters(opened, previous, folder)
                 yield replace(opened, edits=edits, continues=True)
                 return
-        yield _open(_quiet(conversion, conversion.request.keys), path, checkpoint, given)
+        yield _open(_quiet(conversion, conversion.request.keys), path, checkpoint, given, Manifest())
+
+
+def _refuse_forgotten_adapters(source: ReleaseSource, previous: Manifest, folder: Path) -> None:
+    """Or the base model would take the place of the tuned one, and even its name."""
+    merged = [record.options["lora"] for record in previous.types.values() if record.options.get("lora")]
+    if merged and source.checkpoint and not source.conversion.request.model.lora:
+        adapters = merged[0] if isinstance(merged[0], list) else [merged[0]]
+        flags = " ".join(f"--lora {_as_typed(adapter)}" for adapter in adapters)
+        raise UsageError(
+            f"the release in {folder} was made with {flags}. Give that again, or choose another --outdir for the "
+            "model without it."
+        )
+
+
+def _as_typed(adapter: object) -> str:
+    return "=".join(map(str, adapter)) if isinstance(adapter, list) else str(adapter)
 
 
 def _quiet(conversion: Conversion, keys: KeySpec) -> Conversion:
@@ -108,12 +144,16 @@ def _hub_id(name: object) -> str | None:
     return name if is_hub_id(name) else None
 
 
-def _open(conversion: Conversion, path: Path, checkpoint: Checkpoint | None, keys: KeyChanges) -> ReleaseSource:
+def _open(
+    conversion: Conversion, path: Path, checkpoint: Checkpoint | None, keys: KeyChanges, previous: Manifest
+) -> ReleaseSource:
     if not checkpoint:
         return ReleaseSource(conversion, _load_gguf(conversion, path), keys)
     source = ReleaseSource(conversion, conversion.load_checkpoint(checkpoint), keys, checkpoint=checkpoint)
     if source.loaded.model.kind is Kind.DRAFT:
-        return replace(source, prefix=DRAFT_PREFIX)
+        source = replace(source, prefix=DRAFT_PREFIX)
+        if not previous.projectors:  # a draft needs none, but one that the release has is kept up to date
+            return source
     return replace(source, projector=_projector(conversion, checkpoint))
 
 
@@ -164,7 +204,8 @@ def _open_member(conversion: Conversion, path: Path, folder: Path, manifest: Man
     loaded = _load_gguf(conversion, path)
     paths = [file.path for file in loaded.origin.files if isinstance(file, LocalFile)]
     key = _type_with_files(manifest, paths, thread_count(conversion.threads))
-    if key is None or conversion.request.keys != KeySpec() or manifest.types[key].edit_count < len(manifest.edits):
+    lacks_an_edit = key is not None and manifest.types[key].edit_count < len(manifest.edits)
+    if key is None or lacks_an_edit or conversion.request.keys != KeySpec():
         listed = (folder / file.path for file in manifest.files)
         if any(each.exists() and paths[0].samefile(each) for each in listed):
             raise UsageError(
@@ -173,7 +214,7 @@ def _open_member(conversion: Conversion, path: Path, folder: Path, manifest: Man
                 "another --outdir."
             )
         return None
-    own = tuple(folder / file.path for file in manifest.types[key].files)
+    own = tuple(manifest.types[key].paths(folder))
     is_in_place = all(each.exists() and each.samefile(given) for each, given in zip(own, paths, strict=True))
     prefix = DRAFT_PREFIX if key.startswith(DRAFT_PREFIX) else ""
     ending = f"-{key.removeprefix(prefix).replace(':', '-').upper()}"

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from convert.containers.stored import LocalFile
 from convert.errors import InputError
 from convert.jobs.converting import Conversion
 from convert.jobs.verify import failed_checks
-from convert.publishing.earlier import EarlierTypes, Wanted
-from convert.publishing.manifest import FileRecord, TypeRecord, absent_files, hashes_of
+from convert.plan.plan import Plan
+from convert.publishing.earlier import EarlierTypes, PlainPlans, Wanted, checksum_text
+from convert.publishing.manifest import FileRecord, TypeRecord, absent_files, damaged_files, hashes_of
 from convert.remarks import Remarks
 from convert.result import bits_per_weight
 from convert.write.writer import thread_count
@@ -26,11 +28,17 @@ class Work:
     wanted: Mapping[str, Wanted]
     earlier: EarlierTypes
     reasons: Mapping[str, str]  # for each type that is to be made; empty for a new one
+    plain_plans: PlainPlans
 
     @classmethod
-    def of(cls, wanted: Mapping[str, Wanted], earlier: EarlierTypes) -> "Work":
+    def of(cls, wanted: Mapping[str, Wanted], earlier: EarlierTypes, plain_plans: PlainPlans = lambda _: ()) -> "Work":
         reasons = {key: earlier.reason_to_make(key, each) for key, each in wanted.items()}
-        return cls(wanted, earlier, {key: reason for key, reason in reasons.items() if reason is not None})
+        return cls(wanted, earlier, {key: reason for key, reason in reasons.items() if reason is not None}, plain_plans)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """Those that are to be written."""
+        return [self.wanted[key].plan for key in self.reasons]
 
 
 def complete(
@@ -40,26 +48,49 @@ def complete(
     threads, remarks = thread_count(conversion.threads), conversion.remarks
     records = {key: work.earlier.kept(key, each) for key, each in work.wanted.items() if key not in work.reasons}
     for record in records.values():
-        _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
+        _verify_and_hash(record, record.paths(folder), threads, remarks)
     _repeat_warnings(records.values(), remarks)
     for key, reason in work.reasons.items():
         if reason:
             remarks.note(f"making {key.upper()} again, in place of {work.earlier.records[key].files[0].path}: {reason}")
 
-    stagings = unpublished.enter_context(conversion.writing([work.wanted[key].plan for key in work.reasons]))
+    stagings = unpublished.enter_context(conversion.writing(work.plans))
     for key, staging in zip(work.reasons, stagings, strict=True):
         records[key] = _record(work.wanted[key], staging.done.checksum, edit_count, folder, remarks)
         _verify_and_hash(records[key], staging.finish(), threads, remarks)
+        work.earlier.remember_checksum(work.wanted[key].plan, staging.done.checksum)
         earlier = work.earlier.records.get(key)
         if earlier and earlier.files == records[key].files:  # it was deleted, and is the same again
             records[key].quality = earlier.quality
-    for key, record in work.earlier.others(records).items():
-        is_unverified = not all(file.sha256 for file in record.files)
-        if not (is_unverified and absent_files(record.files, folder)):
-            _verify_and_hash(record, [folder / file.path for file in record.files], threads, remarks)
+    for key, record in work.earlier.others(records, work.plain_plans).items():
+        if record.is_verified or not absent_files(record.files, folder):
+            _verify_and_hash(record, record.paths(folder), threads, remarks)
             records[key] = record
     _repeat_warnings((records[key] for key in work.reasons), remarks)
     return {key: records[key] for key in (*work.earlier.records, *work.wanted) if key in records}
+
+
+def remove_replaced_files(work: Work, records: Mapping[str, TypeRecord], folder: Path, conversion: Conversion) -> None:
+    """A type that now has other names or splits leaves its old files, which an upload would take.
+
+    They stay if they hold other weights, or have been changed, or are the source.
+    """
+    listed = {file.path for record in records.values() for file in record.files}
+    for key in work.reasons:
+        old = work.earlier.records.get(key)
+        if not old or old.source_checksum != records[key].source_checksum:
+            continue
+        files = [file for file in old.files if file.path not in listed and (folder / file.path).exists()]
+        sources = {file.path.resolve() for file in work.wanted[key].plan.source_files if isinstance(file, LocalFile)}
+        is_source = any((folder / file.path).resolve() in sources for file in files)
+        if is_source or damaged_files(files, folder, thread_count(conversion.threads)):
+            continue
+        for file in files:
+            path = folder / file.path
+            path.unlink()
+            conversion.remarks.note(f"deleted {file.path}, which has been replaced")
+            if not any(path.parent.iterdir()) and not path.parent.is_symlink():
+                path.parent.rmdir()
 
 
 def _record(wanted: Wanted, checksum: int, edit_count: int, folder: Path, remarks: Remarks) -> TypeRecord:
@@ -67,7 +98,7 @@ def _record(wanted: Wanted, checksum: int, edit_count: int, folder: Path, remark
     return TypeRecord(
         fingerprint=fingerprint.stamped,
         plan=fingerprint.plan,
-        source_checksum=f"{checksum:016x}",
+        source_checksum=checksum_text(checksum),
         options=wanted.options,
         bits_per_weight=round(bits_per_weight(plan.tensors), 4),
         files=[FileRecord(path=file.path.relative_to(folder).as_posix(), size=file.size) for file in plan.files],
@@ -80,7 +111,7 @@ def _record(wanted: Wanted, checksum: int, edit_count: int, folder: Path, remark
 
 def _verify_and_hash(record: TypeRecord, paths: Sequence[Path], threads: int, remarks: Remarks) -> None:
     """The type's files lie at `paths`. One that has its hashes was verified before."""
-    if all(file.sha256 for file in record.files):
+    if record.is_verified:
         return
     name = PurePosixPath(record.files[0].path).name
     for check in failed_checks(paths, threads):
