@@ -48,7 +48,10 @@ def _print_keys(keys: dict[str, Any], *, is_bare: bool) -> None:
     for key, value in keys.items():
         if is_bare and isinstance(value, str):
             is_exact = not sys.stdout.isatty()
-            print(value if is_exact else "\n".join(map(printable, value.split("\n"))), end="" if is_exact else "\n")
+            if is_exact:
+                print(value, end="")
+            else:
+                print("\n".join(map(printable, value.split("\n"))))
         else:
             text = json.dumps(value, ensure_ascii=False)
             print(printable(text if is_bare else f"{key} = {text}"))

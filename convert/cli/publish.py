@@ -14,6 +14,7 @@ from convert.units import format_size
 
 _FAILED = 1
 _DETAILS_SHOWN = 200
+_NEXT_DETAIL = "\n" + " " * 25  # below the first
 
 
 def verify(
@@ -48,12 +49,10 @@ def verify(
             if len(check.details) > _DETAILS_SHOWN:
                 details.append(f"and {len(check.details) - _DETAILS_SHOWN} more, which --json lists")
             status = "FAIL" if check.status == "fail" else check.status
-            print(f"{printable(check.name):18} {status}  {(chr(10) + ' ' * 25).join(details)}".rstrip())
-        print(
-            *(f"warning: {printable_lines(warning)}" for warning in result.warnings),
-            "passed" if result.ok else "FAILED",
-            sep="\n",
-        )
+            print(f"{printable(check.name):18} {status}  {_NEXT_DETAIL.join(details)}".rstrip())
+        for warning in result.warnings:
+            print(f"warning: {printable_lines(warning)}")
+        print("passed" if result.ok else "FAILED")
     if not result.ok:
         raise Exit(_FAILED)
 
@@ -104,9 +103,12 @@ def release(
 def _print_plan(result: convert.Release) -> None:
     width = max((len(each.name) for each in result.types), default=0)
     for each in result.types:
-        files = printable(each.paths[0]) + f" and {len(each.paths) - 1} more" * (len(each.paths) > 1)
+        files = printable(each.paths[0])
+        if len(each.paths) > 1:
+            files += f" and {len(each.paths) - 1} more"
         facts = f"{each.name.upper():{width}}  {format_size(each.size):>10}  {each.bits_per_weight:5.2f} bpw"
-        print(f"would {each.action} {facts}  {files}" + f", since {printable(each.reason)}" * bool(each.reason))
+        reason = f", since {printable(each.reason)}" if each.reason else ""
+        print(f"would {each.action} {facts}  {files}{reason}")
     _print_companions(result)
     print(f"That needs {format_size(result.disk_needed)} of free disk space ({result.disk_needed:,} bytes).")
 

@@ -108,8 +108,9 @@ def check_calibration_options(
         "--mtp": request.model.mtp is Mtp.ONLY,
         **(flags or {}),
     }
-    for flag in (flag for flag, is_given in excluded.items() if is_given):
-        raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
+    for flag, is_given in excluded.items():
+        if is_given:
+            raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
     require_extras("--calibrate", Extra.TRANSFORMERS)
 
 
@@ -188,7 +189,8 @@ class Calibrator:
         threads, device = thread_count(self._conversion.threads, limit=None), self._request.text.device
         settings: dict[str, Any] = {"device": device, "threads": threads, "remarks": remarks}
         # The way there and back takes about four times as long for each token, and has fewer of them.
-        units = self.chunks.size, 4 * min(self.chunks.size, SENSITIVITY_TOKENS) * with_sensitivities
+        backward_units = 4 * min(self.chunks.size, SENSITIVITY_TOKENS) if with_sensitivities else 0
+        units = (self.chunks.size, backward_units)
         measure(self.runnable, self.chunks, self._datasets, path, progress=_stage(progress, units, 0), **settings)
         imatrix = read_imatrix(path)
         if with_sensitivities and not imatrix.sensitivities:
@@ -219,7 +221,9 @@ def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:
     if rare:
         unseen = sum(not each.tokens for each in rare)
         named = ", ".join(f"expert {each.expert} of layer {each.layer} ({each.tokens})" for each in rare[:5])
+        if len(rare) > 5:
+            named += ", ..."
         remarks.note(
             f"{len(rare):,} of {len(experts):,} experts saw fewer than {FEW_TOKENS} tokens, and {unseen:,} of those "
-            f"saw none: {named}{', ...' * (len(rare) > 5)}. More text, or more varied text, would reach them."
+            f"saw none: {named}. More text, or more varied text, would reach them."
         )

@@ -72,7 +72,8 @@ def _keys(
     remarks: Remarks,
 ) -> dict[str, GGUFValue]:
     """The model's keys, with those that tell how it was quantised."""
-    keys, record = dict(model.typed_keys), imatrix_keys(imatrix, tensors)
+    keys = dict(model.typed_keys)
+    record = imatrix_keys(imatrix, tensors)
     is_encoded = not all(tensor.is_lossless for tensor in tensors)
     keeps_guided_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
     if record or (is_encoded and not keeps_guided_tensors):

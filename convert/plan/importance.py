@@ -95,4 +95,5 @@ def _unreached(tensor: PlannedTensor) -> list[int]:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+    shown = ", ".join(names[:5])
+    return f"{shown}, ..." if len(names) > 5 else shown

@@ -55,7 +55,8 @@ def _group(
     groups: list[list[PlannedTensor]] = [[]]
     header_size, data_size = unpadded_size([*entries, *split_entries]), 0
     for tensor in tensors:
-        entry_size, size = len(tensor_entry(tensor, 0)), aligned(tensor.size, alignment)
+        entry_size = len(tensor_entry(tensor, 0))
+        size = aligned(tensor.size, alignment)
         too_large = 0 < limits.split_max_size < aligned(header_size + entry_size, alignment) + data_size + size
         too_many = 0 < limits.split_max_tensors <= len(groups[-1])
         if too_large or too_many or (limits.no_tensor_first_split and len(groups) == 1):

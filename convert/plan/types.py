@@ -139,7 +139,8 @@ def _preset_types(outputs: Sequence[Output], rules: PresetRules, spec: OutputSpe
     if not spec.types.recipe:
         return types
     recipe = {output.name: usual if output.role is Role.EXPERT else Type.Q8_0 for output in outputs}
-    for down in (output for output in outputs if output.role is Role.EXPERT_DOWN):
+    down_projections = (output for output in outputs if output.role is Role.EXPERT_DOWN)
+    for down in down_projections:
         hidden, width = down.repacker.shape[-2:]
         # A fallback can lift gate and up above what the preset gives to down.
         own, inward = types[down.name], fitted(usual, hidden)

@@ -225,8 +225,9 @@ class OutputSpec:
 
     def __post_init__(self) -> None:
         deciding = {"--outtype": self.outtype != "auto", "--recipe": self.types.recipe, "--pure": self.types.pure}
-        for flag in (flag for flag, is_given in deciding.items() if is_given and self.target_size):
-            raise UsageError(f"--target-size chooses the types, so it excludes {flag}. Give one of them.")
+        for flag, is_given in deciding.items():
+            if is_given and self.target_size:
+                raise UsageError(f"--target-size chooses the types, so it excludes {flag}. Give one of them.")
         if self.outtype not in OUTTYPES:
             raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
         if self.types.recipe and self.outtype not in PRESETS:

@@ -49,7 +49,8 @@ def measure(
     with streamed(runnable, device, threads) as model, locked_folder(path, remarks) as held:
         os.ftruncate(held.descriptor, 0)  # the folder's own records say how far the work is
         run = Pass(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
-        layers, fingerprint = range(runnable.family.config.num_hidden_layers), run.fingerprint()
+        layers = range(runnable.family.config.num_hidden_layers)
+        fingerprint = run.fingerprint()
         keys: Metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": list(datasets),

@@ -82,7 +82,8 @@ class Experts:
 
     def compute(self, calls: Sequence[_Call], observer: Observer) -> list[torch.Tensor]:
         hidden = torch.cat([call.hidden for call in calls])
-        chosen, weights = torch.cat([call.chosen for call in calls]), torch.cat([call.weights for call in calls])
+        chosen = torch.cat([call.chosen for call in calls])
+        weights = torch.cat([call.weights for call in calls])
         total = _ExpertsFunction.apply(hidden, weights, chosen, self, observer)  # type: ignore[no-untyped-call]
         return [
             part.clone() if part.requires_grad else part for part in total.split([len(each.hidden) for each in calls])
@@ -162,7 +163,8 @@ class _ExpertsFunction(torch.autograd.Function):
         experts: Experts,
         observer: Observer,
     ) -> torch.Tensor:
-        context.experts, context.arguments = experts, (hidden.detach(), weights.detach(), chosen, observer)
+        context.experts = experts
+        context.arguments = (hidden.detach(), weights.detach(), chosen, observer)
         return experts.mixture(hidden, weights, chosen, observer)
 
     @staticmethod

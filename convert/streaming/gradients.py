@@ -45,7 +45,8 @@ class Gradients(Observer):
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
         strides: dict[str, set[int]] = {}
-        for output in (output for output in outputs if output.repacker.shape[-1] > 1):
+        with_columns = (output for output in outputs if output.repacker.shape[-1] > 1)
+        for output in with_columns:
             for plain, _, elements in origins(output.repacker, np.arange(2)):
                 strides.setdefault(self._name_of.get(plain, ""), set()).add(int(np.ptp(elements)))
         self._transposed = {name for name, found in strides.items() if min(found) > 1}

@@ -43,7 +43,8 @@ def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[Streamed
     """The model, with torch set up for it until the block ends."""
     require_class(runnable.family)
     place = usable_device(device)
-    earlier_threads, earlier_verbosity = torch.get_num_threads(), transformers.logging.get_verbosity()
+    earlier_threads = torch.get_num_threads()
+    earlier_verbosity = transformers.logging.get_verbosity()
     torch.set_num_threads(threads)
     transformers.logging.set_verbosity_error()
     try:
@@ -159,7 +160,8 @@ class Pass:
     def sums(self, layer: int) -> dict[str, Sums]:
         """Over all the steps that ran a layer."""
         arrays: dict[str, Any] = {}
-        for number in (number for number, step in enumerate(self.workspace.steps) if step.layer == layer):
+        steps_of_layer = (number for number, step in enumerate(self.workspace.steps) if step.layer == layer)
+        for number in steps_of_layer:
             arrays |= {name: arrays.get(name, 0) + each for name, each in self.workspace.arrays(number).items()}
         names = [name.removesuffix(".squares") for name in arrays if name.endswith(".squares")]
         return {name: Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"]) for name in names}

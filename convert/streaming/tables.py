@@ -56,7 +56,8 @@ class Head:
         return logits
 
     def hidden_gradient(self, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        total, inputs = torch.zeros_like(hidden), hidden.flatten(0, -2)
+        total = torch.zeros_like(hidden)
+        inputs = hidden.flatten(0, -2)
         for tokens, block in self._blocks(hidden):
             total += gradient[..., tokens] @ block
             own = gradient[..., tokens].flatten(0, -2).T @ inputs

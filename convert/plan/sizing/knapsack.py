@@ -29,7 +29,8 @@ def cheapest_choice(items: Sequence[Options], budget: int) -> list[int]:
         kept = _best_of_each_bucket(sizes, costs + price * sizes, room)
         sizes, costs = sizes[kept], costs[kept]
         kept_by_item.append(kept)
-    choice, partial = [0] * len(items), int(costs.argmin())
+    choice = [0] * len(items)
+    partial = int(costs.argmin())
     for number, kept in zip(reversed(order), reversed(kept_by_item), strict=True):
         partial, choice[number] = divmod(int(kept[partial]), len(items[number].sizes))
     return _filled(items, choice, budget)

@@ -33,7 +33,9 @@ def read_sample(tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str
     length = int(np.clip(weight_count // run_count // columns, 1, height))
     scratch, sample = Scratch(), []
     reader = RowReader(lambda name, start, stop: weights[name].rows(start, stop, scratch), scratch)
-    places = (divmod((2 * run + 1) * prod(leading) * height // (2 * run_count), height) for run in range(run_count))
+    row_count = prod(leading) * height
+    middles = [(2 * run + 1) * row_count // (2 * run_count) for run in range(run_count)]  # of equal parts
+    places = [divmod(middle, height) for middle in middles]
     for matrix, row in dict.fromkeys((matrix, row - row % length) for matrix, row in places):
         scratch.release()
         first = matrix * height + min(row, height - length)

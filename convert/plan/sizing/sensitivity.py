@@ -21,18 +21,20 @@ _CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one
 
 
 def sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dict[str, float]:
-    layers, is_tied = 1 + max(map(layer_of, names), default=0), "output.weight" not in names
+    layers = 1 + max(map(layer_of, names), default=0)
+    is_tied = "output.weight" not in names
     guessed = {name: _guess(name, layers, is_tied=is_tied) for name in names}
     ratios = [measured[name] / guess for name, guess in guessed.items() if name in measured]
     if not ratios:
         return guessed
     scale = median(ratios)
-    return {
-        name: measured[name] ** _TRUST * (scale * guess) ** (1 - _TRUST)
-        if name in measured
-        else _CAUTION * scale * guess
-        for name, guess in guessed.items()
-    }
+    sensitivities = {}
+    for name, guess in guessed.items():
+        if name in measured:
+            sensitivities[name] = measured[name] ** _TRUST * (scale * guess) ** (1 - _TRUST)
+        else:
+            sensitivities[name] = _CAUTION * scale * guess
+    return sensitivities
 
 
 def _guess(name: str, layers: int, *, is_tied: bool) -> float:
@@ -42,6 +44,7 @@ def _guess(name: str, layers: int, *, is_tied: bool) -> float:
     if layer < 0:
         return _HEAD if name == "output.weight" else _EMBEDDING
     guess = next(total for pattern, total in _BY_KIND.items() if re.search(pattern, name)) / layers
-    if "ffn_" in name and layers - 1 - layer < len(_LAST_MLPS):
-        return guess * _LAST_MLPS[layers - 1 - layer]
+    layers_after = layers - 1 - layer
+    if "ffn_" in name and layers_after < len(_LAST_MLPS):
+        return guess * _LAST_MLPS[layers_after]
     return guess * _FIRST_LAYER if layer == 0 else guess
