@@ -15,7 +15,7 @@ from convert.jobs.releasing.matrix import ReleaseMatrix, check_unchanged, matrix
 from convert.jobs.releasing.plans import Planner, recorded_options
 from convert.jobs.releasing.quality import check_evaluation, measure_quality
 from convert.jobs.releasing.source import ReleaseSource, open_source
-from convert.jobs.releasing.writing import Work, complete, remove_replaced_files
+from convert.jobs.releasing.writing import Work, complete
 from convert.model.model import Origin
 from convert.plan.destination import check_replaceable
 from convert.plan.type_file import type_file_contents, type_file_path
@@ -166,9 +166,6 @@ class _Run:
                 manifest.imatrix = self._matrix.copy_into_place()
             # First: a file that is listed but not yet renamed is finished by the next run, at no cost.
             manifests.save_manifest(manifest, folder)
-        if self._source.continues:
-            remove_replaced_files(self._types, manifest.types, folder, self._conversion)
-            remove_replaced_files(self._projectors, manifest.projectors, folder, self._conversion)
         self._note_types_left_behind(has_new_keys=has_new_keys)
         edited = self._planner.edited
         for each in self._types.wanted.values():

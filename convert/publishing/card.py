@@ -88,7 +88,7 @@ def _running(manifest: Manifest, modelfiles: dict[str, str]) -> Iterator[str]:
     write = f"printf 'FROM %s\\n' {sources} > Modelfile"
     yield _commands(write, ["ollama", "create", name, "-f", "Modelfile"], ["ollama", "run", name])
     if manifest.run_flags:
-        yield f"This model needs {code_span(shlex.join(manifest.run_flags))}, which Ollama cannot be given."
+        yield f"This model needs {code_span(shlex.join(manifest.run_flags))}, which a Modelfile cannot give."
 
 
 def _quality(manifest: Manifest) -> Iterator[str]:

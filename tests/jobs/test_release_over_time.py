@@ -340,26 +340,34 @@ def test_a_release_for_ollama_follows_an_edit(model, folder, template):
     assert "Q4_0" in read_types(path).values()
 
 
-def test_a_forgotten_adapter_is_refused(model, folder, tmp_path):
+def test_the_base_model_does_not_take_the_name_of_its_fine_tune(model, folder, tmp_path):
     write_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
-    release(model, folder, types="q8_0", lora=[(tmp_path / "adapter", 0.5)], model_name="Tuned")
-    before = stamps(folder)
-    with pytest.raises(UsageError, match=r"was made with --lora \S+adapter=0.5"):
-        release(model, folder, types="q8_0")
-    assert stamps(folder) == before
+    (tuned,) = release(model, folder, types="q8_0", lora=[(tmp_path / "adapter", 0.5)], model_name="Tuned").paths
+    contents = tuned.read_bytes()
+
+    base = release(model, folder, types="q8_0")
+
+    assert "Tuned" not in base.paths[0].name
+    assert tuned.read_bytes() == contents
+    assert f"{tuned.name} is no part of this release" in notes_of(base)
 
 
-def test_splits_last_and_replaced_files_go(model, folder):
-    release(model, folder, types="q8_0", split_max_size="1M")
+def test_splits_last_and_replaced_files_are_named(model, folder):
+    splits = release(model, folder, types="q8_0", split_max_size="1M").paths
     assert release(model, folder, types="q8_0").written == ()
     assert len(release(model, folder, types="bf16").written) > 1
 
-    assert len(release(model, folder, types="bf16,q8_0", split_max_size=0).written) == 2
+    whole = release(model, folder, types="bf16,q8_0", split_max_size=0)
 
+    assert len(whole.written) == 2
+    assert "are no part of this release" in notes_of(whole)
+    assert all(path.exists() for path in splits)
+    for path in folder.glob("*/*.gguf"):
+        path.unlink()
     assert_sums_hold(folder, 2)
-    assert not (folder / "Q8_0").exists()
     renamed = release(model, folder, types="q8_0", model_name="Other")
     assert "BF16 keeps its earlier name" in notes_of(renamed)
+    whole.paths[1].unlink()
     assert_sums_hold(folder, 2)
 
 

@@ -108,27 +108,17 @@ def open_source(
             opened = _open(_quiet(conversion, spec), path, _called(checkpoint, previous.source), keys, previous)
             name = checkpoint.store.model_id.encode(errors="replace").decode() if checkpoint else None
             has_same_name = (name or opened.loaded.origin.model_id) == previous.source
-            if has_same_name or opened.digest(opened.loaded.origin.stamp) == previous.source_digest:
-                _refuse_forgotten_adapters(opened, previous, folder)
+            is_same = has_same_name or opened.digest(opened.loaded.origin.stamp) == previous.source_digest
+            if is_same and not _drops_adapters(opened, previous):
                 yield replace(opened, edits=edits, continues=True)
                 return
         yield _open(_quiet(conversion, conversion.request.keys), path, checkpoint, given, Manifest())
 
 
-def _refuse_forgotten_adapters(source: ReleaseSource, previous: Manifest, folder: Path) -> None:
-    """Or the base model would take the place of the tuned one, and even its name."""
-    merged = [record.options["lora"] for record in previous.types.values() if record.options.get("lora")]
-    if merged and source.checkpoint and not source.conversion.request.model.lora:
-        adapters = merged[0] if isinstance(merged[0], list) else [merged[0]]
-        flags = " ".join(f"--lora {_as_typed(adapter)}" for adapter in adapters)
-        raise UsageError(
-            f"the release in {folder} was made with {flags}. Give that again, or choose another --outdir for the "
-            "model without it."
-        )
-
-
-def _as_typed(adapter: object) -> str:
-    return "=".join(map(str, adapter)) if isinstance(adapter, list) else str(adapter)
+def _drops_adapters(source: ReleaseSource, previous: Manifest) -> bool:
+    """The base model is another model than the tuned one, and must not take up its name."""
+    was_tuned = any(record.options.get("lora") for record in previous.types.values())
+    return was_tuned and source.checkpoint is not None and not source.conversion.request.model.lora
 
 
 def _quiet(conversion: Conversion, keys: KeySpec) -> Conversion:

@@ -5,13 +5,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from convert.containers.stored import LocalFile
 from convert.errors import InputError
 from convert.jobs.converting import Conversion
 from convert.jobs.verify import failed_checks
 from convert.plan.plan import Plan
 from convert.publishing.earlier import EarlierTypes, PlainPlans, Wanted, checksum_text
-from convert.publishing.manifest import FileRecord, TypeRecord, absent_files, damaged_files, hashes_of
+from convert.publishing.manifest import FileRecord, TypeRecord, absent_files, hashes_of
 from convert.remarks import Remarks
 from convert.result import bits_per_weight
 from convert.write.writer import thread_count
@@ -68,29 +67,6 @@ def complete(
             records[key] = record
     _repeat_warnings((records[key] for key in work.reasons), remarks)
     return {key: records[key] for key in (*work.earlier.records, *work.wanted) if key in records}
-
-
-def remove_replaced_files(work: Work, records: Mapping[str, TypeRecord], folder: Path, conversion: Conversion) -> None:
-    """A type that now has other names or splits leaves its old files, which an upload would take.
-
-    They stay if they hold other weights, or have been changed, or are the source.
-    """
-    listed = {file.path for record in records.values() for file in record.files}
-    for key in work.reasons:
-        old = work.earlier.records.get(key)
-        if not old or old.source_checksum != records[key].source_checksum:
-            continue
-        files = [file for file in old.files if file.path not in listed and (folder / file.path).exists()]
-        sources = {file.path.resolve() for file in work.wanted[key].plan.source_files if isinstance(file, LocalFile)}
-        is_source = any((folder / file.path).resolve() in sources for file in files)
-        if is_source or damaged_files(files, folder, thread_count(conversion.threads)):
-            continue
-        for file in files:
-            path = folder / file.path
-            path.unlink()
-            conversion.remarks.note(f"deleted {file.path}, which has been replaced")
-            if not any(path.parent.iterdir()) and not path.parent.is_symlink():
-                path.parent.rmdir()
 
 
 def _record(wanted: Wanted, checksum: int, edit_count: int, folder: Path, remarks: Remarks) -> TypeRecord:
