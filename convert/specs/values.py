@@ -54,7 +54,7 @@ def is_hub_id(name: object) -> TypeGuard[str]:
 def hub_id(given: str, flag: str) -> str:
     name = given.strip().removeprefix("https://huggingface.co/").removesuffix("/")
     if not is_hub_id(name):
-        raise UsageError(f"{flag} {given} is no model's id on the Hub. Write it like deepseek-ai/DeepSeek-V3.")
+        raise UsageError(f"{flag} {given} is no model's id on the Hub. Write it as OWNER/NAME.")
     return name
 
 

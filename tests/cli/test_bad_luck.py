@@ -59,10 +59,11 @@ def test_ordinary_aliases_are_followed(model):
 
 
 def test_a_kernel_cache_that_is_damaged_or_cannot_be_written(model, tmp_path):
-    expected, cache = convert(model).read_bytes(), tmp_path / "cache"
+    f16 = ("--outtype", "f16")  # copying BF16 needs no kernel
+    expected, cache = convert(model, *f16).read_bytes(), tmp_path / "cache"
 
-    def converts(**options):
-        done = run_capped(*conversion(model), env={"NUMBA_CACHE_DIR": str(cache)}, **options)
+    def converts(**variables):
+        done = run_capped(*conversion(model, *f16), env={"NUMBA_CACHE_DIR": str(cache), **variables})
         return done.returncode == 0 and written(model) == expected
 
     def sizes(pattern):
@@ -85,9 +86,8 @@ def test_a_kernel_cache_that_is_damaged_or_cannot_be_written(model, tmp_path):
         "    real(source, target)\n"
         "os.replace = replace\n"
     )
-    path = os.pathsep.join([str(tmp_path), str(ROOT)])
-    assert run_capped(*conversion(model), env={"NUMBA_CACHE_DIR": str(cache), "PYTHONPATH": path}).returncode == 0
-    assert (written(model), sizes("*.nbi")) == (expected, [])
+    assert converts(PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT)]))
+    assert sizes("*.nbi") == []
 
 
 def write_one_tensor(path, type_, shape, data=None):

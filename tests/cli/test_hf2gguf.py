@@ -116,7 +116,8 @@ def test_vocab_only_needs_no_weights(model):
 def test_a_dry_run_tells_the_exact_size_and_writes_nothing(model, tmp_path):
     done = run(model, "--dry-run", "--outfile", tmp_path / "new" / "out.gguf", "--model-name", "Tiny")
     assert not (tmp_path / "new").exists()
-    assert "blk.2.ffn_down_exps.weight" in done.stdout
+    assert "blk.*.ffn_down_exps.weight" in done.stdout
+    assert "blk.2.ffn_down_exps.weight" in run(model, "--dry-run", "--verbose").stdout
     assert f"({convert(model).stat().st_size:,} bytes)" in done.stdout
 
 
