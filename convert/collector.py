@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_caller_has_frozen = False
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -14,7 +16,15 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if not gc.get_freeze_count():  # the round trip makes them old without a look at each
-                gc.freeze()
-                gc.unfreeze()
+            _age_all_objects()
             gc.enable()
+
+
+def _age_all_objects() -> None:
+    """Freezing and thawing makes them old without a look at each. It would also thaw what the caller has frozen."""
+    global _caller_has_frozen
+    # Counting walks every frozen object, so a yes is remembered.
+    _caller_has_frozen = _caller_has_frozen or gc.get_freeze_count() > 0
+    if not _caller_has_frozen:
+        gc.freeze()
+        gc.unfreeze()
