@@ -11,16 +11,16 @@ MAX_MEGABYTES = 2000
 TOKENS, CONTEXT = 2048, 512
 
 
-def calibrating_cases(checkpoint, data, outfile, native):
-    """`checkpoint` builds one of a kind. `native` is the folder of llama.cpp's programs, built for this machine."""
-    program, text = (sys.executable, "-m", "convert"), write_text(data / "text.txt", 0)
+def calibrating_cases(bench):
+    checkpoint, outfile = bench.checkpoint, bench.outfile
     large = checkpoint("bf16")
+    program, text = (sys.executable, "-m", "convert"), write_text(bench.data / "text.txt", 0)
     whole, threads = large.with_suffix(".gguf"), str(len(os.sched_getaffinity(0)))
     preparation, peer = conversion(large, "bf16", whole), None
-    if path := program_of("llama-imatrix", native):
+    if path := program_of("llama-imatrix", bench.native):
         options = ["-c", CONTEXT, "--chunks", TOKENS // CONTEXT, "-t", threads, "--no-ppl"]
         command = [path, "-m", whole, "-f", text, "-o", outfile, *options]
-        yield (peer := Case("llama-imatrix", command, rounds=1, preparation=preparation))
+        yield (peer := Case("llama-imatrix", command, rounds=2, preparation=preparation))
     else:
         print("--native names no folder with llama-imatrix, so calibrating is not compared with it")
 
@@ -28,7 +28,7 @@ def calibrating_cases(checkpoint, data, outfile, native):
         command = [*program, "calibrate", folder, "--text", text, "--tokens", tokens, "--outfile", outfile]
         return Case(name, command, baseline, baseline and 1, MAX_MEGABYTES, rounds=1)
 
-    yield calibrating("calibrate", large, baseline=peer)
+    yield replace(calibrating("calibrate", large, baseline=peer), rounds=2)
     both_ways = calibrating("calibrate --sensitivity", large, 2 * TOKENS)
     yield replace(both_ways, command=[*both_ways.command, "--sensitivity"])
     yield calibrating("calibrate, 10 x tokens", large, 10 * TOKENS)

@@ -16,7 +16,7 @@ SHAPE = (512, 2048)
 MATRICES_PER_THREAD = 8
 
 
-def encoder_cases():
+def encoder_cases(bench):
     for name, speed_up in LEAST_SPEED_UPS.items():
         command, settings = [sys.executable, "-m", __name__, name], {"times_itself": True, "rounds": 2}
         yield (peer := Case(f"ggml's {name}", [*command, "ggml"], **settings))

@@ -1,4 +1,4 @@
-"""A GGUF file as the source: copying beside `cat`, and quantising beside llama-quantize."""
+"""A GGUF file as the source: copying it, beside `cat`."""
 
 import json
 import subprocess
@@ -7,11 +7,10 @@ import sys
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
 
 MAX_COPY_RATIO = 1.3
-MAX_QUANTISING_RATIO = 1 / 6
 
 
-def gguf_cases(folder, outfile, llama_quantize):
-    """`llama_quantize` is the case that makes Q4_K_M of the same file, or None."""
+def gguf_cases(bench):
+    folder, outfile = bench.checkpoint("bf16"), bench.outfile
     program = (sys.executable, "-m", "convert")
     whole, split = folder.with_suffix(".gguf"), folder.with_name(f"{folder.name}-split") / "model.gguf"
     preparation = conversion(folder, "bf16", whole)
@@ -34,9 +33,6 @@ def gguf_cases(folder, outfile, llama_quantize):
         preparation=[*conversion(folder, "bf16", split), *halves],
     )
     yield copying("GGUF edit", "edit", outfile, "--model-name", "Edited", before_each=["cp", whole, outfile])
-    command = [*program, "gguf2gguf", whole, "--outfile", outfile, "--outtype", "q4_k_m"]
-    ratio = llama_quantize and MAX_QUANTISING_RATIO
-    yield Case("GGUF to Q4_K_M", command, llama_quantize, ratio, MAX_MEGABYTES, preparation=preparation)
 
 
 def tensor_count(folder):

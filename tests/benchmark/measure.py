@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MAX_MEGABYTES = 400
+MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
 
 
 class CommandError(Exception):
@@ -24,6 +25,7 @@ class Case:
     max_ratio: float | None = None
     max_megabytes: int | None = None
     max_seconds: float | None = None  # for aims that were set on the machine of docs/benchmarks.md
+    small: "Case | None" = None  # the same command on a small checkpoint, which must need about as much memory
     is_cold: bool = False  # its input is not in the page cache, and its output goes to the same disk
     times_itself: bool = False  # it prints the figure that counts, as its last line
     rounds: int | None = None  # fewer than the others, for a slow command
@@ -45,7 +47,9 @@ class Case:
     def holds(self):
         in_time = self.max_ratio is None or self.ratio <= self.max_ratio
         in_time = in_time and (self.max_seconds is None or self.seconds <= self.max_seconds)
-        return in_time and (self.max_megabytes is None or self.megabytes <= self.max_megabytes)
+        in_memory = self.max_megabytes is None or self.megabytes <= self.max_megabytes
+        in_memory = in_memory and (self.small is None or self.megabytes <= MAX_GROWTH * self.small.megabytes)
+        return in_time and in_memory
 
 
 def program_of(name, folder):
@@ -134,6 +138,7 @@ def table(cases):
             case.max_ratio and f"{case.max_ratio:.3g} x",
             case.max_seconds and f"{case.max_seconds:g} s",
             case.max_megabytes and f"{case.max_megabytes} MB",
+            case.small and f"{MAX_GROWTH} x the small one's memory",
         ]
         target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
         yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"

@@ -10,6 +10,7 @@ from math import prod
 from pathlib import Path
 
 from fixtures.headers import write_shard
+from tests.benchmark.converting import cat_case
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
 
 RANK = 16
@@ -58,7 +59,10 @@ def write_adapter(base, folder):
     return folder
 
 
-def job_cases(large, outfile, cat):
+def job_cases(bench):
+    large, outfile = bench.checkpoint("bf16"), bench.outfile
+    yield (cat := cat_case(bench))
+
     def case(name, *command):
         return Case(name, command, cat, max_megabytes=MAX_MEGABYTES, rounds=2)
 
@@ -71,13 +75,16 @@ def job_cases(large, outfile, cat):
     )
     yield case("experts fuse", *program, "experts", "fuse", large, outfile.with_name("fused"))
     yield case("hf2npz", *program, "hf2npz", large, "--outfile", outfile.with_name("out.npz"))
+    for kind in ("deepseek-v4", "qwen4"):
+        command = conversion(bench.checkpoint(kind, "fixtures.huge_tensors"), "auto", outfile)
+        yield Case(f"{kind} with huge tensors", command, max_megabytes=MAX_MEGABYTES, rounds=1)
 
 
-def planning_cases(data):
+def planning_cases(bench):
     if not REAL_FILES.exists():
         print(f"{REAL_FILES} is absent, so planning Kimi K2.5 is not timed")
         return
-    folder, name = data / "kimi", "moonshotai--Kimi-K2.5"
+    folder, name = bench.data / "kimi", "moonshotai--Kimi-K2.5"
     if not folder.exists():
         files = (REAL_FILES / "tensors" / f"{name}.json", REAL_FILES / "configs" / name / "config.json")
         subprocess.run([sys.executable, "-m", "fixtures.listed", *files, folder], check=True)

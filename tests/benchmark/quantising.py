@@ -6,6 +6,7 @@ import random
 import shutil
 import struct
 import subprocess
+import sys
 from array import array
 from math import prod
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion, program_of
 
 MAX_RATIO = 0.25
+MAX_RATIO_FROM_GGUF = 1 / 6
 TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
 
 
@@ -31,23 +33,32 @@ def write_imatrix(folder, path):
     return path
 
 
-def quantising_cases(folder, outfile, every_baseline, native):
+def quantising_cases(bench):
     """llama-quantize takes minutes, so it runs once, and unless `every_baseline` is set only for Q4_K_M."""
-    program = program_of("llama-quantize", native) or program_of("llama-quantize", TOOLS)
+    folder, outfile, threads = bench.checkpoint("bf16"), bench.outfile, os.cpu_count()
+    program = program_of("llama-quantize", bench.native) or program_of("llama-quantize", TOOLS)
     program = program or shutil.which("llama-quantize")
     print(f"llama-quantize is {program or 'not installed, so the K-quants have no time target; see --native'}")
-    threads = os.cpu_count()
-    unquantised = folder.with_suffix(".gguf")
+    whole = folder.with_suffix(".gguf")
+    preparation = conversion(folder, "bf16", whole)
     imatrix = ["--imatrix", write_imatrix(folder, folder.with_suffix(".imatrix"))]
-    cases = []
-    for preset, options in (("Q4_K_M", []), ("Q5_K_M", []), ("Q6_K", []), ("Q4_K_M", imatrix)):
-        name, baseline = preset + " with an imatrix" * bool(options), None
-        if program and (every_baseline or not cases):
-            command = [program, *options, unquantised, outfile, preset, threads]
-            preparation = conversion(folder, "bf16", unquantised)
-            baseline = Case(f"llama-quantize {name}", command, rounds=1, preparation=preparation)
-            cases.append(baseline)
+
+    def peer(name, preset, options):
+        command = [program, *options, whole, outfile, preset, threads]
+        return Case(f"llama-quantize {name}", command, rounds=1, preparation=preparation) if program else None
+
+    def ours(name, preset, options, baseline, **settings):
         command = [*conversion(folder, preset, outfile), *options, "--threads", threads]
-        cases.append(Case(f"BF16 to {name}", command, baseline, baseline and MAX_RATIO, MAX_MEGABYTES))
-    command = [*conversion(folder, "iq2_m", outfile), *imatrix, "--threads", 2]
-    return [*cases, Case("BF16 to IQ2_M", command, max_megabytes=MAX_MEGABYTES, rounds=1)]
+        return Case(f"BF16 to {name}", command, baseline, baseline and MAX_RATIO, MAX_MEGABYTES, **settings)
+
+    baseline = peer("Q4_K_M", "Q4_K_M", [])
+    small = Case("small BF16 to Q4_K_M", conversion(bench.checkpoint("small"), "q4_k_m", outfile))
+    command = [sys.executable, "-m", "convert", "gguf2gguf", whole, "--outfile", outfile, "--outtype", "q4_k_m"]
+    ratio = baseline and MAX_RATIO_FROM_GGUF
+    from_gguf = Case("GGUF to Q4_K_M", command, baseline, ratio, MAX_MEGABYTES, preparation=preparation)
+    cases = [baseline, small, ours("Q4_K_M", "Q4_K_M", [], baseline, small=small), from_gguf]
+    for preset, options in (("Q5_K_M", []), ("Q6_K", []), ("Q4_K_M", imatrix), ("IQ2_M", imatrix)):
+        name = preset + " with an imatrix" * bool(options)
+        baseline = peer(name, preset, options) if bench.every_baseline else None
+        cases += [baseline, ours(name, preset, options, baseline, rounds=2)]
+    return [case for case in cases if case]

@@ -8,7 +8,8 @@ MAX_COLD_RATIO = 1.2
 MAX_START_UP_SECONDS, MAX_COMPILING_SECONDS = 1, 5
 
 
-def cold_cases(folder):
+def cold_cases(bench):
+    folder = bench.checkpoint("bf16")
     output = folder.with_name("cold")
     settings = {"is_cold": True, "rounds": 3, "before_each": ["sh", "-c", 'rm -rf "$0" && mkdir "$0"', output]}
     command = ["sh", "-c", 'cp "$@" "$0" && sync', output, *sorted(folder.glob("*.safetensors"))]
@@ -18,8 +19,9 @@ def cold_cases(folder):
         yield Case(f"cold BF16 to {outtype}", command, copy, MAX_COLD_RATIO, MAX_MEGABYTES, **settings)
 
 
-def start_up_cases(tiny, outfile):
-    """`tiny` has a real model's tokenizer, and hardly any weights."""
+def start_up_cases(bench):
+    """The checkpoint has a real model's tokenizer, and hardly any weights."""
+    tiny, outfile = bench.checkpoint("tiny"), bench.outfile
     command = [sys.executable, "-c", "import gguf, jinja2, numba, pydantic.main, typer"]
     yield (imports := Case("importing the libraries", command))
     for outtype in ("bf16", "q4_0"):

@@ -1,5 +1,6 @@
-"""How long a conversion on one thread holds the GIL. As a program, it prints those seconds, or the thread's in all.
+"""What more threads cost: their memory, and the time that each holds the GIL.
 
+As a program, it converts on one thread, prints that thread's seconds and saves those that held the GIL.
 The calls below are known to release the GIL. All other time counts as holding it, and that covers the writer's lock.
 """
 
@@ -10,17 +11,24 @@ import time
 from functools import wraps
 from pathlib import Path
 
-from tests.benchmark.measure import Case
+from tests.benchmark.measure import Case, conversion
+from tests.benchmark.quantising import write_imatrix
 
 MAX_SHARE = 0.02
 
 
-def lock_cases(folder, outfile):
+def thread_cases(bench):
+    folder, outfile = bench.checkpoint("bf16"), bench.outfile
+    small, imatrix = bench.checkpoint("small"), write_imatrix(folder, folder.with_suffix(".imatrix"))
     for outtype, most in (("q4_k_m", MAX_SHARE), ("q6_k", MAX_SHARE), ("q8_0", None)):
         figures = folder.with_name(f"{outtype}-seconds.txt")
-        command = [sys.executable, "-m", __name__, folder, outtype, outfile, folder.with_suffix(".imatrix"), figures]
+        command = [sys.executable, "-m", __name__, small, folder, outtype, outfile, imatrix, figures]
         yield (whole := Case(f"one thread's work for {outtype}", command, times_itself=True, rounds=1))
         yield Case(f"holding the GIL for {outtype}", ["cat", figures], whole, most, times_itself=True, rounds=1)
+    for name, source in (("BF16", folder), ("FP8", bench.checkpoint("fp8"))):
+        for threads in (2, 16):
+            command = [*conversion(source, "q4_k_m", outfile), "--threads", threads]
+            yield Case(f"{name} to Q4_K_M on {threads} threads", command, rounds=1)
 
 
 def time_calls(owner, name, seconds):
@@ -37,7 +45,7 @@ def time_calls(owner, name, seconds):
     setattr(owner, name, timed)
 
 
-def main(folder, outtype, outfile, imatrix, figures):
+def main(small, folder, outtype, outfile, imatrix, figures):
     from dataclasses import replace
 
     import xxhash
@@ -55,7 +63,7 @@ def main(folder, outtype, outfile, imatrix, figures):
         time_calls(owner, name, released)
     encode._KERNELS[Type.Q8_0] = replace(encode._KERNELS[Type.Q8_0], kernel=encode.to_q8_0)
     time_calls(_Run, "_work", working)
-    hf2gguf(Path(folder).with_name("small"), outfile, outtype=outtype)  # which loads the kernels
+    hf2gguf(small, outfile, outtype=outtype)  # which loads the kernels
     released.clear()
     hf2gguf(folder, outfile, outtype=outtype, imatrix=imatrix, threads=1)
     Path(figures).write_text(f"{working[-1] - sum(released)}\n")
