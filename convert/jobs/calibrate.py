@@ -13,6 +13,7 @@ from gguf import Keys
 from arch.binding import Mtp
 from arch.output import Role
 from convert.arrays import Array
+from convert.collector import collector_paused
 from convert.containers.imatrix import FEW_TOKENS, Entry, Imatrix, read_imatrix
 from convert.errors import UsageError, public_errors
 from convert.extras import Extra, require_extras
@@ -117,6 +118,7 @@ def check_calibration_options(
 class Calibrator:
     """Everything that can be refused is refused before `run` starts on the layers."""
 
+    @collector_paused()
     def __init__(self, conversion: Conversion, checkpoint: Checkpoint) -> None:
         from convert.streaming.skeleton import require_class
 
@@ -138,7 +140,8 @@ class Calibrator:
 
         keys, text = self.runnable.model.keys, self._request.text
         text.check_context(self.runnable.model.own_keys.get("context_length"))
-        encoder = Encoder(keys)
+        with collector_paused():
+            encoder = Encoder(keys)
         if not encoder.knows_split_rules:
             self._conversion.remarks.note(
                 f"the text is split by Llama 3's rules, since only llama.cpp knows those of {keys[Keys.Tokenizer.PRE]}"

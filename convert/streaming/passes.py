@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from arch.architectures import runtime_of
 from arch.errors import ArchError
 from convert.arrays import F32, Array
+from convert.collector import collector_paused
 from convert.containers.imatrix_writer import Sums
 from convert.errors import ConvertError, InputError, StorageError
 from convert.model.checkpoint import Runnable
@@ -26,6 +27,7 @@ from convert.remarks import Remarks, logger
 from convert.streaming.attention import attention_in_blocks
 from convert.streaming.experts import run_together
 from convert.streaming.model import History, State, StreamedModel
+from convert.streaming.products import fast_products
 from convert.streaming.skeleton import require_class, usable_device
 from convert.streaming.statistics import Observer
 from convert.streaming.workspace import VERSION, StateWriter, Step, Workspace
@@ -49,7 +51,10 @@ def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[Streamed
     transformers.logging.set_verbosity_error()
     try:
         with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool, torch.no_grad(), _named_errors(runnable):
-            yield StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
+            with collector_paused():
+                model = StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
+            with fast_products(place):
+                yield model
     finally:
         torch.set_num_threads(earlier_threads)
         transformers.logging.set_verbosity(earlier_verbosity)

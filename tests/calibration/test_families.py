@@ -56,10 +56,11 @@ def assert_same_entries(ours, theirs, tolerance=2e-3):
 def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
     recipe = RECIPES[name]
     chunks = np.reshape(tokens(3 * recipe.length), (3, -1))
-    # So that chunks go in groups, and attention and the head in blocks.
+    # So that chunks go in groups, attention and the head in blocks, and products through oneDNN.
     monkeypatch.setitem(GROUP_LIMITS, "cpu", (2 * recipe.length, 1e9))
     monkeypatch.setattr("convert.streaming.attention.SCORES_AT_ONCE", 2 * recipe.length**2)
     monkeypatch.setattr("convert.streaming.tables.HEAD_WEIGHTS_AT_ONCE", 12000)
+    monkeypatch.setattr("convert.streaming.products._LEAST_WEIGHTS", 0)
 
     logits = streamed(published(name), chunks)
 

@@ -43,6 +43,7 @@ def divergence_under_noise(model, parameter, rows, chunks, *, is_transposed=Fals
 def test_they_predict_the_divergence_that_noise_causes(name, published, tmp_path, monkeypatch):
     monkeypatch.setitem(GROUP_BYTES, "cpu", 1)
     monkeypatch.setattr("convert.streaming.backward.LOGITS_AT_ONCE", 6000)
+    monkeypatch.setattr("convert.streaming.products._LEAST_WEIGHTS", 0)
     folder, text = published(name), write_letters(tmp_path / "text.txt", 12 * CONTEXT)
     found = sensitivities(calibrate(folder, text, tmp_path, context=CONTEXT, sensitivity=True).path)
 
