@@ -19,7 +19,7 @@ OTHER_FORMATS = {
 
 def cat_case(bench):
     shards = sorted(bench.checkpoint("bf16").glob("*.safetensors"))
-    return Case("cat", ["sh", "-c", 'cat "$@" > "$0"', bench.outfile, *shards])
+    return Case("cat", ["sh", "-c", 'cat "$@" > "$0"', bench.outfile, *shards], is_copy=True)
 
 
 def converting_cases(bench):

@@ -14,7 +14,7 @@ def gguf_cases(bench):
     program = (sys.executable, "-m", "convert")
     whole, split = folder.with_suffix(".gguf"), folder.with_name(f"{folder.name}-split") / "model.gguf"
     preparation = conversion(folder, "bf16", whole)
-    cat = Case("cat of GGUF", ["sh", "-c", 'cat "$1" > "$0"', outfile, whole], preparation=preparation)
+    cat = Case("cat of GGUF", ["sh", "-c", 'cat "$1" > "$0"', outfile, whole], is_copy=True, preparation=preparation)
 
     def copying(name, *arguments, **settings):
         return Case(name, [*program, *arguments], cat, MAX_COPY_RATIO, MAX_MEGABYTES, **settings)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 MAX_MEGABYTES = 400
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
+COPY_MEBIBYTES = 5500  # a little more than the largest output
 
 
 class CommandError(Exception):
@@ -26,6 +27,7 @@ class Case:
     max_megabytes: int | None = None
     max_seconds: float | None = None  # for aims that were set on the machine of docs/benchmarks.md
     small: "Case | None" = None  # the same command on a small checkpoint, which must need about as much memory
+    is_copy: bool = False  # a baseline whose time goes into getting pages for the RAM disk
     is_cold: bool = False  # its input is not in the page cache, and its output goes to the same disk
     times_itself: bool = False  # it prints the figure that counts, as its last line
     rounds: int | None = None  # fewer than the others, for a slow command
@@ -83,13 +85,29 @@ def empty_cache(command):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def fill_up(folder):
+    """A virtual machine may take back memory that lies free for seconds, and is then slow to give it again.
+
+    So a copy is timed in pages that have only just been freed, however little the case before it wrote.
+    """
+    folder.mkdir(exist_ok=True)
+    present = sum(path.stat().st_size for path in folder.rglob("*")) // 2**20
+    with (folder / "filler").open("wb") as file:
+        file.writelines([bytes(2**20)] * (COPY_MEBIBYTES - present))
+
+
 def run_once(case, output_folder):
     """Seconds and megabytes of a case that writes into `output_folder`, which is emptied first."""
+    if not case.is_cold:
+        warm_cache(case.command)
+    if (case.baseline or case).is_copy:
+        fill_up(output_folder)
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
     if case.before_each:
         subprocess.run(case.before_each, check=True)
-    (empty_cache if case.is_cold else warm_cache)(case.command)
+    if case.is_cold:
+        empty_cache(case.command)
     # An installed package has its bytecode.
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryFile() as log:
