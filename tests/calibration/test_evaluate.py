@@ -76,16 +76,23 @@ def test_the_error_of_a_percentile_is_its_spread_over_samples():
     assert np.mean([each.error for each in estimates]) == pytest.approx(spread, rel=0.15)
 
 
+def whole_report(command):
+    """llama-perplexity exits without waiting for the thread that prints, so a run can lose its last lines."""
+    for _ in range(30):
+        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        if re.search(r"Same top p:.*\n", report):
+            return report
+    pytest.fail(f"llama-perplexity never printed its last line:\n{report}")
+
+
 def test_against_llama_perplexity(files, tmp_path):
     text, saved = write_letters(tmp_path / "text.txt", 20 * 128), tmp_path / "logits"
     command = [llama_program("llama-perplexity"), "-c", "128", "-t", "1", "--no-repack", "--kl-divergence-base", saved]
     subprocess.run([*command, "-m", files["f32"], "-f", text], check=True, capture_output=True)
-    done = subprocess.run(
-        [*command, "-m", files["q4_0"], "--kl-divergence"], check=True, capture_output=True, text=True
-    )
+    report = whole_report([*command, "-m", files["q4_0"], "--kl-divergence"])
 
     def printed(label):
-        line = re.search(rf"{label} *:(.*)", done.stdout + done.stderr)[1]
+        line = re.search(rf"{label} *:(.*)", report)[1]
         return [float(number) for number in re.findall(r"[\d.]+", line)]
 
     result = evaluate(files["q4_0"], files["f32"], text, context=128, threads=1)
