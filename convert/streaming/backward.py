@@ -18,6 +18,7 @@ from arch.output import Role
 from convert.arrays import F32, Array
 from convert.streaming.experts import run_together
 from convert.streaming.gradients import Gradients
+from convert.streaming.heap import return_freed_memory
 from convert.streaming.model import History, State
 from convert.streaming.passes import Pass, load_state, packed_state
 from convert.streaming.statistics import Observer
@@ -89,6 +90,7 @@ class RoundTrip(Pass):
         return [step.layer for step in self.workspace.steps]
 
     def _step_back(self, number: int, layer: int, fingerprint: str) -> None:
+        return_freed_memory()
         steps, gradients = self.workspace.steps, Gradients(self.model.parameters.name_of)
         with self.workspace.writing_states() as writer, self.model.differentiating(gradients):
             if layer == _HEAD:
@@ -122,16 +124,20 @@ class RoundTrip(Pass):
 
     def _through_layer(self, number: int, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> None:
         while writer.count < len(self.chunks):
-            group, outputs = self._run_group(chunks, gradients)
-            pairs = [
-                (tensor, gradient)
-                for chunk, state in zip(group, outputs, strict=True)
-                for tensor, gradient in zip(_tensors(state), chunk.pending.pop(number), strict=True)
-                if gradient is not None and tensor.requires_grad
-            ]
-            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
-            for chunk in group:
-                writer.append(packed_state(chunk.with_new_gradients()))
+            self._through_group(number, chunks, gradients, writer)
+
+    def _through_group(self, number: int, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> None:
+        group, outputs = self._run_group(chunks, gradients)
+        pairs = [
+            (tensor, gradient)
+            for chunk, state in zip(group, outputs, strict=True)
+            for tensor, gradient in zip(_tensors(state), chunk.pending.pop(number), strict=True)
+            if gradient is not None and tensor.requires_grad
+        ]
+        return_freed_memory()
+        torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+        for chunk in group:
+            writer.append(packed_state(chunk.with_new_gradients()))
 
     def _run_group(self, chunks: Iterator[_Chunk], gradients: Gradients) -> tuple[list[_Chunk], list[State]]:
         group: list[_Chunk] = []
@@ -146,6 +152,7 @@ class RoundTrip(Pass):
 
         def runs() -> Iterator[Callable[[], None]]:
             while sum(held.values()) < budget and (following := list(islice(chunks, 1))):
+                return_freed_memory()
                 keep = partial(outputs.__setitem__, len(group))
                 group.extend(following)
                 yield partial(self.model.run_layer, group[-1].ids, group[-1].history, keep)

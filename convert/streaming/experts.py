@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from greenlet import getcurrent, greenlet
 
+from convert.streaming.heap import return_freed_memory
 from convert.streaming.parameters import Parameters, names_under, put
 from convert.streaming.statistics import Observer
 
@@ -117,6 +118,7 @@ class Experts:
             of_weights[tokens, slots] = found[1][:, 0]
             for (name, values), each in zip(own.items(), found[2:], strict=True):
                 observer.see_gradient(name, values, each.contiguous())
+            return_freed_memory()
         return of_hidden, of_weights
 
     def _batches(self, chosen: torch.Tensor, observer: Observer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -17,6 +17,7 @@ import torch
 from arch.output import Output
 from arch.tracing import origins
 from convert.arrays import Array
+from convert.streaming.heap import return_freed_memory
 from convert.streaming.statistics import Observer
 
 _SAMPLES = 2**18  # elements of a GGUF tensor, which is enough to meet every row and column of its parameter
@@ -63,6 +64,7 @@ class Gradients(Observer):
         if values.grad is not None:
             self.see_gradient(name, values, values.grad, is_table=is_table)
         values.grad = None
+        return_freed_memory()
 
     @torch.no_grad()
     def see_gradient(self, name: str, values: torch.Tensor, gradient: torch.Tensor, *, is_table: bool = False) -> None:

@@ -1,0 +1,9 @@
+"""glibc keeps the memory of freed tensors under 32 MB, and then reuses it so poorly that it can double the peak."""
+
+import ctypes
+import platform
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
