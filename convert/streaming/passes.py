@@ -26,6 +26,7 @@ from convert.model.checkpoint import Runnable
 from convert.remarks import Remarks, logger
 from convert.streaming.attention import attention_in_blocks
 from convert.streaming.experts import run_together
+from convert.streaming.heap import return_freed_memory
 from convert.streaming.model import History, State, StreamedModel
 from convert.streaming.products import fast_products
 from convert.streaming.skeleton import require_class, usable_device
@@ -58,6 +59,7 @@ def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[Streamed
     finally:
         torch.set_num_threads(earlier_threads)
         transformers.logging.set_verbosity(earlier_verbosity)
+        return_freed_memory()
 
 
 @contextmanager
@@ -149,6 +151,7 @@ class Pass:
                 progress(len(self.workspace.steps) * len(self.chunks) + finished_chunks, total)
 
         report(0)
+        return_freed_memory()  # of an earlier pass
         with attention_in_blocks(observer):
             while (
                 layer := self.model.next_layer(self.chunks[0], next(self.histories(len(self.workspace.steps))))
