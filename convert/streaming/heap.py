@@ -1,4 +1,4 @@
-"""glibc keeps the memory of freed tensors under 32 MB, and then reuses it so poorly that it can double the peak."""
+"""glibc keeps the memory of freed tensors under 32 MB, and reuses it so poorly that the peak can grow by half."""
 
 import ctypes
 import platform
