@@ -106,6 +106,9 @@ def run_once(case, output_folder):
     output_folder.mkdir()
     if case.before_each:
         subprocess.run(case.before_each, check=True)
+    if case.before_each and (case.baseline or case).is_copy:  # its input has taken the pages that were just freed
+        fill_up(output_folder / "spare")
+        shutil.rmtree(output_folder / "spare")
     if case.is_cold:
         empty_cache(case.command)
     # An installed package has its bytecode.
