@@ -14,7 +14,7 @@ from convert.jobs.calibrate import CALIBRATE_OPTIONS, CALIBRATE_SPECS
 from convert.jobs.evaluate import EVALUATE_OPTIONS, EVALUATE_SPECS
 from convert.units import format_size
 
-Texts = Annotated[list[Path], Option(metavar="FILE", help="Plain text, or conversations as .jsonl. Repeatable.")]
+Texts = Annotated[list[str], Option(metavar="FILE", help="Plain text, or a data set of conversations. Repeatable.")]
 AllThreads = Annotated[int | None, Option(metavar="N", help="Default: one per core.")]
 
 

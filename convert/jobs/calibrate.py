@@ -22,9 +22,10 @@ from convert.model.checkpoint import Runnable, load_runnable
 from convert.plan import destination
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.specs import CalibrationSpec, KeySpec, ModelSpec, Request, RunSpec, SourceSpec, TextSpec, values
+from convert.specs import CalibrationSpec, KeySpec, ModelSpec, Request, RunSpec, SourceSpec, TextSpec
 from convert.specs.keywords import CalibrateKeywords, shows_keywords
 from convert.specs.option import require_known
+from convert.specs.texts import texts
 from convert.texts.chunks import read_chunks
 from convert.write.writer import OnProgress, thread_count
 
@@ -73,9 +74,10 @@ def calibrate(
     `progress` is called with the units of work done and their total.
     """
     require_known(options, CALIBRATE_OPTIONS)
-    if not (texts := values.existing_files(text, "--text")):
+    given = [text] if isinstance(text, str | Path) else list(text)
+    if not texts(given, "--text"):
         raise UsageError("calibrating needs text. Give --text FILE.")
-    conversion = Conversion.of({**options, "calibrate": texts}, threads, progress, CALIBRATE_SPECS)
+    conversion = Conversion.of({**options, "calibrate": given}, threads, progress, CALIBRATE_SPECS)
     require_extras("calibrate", Extra.TRANSFORMERS)
     with public_errors():
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
@@ -150,7 +152,7 @@ class Calibrator:
 
     @property
     def _datasets(self) -> list[str]:
-        return [path.name.encode(errors="replace").decode() for path in self._request.calibration.calibrate]
+        return [text.name for text in self._request.calibration.calibrate]
 
     def expected(self, path: Path) -> Imatrix:
         """A matrix with the entries that `run` will give and no values, to plan with."""
@@ -184,7 +186,7 @@ class Calibrator:
         from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, is_another_gguf_file, measure
 
         remarks = self._conversion.remarks
-        destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.calibrate])
+        destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.files])
         if is_another_gguf_file(path):
             raise UsageError(
                 f"the output {path} would overwrite a file that is no importance matrix. Choose another --outfile."

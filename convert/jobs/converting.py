@@ -113,7 +113,7 @@ class Conversion:
         return replace(Result.of(plan, self.remarks, dry_run=dry_run), **paths)
 
     def check_type_file(self, plan: Plan, loaded: Loaded) -> None:
-        inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.calibrate]
+        inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.files]
         check_replaceable([type_file_path(plan)], inputs)
 
     def chooser(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:

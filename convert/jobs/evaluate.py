@@ -27,6 +27,7 @@ from convert.remarks import Remarks
 from convert.specs import KeySpec, ModelSpec, SourceSpec, TextSpec, values
 from convert.specs.keywords import EvaluateKeywords, Paths, shows_keywords
 from convert.specs.option import require_known
+from convert.specs.texts import Text, local_files, texts
 from convert.texts.chunks import read_chunks
 from convert.write.partial_folder import write_if_changed
 from convert.write.staging import require_space
@@ -89,8 +90,8 @@ def evaluate(
     """
     require_known(options, EVALUATE_OPTIONS)
     conversion = Conversion.of(options, threads, progress, EVALUATE_SPECS)
-    texts, plot_path = values.existing_files(text, "--text"), user_path(plot) if plot else None
-    if not texts:
+    given, plot_path = texts(text, "--text"), user_path(plot) if plot else None
+    if not given:
         raise UsageError("evaluating needs text. Give --text FILE.")
     if scratch and not user_path(scratch).is_dir():
         raise UsageError(f"--scratch {scratch}: no such folder. Check the path.")
@@ -102,11 +103,11 @@ def evaluate(
         models = _models(files, conversion.remarks)
         if plot_path:
             check_plot_format(plot_path)
-            check_replaceable([plot_path], [*texts, *map(_path_of, models)])
+            check_replaceable([plot_path], [*local_files(given), *map(_path_of, models)])
             if not os.access(next(each for each in plot_path.absolute().parents if each.exists()), os.W_OK):
                 raise UsageError(f"--plot {plot_path}: its folder cannot be written to. Choose another.")
         reference = _gguf_source(source, options) if is_gguf else _checkpoint_source(source, conversion, models[0])
-        run = _Run(conversion, reference, models, texts)
+        run = _Run(conversion, reference, models, given)
         of_source, qualities, failed = run.measure(user_path(scratch or tempfile.gettempdir()))
         if plot_path:
             points = [(each.path.name, each.size, each.kl_mean, each.kl_mean_error, each.kl_p99) for each in qualities]
@@ -126,7 +127,7 @@ def evaluate(
 
 class _Run:
     def __init__(
-        self, conversion: Conversion, source: ModelFiles | Runnable, models: list[ModelFiles], texts: tuple[Path, ...]
+        self, conversion: Conversion, source: ModelFiles | Runnable, models: list[ModelFiles], given: tuple[Text, ...]
     ) -> None:
         self._conversion, self._source, self._models = conversion, source, models
         self._threads, self._spec = thread_count(conversion.threads, limit=None), conversion.request.text
@@ -142,7 +143,7 @@ class _Run:
         with _running(source if isinstance(source, ModelFiles) else models[0], 0) as runtime:
             keys |= {Keys.Tokenizer.ADD_BOS: runtime.bos is not None}  # a file need not say so
             keys |= {} if runtime.bos is None else {Keys.Tokenizer.BOS_ID: runtime.bos}
-            self.chunks = read_chunks(texts, runtime.tokenize, keys, self._spec.context, self._spec.tokens)
+            self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec.context, self._spec.tokens)
         self._reference_size = divergence.reference_size(self.chunks, len(tokens_of(keys)))
 
     def measure(self, folder: Path) -> tuple[Predictions, list[Quality], list[Path]]:

@@ -86,7 +86,7 @@ def _calibrated(
         plan = build_plan(loaded, output, expected, Remarks(quiet=True, strict=conversion.remarks.strict))
         size = plan.size
     outputs = [file.path for file in plan.files]
-    check_replaceable(outputs, conversion.request.calibration.calibrate)
+    check_replaceable(outputs, conversion.request.calibration.files)
     path = calibrator.path_beside(plan.path.parent, outputs)
     if dry_run:
         return calibrator.stand_in(path, has_sizes=bool(output.target_size))

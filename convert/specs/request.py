@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.binding import Mtp
 from convert.errors import UsageError
-from convert.specs import overrides, sizes, values
+from convert.specs import overrides, sizes, texts, values
 from convert.specs.option import Option, Switch, option, options_of, parse_spec, require_known
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
@@ -177,20 +177,21 @@ class TextSpec:
 @dataclass(frozen=True)
 class CalibrationSpec:
     heading: ClassVar[str] = "Running on text"
-    calibrate: tuple[Path, ...] = option(
-        (),
-        Option(
-            "Measure an importance matrix on this text first. Repeatable.", list[Path], "FILE", values.existing_files
-        ),
+    calibrate: tuple[texts.Text, ...] = option(
+        (), Option("Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", texts.texts)
     )
+
+    @property
+    def files(self) -> list[Path]:
+        return texts.local_files(self.calibrate)
 
 
 @dataclass(frozen=True)
 class ReleaseSpec:
     heading: ClassVar[str] = "The release"
     config: Path | None = option(None, Option("A TOML file of named variants.", Path, "FILE", values.existing_file))
-    evaluate: tuple[Path, ...] = option(
-        (), Option("Measure each type's quality on this text. Repeatable.", list[Path], "FILE", values.existing_files)
+    evaluate: tuple[texts.Text, ...] = option(
+        (), Option("Measure each type's quality on this text. Repeatable.", list[str], "FILE", texts.texts)
     )
     base_model: str | None = option(None, Option("The source's id on the Hub, for the card.", str, "ID", values.hub_id))
 

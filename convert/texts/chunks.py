@@ -11,6 +11,7 @@ from gguf import Keys
 
 from convert.arrays import Array
 from convert.errors import InputError
+from convert.specs.texts import Text
 from convert.texts.conversations import is_conversations, rendered_conversations
 
 Encode = Callable[[str, bool], list[int]]  # a text, and whether special tokens in it count as such
@@ -21,10 +22,10 @@ _LEAD = "1"  # stands for the text before a piece, so that the piece does not co
 
 
 def read_chunks(
-    paths: Sequence[Path], encode: Encode, keys: Mapping[str, Any], context: int, most_tokens: int | None
+    texts: Sequence[Text], encode: Encode, keys: Mapping[str, Any], context: int, most_tokens: int | None
 ) -> Array:
     """An array of [chunks, context]. The files take turns, so that `most_tokens` leaves some of each."""
-    by_file = [_chunks_of(path, encode, keys, context) for path in paths]
+    by_file = [_chunks_of(text.location, encode, keys, context) for text in texts]
     started = [chain([next(chunks)], chunks) for chunks in by_file]  # a bad file is refused, whatever the limit
     in_turns = (chunk for turn in zip_longest(*started) for chunk in turn if chunk is not None)
     return np.stack(list(islice(in_turns, most_tokens and most_tokens // context)))

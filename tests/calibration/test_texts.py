@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from convert import InputError, UsageError, calibrate, hf2gguf
+from convert.specs.texts import texts
 from convert.texts.chunks import read_chunks
 from fixtures.corpus import CORPUS
 from fixtures.tokenizers import write_tiny_tekken
@@ -36,7 +37,7 @@ def keys(model, tmp_path):
 
 
 def chunks(keys, *paths, context=8, tokens=None):
-    return read_chunks(paths, Encoder(keys), keys, context, tokens)
+    return read_chunks(texts(paths, "--text"), Encoder(keys), keys, context, tokens)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -50,7 +50,7 @@ def measure_quality(
     """Measure the types that are in the folder, and have no figures for this text yet."""
     request = source.conversion.request
     texts = request.release.evaluate
-    facts = [*map(sha256_of, texts), request.text.context, request.text.tokens]
+    facts = [*(sha256_of(text.location) for text in texts), request.text.context, request.text.tokens]
     manifest.text_digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     measured = measured_types(manifest)
     unmeasured = {
@@ -66,11 +66,12 @@ def measure_quality(
         return
     options: dict[str, Any] = {key: value for key, value in request.given.items() if key in EVALUATE_OPTIONS}
     options["chat_template"] = request.keys.chat_template
-    result = evaluate(records, given_source, texts, threads=source.conversion.threads, progress=progress, **options)
+    given = request.given["evaluate"]
+    result = evaluate(records, given_source, given, threads=source.conversion.threads, progress=progress, **options)
     for quality in result.files:
         figures = {key: value for key, value in asdict(quality).items() if key in QualityRecord.model_fields}
         records[quality.path].quality = QualityRecord(
-            texts=[path.name.encode(errors="replace").decode() for path in texts],
+            texts=[text.name for text in texts],
             text_digest=manifest.text_digest,
             scored_tokens=result.scored_tokens,
             source_perplexity=result.source_perplexity,
