@@ -148,7 +148,8 @@ class Calibrator:
             self._conversion.remarks.note(
                 f"the text is split by Llama 3's rules, since only llama.cpp knows those of {keys[Keys.Tokenizer.PRE]}"
             )
-        return read_chunks(self._request.calibration.calibrate, encoder, keys, text.context, text.tokens)
+        given = self._request.calibration.calibrate
+        return read_chunks(given, encoder, keys, text, self._conversion.remarks, for_calibrating=True)
 
     @property
     def _datasets(self) -> list[str]:

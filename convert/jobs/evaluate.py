@@ -143,7 +143,7 @@ class _Run:
         with _running(source if isinstance(source, ModelFiles) else models[0], 0) as runtime:
             keys |= {Keys.Tokenizer.ADD_BOS: runtime.bos is not None}  # a file need not say so
             keys |= {} if runtime.bos is None else {Keys.Tokenizer.BOS_ID: runtime.bos}
-            self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec.context, self._spec.tokens)
+            self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec, conversion.remarks)
         self._reference_size = divergence.reference_size(self.chunks, len(tokens_of(keys)))
 
     def measure(self, folder: Path) -> tuple[Predictions, list[Quality], list[Path]]:

@@ -11,6 +11,8 @@ from gguf import Keys
 
 from convert.arrays import Array
 from convert.errors import InputError
+from convert.remarks import Remarks
+from convert.specs import TextSpec
 from convert.specs.texts import Text
 from convert.texts.conversations import is_conversations, rendered_conversations
 
@@ -22,9 +24,16 @@ _LEAD = "1"  # stands for the text before a piece, so that the piece does not co
 
 
 def read_chunks(
-    texts: Sequence[Text], encode: Encode, keys: Mapping[str, Any], context: int, most_tokens: int | None
+    texts: Sequence[Text],
+    encode: Encode,
+    keys: Mapping[str, Any],
+    spec: TextSpec,
+    remarks: Remarks,
+    *,
+    for_calibrating: bool = False,
 ) -> Array:
-    """An array of [chunks, context]. The files take turns, so that `most_tokens` leaves some of each."""
+    """An array of [chunks, context]. The files take turns, so that --tokens leaves some of each."""
+    context, most_tokens = spec.context, spec.tokens
     by_file = [_chunks_of(text.location, encode, keys, context) for text in texts]
     started = [chain([next(chunks)], chunks) for chunks in by_file]  # a bad file is refused, whatever the limit
     in_turns = (chunk for turn in zip_longest(*started) for chunk in turn if chunk is not None)

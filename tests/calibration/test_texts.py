@@ -8,6 +8,8 @@ import pytest
 import transformers
 
 from convert import InputError, UsageError, calibrate, hf2gguf
+from convert.remarks import Remarks
+from convert.specs import TextSpec
 from convert.specs.texts import texts
 from convert.texts.chunks import read_chunks
 from fixtures.corpus import CORPUS
@@ -37,7 +39,7 @@ def keys(model, tmp_path):
 
 
 def chunks(keys, *paths, context=8, tokens=None):
-    return read_chunks(texts(paths, "--text"), Encoder(keys), keys, context, tokens)
+    return read_chunks(texts(paths, "--text"), Encoder(keys), keys, TextSpec(context, tokens), Remarks())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -36,7 +36,7 @@ def check_evaluation(source: ReleaseSource, previous: Manifest, folder: Path) ->
         runnable = load_runnable(source.checkpoint, request, Remarks(quiet=True))
         require_class(runnable.family)
         keys = runnable.model.keys
-        read_chunks(request.release.evaluate, Encoder(keys), keys, request.text.context, request.text.tokens)
+        read_chunks(request.release.evaluate, Encoder(keys), keys, request.text, Remarks(quiet=True))
 
 
 def measure_quality(
