@@ -192,6 +192,7 @@ def checkpoint_origin(
         inputs=(*input_paths(folders, files), *request.keys.files),
         settings_digest=_sha256([config, settings, tunings]),
         stamp=_sha256([config, settings, [file.stamp for file in files], tunings]),
+        adapters=tuple((adapter.folder, scale) for adapter, scale in scaled),
     )
 
 

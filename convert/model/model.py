@@ -68,6 +68,7 @@ class Origin:
     settings_digest: str  # of what decides the tensors' values, other than those files
     stamp: str  # the same with their sizes and times
     file_name: str | None = None  # of a GGUF source, without its place in a split
+    adapters: tuple[tuple[Path, float], ...] = ()  # the folders and scales of those merged, whether given or found
 
 
 @dataclass(frozen=True)
