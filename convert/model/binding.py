@@ -1,17 +1,19 @@
 """A checkpoint's weights bound to their family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from arch.binding import Mtp, bind
+from arch.binding import Binding, Mtp, bind
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
 from arch.output import Metadata, Output, Role, Uint64s
+from arch.parts.ngrams import TABLE as NGRAM_TABLE
 from convert.arrays import Scratch
 from convert.errors import InputError
+from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.remarks import Remarks
-from convert.sources.derived import is_all_zeros
+from convert.sources.derived import is_all_zeros, read_rows
 from convert.sources.weights import INDEX_DTYPES, Weight
 
 
@@ -50,7 +52,28 @@ def bind_weights(
         elif weight.format not in INDEX_DTYPES:
             raise InputError(f"{name} is {weight.format}, but it is a table of indices. Save it as I32 or I64.")
     stored_keys = {key: _integers(used[source.name]) for key, source in binding.stored_keys.items()}
+    _check_routing_tables(binding.outputs, used, remarks)
+    _check_hash_ranges(binding, stored_keys, family.gguf_architecture)
     return Bound(binding.outputs, used, binding.metadata | stored_keys)
+
+
+def _check_routing_tables(outputs: Sequence[Output], weights: Mapping[str, Weight], remarks: Remarks) -> None:
+    by_name = {output.name: output for output in outputs}
+    for output in outputs:
+        if output.module == "ffn_gate_tid2eid":
+            router = by_name[output.name.replace(output.module, "ffn_gate_inp")]
+            name = weights[output.repacker.sources()[0].name].stored.name
+            table = read_rows(output.repacker, weights, 0, output.repacker.shape[0], Scratch())
+            if warning := check_routing_table(name, table, router.repacker.shape[0]):
+                remarks.warn(warning)
+
+
+def _check_hash_ranges(binding: Binding, values: Mapping[str, Uint64s], architecture: str) -> None:
+    keys = [f"{architecture}.ple.head_offsets", f"{architecture}.ple.head_vocab_sizes"]
+    if all(key in values for key in keys):
+        table = next(output for output in binding.outputs if output.name == NGRAM_TABLE)
+        names = " and ".join(binding.stored_keys[key].name for key in keys)
+        check_hash_ranges(names, values[keys[0]], values[keys[1]], table.repacker.shape[0])
 
 
 def _integers(vector: Weight) -> Uint64s:

@@ -4,6 +4,7 @@ import json
 import re
 from math import prod
 
+import numpy as np
 import pytest
 
 from convert import fileio, hf2gguf
@@ -28,6 +29,14 @@ WEIGHTS_PER_ITEM = {"I32": 8, "U8": 2, "I8": 2}  # these all hold 4 bits
 SIDE_TENSORS = r"__|(?<!attn)(?<!ffn)(?<!head)_scale|\.scale$|_shape|qzeros|scales"
 
 
+def fill_with_indices(shard, offset, entry):
+    """These tables are read and checked, so they cannot stay holes. Returns their size."""
+    values = (np.arange(prod(entry["shape"])) % 16 + 1).astype(f"int{entry['dtype'][1:]}")
+    with shard.open("r+b") as file:
+        file.seek(offset)
+        return file.write(values)
+
+
 @pytest.mark.parametrize(("listing", "config", "left_out"), MODELS, ids=[model[0] for model in MODELS])
 def test_dry_run(listing, config, left_out, tmp_path, monkeypatch):
     folder = tmp_path / "model"
@@ -38,8 +47,8 @@ def test_dry_run(listing, config, left_out, tmp_path, monkeypatch):
             header = file.read(int.from_bytes(file.read(8), "little"))
         header_bytes += 64 + len(header)
         for name, entry in json.loads(header).items():
-            if re.search(HASH_CONSTANTS, name):
-                header_bytes += 8 * prod(entry["shape"])
+            if re.search(f"{HASH_CONSTANTS}|tid2eid", name):
+                header_bytes += fill_with_indices(shard, 8 + len(header) + entry["data_offsets"][0], entry)
             if not re.match(left_out, name) and not re.search(SIDE_TENSORS, name):
                 weights += prod(entry["shape"]) * WEIGHTS_PER_ITEM.get(entry["dtype"], 1)
     read, read_at = [], fileio.read_at
