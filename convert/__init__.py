@@ -3,8 +3,9 @@
 from convert.collector import collector_paused
 
 with collector_paused():
+    from convert.checks.imatrix import RareExpert
     from convert.errors import ConvertError, InputError, StorageError, UsageError
-    from convert.jobs.calibrate import Calibration, RareExpert, calibrate
+    from convert.jobs.calibrate import Calibration, calibrate
     from convert.jobs.edit import Edit, KeyChange, edit
     from convert.jobs.evaluate import Evaluation, Quality, evaluate
     from convert.jobs.experts import rewrite_experts

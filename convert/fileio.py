@@ -1,11 +1,13 @@
-"""Positioned I/O, syncing and locking: all that differs between operating systems.
+"""Positioned I/O, syncing, locking and scratch folders: all that differs between operating systems.
 
 No two threads share a descriptor, so where `pread` and `pwrite` are missing a seek does as well.
 """
 
 import errno
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
@@ -13,6 +15,7 @@ from pathlib import Path
 
 # How file systems say that they lack a call. 524 is Linux's ENOTSUPP, which NFS lets out.
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, 524)
+_SCRATCH_PREFIX = "moe2gguf-scratch-"
 
 
 def user_path(path: str | Path) -> Path:
@@ -134,3 +137,21 @@ def try_lock(descriptor: int) -> Lock:
             raise
         return Lock.UNSUPPORTED
     return Lock.TAKEN
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """A temporary folder. It is locked while in use, so that a later run can tell one that a kill has left."""
+    parent = parent or Path(tempfile.gettempdir())
+    for mark in parent.glob(f"{_SCRATCH_PREFIX}*/in-use"):
+        with suppress(OSError), opened(mark, os.O_RDWR) as descriptor:
+            if try_lock(descriptor) is Lock.TAKEN:
+                shutil.rmtree(mark.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True) as name,
+        opened(Path(name, "new"), os.O_RDWR | os.O_CREAT) as descriptor,
+    ):
+        if try_lock(descriptor) is Lock.TAKEN:  # only then may others look at it
+            with suppress(OSError):  # Windows cannot rename an open file
+                Path(name, "new").rename(Path(name, "in-use"))
+        yield Path(name)

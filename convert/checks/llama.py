@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,10 +13,23 @@ from typing import IO, Any
 import numpy as np
 
 from convert.arrays import F32, Array, as_bytes
-from convert.errors import StorageError, UsageError
+from convert.errors import InputError, StorageError, UsageError
 
 _CAUSE = re.compile(r"error loading|: failed to|GGML_ASSERT|fatal error")
 _KILLED = -9
+# llama-server's flags that change what a model computes: the field of llama_context_params, and its value.
+_PARAMETERS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "--yarn-beta-fast": ("yarn_beta_fast", float),
+    "--yarn-beta-slow": ("yarn_beta_slow", float),
+    "--yarn-attn-factor": ("yarn_attn_factor", float),
+    "--yarn-ext-factor": ("yarn_ext_factor", float),
+    "--yarn-orig-ctx": ("yarn_orig_ctx", int),
+    "--rope-freq-base": ("rope_freq_base", float),
+    "--rope-freq-scale": ("rope_freq_scale", float),
+    "--flash-attn": ("flash_attn_type", {"auto": -1, "off": 0, "on": 1}.__getitem__),
+}
+_MET_ANYWAY = ("--parallel", "--ctx-size")  # one sequence runs, in a context as long as its text
+_USUAL_BETAS = (32, 1)
 
 
 class LoadError(Exception):
@@ -61,16 +74,39 @@ class Llama:
         return LoadError(f"{causes[0]:.300}" if causes else f"it ended with code {code}, and gave no reason")
 
 
+def flags_in_keys(own_keys: Mapping[str, Any]) -> tuple[str, ...]:
+    """The run flags that a file's own keys call for: llama.cpp reads YaRN's betas for only a few architectures."""
+    fast, slow = (own_keys.get(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
+    if isinstance(fast, float) and isinstance(slow, float) and (fast, slow) != _USUAL_BETAS:
+        return ("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}")
+    return ()
+
+
+def _parameters(flags: Sequence[str]) -> dict[str, object]:
+    parameters = {}
+    for flag, value in zip(flags[::2], flags[1::2], strict=False):
+        if flag in _PARAMETERS:
+            field, parse = _PARAMETERS[flag]
+            parameters[field] = parse(value)
+        elif flag not in _MET_ANYWAY:
+            raise InputError(f"this model needs {flag}, which cannot be applied here. Use llama-perplexity with it.")
+    return parameters
+
+
 @contextmanager
-def running(path: Path, context: int, threads: int = 1, *, is_exact: bool = False) -> Iterator[Llama]:
+def running(
+    path: Path, context: int, threads: int = 1, flags: Sequence[str] = (), *, is_exact: bool = False
+) -> Iterator[Llama]:
     """With a `context` of 0, only the tokenizer is loaded. `is_exact` asks for an F32 cache and plain attention."""
+    settings = {"model": str(path), "context": context, "threads": threads, "is_exact": is_exact}
+    settings["parameters"] = _parameters(flags)
     # -P keeps the current folder, which may be a checkpoint's, off the import path.
     command = [sys.executable, "-P", str(Path(__file__).with_name("llama_process.py"))]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         try:
             llama = Llama(process, log)
-            llama.bos = llama.ask({"model": str(path), "context": context, "threads": threads, "is_exact": is_exact})
+            llama.bos = llama.ask(settings)
             yield llama
         finally:
             process.kill()

@@ -33,6 +33,8 @@ def _context(model: llama_cpp.llama_model_p, settings: dict[str, Any]) -> Any:
     if settings["is_exact"]:  # which leaves only the weights' own rounding
         parameters.type_k = parameters.type_v = llama_cpp.GGML_TYPE_F32
         parameters.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    for field, value in settings["parameters"].items():
+        setattr(parameters, field, value)
     return llama_cpp.llama_init_from_model(model, parameters) or sys.exit(1)
 
 

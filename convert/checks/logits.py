@@ -1,7 +1,7 @@
 """Tokens and logits in real llama.cpp against transformers."""
 
-import tempfile
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from convert.arrays import Array
 from convert.checks.first_layers import write_first_layers
 from convert.checks.llama import running
 from convert.containers.gguf_model import ModelFiles
+from convert.fileio import scratch_folder
 from convert.model.checkpoint import Runnable
 from tokenizer.bpe import encoder_of
 
@@ -38,13 +39,13 @@ class RuntimeOutput:
     logits: Array
 
 
-def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int) -> RuntimeOutput:
+def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int, flags: Sequence[str]) -> RuntimeOutput:
     """Raise LoadError if it cannot."""
-    with tempfile.TemporaryDirectory(prefix="moe2gguf-") as folder:
+    with scratch_folder() as folder:
         path = files.files[0].file.path
         if layers:
-            write_first_layers(files, layers, path := Path(folder, "cut.gguf"))
-        with running(path, _LENGTH, threads, is_exact=True) as llama:
+            write_first_layers(files, layers, path := folder / "cut.gguf")
+        with running(path, _LENGTH, threads, flags, is_exact=True) as llama:
             tokens = [llama.tokenize(text) for text in TEXTS]
             ids = [token for each in tokens for token in each][:_LENGTH]
             return RuntimeOutput(tokens, ids, llama.logits(ids))
@@ -81,7 +82,7 @@ def source_logits(runnable: Runnable, ids: list[int], layers: int | None, thread
     return logits
 
 
-def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:
+def judge(files: ModelFiles, found: Array, expected: Array, flags: Sequence[str]) -> tuple[bool, str]:
     """Whether the logits agree as well as the file's coarsest type allows, and the figures."""
     if found.shape != expected.shape:
         return False, f"llama.cpp gives logits of {list(found.shape)}, and transformers of {list(expected.shape)}"
@@ -92,8 +93,9 @@ def judge(files: ModelFiles, found: Array, expected: Array) -> tuple[bool, str]:
     if any(tensor.type not in (Type.F32, Type.I32) for tensor in tensors):
         bits = min(tensor.bits_per_weight for tensor in tensors)
         gate = next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
-    elif runtime_of(files.architecture).has_f16_activation:
+    elif runtime_of(files.architecture).has_f16_activation or "--flash-attn" in flags:  # it works in F16
         gate = _F16_ACTIVATION_GATE
     else:
         name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATE
-    return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens; the gate is {gate:g}"
+    how = f" with {shlex.join(flags)}" if flags else ""
+    return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens{how}; the gate is {gate:g}"

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from convert.cli import export, gguf, hf2gguf, info, lora, publish, quality
+from convert.cli.console import signals_as_interrupts
 from convert.cli.help import GroupedCommand
 from convert.cli.streams import printable_lines, protect_streams
 from convert.errors import ConvertError
@@ -54,7 +55,8 @@ def main() -> None:
     protect_streams()
     atexit.register(gc.freeze)  # or Python searches all that was imported for cycles, only to exit
     try:
-        app()
+        with signals_as_interrupts():
+            app()
     except ConvertError as error:
         print(f"error: {printable_lines(error)}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +24,6 @@ from convert.write.writer import OnProgress
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
 _SECONDS_BETWEEN_LINES = 10
-_INTERRUPTED = 130
 
 
 class _Handler(logging.Handler):
@@ -40,11 +41,28 @@ def reporting(*, verbose: bool = False, activity: str = "writing", in_bytes: boo
     try:
         with progress_of(activity, in_bytes=in_bytes) as progress:
             yield progress
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("interrupted: run the same command again to continue", file=sys.stderr)
-        raise Exit(_INTERRUPTED) from None
+        number = interrupt.args[0] if interrupt.args else signal.SIGINT
+        raise Exit(128 + number) from None
     finally:
         logger.removeHandler(handler)
+
+
+@contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """A scheduler's SIGTERM or a closed terminal ends a run as Ctrl-C does, so that its scratch files go."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    with ExitStack() as handlers:
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            is_ours_to_set = threading.current_thread() is threading.main_thread()
+            if is_ours_to_set and signal.getsignal(number) == signal.SIG_DFL:  # under nohup it is ignored
+                signal.signal(number, interrupt)
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 @contextmanager

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @with_options(SourceSpec, only=["revision"])
 def info(
     options: Keywords,
-    source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
+    source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id, a GGUF file or an importance matrix.")],
     key: Annotated[
         list[str] | None,
         Option(
@@ -71,6 +71,11 @@ def _print_overview(found: "ModelInfo") -> None:
 
 
 def _lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
+    if found.imatrix:
+        yield "Kind", "importance matrix"
+        yield from ((subject.capitalize(), phrase) for subject, phrase in found.imatrix.summary().items())
+        yield "Size on disk", format_size(found.model_size * 2**20)
+        return
     total = sum(found.precision.values())
     yield "Architecture", f"{found.architecture} ({'supported' if found.supported else 'not supported'})"
     yield (

@@ -18,7 +18,7 @@ _NEXT_DETAIL = "\n" + " " * 25  # below the first
 
 
 def verify(
-    file: Annotated[Path, Argument(help="A GGUF file, any one file of a split, or the folder of a release.")],
+    file: Annotated[Path, Argument(help="A GGUF file, one file of a split, a matrix, or a release's folder.")],
     source: Annotated[str | None, Option(metavar="DIR", help="The checkpoint to compare it with.")] = None,
     lora: Annotated[
         list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
@@ -63,7 +63,7 @@ def release(
     source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id or a GGUF file.")],
     outdir: Annotated[Path, Option(metavar="DIR", help="The folder to fill, or to complete.")],
     types: Annotated[
-        str | None,
+        list[str] | None,
         Option(metavar="LIST", help="Types, sizes and variants, as in q8_0,24G,q4_k_m:moe. Default: bf16,q8_0,q4_k_m."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be made or kept; write nothing.")] = False,
@@ -80,7 +80,7 @@ def release(
         result = convert.release(
             source,
             outdir,
-            types=types,
+            types=",".join(types) if types else None,
             dry_run=dry_run,
             threads=threads,
             progress=progress,

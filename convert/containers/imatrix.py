@@ -4,27 +4,34 @@ The values stay on disk. They are checked once here, and each chunk reads its ow
 """
 
 import hashlib
+import re
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import inf, prod
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
 
 from convert.arrays import F32, Array, as_bytes
-from convert.containers.gguf_file import read_gguf
+from convert.containers.gguf_file import GgufFile, read_gguf
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
+
+CALIBRATION_PREFIX = "moe2gguf.calibration."
+SENSITIVITY_PREFIX, SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
+SAMPLE_PREFIX, SAMPLE_VERSION = "moe2gguf.weight_sample.", 1
+SAMPLE_SIZE = 16  # weights of each tensor
+FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
 
 _MAX_TEXT_BYTES = 2**20
 _MAX_ITEMS = 2**16  # of entries, or of a tensor's experts
 _VALUES_PER_READ = 2**20
-SENSITIVITY_PREFIX, SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
-FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
+_TOKENS_PER_CALL = 512  # legacy files count llama-imatrix's batches, and it merges them at this size too
+_VIEW = re.compile(r"( \(\w+\))+$")  # some versions name a tensor after the view of it that the graph used
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Entry:
     counts: tuple[float, ...]
     shares_columns: bool = True  # whether a column means the same to every expert; those of `down` do not
     is_pooled: bool = False  # whether its rows belong to one matrix, which takes their average
+    is_legacy: bool = False  # its one count is of calls, and an expert that was never reached has a mean of 1
 
     def sums(self, start: int, count: int) -> Array:
         if not self.file:
@@ -45,9 +53,13 @@ class Entry:
         self.file.read_into(as_bytes(values), self.offset + start * F32.itemsize)
         return values
 
+    def counts_at(self, start: int, count: int) -> Array:
+        """The count that belongs to each of these sums."""
+        return np.array(self.counts)[np.arange(start, start + count) * len(self.counts) // self.size]
+
     def row(self, matrix: int, columns: int) -> Array:
         """The mean squares for one expert or head, or ones if nothing is known of it."""
-        start = matrix * columns % self.size  # old files have one row for all heads
+        start = matrix * columns % self.size  # old files have one row for all heads or experts
         count = self.counts[start * len(self.counts) // self.size]
         if self.is_pooled:
             sums = self.sums(0, self.size).reshape(-1, columns).mean(axis=0)
@@ -61,7 +73,7 @@ class Entry:
     @property
     def leans_on_layer(self) -> bool:
         """Whether it has experts that saw few tokens. Legacy files do not say how many each saw."""
-        return len(self.counts) > 1 and min(self.counts) < FEW_TOKENS and any(self.counts)
+        return len(self.counts) > 1 and min(self.counts) < FEW_TOKENS and any(self.counts) and not self.is_legacy
 
     @cached_property
     def _average_token(self) -> Array:
@@ -78,24 +90,120 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class _Stacked(Entry):
+    """The entries of single experts, one after the other. None stands for an expert that has none."""
+
+    parts: tuple[Entry | None, ...] = ()
+
+    def sums(self, start: int, count: int) -> Array:
+        columns = self.size // len(self.parts)
+        parts = self.parts[start // columns : (start + count - 1) // columns + 1]
+        rows = [part.sums(0, columns) if part else np.zeros(columns, F32) for part in parts]
+        return np.concatenate(rows)[start % columns :][:count]
+
+
+@dataclass(frozen=True)
+class _Merged(Entry):
+    """One tensor's entries in several files, each weighted by the tokens that it saw."""
+
+    parts: tuple[Entry, ...] = ()
+
+    @classmethod
+    def of(cls, parts: Sequence[Entry]) -> Entry:
+        counts = sum(np.array(part.counts) * (_TOKENS_PER_CALL if part.is_legacy else 1) for part in parts)
+        shares_columns = all(part.shares_columns for part in parts)
+        return cls(None, 0, parts[0].size, tuple(np.ravel(counts).tolist()), shares_columns, parts=tuple(parts))
+
+    def sums(self, start: int, count: int) -> Array:
+        total, tokens = np.zeros(count), np.zeros(count)
+        for part in self.parts:
+            sums, counts = part.sums(start, count), part.counts_at(start, count)
+            weight = _TOKENS_PER_CALL * (sums != counts) if part.is_legacy else 1
+            total += weight * sums
+            tokens += weight * counts
+        merged: Array = (total * (self.counts_at(start, count) / np.maximum(tokens, 1))).astype(F32)
+        return merged
+
+
+@dataclass(frozen=True)
 class Imatrix:
-    path: Path
+    path: Path  # of the first, if it is merged from several
     entries: dict[str, Entry]  # by the name of the tensor
-    dataset: str
+    texts: tuple[str, ...]  # their names, without any folder
     chunk_count: int
     digest: str  # of all that the entries hold
-    # By the name of the tensor: the KL divergence for each unit of its relative squared error. Only we record them.
+    tokens: int = 0  # 0 if the file does not say
+    # The rest is only in our own files. By tensor: the KL divergence for each unit of its relative squared error.
     sensitivities: Mapping[str, float] = field(default_factory=dict)
+    weight_sample: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the model that it was measured on
+    calibration: Mapping[str, Any] = field(default_factory=dict)  # the keys under CALIBRATION_PREFIX
+    parts: tuple["Imatrix", ...] = ()  # if it is merged
+
+    @property
+    def name(self) -> str:
+        return ",".join(each.path.name for each in self.parts or [self]).encode(errors="replace").decode()
+
+
+def read_imatrices(paths: Iterable[Path]) -> Imatrix:
+    """The matrix of all their texts together. One that is given twice counts once."""
+    parts = list({each.digest: each for each in map(read_imatrix, paths)}.values())
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys(name for part in parts for name in part.entries)
+    return Imatrix(
+        path=parts[0].path,
+        entries={name: _merged_entry(name, [part for part in parts if name in part.entries]) for name in names},
+        texts=tuple(text for part in parts for text in part.texts),
+        chunk_count=min(sum(part.chunk_count for part in parts), 2**32 - 1),
+        digest=hashlib.sha256(" ".join(part.digest for part in parts).encode()).hexdigest(),
+        tokens=sum(part.tokens for part in parts),
+        sensitivities=_merged_sensitivities(parts),
+        parts=tuple(parts),
+    )
+
+
+def _merged_entry(name: str, holders: Sequence[Imatrix]) -> Entry:
+    entries = [each.entries[name] for each in holders]
+    if len({entry.size for entry in entries}) > 1 or len({len(entry.counts) for entry in entries} - {1}) > 1:
+        paths = " and ".join(str(each.path) for each in holders)
+        raise InputError(f"--imatrix {paths} differ in the shape of {name}. Give only matrices of one model.")
+    return _Merged.of(entries)
+
+
+def _merged_sensitivities(parts: Sequence[Imatrix]) -> dict[str, float]:
+    merged = {}
+    for name in dict.fromkeys(name for part in parts for name in part.sensitivities):
+        holders = [part for part in parts if name in part.sensitivities]
+        tokens = [part.tokens or 1 for part in holders]
+        merged[name] = float(np.average([part.sensitivities[name] for part in holders], weights=tokens))
+    return merged
+
+
+def is_imatrix(path: Path) -> bool:
+    """Whether a file is meant to be one, in either format. It may be damaged all the same."""
+    file = LocalFile(path)
+    try:
+        if _is_gguf(file):
+            return is_gguf_imatrix(read_gguf(path))
+        cursor = _Cursor(file)
+        return cursor.count("i") > 0 and cursor.text("i").removesuffix(" (reshaped)").endswith(".weight")
+    except InputError:
+        return False
+
+
+def is_gguf_imatrix(header: GgufFile) -> bool:
+    """Other tools' files may lack general.type, and the gguf library gives each file an architecture."""
+    return header.keys.get("general.type") == "imatrix" or any(
+        tensor.name.endswith(".in_sum2") for tensor in header.tensors
+    )
 
 
 def read_imatrix(path: Path) -> Imatrix:
-    file = LocalFile(path)
-    cursor = _Cursor(file)
-    is_gguf = file.size >= 4 and read_bytes(file, 0, 4) == b"GGUF"
-    entries, dataset, chunk_count = (_read_gguf if is_gguf else _read_legacy)(cursor)
-    cursor.require(bool(entries), "it has no entries")
+    cursor = _Cursor(LocalFile(path))
+    imatrix = _read_gguf(cursor) if _is_gguf(cursor.file) else _read_legacy(cursor)
+    cursor.require(bool(imatrix.entries), "it has no entries")
     digest = hashlib.sha256()
-    for name, entry in entries.items():
+    for name, entry in imatrix.entries.items():
         digest.update(repr((name, entry.size, entry.counts)).encode())
         if entry.leans_on_layer:
             digest.update(f"made up to {FEW_TOKENS}".encode())
@@ -103,9 +211,20 @@ def read_imatrix(path: Path) -> Imatrix:
             values = entry.sums(start, min(_VALUES_PER_READ, entry.size - start))
             cursor.require(_are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
             digest.update(as_bytes(values))
-    # Some versions name a tensor after the view of it that the graph used.
-    by_tensor = {name.removesuffix(" (reshaped)"): entry for name, entry in entries.items()}
-    return Imatrix(path, by_tensor, dataset, chunk_count, digest.hexdigest(), _sensitivities(cursor) if is_gguf else {})
+    entries = {_VIEW.sub("", name): entry for name, entry in imatrix.entries.items()}
+    return replace(imatrix, entries=entries, digest=digest.hexdigest())
+
+
+def stacked_experts(imatrix: Imatrix, name: str, experts: int) -> Entry | None:
+    """The entry for a stack such as blk.0.ffn_up_exps.weight, from those of blk.0.ffn_up.0.weight and so on."""
+    stem = name.removesuffix("_exps.weight")
+    parts = tuple(imatrix.entries.get(f"{stem}.{number}.weight") for number in range(experts))
+    found = [part for part in parts if part]
+    if len({part.size for part in found}) != 1:
+        return None
+    counts = tuple(part.counts[0] if part else 0 for part in parts)
+    size, shares_columns = experts * found[0].size, "ffn_down" not in name
+    return _Stacked(None, 0, size, counts, shares_columns, is_legacy=found[0].is_legacy, parts=parts)
 
 
 class _Cursor:
@@ -116,7 +235,7 @@ class _Cursor:
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise InputError(
-                f"--imatrix {self.file.name} is damaged or no importance matrix: {problem}. "
+                f"{self.file.name} is damaged or no importance matrix: {problem}. "
                 "Download it again, or make one with `calibrate`."
             )
 
@@ -140,26 +259,27 @@ class _Cursor:
         return read_bytes(self.file, self.skip(size), size).decode(errors="replace")
 
 
-def _read_legacy(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
+def _is_gguf(file: LocalFile) -> bool:
+    return file.size >= 4 and read_bytes(file, 0, 4) == b"GGUF"
+
+
+def _read_legacy(cursor: _Cursor) -> Imatrix:
     entries = {}
     for _ in range(cursor.count("i")):
         name, calls, size = cursor.text("i"), cursor.number("i"), cursor.number("i")
         cursor.require(size > 0, f"the entry for {name!r:.80} is empty")
-        entries[name] = Entry(cursor.file, cursor.skip(size * F32.itemsize), size, (max(calls, 1),))
+        entries[name] = Entry(cursor.file, cursor.skip(size * F32.itemsize), size, (max(calls, 1),), is_legacy=True)
     if cursor.position == cursor.file.size:  # the oldest files end here
-        return entries, "", 0
+        return Imatrix(cursor.file.path, entries, (), 0, digest="")
     chunk_count = cursor.count("i", 2**31)
-    return entries, cursor.text("i"), chunk_count
+    return Imatrix(cursor.file.path, entries, _text_names([cursor.text("i")]), chunk_count, digest="")
 
 
-def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
-    try:
-        header = read_gguf(cursor.file.path)
-    except InputError as error:
-        raise InputError(f"--imatrix {error}") from None
-    keys, tensors = header.keys, {}
-    cursor.require(keys.get("general.architecture", "") in ("", "imatrix"), "it is a model")
-    for tensor in header.tensors:
+def _read_gguf(cursor: _Cursor) -> Imatrix:
+    header = read_gguf(cursor.file.path)
+    cursor.require(is_gguf_imatrix(header) or not header.tensors, "it is a model")
+    tensors = {}
+    for tensor in (each for each in header.tensors if each.name.endswith((".in_sum2", ".counts"))):
         cursor.require(
             tensor.type == GGMLQuantizationType.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values"
         )
@@ -174,21 +294,47 @@ def _read_gguf(cursor: _Cursor) -> tuple[dict[str, Entry], str, int]:
         cursor.require(_are_sums(counts), f"{name} has odd counts")
         rounded = tuple(counts.round().tolist())
         entries[name] = Entry(cursor.file, sums.offset, sums.size, rounded, shares_columns="ffn_down" not in name)
-    datasets, chunk_count = keys.get("imatrix.datasets"), keys.get("imatrix.chunk_count")
-    dataset = str(datasets[0]).encode(errors="replace").decode() if isinstance(datasets, list) and datasets else ""
-    return entries, dataset, chunk_count if type(chunk_count) is int and 0 < chunk_count < 2**32 else 0
+
+    keys = header.keys
+    chunk_count, chunk_size = (_count(keys.get(f"imatrix.{key}")) for key in ("chunk_count", "chunk_size"))
+    sensitivities = _by_tensor(cursor, keys, SENSITIVITY_PREFIX, SENSITIVITY_VERSION, 1)
+    cursor.require(all(0 < value < inf for (value,) in sensitivities.values()), "its sensitivities are odd")
+    own = {key.removeprefix(CALIBRATION_PREFIX): keys[key] for key in keys if key.startswith(CALIBRATION_PREFIX)}
+    return Imatrix(
+        path=cursor.file.path,
+        entries=entries,
+        texts=_text_names(keys.get("imatrix.datasets")),
+        chunk_count=chunk_count,
+        digest="",
+        tokens=chunk_count * chunk_size,
+        sensitivities={name: value for name, (value,) in sensitivities.items()},
+        weight_sample=_by_tensor(cursor, keys, SAMPLE_PREFIX, SAMPLE_VERSION, SAMPLE_SIZE),
+        calibration=own,
+    )
 
 
-def _sensitivities(cursor: _Cursor) -> dict[str, float]:
-    """Those of a later version are passed over."""
-    keys = read_gguf(cursor.file.path).keys
-    version, names, values = (keys.get(SENSITIVITY_PREFIX + key) for key in ("version", "tensors", "values"))
-    if version != SENSITIVITY_VERSION:
+def _by_tensor(
+    cursor: _Cursor, keys: Mapping[str, Any], prefix: str, version: int, width: int
+) -> dict[str, list[float]]:
+    """Keys of ours that give each of some tensors `width` numbers. Those of a later version are passed over."""
+    if keys.get(f"{prefix}version") != version:
         return {}
-    if not isinstance(names, list) or not isinstance(values, list) or len(names) != len(values):
-        names, values = [""], [None]
-    cursor.require(all(type(each) is float and 0 < each < inf for each in values), "its sensitivities are odd")
-    return dict(zip(map(str, names), values, strict=True))
+    names: Any = keys.get(f"{prefix}tensors")
+    values: Any = keys.get(f"{prefix}values")
+    are_lists = isinstance(names, list) and isinstance(values, list)
+    are_sound = are_lists and len(values) == width * len(names) and all(type(each) is float for each in values)
+    cursor.require(are_sound, f"its keys {prefix}* are odd")
+    return {str(name): values[width * number : width * (number + 1)] for number, name in enumerate(names)}
+
+
+def _text_names(paths: object) -> tuple[str, ...]:
+    # PureWindowsPath knows both kinds of slash.
+    names = (PureWindowsPath(str(path)).name for path in (paths if isinstance(paths, list) else ()))
+    return tuple(name.encode(errors="replace").decode() for name in names if name)
+
+
+def _count(value: object) -> int:
+    return value if type(value) is int and 0 < value < 2**32 else 0
 
 
 def _are_sums(values: Array) -> bool:

@@ -1,15 +1,18 @@
 """An importance matrix as a GGUF file, laid out as llama-imatrix lays out its own."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from arch.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
 from convert.containers.gguf_packing import pack_entries, pack_header
+from convert.containers.imatrix import Imatrix
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,16 @@ class _Tensor:
     shape: Shape
     size: int
     type: Type = Type.F32
+
+
+def entries_of(imatrix: Imatrix) -> Entries:
+    """To write it again."""
+    entries = imatrix.entries.items()
+    return lambda: ((name, Sums(entry.sums(0, entry.size), np.array(entry.counts))) for name, entry in entries)
+
+
+def text_digest(chunks: Array) -> str:
+    return hashlib.sha256(repr(chunks.shape).encode() + chunks.tobytes()).hexdigest()
 
 
 def write_imatrix(path: Path, keys: Metadata, entries: Entries) -> None:

@@ -1,7 +1,7 @@
 """An importance matrix straight from a checkpoint."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -11,15 +11,18 @@ from typing import Any, Unpack
 from gguf import Keys
 
 from arch.binding import Mtp
-from arch.output import Role
 from convert.arrays import Array
+from convert.checks.imatrix import RareExpert, tokens_by_expert
 from convert.collector import collector_paused
-from convert.containers.imatrix import FEW_TOKENS, Entry, Imatrix, read_imatrix
-from convert.errors import UsageError, public_errors
+from convert.containers.gguf_file import read_gguf
+from convert.containers.imatrix import CALIBRATION_PREFIX, FEW_TOKENS, Entry, Imatrix, is_gguf_imatrix, read_imatrix
+from convert.containers.imatrix_writer import text_digest
+from convert.errors import InputError, UsageError, public_errors
 from convert.extras import Extra, require_extras
 from convert.jobs.converting import Conversion
 from convert.model.checkpoint import Runnable, load_runnable
 from convert.plan import destination
+from convert.plan.importance import has_inputs, tensors_with_other_weights
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import CalibrationSpec, KeySpec, ModelSpec, Request, RunSpec, SourceSpec, TextSpec
@@ -27,6 +30,7 @@ from convert.specs.keywords import CalibrateKeywords, shows_keywords
 from convert.specs.option import require_known
 from convert.specs.texts import texts
 from convert.texts.chunks import read_chunks
+from convert.write.partial_folder import discard_partial
 from convert.write.writer import OnProgress, thread_count
 
 CALIBRATE_SPECS = (CalibrationSpec, TextSpec, ModelSpec, SourceSpec, KeySpec, RunSpec)
@@ -34,15 +38,6 @@ CALIBRATE_OPTIONS = (
     *("context", "tokens", "device", "lora", "chat_template", "tokenizer_pre"),
     *("revision", "mistral_format", "tensor_parallel", "strict"),
 )
-_NOT_MULTIPLIED = (Role.NORM, Role.BIAS, Role.CONSTANT, Role.INDEX)
-_EXPERTS = re.compile(r"blk\.(\d+)\.ffn_down_exps\.weight")
-
-
-@dataclass(frozen=True)
-class RareExpert:
-    layer: int
-    expert: int
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -83,8 +78,10 @@ def calibrate(
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
         origin, remarks = calibrator.runnable.origin, conversion.remarks
         path = destination.output_path(outfile, origin.output_folder, calibrator.default_name, "imatrix", remarks)
+        if path.name == calibrator.default_name and Path(outfile or "").name != path.name:
+            path = calibrator.path_in(path.parent)
         imatrix = calibrator.run(path, progress, with_sensitivities=sensitivity)
-    counts = _tokens_by_expert(imatrix)
+    counts = tokens_by_expert(imatrix)
     return Calibration(
         path=path.absolute(),
         chunks=len(calibrator.chunks),
@@ -125,6 +122,8 @@ class Calibrator:
         from convert.streaming.skeleton import require_class
 
         self._conversion, self._request = conversion, conversion.request
+        self._threads = thread_count(conversion.threads, limit=None)
+        self._verdicts: dict[Path, bool] = {}  # whether a matrix is this very one, which takes a reading to tell
         of_the_source = Remarks(quiet=True)
         self.runnable: Runnable = load_runnable(checkpoint, self._request, of_the_source)
         require_class(self.runnable.family)
@@ -151,59 +150,81 @@ class Calibrator:
         given = self._request.calibration.calibrate
         return read_chunks(given, encoder, keys, text, self._conversion.remarks, for_calibrating=True)
 
-    @property
-    def _datasets(self) -> list[str]:
-        return [text.name for text in self._request.calibration.calibrate]
-
     def expected(self, path: Path) -> Imatrix:
         """A matrix with the entries that `run` will give and no values, to plan with."""
-        entries = {
-            output.name: Entry(None, 0, prod(shape[:-2]) * shape[-1], (float(self.chunks.size),))
-            for output in self.runnable.model.outputs
-            if len(shape := output.repacker.shape) > 1 and output.name.startswith("blk.")
-            if output.role not in _NOT_MULTIPLIED
-        }
-        return Imatrix(path, entries, self._datasets[0], len(self.chunks), digest="")
+        shapes = {output.name: output.repacker.shape for output in self.runnable.model.outputs if has_inputs(output)}
+        counts = (float(self.chunks.size),)
+        entries = {name: Entry(None, 0, prod(shape[:-2]) * shape[-1], counts) for name, shape in shapes.items()}
+        return Imatrix(path, entries, self._datasets, len(self.chunks), digest="", tokens=self.chunks.size)
 
-    def path_beside(self, folder: Path, outputs: Collection[Path] = ()) -> Path:
-        """The default name, with a suffix if a matrix of other text has it: hours may have gone into that."""
-        from convert.streaming.calibration import is_made_from, text_digest
-
-        path = folder / self.default_name
-        if path in outputs or (path.exists() and not is_made_from(path, self.chunks)):
-            return path.with_stem(f"{path.stem}-{text_digest(self.chunks)[:8]}")
-        return path
+    def path_in(self, folder: Path, outputs: Collection[Path] = (), *, dry_run: bool = False) -> Path:
+        """Where the matrix of this text and these weights lies already, or else a name that no file has."""
+        usual = folder / self.default_name
+        for path in sorted(folder.glob(f"{usual.stem}*.gguf"), reverse=True):
+            if path not in outputs and (self._likely_match(path) if dry_run else self._is_finished(path)):
+                return path
+        if usual.exists() or usual in outputs:
+            return destination.free_path(usual.with_stem(f"{usual.stem}-{text_digest(self.chunks)[:8]}"), outputs)
+        return usual
 
     def stand_in(self, path: Path, *, has_sizes: bool) -> Imatrix:
         """For a dry run: the matrix of this text if it is there already, and else the expected one."""
-        from convert.streaming.calibration import is_made_from
-
-        imatrix = read_imatrix(path) if is_made_from(path, self.chunks) else self.expected(path)
+        imatrix = self._likely_match(path) or self.expected(path)
         if has_sizes and not imatrix.sensitivities:
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
         return imatrix
 
     def run(self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool) -> Imatrix:
-        from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, is_another_gguf_file, measure
+        from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, measure, sensitivity_work
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.files])
-        if is_another_gguf_file(path):
+        if _is_another_gguf_file(path):
             raise UsageError(
                 f"the output {path} would overwrite a file that is no importance matrix. Choose another --outfile."
             )
-        threads, device = thread_count(self._conversion.threads, limit=None), self._request.text.device
-        settings: dict[str, Any] = {"device": device, "threads": threads, "remarks": remarks}
+        settings: dict[str, Any] = {"device": self._request.text.device, "threads": self._threads, "remarks": remarks}
         # The way there and back takes about four times as long for each token, and has fewer of them.
         backward_units = 4 * min(self.chunks.size, SENSITIVITY_TOKENS) if with_sensitivities else 0
         units = (self.chunks.size, backward_units)
-        measure(self.runnable, self.chunks, self._datasets, path, progress=_stage(progress, units, 0), **settings)
+        if self._is_finished(path):
+            remarks.note(f"kept {path}, which was made from the same weights and text")
+            discard_partial(path)
+        else:
+            measure(self.runnable, self.chunks, self._datasets, path, progress=_stage(progress, units, 0), **settings)
         imatrix = read_imatrix(path)
-        if with_sensitivities and not imatrix.sensitivities:
+        if imatrix.sensitivities:
+            discard_partial(sensitivity_work(path))
+        elif with_sensitivities:
             add_sensitivities(self.runnable, self.chunks, imatrix, progress=_stage(progress, units, 1), **settings)
             imatrix = read_imatrix(path)
-        _report_coverage(_tokens_by_expert(imatrix), remarks)
+        _report_coverage(tokens_by_expert(imatrix), remarks)
         return imatrix
+
+    @property
+    def _datasets(self) -> tuple[str, ...]:
+        return tuple(text.name for text in self._request.calibration.calibrate)
+
+    def _likely_match(self, path: Path) -> Imatrix | None:
+        """The matrix at `path`, if it has these tokens and a sample of these weights."""
+        with suppress(InputError):
+            if path.is_file() and read_gguf(path).keys.get(f"{CALIBRATION_PREFIX}text") == text_digest(self.chunks):
+                imatrix = read_imatrix(path)
+                return None if tensors_with_other_weights(imatrix, self.runnable.model) else imatrix
+        return None
+
+    def _is_finished(self, path: Path) -> bool:
+        from convert.streaming.calibration import was_measured_on
+
+        if path not in self._verdicts and (imatrix := self._likely_match(path)):
+            self._verdicts[path] = was_measured_on(imatrix, self.runnable, self.chunks, self._threads)
+        return self._verdicts.get(path, False)
+
+
+def _is_another_gguf_file(path: Path) -> bool:
+    with suppress(InputError):
+        return path.is_file() and not is_gguf_imatrix(read_gguf(path))
+    return False
 
 
 def _stage(progress: OnProgress | None, units: tuple[int, int], number: int) -> OnProgress | None:
@@ -211,15 +232,6 @@ def _stage(progress: OnProgress | None, units: tuple[int, int], number: int) -> 
     if not progress or not units[1]:
         return progress
     return lambda done, total: progress(sum(units[:number]) + units[number] * done // total, sum(units))
-
-
-def _tokens_by_expert(imatrix: Imatrix) -> list[RareExpert]:
-    return [
-        RareExpert(int(match[1]), expert, int(count))
-        for name, entry in imatrix.entries.items()
-        if (match := _EXPERTS.fullmatch(name))
-        for expert, count in enumerate(entry.counts)
-    ]
 
 
 def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:

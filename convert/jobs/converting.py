@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from convert.checks.imatrix import other_weights
 from convert.collector import collector_paused
-from convert.containers.imatrix import Imatrix, read_imatrix
+from convert.containers.imatrix import Imatrix, read_imatrices
 from convert.fileio import user_path
 from convert.model.checkpoint import load_checkpoint
 from convert.model.edits import with_edits
@@ -53,7 +54,14 @@ class Conversion:
         return cls(request, threads, progress, Remarks(strict=request.run.strict))
 
     def read_imatrix(self) -> Imatrix | None:
-        return read_imatrix(self.request.types.imatrix) if self.request.types.imatrix else None
+        return read_imatrices(self.request.types.imatrix) if self.request.types.imatrix else None
+
+    def check_imatrix(self, imatrix: Imatrix, loaded: Loaded, checkpoint: Checkpoint | None) -> None:
+        """Warn if a matrix of ours was measured on another model."""
+        for part in imatrix.parts or [imatrix]:
+            if problem := other_weights(part, loaded.model, checkpoint, self.request, thread_count(self.threads)):
+                self.remarks.warn(f"{problem}, so it may fit them badly; `calibrate` makes one of their own")
+        self.remarks.refuse_if_strict()
 
     @collector_paused()
     def open_checkpoint(self, source: str | Path, *, headers_only: bool = False) -> Checkpoint:
@@ -93,11 +101,21 @@ class Conversion:
         description = Description(edited.model.architecture, edited.model.keys, edited.model.tokenizer)
         return replace(edited, modelfile_settings=target_of(self.request).modelfile_settings(description, self.remarks))
 
-    def convert(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, *, dry_run: bool) -> Result:
+    def convert(
+        self,
+        loaded: Loaded,
+        output: OutputSpec,
+        imatrix: Imatrix | None,
+        *,
+        dry_run: bool,
+        checkpoint: Checkpoint | None = None,
+    ) -> Result:
         """Plan one output and, unless this is a dry run, write it."""
         if output.target_size:
             output = self.chooser(loaded, output, imatrix).choose(output, self.remarks)
         plan = build_plan(loaded, output, imatrix, self.remarks)
+        if imatrix and plan.imatrix_digest and self.request.types.imatrix and not dry_run:
+            self.check_imatrix(imatrix, loaded, checkpoint)
         side_files = {}
         if loaded.modelfile_settings is not None:
             side_files["modelfile"] = modelfile_for(plan.path, loaded.modelfile_settings)

@@ -1,8 +1,9 @@
 """The quality of GGUF files in real llama.cpp, against their source."""
 
 import os
+import shlex
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -16,6 +17,7 @@ from convert.chat.problems import tokens_of
 from convert.checks import divergence, llama
 from convert.checks.divergence import Predictions
 from convert.containers.gguf_model import ModelFiles, read_model
+from convert.containers.imatrix import is_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.extras import Extra, require_extras
 from convert.fileio import user_path
@@ -137,6 +139,11 @@ class _Run:
             _require_same_tokens(model, described.keys)
             with _running(model, 0):
                 pass
+        self._flags = (
+            conversion.remarks.run_flags if isinstance(source, Runnable) else llama.flags_in_keys(source.own_keys)
+        )
+        if self._flags:
+            conversion.remarks.note(f"llama.cpp runs with {shlex.join(self._flags)}, which this model needs")
         keys = dict(described.keys)
         if template := conversion.request.keys.chat_template:
             keys |= template_keys(read_template_override(template))
@@ -190,7 +197,7 @@ class _Run:
 
     def _logits(self, model: ModelFiles, stage: int) -> Iterator[Array]:
         first = divergence.scored_positions(self._spec.context).start
-        with _running(model, self._spec.context, self._threads) as runtime:
+        with _running(model, self._spec.context, self._threads, self._flags) as runtime:
             for number, ids in enumerate(self.chunks):
                 self._report(stage, number / len(self.chunks))
                 yield runtime.logits(ids.tolist(), first)
@@ -206,6 +213,9 @@ def _models(files: Paths, remarks: Remarks) -> list[ModelFiles]:
     """A pattern such as *.gguf also finds the other files of a split, projectors and importance matrices."""
     models: dict[Path, ModelFiles] = {}
     for path in values.existing_files(files, "the file"):
+        if is_imatrix(path):
+            remarks.note(f"left out {path}, which is no model but an importance matrix")
+            continue
         model = read_model(path)
         if (kind := model.keys.get("general.type", "model")) == "model":
             models.setdefault(_path_of(model).resolve(), model)
@@ -233,6 +243,7 @@ def _checkpoint_source(source: str | Path, conversion: Conversion, model: ModelF
     require_class(runnable.family)
     for warning in of_the_source.warnings:
         conversion.remarks.warn(warning)
+    conversion.remarks.run_flags = of_the_source.run_flags
     return runnable
 
 
@@ -241,9 +252,9 @@ def _path_of(model: ModelFiles) -> Path:
 
 
 @contextmanager
-def _running(model: ModelFiles, context: int, threads: int = 1) -> Iterator[llama.Llama]:
+def _running(model: ModelFiles, context: int, threads: int = 1, flags: Sequence[str] = ()) -> Iterator[llama.Llama]:
     try:
-        with llama.running(_path_of(model), context, threads) as runtime:
+        with llama.running(_path_of(model), context, threads, flags) as runtime:
             yield runtime
     except llama.LoadError as error:
         raise InputError(f"llama.cpp cannot run {_path_of(model)}: {error}. Check it with `verify`.") from None

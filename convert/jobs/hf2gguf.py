@@ -62,7 +62,7 @@ def hf2gguf(
             advice = "the same command with --mmproj writes the projector" if checkpoint.has_supported_tower else ""
             loaded = conversion.load_checkpoint(checkpoint, vocab_only=vocab_only, tower_advice=advice)
         if not conversion.request.calibration.calibrate:
-            return conversion.convert(loaded, output, imatrix, dry_run=dry_run)
+            return conversion.convert(loaded, output, imatrix, dry_run=dry_run, checkpoint=checkpoint)
         imatrix = _calibrated(conversion, checkpoint, loaded, output, calibration_progress, dry_run=dry_run)
         return replace(conversion.convert(loaded, output, imatrix, dry_run=dry_run), imatrix=imatrix.path.absolute())
 
@@ -87,7 +87,7 @@ def _calibrated(
         size = plan.size
     outputs = [file.path for file in plan.files]
     check_replaceable(outputs, conversion.request.calibration.files)
-    path = calibrator.path_beside(plan.path.parent, outputs)
+    path = calibrator.path_in(plan.path.parent, outputs, dry_run=dry_run)
     if dry_run:
         return calibrator.stand_in(path, has_sizes=bool(output.target_size))
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -17,8 +17,10 @@ from arch.errors import ArchError
 from arch.family import Family
 from arch.output import Metadata
 from arch.projectors import is_projector
+from convert.checks.imatrix import ImatrixInfo
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
+from convert.containers.imatrix import is_imatrix, read_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.dimensions import Dimensions, from_config, from_keys
@@ -60,6 +62,7 @@ class ModelInfo(Dimensions):
     output_sizes: dict[str, int]  # bytes by --outtype
     notes: tuple[str, ...]
     projector: ProjectorInfo | None = None  # the file itself, or what the checkpoint's tower would give
+    imatrix: ImatrixInfo | None = None  # if the file is an importance matrix
     # Only of a GGUF file.
     tensor_kinds: tuple[TensorKind, ...] = ()
     stop_tokens: tuple[StopToken, ...] = ()
@@ -73,11 +76,19 @@ def model_info(source: str | Path, *, revision: str | None = None, key: str | It
     """
     patterns = key_names(key, "--key")
     with public_errors():
-        if user_path(source).is_file() and not revision:
-            return _of_gguf(user_path(source), patterns)
+        if (path := user_path(source)).is_file() and not revision:
+            return _of_imatrix(path, patterns) if is_imatrix(path) else _of_gguf(path, patterns)
         if patterns:
             raise UsageError(f"--key is for a GGUF file, and {source} is none.")
         return _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True))
+
+
+def _of_imatrix(path: Path, patterns: Sequence[str]) -> ModelInfo:
+    return replace(
+        _info("imatrix", True, from_keys("imatrix", {}), {}, path.stat().st_size, {}, []),
+        imatrix=ImatrixInfo.of(read_imatrix(path)),
+        keys=chosen_keys(read_gguf(path).keys, patterns) if patterns else {},
+    )
 
 
 def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:

@@ -11,12 +11,14 @@ from arch.projectors import is_projector, projector_type
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks import logits as runtime
 from convert.checks.architecture import architecture_problems
+from convert.checks.imatrix import ImatrixInfo, empty_entries, entry_problems, other_weights
 from convert.checks.llama import LoadError
 from convert.checks.model_files import open_model
 from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
 from convert.checks.values import ValueChecker, ValueProblems
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
+from convert.containers.imatrix import is_imatrix, read_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.extras import Extra, require_extras
 from convert.fileio import user_path
@@ -63,7 +65,7 @@ def verify(
 ) -> Verification:
     """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both.
 
-    Given the folder of a release, it checks the checksums and each type.
+    Given the folder of a release, it checks the checksums and each type. It also takes an importance matrix.
     `lora` names the adapters that were merged into it, as for `hf2gguf`.
     """
     adapters = weighted_paths(lora, "--lora")
@@ -91,7 +93,13 @@ def verify(
                     checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
             return checks
 
-        checks = list(_release_checks(path, checks_of, threads)) if path.is_dir() else checks_of(path)
+        if path.is_dir():
+            checks = list(_release_checks(path, checks_of, threads))
+        elif is_imatrix(path):
+            checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
+            checks = list(_imatrix_checks(path, checkpoint, adapters, threads, logits=logits))
+        else:
+            checks = checks_of(path)
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
 
 
@@ -119,6 +127,32 @@ def _release_checks(folder: Path, checks_of: Callable[[Path], list[Check]], thre
         yield _check(name, problems)
     if sentences := leftovers(manifest, folder):
         yield Check("other files", "skip", tuple(sentences))
+
+
+def _imatrix_checks(
+    path: Path, checkpoint: Checkpoint | None, adapters: _Adapters, threads: int, *, logits: bool
+) -> Iterator[Check]:
+    try:
+        imatrix = read_imatrix(path)
+    except InputError as error:
+        yield _check("structure", [str(error)])
+        return
+    yield _check("structure", [])
+    yield _check("values", empty_entries(imatrix))
+    for subject, phrase in ImatrixInfo.of(imatrix).summary().items():
+        yield Check(subject, "skip" if phrase in ("none", "not recorded") else "pass", (phrase,))
+    if checkpoint:
+        request = Request(model=ModelSpec(lora=adapters))
+        model = load_runnable(checkpoint, request, Remarks(quiet=True), "default").model  # any split rules will do
+        yield _check("entries", entry_problems(imatrix, model))
+        if problem := other_weights(imatrix, model, checkpoint, request, threads):
+            yield _check("weights", [problem])
+        elif imatrix.weight_sample or (imatrix.calibration and Extra.TRANSFORMERS.is_installed):
+            yield _check("weights", [])
+        else:
+            yield Check("weights", "skip", ("the matrix holds no sample of the weights that it was measured on",))
+    if logits:
+        yield Check("logits", "skip", ("an importance matrix has none",))
 
 
 def _check(name: str, problems: Iterable[str]) -> Check:
@@ -208,11 +242,12 @@ def _runtime_checks(
     from convert.streaming.skeleton import require_class
 
     request = Request(model=ModelSpec(lora=adapters))
-    runnable = load_runnable(checkpoint, request, Remarks(quiet=True), files.keys.get("tokenizer.ggml.pre"))
+    of_the_source = Remarks(quiet=True)
+    runnable = load_runnable(checkpoint, request, of_the_source, files.keys.get("tokenizer.ggml.pre"))
     require_class(runnable.family)
     layers = layers if layers and layers < runnable.family.config.num_hidden_layers else None
     try:
-        output = runtime.run_in_llama_cpp(files, layers, threads)
+        output = runtime.run_in_llama_cpp(files, layers, threads, of_the_source.run_flags)
     except LoadError as error:
         subject = f"the first {layers} layers alone (try another --layers)" if layers else "the file"
         yield _check("logits", [f"llama.cpp cannot run {subject}: {error}"])
@@ -224,5 +259,5 @@ def _runtime_checks(
     else:
         yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
     expected = runtime.source_logits(runnable, output.ids, layers, threads)
-    agrees, figures = runtime.judge(files, output.logits, expected)
+    agrees, figures = runtime.judge(files, output.logits, expected, of_the_source.run_flags)
     yield Check("logits", "pass" if agrees else "fail", (figures,))

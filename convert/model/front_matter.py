@@ -1,5 +1,6 @@
 """The YAML at the top of a model card."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,10 @@ from convert.remarks import Remarks
 
 MAX_FRONT_MATTER = 1_000_000  # characters, as written and with its aliases spelled out
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
+_WEB_ADDRESS = re.compile(r"https?://[^/\s]+(?!/(?:~|\.\.?)?/)(?:/\S*)?(?!\S)")
+# From the root, a home, the current folder, a drive or a share.
+_LOCAL_PATH = re.compile(r"(?<![\w/)])(~[\w.-]*|\.\.?|\$\w+)?/+[\w.]|\b[A-Za-z]:[\\/]|\\\\\w|\w//")
+_RELATIVE_PATH = re.compile(r"/.*/|/$|\\|/checkpoint-\d+$|\.(jsonl?|parquet|csv|txt|arrow|gz|zst|safetensors|gguf)$")
 # The scanner raises the first two on an escape that is no character.
 _UNREADABLE = (OverflowError, ValueError, OSError, RecursionError, yaml.YAMLError)
 
@@ -22,17 +27,45 @@ def read_front_matter(path: Path, remarks: Remarks) -> dict[str, Any]:
             match = _FRONT_MATTER.match(file.read(MAX_FRONT_MATTER))
         # BaseLoader keeps every scalar a string: Norwegian, `no`, is not False.
         card = yaml.load(match[1], yaml.BaseLoader) if match else {}
+        if isinstance(card, dict) and _is_small(card):
+            public = _public(card, path.parent)
+            return {key: value for key, value in public.items() if value not in ("", "~", "null", [])}
     except _UNREADABLE:
         card = None
-    if not isinstance(card, dict):
-        remarks.note(f"the front matter of {path} cannot be read, so the file carries nothing from the model card")
-        return {}
-    if not _is_small(card):
+    if isinstance(card, dict):
         remarks.note(
             f"the aliases in {path} expand past {MAX_FRONT_MATTER:,} characters, so its front matter is ignored"
         )
-        return {}
-    return {key: value for key, value in card.items() if value not in ("", "~", "null")}
+    else:
+        remarks.note(f"the front matter of {path} cannot be read, so the file carries nothing from the model card")
+    return {}
+
+
+def names_a_local_path(text: str) -> bool:
+    return bool(_LOCAL_PATH.search(_WEB_ADDRESS.sub("", text)))
+
+
+def _public(value: Any, folder: Path, field: str = "") -> Any:
+    """Without what speaks of the trainer's disk: trainers fill in whichever path they were given."""
+    if isinstance(value, dict):
+        return {key: _public(each, folder, field or key) for key, each in value.items() if _is_kept(each, folder, "")}
+    if isinstance(value, list):
+        return [_public(each, folder, field) for each in value if _is_kept(each, folder, field)]
+    return value if _is_kept(value, folder, field) else ""
+
+
+def _is_kept(value: object, folder: Path, field: str) -> bool:
+    if not isinstance(value, str):
+        return True
+    if field == "tags" and value.startswith("base_model:"):  # as in base_model:adapter:ID, which PEFT writes
+        value, field = value.split(":", 2)[-1], "base_model"
+    if names_a_local_path(value):
+        return False
+    if not field.startswith(("base_model", "dataset")) or _WEB_ADDRESS.match(value):
+        return True
+    # Here a relative path can only be told from an id on the Hub by its form, or by being there.
+    is_there = "/" in value and any(os.path.lexists(base / value) for base in (Path(), folder, folder.parent))
+    return not (is_there or _RELATIVE_PATH.search(value))
 
 
 def _is_small(card: dict[str, Any]) -> bool:

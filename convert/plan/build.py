@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import prod
 
 from gguf import GGML_QUANT_VERSION, GGUFValue
+from gguf import GGMLQuantizationType as Type
 
 from arch.output import Metadata
 from convert.collector import collector_paused
@@ -13,16 +14,18 @@ from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import Imatrix
 from convert.model.model import Loaded, Model
 from convert.plan import destination
-from convert.plan.importance import IMATRIX_PREFIX, imatrix_keys
+from convert.plan.importance import IMATRIX_PREFIX, imatrix_keys, with_uncovered_raised
 from convert.plan.lossless import with_scale_factors
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.retyping import reassign_types
 from convert.plan.splits import lay_out
-from convert.plan.types import assign_types
+from convert.plan.types import assign_types, named_types
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.targets.modelfile import modelfile_for
 from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size, full_outtype
+
+_A4_NAMES, _A4_ALLOWED = "general.tensor_extra.name", "general.tensor_extra.prec_a4"
 
 
 @collector_paused()
@@ -30,6 +33,8 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     model, origin = loaded.model, loaded.origin
     assign = reassign_types if model.has_types else assign_types
     tensors, outtype = assign(model, output, imatrix, remarks)
+    named = named_types(model, output.types, Remarks(quiet=True))
+    tensors = with_uncovered_raised(tensors, model, output.outtype, named, imatrix, remarks)
     remarks.refuse_if_strict()
     keys = _keys(model, outtype, output, tensors, imatrix, remarks)
     outtype = output.label or output.mix_label or outtype
@@ -81,6 +86,8 @@ def _keys(
         keys = {key: typed for key, typed in keys.items() if key not in stale}
         if stale and not record:
             remarks.note(f"left out the keys {IMATRIX_PREFIX}*, since no tensor that they speak of is kept")
+    if is_encoded or not model.has_types:
+        keys = _with_activation_precision(keys, model, tensors)
     facts: Metadata = {}
     has_asked_type = output.outtype != "auto" and outtype == output.outtype
     if output.mix_label and (commonest := _commonest_type(tensors)) in FILE_TYPES:
@@ -90,6 +97,27 @@ def _keys(
     if is_encoded and any(block_size(tensor.type) > 1 for tensor in tensors):
         facts["general.quantization_version"] = GGML_QUANT_VERSION
     return keys | typed_keys({key: value for key, value in (facts | record).items() if key not in model.pinned_keys})
+
+
+def _with_activation_precision(
+    keys: dict[str, GGUFValue], model: Model, tensors: Sequence[PlannedTensor]
+) -> dict[str, GGUFValue]:
+    """Blackwell GPUs round the activations of MXFP4 and NVFP4 tensors to 4 bits, unless these keys forbid it."""
+    if model.pinned_keys & {_A4_NAMES, _A4_ALLOWED}:
+        return keys
+    names, allowed = model.keys.get(_A4_NAMES), model.keys.get(_A4_ALLOWED)
+    stated = dict(zip(names, allowed, strict=False)) if isinstance(names, list) and isinstance(allowed, list) else {}
+    policy = {}
+    for tensor in (each for each in tensors if each.type in (Type.MXFP4, Type.NVFP4)):
+        weights = (model.weights[source.name] for source in tensor.repacker.sources())
+        if tensor.is_lossless and tensor.name in stated:
+            policy[tensor.name] = bool(stated[tensor.name])
+        elif tensor.type == Type.MXFP4 or not (
+            model.has_types or all(getattr(each, "has_4_bit_inputs", False) for each in weights)
+        ):
+            policy[tensor.name] = False
+    keys = {key: typed for key, typed in keys.items() if key not in (_A4_NAMES, _A4_ALLOWED)}
+    return keys | typed_keys({_A4_NAMES: list(policy), _A4_ALLOWED: list(policy.values())} if policy else {})
 
 
 def _commonest_type(tensors: Sequence[PlannedTensor]) -> str:

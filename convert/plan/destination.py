@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import chain, count
 from pathlib import Path
 
 from convert.errors import UsageError
@@ -34,6 +35,12 @@ def output_path(outfile: str | Path | None, folder: Path, name: str, outtype: st
     filled = _PLACEHOLDER.sub(lambda match: outtype.upper() if match[1].isupper() else outtype, str(outfile))
     path = user_path(filled)
     return path / name if path.is_dir() or filled.endswith(("/", os.sep)) else path
+
+
+def free_path(path: Path, taken: Collection[Path] = ()) -> Path:
+    """`path`, with a number added if a file has that name."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(each for each in chain([path], numbered) if not os.path.lexists(each) and each not in taken)
 
 
 def check_replaceable(paths: Iterable[Path], inputs: Iterable[Path]) -> None:

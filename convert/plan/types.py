@@ -101,8 +101,8 @@ def named_types(model: Model, spec: TypeSpec, remarks: Remarks) -> dict[str, Typ
         named = dict.fromkeys(found, type_) | named
         if names and not found:
             remarks.note(f"--tensor-type {pattern.pattern} matches no tensor whose type can be chosen")
-    if spec.tensor_type_file and names:
-        named = _from_file(spec.tensor_type_file, names, remarks) | named
+    for file in spec.tensor_type_file if names else ():
+        named = _from_file(file, names, remarks) | named
     if spec.output_tensor_type is not None:
         if "output.weight" in names:
             named["output.weight"] = spec.output_tensor_type

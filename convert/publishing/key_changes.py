@@ -1,7 +1,6 @@
 """The name, metadata and template that a release keeps from run to run."""
 
 import json
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
@@ -13,6 +12,7 @@ from gguf import Keys
 from convert.chat.problems import stop_problems, template_problems
 from convert.containers.gguf_model import read_file_with_keys
 from convert.containers.jsonfile import read_object
+from convert.fileio import scratch_folder
 from convert.model import general
 from convert.model.edits import warn_of_templates
 from convert.publishing.manifest import KeyChanges, Manifest, absent_files
@@ -35,7 +35,7 @@ def changes_of(spec: KeySpec) -> KeyChanges:
 @contextmanager
 def as_spec(changes: KeyChanges) -> Iterator[KeySpec]:
     """Its template is a file that lasts until the block ends."""
-    with tempfile.TemporaryDirectory(prefix="moe2gguf-") as folder:
+    with scratch_folder() as folder:
         template = Path(folder, "release-template.json")
         template.write_text(json.dumps({"chat_template": changes.chat_template}))
         yield KeySpec(

@@ -50,11 +50,11 @@ class EditKeywords(TypedDict, total=False):
 
 class _Output(EditKeywords, total=False):
     fp8_as_q8: bool
-    imatrix: str | Path | None
+    imatrix: Paths | None
     recipe: str | None
     pure: bool
     tensor_type: str | Iterable[str] | Mapping[str, str]
-    tensor_type_file: str | Path | None
+    tensor_type_file: Paths | None
     output_tensor_type: str | None
     token_embedding_type: str | None
     split_max_size: int | str

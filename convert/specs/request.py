@@ -89,8 +89,8 @@ class TypeSpec:
 
     heading: ClassVar[str] = "Types"
     fp8_as_q8: bool = option(False, Option("Write the weights that are FP8 as Q8_0."))
-    imatrix: Path | None = option(
-        None, Option("An importance matrix from `calibrate` or llama-imatrix.", Path, "FILE", values.existing_file)
+    imatrix: tuple[Path, ...] = option(
+        (), Option("From `calibrate` or llama-imatrix. Several are merged.", list[Path], "FILE", values.existing_files)
     )
     recipe: str | None = option(
         None, Option("moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe)
@@ -106,8 +106,8 @@ class TypeSpec:
             values.type_patterns,
         ),
     )
-    tensor_type_file: values.TypeFile | None = option(
-        None, Option("More of those, separated by spaces or lines.", Path, "FILE", values.type_file)
+    tensor_type_file: tuple[values.TypeFile, ...] = option(
+        (), Option("More of those, separated by spaces or lines. Repeatable.", list[Path], "FILE", values.type_files)
     )
     output_tensor_type: Type | None = option(
         None, Option("The type of output.weight.", str, "TYPE", values.tensor_type)
@@ -118,7 +118,7 @@ class TypeSpec:
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.imatrix, self.tensor_type_file and self.tensor_type_file.path) if path]
+        return [*self.imatrix, *(file.path for file in self.tensor_type_file)]
 
     def __post_init__(self) -> None:
         if self.recipe and self.pure:

@@ -104,8 +104,11 @@ class TypeFile:
     patterns: tuple[tuple[re.Pattern[str], Type], ...]
 
 
-def type_file(given: str | Path, flag: str) -> TypeFile:
-    path = existing_file(given, flag)
+def type_files(given: str | Path | Iterable[str | Path], flag: str) -> tuple[TypeFile, ...]:
+    return tuple(_type_file(path, flag) for path in existing_files(given, flag))
+
+
+def _type_file(path: Path, flag: str) -> TypeFile:
     entries = small_text(path, flag, _MOST_TYPE_FILE_BYTES).split()
     if not entries:
         raise UsageError(f"{flag} {path} is empty. Give a file with entries such as ffn_down=q6_k.")

@@ -161,7 +161,8 @@ def _own_options(table: Mapping[str, Any], path: Path, name: str) -> dict[str, A
         if not _has_kind_of(value, key):
             raise UsageError(f"{path}: variant {name}: {key} cannot be {value!r:.60}. Check the type of its value.")
     if "tensor_type_file" in options:
-        options["tensor_type_file"] = path.parent / options["tensor_type_file"]
+        files = options["tensor_type_file"]
+        options["tensor_type_file"] = [path.parent / file for file in ([files] if isinstance(files, str) else files)]
     # Either of these takes the place of the other, where the command has that.
     mixes = {"recipe": None, "pure": False} if options.keys() & {"recipe", "pure"} else {}
     return mixes | options | {"type": str(types[0]).lower()}
@@ -176,4 +177,4 @@ def _has_kind_of(value: object, key: str) -> bool:
         return all(isinstance(item, str) for item in items)
     if key == "split_max_size":
         return type(value) in (str, int)
-    return type(value) is (str if expected is Path else expected)
+    return type(value) is expected

@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from arch.output import Role
+from arch.output import Output, Role
 from convert.arrays import F32, Array
+from convert.errors import InputError
+from convert.plan.types import free_matrices
 from convert.streaming.experts import run_together
 from convert.streaming.gradients import Gradients
 from convert.streaming.heap import return_freed_memory
@@ -84,7 +86,20 @@ class RoundTrip(Pass):
             totals.update(
                 {name: total.item() / self.chunks.size for name, total in self.workspace.arrays(number).items()}
             )
+        expected = [each.name for each in free_matrices(self.runnable.model) if self._has_gradient(each)]
+        if lacking := [name for name in expected if not 0 < totals[name] < np.inf]:
+            raise InputError(
+                f"{self.runnable.origin.folder}: the sensitivity of {lacking[0]} is {totals[lacking[0]]:g}, and "
+                f"{len(lacking)} tensors have none. Weights in or after them are zero or damaged: check the checkpoint. "
+                "The importance matrix itself is finished, and --imatrix takes it as it is."
+            )
         return {name: total for name, total in totals.items() if 0 < total < np.inf}
+
+    def _has_gradient(self, output: Output) -> bool:
+        """An indexer only chooses what to attend to, a compressor waits for a whole window, and padding is constant."""
+        ratios = self.runnable.model.own_keys.get("attention.compress_ratios", ())
+        is_idle = "compressor" in output.name and self.chunks.shape[1] < max(ratios, default=0)
+        return "indexer" not in output.name and not is_idle and bool(output.repacker.sources())
 
     def _layers(self) -> list[int]:
         return [step.layer for step in self.workspace.steps]
@@ -100,7 +115,7 @@ class RoundTrip(Pass):
                     self._through_layer(number, self._chunks_at(number), gradients, writer)
                 totals = gradients.take_totals(self.model.parameters.outputs)
         states = {each: checksum for each, checksum in steps[-1].states.items() if int(each) < number - 1}
-        weights = self.layer_checksum(_HEAD) if layer == _HEAD else steps[number].weights
+        weights = self.model.layer_checksum(_HEAD) if layer == _HEAD else steps[number].weights
         step = Step(VERSION, fingerprint, layer, weights, states | {str(len(steps)): writer.checksum})
         self.workspace.finish_step(step, {name: np.array(total) for name, total in totals.items()})
 

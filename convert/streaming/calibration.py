@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 
@@ -13,22 +13,27 @@ from arch.output import Metadata, Role
 from convert import fileio
 from convert.arrays import F32, Array
 from convert.containers.gguf_file import read_gguf
-from convert.containers.imatrix import SENSITIVITY_PREFIX, SENSITIVITY_VERSION, Imatrix
-from convert.containers.imatrix_writer import Entries, Sums, write_imatrix
+from convert.containers.imatrix import (
+    CALIBRATION_PREFIX,
+    SAMPLE_PREFIX,
+    SAMPLE_VERSION,
+    SENSITIVITY_PREFIX,
+    SENSITIVITY_VERSION,
+    Imatrix,
+)
+from convert.containers.imatrix_writer import Entries, Sums, entries_of, text_digest, write_imatrix
 from convert.errors import InputError, SourceChangedError
 from convert.model.checkpoint import Runnable
+from convert.plan.destination import free_path
+from convert.plan.importance import weight_sample
 from convert.remarks import Remarks, logger
 from convert.streaming.backward import RoundTrip
-from convert.streaming.passes import Pass, streamed
+from convert.streaming.passes import Pass, fingerprint_of, streamed
 from convert.streaming.statistics import Statistics
 from convert.streaming.workspace import VERSION, Workspace
 from convert.write.partial_folder import HeldFolder, locked_folder
 from convert.write.writer import OnProgress
 
-_VERSION_KEY = "moe2gguf.calibration.version"
-_TEXT_KEY = "moe2gguf.calibration.text"
-_RUN_KEY = "moe2gguf.calibration.fingerprint"
-_WEIGHTS_KEY = "moe2gguf.calibration.weights"
 # One figure for each tensor needs less text than one for each column, and the way back holds a whole chunk's attention.
 SENSITIVITY_TOKENS, _SENSITIVITY_CONTEXT = 4096, 512
 _ADVICE = "lower --tokens, or choose another --outfile"
@@ -45,37 +50,49 @@ def measure(
     progress: OnProgress | None,
     remarks: Remarks,
 ) -> None:
-    """Write the matrix to `path`, unless the one there was made from the same weights and tokens."""
+    """Write the matrix to `path`. A file that has that name is moved aside, since hours may have gone into it."""
     with streamed(runnable, device, threads) as model, locked_folder(path, remarks) as held:
         os.ftruncate(held.descriptor, 0)  # the folder's own records say how far the work is
         run = Pass(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
         layers = range(runnable.family.config.num_hidden_layers)
-        fingerprint = run.fingerprint()
+        fingerprint = fingerprint_of(runnable, model, chunks)
+        with _resuming(run, held, 2 * _matrix_size(runnable), fingerprint, remarks):
+            run.run(Statistics(model.parameters.name_of), fingerprint, progress)
+        checksums = {step.layer: step.weights for step in run.workspace.steps}
+        sample = weight_sample(runnable.model)
         keys: Metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": list(datasets),
             "imatrix.chunk_count": len(chunks),
             "imatrix.chunk_size": chunks.shape[1],
-            _VERSION_KEY: VERSION,
-            _TEXT_KEY: text_digest(chunks),
-            _RUN_KEY: fingerprint,
+            f"{CALIBRATION_PREFIX}version": VERSION,
+            f"{CALIBRATION_PREFIX}text": text_digest(chunks),
+            f"{CALIBRATION_PREFIX}fingerprint": fingerprint,
+            f"{CALIBRATION_PREFIX}weights": _digest(map(checksums.__getitem__, layers)),
+            f"{SAMPLE_PREFIX}version": SAMPLE_VERSION,
+            f"{SAMPLE_PREFIX}tensors": list(sample),
+            f"{SAMPLE_PREFIX}values": [value for values in sample.values() for value in values],
         }
-        earlier = _keys_of(path)
-        if keys.items() <= earlier.items():
-            logger.info("reading the weights, to see whether %s was made from them", path)
-            if earlier.get(_WEIGHTS_KEY) == _digest(map(run.layer_checksum, layers)):
-                remarks.note(f"kept {path}, which was made from the same weights and text")
-                held.is_kept = False
-                return
-        with _resuming(run, held, 2 * _matrix_size(runnable), fingerprint, remarks):
-            run.run(Statistics(model.parameters.name_of), fingerprint, progress)
-        checksums = {step.layer: step.weights for step in run.workspace.steps}
 
         def entries() -> Iterator[tuple[str, Sums]]:
             for layer in layers:
                 yield from run.sums(layer).items()
 
-        _publish(held, path, keys | {_WEIGHTS_KEY: _digest(map(checksums.__getitem__, layers))}, entries)
+        if path.exists():
+            aside = free_path(path.with_stem(f"{path.stem}-earlier"))
+            path.rename(aside)
+            remarks.note(f"the earlier {path.name} was made from other text or weights, and is now {aside.name}")
+        _publish(held, path, keys, entries)
+
+
+def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, threads: int) -> bool:
+    """Whether a matrix of ours comes from these very layers and, given `chunks`, from those and all else as it is."""
+    logger.info("reading the weights, to see whether %s was made from them", imatrix.path)
+    with streamed(runnable, "cpu", threads) as model:
+        if chunks is not None and imatrix.calibration.get("fingerprint") != fingerprint_of(runnable, model, chunks):
+            return False
+        layers = range(runnable.family.config.num_hidden_layers)
+        return imatrix.calibration.get("weights") == _digest(map(model.layer_checksum, layers))
 
 
 def add_sensitivities(
@@ -91,21 +108,20 @@ def add_sensitivities(
     """Write the matrix that `measure` has made again, with what each tensor's error costs."""
     spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // min(chunks.shape[1], _SENSITIVITY_CONTEXT)))
     chunks = chunks[np.unique(spread.round().astype(int)), :_SENSITIVITY_CONTEXT]
-    work = imatrix.path.with_name(f"{imatrix.path.name}.sensitivity")
-    with streamed(runnable, device, threads) as model, locked_folder(work, remarks) as held:
+    with streamed(runnable, device, threads) as model, locked_folder(sensitivity_work(imatrix.path), remarks) as held:
         os.ftruncate(held.descriptor, 0)
         run = RoundTrip(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
-        fingerprint = run.fingerprint()
+        fingerprint = fingerprint_of(runnable, model, chunks)
         with _resuming(run, held, imatrix.path.stat().st_size, fingerprint, remarks):
             found = run.sensitivities(fingerprint, progress)
         own: Metadata = {"version": SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
         keys = read_gguf(imatrix.path).keys | {SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
+        _publish(held, imatrix.path, keys, entries_of(imatrix))
 
-        def entries() -> Iterator[tuple[str, Sums]]:
-            for name, entry in imatrix.entries.items():
-                yield name, Sums(entry.sums(0, entry.size), np.array(entry.counts))
 
-        _publish(held, imatrix.path, keys, entries)
+def sensitivity_work(path: Path) -> Path:
+    """What the partial folder of a matrix's sensitivities is named after."""
+    return path.with_name(f"{path.name}.sensitivity")
 
 
 @contextmanager
@@ -131,27 +147,6 @@ def _publish(held: HeldFolder, path: Path, keys: Metadata, entries: Entries) -> 
     whole.replace(path)
     fileio.sync_folder(path.parent)
     held.is_kept = False
-
-
-def text_digest(chunks: Array) -> str:
-    return hashlib.sha256(repr(chunks.shape).encode() + chunks.tobytes()).hexdigest()
-
-
-def is_made_from(path: Path, chunks: Array) -> bool:
-    return _keys_of(path).get(_TEXT_KEY) == text_digest(chunks)
-
-
-def is_another_gguf_file(path: Path) -> bool:
-    keys = _keys_of(path)
-    return bool(keys) and keys.get("general.type") != "imatrix"
-
-
-def _keys_of(path: Path) -> dict[str, object]:
-    """Of a GGUF file that is whole."""
-    with suppress(InputError):
-        if path.is_file() and all(each.offset + each.size <= path.stat().st_size for each in read_gguf(path).tensors):
-            return read_gguf(path).keys
-    return {}
 
 
 def _digest(checksums: Iterator[str]) -> str:

@@ -1,10 +1,10 @@
 """A checkpoint's logits, at any size."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from convert.arrays import Array
+from convert.fileio import scratch_folder
 from convert.model.checkpoint import Runnable
 from convert.streaming.passes import Pass, streamed
 from convert.streaming.statistics import Observer
@@ -26,10 +26,9 @@ def streamed_logits(
 ) -> Iterator[Array]:
     """Of these positions of each chunk. The caller needs `reserved` bytes in `scratch` for itself."""
     with (
-        tempfile.TemporaryDirectory(prefix="moe2gguf-", dir=scratch) as name,
+        scratch_folder(scratch) as folder,
         streamed(runnable, device, threads) as model,
     ):
-        folder = Path(name)
         run = Pass(runnable, model, chunks, Workspace(folder, advice, is_durable=False))
         run.workspace.require_space(run.scratch_size() + reserved)
         run.run(Observer(), None, progress)

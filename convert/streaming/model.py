@@ -75,6 +75,9 @@ class StreamedModel:
         path = self._layers_path if layer is None else f"{self._layers_path}.{layer}"
         return names_under(path, self.parameters.recipes)
 
+    def layer_checksum(self, layer: int) -> str:
+        return self.parameters.checksum(self.names_in(layer))
+
     def keeps_input(self, layer: int) -> bool:
         """Whether later layers attend to the state that enters this one."""
         return bool(getattr(self._layers[layer], "is_block_boundary", False))

@@ -71,13 +71,27 @@ class Parameters:
     def _read(self, recipe: Repacker, rows: Array, matrix: torch.Tensor) -> None:
         step = max(1, CHUNK_WEIGHTS // matrix.shape[1])
 
-        def read_run(start: int) -> None:
+        def read_run(start: int) -> Array:
             scratch = self._scratch()
             reader = RowReader(lambda source, first, last: self._weights[source].rows(first, last, scratch), scratch)
-            values = reader.rows(recipe, rows[start : start + step])
-            _copy(values, matrix[start : start + step], scratch)
+            return reader.rows(recipe, rows[start : start + step])
 
-        list(self._pool.map(read_run, range(0, len(rows), step)))
+        def fill_run(start: int) -> None:
+            """It leaves torch out, which would start a team of threads for each of ours."""
+            from convert.kernels.floats import widened
+
+            values = read_run(start)
+            wide = widened(values, self._local.scratch) if values.dtype in _AS_TORCH else values
+            matrix[start : start + step].numpy()[...] = wide
+
+        starts = range(0, len(rows), step)
+        if matrix.is_cpu:
+            list(self._pool.map(fill_run, starts))
+            return
+        # Only this thread touches the device, since torch's MPS backend can crash if several do.
+        for start, values in zip(starts, self._pool.map(lambda start: read_run(start).copy(), starts), strict=True):
+            tensor = torch.from_numpy(values)  # 16 bits cross to the device faster than 32
+            matrix[start : start + step].copy_(tensor.view(_AS_TORCH.get(values.dtype, tensor.dtype)).to(matrix.device))
 
     def checksum(self, names: Iterable[str]) -> str:
         """Of every value of the weights that these parameters are made from."""
@@ -97,17 +111,6 @@ class Parameters:
         scratch: Scratch = vars(self._local).setdefault("scratch", Scratch())
         scratch.release()
         return scratch
-
-
-def _copy(values: Array, out: torch.Tensor, scratch: Scratch) -> None:
-    """On the CPU this leaves torch out, which would start a team of threads for each of ours."""
-    from convert.kernels.floats import widened
-
-    if out.device.type == "cpu":
-        out.numpy()[...] = widened(values, scratch) if values.dtype in _AS_TORCH else values
-    else:  # 16 bits cross to the device faster than 32
-        tensor = torch.from_numpy(values)
-        out.copy_(tensor.view(_AS_TORCH.get(values.dtype, tensor.dtype)).to(out.device))
 
 
 def put(root: torch.nn.Module, name: str, values: torch.Tensor) -> None:

@@ -80,6 +80,13 @@ def _named_errors(runnable: Runnable) -> Iterator[None]:
         ) from error
 
 
+def fingerprint_of(runnable: Runnable, model: StreamedModel, chunks: Array) -> str:
+    """Of all that decides the result of a pass, but for the weights of the layers."""
+    outside = model.parameters.checksum(model.names_outside_layers)
+    facts = [runnable.origin.settings_digest, outside, chunks.shape, transformers.__version__]
+    return hashlib.sha256(repr(facts).encode() + chunks.tobytes()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Pass:
     """One run of chunks through a model."""
@@ -119,22 +126,13 @@ class Pass:
         token_size = (4 * self.streams + 6) * self.runnable.family.config.hidden_size * F32.itemsize
         return max(1, min(most_tokens, int(budget / token_size)) // int(self.chunks.shape[1]))
 
-    def fingerprint(self) -> str:
-        """Of all that decides the result, but for the weights of the layers."""
-        outside = self.model.parameters.checksum(self.model.names_outside_layers)
-        facts = [self.runnable.origin.settings_digest, outside, self.chunks.shape, transformers.__version__]
-        return hashlib.sha256(repr(facts).encode() + self.chunks.tobytes()).hexdigest()
-
-    def layer_checksum(self, layer: int) -> str:
-        return self.model.parameters.checksum(self.model.names_in(layer))
-
     def resume(self, fingerprint: str, remarks: Remarks) -> None:
         """Keep an earlier run's layers if the text, the settings and every value that they used are unchanged."""
         steps = self.workspace.recorded_steps()
         is_same = all((step.version, step.fingerprint) == (VERSION, fingerprint) for step in steps)
         if steps and is_same:
             logger.info("reading the finished layers' weights, to see that they are unchanged")
-        is_same = is_same and all(step.weights == self.layer_checksum(step.layer) for step in steps)
+        is_same = is_same and all(step.weights == self.model.layer_checksum(step.layer) for step in steps)
         if steps and is_same and self.workspace.has_states_of(steps[-1]):
             remarks.note(f"resuming after layer {len(steps)} of {self.step_count}")
         elif steps:
@@ -200,7 +198,7 @@ class Pass:
                 arrays |= {f"{name}.squares": each.squares.astype(F32), f"{name}.counts": each.counts}
             if not np.isfinite(arrays[f"{name}.squares"]).all():
                 raise self._not_finite(f"the inputs of {name}")
-        weights = self.layer_checksum(layer) if fingerprint else ""
+        weights = self.model.layer_checksum(layer) if fingerprint else ""
         self.workspace.finish_step(Step(VERSION, fingerprint or "", layer, weights, states), arrays)
 
     def histories(self, step: int) -> Iterator[History]:

@@ -1,23 +1,28 @@
 """The sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arch.output import Feed, Output, Role
 from arch.tracing import origins
 from convert.arrays import Array
 from convert.containers.imatrix_writer import Sums
+from convert.errors import InputError
+from convert.plan.importance import has_inputs
 
 _aten = torch.ops.aten
-# Every linear layer, `@` and einsum comes down to one of these. Their last two arguments are the factors.
-_PRODUCTS = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default)
+# Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
+_COPIES = (_aten._to_copy, _aten.clone)  # as where a router casts its weights
 _QUERIES = ("attn_q", "attn_q_b")
 
 
@@ -70,23 +75,26 @@ def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_strid
 
 
 class _Products(TorchDispatchMode):
-    def __init__(self, see: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]) -> None:
+    def __init__(self, statistics: "Statistics") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._see = see
+        self._statistics = statistics
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _PRODUCTS:
-            left, right = args[-2:]
-            self._see(left, right, result)
-            self._see(right.mT, left.mT, result.mT)
+        if func.overloadpacket in _PRODUCTS:
+            *_, left, right = (each for each in args if isinstance(each, torch.Tensor))
+            self._statistics.see_product(left, right, result)
+            self._statistics.see_product(right.mT, left.mT, result.mT)
+        elif func.overloadpacket in _COPIES:
+            self._statistics.see_copy(args[0], result)
         return result
 
 
 class Statistics(Observer):
     def __init__(self, name_of: Mapping[str, str]) -> None:
         self._name_of = name_of  # the skeleton's names, by plain name
-        self._watched: dict[int, tuple[str, int, int, int]] = {}
+        # By the storage itself: its address may go to another tensor once it is freed.
+        self._watched: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int, int, int]] = WeakKeyDictionary()
         self._outputs: Sequence[Output] = ()
         self._tallies: dict[str, _Tally] = {}
         self._normalised: set[str] = set()
@@ -99,25 +107,30 @@ class Statistics(Observer):
         self._normalised = {self._name_of[source.name] for repacker in normalised for source in repacker.sources()}
         is_absorbed = any(output.feed is Feed.ATTENDED_LATENT for output in outputs)
         self._latent = _LatentAttention(outputs, self._name_of) if is_absorbed else None
-        with _Products(self._see):
+        with _Products(self):
             yield
         self._watched.clear()
 
     def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
-        self._watched[_address(values)] = name, values.numel(), expert, experts
+        self._watched[values.untyped_storage()] = name, values.numel(), expert, experts
 
     def forget(self, values: torch.Tensor) -> None:
-        self._watched.pop(_address(values), None)
+        self._watched.pop(values.untyped_storage(), None)
 
     def see_attention(self, weights: torch.Tensor) -> None:
         if self._latent:
             self._latent.see_attention(weights)
 
-    def _see(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+    def see_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
+        watched = self._watched.get(original.untyped_storage())
+        if watched and copy.numel() == watched[1] and copy.stride() == original.stride():
+            self._watched[copy.untyped_storage()] = watched
+
+    def see_product(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
         """result = inputs @ matrix, perhaps for a stack of them."""
-        if _address(matrix) not in self._watched:
+        if not (watched := self._watched.get(matrix.untyped_storage())):
             return
-        name, size, expert, experts = self._watched[_address(matrix)]
+        name, size, expert, experts = watched
         columns, matrix_size = matrix.shape[-2], prod(matrix.shape[-2:])
         stacked = len(matrix) if matrix.ndim == 3 and matrix.stride(0) else 1
         if stacked * matrix_size != size:
@@ -137,6 +150,8 @@ class Statistics(Observer):
             tally = absorbed.get(output.name)
             if sums := Sums(tally.squares, tally.counts[:1]) if tally else self._traced(output):
                 found[output.name] = Sums(sums.squares * output.feed_scale**2, sums.counts)
+            if has_inputs(output) and not (sums and sums.squares.any()):
+                raise _unmeasured(output.name, is_zero=bool(sums and sums.counts.any()))
         return found
 
     def _traced(self, output: Output) -> Sums | None:
@@ -171,7 +186,7 @@ class _LatentAttention:
             each.name: _empty_tally(each.repacker.shape[0], each.repacker.shape[2])
             for each in (self._keys, self._values)
         }
-        self._latents = torch.empty(0)
+        self._latents: torch.Tensor | None = None
 
     def see_product(self, name: str, inputs: torch.Tensor, result: torch.Tensor) -> None:
         if name == self._expansion_name:
@@ -183,8 +198,17 @@ class _LatentAttention:
 
     def see_attention(self, weights: torch.Tensor) -> None:
         """`weights` are [1, heads, queries, keys]."""
-        self.tallies[self._values.name].add(0, weights[0] @ self._latents)
+        if self._latents is not None:
+            self.tallies[self._values.name].add(0, weights[0] @ self._latents.to(weights.dtype))
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _unmeasured(name: str, *, is_zero: bool) -> InputError:
+    if is_zero:
+        return InputError(
+            f"every input of {name} was zero, so it has no importances. The weights before it are zero or damaged: "
+            "check the checkpoint, or convert it without calibrating."
+        )
+    return InputError(
+        f"transformers {transformers.__version__} was never seen to multiply by {name}, so it has no importances. "
+        "Raise --context if it is only a few tokens, or try --device cpu or another version of transformers."
+    )

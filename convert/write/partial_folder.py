@@ -32,6 +32,18 @@ def write_if_changed(path: Path, contents: bytes) -> None:
     if not path.is_file() or path.read_bytes() != contents:
         with whole_file(path) as part:
             part.write_bytes(contents)
+    discard_partial(path)
+
+
+def discard_partial(output: Path) -> None:
+    """Remove what a killed run has left beside an output that is finished. A run that is under way keeps its own."""
+    if partial_folder(output).is_dir():
+        with suppress(StorageError, OSError), locked_folder(output, None) as held:
+            held.is_kept = False
+
+
+def partial_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.partial")
 
 
 @contextmanager
@@ -52,7 +64,7 @@ class HeldFolder:
 @contextmanager
 def locked_folder(output: Path, remarks: Remarks | None) -> Iterator[HeldFolder]:
     """The staging folder of an output."""
-    folder = output.with_name(f"{output.name}.partial")
+    folder = partial_folder(output)
     folder.mkdir(parents=True, exist_ok=True)
     # Elsewhere the journal goes while it is still locked, but Windows cannot remove an open file.
     with ExitStack() as after_closing, fileio.opened(folder / "journal", os.O_RDWR | os.O_CREAT) as descriptor:

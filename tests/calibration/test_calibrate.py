@@ -3,10 +3,12 @@
 import gc
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections import namedtuple
 
 import numpy as np
@@ -14,8 +16,13 @@ import pytest
 import torch
 from greenlet import greenlet
 
-from convert import InputError, StorageError, UsageError, calibrate, hf2gguf
+from convert import InputError, StorageError, UsageError, calibrate, evaluate, hf2gguf, verify
+from convert.model.checkpoint import load_runnable
+from convert.remarks import Remarks
+from convert.sources.checkpoint import open_checkpoint
+from convert.specs import Request
 from convert.streaming.parameters import Parameters
+from convert.streaming.passes import streamed
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
@@ -206,6 +213,22 @@ def test_it_needs_the_extra(model, text, monkeypatch):
         calibrate(model, text)
 
 
+@pytest.mark.parametrize(
+    ("module", "version", "oldest"), [("transformers", "5.25.0", "5.25.1"), ("torch", "2.5.1+cu121", "2.6")]
+)
+def test_a_library_that_is_too_old_is_refused(module, version, oldest, model, text, monkeypatch):
+    (path,) = hf2gguf(model).paths
+    monkeypatch.setattr(sys.modules[module], "__version__", version)
+    for job in (
+        lambda: calibrate(model, text),
+        lambda: hf2gguf(model, outtype="q4_0", calibrate=text),
+        lambda: evaluate(path, model, text),
+        lambda: verify(path, model, logits=True),
+    ):
+        with pytest.raises(UsageError, match=f"needs {module} {oldest} or later, and {re.escape(version)} is"):
+            job()
+
+
 def test_torch_is_left_as_it_was(model, text):
     calibrate(model, text, context=CONTEXT, threads=2)
     assert (torch.get_num_threads(), torch.is_grad_enabled()) == (1, True)
@@ -297,3 +320,96 @@ def test_it_serves_a_file_for_an_older_runtime(published, text, tmp_path):
     result = hf2gguf(published("glm-5"), tmp_path, outtype="q4_0", target="compat", calibrate=text, context=CONTEXT)
     assert np.isfinite(read_mean_squares(result.imatrix)["blk.1.attn_v_b.weight"][0]).all()
     assert not any("no entry" in note for note in result.notes)
+
+
+def test_a_finished_matrix_is_never_overwritten(model, text, tmp_path):
+    twin = RECIPES["glm-4.7-flash"].publish(tmp_path / "elsewhere" / model.name, torch.bfloat16)
+    change_weight("model.layers.2.mlp.experts.5.up_proj.weight")(twin)  # which the sample of weights misses
+    other_text, folder = write_letters(tmp_path / "other.txt", 4 * CONTEXT, seed=1), f"{tmp_path}/out/"
+    jobs = [(model, text), (model, other_text), (twin, text), (twin, other_text)]
+
+    made = {(path := calibrate(*job, folder, context=CONTEXT).path): path.read_bytes() for job in jobs}
+
+    assert len(set(made.values())) == len(jobs)
+    again = [calibrate(*job, folder, context=CONTEXT) for job in jobs]
+    assert [(each.path, each.notes[0][:4]) for each in again] == [(path, "kept") for path in made]
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == made
+
+
+def test_a_matrix_that_has_the_name_of_the_outfile_is_moved_aside(model, text, outfile):
+    first = calibrate(model, text, outfile, context=CONTEXT).path.read_bytes()
+    result = calibrate(model, text, outfile, context=CONTEXT, tokens=CONTEXT)
+    assert (result.path, read_keys(outfile)["imatrix.chunk_count"]) == (outfile, 1)
+    assert outfile.with_name("imatrix-earlier.gguf").read_bytes() == first
+    assert "is now imatrix-earlier.gguf" in result.notes[0]
+
+
+def test_a_renamed_text_costs_neither_the_matrix_nor_its_sensitivities(model, text, outfile):
+    before = calibrate(model, text, outfile, context=CONTEXT, sensitivity=True).path.read_bytes()
+    for name in ("imatrix.gguf.partial", "imatrix.gguf.sensitivity.partial"):  # as a kill at the very end leaves them
+        outfile.with_name(name).mkdir()
+        (outfile.with_name(name) / "step-0.part").touch()
+    calibrate(model, text.rename(text.with_name("renamed.txt")), outfile, context=CONTEXT)
+    assert (outfile.read_bytes(), list(outfile.parent.iterdir())) == (before, [outfile])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda inputs, weight: torch.mm(inputs, weight.T, out=inputs.new_empty(len(inputs), len(weight))),
+        lambda inputs, weight: (inputs.double() @ weight.double().T).float(),
+        lambda inputs, weight: inputs @ weight.clone().T,
+    ],
+    ids=["another overload", "a cast", "a copy"],
+)
+def test_a_product_is_seen_however_it_is_spelled(product, model, text, outfile, whole, tmp_path, monkeypatch):
+    def linear(inputs, weight, bias=None):
+        return product(inputs.reshape(-1, inputs.shape[-1]), weight).view(*inputs.shape[:-1], -1)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    found, expected = (
+        read_mean_squares(path)
+        for path in (calibrate(model, text, outfile, context=CONTEXT).path, tmp_path / "whole.gguf")
+    )
+    assert found.keys() == expected.keys()
+    for name, (means, _) in expected.items():
+        np.testing.assert_allclose(found[name][0], means, rtol=1e-3, atol=1e-7, err_msg=name)
+
+
+def test_a_product_that_is_not_seen_is_an_error(model, text, outfile, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight, bias=None: (x[..., None, :] * weight).sum(-1))
+    with pytest.raises(InputError, match=r"never seen to multiply by blk\.0\."):
+        calibrate(model, text, outfile, context=CONTEXT)
+    assert not outfile.exists()
+
+
+@pytest.mark.parametrize(
+    ("zeroed", "words"),
+    [
+        ("mlp.shared_experts.up_proj", "every input of blk.1.ffn_down_shexp.weight was zero"),
+        ("self_attn.o_proj", "the sensitivity of blk.1.attn_.* is 0"),
+    ],
+)
+def test_a_statistic_that_is_zero_is_an_error(zeroed, words, model, text, outfile):
+    with editing_tensors(model) as tensors:
+        tensors[f"model.layers.1.{zeroed}.weight"] *= 0
+    with pytest.raises(InputError, match=words):
+        calibrate(model, text, outfile, context=CONTEXT, sensitivity=True)
+
+
+def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch):
+    monkeypatch.setattr("convert.streaming.backward._probe", lambda logits, _: torch.full_like(logits, torch.nan))
+    with pytest.raises(InputError, match=r"the sensitivity of .* is nan"):
+        calibrate(model, text, outfile, context=CONTEXT, sensitivity=True)
+
+
+def test_only_one_thread_copies_to_a_device(model, monkeypatch):
+    runnable = load_runnable(open_checkpoint(model), Request(), Remarks())
+    threads, from_numpy = [], torch.from_numpy
+    monkeypatch.setattr("convert.streaming.parameters.CHUNK_WEIGHTS", 256)
+    monkeypatch.setattr(torch, "from_numpy", lambda each: threads.append(threading.get_ident()) or from_numpy(each))
+    with streamed(runnable, "cpu", 4) as loaded:
+        shape = loaded.parameters.recipes["lm_head.weight"].shape
+        loaded.parameters.read("lm_head.weight", torch.empty(shape), torch.device("meta"))
+    assert len(threads) > 4
+    assert set(threads) == {threading.get_ident()}

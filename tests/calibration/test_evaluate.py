@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
+import sys
 from collections import namedtuple
 from xml.etree import ElementTree
 
@@ -12,11 +14,12 @@ import pytest
 import torch
 from PIL import Image
 
-from convert import InputError, StorageError, UsageError, calibrate, edit, evaluate, hf2gguf
+from convert import InputError, StorageError, UsageError, calibrate, edit, evaluate, hf2gguf, verify
 from convert.checks.divergence import percentile
+from convert.fileio import scratch_folder
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, chunks_of, write_letters
-from tests.support.command import run
+from tests.support.command import ENVIRONMENT, run
 from tests.support.real import llama_program
 from tests.support.runtime import reference_logits, runtime_logits
 
@@ -178,3 +181,60 @@ def test_bos_is_added_where_llama_cpp_adds_it_by_default(files, text, tmp_path):
         == perplexities[1]
         != evaluate(files["f32"], files["f32"], text, context=CONTEXT).source_perplexity
     )
+
+
+@pytest.fixture(scope="module")
+def kimi(tmp_path_factory):
+    """With Kimi K2's YaRN betas, which llama.cpp takes only from its flags."""
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+    rope |= {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    folder = RECIPES["deepseek-v3"].publish(tmp_path_factory.mktemp("kimi") / "model", rope_parameters=rope)
+    return folder, hf2gguf(folder, outtype="f32").paths[0]
+
+
+def test_the_flags_that_a_model_needs_are_applied(kimi, text):
+    folder, path = kimi
+    result = evaluate(path, folder, text, context=CONTEXT)
+    assert result.files[0].kl_mean < 1e-4
+    assert verify(path, folder, logits=True).checks[-1].status == "pass"
+    against_itself = evaluate(path, path, text, context=CONTEXT)
+    assert against_itself.source_perplexity == pytest.approx(result.source_perplexity, rel=1e-3)
+
+
+def test_verify_turns_on_flash_attention_where_an_indexer_needs_it(published, tmp_path):
+    (path,) = hf2gguf(published("minimax-m3"), tmp_path, outtype="f32").paths
+    check = verify(path, published("minimax-m3"), logits=True).checks[-1]
+    assert (check.status, "--flash-attn on" in check.details[0]) == ("pass", True), check
+
+
+STOPPED_AMONG_THE_LAYERS = """
+import os, sys
+from convert.cli import main
+from convert.streaming.passes import Pass
+
+number = int(sys.argv.pop())
+Pass._finish = lambda *_: os.kill(os.getpid(), number)
+main()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_no_scratch_files_outlast_a_signal(number, source, files, text, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    arguments = [files["f32"], "--source", source, "--text", text, "--context", CONTEXT, "--scratch", scratch]
+    command = [sys.executable, "-c", STOPPED_AMONG_THE_LAYERS, "evaluate", *map(str, arguments), str(int(number))]
+
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, timeout=300)
+
+    if number == signal.SIGKILL:  # then only the next run can remove them
+        assert (done.returncode, len(list(scratch.iterdir()))) == (-number, 1)
+        run(*arguments, command="evaluate")
+    else:
+        assert done.returncode == 128 + number, done.stderr
+    assert list(scratch.iterdir()) == []
+
+
+def test_the_scratch_folder_of_a_run_that_is_under_way_stays(tmp_path):
+    with scratch_folder(tmp_path) as first, scratch_folder(tmp_path) as second:
+        assert {*tmp_path.iterdir()} == {first, second}

@@ -1,5 +1,6 @@
 """Each family, one layer at a time: its logits against the whole model's, and its matrix against llama.cpp's graph."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from arch import ArchError
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
 from convert.model.checkpoint import load_runnable
+from convert.plan.importance import _SAME_INPUT
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.specs import Request
@@ -85,6 +87,10 @@ def test_the_matrix_holds_what_llama_cpp_multiplies_by(name, published, tmp_path
         assert {name for name in ours if "indexer" in name} == {name for name in indexed if "indexer" in name}
         ours = {name: entry for name, entry in ours.items() if "indexer" not in name}
     assert_same_entries(ours, theirs)
+    for group, layer in itertools.product(_SAME_INPUT, {name.split(".")[1] for name in theirs}):
+        entries = [theirs[name][0] for module in group if (name := f"blk.{layer}.{module}.weight") in theirs]
+        for entry in entries[1:]:  # so any of them can stand for the others
+            np.testing.assert_allclose(entry, entries[0], rtol=1e-5, err_msg=f"{group} in layer {layer}")
 
 
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "qwen3.5-moe", "granite-hybrid", "gpt-oss", "mixtral"])

@@ -121,3 +121,8 @@ def test_no_step_leaves_tensors_behind(model, text, tmp_path):
 
     calibrate(model, text, tmp_path, context=CONTEXT, sensitivity=True, progress=count)
     assert counts[-1] <= counts[-3]
+
+
+def test_a_compressor_that_short_chunks_never_fill_may_have_none(published, text, tmp_path):
+    found = sensitivities(calibrate(published("deepseek-v4"), text, tmp_path, context=CONTEXT, sensitivity=True).path)
+    assert ["blk.1.attn_compressor_kv.weight" in found, "blk.2.attn_compressor_kv.weight" in found] == [True, False]

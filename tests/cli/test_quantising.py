@@ -301,7 +301,6 @@ def test_an_imatrix_that_does_not_fit(write, model, entries, imatrix, unquantise
         "a negative value": entries | {UP: -entries[UP]},
         f"for {UP}, which has 12 x 256": entries | {UP: entries[UP][:11]},
         "names no tensor of this model": {"other.weight": entries[UP]},
-        "as with --tensor-type blk.1.ffn_up_exps=q4_k": {name: entries[name] for name in entries.keys() - {UP}},
     }
     for words, changed in cases.items():
         assert words in refusal(model, "--outtype", "iq2_xs", "--imatrix", write(imatrix, changed))
@@ -313,7 +312,7 @@ def test_a_damaged_imatrix(write, model, entries, imatrix):
     whole = write(imatrix, {KEYS: entries[KEYS]}).read_bytes()
     for size in (0, 3, 4, 20, 100, 300, len(whole) - 40):
         imatrix.write_bytes(whole[:size])
-        assert f"--imatrix {imatrix} is damaged" in refusal(model, *Q4_K_M, "--imatrix", imatrix)
+        assert f"{imatrix} is damaged" in refusal(model, *Q4_K_M, "--imatrix", imatrix)
     for position in range(0, 340, 5):
         imatrix.write_bytes(whole[:position] + struct.pack("<i", 2**31 - 1 - position) + whole[position + 4 :])
         assert run(model, *Q4_K_M, "--imatrix", imatrix, "--dry-run").returncode in (0, 3)

@@ -59,7 +59,7 @@ def matrix_for(
     is_used = any(uses_imatrix(variant.output) for variant in variants)
     if source.checkpoint and conversion.request.calibration.calibrate:
         calibrator = Calibrator(conversion, source.checkpoint)
-        path = calibrator.path_beside(folder)
+        path = calibrator.path_in(folder, dry_run=dry_run)
         expected = calibrator.expected(path)
         needed = sum(planner.rehearse(variant, expected) for variant in variants)
         has_sizes = any(variant.output.target_size for variant in variants)

@@ -139,7 +139,7 @@ def _choice_digest(variant: Variant, imatrix: Imatrix | None) -> str:
     """Of all that a size's types are chosen from, but the weights. Files count by their contents."""
     output = variant.output
     guide = (imatrix.digest, dict(imatrix.sensitivities)) if imatrix else None
-    file = output.types.tensor_type_file
-    named_types = (replace(output.types, imatrix=None, tensor_type_file=None), file.patterns if file else None)
+    patterns = [file.patterns for file in output.types.tensor_type_file]
+    named_types = (replace(output.types, imatrix=(), tensor_type_file=()), patterns)
     facts = (output.target_size, named_types, output.split, output.allow_requantize, guide)
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -87,7 +87,7 @@ class TypeChooser:
 
     def _item(self, kept: PlannedTensor) -> _Item:
         types = [type_ for type_ in _QUANTISED if kept.shape[-1] % block_size(type_) == 0]
-        if not entry_for(kept, self._imatrix):
+        if not entry_for(kept.name, kept.shape, self._imatrix):
             types = [type_ for type_ in types if not facts_of(type_).needs_imatrix]
         if is_q8_0_or_better(kept.name, self._proportions):
             types = [type_ for type_ in types if type_ == Type.Q8_0]
@@ -117,7 +117,9 @@ class TypeChooser:
         if not types:
             return {kept.type: 0}
         try:
-            sample = read_sample(kept, entry_for(kept, self._imatrix), self._model.weights, len(self._items))
+            sample = read_sample(
+                kept, entry_for(kept.name, kept.shape, self._imatrix), self._model.weights, len(self._items)
+            )
             return {kept.type: 0, **relative_errors(sample, types)}
         except UnwritableValueError:  # the writer names the damaged tensor
             return {type_: 4 ** -bits_per_weight(type_) for type_ in item.sizes}
@@ -155,7 +157,7 @@ class TypeChooser:
             )
         elif not any(item.kept.name in self._imatrix.sensitivities for item in self._items):
             remarks.note(
-                f"{self._imatrix.path.name} does not say how much each tensor's error costs, so that is guessed from "
+                f"{self._imatrix.name} does not say how much each tensor's error costs, so that is guessed from "
                 "its kind; hf2gguf --calibrate and calibrate --sensitivity measure it"
             )
 
