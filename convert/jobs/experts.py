@@ -7,6 +7,7 @@ from arch.expert_names import (
     loads_only_fused,
     parse_expert_name,
 )
+from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError, public_errors
 from convert.jobs.expert_layouts import Layout, Rewriter, refuse_fixed_formats
 from convert.plan.plan import PlannedFile
@@ -21,14 +22,17 @@ from convert.plan.safetensors import (
 )
 from convert.remarks import Remarks
 from convert.result import Written
-from convert.sources.checkpoint import open_checkpoint
+from convert.sources.adapters import ADAPTER_WEIGHTS, open_adapter_file, read_adapter_tensors
+from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.formats.settings import read_settings
+from convert.sources.shard_choice import NAMED_WEIGHTS
 from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.weights import Weight
 from convert.units import parse_size
 from convert.write.writer import thread_count, write
 
+_SIDE_FILES = ("[!.]*", "additional_chat_templates/*", "[0-9]_*/config.json")  # the last hold an embedder's pooling
 _LARGEST_SIDE_FILE = 100_000_000
 _HEADER_BYTES_PER_TENSOR = 110  # besides its name
 
@@ -49,6 +53,11 @@ def rewrite_experts(
     with public_errors():
         folder = require_new_folder(Path(output))
         checkpoint = open_checkpoint(source)
+        if checkpoint.source is not checkpoint.store:
+            raise InputError(
+                f"{source} is an adapter on {checkpoint.store.model_id}, whose weights hold the experts. Give that "
+                "model's folder or Hub id: the adapter fits it in any layout."
+            )
         tensors, sources = read_tensors(checkpoint.store, remarks)
         experts = {name: expert for name in tensors if (expert := parse_expert_name(name))}
         if not experts:
@@ -67,7 +76,14 @@ def rewrite_experts(
                 f"transformers loads {rewriter.model_type} only with fused experts; it would leave these random"
             )
         checkpoint.store.fetch_side_files()
-        files = [*_shards(folder, entries, limit), *_side_files(checkpoint.store.folder, folder, remarks)]
+        files = [*_shards(folder, entries, limit), *_side_files(checkpoint, folder, remarks)]
+        if checkpoint.adapter:
+            adapter = open_adapter_file(checkpoint.adapter)
+            factors = [
+                copied(each.name, each.shape, [each], weights) for each in read_adapter_tensors(adapter, remarks)
+            ]
+            files.append(safetensors_file(folder / ADAPTER_WEIGHTS[0], factors))
+            sources += (adapter,)
         plan = folder_plan(folder, files, weights, sources)
         write(plan, threads, progress, remarks)
     return Written.of(plan, remarks)
@@ -93,11 +109,14 @@ def _shards(folder: Path, entries: Sequence[Entry], limit: int) -> list[PlannedF
     return [*shards, json_file(folder / "model.safetensors.index.json", index)]
 
 
-def _side_files(source: Path, folder: Path, remarks: Remarks) -> Iterator[PlannedFile]:
-    for path in sorted([*source.glob("[!.]*"), *source.glob("additional_chat_templates/*")]):
+def _side_files(checkpoint: Checkpoint, folder: Path, remarks: Remarks) -> Iterator[PlannedFile]:
+    source = checkpoint.store.folder
+    for path in sorted(path for pattern in _SIDE_FILES for path in source.glob(pattern)):
         if not path.is_file() or path.name.endswith(WEIGHT_SUFFIXES):
             continue
-        if path.stat().st_size > _LARGEST_SIDE_FILE:
+        if path == source / "config.json" and checkpoint.config.get(NAMED_WEIGHTS):  # the new shards have usual names
+            yield json_file(folder / path.name, {k: v for k, v in read_object(path).items() if k != NAMED_WEIGHTS})
+        elif path.stat().st_size > _LARGEST_SIDE_FILE:
             remarks.note(f"{path.name} is not copied: it is too large for a config or tokenizer file")
         else:
             yield small_file(folder / path.relative_to(source), path.read_bytes())

@@ -12,7 +12,7 @@ from arch.output import Metadata, Output, Role
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.lora.adapter import Adapter, read_adapter
+from convert.lora.adapter import Adapter, is_same_adapter, read_adapter
 from convert.lora.base_model import BaseModel
 from convert.lora.export import MERGE_INSTEAD, exported_factors
 from convert.lora.left_out import without_left_out_modules
@@ -24,7 +24,9 @@ from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.splits import lay_out
 from convert.remarks import Remarks
 from convert.result import Result
+from convert.sources.adapters import holds_an_adapter
 from convert.sources.inputs import input_paths
+from convert.sources.store import Store
 from convert.specs import KeySpec, SplitSpec
 from convert.specs.option import parse_spec
 from convert.specs.overrides import Scalar
@@ -62,6 +64,11 @@ def lora2gguf(
         if not (source := base_model_id or base or lora.config.base_model_name_or_path):
             raise UsageError("the adapter does not name its base model. Give --base.")
         model = BaseModel(source, lora)
+        if holds_an_adapter(model.checkpoint.source) and is_same_adapter(model.checkpoint.source, Store(lora.folder)):
+            remarks.note(
+                f"{source} holds this adapter, which hf2gguf merges; for a file to load it beside, convert that model "
+                f"with --lora {lora.folder}=0"
+            )
         architecture = model.family.gguf_architecture
         lora = without_left_out_modules(lora, model.family, (), Mtp.OMIT, remarks)
         _refuse_what_only_merges(lora, model, remarks)

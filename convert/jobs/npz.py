@@ -17,6 +17,8 @@ from convert.containers.stored import DTYPES
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.npz_names import npz_key
+from convert.lora.adapter import read_adapters
+from convert.lora.merge import merge_adapters, resized_config
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Written
@@ -40,16 +42,24 @@ def hf2npz(
     tensor_parallel: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Written:
-    """Write every tensor of a checkpoint's text model, dequantised and with its rows in their stored order."""
+    """Write every tensor of a checkpoint's text model, dequantised and with its rows in their stored order.
+
+    An adapter that the source holds is merged.
+    """
     if dtype not in _TYPES:
         raise UsageError(f"--dtype {dtype} is not supported. Choose float16 or float32.")
     path, remarks = user_path(outfile).absolute(), Remarks()
     with public_errors():
         checkpoint = open_checkpoint(source)
-        family = load_family(checkpoint.config) if tensor_parallel else None
+        scaled = read_adapters(checkpoint, (), remarks)
+        config = resized_config(checkpoint.config, [adapter for adapter, _ in scaled])
+        family = load_family(config) if tensor_parallel or scaled else None
         weights, files = checkpoint.read_weights(remarks, family, tensor_parallel=tensor_parallel)
-        _compare_with_config(checkpoint.config, weights, remarks, must_fit=tensor_parallel)
-        check_replaceable([path], input_paths([checkpoint.store.folder], files))
+        if family and scaled:
+            merge_adapters(weights, scaled, family, remarks)
+            files += tuple(adapter.file for adapter, _ in scaled)
+        _compare_with_config(config, weights, remarks, must_fit=tensor_parallel)
+        check_replaceable([path], input_paths([checkpoint.store.folder, checkpoint.source.folder], files))
         arrays = _by_key(weights)
         total = sum(prod(weight.shape) * _dtype_of(weight, dtype).itemsize for weight in arrays.values())
         with whole_file(path, remarks) as part:

@@ -9,19 +9,27 @@ from typing import Any
 from arch.naming import without_training_wrappers
 from arch.repack import Repacker, Source
 from convert.containers.jsonfile import read_object
-from convert.containers.pytorch_file import read_pytorch
-from convert.containers.safetensors_file import read_safetensors
-from convert.containers.stored import LocalFile
+from convert.containers.stored import WeightFile, read_bytes
 from convert.errors import InputError
 from convert.lora.config import AdapterConfig, Scaling, parse_adapter_config
 from convert.lora.names import part_beside_the_text_model, split_prefix
 from convert.remarks import Remarks
+from convert.sources.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    holds_an_adapter,
+    open_adapter_file,
+    read_adapter_tensors,
+)
+from convert.sources.checkpoint import Checkpoint
+from convert.sources.store import Store
 from convert.sources.weights import PlainWeight, Weight
 
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPER = ".base_layer"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "hy.tiktoken", "tekken.json")
+_COMPARED_BYTES = 2**22
 
 Selection = Callable[[Mapping[str, Weight]], dict[str, Weight]]
 
@@ -61,10 +69,11 @@ class Adapter:
     folder: Path
     document: Mapping[str, Any]
     config: AdapterConfig
-    file: LocalFile
+    file: WeightFile
     weights: Mapping[str, Weight]  # by key
     targets: tuple[Target, ...]
     saved: Mapping[str, str]  # the keys of whole tensors, by the name of the tensor that each replaces
+    is_own: bool  # whether the source itself holds it
 
     @property
     def has_tokenizer(self) -> bool:
@@ -72,23 +81,73 @@ class Adapter:
         return has_vocabulary and (self.folder / "tokenizer_config.json").exists()
 
 
+Scaled = Sequence[tuple[Adapter, float]]
+
+
+def read_adapters(
+    checkpoint: Checkpoint, given: Sequence[tuple[Path, float]], remarks: Remarks, *, select: Selection | None = None
+) -> Scaled:
+    """All that go into a model: the source's own, unless it is among those given, and then those."""
+    own = checkpoint.adapter
+    _report_unusable(checkpoint, remarks)
+    stores = [(Store(folder), scale) for folder, scale in given]
+    listed = [(store, scale, bool(own and is_same_adapter(own, store))) for store, scale in stores]
+    if own and not any(is_own for *_, is_own in listed):
+        listed.insert(0, (own, 1.0, True))
+        if own is checkpoint.store:
+            remarks.note(
+                "the adapter beside the weights is merged, as transformers applies it; if they include it already, "
+                "move it away or give its folder as --lora FOLDER=0"
+            )
+        else:
+            remarks.note(f"the source is an adapter, which is merged into its base model {checkpoint.store.model_id}")
+    return [(_read(store, remarks, select, is_own=is_own), scale) for store, scale, is_own in listed]
+
+
+def _report_unusable(checkpoint: Checkpoint, remarks: Remarks) -> None:
+    store = checkpoint.source
+    if checkpoint.params and store.has("lora.safetensors"):
+        raise InputError(
+            f"{store.folder} holds Mistral's lora.safetensors, which cannot be applied. Merge it with "
+            "mistral-finetune, or move it away to convert the base model."
+        )
+    if store.has(ADAPTER_CONFIG) and not checkpoint.adapter:
+        remarks.warn(
+            f"{store.folder} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS[0]}, so no adapter is merged; add that "
+            "file, or remove the config if the weights include the adapter"
+        )
+
+
+def is_same_adapter(first: Store, second: Store) -> bool:
+    """Whether they hold the same file of weights, or copies of it."""
+    if first.folder.resolve() == second.folder.resolve():
+        return True
+    if not holds_an_adapter(first) or not holds_an_adapter(second):
+        return False
+    ours, theirs = open_adapter_file(first), open_adapter_file(second)
+    spans = ((start, min(_COMPARED_BYTES, ours.size - start)) for start in range(0, ours.size, _COMPARED_BYTES))
+    return ours.size == theirs.size and all(read_bytes(ours, *span) == read_bytes(theirs, *span) for span in spans)
+
+
 def read_adapter(folder: Path, remarks: Remarks, *, select: Selection | None = None) -> Adapter:
     """`select` chooses among the tensors. Without it, those on a vision tower and the like go, with a note."""
-    config_path = folder / "adapter_config.json"
-    if not config_path.is_symlink() and not config_path.exists():
-        raise InputError(f"{folder} has no adapter_config.json. Give the folder in which PEFT saved the adapter.")
+    return _read(Store(folder), remarks, select, is_own=False)
+
+
+def _read(store: Store, remarks: Remarks, select: Selection | None, *, is_own: bool) -> Adapter:
+    folder, config_path = store.folder, store.folder / ADAPTER_CONFIG
+    if not store.has(ADAPTER_CONFIG):
+        raise InputError(f"{folder} has no {ADAPTER_CONFIG}. Give the folder in which PEFT saved the adapter.")
     document = read_object(config_path)
     if "lora_parameters" in document:
         raise InputError(f"{folder} is an adapter from mlx-lm. Merge it with mlx_lm.fuse, and convert the result.")
     config = parse_adapter_config(document, config_path)
     scaling = Scaling(config, config_path)
-    path, pickled = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
-    file = LocalFile(pickled if pickled.exists() and not path.exists() else path)
-    stored = read_pytorch(file, remarks) if file.path.suffix == pickled.suffix else read_safetensors(file)
-    weights: dict[str, Weight] = {tensor.name: PlainWeight(tensor) for tensor in stored}
+    file = open_adapter_file(store)
+    weights: dict[str, Weight] = {tensor.name: PlainWeight(tensor) for tensor in read_adapter_tensors(file, remarks)}
     if not weights:
         raise InputError(f"{file.name} holds no tensors. Save the adapter again.")
-    weights = select(weights) if select else _on_the_text_model(weights, file.name, remarks)
+    weights = select(weights) if select else _on_the_text_model(weights, file.name, remarks, is_own=is_own)
     factors: dict[str, dict[str, Source]] = {}
     saved = {}
     for key, weight in weights.items():
@@ -105,12 +164,12 @@ def read_adapter(folder: Path, remarks: Remarks, *, select: Selection | None = N
         elif ".original_module." not in name:  # the frozen twin of a module that is saved whole
             saved[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\b", "", name)] = key
     targets = tuple(_targets(factors, config, scaling, file.name))
-    return Adapter(folder, document, config, file, weights, targets, saved)
+    return Adapter(folder, document, config, file, weights, targets, saved, is_own)
 
 
-def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remarks: Remarks, *, is_all: bool) -> None:
-    """Note the keys that lie on parts which the GGUF file lacks. Refuse an adapter that has no others."""
-    if is_all and by_part:
+def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remarks: Remarks, *, is_futile: bool) -> None:
+    """Note the keys that lie on parts which the GGUF file lacks. Refuse a given adapter that has no others."""
+    if is_futile and by_part:
         raise InputError(
             f"{file_name} changes only what the GGUF file leaves out: {' and '.join(by_part)}, such as "
             f"{min(map(min, by_part.values()))}. Use the base model without this adapter; factors on a tower go "
@@ -120,7 +179,9 @@ def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remark
         remarks.note(f"left out {len(keys):,} tensors of the adapter ({part}), such as {min(keys)}")
 
 
-def _on_the_text_model(weights: Mapping[str, Weight], file_name: str, remarks: Remarks) -> dict[str, Weight]:
+def _on_the_text_model(
+    weights: Mapping[str, Weight], file_name: str, remarks: Remarks, *, is_own: bool
+) -> dict[str, Weight]:
     kept: dict[str, Weight] = {}
     left_out: dict[str, list[str]] = {}
     for key, weight in weights.items():
@@ -128,7 +189,7 @@ def _on_the_text_model(weights: Mapping[str, Weight], file_name: str, remarks: R
             left_out.setdefault(part, []).append(key)
         else:
             kept[key] = weight
-    report_left_out(file_name, left_out, remarks, is_all=not kept)
+    report_left_out(file_name, left_out, remarks, is_futile=not kept and not is_own)
     return kept
 
 

@@ -38,7 +38,7 @@ def without_left_out_modules(
             left_out.setdefault(reason, []).extend(own_keys)
         else:
             kept.add(name)
-    report_left_out(adapter.file.name, left_out, remarks, is_all=not kept)
+    report_left_out(adapter.file.name, left_out, remarks, is_futile=not kept and not adapter.is_own)
     return replace(
         adapter,
         targets=tuple(target for target in adapter.targets if target.name in kept),

@@ -9,10 +9,11 @@ import numpy as np
 from arch.binding import Mtp
 from arch.config import DecoderConfig
 from arch.family import Family
+from arch.lookup import Aliases
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
-from convert.lora.adapter import Adapter
+from convert.lora.adapter import Adapter, Scaled
 from convert.lora.left_out import without_left_out_modules
 from convert.lora.names import EMBEDDING, HEAD, plain_name, split_prefix
 from convert.lora.placement import Placement, Update, misfit
@@ -83,49 +84,45 @@ def resized_config(config: Mapping[str, Any], adapters: Sequence[Adapter]) -> di
 
 def merge_adapters(
     weights: dict[str, Weight],
-    adapters: Sequence[tuple[Adapter, float]],
+    adapters: Scaled,
     family: Family[DecoderConfig],
     remarks: Remarks,
     mtp: Mtp = Mtp.KEEP,
 ) -> None:
-    """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn."""
+    """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn.
+
+    PEFT runs factors beside a tied embedding or head, and so changes only that one. The pair is then untied.
+    """
     adapters = [(without_left_out_modules(each, family, weights, mtp, remarks), scale) for each, scale in adapters]
     unscaled = [adapter for adapter, _ in adapters]
-    is_tied = family.config.tie_word_embeddings and _is_one_tensor(weights, unscaled)
+    aliases = Aliases(family, {name: weight.shape for name, weight in weights.items()})
+    embedding, head = (aliases.stored_name(name) or name for name in (EMBEDDING, HEAD))
+    stored = [weights[name] for name in (embedding, head) if name in weights]
+    is_tied = family.config.tie_word_embeddings and _are_one_tensor(stored, unscaled)
     if is_tied:
-        weights[HEAD] = weights[EMBEDDING] = weights.get(EMBEDDING) or weights[HEAD]
-    _replace_saved(weights, unscaled, family)
+        weights[head] = weights[embedding] = stored[0]
+    _replace_saved(weights, unscaled, family, {embedding, head} if is_tied else set())
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
     updates: dict[str, list[Update]] = {}
     for adapter, strength in adapters:
         for update in placement.updates(adapter):
-            updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
+            if strength:
+                updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
         if strength != 1 and adapter.config.modules_to_save:
             remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
-    if is_tied and not any(map(_trains_the_pair_apart, unscaled)):
-        del weights[HEAD]
-        if shared := updates.pop(EMBEDDING, []) + updates.pop(HEAD, []):
-            updates[EMBEDDING] = shared
-            remarks.warn(
-                "tie_word_embeddings is true, so LoRA on the embedding or lm_head changes both, as in PEFT's merged "
-                "model; in training it changed only one"
-            )
     for name, listed in updates.items():
         weights[name] = MergedWeight(weights[name].stored, weights[name], tuple(listed))
+    if is_tied and weights[head] is weights[embedding]:
+        del weights[head]
+    elif is_tied:
+        remarks.note("an adapter changes the tied embedding or output head, so the file holds each on its own")
 
 
-def _is_one_tensor(weights: Mapping[str, Weight], adapters: Sequence[Adapter]) -> bool:
+def _are_one_tensor(stored: Sequence[Weight], adapters: Sequence[Adapter]) -> bool:
     """Where both of a tied pair are stored, transformers ties them only if they are equal."""
-    stored = [weights[name] for name in (EMBEDDING, HEAD) if name in weights]
-    is_targeted = any(plain_name(target.name) in (EMBEDDING, HEAD) for each in adapters for target in each.targets)
-    return len(stored) == 1 or (len(stored) == 2 and is_targeted and have_same_values(*stored))
-
-
-def _trains_the_pair_apart(adapter: Adapter) -> bool:
-    saves_one = any(
-        module.rpartition(".")[2] in ("embed_tokens", "lm_head") for module in adapter.config.modules_to_save
-    )
-    return saves_one or adapter.config.ensure_weight_tying
+    # Comparing them takes time, and matters only where one is replaced.
+    is_replaced = any(plain_name(name) in (EMBEDDING, HEAD) for each in adapters for name in each.saved)
+    return len(stored) == 1 or (len(stored) == 2 and is_replaced and have_same_values(*stored))
 
 
 def is_trained_whole(adapter: Adapter, name: str) -> bool:
@@ -133,9 +130,10 @@ def is_trained_whole(adapter: Adapter, name: str) -> bool:
     return any(f".{split_prefix(module)[1]}." in f".{name}" for module in adapter.config.modules_to_save)
 
 
-def _replace_saved(weights: dict[str, Weight], adapters: Sequence[Adapter], family: Family[DecoderConfig]) -> None:
+def _replace_saved(
+    weights: dict[str, Weight], adapters: Sequence[Adapter], family: Family[DecoderConfig], tied: set[str]
+) -> None:
     placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
-    is_tied = HEAD in weights and weights[HEAD] is weights.get(EMBEDDING)
     trained_by: dict[str, Adapter] = {}
     for adapter in adapters:
         for name, key in adapter.saved.items():
@@ -154,5 +152,5 @@ def _replace_saved(weights: dict[str, Weight], adapters: Sequence[Adapter], fami
             weights[stored] = saved
             if is_trained:
                 trained_by[stored] = adapter
-            elif is_tied and stored in (EMBEDDING, HEAD):
-                weights |= dict.fromkeys({EMBEDDING, HEAD} - trained_by.keys(), saved)
+            if stored in tied and (not is_trained or adapter.config.ensure_weight_tying):
+                weights |= dict.fromkeys(tied - trained_by.keys(), saved)

@@ -8,24 +8,25 @@ from pathlib import Path
 from arch.repack import Shape, Source
 from arch.towers.tower import AnyTower
 from convert.errors import InputError
-from convert.lora.adapter import Adapter, Target, read_adapter
+from convert.lora.adapter import Adapter, Scaled, Target, read_adapters
 from convert.lora.merge import MergedWeight, SavedWeight
 from convert.lora.placement import Update, misfit
 from convert.remarks import Remarks
+from convert.sources.checkpoint import Checkpoint
 from convert.sources.derived import repacked, restored
 from convert.sources.expert_matrices import Rows
 from convert.sources.weights import PlainWeight, Weight
 
-Scaled = Sequence[tuple[Adapter, float]]
 
-
-def read_tower_adapter(folder: Path, tower: AnyTower, remarks: Remarks) -> Adapter:
-    """An adapter with only what it has on the tower, which may be nothing."""
+def read_tower_adapters(
+    checkpoint: Checkpoint, given: Sequence[tuple[Path, float]], tower: AnyTower, remarks: Remarks
+) -> Scaled:
+    """The adapters with only what they have on the tower, which may be nothing."""
 
     def on_the_tower(weights: Mapping[str, Weight]) -> dict[str, Weight]:
         return {key: _as_a_matrix(key, weight) for key, weight in weights.items() if tower.plain_name(key)}
 
-    return read_adapter(folder, remarks, select=on_the_tower)
+    return read_adapters(checkpoint, given, remarks, select=on_the_tower)
 
 
 def _as_a_matrix(key: str, weight: Weight) -> Weight:

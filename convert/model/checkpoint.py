@@ -17,7 +17,7 @@ from arch.output import Metadata
 from convert.chat.problems import template_problems, tokens_of
 from convert.containers.gguf_packing import typed_keys
 from convert.containers.stored import WeightFile
-from convert.lora.adapter import Adapter, read_adapter
+from convert.lora.adapter import Adapter, Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
 from convert.model.binding import Bound, bind_weights
@@ -86,7 +86,7 @@ class _Loader:
         self._request = request
         self._remarks = remarks
         self._target = target_of(request)
-        self._scaled = [(read_adapter(folder, remarks), scale) for folder, scale in request.model.lora]
+        self._scaled = read_adapters(checkpoint, request.model.lora, remarks)
         self._adapters = [adapter for adapter, _ in self._scaled]
         self._kind = Kind.DRAFT if request.model.mtp is Mtp.ONLY else Kind.TEXT
         if vocab_only:
@@ -96,9 +96,8 @@ class _Loader:
         remarks = self._remarks
         # The small files come first: a refusal should not wait for a download of the weights.
         remarks.add(self._checkpoint.config_remarks)
-        pooling = read_pooling(self._checkpoint.store.folder, remarks)
+        pooling = read_pooling([self._checkpoint.store.folder, *(each.folder for each in self._adapters)], remarks)
         family, unless_biases_are_zero = self._family(is_pooled=pooling is not None)
-        self._checkpoint.warn_of_unmerged_adapter([adapter.folder for adapter in self._adapters], remarks)
         overrides = general.overrides_of(self._request.keys)
         description = self._target.adapt(family, self._describe(family), remarks)
         modelfile_settings = self._target.modelfile_settings(description, remarks)
@@ -169,7 +168,7 @@ class _Loader:
 def checkpoint_origin(
     checkpoint: Checkpoint,
     request: Request,
-    scaled: Sequence[tuple[Adapter, float]],
+    scaled: Scaled,
     about: gguf.Metadata,
     overrides: Mapping[str, Any],
     files: tuple[WeightFile, ...],
@@ -182,12 +181,12 @@ def checkpoint_origin(
     tunings = [(adapter.document, scale) for adapter, scale in scaled]
     return Origin(
         model_id=model_id,
-        revision=store.revision,
+        revision=checkpoint.source.revision,
         title=str(overrides.get("name") or model_id.rpartition("/")[2]),
         # A merged model must not take its base's name.
         stem=_stem(about, () if request.keys.model_name else adapters, kind),
-        folder=store.folder,
-        output_folder=store.output_folder,
+        folder=checkpoint.source.folder,
+        output_folder=checkpoint.source.output_folder,
         files=files,
         inputs=(*input_paths(folders, files), *request.keys.files),
         settings_digest=_sha256([config, settings, tunings]),
@@ -197,7 +196,7 @@ def checkpoint_origin(
 
 
 def _stem(about: gguf.Metadata, adapters: Sequence[Adapter], kind: Kind) -> str:
-    tunings = [about.finetune, *(adapter.folder.resolve().name for adapter in adapters)]
+    tunings = [about.finetune, *(adapter.folder.resolve().name for adapter in adapters if not adapter.is_own)]
     finetune = "-".join(filter(None, tunings)) or None
     size = None if kind is Kind.VOCABULARY else about.size_label
     return gguf.naming_convention(about.name, about.basename, finetune, about.version, size, None)

@@ -15,7 +15,7 @@ from convert.containers.gguf_packing import typed_keys
 from convert.errors import InputError
 from convert.lora.adapter import read_adapter
 from convert.lora.names import part_beside_the_text_model
-from convert.lora.towers import read_tower_adapter, restore_and_merge
+from convert.lora.towers import read_tower_adapters, restore_and_merge
 from convert.model import general
 from convert.model.checkpoint import checkpoint_origin, load_checkpoint
 from convert.model.model import Kind, Loaded, Model
@@ -40,11 +40,10 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
     remarks.add(tower.remarks())
     target_of(request).check_projector(remarks)
     overrides = general.overrides_of(request.keys)
-    adapters = [(read_tower_adapter(folder, tower, remarks), scale) for folder, scale in request.model.lora]
+    adapters = read_tower_adapters(checkpoint, request.model.lora, tower, remarks)
     for adapter, _ in adapters:
-        if not adapter.weights:
+        if not adapter.weights and not adapter.is_own:
             remarks.note(f"the adapter {adapter.folder} has nothing on the tower")
-    checkpoint.warn_of_unmerged_adapter([adapter.folder for adapter, _ in adapters], remarks)
     remarks.refuse_if_strict()
 
     stored, files = read_tower_weights(checkpoint, tower, remarks)

@@ -23,6 +23,7 @@ def read_vocabulary(
     split_rules: str | None = None,
     chat_template: Path | None = None,
 ) -> Vocabulary:
+    adapters = [each for each in adapters if each.folder.resolve() != checkpoint.store.folder.resolve()]
     templates = [path for each in adapters if (path := each.folder / "chat_template.jinja").is_file()]
     if templates and not chat_template:
         chat_template = templates[-1]

@@ -1,7 +1,6 @@
 """A checkpoint: its config, and its weights by name."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,12 +20,14 @@ from convert.containers.jsonfile import read_object
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
+from convert.sources.adapters import ADAPTER_CONFIG, holds_an_adapter, open_base
 from convert.sources.derived import restored
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
 from convert.sources.layouts import from_mistral, from_mlx
 from convert.sources.locate import open_store
 from convert.sources.lora_layers import without_lora_layers
+from convert.sources.shard_choice import named_weights
 from convert.sources.shards import read_ranks, read_tensors
 from convert.sources.store import Store
 from convert.sources.tensor_parallel import join_ranks
@@ -41,11 +42,17 @@ class Checkpoint:
     mistral_format: bool = False  # whether Mistral's own files outrank those for transformers
     params: dict[str, Any] | None = None  # Mistral's params.json, if the config was made from that
     former_name: str | None = None  # under which a release was begun
+    adapter: Store | None = None  # the source's own adapter. `store` is the same, or else the base that this names.
+
+    @property
+    def source(self) -> Store:
+        """What the user named."""
+        return self.adapter or self.store
 
     @property
     def name(self) -> str:
         """What to name the model after."""
-        return self.former_name or self.store.model_id
+        return self.former_name or self.source.model_id
 
     @property
     def config_name(self) -> str:
@@ -62,13 +69,6 @@ class Checkpoint:
         from arch.towers import tower_type  # here, since most checkpoints have no tower
 
         return bool(self.params or tower_type(self.config))
-
-    def warn_of_unmerged_adapter(self, merged: Iterable[Path], remarks: Remarks) -> None:
-        folder = self.store.folder.resolve()
-        if self.store.has("adapter_config.json") and all(each.resolve() != folder for each in merged):
-            remarks.warn(
-                f"the folder also holds an adapter (adapter_config.json), which is not merged; add --lora {folder}"
-            )
 
     def read_weights(
         self,
@@ -91,8 +91,8 @@ class Checkpoint:
         if others := names.other_modalities:
             note = f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}"
             remarks.note(f"{note}; {tower_advice}" if tower_advice else note)
-        if self.store.has("adapter_config.json") and not any(".layers." in name for name in names.stored):
-            raise _is_an_adapter(self.store.folder)
+        if self.store.has(ADAPTER_CONFIG) and not any(".layers." in name for name in names.stored):
+            raise _without_base(self.store.folder, "the weights beside it have no layers.")
         is_mistral = mistral.has_mistral_names(names.stored.values())
         stored_names = names.stored
         if is_mistral:
@@ -142,18 +142,38 @@ def open_checkpoint(
     headers_only: bool = False,
     mistral_format: bool = False,
 ) -> Checkpoint:
-    """A folder, or a Hub id. With `remote` or `headers_only`, a Hub model's weights are not downloaded."""
+    """A folder, or a Hub id. With `remote` or `headers_only`, a Hub model's weights are not downloaded.
+
+    As in transformers, an adapter that the source holds is part of the model.
+    """
     store = open_store(source, revision, remote=remote, headers_only=headers_only)
+    if not store.has(ADAPTER_CONFIG):
+        return _open(store, source, mistral_format)
+    holds_a_model = _holds_a_model(store)
+    base = store
+    # Given a Hub id, transformers prefers the named base to the repository's own weights, which are often merged.
+    if not holds_a_model or not store.is_local:
+        try:
+            base = open_base(store, remote=remote, headers_only=headers_only)
+            if not _holds_a_model(base):
+                raise InputError(f"{base.model_id} lacks a config or weights.")
+        except InputError as error:
+            if not holds_a_model:
+                raise _without_base(source, str(error)) from None
+            base = store
+    if holds_a_model and base.model_id == store.model_id:  # which stays at the revision that was asked for
+        base = store
+    checkpoint = _open(base, source if base is store else base.model_id, mistral_format)
+    return replace(checkpoint, adapter=store if holds_an_adapter(store) else None)
+
+
+def _open(store: Store, source: str | Path, mistral_format: bool) -> Checkpoint:
     has_config, has_params = store.has("config.json"), store.has("params.json")
-    if store.has("adapter_config.json") and not ((has_config or has_params) and _has_model_weights(store)):
-        raise _is_an_adapter(source)
     if mistral_format and not has_params:
         raise InputError(f"{source} has no params.json. Download it, or leave out --mistral-format.")
     if has_params and (mistral_format or not has_config):
         params = read_object(store.folder / "params.json")
         config, remarks = config_from_params(params)
-        if store.has("lora.safetensors"):
-            remarks.append(Remark("the folder also holds Mistral's lora.safetensors, which is not merged"))
         return Checkpoint(store, config, tuple(remarks), mistral_format, params)
     if not has_config:
         raise InputError(f"{source} has no config.json. Give the folder that holds the model's config and weights.")
@@ -173,12 +193,13 @@ def _with_fitting_model_type(checkpoint: Checkpoint) -> Checkpoint:
     return other if other.fits_its_config() else checkpoint
 
 
-def _is_an_adapter(source: str | Path) -> InputError:
+def _without_base(source: str | Path, reason: str) -> InputError:
     return InputError(
-        f"{source} is a LoRA adapter (adapter_config.json), not a model. "
-        "Convert its base model with --lora, or the adapter alone with lora2gguf."
+        f"{source} is a LoRA adapter ({ADAPTER_CONFIG}) that cannot be put on its base model: {reason} "
+        "Give the base model as the source and the adapter's folder with --lora, or use lora2gguf."
     )
 
 
-def _has_model_weights(store: Store) -> bool:
-    return any(re.match(r"(pytorch_model|model|consolidated)[-.]", name) for name in store.names())
+def _holds_a_model(store: Store) -> bool:
+    has_weights = any(re.match(r"(pytorch_model|model|consolidated)[-.]", name) for name in store.names())
+    return (store.has("config.json") or store.has("params.json")) and bool(has_weights or named_weights(store))

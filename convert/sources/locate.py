@@ -50,7 +50,9 @@ def _open_on_hub(repo_id: str, revision: str | None, *, remote: bool, headers_on
                 *(error.reason, repo_id, cached.revision),
             )
         else:
-            return RemoteStore(listing) if remote or headers_only else HubStore(listing, revision)
+            if remote or headers_only:
+                return RemoteStore(listing, headers_only=headers_only)
+            return HubStore(listing, revision)
     if not cached:
         raise StorageError(f"{repo_id} is neither a folder nor in the cache. Unset HF_HUB_OFFLINE to download it.")
     cached.require_config()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
@@ -13,6 +14,7 @@ from convert.sources.store import Store
 
 MAX_TENSORS = 1_000_000
 MAX_INDEX_BYTES = 200_000_000
+NAMED_WEIGHTS = "transformers_weights"  # a key of config.json
 
 _CONSOLIDATED = "consolidated.safetensors"
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<suffix>\.\w+)")
@@ -26,11 +28,9 @@ class _Format:
     suffixes: tuple[str, ...]
 
 
-_FORMATS = (
-    _Format("model.safetensors", (".safetensors",)),
-    _Format("pytorch_model.bin", (".bin",)),
-    _Format("model.pt", (".pt", ".pth")),
-)
+_OF_TRANSFORMERS = (_Format("model.safetensors", (".safetensors",)), _Format("pytorch_model.bin", (".bin",)))
+_FORMATS = (*_OF_TRANSFORMERS, _Format("model.pt", (".pt", ".pth")))
+_Choice = tuple[list[str], str | None, dict[str, str]]  # the shards and, if an index lists them, its name and contents
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,33 @@ class Shards:
 
 
 def open_shards(store: Store, remarks: Remarks, *, mistral_format: bool = False) -> Shards:
-    names, index_name, index = _choose(store, _candidates(store, mistral_format), remarks)
+    if not mistral_format and (named := named_weights(store)):
+        names, index_name, index = _follow(store, named)
+    else:
+        names, index_name, index = _choose(store, _candidates(store, mistral_format), remarks)
     return Shards(names, tuple(store.open(names)), index_name, index)
+
+
+def named_weights(store: Store) -> str | None:
+    """The file or index that the config tells transformers to load, whatever else is there."""
+    named = read_object(store.folder / "config.json").get(NAMED_WEIGHTS) if store.has("config.json") else None
+    if named is None:
+        return None
+    if not isinstance(named, str) or not named.endswith((".safetensors", ".safetensors.index.json")):
+        raise InputError(f"config.json: transformers_weights is {named!r:.200}, not a safetensors file. Correct it.")
+    return _inside(named, "config.json")
+
+
+def _follow(store: Store, named: str) -> _Choice:
+    if not store.has(named):
+        raise InputError(f"config.json: transformers_weights names {named}, which is missing. Download it.")
+    if not named.endswith(".index.json"):
+        return [named], None, {}
+    index = _read_index(store, named)
+    shards = sorted(set(index.values()))
+    if missing := [shard for shard in shards if not store.has(shard)]:
+        raise InputError(f"{named} lists shards that are missing: {_some(missing)}. Download them.")
+    return shards, named, index
 
 
 def open_ranks(store: Store, *, mistral_format: bool = False) -> tuple[WeightFile, ...]:
@@ -75,16 +100,17 @@ def _candidates(store: Store, mistral_format: bool) -> list[str]:
     return consolidated if mistral_format or (has_consolidated and not has_others) else others
 
 
-def _choose(store: Store, present: list[str], remarks: Remarks) -> tuple[list[str], str | None, dict[str, str]]:
-    """The names of the shards and, if an index lists them, its name and contents."""
-    # A stray file of one format must not hide a whole checkpoint in another.
-    for format_ in sorted(_FORMATS, key=lambda each: not _has_usual_names(present, each)):
+def _choose(store: Store, present: list[str], remarks: Remarks) -> _Choice:
+    for format_ in sorted(_FORMATS, key=lambda each: _precedence(present, each)):
         files = [name for name in present if name.endswith(format_.suffixes)]
         index_name = _index_name(present, format_)
+        if index_name and format_.single in files and not _lists_with_others(store, index_name, format_.single):
+            remarks.note(f"as in transformers, {format_.single} is read and {index_name} is ignored")
+            return [format_.single], None, {}
         index = _read_index(store, index_name) if index_name else {}
         shards = sorted(set(index.values()))
         missing = [shard for shard in shards if not store.has(shard)]
-        has_own_split = any(name in (format_.single, _CONSOLIDATED) or _NUMBERED.fullmatch(name) for name in files)
+        has_own_split = any(name == _CONSOLIDATED or _NUMBERED.fullmatch(name) for name in files)
         if index_name and missing == shards and has_own_split:
             remarks.note(f"{index_name} is stale: none of its shards is there, so it is ignored")
         elif index_name and missing == shards and not files and _has_other_format(present, format_):
@@ -94,10 +120,6 @@ def _choose(store: Store, present: list[str], remarks: Remarks) -> tuple[list[st
             stale = f" If {unlisted[0]} is the right one, remove the stale index and its shards." if unlisted else ""
             raise InputError(f"{index_name} lists shards that are missing: {_some(missing)}. Download them.{stale}")
         elif index_name:
-            if format_.single in files and format_.single not in shards:
-                remarks.warn(
-                    f"{format_.single} is ignored in favour of {index_name}; transformers would load it instead"
-                )
             return shards, index_name, index
         if files:
             return _unindexed(files, format_, remarks), None, {}
@@ -115,9 +137,20 @@ def _no_weights(store: Store) -> InputError:
     )
 
 
-def _has_usual_names(present: list[str], format_: _Format) -> bool:
-    series = any(name.endswith(format_.suffixes) and _NUMBERED.fullmatch(name) for name in present)
-    return series or format_.single in present or bool(_index_name(present, format_))
+def _precedence(present: list[str], format_: _Format) -> int:
+    """First what transformers loads, then other usual names. A stray file must not hide a whole checkpoint."""
+    files = [name for name in present if name.endswith(format_.suffixes)]
+    if format_ in _OF_TRANSFORMERS and files and {format_.single, f"{format_.single}.index.json"} & set(present):
+        return 0
+    return 1 if format_.single in files or any(map(_NUMBERED.fullmatch, files)) or _index_name(present, format_) else 2
+
+
+def _lists_with_others(store: Store, index_name: str, shard: str) -> bool:
+    """Whether the file is one of several shards, as where a draft layer was added in a file of its own."""
+    with suppress(InputError):  # transformers would not look at this index
+        shards = set(_read_index(store, index_name).values())
+        return shard in shards and any(map(store.has, shards - {shard}))
+    return False
 
 
 def _has_other_format(present: list[str], format_: _Format) -> bool:
@@ -136,15 +169,17 @@ def _read_index(store: Store, name: str) -> dict[str, str]:
     index = read_object(store.folder / name, MAX_INDEX_BYTES, MAX_TENSORS).get("weight_map")
     if not index or not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
         raise InputError(f"{name} has no weight_map from tensors to files. Download it again, or delete it.")
-    relative = {}
-    for shard in set(index.values()):
-        path = PureWindowsPath(shard)  # which knows both kinds of separator
-        if path.anchor or ".." in path.parts or not path.parts:
-            raise InputError(f"{name} lists {shard!r:.200}, which is outside the checkpoint. Correct the index.")
-        if not shard.isprintable() or max(len(part.encode()) for part in path.parts) > 255 or len(shard) > 1024:
-            raise InputError(f"{name} lists {shard!r:.200}, which is not a file name. Correct the index.")
-        relative[shard] = path.as_posix()
+    relative = {shard: _inside(shard, name) for shard in set(index.values())}
     return {tensor: relative[shard] for tensor, shard in index.items()}
+
+
+def _inside(shard: str, listed_in: str) -> str:
+    path = PureWindowsPath(shard)  # which knows both kinds of separator
+    if path.anchor or ".." in path.parts or not path.parts:
+        raise InputError(f"{listed_in} lists {shard!r:.200}, which is outside the checkpoint. Correct that file.")
+    if not shard.isprintable() or max(len(part.encode()) for part in path.parts) > 255 or len(shard) > 1024:
+        raise InputError(f"{listed_in} lists {shard!r:.200}, which is not a file name. Correct that file.")
+    return path.as_posix()
 
 
 def _unindexed(files: list[str], format_: _Format, remarks: Remarks) -> list[str]:

@@ -11,6 +11,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json"
 class Store:
     """A local folder. Subclasses keep the small files in `folder` and fetch the weights from elsewhere."""
 
+    is_local = True
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -47,3 +49,7 @@ class Store:
 
     def open(self, names: Sequence[str]) -> list[WeightFile]:
         return [LocalFile(self.folder / name) for name in names]
+
+    def open_whole(self, name: str) -> WeightFile:
+        """For a file that is read in many small pieces, in no order."""
+        return self.open([name])[0]

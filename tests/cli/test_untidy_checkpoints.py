@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from convert import hf2gguf
 from fixtures.edit import editing_json, load_tensors, save_file, save_tensors
 from fixtures.families import RECIPES
 from tests.support.command import convert, run, run_process
@@ -17,7 +18,7 @@ INDEX = "model.safetensors.index.json"
 
 def leftover_weights(folder):
     stale = {name: tensor + 1 for name, tensor in load_tensors(folder).items()}
-    for name in ("model", "consolidated", "model-00001-of-00002"):
+    for name in ("consolidated", "model-00001-of-00002"):
         save_file(stale, folder / f"{name}.safetensors")
     torch.save(stale, folder / "pytorch_model.bin")
     (folder / "._model-00001-of-00003.safetensors").write_bytes(b"\0")
@@ -128,9 +129,9 @@ def test_a_stray_safetensors_file_does_not_hide_pytorch_weights(model):
     assert convert(model).read_bytes() == expected
 
 
-def test_an_adapter_beside_the_weights_draws_a_warning(model):
+def test_an_adapters_config_without_its_weights_draws_a_warning(model):
     (model / "adapter_config.json").write_text("{}")
-    assert "warning: the folder also holds an adapter" in run(model, "--dry-run").stderr
+    assert "but no adapter_model.safetensors" in hf2gguf(model, dry_run=True).warnings[0]
 
 
 def test_a_tilde_that_names_no_home():

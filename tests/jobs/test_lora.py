@@ -1,4 +1,4 @@
-"""Adapters merged while converting, and exported for run time, against PEFT's merged model."""
+"""Adapters merged while converting, and exported for run time, against PEFT."""
 
 import shutil
 
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 GLM = "glm-4.7-flash"
+SAVED_HEAD = {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}
 KINDS = {
     "latent": (GLM, {"target_modules": LATENT}),
     "all linear": ("deepseek-v3", {"target_modules": "all-linear"}),
@@ -34,6 +35,13 @@ KINDS = {
     "renamed attention": ("ling-3", {"target_modules": "all-linear"}),
     "embeddings": (GLM, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied embedding": ("granite-moe", {"target_modules": ["embed_tokens"]}),
+    "tied head": ("granite-moe", {"target_modules": ["lm_head"], "use_dora": True}),
+    "tied pair": ("granite-moe", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "factors kept tied": ("granite-moe", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved and kept tied": ("granite-moe", {**SAVED_HEAD, "ensure_weight_tying": True}),
+    "saved head and tied factors": ("granite-moe", {**SAVED_HEAD, "target_modules": ["embed_tokens"]}),
+    "saved embedding": ("granite-moe", {**SAVED_HEAD, "modules_to_save": ["embed_tokens"]}),
+    "new tied tokens": ("granite-moe", {"target_modules": ["embed_tokens"], "vocab_size": 320}),
     "rslora": ("llama", {"target_modules": "all-linear", "use_rslora": True, "r": 7}),
     "patterns": (
         GLM,
@@ -46,7 +54,7 @@ KINDS = {
     ),
     "dora": (GLM, {"target_modules": [*LATENT, "lm_head"], "use_dora": True}),
     "saved modules": (GLM, {"target_modules": ["o_proj"], "modules_to_save": ["norm", "input_layernorm", "lm_head"]}),
-    "untying": ("granite-moe", {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]}),
+    "untying": ("granite-moe", SAVED_HEAD),
     "new tokens": (
         GLM,
         {"target_modules": ["o_proj"], "modules_to_save": ["embed_tokens", "lm_head"], "vocab_size": 320},
@@ -67,7 +75,7 @@ def merged_logits(base, tmp_path, *folders, length=48):
 def test_merging(kind, published, tmp_path, monkeypatch):
     monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)
     family, settings = KINDS[kind]
-    expected = logits_of(write_adapter(published(family), tmp_path / "adapter", **settings).merge_and_unload())
+    expected = logits_of(write_adapter(published(family), tmp_path / "adapter", **settings))  # as it was trained
     assert nmse(expected[:, :300], logits_of(load_base(published(family)))) > 1e-4
     assert nmse(merged_logits(published(family), tmp_path, tmp_path / "adapter"), expected) < F32_GATE
 
@@ -272,8 +280,21 @@ def test_a_tied_head_that_is_stored_too(published, tmp_path):
     base = shutil.copytree(published("granite-moe"), tmp_path / "model")
     tensors = load_tensors(base)
     save_tensors(base, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
-    expected = logits_of(write_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens"]).merge_and_unload())
+    expected = logits_of(write_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens"]))
     assert nmse(merged_logits(base, tmp_path, tmp_path / "adapter"), expected) < F32_GATE
+
+
+def test_a_tied_embedding_under_another_name(tmp_path):
+    base = RECIPES["deepseek-v4"].publish(tmp_path / "model", tie_word_embeddings=True)
+    assert "embed.weight" in load_tensors(base)
+    expected = logits_of(write_adapter(base, tmp_path / "adapter", target_modules=["embed_tokens"]))
+    assert nmse(merged_logits(base, tmp_path, tmp_path / "adapter"), expected) < F32_GATE
+
+
+def test_a_tied_pair_that_no_adapter_changes_stays_one_tensor(published, tmp_path):
+    write_adapter(published("granite-moe"), tmp_path / "adapter", target_modules=["o_proj"])
+    result = hf2gguf(published("granite-moe"), lora=[tmp_path / "adapter"], dry_run=True)
+    assert "output.weight" not in [tensor.name for tensor in result.tensors]
 
 
 def test_a_changed_copy_of_the_embedding_is_not_exported(base, tmp_path):

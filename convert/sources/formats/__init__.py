@@ -13,6 +13,12 @@ from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
 
 def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: Remarks) -> dict[str, Weight]:
     """Fold scales and other companions into the weights that they belong to."""
+    if settings.method == "bitnet":
+        raise InputError(
+            "config.json: the quantization_config names bitnet, which rounds weights to three values and activations "
+            "to 8 bits as the model runs, so the file would be another model. Use a converter and runtime for BitNet; "
+            "if the weights are meant to run as plain floats, remove quantization_config."
+        )
     companions = Companions(tensors)
     weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
     weights |= joined_heads.assemble(tensors, companions, settings, remarks)
@@ -30,7 +36,9 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
     smoothing.fold(weights, tensors, companions)
     if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
         leftovers.refuse_codes_without_scales(tensors)
-        _report_stale(settings, remarks)
+        remarks.note(
+            f"the quantization_config ({settings.method:.100}) is ignored, since no weight is stored quantised"
+        )
     return weights | {name: PlainWeight(tensor) for name, tensor in tensors.items() if name not in companions.used}
 
 
@@ -61,14 +69,3 @@ def _recognise(
     elif tensor.dtype in ("U8", "I8"):
         weight = fp4.assemble(weight_name, tensor, companions)
     return (weight_name, weight) if weight else None
-
-
-def _report_stale(settings: Settings, remarks: Remarks) -> None:
-    if settings.method == "bitnet":
-        remarks.warn(
-            "the config names bitnet, which rounds float weights to three values as it runs; the file does not"
-        )
-    else:
-        remarks.note(
-            f"the quantization_config ({settings.method:.100}) is ignored, since no weight is stored quantised"
-        )

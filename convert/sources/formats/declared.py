@@ -63,6 +63,7 @@ class Declared(Section):
     backend: Any = None
     version: Any = None
     is_marlin_format: bool = False
+    quantization_status: str | None = None
     meta: dict[str, Any] = {}
     sparsity_config: dict[str, Any] = {}
     dynamic: dict[str, _Override | bool | None] | bool = {}
@@ -80,6 +81,12 @@ class Declared(Section):
     def overrides(self) -> list[_Override]:
         dynamic = self.dynamic.values() if isinstance(self.dynamic, dict) else ()
         return [each for each in (*dynamic, *self.extra_config.values()) if isinstance(each, _Override)]
+
+    @property
+    def rounds_to_four_bits(self) -> bool:
+        """Until it is compressed, compressed-tensors keeps float weights, and rounds them in each forward pass."""
+        is_simulated = self.quantization_status in ("calibration", "frozen")
+        return is_simulated and bool(self.numbers) and all(each.num_bits <= 4 for each in self.numbers)
 
     def layout(self, method: str) -> str:
         """How `qweight` and `qzeros` are arranged, in the words of GPTQ's and AWQ's configs."""

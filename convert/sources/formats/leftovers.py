@@ -1,7 +1,7 @@
 """Scales and other companions that no codes have claimed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from math import prod
 
@@ -55,6 +55,8 @@ def settle(
             "scales, so the scales are applied now; a program that loads them as plain floats computes something else"
         )
     stale = {name for name in owners if name not in companions.used}
+    if settings.rounds_to_four_bits:
+        _refuse_unrounded([owners[name] for name in owners if name in stale], tensors)
     for names, kind in ((run_time, "scales of activations and caches"), (stale, "scales left beside float weights")):
         if names:
             remarks.note(f"left out {len(names):,} tensors ({kind}), such as {min(names)}")
@@ -88,6 +90,20 @@ def _cast_codes(name: str, floats: StoredTensor, companions: Companions, setting
         raise InputError(f"{floats.name} holds codes, though as {floats.dtype}: {settings.refusal}")
     llm_int8 = bitsandbytes.assemble_8bit(name, floats, companions, settings, was_cast=True)
     return llm_int8 or scaled.assemble(name, floats, companions, settings)
+
+
+def _refuse_unrounded(names: Sequence[str], tensors: Mapping[str, StoredTensor]) -> None:
+    """Fake quantisation, as after quantisation-aware training. Weights that are rounded already lose nothing."""
+    for name in islice(dict.fromkeys(names), _SAMPLED_MATRICES):
+        values = _sample(tensors[name])
+        # A group of 32 integers has at most 16 levels, and a group of 16 at most 9 magnitudes.
+        is_unrounded = len(np.unique(values[:32])) > 16 and len(np.unique(np.abs(values[:16]))) > 9
+        if is_unrounded and f"{name}_g_idx" not in tensors:
+            raise InputError(
+                f"{tensors[name].name} holds floats that compressed-tensors rounds to 4 bits as the model runs, so "
+                "the file would be another model. Save it with save_compressed=True; or, to convert the floats as "
+                "they are, remove quantization_config from config.json."
+            )
 
 
 def refuse_codes_without_scales(tensors: Mapping[str, StoredTensor]) -> None:

@@ -29,6 +29,7 @@ class Settings:
     # MLX's bits and group size by module. Those of all others are under "".
     mlx: Mapping[str, tuple[int, int]] = field(default_factory=dict, compare=False)
     head_size: int = 0  # `head_dim`, if the config has one
+    rounds_to_four_bits: bool = False  # whether float weights with scales are rounded as the model runs
     refusal: str = ""  # why codes cannot be read; a checkpoint that has only floats can
 
     @property
@@ -85,6 +86,7 @@ def _settings(method: str, section: Mapping[str, Any]) -> Settings:
         is_awq=layout == "gemm",
         module_groups=tuple(sorted({size for size in module_sizes if isinstance(size, int) and size > 0})),
         widths=tuple(sorted({each.num_bits for each in integers})),
+        rounds_to_four_bits=declared.rounds_to_four_bits,
         refusal=scheme and unreadable(scheme),
     )
 

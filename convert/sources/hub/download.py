@@ -37,6 +37,8 @@ class Listing:
 class ListedStore(Store):
     """One commit of a repository, of which `folder` may hold only some files."""
 
+    is_local = False
+
     def __init__(self, listing: Listing, folder: Path) -> None:
         super().__init__(folder)
         self.listing = listing

@@ -45,6 +45,12 @@ class RemoteFile(SpooledFile):
         if wanted:
             self._get(wanted, sink, stop, self.size)
 
+    def fetch_rest(self) -> None:
+        """Keep all of it in `head`."""
+        with self._head.open("ab") as file:
+            self.fetch(range(self._head_size, self.size), file.write, Stop())
+        self._head_size = self.size
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if offset + len(buffer) <= self._head_size:
             with self._head.open("rb") as file:
@@ -76,9 +82,10 @@ class RemoteFile(SpooledFile):
 class RemoteStore(ListedStore):
     """The small files and the headers are fetched into a temporary folder."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, *, headers_only: bool = False) -> None:
+        self._headers_only = headers_only
         temporary = Path(tempfile.mkdtemp(prefix="moe2gguf-"))
-        self._files: dict[str, WeightFile] = {}
+        self._files: dict[str, RemoteFile] = {}
         self._windows = Windows()
         # Every file refers to the windows, and a plan may keep the files for longer than the store.
         weakref.finalize(self._windows, shutil.rmtree, temporary, ignore_errors=True)
@@ -94,7 +101,13 @@ class RemoteStore(ListedStore):
         self._files.update(zip(new, in_batches(self._open, new, _AT_ONCE), strict=True))
         return [self._files[name] for name in names]
 
-    def _open(self, name: str, stop: Stop) -> WeightFile:
+    def open_whole(self, name: str) -> WeightFile:
+        self.open([name])
+        if not self._headers_only:
+            self._files[name].fetch_rest()
+        return self._files[name]
+
+    def _open(self, name: str, stop: Stop) -> RemoteFile:
         head = self._heads / str(self.listing.names.index(name))
         return RemoteFile(self._url(name), self.revision, head, self._windows, stop)
 

@@ -178,6 +178,9 @@ def test_params_that_the_file_does_not_follow(changes, words, dense):
 
 def test_other_files_of_weights_do_not_hide_it(dense, expected):
     torch.save({"step": torch.ones(1)}, dense / "training_state.pt")
-    save_file({"layers.0.attention.wq.lora_A.weight": torch.ones(2, 2)}, dense / "lora.safetensors")
     assert read_raw_tensors(convert(dense)) == expected
-    assert "lora.safetensors, which is not merged" in refusal(dense, "--strict")
+
+
+def test_an_unmerged_adapter_is_refused(dense):
+    save_file({"layers.0.attention.wq.lora_A.weight": torch.ones(2, 2)}, dense / "lora.safetensors")
+    assert "lora.safetensors, which cannot be applied" in refusal(dense)

@@ -1,6 +1,7 @@
 """An embedding model's pooling folder."""
 
 import json
+import re
 import shutil
 
 import llama_cpp
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from convert import hf2gguf
+from convert import InputError, hf2gguf
 from fixtures.edit import load_tensors, save_tensors
 from tests.support.files import read_keys
 from tests.support.runtime import nmse
@@ -53,22 +54,44 @@ def test_the_runtime_pools_as_the_folder_says(name, settings, pool, embedder):
 
 
 @pytest.mark.parametrize(
-    ("settings", "modules", "words", "written"),
+    ("settings", "modules", "words"),
     [
-        ({"pooling_mode_max_tokens": True}, (), "no pooling by ['max_tokens']", 0),
-        ({"pooling_mode": ["mean", "cls"]}, (), "no pooling by ['mean', 'cls']", 0),
-        ({"pooling_mode": "mean", "include_prompt": False}, (), "include_prompt", 1),
-        ({"pooling_mode": "lasttoken"}, ("2_Dense",), "2_Dense is left out", 3),
+        ({"pooling_mode_max_tokens": True}, (), "no pooling by ['max_tokens']"),
+        ({"pooling_mode": ["mean", "cls"]}, (), "no pooling by ['mean', 'cls']"),
+        ({"pooling_mode": "mean", "include_prompt": False}, (), "include_prompt"),
+        ({"pooling_mode": "lasttoken"}, ("2_Dense",), "cannot run the module 2_Dense"),
     ],
 )
-def test_what_the_runtime_cannot_do(settings, modules, words, written, embedder):
-    result = hf2gguf(embedder("qwen3", settings, *modules))
-    (warning,) = result.warnings
-    assert words in warning
-    assert read_keys(*result.paths)["qwen3.pooling_type"] == written
+def test_what_the_runtime_cannot_do_is_refused(settings, modules, words, embedder):
+    with pytest.raises(InputError, match=re.escape(words)):
+        hf2gguf(embedder("qwen3", settings, *modules))
 
 
-def test_a_download_without_the_pooling_folder(model):
-    (model / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
-    (warning,) = hf2gguf(model, dry_run=True).warnings
-    assert "the file has no pooling" in warning
+def list_modules(folder, *names):
+    modules = [{"path": name, "type": f"sentence_transformers.models.{name.partition('_')[2]}"} for name in names]
+    (folder / "modules.json").write_text(json.dumps(modules), encoding="utf-8-sig")
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["0_Transformer", "1_Pooling"], "1_Pooling/config.json is missing"),
+        (["1_Pooling", "2_Dense"], "cannot run the module 2_Dense"),
+        (["1_LatentPooling"], "cannot run the module 1_LatentPooling"),
+    ],
+)
+def test_listed_modules_count_without_their_folders(names, words, model):
+    list_modules(model, *names)
+    with pytest.raises(InputError, match=words):
+        hf2gguf(model)
+
+
+def test_a_folder_that_is_not_listed_is_no_module(embedder):
+    folder = embedder("qwen3", {"pooling_mode": "mean"}, "2_Dense")
+    list_modules(folder, "1_Pooling", "2_Normalize")
+    assert read_keys(*hf2gguf(folder, strict=True).paths)["qwen3.pooling_type"] == 1
+
+
+def test_a_reranker_converts_as_its_language_model(model):
+    list_modules(model, "0_Transformer", "1_LogitScore")
+    assert "deepseek2.pooling_type" not in read_keys(*hf2gguf(model, strict=True).paths)

@@ -105,9 +105,20 @@ def test_rotated_floats_are_refused(settings, model):
     assert f"rotations ({list(settings)[-1]})" in refusal(model)
 
 
-def test_floats_that_bitnet_would_round_draw_a_warning(model):
+def test_floats_that_bitnet_would_round_are_refused(model):
     declare(model, {"quant_method": "bitnet", "quantization_mode": "online"})
-    assert "bitnet" in refusal(model, "--strict")
+    assert "bitnet" in refusal(model)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int4-asymmetric", "nvfp4"])
+def test_floats_that_compressed_tensors_would_round_are_refused(scheme, quantise, source):
+    folder, twin = quantise(scheme)
+    scales = {name: each for name, each in load_tensors(folder).items() if not name.endswith("_packed")}
+    declare(folder, SCHEMES[scheme].config | {"quantization_status": "frozen"})
+    save_tensors(folder, scales | load_tensors(twin))  # which are rounded already
+    assert_same_values(convert(folder, "--outtype", "f32", "--strict"), twin)
+    save_tensors(folder, scales | load_tensors(source))
+    assert "rounds to 4 bits as the model runs" in refusal(folder)
 
 
 def test_smoothed_floats_are_refused(model):
