@@ -149,11 +149,13 @@ def _require_few(
     if not in_the_way or (imatrix and is_few and not any(each.name in named for each in in_the_way)):
         return
     names = [each.name for each in in_the_way]
-    problem = f"{len(names)} tensors would be too coarse without an importance matrix, in {in_the_way[0].type.name}"
+    problem = f"{names[0]} would be {in_the_way[0].type.name}, which is too coarse without an importance matrix"
+    if len(names) > 1:
+        problem += f", as would be the types of {len(names) - 1} more tensors"
     if not imatrix:
-        raise UsageError(f"{problem}: {_some(names)}. Give --imatrix FILE, made by `calibrate`, or a larger type.")
+        raise UsageError(f"{problem}. Give --imatrix FILE, made by `calibrate`, or choose a larger type.")
     raise InputError(
-        f"{problem}, and {imatrix.path} has no entry for them: {_some(names)}. Make a matrix with `calibrate`, or put "
+        f"{problem}. {imatrix.path} lacks their entries. Make a matrix with `calibrate`, or put "
         f"--tensor-type '{_pattern_for(names)}={_UNCOVERED_TYPE.name.lower()}' before any other --tensor-type."
     )
 

@@ -90,8 +90,8 @@ class RoundTrip(Pass):
         if lacking := [name for name in expected if not 0 < totals[name] < np.inf]:
             raise InputError(
                 f"{self.runnable.origin.folder}: the sensitivity of {lacking[0]} is {totals[lacking[0]]:g}, and "
-                f"{len(lacking)} tensors have none. Weights in or after them are zero or damaged: check the checkpoint. "
-                "The importance matrix itself is finished, and --imatrix takes it as it is."
+                f"{len(lacking)} tensors have none. Weights in or after them are zero or damaged: check the "
+                "checkpoint. The importance matrix itself is finished, and --imatrix takes it as it is."
             )
         return {name: total for name, total in totals.items() if 0 < total < np.inf}
 
