@@ -43,6 +43,8 @@ class Family(Component, Generic[ConfigT]):
     untransposed_names: ClassVar[Sequence[str]] = ()
     # Whether transformers holds fused experts as [in, out], which `restore` then turns into [out, in].
     holds_experts_transposed: ClassVar[bool] = False
+    # Whether transformers' embedding module ends in a norm, after which PEFT adds an adapter's product.
+    normalises_embedding: ClassVar[bool] = False
     # What reading config.json gave cause to say, such as that its class name is an odd one.
     config_remarks: tuple[Remark, ...] = ()
 

@@ -73,6 +73,7 @@ class Inkling2(Family[Inkling2Config]):
     gguf_architecture = "inkling2"
     runtime = _RUNTIME
     config_type = Inkling2Config
+    normalises_embedding = True
     required_settings = {"scoring_func": "sigmoid"}
     unread_settings = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
     replacements = {"exp_probs_b.bias": ("mlp.gate.e_score_correction_bias", "mlp.gate.bias")}

@@ -63,6 +63,7 @@ class MuseSpark(Family[MuseSparkConfig]):
         reads_gating=True,
     )
     config_type = MuseSparkConfig
+    normalises_embedding = True
     required_settings = {"attention_bias": False}
     unread_settings = {"num_shared_experts": 0}
     replacements = {

@@ -27,6 +27,8 @@ from convert.jobs.dimensions import Dimensions, from_config, from_keys
 from convert.jobs.gguf_contents import StopToken, TensorKind, chosen_keys, stop_tokens, tensor_kinds
 from convert.jobs.output_sizes import sizes_by_outtype
 from convert.jobs.projector_info import ProjectorInfo, describe_projector, is_written_by_us, projector_of
+from convert.lora.adapter import Scaled, read_adapters
+from convert.lora.merge import merge_adapters, resized_config
 from convert.model.binding import bind_weights
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
@@ -113,6 +115,8 @@ def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
 
 def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     notes: list[str] = []
+    scaled = _own_adapter(checkpoint, notes)
+    checkpoint = replace(checkpoint, config=resized_config(checkpoint.config, [adapter for adapter, _ in scaled]))
     dimensions = from_config(checkpoint.config)
     try:
         family, refusal = load_family_despite_biases(checkpoint.config)
@@ -124,6 +128,8 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     sizes: dict[str, int] = {}
     try:
         if family and weights:
+            if scaled:
+                merge_adapters(weights, scaled, family, Remarks(quiet=True), Mtp.OMIT)
             sizes = _output_sizes(checkpoint, family, weights, refusal)
     except (InputError, ArchError) as error:
         notes.append(str(error))
@@ -139,6 +145,17 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
         except InputError as error:
             notes.append(f"there can be no projector: {error}")
     return replace(_info(architecture, supported, dimensions, counts, size, sizes, notes), projector=projector)
+
+
+def _own_adapter(checkpoint: Checkpoint, notes: list[str]) -> Scaled:
+    remarks = Remarks(quiet=True)
+    try:
+        scaled = read_adapters(checkpoint, (), remarks)
+    except InputError as error:
+        notes.append(str(error))
+        return ()
+    notes += [*remarks.warnings, *remarks.notes]
+    return scaled
 
 
 def _read_headers(

@@ -252,7 +252,7 @@ def _runtime_checks(
         subject = f"the first {layers} layers alone (try another --layers)" if layers else "the file"
         yield _check("logits", [f"llama.cpp cannot run {subject}: {error}"])
         return
-    merged = [read_adapter(folder, Remarks(quiet=True)) for folder, _ in adapters]
+    merged = [read_adapter(folder, Remarks(quiet=True), select=dict) for folder, _ in runnable.origin.adapters]
     tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter in merged if adapter.has_tokenizer)]
     if tokens := runtime.source_tokens(tokenizers[-1]):
         yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))

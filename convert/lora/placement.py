@@ -38,6 +38,7 @@ class Placement:
         self._shapes = shapes
         self._matrices = {_identity(name): rows for name, rows in expert_matrices(shapes).items()}
         self._holds_experts_transposed = family.holds_experts_transposed
+        self._normalises_embedding = family.normalises_embedding
         self._has_mtp_beside_model = any(name.startswith("mtp.") for name in shapes)
 
     def stored(self, name: str) -> str | None:
@@ -57,6 +58,11 @@ class Placement:
     def _updates(self, adapter: Adapter, target: Target) -> Iterator[Update]:
         if target.is_embedding and target.magnitude:
             raise InputError(f"{adapter.file.name}: DoRA on {target.module} is not supported. Merge it with PEFT.")
+        if target.is_embedding and self._normalises_embedding:
+            raise InputError(
+                f"{adapter.file.name}: PEFT adds the factors of {target.module} after this model's norm of the "
+                "embedding, which no file can express. Train the embedding whole, with modules_to_save."
+            )
         for rows, left, right in self._placed(adapter, target):
             needed = (rows.stop - rows.start, self._shapes[rows.weight][-1])
             if (left.shape[0], right.shape[1]) != needed or (target.magnitude and target.magnitude.shape != needed[:1]):

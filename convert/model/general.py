@@ -72,7 +72,7 @@ def describe_model(
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
     model_id = printable(overrides.get("name") or checkpoint.name)
     guessed = gguf.Metadata()
-    for key, value in read_front_matter(folder / "README.md", remarks).items():
+    for key, value in read_front_matter(checkpoint.source.folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself
             gguf.Metadata.apply_metadata_heuristic(guessed, {key: value}, None, None, total)
     with suppress(*_WRONG_KIND):

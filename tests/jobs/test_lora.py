@@ -291,6 +291,14 @@ def test_a_tied_embedding_under_another_name(tmp_path):
     assert nmse(merged_logits(base, tmp_path, tmp_path / "adapter"), expected) < F32_GATE
 
 
+@pytest.mark.parametrize("family", ["inkling-2-loop", "muse-spark"])
+def test_factors_after_the_norm_of_an_embedding_are_refused(family, published, tmp_path):
+    base, adapter = published(family), tmp_path / "adapter"
+    write_adapter(base, adapter, model_class=RECIPES[family].model_class, target_modules=["embed_tokens"])
+    with pytest.raises(InputError, match="after this model's norm"):
+        hf2gguf(base, tmp_path, lora=[adapter])
+
+
 def test_a_tied_pair_that_no_adapter_changes_stays_one_tensor(published, tmp_path):
     write_adapter(published("granite-moe"), tmp_path / "adapter", target_modules=["o_proj"])
     result = hf2gguf(published("granite-moe"), lora=[tmp_path / "adapter"], dry_run=True)

@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-from convert import InputError, calibrate, evaluate, hf2gguf, hf2npz, lora2gguf, release, rewrite_experts, verify
+from convert import (
+    InputError,
+    calibrate,
+    evaluate,
+    hf2gguf,
+    hf2npz,
+    lora2gguf,
+    model_info,
+    release,
+    rewrite_experts,
+    verify,
+)
 from fixtures.adapters import load_base, write_adapter
 from fixtures.edit import editing_json, load_file
 from fixtures.tokenizers import write_tiny_tokenizer
@@ -109,6 +120,24 @@ def test_the_jobs_that_run_the_checkpoint(tuned, tmp_path):
     given = calibrate(tuned.base, text, tmp_path / "given.gguf", lora=[tuned.adapter], **running).path
     assert read_raw_tensors(found) == read_raw_tensors(given)
     assert evaluate([tuned.path], tuned.both, text, **running).files[0].kl_mean < 1e-5
+
+
+def test_info_counts_the_untied_head(tuned):
+    found = model_info(tuned.both)
+    assert found.output_sizes["f32"] == pytest.approx(tuned.path.stat().st_size, abs=2000)
+    assert "is merged" in found.notes[0]
+
+
+def test_the_adapters_card_and_tokenizer_count(tuned, tmp_path):
+    base = shutil.copytree(tuned.base, tmp_path / "base")
+    folder = naming(shutil.copytree(tuned.adapter, tmp_path / "adapter"), base)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (base / name).rename(folder / name)
+    (folder / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    (path,) = hf2gguf(folder, outtype="f32").paths
+    assert read_keys(path)["general.license"] == "cc-by-nc-4.0"
+    checks = verify(path, folder, logits=True, threads=1).checks
+    assert {check.name: check.status for check in checks}["tokenisation"] == "pass"
 
 
 def test_a_release(tuned, tmp_path):
