@@ -16,7 +16,6 @@ from convert.plan.safetensors import (
     copied,
     folder_plan,
     json_file,
-    require_new_folder,
     safetensors_file,
     small_file,
 )
@@ -30,6 +29,7 @@ from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.weights import Weight
 from convert.units import parse_size
+from convert.write.partial_folder import require_new_folder
 from convert.write.writer import thread_count, write
 
 _SIDE_FILES = ("[!.]*", "additional_chat_templates/*", "[0-9]_*/config.json")  # the last hold an embedder's pooling

@@ -14,12 +14,14 @@ from convert.errors import UsageError, public_errors
 from convert.lora import combine
 from convert.lora.adapter import read_adapter
 from convert.markdown import code_span
+from convert.model.front_matter import is_public_name
 from convert.plan.plan import PlannedFile, PlannedTensor
-from convert.plan.safetensors import Entry, folder_plan, json_file, require_new_folder, safetensors_file, small_file
+from convert.plan.safetensors import Entry, folder_plan, json_file, safetensors_file, small_file
 from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.weights import Weight
 from convert.specs.values import WeightedPath, weighted_path
+from convert.write.partial_folder import require_new_folder
 from convert.write.writer import OnProgress, thread_count, write
 from tokenizer import TOKENIZER_FILES
 
@@ -63,11 +65,15 @@ def merge_loras(
         # cat folds scales into B, which only F32 leaves exact.
         dtypes = {key: "F32" if method == "cat" else reference.weights[key].format for key in tensors}
         config["base_model_name_or_path"] = base_model or reference.config.base_model_name_or_path or None
+        base = config["base_model_name_or_path"]
+        if base and not base_model and not is_public_name(base):
+            remarks.note(f"adapter_config.json names the folder {base}; for publishing, give its id with --base-model")
+            base = None
         record = {
             "version": _RECORD_VERSION,
             "method": method,
-            "base_model": config["base_model_name_or_path"],
-            "adapters": [str(path) for path, _ in given],
+            "base_model": base,
+            "adapters": [path.resolve().name for path, _ in given],
             "weights": weights,
             "reference_index": reference_index,
         }

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +60,18 @@ def _is_kept(value: object, folder: Path, field: str) -> bool:
         return True
     if field == "tags" and value.startswith("base_model:"):  # as in base_model:adapter:ID, which PEFT writes
         value, field = value.split(":", 2)[-1], "base_model"
-    if names_a_local_path(value):
+    if field.startswith(("base_model", "dataset")):
+        return is_public_name(value, (folder, folder.parent))
+    return not names_a_local_path(value)
+
+
+def is_public_name(name: str, folders: Iterable[Path] = ()) -> bool:
+    """Whether a model or data set is named by its id or address, and not by a path from here or one of `folders`."""
+    if names_a_local_path(name):
         return False
-    if not field.startswith(("base_model", "dataset")) or _WEB_ADDRESS.match(value):
-        return True
-    # Here a relative path can only be told from an id on the Hub by its form, or by being there.
-    is_there = "/" in value and any(os.path.lexists(base / value) for base in (Path(), folder, folder.parent))
-    return not (is_there or _RELATIVE_PATH.search(value))
+    # A relative path can only be told from an id on the Hub by its form, or by being there.
+    is_there = "/" in name and any(os.path.lexists(base / name) for base in (Path(), *folders))
+    return bool(_WEB_ADDRESS.match(name)) or not (is_there or _RELATIVE_PATH.search(name))
 
 
 def _is_small(card: dict[str, Any]) -> bool:

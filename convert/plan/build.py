@@ -112,9 +112,7 @@ def _with_activation_precision(
         weights = (model.weights[source.name] for source in tensor.repacker.sources())
         if tensor.is_lossless and tensor.name in stated:
             policy[tensor.name] = bool(stated[tensor.name])
-        elif tensor.type == Type.MXFP4 or not (
-            model.has_types or all(getattr(each, "has_4_bit_inputs", False) for each in weights)
-        ):
+        elif tensor.type == Type.MXFP4 or not (model.has_types or all(each.has_4_bit_inputs for each in weights)):
             policy[tensor.name] = False
     keys = {key: typed for key, typed in keys.items() if key not in (_A4_NAMES, _A4_ALLOWED)}
     return keys | typed_keys({_A4_NAMES: list(policy), _A4_ALLOWED: list(policy.values())} if policy else {})

@@ -11,8 +11,6 @@ from gguf import GGMLQuantizationType as Type
 from arch.repack import Shape, Source
 from convert.arrays import Array, Scratch
 from convert.containers.stored import DTYPES, StoredTensor, WeightFile
-from convert.errors import UsageError
-from convert.fileio import user_path
 from convert.plan.plan import Plan, PlannedFile, PlannedTensor
 from convert.sources.weights import Blocks, Weight
 
@@ -76,15 +74,6 @@ def small_file(path: Path, contents: bytes) -> PlannedFile:
 
 def json_file(path: Path, document: object) -> PlannedFile:
     return small_file(path, f"{json.dumps(document, indent=2)}\n".encode())
-
-
-def require_new_folder(folder: Path) -> Path:
-    folder = user_path(folder).resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} exists and is not an empty folder. Choose a new one, or remove it.")
-    if folder == Path.cwd() or folder.is_mount():  # the result takes its place in one rename
-        raise UsageError(f"{folder} is the current folder or a mount point. Name a new folder inside it.")
-    return folder
 
 
 def folder_plan(

@@ -60,6 +60,11 @@ class Weight(ABC):
         return None
 
     @property
+    def has_4_bit_inputs(self) -> bool:
+        """Whether the checkpoint rounds this matrix's activations to 4 bits too."""
+        return False
+
+    @property
     def block_factor(self) -> "Weight | None":
         """What each matrix of `blocks` has still to be multiplied by."""
         return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convert import fileio
-from convert.errors import StorageError
+from convert.errors import StorageError, UsageError
 from convert.remarks import Remarks
 
 GROWING_FOLDER = "folder"  # an output that is itself a folder
@@ -40,6 +40,16 @@ def discard_partial(output: Path) -> None:
     if partial_folder(output).is_dir():
         with suppress(StorageError, OSError), locked_folder(output, None) as held:
             held.is_kept = False
+
+
+def require_new_folder(folder: Path) -> Path:
+    folder = fileio.user_path(folder).resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        discard_partial(folder)
+        raise UsageError(f"{folder} exists and is not an empty folder. Choose a new one, or remove it.")
+    if folder == Path.cwd() or folder.is_mount():  # the result takes its place in one rename
+        raise UsageError(f"{folder} is the current folder or a mount point. Name a new folder inside it.")
+    return folder
 
 
 def partial_folder(output: Path) -> Path:

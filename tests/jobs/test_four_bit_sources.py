@@ -1,5 +1,6 @@
 """Types that keep 4-bit weights exactly, and the notes on those that do not."""
 
+import shutil
 import subprocess
 from functools import cache
 
@@ -8,6 +9,7 @@ import pytest
 
 from convert import hf2gguf, release, verify
 from convert.units import format_size
+from fixtures.edit import editing_json, editing_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.files import read_keys, read_tensors, read_types
 from tests.support.quantising import squared_error
@@ -122,3 +124,21 @@ def test_nvfp4_that_is_kept_comes_with_its_caveat(quantised, tmp_path):
     assert IGNORED not in (tmp_path / "README.md").read_text()
     release(folder, tmp_path, types="auto")
     assert IGNORED in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("has_input_scales", "algorithm", "is_forbidden"),
+    [(True, "NVFP4", False), (False, "NVFP4", True), (True, "W4A16_NVFP4", True)],
+)
+def test_only_nvfp4_with_4_bit_activations_may_get_them(has_input_scales, algorithm, is_forbidden, quantised, tmp_path):
+    folder = shutil.copytree(quantised("nvfp4")[0], tmp_path / "model")
+    with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
+        config["quantization_config"]["quant_algo"] = algorithm
+        for name in [name for name in tensors if name.endswith("input_scale") and not has_input_scales]:
+            del tensors[name]
+    (path,) = hf2gguf(folder).paths
+    keys, names = read_keys(path), [name for name, type_ in read_types(path).items() if type_ == "NVFP4"]
+    assert names
+    assert keys.get("general.tensor_extra.name") == (names if is_forbidden else None)
+    assert keys.get("general.tensor_extra.prec_a4") == ([False] * len(names) if is_forbidden else None)
+    assert np.isfinite(runtime_logits(path, tokens())).all()

@@ -100,13 +100,20 @@ def test_side_files_and_the_card(adapters):
 
     record = json.loads((output / "merge_config.json").read_text())
     assert (record["method"], record["base_model"], record["weights"]) == ("linear", hostile, [0.25, 0.75])
-    assert record["adapters"] == list(map(str, adapters[:2]))
+    assert record["adapters"] == [adapter.name for adapter in adapters[:2]]
     assert json.loads((output / "adapter_config.json").read_text())["base_model_name_or_path"] == hostile
     copied = {path.name for path in output.iterdir() if path.read_bytes() == b"from the second"}
     assert copied == {"tokenizer_config.json", "preprocessor_config.json", "chat_template.jinja"}
     _, front, text = (output / "README.md").read_text().split("---\n")
     assert yaml.safe_load(front)["base_model"] == " ".join(hostile.split())
     assert "`` org/x` --- <script>: # ``" in text
+
+
+def test_the_card_and_the_record_name_no_local_folder(base, adapters):
+    done, output = merge(adapters[:2], [1, 3])
+    for name in ("README.md", "merge_config.json"):
+        assert "pytest-" not in (output / name).read_text()
+    assert f"adapter_config.json names the folder {base}" in done.stderr
 
 
 def test_refusals(base, adapters):

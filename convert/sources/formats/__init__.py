@@ -67,5 +67,5 @@ def _recognise(
     elif tensor.dtype in scaled.FP8_DTYPES or scaled.is_int8(name, tensor, companions):
         weight = scaled.assemble(name, tensor, companions, settings)
     elif tensor.dtype in ("U8", "I8"):
-        weight = fp4.assemble(weight_name, tensor, companions)
+        weight = fp4.assemble(weight_name, tensor, companions, settings)
     return (weight_name, weight) if weight else None

@@ -22,7 +22,7 @@ from convert.sources.formats.companions import (
     mismatch,
     read_scales,
 )
-from convert.sources.formats.settings import unreadable
+from convert.sources.formats.settings import Settings, unreadable
 from convert.sources.weights import Blocks, Weight
 
 _NV_GROUP = 16
@@ -107,6 +107,11 @@ def _flat_scales(scales: StoredTensor, scratch: Scratch) -> Array:
 @dataclass(frozen=True, slots=True)
 class Nvfp4Weight(_Fp4Weight):
     global_scale: GlobalScale | None
+    has_input_scale: bool = False
+
+    @property
+    def has_4_bit_inputs(self) -> bool:
+        return self.has_input_scale
 
     @property
     def format(self) -> str:
@@ -137,7 +142,7 @@ class Nvfp4Weight(_Fp4Weight):
         return Blocks(out)
 
 
-def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight | None:
+def assemble(name: str, codes: StoredTensor, companions: Companions, settings: Settings) -> Weight | None:
     if name.endswith("_blocks") and codes.columns == MX_GROUP // 2 and len(codes.shape) > 2:
         scales = companions.require(codes, name.removesuffix("blocks") + "scales")
         codes = replace(codes, shape=(*codes.shape[:-2], codes.shape[-2] * codes.columns))
@@ -158,7 +163,10 @@ def assemble(name: str, codes: StoredTensor, companions: Companions) -> Weight |
     expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), grid, codes)
     if group == MX_GROUP:
         return Mxfp4Weight(codes, scales)
-    return Nvfp4Weight(codes, scales, _global_scale(name, codes, companions))
+    module = name.removesuffix(".weight")
+    input_scale = companions.find(f"{module}.input_scale", f"{module}.input_global_scale", f"{module}_input_scale")
+    has_input_scale = bool(input_scale) and not settings.is_weight_only
+    return Nvfp4Weight(codes, scales, _global_scale(name, codes, companions), has_input_scale)
 
 
 def _global_scale(name: str, codes: StoredTensor, companions: Companions) -> GlobalScale:

@@ -28,6 +28,7 @@ class Settings:
     widths: tuple[int, ...] = ()  # of compressed-tensors' integers, in bits
     # MLX's bits and group size by module. Those of all others are under "".
     mlx: Mapping[str, tuple[int, int]] = field(default_factory=dict, compare=False)
+    is_weight_only: bool = False  # ModelOpt says so of some layers, whatever scales of inputs they have kept
     head_size: int = 0  # `head_dim`, if the config has one
     rounds_to_four_bits: bool = False  # whether float weights with scales are rounded as the model runs
     refusal: str = ""  # why codes cannot be read; a checkpoint that has only floats can
@@ -54,7 +55,12 @@ def read_settings(config: Mapping[str, Any], folder: Path) -> Settings:
             f"the weights are quantised with {method:.100} with rotations ({key}), which cannot be read. "
             f"Convert the original checkpoint. If the rotations were undone, remove {key}."
         )
-    return replace(_settings(method, section), mlx=_mlx_modules(config), head_size=_size(config.get("head_dim"), 0))
+    return replace(
+        _settings(method, section),
+        mlx=_mlx_modules(config),
+        is_weight_only="W4A16" in str(section).upper(),
+        head_size=_size(config.get("head_dim"), 0),
+    )
 
 
 def unreadable(scheme: str) -> str:

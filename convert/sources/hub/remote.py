@@ -1,9 +1,8 @@
 """A Hub repository read by ranges, so that its weights need not be stored."""
 
-import shutil
-import tempfile
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,6 +11,7 @@ from huggingface_hub import constants
 from convert.containers.safetensors_file import MAX_HEADER_BYTES
 from convert.containers.stored import WeightFile
 from convert.errors import InputError, StorageError
+from convert.fileio import scratch_folder
 from convert.sources.hub.download import ListedStore, Listing, hub_errors
 from convert.sources.hub.http import Resource
 from convert.sources.hub.retries import RefusedError
@@ -84,11 +84,12 @@ class RemoteStore(ListedStore):
 
     def __init__(self, listing: Listing, *, headers_only: bool = False) -> None:
         self._headers_only = headers_only
-        temporary = Path(tempfile.mkdtemp(prefix="moe2gguf-"))
+        scratch = ExitStack()
+        temporary = scratch.enter_context(scratch_folder())
         self._files: dict[str, RemoteFile] = {}
         self._windows = Windows()
         # Every file refers to the windows, and a plan may keep the files for longer than the store.
-        weakref.finalize(self._windows, shutil.rmtree, temporary, ignore_errors=True)
+        weakref.finalize(self._windows, scratch.close)
         self._heads = temporary / "heads"
         super().__init__(listing, temporary / "model")
         for folder in (self._heads, self.folder):
