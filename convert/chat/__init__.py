@@ -65,18 +65,21 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
     def conversation(self, messages: Sequence[Mapping[str, Any]], tools: object) -> str:
-        """A whole conversation of the user's. There may be any number of them, so each has a budget of its own."""
-        self._sandbox.renew_budget()
-        return self._run(messages, tools, _sample_clock, add_generation_prompt=False)
+        """A whole conversation of the user's."""
+        variables = self._variables(messages, tools, _sample_clock, add_generation_prompt=False)
+        with _template_errors():
+            return self._sandbox.run_conversation(variables)
 
     def _render(self, messages: Iterable[Message], clock: Callable[[str], str], *, add_generation_prompt: bool) -> str:
         listed = [message._asdict() for message in messages]
-        return self._run(listed, None, clock, add_generation_prompt=add_generation_prompt)
+        variables = self._variables(listed, None, clock, add_generation_prompt=add_generation_prompt)
+        with _template_errors():
+            return self._sandbox.run(variables)
 
-    def _run(
+    def _variables(
         self, messages: Sequence[object], tools: object, clock: Callable[[str], str], *, add_generation_prompt: bool
-    ) -> str:
-        variables = {
+    ) -> dict[str, Any]:
+        return {
             "messages": messages,
             "tools": tools,
             "documents": None,
@@ -84,8 +87,6 @@ class ChatTemplate:
             "strftime_now": lambda format: clock(format),
             **self._tokens,
         }
-        with _template_errors():
-            return self._sandbox.run(variables)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ reading its operands is priced before it runs.
 """
 
 import copy
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MethodType
@@ -14,7 +15,6 @@ from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
 STEP = 16  # an item of a list, or a node of the template
-_LARGEST_VALUE = 2_000_000
 _DEEPEST_VALUE = 32
 _LIST_ITERATOR: type = type(iter([]))
 
@@ -34,8 +34,11 @@ class LimitError(Exception):
     """The template wants more time or memory than any sane one does."""
 
 
-def size_of(value: object) -> int:
-    """About the length of a value when it is printed. A part counts as often as it occurs."""
+def size_of(value: object, largest: float = math.inf) -> int:
+    """About the length of a value when it is printed. A part counts as often as it occurs.
+
+    What a template has built is first measured against a `largest`, since it may have any number of parts.
+    """
     size, pending = 0, [(value, 0)]
     while pending:
         each, depth = pending.pop()
@@ -48,7 +51,7 @@ def size_of(value: object) -> int:
             size += len(each) * max(STEP, size_of(max(abs(each.start), abs(each.stop))) - STEP)
         else:
             pending += ((part, depth + 1) for part in _parts(each))
-        if size + STEP * len(pending) > _LARGEST_VALUE or depth > _DEEPEST_VALUE:
+        if size + STEP * len(pending) > largest or depth > _DEEPEST_VALUE:
             raise LimitError("it builds a value that is too large")
     return size
 

@@ -22,6 +22,9 @@ MAX_CODE_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest rea
 MAX_PROMPT_CHARACTERS = 1_000_000
 _BUDGET = 32_000_000  # for one prompt
 _TOTAL_BUDGET = 8 * _BUDGET  # for all prompts of a template
+_LARGEST_VALUE = 2_000_000
+# What each character of a user's conversation adds to those. Templates look at all messages again for each one.
+_COPIES, _BUDGET_BY_CHARACTER, _BUDGET_BY_MESSAGE = 8, 128, 8
 _CALL = 8 * STEP
 _LONG_BRANCH = 64 * STEP
 # Jinja's compiler writes out every variable in scope for each of these.
@@ -43,12 +46,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             optimized=False,
             finalize=pass_context(lambda context, value: self._read(value)),
         )
-        self._spent, self._limit = 0, _BUDGET
+        self._spent, self._limit, self._largest = 0, _BUDGET, _LARGEST_VALUE
         # Nothing is random, so that the same template always gives the same text.
         self.globals |= {"raise_exception": raise_exception, "dict": _Dict(), "lipsum": lambda *_, **__: "Lorem ipsum"}
         filters: dict[str, Any] = {**self.filters, "tojson": _tojson, "random": self.filters["first"]}
         self.filters = {name: self._priced(name, function) for name, function in filters.items()}
-        self.filters |= {"_read": self._read, "_spend": self.spend}
+        self.filters |= {"_read": self._read, "_spend": self.spend, "length": self._length}
         tests: dict[str, Any] = self.tests
         self.tests = {name: self._priced("test", function) for name, function in tests.items()}
         if len(source) > MAX_SOURCE_CHARACTERS:
@@ -62,13 +65,24 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def run(self, variables: Mapping[str, Any]) -> str:
         self._limit = min(self._spent + _BUDGET, _TOTAL_BUDGET)
+        return self._render(variables, 0)
+
+    def run_conversation(self, variables: Mapping[str, Any]) -> str:
+        """A user may have any number of conversations, of any length, so each has a budget of its own."""
+        size = size_of(variables)
+        self._spent = 0
+        self._limit = _BUDGET + size * (_BUDGET_BY_CHARACTER + _BUDGET_BY_MESSAGE * len(variables["messages"]))
+        return self._render(variables, _COPIES * size)
+
+    def _render(self, variables: Mapping[str, Any], more_room: int) -> str:
+        self._largest, longest = _LARGEST_VALUE + more_room, MAX_PROMPT_CHARACTERS + more_room
         prompt = self._template.render(variables)
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise LimitError(f"its output is longer than {MAX_PROMPT_CHARACTERS:,} characters")
+        if len(prompt) > longest:
+            raise LimitError(f"its output is longer than {longest:,} characters")
         return prompt
 
-    def renew_budget(self) -> None:
-        self._spent = 0
+    def size_of(self, value: object) -> int:
+        return size_of(value, self._largest)
 
     def spend(self, cost: int) -> bool:
         """It returns true, so that it can stand in a loop's condition."""
@@ -87,7 +101,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         named = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}  # Jinja's own
-        self.spend(_CALL + size_of([args, named]))
+        self.spend(_CALL + self.size_of([args, named]))
         if not isinstance(function, Macro | LoopContext | Undefined):  # the first two pay as they go
             self._pay_for_method(getattr(function, "__wrapped__", None), function, args, named)
         return self._read(super().call(context, function, *args, **kwargs))
@@ -103,8 +117,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.spend(call_cost(name, [owner, *args, *named.values()]))
 
     def _read(self, value: Any) -> Any:
-        self.spend(size_of(value))
+        self.spend(self.size_of(value))
         return value
+
+    def _length(self, value: Any) -> int:
+        """Without reading the value: templates ask for the length of all messages at each one."""
+        self.spend(_CALL)
+        return len(value)
 
     def _priced(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         start = int(hasattr(function, "jinja_pass_arg"))  # some take Jinja's state first
@@ -112,7 +131,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         @wraps(function)
         def priced(*args: Any, **kwargs: Any) -> Any:
             operands = [*args[start:], *kwargs.values()]
-            self.spend(_CALL + size_of([operands, list(kwargs)]))
+            self.spend(_CALL + self.size_of([operands, list(kwargs)]))
             self.spend(call_cost(name, operands))
             result = function(*args, **kwargs)
             if isinstance(result, Iterator) and not isinstance(result, LoopContext):
@@ -133,7 +152,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(node, nodes.TemplateData):
             return cost + len(node.data)
         if isinstance(node, nodes.Const):
-            return size_of(node.value)
+            return self.size_of(node.value)
         if isinstance(node, _REPEATABLE):
             node.body.insert(0, nodes.ExprStmt(_payment(cost), lineno=node.lineno))
         if isinstance(node, nodes.If) and (branch := sum(costs[id(each)] for each in node.body)) > _LONG_BRANCH:
@@ -194,7 +213,7 @@ class _Rehearsal(SandboxedFormatter):
 
     def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
         value, key = super().get_field(field_name, args, kwargs)
-        self._sandbox.spend(_CALL + size_of(value))
+        self._sandbox.spend(_CALL + self._sandbox.size_of(value))
         return value, key
 
     def format_field(self, value: Any, format_spec: str) -> Any:

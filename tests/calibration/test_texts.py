@@ -8,13 +8,9 @@ import pytest
 import transformers
 
 from convert import InputError, UsageError, calibrate, hf2gguf
-from convert.remarks import Remarks
-from convert.specs import TextSpec
-from convert.specs.texts import texts
-from convert.texts.chunks import read_chunks
 from fixtures.corpus import CORPUS
 from fixtures.tokenizers import write_tiny_tekken
-from tests.calibration.texts import CONTEXT, chunks_of, write_letters
+from tests.calibration.texts import CONTEXT, chunks, chunks_of, write_letters
 from tests.support.files import read_keys
 from tests.support.real import GRANITE, real_file, real_model
 from tests.tokenizer.builders import configure, load
@@ -36,10 +32,6 @@ TALK = [{"role": "user", "content": "Grüße <|eos|>"}, {"role": "assistant", "c
 def keys(model, tmp_path):
     (model / "chat_template.jinja").write_text(TEMPLATE)
     return read_keys(hf2gguf(model, tmp_path / "vocabulary.gguf", vocab_only=True).paths[0])
-
-
-def chunks(keys, *paths, context=8, tokens=None):
-    return read_chunks(texts(paths, "--text"), Encoder(keys), keys, TextSpec(context, tokens), Remarks())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,7 +61,7 @@ def test_a_long_file_is_cut_as_llama_cpp_cuts_it_whole(name, tmp_path, monkeypat
     plain = [text for text in CORPUS if text not in KNOWN_DIFFERENCES.get(vocabulary.pre, ())]
     text = "\n".join([*plain, f"So {vocabulary.tokens[vocabulary.special_ids['eos']]} is text here.", *plain])
     (tmp_path / "text.txt").write_bytes(f"{text}\n".encode())
-    monkeypatch.setattr("convert.texts.chunks._PIECE", 400)
+    monkeypatch.setattr("convert.texts.files.BLOCK", 400)
     ids = runtime.encode(text.replace("\r\n", "\n"), parse_special=False)
     expected = np.reshape(ids[: len(ids) // 16 * 16], (-1, 16))
     if vocabulary.add_bos:
@@ -128,7 +120,7 @@ def test_a_limit_spares_the_rest_of_a_file(keys, tmp_path):
         ("a.txt", b"", "is empty"),
         ("a.txt", b"\xef\xbb\xbf\r\n", "is empty"),
         ("a.jsonl", b"\n\n", "is empty"),
-        ("a.json", b"[]", r"Name it \.jsonl"),
+        ("a.json", b"[]", "is empty"),
         ("a.txt", b"ABC", "has 3 tokens, and one chunk takes 48"),
         ("a.txt", PROSE.encode("utf-16"), "not UTF-8"),
         ("a.txt", "plain words ".encode("utf-16-le") * 50, "not UTF-8"),
@@ -137,7 +129,7 @@ def test_a_limit_spares_the_rest_of_a_file(keys, tmp_path):
         ("a.jsonl", b"[" * 100_000, "line 1 is not JSON"),
         ("a.jsonl", b'{"prompt": "A"}', "line 1 holds no conversation"),
         ("a.jsonl", b'{"messages": ["A"]}', "line 1 holds no conversation"),
-        ("a.jsonl", b'[{"role": "tool", "content": ""}]', "line 1: the chat template refuses it.*no tools"),
+        ("a.jsonl", b'[{"role": "tool", "content": "A"}]', "line 1: the chat template refuses it.*no tools"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

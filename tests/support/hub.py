@@ -1,7 +1,8 @@
 """A Hub on loopback that serves one folder, keeps its weights on a second host, and misbehaves on request.
 
 Like the real one, it signs an address for the Range that it was resolved with, lets signatures expire, holds its
-resolver to a quota, and redirects small files and renamed repositories by relative addresses.
+resolver to a quota, and redirects small files and renamed repositories by relative addresses. The same folder is also
+a data set.
 """
 
 import hashlib
@@ -15,9 +16,11 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 from tests.support.command import run
 
 REPO = "org/tiny"
+DATASET = "org/talks"
 FORMER_NAME = "org/former"
 COMMIT = "c0ffee" * 6 + "abcd"
 _PIECE = 2**20
+_LARGE_FILES = (".safetensors", ".parquet", ".gz")
 
 
 class Hub:
@@ -75,10 +78,14 @@ class _Handler(BaseHTTPRequestHandler):
             pass
         elif FORMER_NAME in path:
             self.reply(307, Location=self.path.replace(FORMER_NAME, REPO))
-        elif match := re.fullmatch(rf"/api/models/{REPO}/revision/(.+)", path):
+        elif match := re.fullmatch(rf"/api/(?:models/{REPO}|datasets/{DATASET})/revision/(.+)", path):
             self.serve_listing(match[1])
         elif match := re.fullmatch(rf"/{REPO}/resolve/(refs/pr/1|[^/]+)/(.+)", path):
-            self.resolve(match[2])
+            self.resolve(match[2], f"models/{REPO}")
+        elif match := re.fullmatch(rf"/datasets/{DATASET}/resolve/{self.hub.commit}/(.+)", path):
+            self.resolve(match[1], f"datasets/{DATASET}")
+        elif match := re.fullmatch(rf"/api/resolve-cache/datasets/{DATASET}/\w+/(.+)", path):
+            self.serve_unsigned(match[1])
         elif match := re.fullmatch(rf"/api/resolve-cache/models/{REPO}/\w+/(.+)", path):
             self.reply(200, (self.hub.folder / match[1]).read_bytes(), **self.identity(match[1]))
         else:
@@ -97,7 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
     def identity(self, name):
         return {"X_Repo_Commit": self.hub.commit, "ETag": f'"{hashlib.sha256(name.encode()).hexdigest()}"'}
 
-    def resolve(self, name):
+    def resolve(self, name, repository):
         hub, identity, size = self.hub, self.identity(name), (self.hub.folder / name).stat().st_size
         with hub.lock:
             is_over = hub.resolved_in_window >= hub.quota
@@ -106,14 +113,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(429, RateLimit='"resolvers";r=0;t=0')
         elif hub.is_gated:
             self.reply(403, X_Error_Code="GatedRepo")
-        elif not name.endswith(".safetensors"):
-            self.reply(307, Location=f"/api/resolve-cache/models/{REPO}/{hub.commit}/{quote(name)}")
+        elif not name.endswith(_LARGE_FILES):
+            self.reply(307, Location=f"/api/resolve-cache/{repository}/{hub.commit}/{quote(name)}")
         elif not hub.is_mirror:
             signed = f"signature={hub.signature}&range={quote(self.headers.get('Range', 'any'))}"
             location = f"{hub.storage_url}/{quote(name)}?{signed}"
             self.reply(302, Location=location, X_Linked_Size=size, X_Linked_ETag=identity["ETag"], **identity)
-        elif self.command == "HEAD":
-            self.reply(200, length=size, **identity)
+        else:
+            self.serve_unsigned(name)
+
+    def serve_unsigned(self, name):
+        if self.command == "HEAD":
+            self.reply(200, length=(self.hub.folder / name).stat().st_size, **self.identity(name))
         else:
             self.serve_weights(name, None)
 
