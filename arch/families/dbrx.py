@@ -11,13 +11,20 @@ from arch.family import Family
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
+from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
+from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.repack import Repacker
 from arch.runtime import Runtime
-from arch.scope import Scope
+from arch.scope import Scope, merge
 
 _EPSILON = 1e-5  # PyTorch's default, which no key changes
+_MATRICES = {"gate": "w1", "up": "v1", "down": "w2"}
+# Beside the usual names, the linear layers of re-saved checkpoints and of ModelOpt.
+_LINEAR_LAYERS = {
+    f"ffn_{projection}_exp": (f"ffn.experts.mlp_experts.{{}}.{matrix}", f"ffn.experts.mlp.{matrix}_linear.{{}}")
+    for projection, matrix in _MATRICES.items()
+}
 
 
 def _nested(default: Any, path: str) -> Any:
@@ -72,8 +79,11 @@ class FusedAttention(GroupedAttention):
 
 class FlatExperts(RoutedExperts):
     scaled = ()
+    replacements = merge(_LINEAR_LAYERS, expert_names("ffn"))
 
     def _projection(self, layer: Scope, projection: str) -> Repacker:
+        if has_linear_layers(layer, *PROJECTIONS, "gate_up"):
+            return super()._projection(layer, projection)
         flat = layer.source(f"ffn_{projection}_exps.weight", self.count * self.width, self.hidden)
         stacked = flat.reshape(self.count, self.width, self.hidden)
         return stacked.transpose() if projection == "down" else stacked
@@ -102,9 +112,7 @@ class Dbrx(Family[DbrxConfig]):
         "attn_output": "norm_attn_norm.attn.out_proj",
         "attn_output_norm": "norm_attn_norm.norm_2",
         "ffn_gate_inp": "ffn.router.layer",
-        "ffn_gate_exps.weight": "ffn.experts.mlp.w1",
-        "ffn_up_exps.weight": "ffn.experts.mlp.v1",
-        "ffn_down_exps.weight": "ffn.experts.mlp.w2",
+        **{f"ffn_{projection}_exps.weight": f"ffn.experts.mlp.{matrix}" for projection, matrix in _MATRICES.items()},
     }
 
     def parts(self) -> Sequence[Part]:

@@ -21,11 +21,11 @@ from arch.family import Family
 from arch.output import Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
+from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.parts.window import AlternatingWindow, MixedWindowConfig
-from arch.repack import Repacker, Source, stack, zeros
+from arch.repack import Repacker, zeros
 from arch.runtime import Runtime
 from arch.scope import Scope
 
@@ -66,7 +66,7 @@ class SinkAttention(GroupedAttention):
 
 
 class InterleavedExperts(RoutedExperts):
-    """Gate and up alternate row by row, except as mlx-lm saves them.
+    """Where gate and up are one matrix, they alternate row by row.
 
     Matrices are [out, in], except the unquantised ones of transformers.
     """
@@ -79,9 +79,7 @@ class InterleavedExperts(RoutedExperts):
         "down.weight": "mlp.experts.down_proj",
         "down.blocks": "mlp.experts.down_proj_blocks",
         "down.bias": "mlp.experts.down_proj_bias",
-        # Unsloth's linear layer for each expert.
-        "gate_up_exp": "mlp.experts.gate_up_projs.{}",
-        "down_exp": "mlp.experts.down_projs.{}",
+        **{name: templates for name, templates in expert_names("mlp").items() if name.endswith("_exp")},
         # mlx-lm's.
         **{f"ffn_{projection}_exps": f"mlp.experts.{projection}_proj" for projection in PROJECTIONS},
     }
@@ -99,20 +97,16 @@ class InterleavedExperts(RoutedExperts):
         if layer.has("ffn_gate_exps.weight") or layer.has("ffn_up_exps.weight"):
             weight = layer.source(f"ffn_{projection}_exps.weight", self.count, rows, columns)
             return weight, layer.source(f"ffn_{projection}_exps.bias", self.count, rows)
-        if projection == "down":
-            return self._stacked(layer, "down", rows, columns)
+        if projection == "down" or has_linear_layers(layer, "gate", "up"):
+            return self._stacked(layer, projection, rows, columns)
         weights, biases = self._stacked(layer, "gate_up", 2 * rows, columns)
         first = 0 if projection == "gate" else 1
         return weights.slice(1, first, 2 * rows, 2), biases.slice(1, first, 2 * rows, 2)
 
     def _stacked(self, layer: Scope, module: str, rows: int, columns: int) -> tuple[Repacker, Repacker]:
-        weight_name = layer.source_name(f"{module}_exp.weight").format
-        bias_name = layer.source_name(f"{module}_exp.bias").format
-        if weight_name(0) in layer.inventory:
-            return (
-                stack([Source(weight_name(expert), (rows, columns)) for expert in range(self.count)]),
-                stack([Source(bias_name(expert), (rows,)) for expert in range(self.count)]),
-            )
+        if has_linear_layers(layer, *PROJECTIONS, "gate_up"):
+            weights = self._one_by_one(layer, f"ffn_{module}_exp.weight", rows, columns)
+            return weights, self._one_by_one(layer, f"ffn_{module}_exp.bias", rows)
         bias = layer.source(f"{module}.bias", self.count, rows)
         if layer.has(f"{module}.blocks"):
             return layer.source(f"{module}.blocks", self.count, rows, columns), bias

@@ -41,8 +41,11 @@ class GraniteMoe(Family[GraniteMoeConfig]):
             "ffn_gate_inp": ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
             "ffn_gate_up_exps.weight": "block_sparse_moe.input_linear.weight",
             "ffn_down_exps.weight": "block_sparse_moe.output_linear.weight",
+            # llm-compressor's linear layer for each expert.
+            "ffn_gate_up_exp": ("block_sparse_moe.input_linear.{}", "block_sparse_moe.input_linear.experts.{}"),
         },
         expert_names("block_sparse_moe"),
+        {"ffn_down_exp": ("block_sparse_moe.output_linear.{}", "block_sparse_moe.output_linear.experts.{}")},
     )
 
     def parts(self) -> Sequence[Part]:

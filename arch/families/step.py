@@ -10,6 +10,7 @@ from arch.parts.clamps import LayerClamps
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import expert_layers
 from arch.parts.layers import EVERY_LAYER
+from arch.parts.experts import expert_names
 from arch.parts.mlp import PROJECTIONS, mlp_names
 from arch.parts.step_config import StepConfig
 from arch.parts.step_rope import StepRope
@@ -36,6 +37,7 @@ class Step(Family[StepConfig]):
     replacements = {
         "ffn_gate_inp": "moe.gate",
         "exp_probs_b.bias": "moe.router_bias",
+        **expert_names("moe"),
         **{f"ffn_{projection}_exps.weight": f"moe.{projection}_proj.weight" for projection in PROJECTIONS},
         **mlp_names("share_expert", "_shexp"),
     }

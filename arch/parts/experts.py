@@ -15,6 +15,9 @@ from arch.scope import Inventory, Replacements, Scope, merge
 
 NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 ALL_EXPERTS_USED = "every token uses all experts, whose softmax weights already sum to 1"
+# Where a linear layer for each expert lies. Tools that quantise only such layers "linearise" stacks of experts into
+# them: llm-compressor in the first two ways, ModelOpt in the third, and Unsloth in the last.
+_LINEAR_LAYERS = ("{{}}.{}_proj", "experts.{{}}.{}_proj", "{}_proj.{{}}", "{}_projs.{{}}")
 
 
 def expert_names(block: str) -> Replacements:
@@ -26,7 +29,8 @@ def expert_names(block: str) -> Replacements:
         stacked = f"{within}experts.{projection}_proj"
         mlx = f"{within}switch_mlp.{projection}_proj.weight"
         table[f"ffn_{projection}_exps.weight"] = (stacked, f"{stacked}.weight", mlx)
-        table[f"ffn_{projection}_exp"] = (f"{within}experts.{{}}.{projection}_proj",)
+    for projection in (*PROJECTIONS, "gate_up"):
+        table[f"ffn_{projection}_exp"] = tuple(f"{within}experts.{each.format(projection)}" for each in _LINEAR_LAYERS)
     return table
 
 
@@ -89,16 +93,33 @@ class RoutedExperts(Part):
     def _projection(self, layer: Scope, projection: str) -> Repacker:
         """All experts' matrices as [experts, out, in]. Names tell the layout; shapes cannot."""
         shape = (self.input_size, self.width) if projection == "down" else (self.width, self.input_size)
-        is_fused = layer.has("ffn_gate_up_exps.weight")
-        if is_fused and projection != "down":
+        if projection != "down" and (fused := self._fused(layer)):
             start = 0 if projection == "gate" else self.width
-            fused = layer.source("ffn_gate_up_exps.weight", self.count, 2 * self.width, self.input_size)
             return fused.slice(1, start, start + self.width)
-        if is_fused or any(layer.has(f"ffn_{other}_exps.weight") for other in PROJECTIONS):
+        if any(layer.has(f"ffn_{other}_exps.weight") for other in (*PROJECTIONS, "gate_up")):
             return layer.source(f"ffn_{projection}_exps.weight", self.count, *shape)
-        templates = layer.candidates(f"ffn_{projection}_exp.weight")
+        return self._one_by_one(layer, f"ffn_{projection}_exp.weight", *shape)
+
+    def _fused(self, layer: Scope) -> Repacker | None:
+        """Gate and up as one matrix for each expert, if they are stored so."""
+        shape = (2 * self.width, self.input_size)
+        if layer.has("ffn_gate_up_exps.weight"):
+            return layer.source("ffn_gate_up_exps.weight", self.count, *shape)
+        if has_linear_layers(layer, "gate_up"):
+            return self._one_by_one(layer, "ffn_gate_up_exp.weight", *shape)
+        return None
+
+    def _one_by_one(self, layer: Scope, name: str, *shape: int) -> Repacker:
+        """The stack of a tensor that each expert has of its own."""
+        templates = layer.candidates(name)
         template = next((each for each in templates if each.format(0) in layer.inventory), templates[0])
         return stack([Source(template.format(expert), shape) for expert in range(self.count)])
+
+
+def has_linear_layers(layer: Scope, *projections: str) -> bool:
+    """Whether the experts have a linear layer each for any of these projections."""
+    templates = (each for projection in projections for each in layer.candidates(f"ffn_{projection}_exp.weight"))
+    return any(template.format(0) in layer.inventory for template in templates)
 
 
 def untransposed_experts(experts: RoutedExperts, inventory: Inventory) -> dict[str, Repacker]:
@@ -123,12 +144,8 @@ class FusedExperts(RoutedExperts):
     """Gate and up are written as one tensor."""
 
     def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
-        name = "ffn_gate_up_exps.weight"
-        if layer.has(name):
-            yield layer.copy(name, Role.EXPERT, self.count, 2 * self.width, self.input_size)
-        else:
-            halves = self._projection(layer, "gate"), self._projection(layer, "up")
-            yield layer.output(name, Role.EXPERT, Concat(halves, axis=1))
+        fused = self._fused(layer) or Concat((self._projection(layer, "gate"), self._projection(layer, "up")), axis=1)
+        yield layer.output("ffn_gate_up_exps.weight", Role.EXPERT, fused)
 
 
 class UngatedExperts(RoutedExperts):
