@@ -195,6 +195,11 @@ class DecoderConfig(Section):
         paths = (each.path if isinstance(each, AliasPath) else [each] for each in aliases.choices)
         return " / ".join(".".join(map(str, path)) for path in paths)
 
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        """The keys of config.json that it reads, under all their names."""
+        return {name.partition(".")[0] for key in cls.model_fields for name in cls.spellings(key).split(" / ")}
+
     def why_no_effect(self, key: str) -> str | None:
         """Why the value of a family's required setting computes what the required one does, if it does."""
         return None

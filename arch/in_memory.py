@@ -26,9 +26,7 @@ class InMemory:
 def in_memory(family: Family[DecoderConfig], parameters: Inventory, stored: Iterable[Output]) -> InMemory:
     """`stored` are the GGUF tensors as repackers of the checkpoint's weights."""
     recipes = family.restore(parameters)
-    used = {source.name for recipe in recipes.values() for source in recipe.sources()}
-    inventory = {name: shape for name, shape in parameters.items() if name not in used}
-    inventory |= {name: recipe.shape for name, recipe in recipes.items()}
+    inventory = restored_inventory(parameters, recipes)
     outputs = tuple(
         replace(output, repacker=_substituted(output.repacker, recipes))
         for output in outputs_of(family, inventory, Mtp.OMIT)
@@ -44,6 +42,13 @@ def in_memory(family: Family[DecoderConfig], parameters: Inventory, stored: Iter
         if output.name in values:
             solver.equate(output.repacker, values[output.name])
     return InMemory(outputs, {name: value for name, value in solver.solved.items() if name in parameters})
+
+
+def restored_inventory(inventory: Inventory, recipes: Mapping[str, Repacker]) -> Inventory:
+    """With the tensors that a family's `restore` makes, in place of those that they are made from."""
+    used = {source.name for recipe in recipes.values() for source in recipe.sources()}
+    kept = {name: shape for name, shape in inventory.items() if name not in used}
+    return kept | {name: recipe.shape for name, recipe in recipes.items()}
 
 
 def _substituted(step: Repacker, recipes: Mapping[str, Repacker]) -> Repacker:

@@ -15,10 +15,8 @@ EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\.
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
-_OUTER_MODULES = (
-    *("model", "language_model", "llm", "text_model", "base_model", "pretrained_model", "module"),
-    *("backbone", "transformer"),
-)
+_PLAIN_MODULES = ("model", "base_model", "pretrained_model", "module", "backbone", "transformer")
+_OUTER_MODULES = (*_PLAIN_MODULES, "language_model", "llm", "text_model")
 _EXPERTS = ".experts."
 _EMBEDDING = "embed_tokens.weight"
 _TOWER = re.compile(
@@ -73,12 +71,15 @@ def _text_model_names(names: Collection[str]) -> dict[str, str | None]:
     cleaned = {stored: name.removeprefix(prefix) for stored, name in cleaned.items()}
     own_path, other_roots = _embedding_paths(cleaned.values())
     parted = {stored: outer_and_inner(name, own_path) for stored, name in cleaned.items()}
-    is_multimodal = any("language_model." in outer for outer, _ in parted.values())
+    # A wrapper holds its text model in a module of its own, and what lies beside that module is for other modalities.
+    holders = [module for module in own_path.split(".")[:-1] if module not in _PLAIN_MODULES]
+    holder = f"{holders[-1] if holders else 'language_model'}."
+    is_multimodal = any(holder in outer for outer, _ in parted.values())
     is_bare = any(not outer and inner.startswith("layers.") for outer, inner in parted.values())
 
     plain_of: dict[str, str | None] = {}
     for stored, (outer, inner) in parted.items():
-        is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or "language_model." in outer
+        is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or holder in outer
         if _TOWER.match(inner) or (is_multimodal and not is_text) or cleaned[stored].startswith(other_roots):
             plain_of[stored] = None
             continue

@@ -82,3 +82,9 @@ class Remark:
     text: str
     is_warning: bool = True
     run_flags: tuple[str, ...] = ()  # of llama.cpp, which make up for it
+
+
+def exact_only_up_to(tokens: int, cause: str) -> Remark:
+    """The warning for a file that computes something else once the text is longer than this."""
+    text = f"{cause}: the file is exact only up to {tokens} tokens, so run it with --ctx-size {tokens}"
+    return Remark(text, run_flags=("--ctx-size", str(tokens)))

@@ -77,6 +77,12 @@ def config_by_class(config: Config) -> Config | None:
     return {**config, "model_type": named.model_types[0]}
 
 
+def names_its_family(wrapper: Config) -> bool:
+    """Whether a multimodal wrapper's own class or model_type tells what its text model is."""
+    names = [meant for name in class_names(wrapper) for meant in (name, *meant_names(name))]
+    return bool(_family_of_class(names) or _family_of_model_type(_model_type(wrapper)))
+
+
 def _text_config(config: Config) -> Config:
     text = config.get("text_config")
     if not isinstance(text, Mapping):
@@ -98,8 +104,14 @@ def _choose_for_wrapper(config: Config, text: Config) -> Choice:
         family, remarks = _choose(text) or _refuse(text)
     elif choice := _choose(config):
         return choice
+    elif not _name(text):
+        raise ArchError(
+            f"config.json: the text model in {name or 'this wrapper'} names no class or model_type, and its keys and "
+            "tensors do not single out a supported family. If it is one that --print-supported-models lists, add "
+            '"architectures": ["ITS_CLASS"] to its section of the config.'
+        )
     else:
-        family, remarks = _choose(text) or _refuse(config)
+        family, remarks = _choose(text) or _refuse(text, within=name)
     if not name or name in _MISTRAL_WRAPPER:
         return family, remarks
     is_plain = generates_text(name) or fits_any_model(name) or _MISTRAL_WRAPPER[0] in meant_names(name)
@@ -210,7 +222,8 @@ def _family_of_model_type(model_type: str) -> FamilyType | None:
     return next((family for family in families if model_type in family.model_types), None)
 
 
-def _refuse(config: Config) -> NoReturn:
+def _refuse(config: Config, within: str = "") -> NoReturn:
+    """`within` is the wrapper around this text model."""
     name = _name(config)
     if not name:
         raise ArchError("config.json has neither `architectures` nor `model_type`. Add the model's class name.")
@@ -220,7 +233,7 @@ def _refuse(config: Config) -> NoReturn:
     plugins = load_plugins()
     nearest = ", ".join(get_close_matches(name, {*MODULE_OF_CLASS, *_by_name(plugins.families)}, cutoff=0))
     refusal = (
-        f"config.json: the architecture {name} is not supported. The nearest supported ones are {nearest}; "
-        "--print-supported-models lists them all."
+        f"config.json: the architecture {name} is not supported{within and f', nor is its wrapper {within}'}. "
+        f"The nearest supported ones are {nearest}; --print-supported-models lists them all."
     )
     raise ArchError(" ".join([refusal, *plugins.failures]))

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and V3.2. R1, Kimi K2 and Moonlight use V3's class."""
+"""DeepSeek V2, V3 and V3.2. R1, Kimi K2, Kimi-VL and Moonlight use V3's class."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, Literal, TypeVar
@@ -10,7 +10,7 @@ from arch.config import Count, Experts, Heads, Layers, Positions, Positive, Voca
 from arch.family import Family, MtpLayout
 from arch.mtp import NEXT_LAYER
 from arch.ollama import deepseek2_for_ollama
-from arch.output import Remark
+from arch.output import Remark, exact_only_up_to
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import Indexer, IndexerConfig
 from arch.parts.latent_rope import Deepseek2Rope, Deepseek32Rope, LatentRope
@@ -120,8 +120,13 @@ class DeepseekV2(Latent[DeepseekV2Config]):
 
 
 class DeepseekV3(Latent[DeepseekV3Config]):
-    architectures = ["DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration"]
-    model_types = ["deepseek_v3", "kimi_k2", "kimi_k25"]
+    architectures = [
+        "DeepseekV3ForCausalLM",
+        "KimiK25ForConditionalGeneration",
+        "Kimi_K25ForConditionalGeneration",
+        "KimiVLForConditionalGeneration",
+    ]
+    model_types = ["deepseek_v3", "kimi_k2", "kimi_k25", "kimi_vl"]
     config_type = DeepseekV3Config
     unread_settings = SIGMOID_ROUTING
 
@@ -146,7 +151,7 @@ class WithoutIndexer(DeepseekV3):
     def remarks(self) -> Iterator[Remark]:
         kept = self.config.index_topk
         if kept < self.config.max_position_embeddings:
-            yield Remark(f"this target runs no indexer, so the file is exact only up to index_topk ({kept}) tokens")
+            yield exact_only_up_to(kept, f"this target runs no indexer to choose index_topk ({kept}) tokens")
 
     def ignored(self) -> Mapping[str, str]:
         return {r".*\.self_attn\.indexer\..*": "indexers, which this target lacks"}
