@@ -10,6 +10,8 @@ from tokenizer.files import damaged, is_present, read_json, read_text
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.settings import Settings
 
+_EMPTY_BOS = '{% set bos_token = "" %}\n'  # the line break after a block is not rendered
+
 
 def read_chat_templates(settings: Settings, override: Path | None, findings: Findings) -> dict[str, str]:
     """Templates by name, the main one under `default`."""
@@ -33,6 +35,17 @@ def read_template_override(path: Path) -> dict[str, str]:
     if not (templates := _read_template_file(path)):
         raise TokenizerError(f"{path} holds no chat template. Give --chat-template a Jinja file.")
     return templates
+
+
+def without_bos_token(templates: Mapping[str, str], findings: Findings) -> dict[str, str]:
+    """For a tokenizer without BOS. llama.cpp would write the file's stand-in, where transformers writes nothing."""
+    changed = {name: _EMPTY_BOS + text for name, text in templates.items() if "bos_token" in text}
+    if changed:
+        findings.notes.append(
+            "the chat template uses bos_token, which tokenizer_config.json does not set, so a first line that makes "
+            "it empty is added to the template, and llama.cpp writes nothing there, like transformers"
+        )
+    return {**templates, **changed}
 
 
 def template_keys(templates: Mapping[str, str]) -> dict[str, str | list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizer.chat_templates import read_chat_templates
+from tokenizer.chat_templates import read_chat_templates, without_bos_token
 from tokenizer.files import MAX_VOCABULARY_SIZE, is_present
 from tokenizer.findings import Findings, TokenizerError
 from tokenizer.formats.sentencepiece_model import read_sentencepiece_model
@@ -77,7 +77,9 @@ def load_vocabulary(
     source = _READERS[pattern](path, settings, pre, findings)
     source, settings = drop_pad_past_embedding(source, settings, size, findings)
     table = build_token_table(source, settings, size, findings)
-    special = choose_special_tokens(source, table, settings, templates, findings)
+    special = choose_special_tokens(source, table, settings, findings)
+    if special.borrows_bos:
+        templates = without_bos_token(templates, findings)
 
     algorithm = source.algorithm
     scores: tuple[float, ...] = ()

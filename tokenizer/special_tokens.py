@@ -15,11 +15,11 @@ class SpecialTokens:
     ids: dict[str, int]
     add_bos: bool
     add_eos: bool
+    borrows_bos: bool
+    """Whether the file has a BOS token, though the tokenizer has none."""
 
 
-def choose_special_tokens(
-    source: Source, table: TokenTable, settings: Settings, templates: dict[str, str], findings: Findings
-) -> SpecialTokens:
+def choose_special_tokens(source: Source, table: TokenTable, settings: Settings, findings: Findings) -> SpecialTokens:
     own = _tokenizer_roles(source, table, settings)
     pre = source.algorithm.pre if isinstance(source.algorithm, ByteLevelBpe) else ""
     stops = assign_stop_slots(table, own.get("eos"), pre, settings, findings)
@@ -39,12 +39,7 @@ def choose_special_tokens(
     # Left unset, BOS would be whichever token has id 11 or 1. Only `glm4` can do without one.
     if pre != "glm4":
         ids.setdefault("bos", ids["eos"])
-    if "bos" in ids and "bos" not in own and any("bos_token" in text for text in templates.values()):
-        findings.warnings.append(
-            "the chat template uses bos_token, which tokenizer_config.json does not set: "
-            f"llama.cpp will write {examples([table.tokens[ids['bos']]])} where transformers writes nothing"
-        )
-    return SpecialTokens(dict(sorted(ids.items())), add_bos, add_eos)
+    return SpecialTokens(dict(sorted(ids.items())), add_bos, add_eos, borrows_bos="bos" in ids and "bos" not in own)
 
 
 def _report_eos(add_eos: bool, source: Source, settings: Settings, findings: Findings) -> None:

@@ -68,7 +68,8 @@ def assign_stop_slots(
     if missed := [stop for stop in stops if stop not in stopping or table.tokens[stop] in never]:
         findings.warnings.append(
             f"llama.cpp cannot be made to stop on the eos_token_id {examples(missed)}; "
-            f"pass {examples([table.tokens[stop] for stop in missed])} as stop strings when generating"
+            f"pass {examples([table.tokens[stop] for stop in missed])} as stop strings when generating, and start "
+            "llama-server with --special, without which it drops special tokens before it looks for those"
         )
     if settings.stop_strings:
         findings.warnings.append(

@@ -54,7 +54,7 @@ class Compat(Target):
 
     name = "compat"
     loads_mtp = False
-    lacking_split_rules: tuple[str, ...] = LACKING_IN_B9222
+    lacking_split_rules: Mapping[str, str] = LACKING_IN_B9222
 
     def check_projector(self, remarks: Remarks) -> None:
         remarks.warn(f"--target {self.name}: projectors are known to compute correctly only in a current llama.cpp")
@@ -75,10 +75,15 @@ class Compat(Target):
         runtime = runtime_of(architecture)
         pattern = description.keys.get(f"{architecture}.attention.sliding_window_pattern")
         if (period := runtime.b9222_window_period) and isinstance(pattern, list) and not _repeats(pattern, period):
-            remarks.warn(f"layer_types do not repeat {period - 1} sliding and 1 full, as --target {self.name} assumes")
-        if (pre := description.tokenizer.get(Keys.Tokenizer.PRE)) in self.lacking_split_rules:
+            remarks.warn(
+                f"layer_types do not repeat {period - 1} sliding and 1 full, as --target {self.name} assumes; a "
+                "current llama.cpp computes this file correctly"
+            )
+        pre = str(description.tokenizer.get(Keys.Tokenizer.PRE))
+        if nearest := self.lacking_split_rules.get(pre):
             raise InputError(
-                f"--target {self.name} lacks the split rules `{pre}`. Name the nearest with --tokenizer-pre."
+                f"--target {self.name} lacks the split rules `{pre}`. Give --tokenizer-pre {nearest} for the nearest "
+                "that it has, or leave out --target and use a current llama.cpp."
             )
         self._report_if_unproven(architecture, runtime, remarks)
         return description

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from fixtures.tokenizers import CHAT_TEMPLATE, write_json
 from tests.tokenizer.builders import editing, load
@@ -75,3 +76,17 @@ def test_a_bad_override_is_refused(content, message, tiny, tmp_path):
         (tmp_path / "mine.jinja").write_bytes(content)
     with pytest.raises(TokenizerError, match=f"mine.jinja.*{message}"):
         load(tiny, chat_template=tmp_path / "mine.jinja")
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }}a", "\n{% macro m() %}{{ bos_token }}{% endmacro %}{{ m() }}b"])
+def test_a_template_writes_no_bos_that_the_tokenizer_lacks(template, tiny):
+    def rendered(text, **tokens):
+        return render_jinja_template([[{"role": "user", "content": ""}]], chat_template=text, **tokens)[0]
+
+    with editing(tiny / "tokenizer_config.json") as config:
+        config |= {"bos_token": None, "chat_template": template}
+    vocabulary = load(tiny)
+    stand_in = vocabulary.tokens[vocabulary.special_ids["bos"]]  # which llama.cpp hands to the template
+
+    assert not vocabulary.warnings
+    assert rendered(vocabulary.chat_templates["default"], bos_token=stand_in) == rendered(template)

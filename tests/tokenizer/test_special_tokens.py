@@ -71,7 +71,6 @@ def test_a_tokenizer_larger_than_the_embedding(tiny):
         ({"added_tokens_decoder": {300: {"content": "e\0"}}}, "NUL"),
         ({"pad_token": "<absent>"}, "<absent>"),
         ({"bos_token": None, "add_bos_token": True}, "add_bos_token"),
-        ({"bos_token": None, "chat_template": "{{ bos_token }}"}, "bos_token"),
     ],
 )
 def test_configs_at_odds_with_the_vocabulary_warn_and_still_load(keys, named, tiny, llama):
