@@ -72,6 +72,10 @@ class Family(Component, Generic[ConfigT]):
         """The family that converts this config, where some configs of a class need another GGUF architecture."""
         return self
 
+    def transformers_settings(self) -> Mapping[str, object]:
+        """Config keys that transformers needs besides the checkpoint's, to compute the model that the file holds."""
+        return {}
+
     def mtp_layout(self) -> MtpLayout | None:
         """None where the module cannot be written."""
         return None

@@ -85,5 +85,8 @@ def mistral3_for_ollama(family: Family[DecoderConfig], description: Description)
         lost = f"this attention_factor or mscale of {rope.key}"
     elif rope.kind in ("llama3", "longrope"):
         lost = f"{rope.key}.rope_type {rope.kind} to this model"
-    remarks = [Remark(f"--target ollama cannot apply {lost}: logits differ")] if lost else []
+    if rope.corrects_ramp:
+        lost = f"these values of beta_fast, beta_slow and truncate in {rope.key}"
+    advice = "Leave out --target, and use llama.cpp."
+    remarks = [Remark(f"--target ollama cannot apply {lost}, so logits differ. {advice}")] if lost else []
     return replace(description, keys=keys), remarks

@@ -1,6 +1,6 @@
 """DBRX: LayerNorm, one clamped projection for queries, keys and values, and all experts in three flat matrices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, Field
@@ -79,7 +79,7 @@ class FusedAttention(GroupedAttention):
 
 class FlatExperts(RoutedExperts):
     scaled = ()
-    replacements = merge(_LINEAR_LAYERS, expert_names("ffn"))
+    replacements = dict(merge(_LINEAR_LAYERS, expert_names("ffn")))
 
     def _projection(self, layer: Scope, projection: str) -> Repacker:
         if has_linear_layers(layer, *PROJECTIONS, "gate_up"):
@@ -123,6 +123,9 @@ class Dbrx(Family[DbrxConfig]):
             FusedAttention(config, square=True),
             FlatExperts(config.hidden_size, config.intermediate_size, config.moe_num_experts, config.moe_top_k),
         )
+
+    def transformers_settings(self) -> Mapping[str, object]:
+        return {"rope_theta": DbrxRope(self.config).theta}
 
     def metadata(self) -> Metadata:
         return {"attention.layer_norm_epsilon": _EPSILON, "attention.clamp_kqv": self.config.clip_qkv or 0.0}

@@ -51,6 +51,8 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
     linear_lower_bound: LowerBound | None = _DEFAULT_LOWER_BOUND
     linear_attn_config: BoundedSection = Field(default_factory=BoundedSection)
 
+    latent_norms_follow_config = True
+
     prefers_layer_types = True
     pattern_key = "layer_types"
 
@@ -73,12 +75,12 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
 
 
 class Glm5NextAttention(LatentAttention):
-    """transformers gives these latent norms rms_norm_eps, as llama.cpp does."""
-
     adapted = scaled = ()  # the graph multiplies by attn_output directly
 
+
+class Glm5NextDeltaAttention(BoundedDeltaAttention):
     def remarks(self) -> Iterable[Remark]:
-        return ()
+        return ()  # this graph normalises queries and keys with transformers' epsilon
 
 
 class Glm5Next(Family[Glm5NextConfig]):
@@ -108,7 +110,7 @@ class Glm5Next(Family[Glm5NextConfig]):
             NoRope(config),
             Glm5NextAttention(config, layers=attention_layers),
             PooledIndexer(config, attention_layers),
-            BoundedDeltaAttention(config, config.lower_bound),
+            Glm5NextDeltaAttention(config, config.lower_bound),
             *mixture(config, Gating.SIGMOID),
             swiglu_clamp(config.swiglu_limit),
         )

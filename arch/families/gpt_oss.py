@@ -122,6 +122,7 @@ class GptOss(Family[GptOssConfig]):
         b9222_window_period=2,
         adapters="with_head",
         needed_keys=("attention.sliding_window", "expert_feed_forward_length"),
+        unread_keys=("rope.scaling.yarn_truncate",),
     )
     config_type = GptOssConfig
     required_settings = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}

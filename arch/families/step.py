@@ -9,8 +9,8 @@ from arch.parts.attention import GroupedAttention, LayerwiseAttention
 from arch.parts.clamps import LayerClamps
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import expert_layers
-from arch.parts.layers import EVERY_LAYER
 from arch.parts.experts import expert_names
+from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS, mlp_names
 from arch.parts.step_config import StepConfig
 from arch.parts.step_rope import StepRope

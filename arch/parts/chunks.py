@@ -6,7 +6,7 @@ from typing import Literal
 
 from arch.component import Part
 from arch.config import DecoderConfig, Layers, NonNegative, Positions, unsupported
-from arch.output import Remark
+from arch.output import Remark, exact_only_up_to
 from arch.parts.layers import all_but_every, layers_of
 
 _PERIOD = 4
@@ -48,12 +48,10 @@ class Chunks(Part):
         return all_but_every(_PERIOD, self.config.num_hidden_layers)
 
     def remarks(self) -> Iterator[Remark]:
-        for key, tokens in self._departures():
+        cause = "llama.cpp fixes this model's chunks and temperature as they were published"
+        for key, tokens in sorted(self._departures(), key=lambda departure: departure[1]):  # the first flag counts
             if tokens < self.config.max_position_embeddings:
-                yield Remark(
-                    f"{key} is {getattr(self.config, key)!r:.60}, but llama.cpp fixes this model's chunks and "
-                    f"temperature as they were published: the file is exact only up to {tokens} tokens"
-                )
+                yield exact_only_up_to(tokens, f"{key} is {getattr(self.config, key)!r:.60}, but {cause}")
 
     def _departures(self) -> Iterator[tuple[str, int]]:
         """Each key that differs from the runtime's value, and how many tokens pass before that shows."""

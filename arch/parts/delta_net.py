@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from arch.component import Part
-from arch.config import Heads, Layers, Width, unsupported
+from arch.config import DecoderConfig, Heads, Layers, Width, unsupported
 from arch.output import Metadata, Output, Remark, Role
 from arch.parts.hybrid import HybridConfig
-from arch.parts.mla import inner_norm_remarks
+from arch.parts.mla import LARGEST_HARMLESS_EPSILON
 from arch.repack import Repacker
 from arch.scope import Scope
 
@@ -24,6 +24,15 @@ class DeltaNetConfig(HybridConfig):
 
     def linear_by_default(self) -> Sequence[int]:
         return self.linear_between(self.full_attention_interval)
+
+
+def l2_norm_remarks(config: DecoderConfig) -> Iterator[Remark]:
+    """These norms follow a SiLU, so no scale of the weights can stand in for their epsilon."""
+    if config.rms_norm_eps > LARGEST_HARMLESS_EPSILON:
+        yield Remark(
+            f"rms_norm_eps is {config.rms_norm_eps:g}; llama.cpp applies it to linear attention's queries and keys "
+            "too, where transformers uses 1e-6: logits differ slightly"
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,7 @@ class _DeltaNet(Part):
         return self._pattern(self.config.num_hidden_layers + 1)
 
     def remarks(self) -> Iterator[Remark]:
-        return inner_norm_remarks(self.config, "linear attention's queries and keys")
+        return l2_norm_remarks(self.config)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.config.linear_layers:

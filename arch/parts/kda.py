@@ -1,6 +1,6 @@
 """Kimi delta attention: linear attention with a forget gate for each channel."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
@@ -8,7 +8,8 @@ from pydantic import Field
 
 from arch.component import Part
 from arch.config import FLOAT32_MAX, Heads, Section, Width, unsupported
-from arch.output import Metadata, Output, Role
+from arch.output import Metadata, Output, Remark, Role
+from arch.parts.delta_net import l2_norm_remarks
 from arch.parts.hybrid import HybridConfig
 from arch.repack import Repacker
 from arch.scope import Scope
@@ -83,6 +84,9 @@ class KimiDeltaAttention(Part):
 
     def mtp_metadata(self) -> Metadata:
         return self._kv_heads(self.config.num_hidden_layers + 1)
+
+    def remarks(self) -> Iterable[Remark]:
+        return l2_norm_remarks(self.config)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.config.linear_layers:

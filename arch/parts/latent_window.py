@@ -43,6 +43,8 @@ class LatentWindowConfig(LatentConfig):
     sliding_window_size: Positions = 512
     swa_rope_theta: Positive = 50000.0
 
+    latent_norms_follow_config = True
+
     per_layer_config: dict[int, _LayerSizes] | None = None
     # The publisher's form of per_layer_config, for the sliding layers.
     swa_num_attention_heads: Heads = 64

@@ -1,19 +1,21 @@
 """Multi-head latent attention, in the absorbed form that llama.cpp runs."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import math
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Width, unsupported
 from arch.orders import interleaved_order, reorder_heads
-from arch.output import Feed, Metadata, Output, Remark, Role
+from arch.output import Feed, Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
-from arch.repack import Repacker
+from arch.repack import Concat, Repacker
 from arch.scope import Scope
 
-# transformers' latent norms always use 1e-6. Up to this value the difference is lost in F32 rounding.
-_LARGEST_HARMLESS_EPSILON = 1e-5
+_INNER_EPSILON = 1e-6
+# Up to this rms_norm_eps, the difference from that is lost in F32 rounding.
+LARGEST_HARMLESS_EPSILON = 1e-5
 
 
 class LatentConfig(DecoderConfig):
@@ -25,18 +27,19 @@ class LatentConfig(DecoderConfig):
     rope_interleave: bool | None = True
 
     ignores_rotary_fraction = True
+    # Whether transformers gives the latent norms rms_norm_eps, as llama.cpp does. Most classes give them 1e-6.
+    latent_norms_follow_config: ClassVar[bool] = False
 
     @property
     def value_size(self) -> int:
         return self.v_head_dim or self.hidden_size // self.num_attention_heads
 
-
-def inner_norm_remarks(config: DecoderConfig, norms: str) -> Iterator[Remark]:
-    if config.rms_norm_eps > _LARGEST_HARMLESS_EPSILON:
-        yield Remark(
-            f"rms_norm_eps is {config.rms_norm_eps:g}; llama.cpp applies it to {norms} too, "
-            "where transformers uses 1e-6: logits differ slightly"
-        )
+    @property
+    def latent_scale(self) -> float:
+        """A norm's input times c acts as its epsilon over c squared, which turns llama.cpp's into transformers'."""
+        if self.latent_norms_follow_config or self.rms_norm_eps <= LARGEST_HARMLESS_EPSILON:
+            return 1.0
+        return math.sqrt(self.rms_norm_eps / _INNER_EPSILON)
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,6 @@ class LatentAttention(Part):
             "attention.value_length_mla": config.value_size,
         }
 
-    def remarks(self) -> Iterable[Remark]:
-        return inner_norm_remarks(self.config, "the latent norms")
-
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self.layers:
             return
@@ -94,7 +94,7 @@ class LatentAttention(Part):
         config = self.config
         name, columns = "attn_q.weight", config.hidden_size
         if rank := config.q_lora_rank:
-            yield layer.copy("attn_q_a.weight", Role.ATTENTION, rank, config.hidden_size)
+            yield layer.copy("attn_q_a.weight", Role.ATTENTION, rank, config.hidden_size).scaled(config.latent_scale)
             yield layer.copy("attn_q_a_norm.weight", Role.NORM, rank)
             name, columns = "attn_q_b.weight", rank
         rows = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
@@ -104,7 +104,10 @@ class LatentAttention(Part):
     def _compression(self, layer: Scope) -> Iterator[Output]:
         config, latent = self.config, self.config.kv_lora_rank
         compress = layer.source("attn_kv_a_mqa.weight", latent + config.qk_rope_head_dim, config.hidden_size)
-        yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, self._rotated(compress, unrotated=latent))
+        rows = self._rotated(compress, unrotated=latent)
+        if config.latent_scale != 1:
+            rows = Concat((rows.slice(0, 0, latent).scale(config.latent_scale), rows.slice(0, latent, rows.shape[0])))
+        yield layer.output("attn_kv_a_mqa.weight", Role.ATTENTION, rows)
         yield layer.copy("attn_kv_a_norm.weight", Role.NORM, latent)
 
     def _expansion(self, layer: Scope) -> Iterator[Output]:

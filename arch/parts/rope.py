@@ -45,6 +45,9 @@ class Rope(Part):
         self.key, self.section = section or rope_section(config)
         self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
         self.kind = self.section.kind
+        # Of several sections, transformers reads `truncate` in none.
+        self.rounds_ramp = section is not None or bool(self.section.truncate)
+        self.loads_divisors = "llama3" in kinds  # that scaling is nothing but the tensor rope_freqs
         if self.kind not in kinds and self.section.scales_nothing:
             self.kind = "default"
         self.theta = self._given_theta
@@ -111,15 +114,31 @@ class Rope(Part):
     def betas(self) -> tuple[float, float]:
         return self.section.beta_fast or _RUNTIME_BETAS[0], self.section.beta_slow or _RUNTIME_BETAS[1]
 
+    @property
+    def corrects_ramp(self) -> bool:
+        """Whether rope_freqs turns the runtime's YaRN, with its own betas and rounded ramp, into this model's."""
+        return self.kind == "yarn" and self.factor != 1 and self.loads_divisors and self._has_other_ramp
+
+    @property
+    def _own_ramp(self) -> tuple[float, float]:
+        return self._ramp(*self.betas, rounded=self.rounds_ramp)
+
+    @property
+    def _has_other_ramp(self) -> bool:
+        return self._own_ramp != self._ramp(*_RUNTIME_BETAS)
+
     def metadata(self) -> Metadata:
         metadata: Metadata = {"rope.dimension_count": self.dimensions, "rope.freq_base": self.theta}
         if self.kind in ("linear", "yarn"):
             metadata |= {"rope.scaling.type": RopeScalingType(self.kind).value, "rope.scaling.factor": self.factor}
         if self.kind == "yarn":
+            fast, slow = _RUNTIME_BETAS if self.corrects_ramp else self.betas
+            if not self.rounds_ramp and not self.corrects_ramp:
+                metadata["rope.scaling.yarn_truncate"] = False  # as llama.cpp's converter does, for a later build
             metadata |= {
                 "rope.scaling.original_context_length": self.original_length,
-                "rope.scaling.yarn_beta_fast": self.betas[0],
-                "rope.scaling.yarn_beta_slow": self.betas[1],
+                "rope.scaling.yarn_beta_fast": fast,
+                "rope.scaling.yarn_beta_slow": slow,
                 # The runtime multiplies by gain() itself.
                 "rope.scaling.attn_factor": self.magnitude / self.gain(),
             }
@@ -183,10 +202,14 @@ class Rope(Part):
                 f"{context}, and llama-server allows no more than that. Raise it to use them.",
                 is_warning=False,
             )
+        if self.rounds_ramp and not self.section.truncate:
+            yield Remark(f"{self.key}.truncate is false, but transformers ignores it there, and so does the file")
+        if self.corrects_ramp:
+            return
         if self.betas != _RUNTIME_BETAS and not self.reads_betas:
             fast, slow = self.betas
             betas = f"{self.key}.beta_fast and beta_slow are {fast:g} and {slow:g}"
-            if self.section.truncate and self._ramp(fast, slow) == self._ramp(*_RUNTIME_BETAS):
+            if not self._has_other_ramp:
                 yield Remark(f"{betas}, which give the same ramp as llama.cpp's 32 and 1", is_warning=False)
             else:
                 yield Remark(
@@ -194,18 +217,37 @@ class Rope(Part):
                     f"--yarn-beta-fast {fast:g} --yarn-beta-slow {slow:g}",
                     run_flags=("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}"),
                 )
-        if not self.section.truncate:
+        if not self.rounds_ramp:
             yield Remark(f"{self.key}.truncate is false, but llama.cpp rounds YaRN's ramp: logits differ slightly")
 
-    def _ramp(self, fast: float, slow: float) -> tuple[int, int]:
+    def _ramp(self, fast: float, slow: float, *, rounded: bool = True) -> tuple[float, float]:
         """The pairs between which YaRN blends: those that turn `fast` and `slow` times in the original context."""
         per_pair = 2 * math.log(self.theta) / self.dimensions or 1.0  # with a base of 1, all turn alike
         first, last = (math.log(self.original_length / (2 * math.pi * turns)) / per_pair for turns in (fast, slow))
-        return max(math.floor(first), 0), min(math.ceil(last), self.dimensions - 1)
+        if rounded:
+            first, last = math.floor(first), math.ceil(last)
+        return max(first, 0), min(last, self.dimensions - 1)
+
+    def _yarn_speed(self, pair: int, ramp: tuple[float, float]) -> float:
+        """What YaRN multiplies this pair's frequency by."""
+        first, last = ramp
+        stretched = min(max((pair - first) / (last - first or 0.001), 0), 1)
+        return 1 - stretched + stretched / self.factor
+
+    def frequency_divisors(self) -> tuple[float, ...]:
+        """The tensor rope_freqs, or nothing if the keys say it all."""
+        if self.kind == "llama3":
+            return tuple(self._llama3_divisors())
+        if not self.corrects_ramp:
+            return ()
+        wanted, run = self._own_ramp, self._ramp(*_RUNTIME_BETAS)
+        return tuple(
+            self._yarn_speed(pair, run) / self._yarn_speed(pair, wanted) for pair in range(self.dimensions // 2)
+        )
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        if self.kind == "llama3":
-            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(tuple(self.llama3_divisors())))
+        if divisors := self.frequency_divisors():
+            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(divisors))
         if self.kind == "longrope":
             for length in ("long", "short"):
                 yield model.output(f"rope_factors_{length}.weight", Role.CONSTANT, Constant(self._divisors(length)))
@@ -217,7 +259,7 @@ class Rope(Part):
             raise unsupported(f"{self.key}.{key}", divisors, f"{self.dimensions // 2} values are needed")
         return divisors
 
-    def llama3_divisors(self) -> Iterator[float]:
+    def _llama3_divisors(self) -> Iterator[float]:
         """Slow frequencies are divided by the factor, fast ones kept, and those between blended."""
         low = self._required("low_freq_factor", self.section.low_freq_factor)
         high = self._required("high_freq_factor", self.section.high_freq_factor)

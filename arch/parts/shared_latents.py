@@ -17,6 +17,8 @@ class SharedLatentsConfig(LatentConfig):
     no_rope_layer_interval: Width = 4
     kv_source_layers: list[Count] | None = None
 
+    latent_norms_follow_config = True
+
     @cached_property
     def has_rope(self) -> Sequence[bool]:
         flags: Sequence[bool] = [

@@ -24,10 +24,10 @@ class StepRope(RopeByKind):
         return super().metadata() | {"rope.dimension_count": 2 * self.main.dimensions}
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        if self.main.kind == "llama3":  # as long as the widest RoPE needs, though only the full layers read it
+        if divisors := self.main.frequency_divisors():
+            # As long as the widest RoPE needs, though only the full layers read it.
             padding = (max(rope.dimensions for rope in self.ropes.values()) - self.main.dimensions) // 2
-            divisors = (*self.main.llama3_divisors(), *[1.0] * padding)
-            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant(divisors))
+            yield model.output("rope_freqs.weight", Role.CONSTANT, Constant((*divisors, *[1.0] * padding)))
 
     def as_written(self, rope: Rope) -> tuple[str, RopeSection]:
         if self.config.rope_scaling and not self.config.has_sections and rope is self.ropes.get(FULL):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from arch.component import Part
 from arch.config import Count, DecoderConfig, Positions, unsupported
-from arch.output import Metadata, Remark
+from arch.output import Metadata, Remark, exact_only_up_to
 from arch.parts.layers import layers_of
 
 WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
@@ -59,10 +59,7 @@ class LostWindow(Part):
     def remarks(self) -> Iterator[Remark]:
         window = self.config.sliding_window
         if self.is_enabled and window and window < self.config.max_position_embeddings and self.config.sliding_layers:
-            yield Remark(
-                f"sliding_window is {window}, but llama.cpp has no window for this model: "
-                f"the file is exact only up to {window} tokens"
-            )
+            yield exact_only_up_to(window, f"sliding_window is {window}, but llama.cpp has no window for this model")
 
 
 @dataclass(frozen=True)

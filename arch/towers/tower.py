@@ -73,6 +73,8 @@ class Tower(Component, Generic[ConfigT]):
             raise self.refusal("hidden_act", config.hidden_act, "libmtmd has only GELU, quick GELU and SiLU")
         if self.layer_count and config.head_size % 4:
             raise self.refusal("num_attention_heads", config.num_attention_heads, "a head must be 4n wide for its RoPE")
+        if self.layer_count:
+            self._require_usual_rope()
 
     @classmethod
     def load(cls, wrapper: Mapping[str, Any], images: ImageSettings, text: Family[DecoderConfig]) -> "AnyTower":
@@ -146,12 +148,14 @@ class Tower(Component, Generic[ConfigT]):
         yield from self.images.remarks(self.config.patch_size, self.merge_size)
         for part in self.text.parts():
             yield from part.image_remarks()
+
+    def _require_usual_rope(self) -> None:
         section = self.config.rope_parameters
         theta = (section.rope_theta if section else None) or self.config.rope_theta or self.rope_theta
         if theta != self.rope_theta:
-            yield Remark(f"vision_config's rope_theta is {theta:g}, but libmtmd always takes {self.rope_theta:g}")
+            raise self.refusal("rope_theta", theta, f"libmtmd always takes {self.rope_theta:g}")
         if section and section.kind not in ("default", "axial"):
-            yield Remark(f"vision_config's rope_type is {section.kind:.40}, but libmtmd does not scale RoPE")
+            raise self.refusal("rope_type", section.kind, "libmtmd does not scale RoPE")
 
 
 AnyTower = Tower[VisionConfig]

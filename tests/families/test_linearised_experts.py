@@ -47,7 +47,7 @@ def linearise(folder, recipe, layout=USUAL, keeps_fused=False):
                 parts = dict(zip(("gate", "up"), halves, strict=True))
             for part, stack in parts.items():
                 for number, matrix in enumerate(stack):
-                    names = dict(projection=part, dbrx=OWN_NAME.get(part), granite=GRANITE.get(part))
+                    names = {"projection": part, "dbrx": OWN_NAME.get(part), "granite": GRANITE.get(part)}
                     tensors[f"{block}{layout.format(number=number, **names)}.{parameter}"] = matrix
     return folder
 
