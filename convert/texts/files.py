@@ -14,7 +14,7 @@ from pathlib import PurePath
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from convert.errors import InputError, UsageError
-from convert.texts.records import FIELDS, is_message, no_text_in
+from convert.texts.records import FIELDS, TOOLS, is_message, no_text_in
 
 MAX_RECORD_CHARACTERS = 2**24
 BLOCK = 2**17  # characters that are read, and tokenised, at once
@@ -25,6 +25,7 @@ _GZIP_MAGIC, _PARQUET_MAGIC = b"\x1f\x8b", b"PAR1\x15"
 _START_OF_RECORDS = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files that were joined have byte order marks within
 _LONGEST_WORD = 16  # of JSON, such as -Infinity or an escaped character
+_SCHEMA_ORDER = ("type", "function", "name", "description", "parameters", "properties")
 _PARQUET_ROWS, _PARQUET_BUFFER = 16, 2**20
 
 
@@ -197,7 +198,9 @@ def _parquet_records(stream: BinaryIO, name: str) -> Iterator[Record]:
         batches = table.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         for number, row in enumerate(rows, 1):
-            yield Record(f"{name}, row {number}", {column: _as_json(value) for column, value in row.items()})
+            record = {column: _as_json(value) for column, value in row.items()}
+            record |= {column: _in_usual_order(record[column]) for column in TOOLS if column in record}
+            yield Record(f"{name}, row {number}", record)
     except (ArrowException, OSError, KeyError) as error:
         if getattr(error, "errno", None):  # the disk's fault, and not the file's
             raise
@@ -214,3 +217,14 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _in_usual_order(schema: Any, *, has_own_names: bool = False) -> Any:
+    """Templates print tools key by key, and earlier versions of pyarrow sorted the keys when they wrote a file."""
+    if isinstance(schema, list):
+        return list(map(_in_usual_order, schema))
+    if not isinstance(schema, dict):
+        return schema
+    is_sorted = not has_own_names and list(schema) == sorted(schema)
+    keys = [*(key for key in _SCHEMA_ORDER if is_sorted and key in schema), *schema]
+    return {key: _in_usual_order(schema[key], has_own_names=key == "properties") for key in dict.fromkeys(keys)}

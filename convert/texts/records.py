@@ -12,9 +12,9 @@ _PROMPTS = ("instruction", "prompt", "question", "input")
 _PROMPT_ADDITIONS = ("input", "context")
 _ANSWERS = ("output", "completion", "response", "answer")
 _SYSTEM_PROMPTS = ("system", "system_prompt")
-_TOOLS = ("tools", "functions")
+TOOLS = ("tools", "functions")
 _TEXTS = ("text", "content")
-FIELDS = {*_LISTS_OF_MESSAGES, *_PROMPTS, *_PROMPT_ADDITIONS, *_ANSWERS, *_SYSTEM_PROMPTS, *_TOOLS, *_TEXTS, "history"}
+FIELDS = {*_LISTS_OF_MESSAGES, *_PROMPTS, *_PROMPT_ADDITIONS, *_ANSWERS, *_SYSTEM_PROMPTS, *TOOLS, *_TEXTS, "history"}
 
 _SPEAKERS = {
     "system": ("system", "developer"),
@@ -86,12 +86,12 @@ def understood(record: Any, is_own_role: Callable[[str], bool]) -> Conversation 
     messages = [reader.message(turn, number) for number, turn in enumerate(turns, 1)]
     if (system := _first(fields, _SYSTEM_PROMPTS)) and messages and messages[0]["role"] != "system":
         messages.insert(0, reader.message({"role": "system", "content": system}, 0))
-    return Conversation(_with_calls_joined(messages), _tools(_first(fields, _TOOLS)), text, reader.media)
+    return Conversation(_with_calls_joined(messages), _tools(_first(fields, TOOLS)), text, reader.media)
 
 
 def _holds_something_else(fields: Mapping[str, Any]) -> bool:
     """Whether a record without messages or text is of an unknown form, and not just empty."""
-    known = [value for name, value in fields.items() if name in FIELDS and name not in (*_SYSTEM_PROMPTS, *_TOOLS)]
+    known = [value for name, value in fields.items() if name in FIELDS and name not in (*_SYSTEM_PROMPTS, *TOOLS)]
     return any(known or fields.values())
 
 

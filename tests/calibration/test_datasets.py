@@ -322,6 +322,7 @@ CONTAINERS = {
     "train.gz": lambda records: gzip.compress(lines_of(records)),
     "a.parquet": parquet_of,
     "groups.parquet": lambda records: parquet_of(records, row_group_size=4),
+    "sorted.parquet": lambda records: parquet_of(json.loads(json.dumps(records, sort_keys=True))),
     "a.parquet.gz": lambda records: gzip.compress(parquet_of(records)),
 }
 
