@@ -131,7 +131,7 @@ def test_nvfp4_that_is_kept_comes_with_its_caveat(quantised, tmp_path):
     [(True, "NVFP4", False), (False, "NVFP4", True), (True, "W4A16_NVFP4", True)],
 )
 def test_only_nvfp4_with_4_bit_activations_may_get_them(has_input_scales, algorithm, is_forbidden, quantised, tmp_path):
-    folder = shutil.copytree(quantised("nvfp4")[0], tmp_path / "model")
+    folder = shutil.copytree(quantised("nvfp4-modelopt")[0], tmp_path / "model")
     with editing_tensors(folder) as tensors, editing_json(folder / "config.json") as config:
         config["quantization_config"]["quant_algo"] = algorithm
         for name in [name for name in tensors if name.endswith("input_scale") and not has_input_scales]:
