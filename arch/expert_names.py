@@ -19,6 +19,7 @@ _NUMBERED_MODELS = (
 # Prefixes of model types.
 _GRANITE_MODELS = ("granitemoe",)
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
+_TRANSPOSED_MODELS = ("gpt_oss", "llama4", "dbrx")
 _UNGATED_MODELS = ("nemotron_h",)
 _WEIGHT_SUFFIXES = (
     "",
@@ -70,6 +71,11 @@ def saved_name(name: ExpertName, model_type: str, *, is_fused: bool) -> str:
 def loads_only_fused(model_type: str) -> bool:
     """Whether transformers lacks a rule to fuse this model_type's experts as it loads them."""
     return model_type.startswith(_FUSED_ONLY_MODELS)
+
+
+def holds_stacks_transposed(model_type: str) -> bool:
+    """Whether transformers wants some of this model_type's stacked matrices as [in, out]."""
+    return model_type.startswith(_TRANSPOSED_MODELS)
 
 
 def projections_of(model_type: str) -> tuple[str, ...]:

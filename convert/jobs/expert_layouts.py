@@ -9,6 +9,7 @@ from typing import Literal
 
 from arch.expert_names import (
     ExpertName,
+    holds_stacks_transposed,
     interleaved_blocks,
     projections_of,
     saved_name,
@@ -60,7 +61,7 @@ class Rewriter:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, stored: Singles, weights: dict[str, Weight]) -> None:
         inner = checkpoint.config.get("text_config")
         text = inner if isinstance(inner, dict) else checkpoint.config
-        self.model_type = str(text.get("model_type"))
+        self.model_type = str(text.get("model_type") or checkpoint.config.get("model_type"))
         self._weights = weights
         self._block_heights = {1, *(height for height, _ in settings.blocks_or_usual)}
         for name, tensor in stored.items():
@@ -94,6 +95,11 @@ class Rewriter:
             for name, piece in self._singles.items():
                 yield copied(saved_name(name, self.model_type, is_fused=False), piece.shape, [piece], self._weights)
             return
+        if holds_stacks_transposed(self.model_type):
+            raise InputError(
+                f"transformers holds the stacked experts of {self.model_type} transposed, so their bytes cannot be "
+                "kept. hf2gguf reads this checkpoint as it is."
+            )
         if "gate" not in projections_of(self.model_type):
             layout = "stack"  # there is nothing to fuse
         counts = self._counts

@@ -16,6 +16,8 @@ from arch.layouts.mistral_params import config_from_params
 from arch.naming import plain_names
 from arch.output import Remark
 from arch.registry import config_by_class
+from arch.scope import Inventory
+from arch.wrappers import with_text_model
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
@@ -177,7 +179,20 @@ def _open(store: Store, source: str | Path, mistral_format: bool) -> Checkpoint:
         return Checkpoint(store, config, tuple(remarks), mistral_format, params)
     if not has_config:
         raise InputError(f"{source} has no config.json. Give the folder that holds the model's config and weights.")
-    return _with_fitting_model_type(Checkpoint(store, read_object(store.folder / "config.json")))
+    return _with_fitting_model_type(_with_text_model(Checkpoint(store, read_object(store.folder / "config.json"))))
+
+
+def _with_text_model(checkpoint: Checkpoint) -> Checkpoint:
+    """A wrapper's text model is put under `text_config` and given a name, which is where all else looks for it."""
+
+    def read_inventory() -> Inventory:
+        with suppress(InputError):  # a job that needs the weights will say what is wrong with them
+            weights, _ = checkpoint.read_weights(Remarks(quiet=True), None)
+            return {name: weight.shape for name, weight in weights.items()}
+        return {}
+
+    config, remarks = with_text_model(checkpoint.config, read_inventory)
+    return replace(checkpoint, config=config, config_remarks=tuple(remarks))
 
 
 def _with_fitting_model_type(checkpoint: Checkpoint) -> Checkpoint:

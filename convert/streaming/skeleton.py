@@ -20,7 +20,7 @@ _LEFT_OUT = (
 
 def build_skeleton(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
     """Its parameters are on the meta device, which holds no values."""
-    text = _plain(config.get("text_config") or config)
+    text = _plain(config.get("text_config") or config) | dict(family.transformers_settings())
     text["tie_word_embeddings"] = family.config.tie_word_embeddings
     model_class = _model_class(family, text.get("model_type"))
     if _is_wrapper(model_class):

@@ -92,3 +92,15 @@ def test_one_that_fits_two_families_is_refused_with_advice_that_works(published)
 
     config["text_config"]["architectures"] = [RECIPES["glm-5"].architecture]
     assert load_family(config).gguf_architecture == "glm-dsa"
+
+
+@pytest.mark.parametrize(("name", "is_named"), [("qwen3-moe", False), ("qwen3-vl-moe", True)])
+def test_an_unknown_wrapper_converts_and_calibrates(name, is_named, published, tmp_path):
+    twin = shutil.copytree(published(name), tmp_path / "twin")
+    with editing_json(twin / "config.json") as config:
+        config |= {"model_type": config["model_type"], **config.pop("text_config", {})}
+        config.pop("vision_config", None)
+    folder = shutil.copytree(twin, tmp_path / "model")
+    wrap(folder, "omni.brain.", "omni.eyes", path="thinker_config.llm_config", is_named=is_named)
+
+    assert_converts_and_calibrates_like(twin, folder, tmp_path)

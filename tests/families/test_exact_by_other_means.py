@@ -1,13 +1,17 @@
 """Settings that llama.cpp has no key for: made exact through the weights, or by the flags that a warning names."""
 
+import shutil
+
 import pytest
 
 from arch.binding import describe
 from arch.registry import load_family
-from convert import hf2gguf
+from convert import calibrate, hf2gguf
+from fixtures.edit import editing_json
 from fixtures.families import RECIPES
 from fixtures.families.options import YARN
-from tests.support.files import read_keys
+from tests.calibration.texts import CONTEXT, write_letters
+from tests.support.files import read_keys, read_raw_tensors
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
 OTHER_RAMP = {**YARN, "beta_fast": 4.0, "beta_slow": 0.2, "truncate": False}
@@ -54,3 +58,15 @@ def test_a_lost_window_names_the_context_in_which_the_file_is_exact(tmp_path):
 def test_of_two_limits_the_shorter_comes_first():
     flags = flags_of("llama-4", attention_chunk_size=32, floor_scale=9)
     assert flags == [("--ctx-size", "8"), ("--ctx-size", "32")]
+
+
+def test_dbrx_is_calibrated_with_the_base_that_its_file_has(published, tmp_path):
+    folder = shutil.copytree(published("dbrx"), tmp_path / "model")
+    with editing_json(folder / "config.json") as config:
+        config["attn_config"]["rope_theta"] = config.pop("rope_theta")  # as it is published
+    text = write_letters(tmp_path / "text.txt", CONTEXT + 5)
+
+    def matrix(model, name):
+        return read_raw_tensors(calibrate(model, text, tmp_path / name, context=CONTEXT, threads=1).path)
+
+    assert matrix(folder, "published.gguf") == matrix(published("dbrx"), "twin.gguf")

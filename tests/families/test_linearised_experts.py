@@ -12,6 +12,7 @@ from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.activations import read_mean_squares
+from tests.support.command import run
 from tests.support.files import read_raw_tensors
 
 USUAL = "experts.{number}.{projection}_proj"
@@ -104,3 +105,10 @@ def test_a_missing_tensor_goes_by_its_own_name(published, tmp_path):
 
     with pytest.raises(InputError, match=r"missing: model\.layers\.1\.mlp\.experts\.0\.gate_proj\.weight"):
         hf2gguf(folder, dry_run=True)
+
+
+@pytest.mark.parametrize("recipe", ["gpt-oss", "llama-4", "dbrx"])
+def test_they_are_not_fused_into_what_nothing_loads(recipe, published, tmp_path):
+    folder = linearise(shutil.copytree(published(recipe), tmp_path / "model"), recipe)
+    done = run("fuse", folder, tmp_path / "fused", command="experts")
+    assert (done.returncode, "transposed" in done.stderr, (tmp_path / "fused").exists()) == (3, True, False)
