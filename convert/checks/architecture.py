@@ -1,14 +1,17 @@
 """Whether a file has the keys and tensors that its architecture needs, judged from the file alone."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys
 
 from arch.architectures import runtime_of
+from arch.gguf_layouts import parts_of
 from arch.repack import Shape
 from arch.runtime import Runtime
 from convert.containers.gguf_model import ModelFiles
+from convert.model.gguf import index_problems
 
 _ALWAYS = (
     "block_count",
@@ -45,6 +48,19 @@ _IN_EVERY_LAYER = ("attn_output|attn_output_b|ssm_out|shortconv.out_proj", "ffn_
 _GATES = {"ffn_gate", "ffn_gate_exps", "ffn_gate_shexp"}
 _OF_KEYS_AND_VALUES = {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"}
 _OF_LATENTS = {"attn_kv_a_mqa.weight", "attn_kv_a_norm.weight"}
+# Keys that list the layers which have one of these modules.
+_LISTS_OF_LAYERS = {
+    "ple.layers": {"ple_key", "engram_kv"},
+    "attention.kv_source_layers": {"attn_compressor_kv"},
+    "attention.indexer.source_layers": {"indexer.proj"},
+}
+_WINDOWS, _HEADS, _KV_HEADS = "attention.sliding_window_pattern", "attention.head_count", "attention.head_count_kv"
+# The key that may make a tensor's shape differ by layer.
+_SHAPED_BY = {
+    "attn_output.weight": _HEADS,
+    "attn_kv_a_mqa.weight": "attention.rope_pattern",
+    "ffn_down.weight": "feed_forward_length",
+}
 MOST_LAYERS = 4096  # so that a damaged block_count gives a report of bounded length
 
 _Layer = Mapping[str, Shape]  # by the name within the layer
@@ -72,7 +88,16 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     absent += _gaps_among_alike_layers(layers, keys, runtime)
     excused = _excused_tensors(layers, keys, runtime)
     yield from (f"blk.{index}.{name} is missing" for index, name in absent if name not in excused.get(index, ()))
+    main = {index: layers[index] for index in sorted(layers) if index < _main_layer_count(keys)}
+    by_layer = (
+        *_listed_layer_problems(main, keys),
+        *_layer_kind_problems(main, keys, runtime),
+        *_layer_shape_problems(main, keys),
+        *_key_head_problems(main, keys),
+    )
+    yield from (f"{prefix}.{problem}" for problem in by_layer)
     yield from _shape_problems(model, keys)
+    yield from index_problems(model)
 
 
 def _modules_of(layer: _Layer) -> set[str]:
@@ -89,6 +114,72 @@ def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> It
     is_draft = main < count and min(layers, default=0) >= main
     if not is_draft:
         yield from (f"blk.{index} is missing" for index in range(min(main, MOST_LAYERS)) if index not in layers)
+
+
+def _listed_layer_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
+    for key, modules in _LISTS_OF_LAYERS.items():
+        if layers and isinstance(listed := keys.get(key), list):
+            having = [index for index, layer in layers.items() if modules & _modules_of(layer)]
+            if any(index not in having for index in listed) or any(index not in listed for index in having):
+                yield f"{key} is {listed!s:.100}, but the layers that have its tensors are {having!s:.100}"
+
+
+def _layer_kind_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
+    """Keys that make a layer another kind than its tensors are, as when layers were pruned and arrays only cut."""
+    indexed = [index for index, layer in layers.items() if any(name.startswith("indexer.") for name in layer)]
+    for index, layer in layers.items():
+        heads = _of_layer(keys, _KV_HEADS, index)
+        lacks_mlp = not runtime.has_one_mixer or _of_layer(keys, "feed_forward_length", index) == 0
+        if heads == 0 and lacks_mlp and not _is_recurrent(layer):
+            culprit = f"{_KV_HEADS} and feed_forward_length are" if runtime.has_one_mixer else f"{_KV_HEADS} is"
+            yield f"{culprit} 0 for blk.{index}, which stands for a recurrent layer, but its tensors are not"
+        elif heads and _is_recurrent(layer) and isinstance(keys[_KV_HEADS], list) and 0 in keys[_KV_HEADS]:
+            yield f"{_KV_HEADS} is {heads} for blk.{index}, but its tensors are of a recurrent layer"
+        may_be_indexed = _number(keys, "attention.indexer.top_k") and not _is_recurrent(layer)
+        if may_be_indexed and _of_layer(keys, "attention.indexer.types", index) and index not in indexed:
+            yield f"attention.indexer.types gives blk.{index} an indexer, but it has none"
+    if indexed and all(_of_layer(keys, "attention.indexer.types", index) == 0 for index in indexed):
+        yield f"attention.indexer.types gives no indexer to blk.{indexed[0]}, which has one"
+    if keys.get(_WINDOWS) == 1 and _number(keys, "attention.sliding_window"):
+        yield f"{_WINDOWS} is a period of 1, which leaves no layer for the sliding window"
+
+
+def _layer_shape_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
+    """Layers to which the keys give the same sizes must have the same shapes."""
+    has_window_sizes = any(re.search(r"(length|mla|rank)_swa$", key) for key in keys)
+    for name, key in _SHAPED_BY.items():
+        deciding = (key, _WINDOWS) if has_window_sizes else (key,)
+        first_with: dict[str, int] = {}
+        for index, layer in layers.items():
+            if name in layer and not _is_recurrent(layer):
+                first = first_with.setdefault(str([_of_layer(keys, each, index) for each in deciding]), index)
+                if layer[name] != layers[first][name]:
+                    shapes = f"{list(layers[first][name])} and {list(layer[name])}"
+                    yield f"{key} is the same for blk.{first} and blk.{index}, but their {name} are {shapes}"
+
+
+def _key_head_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
+    for index, layer in layers.items():
+        heads, shape = _of_layer(keys, _KV_HEADS, index), layer.get("attn_k.weight")
+        if not (shape and isinstance(heads, int)) or _is_recurrent(layer):
+            continue
+        size = _number(keys, "attention.key_length")
+        if _of_layer(keys, _WINDOWS, index):
+            size = _number(keys, "attention.key_length_swa") or size
+        if size and shape[0] != heads * size:
+            yield f"{_KV_HEADS} gives blk.{index} {heads} heads of {size}, but its attn_k.weight has {shape[0]} rows"
+
+
+def _is_recurrent(layer: _Layer) -> bool:
+    return any(name in layer for name in ("ssm_out.weight", "ssm_a", "shortconv.conv.weight"))
+
+
+def _of_layer(keys: Mapping[str, Any], key: str, index: int) -> Any:
+    """A single value holds for every layer."""
+    value = keys.get(key)
+    if isinstance(value, list):
+        return value[index] if index < len(value) else None
+    return value
 
 
 def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
@@ -114,14 +205,20 @@ def _gaps_among_alike_layers(
     for index, layer in layers.items():
         is_main = index < _main_layer_count(keys)
         has_experts = "ffn_down_exps.weight" in layer
-        is_recurrent = any(name in layer for name in ("ssm_out.weight", "ssm_a", "shortconv.conv.weight"))
         is_mlp_alone = runtime.has_one_mixer and "ffn_down.weight" in layer
         routes_by_table = "ffn_gate_tid2eid.weight" in layer
-        kinds.setdefault((is_main, has_experts, is_recurrent, is_mlp_alone, routes_by_table), []).append(index)
+        kinds.setdefault((is_main, has_experts, _is_recurrent(layer), is_mlp_alone, routes_by_table), []).append(index)
     for alike in kinds.values():
-        usual = {name for index in alike for name in layers[index] if not _may_vary(name, runtime)}
+        seen = {name for index in alike for name in layers[index]}
+        held = {index: _unfused(layers[index], seen) for index in alike}
+        usual = {name for names in held.values() for name in names if not _may_vary(name, runtime)}
         for index in alike:
-            yield from ((index, name) for name in sorted(usual - layers[index].keys()))
+            yield from ((index, name) for name in sorted(usual - held[index]))
+
+
+def _unfused(layer: _Layer, seen: set[str]) -> set[str]:
+    """A layer's names, with the parts for a fused tensor that other layers have in parts."""
+    return {part for name in layer for part in ([name] if seen.isdisjoint(parts_of(name)) else parts_of(name))}
 
 
 def _may_vary(name: str, runtime: Runtime) -> bool:
@@ -162,6 +259,10 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         **dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)),
         **dict.fromkeys(("output_norm", "attn_norm", "ffn_norm"), (hidden,)),
         **dict.fromkeys(("ffn_gate", "ffn_up", "attn_q", "attn_k", "attn_v", "attn_q_a", "attn_kv_a_mqa"), (0, hidden)),
+        "attn_qkv": (0, hidden),
+        "ffn_gate_tid2eid": (vocabulary, _number(keys, "expert_used_count")),
+        "attn_kv_b": (0, latent),
+        "ffn_gate_up_exps": (experts, 2 * width, experts_input),
         **dict.fromkeys(("ffn_down", "attn_output"), (hidden, 0)),
         **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, width, experts_input)),
         "ffn_down_exps": (experts, experts_input, width),

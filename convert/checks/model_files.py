@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from arch.gguf_keys import key_problems
 from convert.containers.gguf_file import GgufFile, read_gguf
-from convert.containers.gguf_model import ModelFiles, inventory_problems, place_problem
+from convert.containers.gguf_model import ModelFiles, inventory_problems, loading_problem, place_problem
 from convert.containers.gguf_packing import aligned
 from convert.errors import InputError
 from convert.tensor_types import ACTIVATION_TYPES
@@ -22,7 +23,11 @@ def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
         problems += _layout_problems(files[-1])
         if problem := place_problem(files[-1], number, len(paths)):
             problems.append(problem)
-    return ModelFiles(tuple(files)), problems or list(inventory_problems(files))
+    model = ModelFiles(tuple(files))
+    problems = problems or list(inventory_problems(files))
+    if not problems and (problem := loading_problem(model)):
+        problems.append(problem)
+    return model, problems or list(key_problems(model.files[0].typed_keys))
 
 
 def _layout_problems(file: GgufFile) -> Iterator[str]:

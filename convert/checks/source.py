@@ -1,7 +1,7 @@
 """A file against what its checkpoint implies, allowing for what other converters rightly do otherwise."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
@@ -10,6 +10,8 @@ from arch.architectures import runtime_of
 from arch.binding import Mtp
 from arch.config import DecoderConfig
 from arch.family import Family
+from arch.gguf_keys import is_unread
+from arch.gguf_layouts import has_unabsorbed_mla, parts_of
 from arch.repack import Concat, Repacker, Shape
 from convert.chat.problems import named_stops, stop_ids, tokens_of
 from convert.containers.gguf_model import ModelFiles
@@ -46,7 +48,6 @@ _UNREAD_UNLESS_EXPECTED = (
     "leading_dense_block_count",
     "attention.q_lora_rank",
 )
-_FUSED = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
 
 
 def options_of(files: ModelFiles, family: Family[DecoderConfig]) -> ModelSpec:
@@ -68,16 +69,26 @@ def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
         yield f"general.architecture is {files.architecture}, but the source is {model.architecture}"
         return
     ours = model.own_keys
+    if has_unabsorbed_mla(files.own_keys, files.tensors):
+        ours = _unabsorbed(ours)
     expected, found = _effective(ours), _effective(files.own_keys)
     unread = runtime_of(files.architecture).unread_keys
     for key, value in expected.items():
         may_be_absent = key not in found and key in _OPTIONAL
+        is_ignored = key not in files.own_keys and is_unread(files.architecture, key)
         is_fixed = key in _UNREAD_UNLESS_EXPECTED and key not in ours
-        if may_be_absent or is_fixed or key in unread:
+        if may_be_absent or is_ignored or is_fixed or key in unread:
             continue
         if not is_same(found.get(key), value):
             shown = files.own_keys.get(key, "missing")
             yield f"{model.architecture}.{key} is {shown!s:.100}, but the config implies {value!s:.100}"
+
+
+def _unabsorbed(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of an MLA model as those of plain multi-head attention, which is how llama.cpp runs attn_kv_b."""
+    plain = {key: value for key, value in keys.items() if not key.endswith("_mla")}
+    plain |= {key.removesuffix("_mla"): value for key, value in keys.items() if key.endswith("_mla")}
+    return plain | {"attention.head_count_kv": keys["attention.head_count"]}
 
 
 def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,6 +100,9 @@ def _effective(keys: Mapping[str, Any]) -> dict[str, Any]:
         values.setdefault("attention.value_length", hidden // heads)
         values.setdefault("attention.key_length", hidden // heads)
         values.setdefault("rope.dimension_count", values["attention.key_length"])
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        if key in values:
+            values.setdefault(f"{key}_swa", values[key])
     if values["expert_group_count"] in (0, 1, values["expert_group_used_count"]):
         values |= {"expert_group_count": 1, "expert_group_used_count": 1}
     values["expert_weights_scale"] = values["expert_weights_scale"] or 1.0
@@ -169,14 +183,7 @@ def _merges_differ(keys: Mapping[str, Any], expected: Mapping[str, Any]) -> bool
 def match_tensors(files: ModelFiles, model: Model) -> tuple[dict[str, Repacker], list[str]]:
     """What each of the file's tensors should hold, and those that are missing, misshapen or unexpected."""
     ours = {output.name: output.repacker for output in model.outputs}
-    for name in files.tensors.keys() - ours.keys():
-        *scope, module, parameter = ("", *name.split("."))
-        parts = [".".join([*scope[1:], part, parameter]) for part in _FUSED.get(module, ())]
-        if parts and all(part in ours for part in parts):
-            axis = max(0, len(ours[parts[0]].shape) - 2)
-            ours[name] = Concat(tuple(ours.pop(part) for part in parts), axis)
-        elif name == "output.weight":  # a tied head may be written out
-            ours[name] = ours["token_embd.weight"]
+    _lay_out_as(files.tensors.keys(), ours)
     problems = [f"{name} is missing" for name in ours if name not in files.tensors]
     expected = {}
     for name, tensor in files.tensors.items():
@@ -187,6 +194,34 @@ def match_tensors(files: ModelFiles, model: Model) -> tuple[dict[str, Repacker],
         elif not name.endswith((".scale", ".input_scale")) and ".nextn." not in name:
             problems.append(f"{name} has no counterpart in the source")
     return expected, problems
+
+
+def _lay_out_as(names: Set[str], ours: dict[str, Repacker]) -> None:
+    """Fuse and split our tensors where the file has them otherwise."""
+    for name in names - ours.keys():
+        parts = parts_of(name)
+        if parts and all(part in ours for part in parts):
+            pieces = [ours.pop(part) for part in parts]
+            if ".attn_k_b." in parts[0]:  # absorbing has transposed each head's matrix
+                pieces[0] = pieces[0].transpose()
+            joined = Concat(tuple(pieces), _axis_of_outputs(name, pieces[0]))
+            ours[name] = _flat(joined) if ".attn_kv_b." in name else joined
+        elif name == "output.weight":  # a tied head may be written out
+            ours[name] = ours["token_embd.weight"]
+    for name in ours.keys() - names:
+        if ".ffn_gate_up_exps." in name and names >= set(parts_of(name)):
+            fused, (gate, up) = ours.pop(name), parts_of(name)
+            axis = _axis_of_outputs(name, fused)
+            half = fused.shape[axis] // 2
+            ours |= {gate: fused.slice(axis, 0, half), up: fused.slice(axis, half, 2 * half)}
+
+
+def _flat(tensor: Repacker) -> Repacker:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _axis_of_outputs(name: str, tensor: Repacker) -> int:
+    return max(0, len(tensor.shape) - (2 if name.endswith(".weight") else 1))
 
 
 def _squeezed(shape: Shape) -> Shape:

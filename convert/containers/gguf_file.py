@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -15,12 +16,14 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
+from convert.containers.gguf_lookalikes import MAGIC, not_gguf, refuse_byte_part, unknown_type
 from convert.containers.gguf_packing import aligned
 from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
 from convert.containers.stored import LocalFile, read_bytes, read_start
 from convert.errors import InputError
 from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 MAX_HEADER_BYTES = 400_000_000
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 MAX_ITEMS = 2**23  # in all arrays together; the largest vocabularies need a fifth of that
@@ -67,10 +70,26 @@ class GgufFile:
         return {key: typed.value for key, typed in self.typed_keys.items()}
 
     @property
+    def end(self) -> int:
+        """Of the last tensor."""
+        return max((tensor.offset + tensor.size for tensor in self.tensors), default=self.data_start)
+
+    @property
     def trailing_size(self) -> int:
         """Bytes after the last tensor and its padding, which no reader looks at."""
-        end = max((tensor.offset + tensor.size for tensor in self.tensors), default=self.data_start)
-        return max(0, self.file.size - aligned(end, self.alignment))
+        return max(0, self.file.size - aligned(self.end, self.alignment))
+
+    @property
+    def claims_to_be_split(self) -> bool:
+        """llama-gguf-split merges to a count of 0."""
+        return self.keys.get("split.count", 0) not in (0, 1)
+
+    @property
+    def has_stale_split_keys(self) -> bool:
+        """Whether a tool has merged a split into this file, and copied the keys that say it is one of several."""
+        total = self.keys.get("split.tensors.count")
+        has_all = "general.architecture" in self.keys and isinstance(total, int) and len(self.tensors) >= total
+        return self.claims_to_be_split and has_all
 
 
 def unsplit_name(path: Path) -> str:
@@ -80,7 +99,17 @@ def unsplit_name(path: Path) -> str:
 
 
 def split_paths(path: Path) -> list[Path]:
-    """All files of the model that this one belongs to, by its name. They need not exist."""
+    """All files of the model that this one belongs to. They need not exist. A whole file may have kept such a name."""
+    paths = paths_by_name(path)
+    if len(paths) > 1 and [each for each in paths if each.exists()] == [path]:
+        with suppress(InputError):  # whoever reads the file reports that
+            file = read_gguf(path)
+            if file.has_stale_split_keys or not file.claims_to_be_split:
+                return [path]
+    return paths
+
+
+def paths_by_name(path: Path) -> list[Path]:
     match = _SPLIT_NAME.fullmatch(path.name)
     if not match or not int(match[3]):
         return [path]
@@ -91,12 +120,30 @@ def split_paths(path: Path) -> list[Path]:
 def read_gguf(path: Path) -> GgufFile:
     file = LocalFile(path)
     start = read_start(file)
-    if not start.startswith(b"GGUF"):
-        raise InputError(f"{path} is not a GGUF file. Check the path.")
+    try:
+        if not start.startswith(MAGIC):
+            raise not_gguf(path, start)
+        header = _read_header(file, start)
+    except InputError:
+        refuse_byte_part(path)
+        raise
+    if header.tensors and header.end > file.size:
+        refuse_byte_part(path)
+    return header
+
+
+def _read_header(file: LocalFile, start: bytes) -> GgufFile:
     cursor = _Cursor(file)
     _, version, tensor_count, key_count = (cursor.number(f"<{code}") for code in "IIQQ")
     if int.from_bytes(start[4:8], "big") in _VERSIONS:
-        raise InputError(f"{path} is big-endian. Swap it with `gguf-convert-endian FILE little` of the gguf package.")
+        raise InputError(
+            f"{file.name} is big-endian. Swap it with `gguf-convert-endian FILE little` of the gguf package."
+        )
+    if version == 1:
+        raise InputError(
+            f"{file.name} is GGUF version 1, which llama.cpp no longer reads either. Get a later upload of the model, "
+            "or convert its checkpoint with hf2gguf."
+        )
     cursor.require(version in _VERSIONS, "its version is not 2 or 3 in little-endian order")
     keys: dict[str, GGUFValue] = {}
     for _ in range(key_count):
@@ -149,9 +196,7 @@ class _Cursor:
         shape = tuple(reversed([self.number("<Q") for _ in range(axes)])) or (1,)  # as ggml takes a scalar
         number, offset = self.number("<I"), self.number("<Q")
         if number not in TYPES_BY_NUMBER:
-            raise InputError(
-                f"{self._file.name}: {name:.100} has type {number}, which is unknown. Update the gguf package."
-            )
+            raise unknown_type(self._file.name, name, number)
         type_ = TYPES_BY_NUMBER[number]
         self.require(shape[-1] % block_size(type_) == 0, f"the rows of {name:.100} are no whole blocks")
         return name, type_, shape, offset

@@ -34,11 +34,6 @@ class StoredValue(GGUFValue):
     packed: bytes = field(default=b"", init=False, repr=False)
 
 
-def type_name(typed: GGUFValue) -> str:
-    """Such as UINT32 or ARRAY[STRING]."""
-    return typed.type.name if typed.sub_type is None else f"ARRAY[{typed.sub_type.name}]"
-
-
 def json_value(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings."""
     if isinstance(value, GGUFValue):

@@ -1,14 +1,16 @@
 """A change of a GGUF file's keys, which leaves its tensors as they are."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
 from gguf import GGUFValue
 
-from convert.containers.gguf_model import read_file_with_keys
-from convert.containers.gguf_values import json_value, type_name
+from arch.gguf_keys import type_name
+from convert.containers.gguf_file import SPLIT_KEYS, GgufFile
+from convert.containers.gguf_model import ModelFiles, read_file_with_keys
+from convert.containers.gguf_values import json_value
 from convert.errors import UsageError, public_errors
 from convert.fileio import user_path
 from convert.jobs.converting import Conversion
@@ -16,6 +18,7 @@ from convert.jobs.edit_release import edit_release
 from convert.model.edits import TypedKeys, changed_keys, edited_keys
 from convert.plan.editing import copy_permissions, plan_edit
 from convert.publishing.manifest import release_that_lists
+from convert.remarks import Remarks
 from convert.specs import KeySpec, RunSpec
 from convert.specs.keywords import EditKeywords, shows_keywords
 from convert.write.partial_folder import exclusive
@@ -67,7 +70,7 @@ def edit(
         if user_path(path).is_dir():
             return _edit_folder(conversion, user_path(path).absolute(), dry_run=dry_run)
         file = read_file_with_keys(user_path(path))
-        new = edited_keys(file.typed_keys, spec, remarks)
+        new = _new_keys(file, spec, remarks)
         changes = _changes(file.typed_keys, new)
         remarks.refuse_if_strict()
         if changes:
@@ -83,6 +86,15 @@ def edit(
     written = bool(changes) and not dry_run
     paths = (file.file.path,) if changes else ()
     return Edit(file.file.path, changes, written, dry_run, tuple(remarks.warnings), tuple(remarks.notes), paths)
+
+
+def _new_keys(file: GgufFile, spec: KeySpec, remarks: Remarks) -> TypedKeys:
+    if problem := ModelFiles((file,)).layout_problem:
+        remarks.note(f"an edit leaves the tensors as they are: {problem}")
+    stale = SPLIT_KEYS if file.has_stale_split_keys else ()
+    keys = {key: typed for key, typed in file.typed_keys.items() if key not in stale}
+    spec = replace(spec, remove_key=tuple(key for key in spec.remove_key if key not in stale))
+    return edited_keys(keys, spec, remarks)
 
 
 def _edit_folder(conversion: Conversion, folder: Path, *, dry_run: bool) -> Edit:

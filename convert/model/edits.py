@@ -8,10 +8,10 @@ from typing import Any
 from gguf import GGUFValue, Keys
 from gguf import GGUFValueType as Kind
 
-from arch.gguf_keys import describes_shapes, expected_type, is_needed, is_structural
+from arch.gguf_keys import describes_shapes, expected_type, is_needed, is_structural, key_problems, type_name
 from convert.chat.problems import stop_problems, template_problems, tokens_of
 from convert.containers.gguf_packing import pack_entry, typed_keys
-from convert.containers.gguf_values import NUMBER_FORMATS, type_name
+from convert.containers.gguf_values import NUMBER_FORMATS
 from convert.errors import UsageError
 from convert.model import general
 from convert.model.model import Loaded
@@ -56,6 +56,11 @@ def edited_keys(keys: TypedKeys, spec: KeySpec, remarks: Remarks) -> dict[str, G
     changed = changed_keys(keys, edited)
     for key in changed:
         _check_change(architecture, key, keys.get(key), edited.get(key), remarks)
+    if changed:
+        known = set(key_problems(keys))
+        for warning in key_problems(edited):
+            if warning not in known:
+                remarks.warn(warning)
     values = _values(edited)
     name, tokens = str(values.get(Keys.General.NAME, "")), tokens_of(values)
     if Keys.General.NAME in changed and tokens and (problem := model_name_problem(name, tokens)):
@@ -92,19 +97,19 @@ def _apply_general(keys: dict[str, GGUFValue], overrides: Mapping[str, Any]) -> 
 
 
 def _typed_override(key: str, value: Scalar, old: GGUFValue | None, expected: Kind | None) -> GGUFValue:
-    """llama.cpp checks a key's exact type, so `int` and `float` take the width that the key has or needs."""
+    """llama.cpp checks a key's exact type, so `int` and `float` take the width that the key needs or has."""
     usable, given = _KINDS[type(value)], f"--override-kv {key}={TYPE_WORDS[type(value)]}:{value!s:.60}"
-    if old and old.type in usable:
-        usable = (old.type,)
-    elif old and (old.type == Kind.ARRAY or expected not in usable):
-        raise UsageError(
-            f"{given}: the key is {type_name(old)} in this model, and llama.cpp refuses a key of the wrong type. "
-            f"If the type is to change, add --remove-key {key}."
-        )
-    elif expected in usable:
+    found = f"the key is {type_name(old)} in this model, and " if old else ""
+    if expected == Kind.ARRAY:
+        raise UsageError(f"{given}: {found}llama.cpp reads it as an array, which this option cannot set. Leave it out.")
+    if expected is not None and expected not in usable:
+        raise UsageError(f"{given}: {found}llama.cpp reads it as {expected.name}. Give a value of that type.")
+    if old and (old.type == Kind.ARRAY or (expected is None and old.type not in usable)):
+        raise UsageError(f"{given}: {found}its type would change. If that is meant, add --remove-key {key}.")
+    if expected is not None:
         usable = (expected,)
-    elif expected is not None:
-        raise UsageError(f"{given}: llama.cpp reads this key as {expected.name}. Give a value of that type.")
+    elif old:
+        usable = (old.type,)
     elif type(value) is int:
         usable = _INTEGERS
     else:
@@ -125,7 +130,10 @@ def _as_stored(value: Scalar, kind: Kind) -> Any:
 
 def _check_change(architecture: str, key: str, old: GGUFValue | None, new: GGUFValue | None, remarks: Remarks) -> None:
     if is_structural(key):
-        raise UsageError(f"{key} says how the file is laid out, so it cannot be set or removed. Leave it as it is.")
+        raise UsageError(
+            f"{key} says how the file is laid out, so it cannot be set or removed. "
+            + ("gguf2gguf merges or splits the files." if key.startswith("split.") else "Leave it as it is.")
+        )
     is_tokenizer_list = old and old.type == Kind.ARRAY and key.startswith("tokenizer.")
     if is_needed(architecture, key) and old and (not new or is_tokenizer_list):
         raise UsageError(f"{key} cannot be removed, since llama.cpp does not load the model without it.")

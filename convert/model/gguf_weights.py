@@ -1,21 +1,24 @@
 """The tensors of a GGUF file as weights."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from math import gcd, prod
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from arch.gguf_layouts import stacked_place
 from arch.repack import Shape, Source
 from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.containers.gguf_decoding import decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import read_raw_rows
 from convert.containers.stored import StoredTensor
+from convert.errors import InputError
+from convert.remarks import Remarks
 from convert.rows.ranges import CHUNK_WEIGHTS
 from convert.sources.weights import Blocks, Weight
-from convert.tensor_types import F8_E4M3, block_size, row_size
+from convert.tensor_types import F8_E4M3, FLOAT_TYPES, block_size, row_size
 
 _MOST_MATRICES = 2**12  # more than any model has experts or heads
 _PIECE = 2**16
@@ -45,6 +48,11 @@ class GgufWeight(Weight):
         return self.type
 
     @property
+    def quantised_type(self) -> Type | None:
+        """The type that has rounded its values, unless they are floats."""
+        return None if self.type in FLOAT_TYPES else self.type
+
+    @property
     def source(self) -> Source:
         return Source(self.stored.name, self.handy_shape)
 
@@ -63,6 +71,78 @@ class GgufWeight(Weight):
                 rows_per_factor = prod(self.handy_shape[:-1]) // len(factors)
                 values *= factors[np.arange(start, stop) // rows_per_factor, None]
         return values
+
+
+@dataclass(frozen=True, slots=True)
+class StackedExperts(GgufWeight):
+    """One tensor from a matrix for each expert. If those differ in type, it is F32, which holds them all exactly."""
+
+    experts: tuple[GgufWeight, ...] = ()
+
+    @property
+    def quantised_type(self) -> Type | None:
+        return next((each.quantised_type for each in self.experts if each.quantised_type is not None), None)
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        if self._is_mixed():
+            raw = self.rows(start, stop, scratch).view(np.uint8)
+        else:
+            raw = _joined([expert.stored.rows(*rows, scratch) for expert, rows in self._runs(start, stop)])
+        return Blocks(raw, is_finite=is_finite(raw, self.type))
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        read = GgufWeight.f32_rows if self._is_mixed() else GgufWeight.rows
+        return _joined([read(expert, *rows, scratch) for expert, rows in self._runs(start, stop)])
+
+    def _is_mixed(self) -> bool:
+        return any(expert.type != self.type for expert in self.experts)
+
+    def _runs(self, start: int, stop: int) -> Iterator[tuple[GgufWeight, tuple[int, int]]]:
+        """Each expert that these rows touch, with its own first row and the row after its last."""
+        height = self.experts[0].shape[0]
+        for first in range(start - start % height, stop, height):
+            yield self.experts[first // height], (max(start - first, 0), min(stop - first, height))
+
+
+def _joined(pieces: list[Array]) -> Array:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def with_stacked_experts(
+    weights: Mapping[str, GgufWeight], expert_count: object, remarks: Remarks
+) -> dict[str, GgufWeight]:
+    """Each stack takes the place of its first expert."""
+    groups: dict[str, dict[int, GgufWeight]] = {}
+    names: dict[str, None] = {}
+    for name, weight in weights.items():
+        if place := stacked_place(name):
+            groups.setdefault(place[0], {})[place[1]] = weight
+        names[place[0] if place else name] = None
+    stacks = {name: _stack(name, experts, expert_count) for name, experts in groups.items()}
+    if twice := stacks.keys() & weights.keys():
+        raise InputError(f"{min(twice)} is there beside a tensor for each of its experts. Convert the model again.")
+    if stacks:
+        remarks.note(f"stacked the experts into {len(stacks)} tensors, since llama.cpp no longer loads them one by one")
+    if mixed := [name for name, experts in groups.items() if len({each.type for each in experts.values()}) > 1]:
+        remarks.note(f"the experts of {len(mixed)} stacks differ in type, so they are read as F32, such as {mixed[0]}")
+    return {name: stacks.get(name) or weights[name] for name in names}
+
+
+def _stack(name: str, by_number: Mapping[int, GgufWeight], expert_count: object) -> StackedExperts:
+    count = max(len(by_number), expert_count if isinstance(expert_count, int) else 0)
+    first = by_number[min(by_number)]
+    for number in range(count):
+        expert = by_number.get(number)
+        if not expert or len(expert.listed_shape) != 2 or expert.shape != first.listed_shape:
+            raise InputError(
+                f"{first.stored.file.name}: expert {number} of {name} is missing or has another shape, so the experts "
+                "cannot be stacked. Convert the checkpoint with hf2gguf."
+            )
+    experts = tuple(by_number[number] for number in range(count))
+    type_ = first.type if all(expert.type == first.type for expert in experts) else Type.F32
+    shape = (count, *first.shape)
+    # Its `stored` is only the first expert's bytes, under the stack's name.
+    return StackedExperts(replace(first.stored, name=name), type_, shape, shape, experts=experts)
 
 
 def weights_of(tensors: Mapping[str, GgufTensor], own_scales: Collection[str]) -> dict[str, GgufWeight]:

@@ -80,10 +80,10 @@ def _planned(weight: GgufWeight, wanted: Type | None, outtype: str) -> PlannedTe
 def _report_lost_precision(
     changed: Sequence[PlannedTensor], weights: Mapping[str, GgufWeight], spec: OutputSpec, remarks: Remarks
 ) -> None:
-    decoded = [each for each in changed if weights[each.name].type not in FLOAT_TYPES]
-    again = [each for each in decoded if each.type not in FLOAT_TYPES]
+    decoded = {each.name: old for each in changed if (old := weights[each.name].quantised_type) is not None}
+    again = [each for each in changed if each.name in decoded and each.type not in FLOAT_TYPES]
     if again:
-        first = f"{again[0].name} from {weights[again[0].name].type.name} to {again[0].type.name}"
+        first = f"{again[0].name} from {decoded[again[0].name].name} to {again[0].type.name}"
         if not spec.allow_requantize:
             raise UsageError(
                 f"{len(again)} tensors are quantised already and would be again, such as {first}. That loses more "
