@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any
 
 from gguf import GGUFValue
 from gguf import GGUFValueType as Kind
@@ -182,6 +183,49 @@ _UNREAD_BY = {
     "leading_dense_block_count": "kolibri1",
 }
 
+_GDN = "qwen35 qwen35moe qwen3next qwen4exp"
+_V4 = "deepseek4 deepseek41"
+# Keys without a default, and the architectures that fail to load without them, beyond their `Runtime.needed_keys`.
+_NEEDED_BY = {
+    "attention.layer_norm_rms_epsilon": "glm5-next kimi-k31 mistral-large4",
+    "attention.layer_norm_epsilon": "mistral-large4",
+    "attention.indexer.head_count attention.indexer.key_length attention.indexer.top_k": f"""{_V4} deepseek32 dots3note
+        glm-dsa glm5-next kimi-k31 minimax-m3 mistral-large4 qwen4exp""",
+    "attention.sliding_window": f"{_V4} dots3note gemma4 inkling2 inkling2_loop muse-spark",
+    "attention.sliding_window_pattern": "dots3note gemma4 inkling2 inkling2_loop muse-spark",
+    "expert_feed_forward_length": f"""{_V4} afmoe bailingmoe3 beam cohere2moe deepseek32 dots1 dots3note ernie4_5-moe
+        exaone-moe flint glm-dsa glm4moe glm5-next hunyuan-moe hy_v3 hy_v4 inkling2 inkling2_loop kimi-k3 kimi-k31
+        kimi-linear kolibri1 laguna lfm2moe llama4 mellum mimo2 minimax-m2 minimax-m3 mistral-large4 mistral4 step35""",
+    "expert_gating_func": f"""{_V4} bailingmoe3 deepseek32 dots3note flint kimi-linear kolibri1 lfm2moe minimax-m3
+        mistral-large4 muse-spark""",
+    "expert_shared_count": f"""{_V4} deepseek32 dots1 dots3note flint glm-dsa glm4moe glm5-next hy_v4 kimi-linear
+        kolibri1 minimax-m3 mistral-large4 mistral4""",
+    "expert_shared_feed_forward_length": "flint kolibri1",
+    "expert_weights_norm": f"{_V4} beam flint kolibri1 muse-spark",
+    "expert_weights_scale": f"{_V4} beam muse-spark",
+    "leading_dense_block_count": "bailingmoe3 beam cohere2moe dots3note flint",
+    "hyper_connection.count hyper_connection.epsilon hyper_connection.sinkhorn_iterations": f"{_V4} glm5-next",
+    "hyper_connection.count hyper_connection.epsilon hyper_connection.magnitude": "hy_v4",
+    "hyper_connection.count hyper_connection.low_rank": "qwen4exp",
+    "rope.dimension_sections": "qwen35 qwen35moe qwen3vl qwen3vlmoe qwen4exp",
+    "kda.head_dim ssm.conv_kernel": "glm5-next kimi-linear",
+    "ssm.conv_kernel ssm.inner_size ssm.state_size ssm.time_step_rank": f"{_GDN} granitehybrid jamba nemotron_h_moe",
+    "ssm.group_count": f"{_GDN} granitehybrid nemotron_h_moe",
+    """attention.compress_ratios attention.compress_rope_freq_base attention.output_group_count
+        attention.output_lora_rank hash_layer_count swiglu_clamp_exp""": _V4,
+    "attention.indexer.source_layers attention.kv_source_layers": "deepseek41",
+    """attention.indexer.types attention.key_length_mla_swa attention.kv_lora_rank_swa attention.value_length_mla_swa
+        rope.freq_base_swa""": "dots3note",
+    "interleave_moe_layer_step": "ernie4_5-moe",
+    "attention.key_length_swa attention.value_length_swa embedding_length_per_layer_input": "gemma4",
+    "attention.indexer.kpool": "glm5-next",
+    """activation.situ_beta activation.situ_linear_beta attention.log_scale_alpha attention.log_scale_floor
+        attention.qk_clip attention.relative_clip attention.relative_extent
+        attention.relative_length""": "inkling2 inkling2_loop",
+    "loop.count loop.end loop.gate_rank loop.start": "inkling2_loop",
+    "attention.indexer.block_size attention.indexer.local_blocks": "minimax-m3",
+    "final_logit_softcapping": "muse-spark",
+}
 _NEEDED = re.compile(r"tokenizer\.ggml\.(model|tokens|merges)|[^.]+\.(block_count|(embedding|context)_length)")
 _SHAPING = re.compile(
     r"block_count|vocab_size|(embedding|feed_forward|key|value)_length|head_count|expert_(shared_)?count|lora_rank"
@@ -211,6 +255,27 @@ def key_problems(keys: Mapping[str, GGUFValue]) -> Iterator[str]:
                 yield f"{key} has {length:,} items, but llama.cpp needs one for each of the {count:,} {form.per.value}"
     if "general.tensor_extra.name" in keys and "general.tensor_extra.prec_a4" not in keys:
         yield "general.tensor_extra.name is there without general.tensor_extra.prec_a4, which llama.cpp then needs"
+
+
+def needed_keys(architecture: str, own_keys: Mapping[str, Any], token_count: int) -> list[str]:
+    """Without their prefix, as in `own_keys`."""
+    needed = [key for keys, where in _NEEDED_BY.items() if architecture in where.split() for key in keys.split()]
+    if architecture in ("deepseek2", "mistral4"):
+        # Its loader guesses from the size which models have no LoRA for queries.
+        layers = own_keys.get("block_count", 0) - own_keys.get("nextn_predict_layers", 0)
+        if layers not in (26, 27) and (layers, own_keys.get("vocab_size", token_count)) != (48, 128256):
+            needed.append("attention.q_lora_rank")
+    if architecture == "deepseek41" and own_keys.get("attention.indexer.candidate_source_layer", -1) >= 0:
+        needed += ("attention.indexer.candidate_block_size", "attention.indexer.candidate_top_k_blocks")
+    if own_keys.get("expert_group_count", 0) > 1:
+        needed.append("expert_group_used_count")
+    return needed
+
+
+def missing_tokenizer_keys(keys: Mapping[str, Any]) -> list[str]:
+    has_merges = keys.get("tokenizer.ggml.model") in ("gpt2", "gemma4") and keys.get("tokenizer.ggml.pre") != "kimi-k2"
+    needed = ["tokenizer.ggml.model", *(["tokenizer.ggml.merges"] if has_merges else [])]
+    return [key for key in needed if key not in keys]
 
 
 def is_unread(architecture: str, own: str) -> bool:

@@ -7,9 +7,11 @@ from typing import Any
 from gguf import ExpertGatingFuncType, Keys
 
 from arch.architectures import runtime_of
+from arch.gguf_keys import missing_tokenizer_keys, needed_keys
 from arch.gguf_layouts import parts_of
 from arch.repack import Shape
 from arch.runtime import Runtime
+from convert.chat.problems import tokens_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.gguf import index_problems
 
@@ -20,12 +22,22 @@ _ALWAYS = (
     "attention.head_count",
 )
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+_NGRAM_KEYS = (
+    *("ple.layers", "ple.ngram_size", "ple.heads_per_ngram", "embedding_length_per_layer_input"),
+    *("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"),
+)
 _KEYS_OF_MODULES = {
     "ffn_down": ("feed_forward_length",),
     "ffn_down_exps": ("expert_count", "expert_used_count"),
     "attn_kv_a_mqa": ("attention.kv_lora_rank",),
     "attn_q_b": ("attention.q_lora_rank",),
-    "attn_k_b": ("attention.key_length_mla", "attention.value_length_mla"),
+    "attn_k_b": (
+        *("attention.key_length_mla", "attention.value_length_mla"),
+        *("attention.key_length", "attention.head_count_kv"),  # whose defaults are those of plain attention
+    ),
+    "ple_key": (*_NGRAM_KEYS, "ple.conv_kernel", "ple.eos_token_id"),
+    "engram_kv": (*_NGRAM_KEYS, "engram.pad_token_id", "engram.token_map"),
+    "indexer.proj": ("attention.indexer.head_count", "attention.indexer.key_length", "attention.indexer.top_k"),
 }
 _SIGMOID = ExpertGatingFuncType.SIGMOID.value
 # A layer has all of a group or none. `a|b` is either.
@@ -72,6 +84,8 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     modules = {module for layer in layers.values() for module in _modules_of(layer)}
     needed = [*_ALWAYS, _EPSILON if _EPSILON in (*runtime.needed_keys, *keys) else _RMS_EPSILON, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
+    needed += needed_keys(prefix, keys, len(tokens_of(model.keys)))
+    yield from (f"the key {key} is missing" for key in missing_tokenizer_keys(model.keys))
     if missing := sorted({key for key in needed if not isinstance(keys.get(key), int | float | list)}):
         yield from (f"the key {prefix}.{key} is missing" for key in missing)
         return
@@ -160,14 +174,19 @@ def _layer_shape_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any])
 
 def _key_head_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
     for index, layer in layers.items():
-        heads, shape = _of_layer(keys, _KV_HEADS, index), layer.get("attn_k.weight")
+        heads = _of_layer(keys, _KV_HEADS if _KV_HEADS in keys else _HEADS, index)
+        shape = layer.get("attn_k.weight")
         if not (shape and isinstance(heads, int)) or _is_recurrent(layer):
             continue
-        size = _number(keys, "attention.key_length")
+        usual_size = _number(keys, "embedding_length") // (_of_layer(keys, _HEADS, 0) or 1)
+        size = _number(keys, "attention.key_length") or usual_size
         if _of_layer(keys, _WINDOWS, index):
             size = _number(keys, "attention.key_length_swa") or size
-        if size and shape[0] != heads * size:
-            yield f"{_KV_HEADS} gives blk.{index} {heads} heads of {size}, but its attn_k.weight has {shape[0]} rows"
+        if shape[0] != heads * size:
+            yield (
+                f"{_KV_HEADS} and key_length, or their defaults, give blk.{index} {heads} heads of {size}, "
+                f"but its attn_k.weight has {shape[0]} rows"
+            )
 
 
 def _is_recurrent(layer: _Layer) -> bool:

@@ -24,7 +24,7 @@ def plan_edit(file: GgufFile, keys: TypedKeys, remarks: Remarks) -> Plan:
     if file.trailing_size:
         raise InputError(
             f"{file.file.name} has {file.trailing_size:,} bytes after its tensors, which an edit would lose. "
-            "Write a new file with gguf2gguf, which takes the same options."
+            "Write a new file with gguf2gguf and --outfile, which takes the same options."
         )
     path = _file_to_replace(file.file.path, remarks)
     weights = weights_of({tensor.name: tensor for tensor in file.tensors}, own_scales=())
@@ -41,7 +41,9 @@ def _file_to_replace(path: Path, remarks: Remarks) -> Path:
             remarks.note(f"the other hard links to {path} keep the old keys")
         return target
     if not path.is_symlink():
-        raise UsageError(f"{path} is a cache's file, named after its contents. Write a new one with gguf2gguf.")
+        raise UsageError(
+            f"{path} is a cache's file, named after its contents. Write a new one with gguf2gguf and --outfile."
+        )
     remarks.note(f"{path} is a link into a cache, so a file takes the link's place and the cache's own is left alone")
     return path
 

@@ -1,4 +1,4 @@
-"""Damage the type or length of each key of each family's file, and compare `verify` with llama.cpp.
+"""Remove each key of each family's file, or damage its type or length, and compare `verify` with llama.cpp.
 
     python -m tests.gguf_files.key_sweep [FAMILY...]
 
@@ -79,6 +79,7 @@ class Specimen:
     def cases(self):
         layers = self.keys[f"{self.architecture}.block_count"][1]
         for key, form in self.keys.items():
+            yield key, "absent", None
             yield from ((key, name, damaged) for name, damaged in damages(*form, layers).items())
 
     def write(self, changes):
@@ -114,10 +115,17 @@ def may_fail_though_it_runs(key, damage):
     """Faults that the logits of a few tokens need not show, and that `verify` reports on purpose."""
     leaves_out_a_layer = key.endswith("_pattern") and damage == "short"
     has_lost_a_token = (key, damage) == ("tokenizer.ggml.token_type", "long")
-    return leaves_out_a_layer or has_lost_a_token or key == "tokenizer.chat_template"
+    return leaves_out_a_layer or has_lost_a_token or damage == "absent" or key == "tokenizer.chat_template"
 
 
-def verdict(outcome, sound_outcome, passes):
+def is_refused_for_the_key(damage, outcome):
+    """Where an absent key has a default, llama.cpp complains only of what does not fit that."""
+    return "complaint" in outcome and (damage != "absent" or "not found in model" in outcome["complaint"])
+
+
+def verdict(damage, outcome, sound_outcome, passes):
+    if "complaint" in outcome and not is_refused_for_the_key(damage, outcome):
+        return f"llama.cpp's default does not fit, verify {'passes' if passes else 'fails'}"
     runtime = "refuses" if "complaint" in outcome else "runs alike" if outcome == sound_outcome else "runs otherwise"
     return f"llama.cpp {runtime}, verify {'passes' if passes else 'fails'}"
 
@@ -134,7 +142,7 @@ def main(names):
                 sound = run(specimen.path)
                 for key, damage, form in specimen.cases():
                     path = specimen.write({key: form})
-                    found = verdict(run(path), sound, verify(path, threads=1).ok)
+                    found = verdict(damage, run(path), sound, verify(path, threads=1).ok)
                     counts[found] += 1
                     if ("alike" in found) != ("passes" in found) and not may_fail_though_it_runs(key, damage):
                         print(f"{name}: {key}, {damage}: {found}", flush=True)

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGUFValueType as Kind
 
 from convert import UsageError, edit, gguf2gguf, verify
-from tests.gguf_files.key_sweep import Specimen, forking_runtime, may_fail_though_it_runs
+from tests.gguf_files.key_sweep import Specimen, forking_runtime, is_refused_for_the_key, may_fail_though_it_runs
 from tests.jobs.test_verify import failures, rewritten
 from tests.support.gguf_bytes import write_gguf
 
@@ -27,17 +27,17 @@ def specimen(converted, tmp_path):
     "family", ["lfm2-moe", "deepseek-v4.1", "qwen4-moe", "mistral-large-4", "step-3.7", "nemotron-h", "beam"]
 )
 def test_verify_fails_just_the_damaged_keys_that_llama_cpp_refuses(family, specimen, run):
-    """All damage to the architecture's arrays, and a sample of the rest."""
+    """Each absent key, all damage to the architecture's arrays, and a sample of the rest."""
     file, draw = specimen(family), random.Random(family).random
     sound, refused = run(file.path), 0
     assert "logits" in sound
     for key, damage, form in file.cases():
         is_own_array = file.keys[key][0] == Kind.ARRAY and key.startswith(file.architecture)
-        if not is_own_array and draw() > 0.12:
+        if not is_own_array and damage != "absent" and draw() > 0.12:
             continue
         outcome = run(file.write({key: form}))
         passes = verify(file.path, threads=1).ok
-        if "complaint" in outcome:
+        if is_refused_for_the_key(damage, outcome):
             refused += 1
             assert not passes, (key, damage, outcome)
         elif outcome == sound and not may_fail_though_it_runs(key, damage):
