@@ -178,6 +178,8 @@ def _key_head_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) ->
         shape = layer.get("attn_k.weight")
         if not (shape and isinstance(heads, int)) or _is_recurrent(layer):
             continue
+        if heads and (query_heads := _of_layer(keys, _HEADS, index) or 0) % heads:
+            yield f"{_HEADS} is {query_heads} for blk.{index}, which is no multiple of its {heads} heads of keys"
         usual_size = _number(keys, "embedding_length") // (_of_layer(keys, _HEADS, 0) or 1)
         size = _number(keys, "attention.key_length") or usual_size
         if _of_layer(keys, _WINDOWS, index):

@@ -24,7 +24,7 @@ def specimen(converted, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["lfm2-moe", "deepseek-v4.1", "qwen4-moe", "mistral-large-4", "step-3.7", "nemotron-h", "beam"]
+    "family", ["lfm2-moe", "deepseek-v4.1", "qwen4-moe", "mistral-large-4", "step-3.7", "nemotron-h", "inkling-2"]
 )
 def test_verify_fails_just_the_damaged_keys_that_llama_cpp_refuses(family, specimen, run):
     """Each absent key, all damage to the architecture's arrays, and a sample of the rest."""
