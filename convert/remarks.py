@@ -46,6 +46,10 @@ class Remarks:
     def _add_flags(self, flags: tuple[str, ...]) -> None:
         if flags and flags[0] not in self.run_flags:
             self.run_flags += flags
+        elif flags[:1] == ("--ctx-size",):  # each cause has a longest exact context, so the shortest of them holds
+            place = self.run_flags.index(flags[0]) + 1
+            shortest = min(self.run_flags[place], flags[1], key=int)
+            self.run_flags = (*self.run_flags[:place], shortest, *self.run_flags[place + 1 :])
 
     def _add(self, kept: list[str], level: int, text: str) -> None:
         if text not in kept:

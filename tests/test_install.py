@@ -5,19 +5,26 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
+import numpy as np
+import pyarrow
 import pytest
 import torch
 from packaging.requirements import Requirement
+from pyarrow import parquet
 
+from convert.extras import OLDEST
 from fixtures.families import RECIPES
 from fixtures.mistral_format import write_mistral_format
 from fixtures.quantised import PRODUCERS, SCHEMES, quantise_checkpoint
 from fixtures.tokenizers import write_json, write_tiny_tekken
+from tests.calibration.texts import CONTEXT, write_letters
 from tests.convert.sources.test_mistral_format import DENSE
+from tests.support.activations import read_mean_squares
 from tests.support.command import BAD_INPUT, run
 from tests.support.real import GRANITE, ROOT, real_file, real_model
 from tests.tokenizer.builders import FORMAT_ROWS, FORMATS, sentencepiece_style_document
@@ -41,6 +48,13 @@ for line in sys.stdin:
             traceback.print_exc()
     print(json.dumps([code, out.getvalue(), err.getvalue()]), flush=True)
 """
+ON_A_CLUSTER = """
+import sys, convert, distributed
+
+with distributed.LocalCluster(1, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None) as cluster:
+    convert.hf2gguf(*sys.argv[1:], outtype="f32", scheduler=cluster.scheduler_address)
+"""
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 VARIABLES = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 
 
@@ -50,20 +64,27 @@ def call(*command):
     return done.stdout
 
 
-def oldest_pins():
-    pins = []
-    for requirement in map(
-        Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    ):
-        (lowest,) = [bound.version for bound in requirement.specifier if bound.operator == ">="]
-        pins.append(f"{requirement.name}=={lowest}")
-    return pins
+def lower_bounds(requirements):
+    parsed = map(Requirement, requirements)
+    return {each.name: next(bound.version for bound in each.specifier if bound.operator == ">=") for each in parsed}
+
+
+def pinned(versions):
+    return [f"{name}=={version}" for name, version in versions.items()]
+
+
+EXTRAS = lower_bounds(
+    each for name, extra in PROJECT["optional-dependencies"].items() if name != "test" for each in extra
+)
 
 
 class Install:
-    def __init__(self, folder, wheel, pins):
+    def __init__(self, folder, wheel, pins, *, borrows=False):
+        """With `borrows`, it sees the tests' own packages where it has none itself."""
         python, self.program = folder / "bin" / "python", folder / "bin" / "moe2gguf"
         call(sys.executable, "-m", "venv", "--without-pip", folder)
+        if borrows:
+            (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
         pip = (sys.executable, "-m", "pip", "--python", python)
         call(*pip, "install", "--no-compile", wheel, *pins)
         self.packages = {package["name"] for package in json.loads(call(*pip, "list", "--format=json"))}
@@ -78,8 +99,8 @@ class Install:
 
 
 @pytest.fixture(scope="module")
-def installs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("installs")
+def wheel(tmp_path_factory):
+    root = tmp_path_factory.mktemp("wheel")
     source = root / "source"
     for package in ("arch", "convert", "tokenizer"):
         shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
@@ -87,8 +108,14 @@ def installs(tmp_path_factory):
         shutil.copy(ROOT / name, source)
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", root, source)
     shutil.rmtree(source)
-    (wheel,) = root.glob("*.whl")
-    pins = {"newest": [], "oldest": oldest_pins()}
+    (path,) = root.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def installs(wheel, tmp_path_factory):
+    root = tmp_path_factory.mktemp("installs")
+    pins = {"newest": [], "oldest": pinned(lower_bounds(PROJECT["dependencies"]))}
     with ThreadPoolExecutor() as pool:
         installs = dict(zip(pins, pool.map(lambda age: Install(root / age, wheel, pins[age]), pins), strict=True))
     yield installs
@@ -140,6 +167,34 @@ def test_the_commands_work_without_extras(age, installs, source, tmp_path):
     install.run("release", source, "--outdir", tmp_path, "--types", "bf16")
     install.run("verify", *tmp_path.glob("*.gguf"), "--source", source)
     assert "[transformers]" in install.run("calibrate", source, "--text", source / "config.json", code=2)
+
+
+def test_the_versions_that_a_run_demands_are_the_extras_bounds():
+    assert dict(OLDEST.values()).items() <= EXTRAS.items()
+
+
+def test_the_extras_at_their_lower_bounds(wheel, published, tmp_path):
+    bounds = {name: version for name, version in EXTRAS.items() if name != "torch"}
+    install = Install(tmp_path / "env", wheel, pinned(bounds | {"distributed": bounds["dask"]}), borrows=True)
+    letters = write_letters(tmp_path / "letters.txt", 2 * CONTEXT).read_text()
+    parquet.write_table(pyarrow.table({"text": [letters]}), tmp_path / "text.parquet")
+    text = ("--text", tmp_path / "text.parquet", "--context", CONTEXT, "--threads", 1)
+    try:
+        for name in ("granite-moe", "deepseek-v3"):  # whose experts and attn_v_b older versions get wrong
+            for place, runner in (("there", install.run), ("here", lambda job, *rest: run(*rest, command=job))):
+                runner("calibrate", published(name), *text, "--sensitivity", "--outfile", tmp_path / name / place)
+            found, expected = (read_mean_squares(tmp_path / name / place) for place in ("there", "here"))
+            assert found.keys() == expected.keys()
+            for tensor, (means, _) in expected.items():
+                np.testing.assert_allclose(found[tensor][0], means, rtol=1e-4, err_msg=tensor)
+        model, path = published("deepseek-v3"), tmp_path / "model.gguf"
+        call(install.program.with_name("python"), "-P", "-c", ON_A_CLUSTER, model, path)
+        report = install.run("evaluate", path, "--source", model, *text, "--plot", tmp_path / "kl.png", "--json")
+    finally:
+        install.driver.communicate()
+        shutil.rmtree(tmp_path / "env")
+    assert json.loads(report)["files"][0]["kl_mean"] < 1e-4
+    assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -21,7 +21,7 @@ Adaptation = Callable[[list[Turn]], list[Turn]]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _MARK = re.compile(r"Mark\d+Kram")
 _MOST_ADAPTATIONS = 3  # at once
-_GRANITE_CALL = "<|tool_call|>"
+_CALL_MARK = "<|tool_call|>"
 
 
 class LeftOutError(Exception):
@@ -41,8 +41,8 @@ class ConversationRenderer:
     def __init__(self, source: str, keys: Mapping[str, Any]) -> None:
         self._template = ChatTemplate(source, keys)
         self._adaptations = [*_ADAPTATIONS]
-        if f"{_GRANITE_CALL} followed by a JSON list" in source:
-            self._adaptations.insert(0, _calls_as_granite_writes_them)
+        if f"{_CALL_MARK} followed by a JSON list" in source:
+            self._adaptations.insert(0, _calls_in_the_content)
 
     def render(self, messages: list[Turn], tools: object) -> str:
         """As transformers' `apply_chat_template` does, wherever that keeps every text and call."""
@@ -77,7 +77,7 @@ class ConversationRenderer:
             if mark not in found and not (part.stand_in and part.stand_in in text)
         }
         if missing and all(part.is_beside_calls for part in missing.values()):
-            # gpt-oss takes such text for reasoning: it shows it at first, and drops it once an answer follows.
+            # The Harmony format takes such text for reasoning: it shows it at first, and drops it once an answer follows.
             mark, part = next(iter(missing.items()))
             with suppress(ChatTemplateError):
                 if mark in self._template.conversation(adapt(marked[: part.position + 1]), tools):
@@ -104,7 +104,7 @@ def _marked(messages: list[Turn]) -> tuple[list[Turn], dict[str, _Part]]:
     def marked_call(call: Turn, place: str, index: int) -> Turn:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         description = f"the call of {name!r:.50} in {place}"
-        name += mark(_Part(description, index, stand_in=call.get("id")))  # Kimi's ids hold the name
+        name += mark(_Part(description, index, stand_in=call.get("id")))  # some templates show the name only in the id
         added = mark(_Part(description, index))
         return _with_function(
             call, name=name, arguments=arguments + added if isinstance(arguments, str) else arguments | {added: "x"}
@@ -143,28 +143,28 @@ def _json(value: object) -> str:
 
 @_for_calling_turns
 def _arguments_as_strings(message: Turn) -> Turn:
-    """For DeepSeek V3 and V3.1."""
+    """For templates that join the arguments to a string."""
     calls = [_with_function(call, arguments=_json(call["function"]["arguments"])) for call in message["tool_calls"]]
     return message | {"tool_calls": calls}
 
 
 @_for_calling_turns
 def _null_beside_calls(message: Turn) -> Turn:
-    """DeepSeek V3 and R1 look for calls only where the content is null."""
+    """Some templates look for calls only where the content is null."""
     return message | {"content": message["content"] or None}
 
 
 @_for_calling_turns
 def _text_in_place_of_reasoning(message: Turn) -> Turn:
-    """gpt-oss has room for only one of them beside a call."""
+    """The Harmony format has room for only one of them beside a call."""
     return _without(message, *REASONING_FIELDS) if message["content"] else message
 
 
 @_for_calling_turns
-def _calls_as_granite_writes_them(message: Turn) -> Turn:
-    """The template of Granite 3 tells the model how to write calls, and leaves them to the content."""
+def _calls_in_the_content(message: Turn) -> Turn:
+    """Some templates tell the model how to write calls, and leave them to the content."""
     calls = _json([call["function"] for call in message["tool_calls"]])
-    return _without(message, "tool_calls") | {"content": f"{message['content']}{_GRANITE_CALL}{calls}"}
+    return _without(message, "tool_calls") | {"content": f"{message['content']}{_CALL_MARK}{calls}"}
 
 
 def _turns_with_results(messages: list[Turn]) -> Iterator[tuple[Turn, list[Turn]]]:
@@ -194,7 +194,7 @@ def _with_ids(id_of: Callable[[str, int], str]) -> Adaptation:
 
 
 def _one_call_in_a_turn(messages: list[Turn]) -> list[Turn]:
-    """For gpt-oss and Llama 3. Each call is followed by its result."""
+    """For templates that take one call at a time. Each call is followed by its result."""
     adapted = []
     for message, results in _turns_with_results(messages):
         if "tool_calls" not in message:
@@ -216,7 +216,7 @@ def _one_system_message(messages: list[Turn]) -> list[Turn]:
 _ADAPTATIONS = (
     _arguments_as_strings,
     _one_call_in_a_turn,
-    _with_ids(lambda name, number: f"functions.{name}:{number}"),  # as Kimi wants them
+    _with_ids(lambda name, number: f"functions.{name}:{number}"),  # for templates that show the name only in the id
     _with_ids(lambda _, number: f"call{number:05}"),  # Mistral wants nine letters and digits
     _text_in_place_of_reasoning,
     _null_beside_calls,

@@ -41,7 +41,7 @@ def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
     for key, value in keys.items():
         if key.startswith("tokenizer.ggml.") and key.endswith("_token_id") and value not in range(len(tokens)):
             yield f"{key} is {value}, which is outside the {len(tokens)} tokens"
-    if not isinstance(types, list) or len(types) != len(tokens):
+    if not isinstance(types, list) or len(types) < len(tokens):
         yield "tokenizer.ggml.token_type does not have one entry per token"
         return
     with suppress(ChatTemplateError):

@@ -41,7 +41,9 @@ from convert.specs.overrides import key_names
 from tokenizer import TokenizerError
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
-_ROUTED = re.compile(r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.")
+_ROUTED = re.compile(
+    r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.|\.ffn_(gate|up|down)\.\d+\."
+)
 _MTP_MODULE = re.compile(r"((?:model\.layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.weight|((?:model\.)?mtp\w*\.).*")
 
 

@@ -88,8 +88,9 @@ def test_the_matrix_holds_what_llama_cpp_multiplies_by(name, published, tmp_path
         ours = {name: entry for name, entry in ours.items() if "indexer" not in name}
     assert_same_entries(ours, theirs)
     for group, layer in itertools.product(_SAME_INPUT, {name.split(".")[1] for name in theirs}):
-        entries = [theirs[name][0] for module in group if (name := f"blk.{layer}.{module}.weight") in theirs]
-        for entry in entries[1:]:  # so any of them can stand for the others
+        entries = [theirs[each][0] for module in group if (each := f"blk.{layer}.{module}.weight") in theirs]
+        # So any of them can stand for the others. Inkling convolves each of attention's inputs a little differently.
+        for entry in entries[1:] if not (name.startswith("inkling") and "attn_q" in group) else ():
             np.testing.assert_allclose(entry, entries[0], rtol=1e-5, err_msg=f"{group} in layer {layer}")
 
 

@@ -114,8 +114,7 @@ def forking_runtime():
 def may_fail_though_it_runs(key, damage):
     """Faults that the logits of a few tokens need not show, and that `verify` reports on purpose."""
     leaves_out_a_layer = key.endswith("_pattern") and damage == "short"
-    has_lost_a_token = (key, damage) == ("tokenizer.ggml.token_type", "long")
-    return leaves_out_a_layer or has_lost_a_token or damage == "absent" or key == "tokenizer.chat_template"
+    return leaves_out_a_layer or damage == "absent" or key == "tokenizer.chat_template"
 
 
 def is_refused_for_the_key(damage, outcome):

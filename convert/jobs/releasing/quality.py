@@ -10,9 +10,9 @@ from convert.extras import Extra, require_extras
 from convert.jobs.evaluate import EVALUATE_OPTIONS, evaluate
 from convert.jobs.releasing.source import ReleaseSource
 from convert.publishing.card import PLOT, measured_types
-from convert.publishing.manifest import DRAFT_PREFIX, Manifest, QualityRecord, absent_files, sha256_of
+from convert.publishing.manifest import DRAFT_PREFIX, Manifest, QualityRecord, absent_files
 from convert.remarks import Remarks
-from convert.texts.chunks import read_chunks
+from convert.texts.chunks import digest_of, read_chunks
 from convert.write.writer import OnProgress
 
 
@@ -50,7 +50,7 @@ def measure_quality(
     """Measure the types that are in the folder, and have no figures for this text yet."""
     request = source.conversion.request
     texts = request.release.evaluate
-    facts = [*(sha256_of(text.location) for text in texts), request.text.context, request.text.tokens]
+    facts = [*(digest_of(text) for text in texts), request.text.context, request.text.tokens]
     manifest.text_digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     measured = measured_types(manifest)
     unmeasured = {
