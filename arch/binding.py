@@ -20,11 +20,11 @@ from arch.scope import Inventory, Scope
 
 T = TypeVar("T")
 
-_MTP_REASON = "multi-token prediction"
+MTP_REASON = "multi-token prediction"
 _NOT_IN_DRAFT = "no part of a draft file"
 _ALWAYS_IGNORED = {
     r".*\.rotary_emb\.(original_)?(inv_freq|cos_cached|sin_cached)": "RoPE buffers",
-    r"(model\.)?mtp[._].*": _MTP_REASON,
+    r"(model\.)?mtp[._].*": MTP_REASON,
     EXTRA_HEAD: "a value head or another head from training",
     r".*\.original_module\..*": "the untrained twins of modules that PEFT saves whole",
 }
@@ -168,7 +168,7 @@ def _rules_for_leftovers(
 ) -> dict[str, str]:
     """Pattern of whole names -> why such tensors are left out. The first match decides."""
     rules = {**_ALWAYS_IGNORED, **family.ignored()}
-    layers = dict.fromkeys(sorted(_mtp_layers(family, inventory, leftovers)), _MTP_REASON)
+    layers = dict.fromkeys(sorted(_mtp_layers(family, inventory, leftovers)), MTP_REASON)
     if mtp is Mtp.ONLY:
         layers |= dict.fromkeys(range(family.config.num_hidden_layers), _NOT_IN_DRAFT)
     if mtp is not Mtp.OMIT:
@@ -176,7 +176,7 @@ def _rules_for_leftovers(
         module = find_module(family, inventory)
         unless_written = f"(?!{re.escape(module.layer_prefix)})"
         layers.pop(family.config.num_hidden_layers, None)
-        rules = {unless_written + rule if why == _MTP_REASON else rule: why for rule, why in rules.items()}
+        rules = {unless_written + rule if why == MTP_REASON else rule: why for rule, why in rules.items()}
         # Of the model's tensor and the module's stand-in for it, a file holds one.
         rules |= _rules_for_sources(module.stand_ins, "only a draft file can hold them")
         if module.stand_ins:

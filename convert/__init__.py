@@ -3,11 +3,12 @@
 from convert.collector import collector_paused
 
 with collector_paused():
+    from convert.checks.contents import Check
     from convert.checks.imatrix import RareExpert
     from convert.errors import ConvertError, InputError, StorageError, UsageError
     from convert.jobs.calibrate import Calibration, calibrate
     from convert.jobs.edit import Edit, KeyChange, edit
-    from convert.jobs.evaluate import Evaluation, Quality, evaluate
+    from convert.jobs.evaluate import Evaluation, evaluate
     from convert.jobs.experts import rewrite_experts
     from convert.jobs.gguf2gguf import gguf2gguf
     from convert.jobs.hf2gguf import hf2gguf
@@ -16,7 +17,8 @@ with collector_paused():
     from convert.jobs.lora_merge import merge_loras
     from convert.jobs.npz import hf2npz
     from convert.jobs.release import Release, ReleaseType, release
-    from convert.jobs.verify import Check, Verification, verify
+    from convert.jobs.verify import Verification, verify
+    from convert.pipeline.evaluator import Quality
     from convert.result import Result, TensorInfo, Written
     from convert.version import __version__
 

@@ -4,6 +4,7 @@ No two threads share a descriptor, so where `pread` and `pwrite` are missing a s
 """
 
 import errno
+import hashlib
 import os
 import shutil
 import sys
@@ -81,6 +82,11 @@ def will_need(descriptor: int, offset: int, length: int) -> None:
     """Start reading into the page cache, where the system takes such advice."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def allocated_size(path: Path) -> int:

@@ -77,7 +77,7 @@ class ConversationRenderer:
             if mark not in found and not (part.stand_in and part.stand_in in text)
         }
         if missing and all(part.is_beside_calls for part in missing.values()):
-            # The Harmony format takes such text for reasoning: it shows it at first, and drops it once an answer follows.
+            # The Harmony format takes such text for reasoning, and drops it once an answer follows.
             mark, part = next(iter(missing.items()))
             with suppress(ChatTemplateError):
                 if mark in self._template.conversation(adapt(marked[: part.position + 1]), tools):

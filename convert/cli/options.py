@@ -52,18 +52,15 @@ def _parameters(keyword: str, declared: declarations.Option, heading: str) -> It
             f"{keyword}_{switch.value}", bool, Option(*switch.flags, help=switch.help, rich_help_panel=heading)
         )
     if not declared.switches:
-        flag = Option(
-            declarations.flag_of(keyword), metavar=declared.metavar, help=declared.help, rich_help_panel=heading
-        )
-        yield _parameter(
-            keyword, declared.typed_as, flag, declared.default if isinstance(declared.default, str) else None
-        )
+        # The default is only shown. A release must be able to tell it from a value that is given.
+        help_ = f"{declared.help} Default: {declared.default}." if isinstance(declared.default, str) else declared.help
+        flag = Option(declarations.flag_of(keyword), metavar=declared.metavar, help=help_, rich_help_panel=heading)
+        yield _parameter(keyword, declared.typed_as, flag)
 
 
-def _parameter(name: str, type_: Any, flag: Any, default: object = None) -> inspect.Parameter:
-    annotation: object = Annotated[type_ | None, flag]
-    if type_ is bool:
-        annotation, default = Annotated[bool, flag], False
+def _parameter(name: str, type_: Any, flag: Any) -> inspect.Parameter:
+    annotation: object = Annotated[bool, flag] if type_ is bool else Annotated[type_ | None, flag]
+    default = False if type_ is bool else None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
@@ -74,4 +71,4 @@ def _take(keyword: str, declared: declarations.Option, given: Keywords) -> Any:
     chosen = [switch for switch in declared.switches if given.pop(f"{keyword}_{switch.value}")]
     if len(chosen) > 1:
         raise UsageError(f"{' and '.join(switch.flags[0] for switch in chosen)} exclude each other. Give one of them.")
-    return (chosen or declared.switches)[0].value
+    return chosen[0].value if chosen else None

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 import convert
 from convert.cli.console import print_json, progress_of, reporting, require_output
 from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
+from convert.cli.quality import print_qualities
 from convert.cli.streams import printable, printable_command, printable_lines
 from convert.specs import RELEASE_SPECS
 from convert.units import format_size
@@ -96,13 +97,19 @@ def release(
     else:
         for path in result.paths:
             print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
+        for each in (each for each in result.other_types if each.action != "keep"):
+            print(f"wrote {printable(each.paths[0])}")
         _print_companions(result)
+        if measured := [each for each in (*result.types, *result.other_types) if each.quality]:
+            figures = {each.name.upper(): each.quality for each in measured if each.quality}
+            print_qualities(figures, f"{result.source_perplexity:.3f}")
         print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")
 
 
 def _print_plan(result: convert.Release) -> None:
-    width = max((len(each.name) for each in result.types), default=0)
-    for each in result.types:
+    types = [*result.types, *(each for each in result.other_types if each.action != "keep")]
+    width = max((len(each.name) for each in types), default=0)
+    for each in types:
         files = printable(each.paths[0])
         if len(each.paths) > 1:
             files += f" and {len(each.paths) - 1} more"
@@ -114,6 +121,6 @@ def _print_plan(result: convert.Release) -> None:
 
 
 def _print_companions(result: convert.Release) -> None:
-    for name, path in (("projector", result.projector), ("importance matrix", result.imatrix)):
+    for name, path in (("projector", result.projector), ("draft", result.draft), ("importance matrix", result.imatrix)):
         if path:
             print(f"with the {name} {printable(path)}")

@@ -1,5 +1,6 @@
 """The `calibrate` and `evaluate` commands."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -64,7 +65,11 @@ def evaluate(
     if as_json:
         print_json(result)
     else:
-        _print_table(result)
+        names = [each.path.name for each in result.files]
+        by_name = {
+            each.path.name if names.count(each.path.name) == 1 else str(each.path): each for each in result.files
+        }
+        print_qualities(by_name, f"{result.source_perplexity:.3f} ± {result.source_perplexity_error:.3f}")
         print(f"{result.scored_tokens:,} tokens scored in {result.chunks:,} chunks; ± is one standard error")
         if result.plot:
             print(f"wrote {printable(result.plot)}")
@@ -73,16 +78,15 @@ def evaluate(
         raise Exit(convert.InputError.exit_code)
 
 
-def _print_table(result: convert.Evaluation) -> None:
+def print_qualities(by_name: Mapping[str, convert.Quality], source_perplexity: str) -> None:
     rows: list[tuple[str, ...]] = [
-        ("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity")
+        ("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity"),
+        ("source", *[""] * 5, source_perplexity),
     ]
-    rows.append(("source", *[""] * 5, f"{result.source_perplexity:.3f} ± {result.source_perplexity_error:.3f}"))
-    names = [each.path.name for each in result.files]
-    for each in result.files:
+    for name, each in by_name.items():
         rows.append(
             (
-                printable(each.path.name if names.count(each.path.name) == 1 else each.path),
+                printable(name),
                 format_size(each.size),
                 f"{each.bits_per_weight:.2f}",
                 f"{each.kl_mean:.3g} ± {each.kl_mean_error:.2g}",

@@ -27,6 +27,11 @@ class ModelFiles:
     files: tuple[GgufFile, ...]
 
     @property
+    def path(self) -> Path:
+        """Of the first file."""
+        return self.files[0].file.path
+
+    @property
     def keys(self) -> dict[str, Any]:
         return self.files[0].keys
 

@@ -112,7 +112,9 @@ class _Merged(Entry):
     def of(cls, parts: Sequence[Entry]) -> Entry:
         counts = sum(np.array(part.counts) * (_TOKENS_PER_CALL if part.is_legacy else 1) for part in parts)
         shares_columns = all(part.shares_columns for part in parts)
-        return cls(None, 0, parts[0].size, tuple(np.ravel(counts).tolist()), shares_columns, parts=tuple(parts))
+        return cls(
+            None, 0, parts[0].size, tuple(np.ravel(counts).astype(F32).tolist()), shares_columns, parts=tuple(parts)
+        )
 
     def sums(self, start: int, count: int) -> Array:
         total, tokens = np.zeros(count), np.zeros(count)
@@ -150,12 +152,13 @@ def read_imatrices(paths: Iterable[Path]) -> Imatrix:
     if len(parts) == 1:
         return parts[0]
     names = dict.fromkeys(name for part in parts for name in part.entries)
+    entries = {name: _merged_entry(name, [part for part in parts if name in part.entries]) for name in names}
     return Imatrix(
         path=parts[0].path,
-        entries={name: _merged_entry(name, [part for part in parts if name in part.entries]) for name in names},
+        entries=entries,
         texts=tuple(text for part in parts for text in part.texts),
         chunk_count=min(sum(part.chunk_count for part in parts), 2**32 - 1),
-        digest=hashlib.sha256(" ".join(part.digest for part in parts).encode()).hexdigest(),
+        digest=_digest(entries, _Cursor(LocalFile(parts[0].path))),
         tokens=sum(part.tokens for part in parts),
         sensitivities=_merged_sensitivities(parts),
         parts=tuple(parts),
@@ -175,7 +178,7 @@ def _merged_sensitivities(parts: Sequence[Imatrix]) -> dict[str, float]:
     for name in dict.fromkeys(name for part in parts for name in part.sensitivities):
         holders = [part for part in parts if name in part.sensitivities]
         tokens = [part.tokens or 1 for part in holders]
-        merged[name] = float(np.average([part.sensitivities[name] for part in holders], weights=tokens))
+        merged[name] = float(np.float32(np.average([part.sensitivities[name] for part in holders], weights=tokens)))
     return merged
 
 
@@ -202,8 +205,15 @@ def read_imatrix(path: Path) -> Imatrix:
     cursor = _Cursor(LocalFile(path))
     imatrix = _read_gguf(cursor) if _is_gguf(cursor.file) else _read_legacy(cursor)
     cursor.require(bool(imatrix.entries), "it has no entries")
+    digest = _digest(imatrix.entries, cursor)
+    return replace(
+        imatrix, entries={_VIEW.sub("", name): each for name, each in imatrix.entries.items()}, digest=digest
+    )
+
+
+def _digest(entries: Mapping[str, Entry], cursor: "_Cursor") -> str:
     digest = hashlib.sha256()
-    for name, entry in imatrix.entries.items():
+    for name, entry in entries.items():
         digest.update(repr((name, entry.size, entry.counts)).encode())
         if entry.leans_on_layer:
             digest.update(f"made up to {FEW_TOKENS}".encode())
@@ -211,8 +221,7 @@ def read_imatrix(path: Path) -> Imatrix:
             values = entry.sums(start, min(_VALUES_PER_READ, entry.size - start))
             cursor.require(_are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
             digest.update(as_bytes(values))
-    entries = {_VIEW.sub("", name): entry for name, entry in imatrix.entries.items()}
-    return replace(imatrix, entries=entries, digest=digest.hexdigest())
+    return digest.hexdigest()
 
 
 def stacked_experts(imatrix: Imatrix, name: str, experts: int) -> Entry | None:

@@ -1,7 +1,7 @@
 """An importance matrix as a GGUF file, laid out as llama-imatrix lays out its own."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from arch.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
 from convert.containers.gguf_packing import pack_entries, pack_header
-from convert.containers.imatrix import Imatrix
+from convert.containers.imatrix import SENSITIVITY_PREFIX, SENSITIVITY_VERSION, Imatrix
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,21 @@ def write_imatrix(path: Path, keys: Metadata, entries: Entries) -> None:
         for (_, values), end in zip(_arrays(entries), offsets[1:], strict=True):
             file.write(as_bytes(values))
             file.write(bytes(end - file.tell()))
+
+
+def write_merged(path: Path, imatrix: Imatrix) -> None:
+    keys: Metadata = {
+        "general.type": "imatrix",
+        "imatrix.datasets": list(imatrix.texts) or [""],
+        "imatrix.chunk_count": imatrix.chunk_count,
+        "imatrix.chunk_size": imatrix.tokens // max(1, imatrix.chunk_count),
+    }
+    write_imatrix(path, keys | sensitivity_keys(imatrix.sensitivities), entries_of(imatrix))
+
+
+def sensitivity_keys(found: Mapping[str, float]) -> Metadata:
+    own: Metadata = {"version": SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
+    return {SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
 
 
 def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:

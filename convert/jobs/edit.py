@@ -1,6 +1,5 @@
 """A change of a GGUF file's keys, which leaves its tensors as they are."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,15 +12,15 @@ from convert.containers.gguf_model import ModelFiles, read_file_with_keys
 from convert.containers.gguf_values import json_value
 from convert.errors import UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.converting import Conversion
-from convert.jobs.edit_release import edit_release
 from convert.model.edits import TypedKeys, changed_keys, edited_keys
+from convert.pipeline.conversion import Conversion
 from convert.plan.editing import copy_permissions, plan_edit
-from convert.publishing.manifest import release_that_lists
+from convert.releasing.build import run_edit
+from convert.releasing.folder import release_that_lists
 from convert.remarks import Remarks
 from convert.specs import KeySpec, RunSpec
 from convert.specs.keywords import EditKeywords, shows_keywords
-from convert.write.partial_folder import exclusive
+from convert.write.partial_folder import discard_partial, holds_work, partial_folder
 from convert.write.writer import OnProgress
 
 
@@ -83,6 +82,8 @@ def edit(
             if not dry_run:
                 with conversion.writing([plan]) as (staging,):
                     copy_permissions(file.file.path, staging.finish()[0])
+        elif not dry_run and not holds_work(partial_folder(file.file.path.resolve())):
+            discard_partial(file.file.path.resolve())
     written = bool(changes) and not dry_run
     paths = (file.file.path,) if changes else ()
     return Edit(file.file.path, changes, written, dry_run, tuple(remarks.warnings), tuple(remarks.notes), paths)
@@ -98,14 +99,12 @@ def _new_keys(file: GgufFile, spec: KeySpec, remarks: Remarks) -> TypedKeys:
 
 
 def _edit_folder(conversion: Conversion, folder: Path, *, dry_run: bool) -> Edit:
-    remarks = conversion.remarks
-    with nullcontext() if dry_run else exclusive(folder, remarks):
-        edits = [each for each in edit_release(conversion, folder, dry_run=dry_run) if each.changes_keys]
+    remarks, edits = conversion.remarks, run_edit(conversion, folder, dry_run=dry_run)
     by_key: dict[str, KeyChange] = {}
-    for each in edits:
-        for change in _changes(each.file.typed_keys, each.keys):
+    for old, new in edits:
+        for change in _changes(old.typed_keys, new):
             by_key.setdefault(change.key, change)
-    paths = tuple(each.file.file.path for each in edits)
+    paths = tuple(old.file.path for old, _ in edits)
     written = bool(edits) and not dry_run
     return Edit(folder, tuple(by_key.values()), written, dry_run, tuple(remarks.warnings), tuple(remarks.notes), paths)
 

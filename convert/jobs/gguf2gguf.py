@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Unpack
 
 from convert.errors import public_errors
-from convert.jobs.converting import Conversion
+from convert.pipeline.conversion import Conversion
 from convert.result import Result
 from convert.specs import GGUF_SPECS
 from convert.specs.keywords import Gguf2ggufKeywords, shows_keywords

@@ -6,9 +6,9 @@ from typing import Unpack
 
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
-from convert.jobs.calibrate import Calibrator, check_calibration_options
-from convert.jobs.converting import Conversion
 from convert.model.model import Loaded
+from convert.pipeline.calibrator import Calibrator, check_calibration_options
+from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks

@@ -1,21 +1,18 @@
 """Proof that a GGUF file is sound, whichever converter made it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-from arch.architectures import is_supported, runtime_of
+from arch.architectures import runtime_of
 from arch.bias_settings import load_family_despite_biases
-from arch.projectors import is_projector, projector_type
-from convert.chat.problems import stop_problems, template_problems
+from arch.projectors import is_projector
 from convert.checks import logits as runtime
-from convert.checks.architecture import architecture_problems
+from convert.checks.contents import Check, content_checks, verdict
 from convert.checks.imatrix import ImatrixInfo, empty_entries, entry_problems, other_weights
 from convert.checks.llama import LoadError
 from convert.checks.model_files import open_model
-from convert.checks.source import key_problems, match_tensors, options_of, tokenizer_problems
-from convert.checks.values import ValueChecker, ValueProblems
+from convert.checks.source import options_of
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import is_imatrix, read_imatrix
@@ -25,9 +22,7 @@ from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
 from convert.model.checkpoint import load_checkpoint, load_runnable
 from convert.model.model import Model
-from convert.publishing.manifest import absent_files, read_release
-from convert.publishing.side_files import checksum_problems
-from convert.publishing.upload import leftovers
+from convert.releasing.folder import absent_files, checksum_problems, leftovers, read_release
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ModelSpec, Request
@@ -36,13 +31,6 @@ from convert.write.writer import OnProgress, thread_count
 from tokenizer import TokenizerError
 
 _Adapters = tuple[tuple[Path, float], ...]  # folders and scales
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    status: Literal["pass", "fail", "skip"]
-    details: tuple[str, ...] = ()  # each problem, the reason for a skip, or a figure
 
 
 @dataclass(frozen=True)
@@ -84,11 +72,11 @@ def verify(
 
         def checks_of(model_path: Path) -> list[Check]:
             files, problems = open_model(split_paths(model_path))
-            checks = [_check("structure", problems)]
+            checks = [verdict("structure", problems)]
             if not problems:
                 checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
                 model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
-                checks += _content_checks(files, model, threads, progress)
+                checks += content_checks(files, model, threads, progress)
                 if checkpoint and logits:
                     checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
             return checks
@@ -103,28 +91,20 @@ def verify(
     return Verification(all(check.status != "fail" for check in checks), tuple(checks), tuple(remarks.warnings))
 
 
-def failed_checks(paths: Sequence[Path], threads: int) -> list[Check]:
-    """What `verify` finds without a source, for a model's files under any names."""
-    files, problems = open_model(paths)
-    checks = [_check("structure", problems)] if problems else _content_checks(files, None, threads, None)
-    return [check for check in checks if check.status == "fail"]
-
-
 def _release_checks(folder: Path, checks_of: Callable[[Path], list[Check]], threads: int) -> Iterator[Check]:
     """One for the checksums, and one for each type, whose details are all its problems."""
     manifest = read_release(folder)
-    yield _check("checksums", checksum_problems(manifest, folder, threads))
-    records = {key.upper(): record for key, record in manifest.types.items()}
-    records |= {f"mmproj {key.upper()}": record for key, record in manifest.projectors.items()}
-    for name, record in records.items():
+    yield verdict("checksums", checksum_problems(manifest, folder, threads))
+    for key, record in manifest.records.items():
+        name = key.upper()
         if absent := absent_files(record.files, folder):
             yield Check(name, "skip", tuple(f"{file.path} is not in the folder" for file in absent))
             continue
         failed = (check for check in checks_of(folder / record.files[0].path) if check.status == "fail")
         problems = [f"{check.name}: {detail}" for check in failed for detail in check.details]
-        if record.edit_count < len(manifest.edits):
-            problems.append("it lacks the release's latest edit; run that `edit` again")
-        yield _check(name, problems)
+        if record.has_old_keys:
+            problems.append("it lacks the release's latest keys; the `edit` or `release` that was stopped adds them")
+        yield verdict(name, problems)
     if sentences := leftovers(manifest, folder):
         yield Check("other files", "skip", tuple(sentences))
 
@@ -135,29 +115,24 @@ def _imatrix_checks(
     try:
         imatrix = read_imatrix(path)
     except InputError as error:
-        yield _check("structure", [str(error)])
+        yield verdict("structure", [str(error)])
         return
-    yield _check("structure", [])
-    yield _check("values", empty_entries(imatrix))
+    yield verdict("structure", [])
+    yield verdict("values", empty_entries(imatrix))
     for subject, phrase in ImatrixInfo.of(imatrix).summary().items():
         yield Check(subject, "skip" if phrase in ("none", "not recorded") else "pass", (phrase,))
     if checkpoint:
         request = Request(model=ModelSpec(lora=adapters))
         model = load_runnable(checkpoint, request, Remarks(quiet=True), "default").model  # any split rules will do
-        yield _check("entries", entry_problems(imatrix, model))
+        yield verdict("entries", entry_problems(imatrix, model))
         if problem := other_weights(imatrix, model, checkpoint, request, threads):
-            yield _check("weights", [problem])
+            yield verdict("weights", [problem])
         elif imatrix.weight_sample or (imatrix.calibration and Extra.TRANSFORMERS.is_installed):
-            yield _check("weights", [])
+            yield verdict("weights", [])
         else:
             yield Check("weights", "skip", ("the matrix holds no sample of the weights that it was measured on",))
     if logits:
         yield Check("logits", "skip", ("an importance matrix has none",))
-
-
-def _check(name: str, problems: Iterable[str]) -> Check:
-    details = tuple(dict.fromkeys(problems))
-    return Check(name, "fail" if details else "pass", details)
 
 
 def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
@@ -172,62 +147,6 @@ def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters,
     except TokenizerError:  # its split rules may have needed the name that the file has
         spec = replace(spec, tokenizer_pre=files.keys.get("tokenizer.ggml.pre"))
         return load_checkpoint(checkpoint, Request(model=spec), remarks).model
-
-
-def _content_checks(
-    files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
-) -> Iterator[Check]:
-    if files.keys.get("general.type") == "adapter":
-        raise InputError(f"{files.files[0].file.name} is an adapter, and only models can be verified.")
-    if is_projector(files.keys):
-        yield from _projector_checks(files, model, threads, progress)
-        return
-    if "general.architecture" not in files.keys:
-        yield _check("architecture", ["the key general.architecture is missing"])
-    elif runtime_of(files.architecture).is_ollama_dialect or is_supported(files.architecture):
-        yield _check("architecture", architecture_problems(files))
-    else:
-        yield Check("architecture", "skip", (f"what {files.architecture} needs is not known",))
-    yield _check("stop tokens", stop_problems(files.keys))
-    if "tokenizer.chat_template" in files.keys:
-        yield _check("chat template", template_problems(files.keys))
-    else:
-        yield Check("chat template", "skip", ("the file has none",))
-    expected, mismatches = match_tensors(files, model) if model else ({}, [])
-    values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
-    yield from _value_checks(values)
-    if model:
-        yield _check("metadata", key_problems(files, model))
-        yield _check("tokenizer", tokenizer_problems(files.keys, model.tokenizer))
-        yield _check("tensors", [*mismatches, *values.different.values()])
-
-
-def _projector_checks(
-    files: ModelFiles, model: Model | None, threads: int, progress: OnProgress | None
-) -> Iterator[Check]:
-    from arch.towers import tower_of_projector
-    from convert.checks.projector import comparable, projector_key_problems, projector_problems
-
-    kind = projector_type(files.keys)
-    if tower := tower_of_projector(kind):
-        yield _check("architecture", projector_problems(files, tower))
-    elif kind or files.own_keys.get("has_audio_encoder"):
-        yield Check("architecture", "skip", (f"what a projector of the type {kind or 'audio'} needs is not known",))
-    else:
-        yield _check("architecture", [f"the key {files.architecture}.projector_type is missing"])
-    expected, mismatches = match_tensors(comparable(files, model), model) if model else ({}, [])
-    values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
-    yield from _value_checks(values)
-    if model:
-        yield _check("metadata", projector_key_problems(files, model))
-        yield _check("tensors", [*mismatches, *values.different.values()])
-
-
-def _value_checks(values: ValueProblems) -> Iterator[Check]:
-    yield _check("finite values", values.not_finite.values())
-    if values.undecoded:
-        yield Check("other values", "skip", tuple(values.undecoded.values()))
-    yield _check("unwritten regions", values.unwritten.values())
 
 
 def _runtime_checks(
@@ -250,12 +169,12 @@ def _runtime_checks(
         output = runtime.run_in_llama_cpp(files, layers, threads, of_the_source.run_flags)
     except LoadError as error:
         subject = f"the first {layers} layers alone (try another --layers)" if layers else "the file"
-        yield _check("logits", [f"llama.cpp cannot run {subject}: {error}"])
+        yield verdict("logits", [f"llama.cpp cannot run {subject}: {error}"])
         return
     merged = [read_adapter(folder, Remarks(quiet=True), select=dict) for folder, _ in runnable.origin.adapters]
     tokenizers = [checkpoint.store.folder, *(adapter.folder for adapter in merged if adapter.has_tokenizer)]
     if tokens := runtime.source_tokens(tokenizers[-1]):
-        yield _check("tokenisation", runtime.token_problems(output.tokens, tokens))
+        yield verdict("tokenisation", runtime.token_problems(output.tokens, tokens))
     else:
         yield Check("tokenisation", "skip", ("transformers cannot load the tokenizer without the checkpoint's code",))
     expected = runtime.source_logits(runnable, output.ids, layers, threads)

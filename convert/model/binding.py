@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from arch.binding import Binding, Mtp, bind
+from arch.binding import MTP_REASON, Binding, Mtp, bind
 from arch.config import DecoderConfig
 from arch.errors import ArchError
 from arch.family import Family
@@ -22,6 +22,7 @@ class Bound:
     outputs: tuple[Output, ...] = ()
     weights: Mapping[str, Weight] = field(default_factory=dict)  # only those that are used
     keys: Metadata = field(default_factory=dict)  # those that the config alone does not give
+    has_unused_mtp: bool = False
 
 
 def bind_weights(
@@ -54,7 +55,7 @@ def bind_weights(
     stored_keys = {key: _integers(used[source.name]) for key, source in binding.stored_keys.items()}
     _check_routing_tables(binding.outputs, used, remarks)
     _check_hash_ranges(binding, stored_keys, family.gguf_architecture)
-    return Bound(binding.outputs, used, binding.metadata | stored_keys)
+    return Bound(binding.outputs, used, binding.metadata | stored_keys, MTP_REASON in binding.ignored)
 
 
 def _check_routing_tables(outputs: Sequence[Output], weights: Mapping[str, Weight], remarks: Remarks) -> None:

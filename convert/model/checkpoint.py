@@ -120,7 +120,7 @@ class _Loader:
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
-        return Loaded(model, origin, modelfile_settings)
+        return Loaded(model, origin, modelfile_settings, bound.has_unused_mtp and family.mtp_layout() is not None)
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""

@@ -11,6 +11,8 @@ import numpy as np
 from convert.arrays import Array
 from convert.errors import InputError
 
+CUDA_RISK = "may crash llama.cpp on CUDA"  # in each warning about a table that the CPU runs all the same
+
 
 def check_routing_table(name: str, table: Array, expert_count: int) -> str | None:
     """Hash routing (`ffn_gate_tid2eid`): a row for each token lists its experts. Returns a warning, if one is due."""
@@ -24,13 +26,13 @@ def check_routing_table(name: str, table: Array, expert_count: int) -> str | Non
     if expert_count > 1 and not table.any():
         return (
             f"{name} is all zeros, as transformers leaves a table that it has not loaded, so every token goes to "
-            "expert 0 alone, which may crash llama.cpp on CUDA; copy the table from the base model"
+            f"expert 0 alone, which {CUDA_RISK}; copy the table from the base model"
         )
     repeating = np.flatnonzero((np.diff(np.sort(table, axis=1), axis=1) == 0).any(axis=1))
     if repeating.size:
         return (
-            f"{name} gives {repeating.size:,} tokens the same expert twice, such as token {repeating[0]}, which may "
-            "crash llama.cpp on CUDA; run it on the CPU, or give each token distinct experts"
+            f"{name} gives {repeating.size:,} tokens the same expert twice, such as token {repeating[0]}, which "
+            f"{CUDA_RISK}; run it on the CPU, or give each token distinct experts"
         )
     return None
 

@@ -76,3 +76,4 @@ class Loaded:
     model: Model
     origin: Origin
     modelfile_settings: str | None = None  # if the target imports a model through a Modelfile
+    has_unused_mtp: bool = False  # the checkpoint has a module that could be written as a draft

@@ -37,15 +37,12 @@ def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, rema
     tensors = with_uncovered_raised(tensors, model, output.outtype, named, imatrix, remarks)
     remarks.refuse_if_strict()
     keys = _keys(model, outtype, output, tensors, imatrix, remarks)
-    outtype = output.label or output.mix_label or outtype
+    outtype = output.mix_label or outtype
 
     name = destination.default_name(origin.stem, outtype, model.kind)
-    if origin.file_name and output.outtype == "auto" and not (output.label or output.mix_label):
+    if origin.file_name and output.outtype == "auto" and not output.mix_label:
         name = origin.file_name
-    if output.folder:
-        path = output.folder / name
-    else:
-        path = destination.output_path(output.outfile, origin.output_folder, name, outtype, remarks)
+    path = destination.output_path(output.outfile, origin.output_folder, name, outtype, remarks)
     if loaded.modelfile_settings is not None:
         modelfile_for(path, loaded.modelfile_settings)  # for its refusals
     files = lay_out(path, pack_entries(keys), tensors, output.split, alignment_of(model.typed_keys))

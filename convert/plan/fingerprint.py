@@ -39,7 +39,7 @@ def fingerprint_of(
     """`encoded` has each type that is encoded, and whether an importance matrix guides it."""
     encoders = _encoder_versions(encoded)
     plan = _sha256([f"{imatrix_digest} {encoders}".encode(), *headers])
-    stamped = _sha256([f"{plan} {stamp} {_code_digest()}".encode(), *(repr(each).encode() for each in repackers)])
+    stamped = _sha256([f"{plan} {stamp} {code_digest()}".encode(), *(repr(each).encode() for each in repackers)])
     return Fingerprint(plan, stamped, _sha256([f"0.1.0 {stamp}{encoders}".encode(), *headers]))
 
 
@@ -50,7 +50,7 @@ def _encoder_versions(encoded: set[tuple[Type, bool]]) -> str:
 
 
 @cache
-def _code_digest() -> str:
+def code_digest() -> str:
     packages = (Path(arch.__file__).parent, Path(__file__).parents[1])
     return _sha256(path.read_bytes() for package in packages for path in sorted(package.rglob("*.py")))
 

@@ -46,6 +46,12 @@ def has_inputs(output: Output) -> bool:
     return is_matrix and output.name.startswith("blk.") and bool(output.repacker.sources())
 
 
+def blank_entries(model: Model) -> dict[str, Entry]:
+    """Those that calibrating would give, without their values."""
+    shapes = {output.name: output.repacker.shape for output in model.outputs if has_inputs(output)}
+    return {name: Entry(None, 0, prod(shape[:-2]) * shape[-1], (1,)) for name, shape in shapes.items()}
+
+
 def attach_importance(
     tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, outtype: str, remarks: Remarks
 ) -> list[PlannedTensor]:

@@ -1,13 +1,14 @@
 """The division of tensors among files, with llama.cpp's names and keys."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType
 
 from convert.containers.gguf_packing import aligned, pack_entries, pack_header, tensor_entry, unpadded_size
 from convert.errors import UsageError
-from convert.plan.plan import PlannedFile, PlannedTensor
+from convert.plan.plan import Plan, PlannedFile, PlannedTensor
 from convert.specs import SplitSpec
 
 _MAX_FILES = 2**16 - 1
@@ -32,16 +33,27 @@ def lay_out(
         raise UsageError(
             f"a split has at most {_MAX_FILES:,} files, and this would have {len(groups):,}. Raise the limit."
         )
-    stem = path.name.removesuffix(".gguf")
     return tuple(
         planned_file(
-            path.with_name(f"{stem}-{number + 1:05}-of-{len(groups):05}.gguf"),
+            _split_path(path, number, len(groups)),
             [*(entries if number == 0 else later_entries), *_split_entries(number, len(groups), len(tensors))],
             group,
             alignment,
         )
         for number, group in enumerate(groups)
     )
+
+
+def moved(plan: Plan, path: Path) -> Plan:
+    """No byte of a plan depends on its path."""
+    count = len(plan.files)
+    paths = [_split_path(path, number, count) for number in range(count)] if plan.files[0].path != plan.path else [path]
+    files = tuple(replace(file, path=each) for file, each in zip(plan.files, paths, strict=True))
+    return replace(plan, path=path, files=files)
+
+
+def _split_path(path: Path, number: int, count: int) -> Path:
+    return path.with_name(f"{path.name.removesuffix('.gguf')}-{number + 1:05}-of-{count:05}.gguf")
 
 
 def _group(

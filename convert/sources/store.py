@@ -6,6 +6,9 @@ from pathlib import Path
 from convert.containers.stored import LocalFile, WeightFile
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+# What a licence may oblige a publisher to pass on, as patterns for any usual letter case.
+_LICENCE_WORDS = ("LICENSE", "LICENCE", "NOTICE", "COPYING", "USE_POLICY", "THIRD_PARTY")
+LICENCE_FILES = [f"*{case(word)}*" for word in _LICENCE_WORDS for case in (str.upper, str.title, str.lower)]
 
 
 class Store:

@@ -84,6 +84,10 @@ class ReleaseKeywords(_OfCheckpoint, total=False):
     config: str | Path | None
     evaluate: Paths
     base_model: str | None
+    repo: str | None
+    unset: str | Iterable[str]
+    replace_source: bool
+    overwrite: bool
 
 
 def shows_keywords(call: CallT) -> CallT:

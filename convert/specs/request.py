@@ -194,6 +194,12 @@ class ReleaseSpec:
         (), Option("Measure each type's quality on this text. Repeatable.", list[str], "FILE", texts.texts)
     )
     base_model: str | None = option(None, Option("The source's id on the Hub, for the card.", str, "ID", values.hub_id))
+    repo: str | None = option(None, Option("The release's own id, for the card's commands.", str, "ID", values.hub_id))
+    unset: tuple[str, ...] = option(
+        (), Option("Drop a kept setting, such as recipe. Repeatable.", list[str], "OPTION", values.keywords)
+    )
+    replace_source: bool = option(False, Option("Make every type again, from other weights or adapters."))
+    overwrite: bool = option(False, Option("Replace files that have an output's name and are not the release's."))
 
 
 ALL_SPECS = (TypeSpec, ModelSpec, SourceSpec, RunSpec, KeySpec, SplitSpec)  # for a checkpoint
@@ -211,11 +217,9 @@ class OutputSpec:
     types: TypeSpec = field(default_factory=TypeSpec)
     split: SplitSpec = field(default_factory=SplitSpec)
     outfile: str | Path | None = None  # as the user gives it
-    folder: Path | None = None  # for the default name, in place of the source's
     allow_requantize: bool = False
     target_size: sizes.TargetSize | None = None
     chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
-    label: str | None = None  # for its file's name, in place of the type
 
     @property
     def mix_label(self) -> str | None:

@@ -64,6 +64,11 @@ def text(given: str, flag: str) -> str:
     return given
 
 
+def keywords(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
+    """Names of options, as flags or as in Python."""
+    return tuple(name.lstrip("-").replace("-", "_") for name in ([given] if isinstance(given, str) else given))
+
+
 def count(given: int, flag: str) -> int:
     if given < 0:
         raise UsageError(f"{flag} cannot be negative. Give 0 for no limit.")
@@ -104,8 +109,9 @@ class TypeFile:
     patterns: tuple[tuple[re.Pattern[str], Type], ...]
 
 
-def type_files(given: str | Path | Iterable[str | Path], flag: str) -> tuple[TypeFile, ...]:
-    return tuple(_type_file(path, flag) for path in existing_files(given, flag))
+def type_files(given: str | Path | Iterable[str | Path | TypeFile], flag: str) -> tuple[TypeFile, ...]:
+    files = [given] if isinstance(given, str | Path) else given
+    return tuple(each if isinstance(each, TypeFile) else _type_file(existing_file(each, flag), flag) for each in files)
 
 
 def _type_file(path: Path, flag: str) -> TypeFile:

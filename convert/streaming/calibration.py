@@ -17,11 +17,9 @@ from convert.containers.imatrix import (
     CALIBRATION_PREFIX,
     SAMPLE_PREFIX,
     SAMPLE_VERSION,
-    SENSITIVITY_PREFIX,
-    SENSITIVITY_VERSION,
     Imatrix,
 )
-from convert.containers.imatrix_writer import Entries, Sums, entries_of, text_digest, write_imatrix
+from convert.containers.imatrix_writer import Entries, Sums, entries_of, sensitivity_keys, text_digest, write_imatrix
 from convert.errors import InputError, SourceChangedError
 from convert.model.checkpoint import Runnable
 from convert.plan.destination import free_path
@@ -114,8 +112,7 @@ def add_sensitivities(
         fingerprint = fingerprint_of(runnable, model, chunks)
         with _resuming(run, held, imatrix.path.stat().st_size, fingerprint, remarks):
             found = run.sensitivities(fingerprint, progress)
-        own: Metadata = {"version": SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
-        keys = read_gguf(imatrix.path).keys | {SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
+        keys = read_gguf(imatrix.path).keys | sensitivity_keys(found)
         _publish(held, imatrix.path, keys, entries_of(imatrix))
 
 

@@ -1,6 +1,7 @@
 """What a target can change in a model, and the two targets that are llama.cpp itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
@@ -15,6 +16,7 @@ from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight
 from convert.sources.weights import Weight
 from convert.specs import Request, SplitSpec
+from convert.tensor_types import F8_E4M3, Q2_0
 from tokenizer.runtimes import LACKING_IN_B9222
 
 
@@ -101,6 +103,21 @@ class Compat(Target):
     def _report_if_unproven(self, architecture: str, runtime: Runtime, remarks: Remarks) -> None:
         if runtime.in_b9222 is None:
             remarks.note(f"--target compat: {architecture} is not known to run in llama.cpp b9222; check its answers")
+
+
+def runs_in_b9222(keys: Mapping[str, Any], types: Collection[Type]) -> bool:
+    """Whether that build is known to compute a model's file as a current one does."""
+    architecture = str(keys.get(Keys.General.ARCHITECTURE))
+    runtime = runtime_of(architecture)
+    pattern, period = keys.get(f"{architecture}.attention.sliding_window_pattern"), runtime.b9222_window_period
+    obstacles = (
+        runtime.older_family,
+        period and isinstance(pattern, list) and not _repeats(pattern, period),
+        keys.get(f"{architecture}.nextn_predict_layers"),
+        keys.get(Keys.Tokenizer.PRE) in LACKING_IN_B9222,
+        {Type.NVFP4, Q2_0, F8_E4M3} & set(types),
+    )
+    return bool(runtime.in_b9222) and not any(obstacles)
 
 
 def _repeats(is_sliding: Sequence[object], period: int) -> bool:

@@ -1,42 +1,32 @@
-"""Whether files on disk hold exactly what a plan would write."""
+"""Whether a model's files hold exactly the tensors that a plan would write."""
 
 import threading
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from convert.arrays import Scratch, as_bytes
-from convert.containers.stored import LocalFile, read_bytes
+from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.plan.plan import Plan
-from convert.write.checksums import add
 from convert.write.chunks import Chunk, chunks_of
 from convert.write.compute import ChunkRows
 
 
-def has_headers_of(plan: Plan) -> bool:
-    """Whether the plan's files have their planned sizes and headers."""
-    for planned in plan.files:
-        file = LocalFile(planned.path)
-        if file.size != planned.size or read_bytes(file, 0, len(planned.header)) != planned.header:
-            return False
-    return True
-
-
-def checksum_if_written(plan: Plan, threads: int) -> int | None:
-    """The checksum of the source values, or None as soon as a byte of a tensor differs."""
-    files = [LocalFile(file.path) for file in plan.files]
+def has_tensors_of(plan: Plan, model: ModelFiles, skipped: Collection[str], threads: int) -> bool:
+    planned = {tensor.name: (tensor.type, tensor.shape) for tensor in plan.tensors}
+    if planned != {name: (tensor.type, tensor.shape) for name, tensor in model.tensors.items()}:
+        return False
     per_thread = threading.local()
 
-    def compare(chunk: Chunk) -> int | None:
+    def is_same(chunk: Chunk) -> bool:
         scratch = vars(per_thread).setdefault("scratch", Scratch())
         rows = ChunkRows(chunk, plan.weights, scratch, warn=lambda text: None)
-        is_same = as_bytes(rows.encoded(chunk)).tobytes() == read_bytes(files[chunk.file], chunk.offset, chunk.size)
-        return rows.checksum if is_same else None
+        stored = read_raw_rows(model.tensors[chunk.tensor.name], chunk.rows)
+        return as_bytes(rows.encoded(chunk)).tobytes() == stored.tobytes()
 
-    total, remaining = 0, chunks_of(plan)
+    remaining = (chunk for chunk in chunks_of(plan) if chunk.tensor.name not in skipped)
     with ThreadPoolExecutor(threads, "checker") as pool:
         while batch := list(islice(remaining, 4 * threads)):
-            for checksum in pool.map(compare, batch):
-                if checksum is None:
-                    return None
-                total = add(total, checksum)
-    return total
+            if not all(pool.map(is_same, batch)):
+                return False
+    return True

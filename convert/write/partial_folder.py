@@ -52,6 +52,11 @@ def require_new_folder(folder: Path) -> Path:
     return folder
 
 
+def holds_work(folder: Path) -> bool:
+    """Whether a partial folder has anything that a later run could resume."""
+    return any(path.name not in ("journal", "whole.part") for path in folder.glob("*"))
+
+
 def partial_folder(output: Path) -> Path:
     return output.with_name(f"{output.name}.partial")
 

@@ -28,6 +28,7 @@ from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_
 from convert.units import format_size
 
 _QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
+_ROOM_FOR_EDITS = 2**16  # bytes, so that a longer chat template does not take the file past its size
 _LEAST_BITS_BESIDE_EXACT = 4  # exact 4-bit codes are kept if that leaves all other matrices this many
 
 
@@ -50,7 +51,7 @@ class TypeChooser:
         self._loaded, self._model, self._imatrix, self._threads = loaded, loaded.model, imatrix, threads
         self._output = output
         unquantised = self._plan(output, {})
-        self._weight_count = sum(prod(tensor.shape) for tensor in unquantised.tensors)
+        self.weight_count = sum(prod(tensor.shape) for tensor in unquantised.tensors)
         free = {each.name for each in free_matrices(self._model, output.types)}
         self._proportions = Proportions.of(self._model.architecture, self._model.keys)
         self._items = [self._item(tensor) for tensor in unquantised.tensors if tensor.name in free and tensor.size]
@@ -58,7 +59,7 @@ class TypeChooser:
     def size_range(self, output: OutputSpec) -> tuple[Plan, int]:
         """The smallest plan, and the most bytes that the output will take. Refuse a size below that plan's."""
         assert output.target_size
-        target = output.target_size.in_bytes(self._weight_count)
+        target = output.target_size.in_bytes(self.weight_count)
         plan = self._plan(output, {item.kept.name: min(item.sizes, key=item.sizes.__getitem__) for item in self._items})
         if plan.size > target:
             raise self._too_small(output.target_size.label, plan.size)
@@ -70,7 +71,7 @@ class TypeChooser:
             remarks.note(f"the model takes only {format_size(size)} as it is, so --target-size quantises nothing")
             return output
         least = sum(min(item.sizes.values()) for item in self._items)
-        budget = target - (smallest.size - least)
+        budget = target - min(_ROOM_FOR_EDITS, target // 1000) - (smallest.size - least)
         self._say_how(remarks)
         while True:  # headers change a little with the types: a split may need another file
             chosen = self._cheapest(budget) if budget >= least else {each.name: each.type for each in smallest.tensors}
@@ -169,7 +170,7 @@ class TypeChooser:
             ways.append("calibrate, which allows smaller types")
         if len(self._items) < len(free_matrices(self._model)):
             ways.append("name fewer or smaller types")
-        bits = np.ceil(800 * size / max(1, self._weight_count)) / 100
+        bits = np.ceil(800 * size / max(1, self.weight_count)) / 100
         return UsageError(
             f"--target-size {label.upper()} cannot be reached: the smallest file takes {size:,} bytes "
             f"({format_size(size)}, {bits:.2f}bpw). {', or '.join(['Give at least that', *ways])}."

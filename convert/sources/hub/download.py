@@ -15,10 +15,18 @@ from convert.sources.hub import http
 from convert.sources.hub.retries import RefusedError, retrying
 from convert.sources.hub.waiting import Stop, Watch
 from convert.sources.pooling import MODULE_FILES
-from convert.sources.store import WEIGHT_SUFFIXES, Store
+from convert.sources.store import LICENCE_FILES, WEIGHT_SUFFIXES, Store
 from tokenizer import TOKENIZER_FILES
 
-SMALL_FILES = ["*config.json", "params.json", "*.index.json", "README.md", *MODULE_FILES, *TOKENIZER_FILES]
+SMALL_FILES = [
+    "*config.json",
+    "params.json",
+    "*.index.json",
+    "README.md",
+    *LICENCE_FILES,
+    *MODULE_FILES,
+    *TOKENIZER_FILES,
+]
 _LISTING_RETRIES = 5  # fewer than later, since no work is at stake yet
 
 

@@ -1,0 +1,1 @@
+"""The steps that several jobs share: converting, calibrating and evaluating."""

@@ -1,1 +1,0 @@
-"""The files that `release` writes beside the models."""

@@ -1,0 +1,111 @@
+"""--evaluate: the measured quality of each type of a release."""
+
+import hashlib
+import math
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from convert.containers.gguf_model import ModelFiles, read_model
+from convert.errors import UsageError
+from convert.extras import Extra, require_extras
+from convert.model.checkpoint import Runnable
+from convert.pipeline.evaluator import Evaluator, runnable_source
+from convert.releasing.card import PLOT
+from convert.releasing.folder import absent_files, is_someone_elses
+from convert.releasing.manifest import DRAFT_PREFIX, EvaluationRecord, Manifest, QualityRecord
+from convert.releasing.source import Source
+from convert.remarks import Remarks
+from convert.specs.texts import Text
+from convert.texts.chunks import digest_of, read_chunks
+from convert.write.writer import OnProgress
+
+
+class Figures:
+    """What can be refused is refused as this is made, before hours go into the files."""
+
+    def __init__(self, source: Source, manifest: Manifest, folder: Path) -> None:
+        from tokenizer.encoding import Encoder
+
+        self._source, self._manifest, self._folder = source, manifest, folder
+        self._texts, self._remarks = source.request.release.evaluate, source.remarks
+        # The source's warnings have been shown.
+        self._conversion = conversion = source.conversion(remarks=Remarks(quiet=True))
+        if source.request.source.remote or source.request.given.get("mtp") == "only":
+            raise UsageError("--evaluate excludes --remote and --mtp. Leave out one of them.")
+        if is_someone_elses(PLOT, manifest, folder) and not source.request.release.overwrite:
+            raise UsageError(f"{folder / PLOT} is not from --evaluate, which would overwrite it. Move it.")
+        require_extras("--evaluate", *([Extra.TRANSFORMERS] if source.checkpoint else []), Extra.LLAMA, Extra.PLOT)
+        conversion.request.text.check_context(source.main.loaded.model.own_keys.get("context_length"))
+        self._runnable: Runnable | None = None
+        if source.checkpoint:
+            self._runnable = runnable_source(source.checkpoint, conversion, None)
+            keys = self._runnable.model.keys
+            read_chunks(self._texts, Encoder(keys), keys, conversion.request.text, Remarks(quiet=True))
+        self._repeated = list(filter(self._is_calibration_text, self._texts))
+        for text in self._repeated:
+            self._remarks.warn(
+                f"{text.name} is also the text of the importance matrix, so the figures will flatter the files that "
+                "use it; give --evaluate another text"
+            )
+
+    def _is_calibration_text(self, text: Text) -> bool:
+        """Of a matrix from elsewhere, only the names of the texts are known."""
+        digests = set(map(digest_of, self._source.request.calibration.calibrate))
+        names = set(given.texts) if (given := self._source.given_imatrix) else set()
+        for matrix in () if self._source.is_new else self._manifest.matrices:
+            digests.update(matrix.text_digests)
+            names.update(() if matrix.text_digests else matrix.texts)
+        return text.name in names or (bool(digests) and digest_of(text) in digests)
+
+    def measure(self, progress: OnProgress | None) -> None:
+        """The types that are in the folder, and have no figures for these tokens and this reference."""
+        manifest = self._manifest
+        types = {key: each for key, each in manifest.types.items() if not key.startswith(DRAFT_PREFIX)}
+        present = (key for key, record in types.items() if not absent_files(record.files, self._folder))
+        models = {key: read_model(types[key].paths(self._folder)[0]) for key in present}
+        if not models:
+            self._remarks.note("no type is in the folder, so nothing is evaluated")
+            return
+        reference, name = self._reference(models)
+        conversion = replace(self._conversion, progress=progress)
+        evaluator = Evaluator(conversion, reference, list(models.values()), self._texts)
+        config = self._source.main.loaded.origin.settings_digest
+        facts = (evaluator.chunks.shape, name, evaluator.flags, config)
+        key = hashlib.sha256(repr(facts).encode() + evaluator.chunks.tobytes()).hexdigest()
+        earlier = manifest.evaluation
+        due = {
+            each: model
+            for each, model in models.items()
+            if not (earlier and earlier.key == key and types[each].quality)
+        }
+        if due:
+            of_source, qualities, _ = evaluator.measure(list(due.values()), Path(tempfile.gettempdir()))
+            scored, perplexity = len(of_source.losses), of_source.perplexity.value
+            # Figures share a table only if they share the text and the reference, which the perplexity shows.
+            is_comparable = earlier and math.isclose(earlier.source_perplexity, perplexity, rel_tol=1e-5)
+            if not (earlier and is_comparable and earlier.scored_tokens == scored):
+                for record in types.values():
+                    record.quality = None
+            by_path = {each.path: QualityRecord.model_validate(asdict(each)) for each in qualities}
+            for each, model in due.items():
+                types[each].quality = by_path.get(model.path.absolute())
+            manifest.evaluation = EvaluationRecord(
+                key=key,
+                texts=[text.name for text in self._texts],
+                scored_tokens=scored,
+                source_perplexity=perplexity,
+                reference=name,
+                config=config,
+                is_calibration_text=bool(self._repeated),
+            )
+        self._remarks.take_over(conversion.remarks)
+        if self._source.request.release.overwrite and is_someone_elses(PLOT, manifest, self._folder):
+            (self._folder / PLOT).unlink()
+
+    def _reference(self, models: dict[str, ModelFiles]) -> tuple[Runnable | ModelFiles, str]:
+        if self._runnable:
+            return self._runnable, "the source"
+        if member := self._source.member:
+            return models.get(member) or read_model(self._source.path), f"the {member.upper()} file"
+        return read_model(self._source.path), "the source"

@@ -1,0 +1,336 @@
+"""What a release is made from: a checkpoint, a GGUF file, or one of the release's own files."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from arch.projectors import is_projector
+from convert.checks.llama import flags_in_keys
+from convert.containers.gguf_file import split_paths
+from convert.containers.gguf_model import ModelFiles, read_model
+from convert.containers.imatrix import Imatrix
+from convert.containers.jsonfile import read_object
+from convert.containers.stored import LocalFile
+from convert.errors import InputError, UsageError, public_errors
+from convert.fileio import sha256_of, user_path
+from convert.lora.adapter import read_adapter
+from convert.model.front_matter import is_public_name, read_front_matter
+from convert.model.gguf import front_matter_of
+from convert.model.model import Loaded
+from convert.pipeline.conversion import Conversion
+from convert.plan.build import build_plan
+from convert.plan.importance import blank_entries
+from convert.plan.plan import Plan
+from convert.plan.types import free_matrices
+from convert.releasing.folder import MANIFEST, hashes_of
+from convert.releasing.keys import changes_of, key_spec, keys_digest, merge_changes, updated_warnings
+from convert.releasing.manifest import AdapterRecord, Manifest, Options, TypeRecord
+from convert.releasing.privacy import without_folders, without_local_keys
+from convert.remarks import Remarks
+from convert.sources.checkpoint import Checkpoint
+from convert.sources.store import LICENCE_FILES
+from convert.specs import RELEASE_SPECS, KeySpec, OutputSpec, Request
+from convert.specs.option import flag_of, options_of
+from convert.specs.texts import local_files
+from convert.specs.values import is_hub_id
+from convert.tensor_types import ENCODABLE, bits_per_weight
+from convert.write.checksums import checksum_of_source
+from convert.write.chunks import chunks_of
+from convert.write.comparing import has_tensors_of
+from convert.write.writer import thread_count
+
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there
+_MOST_LICENCE_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """The text model, its draft or its projector, with the release's keys."""
+
+    loaded: Loaded
+    remarks: Remarks  # not yet shown
+    keys_digest: str  # before the release's edits
+    stamp: str
+
+
+class Source:
+    """Opening it merges the command's changes of keys into the manifest."""
+
+    def __init__(
+        self,
+        conversion: Conversion,
+        name: str | Path,
+        manifest: Manifest,
+        folder: Path,
+        scratch: Path,
+        *,
+        dry_run: bool,
+    ) -> None:
+        self._conversion, self._manifest, self._folder, self._scratch = conversion, manifest, folder, scratch
+        self.request, self.remarks = conversion.request, conversion.remarks
+        self.path, self._threads = user_path(name), thread_count(conversion.threads)
+        self._models: dict[tuple[object, ...], SourceModel] = {}
+        self._checksums: dict[tuple[tuple[str, bool], ...], str] = {}
+        self.is_new = conversion.request.release.replace_source or not manifest.source
+        self.checkpoint: Checkpoint | None = None
+        self.member: str | None = None  # the type whose file the source is
+        self.adapters: list[AdapterRecord] = []
+        if _is_gguf(self.path):
+            _refuse_options_for_checkpoints(conversion.request)
+            self.member = None if self.is_new else self._find_member()
+        else:
+            self.adapters = [_adapter_record(*each) for each in conversion.request.model.lora]
+            self._require_same_adapters()
+            # The revision belongs to the id on the Hub, and not to a copy of its files.
+            revision = manifest.options.get("revision") if name == manifest.source and not self.path.exists() else None
+            opener = self.conversion({"revision": conversion.request.source.revision or revision})
+            # A first dry run downloads no weights. A later one needs the files that the manifest knows.
+            self.checkpoint = opener.open_checkpoint(name, headers_only=dry_run and self.is_new)
+            if not self.is_new:  # its folder may have been renamed since
+                self.checkpoint = replace(self.checkpoint, former_name=manifest.source)
+        merge_changes(manifest, changes_of(conversion.request.keys), is_edit=False, as_edits=self.member is not None)
+        self.main = self.model(manifest.options)
+        if self.is_new:
+            manifest.source, manifest.source_revision = self.main.loaded.origin.model_id, None
+        self.given_imatrix = conversion.read_imatrix()
+        self.inputs = [*self.main.loaded.origin.inputs, *self.request.types.files, *self.request.keys.files]
+        self.inputs += local_files([*self.request.calibration.calibrate, *self.request.release.evaluate])
+
+    @property
+    def run_flags(self) -> list[str]:
+        return list(self.main.remarks.run_flags if self.checkpoint else flags_in_keys(self.main.loaded.model.own_keys))
+
+    def makes(self, options: Options) -> bool:
+        """Whether a type with these options can be made from it. A GGUF file holds only one model."""
+        if self.member:
+            return kind_of(options) == kind_of(self._manifest.types[self.member].options)
+        return bool(self.checkpoint) or not (options.get("mmproj") or options.get("mtp") == "only")
+
+    def conversion(self, options: Options | None = None, remarks: Remarks | None = None) -> Conversion:
+        """With the release's settings and its latest keys, and then `options`."""
+        given = self.request.given
+        own = {key: given.get(key) for key in ("lora", "remote", "device", "calibrate", "scheduler")}
+        keys = ("tokenizer_pre", "mistral_format", "tensor_parallel", "context", "tokens")
+        own |= {key: self._manifest.options.get(key) for key in keys} | (options or {})
+        spec = key_spec(self._manifest.keys | self._manifest.edits, self._scratch)
+        request = replace(Request.parse(own, RELEASE_SPECS), keys=spec)
+        return replace(self._conversion, request=request, remarks=remarks or self.remarks)
+
+    def model(self, options: Options) -> SourceModel:
+        """The one that a type with these options is made from."""
+        kind = kind_of(options) if self.checkpoint else ()
+        if kind not in self._models:
+            self._models[kind] = self._load(options)
+        return self._models[kind]
+
+    def companion(self, options: Options, name: str) -> SourceModel | None:
+        """A projector or a draft that cannot be converted does not hold up the text model's release."""
+        try:
+            with public_errors():
+                model = self.model(options)
+            replace(model.remarks, strict=self.remarks.strict).refuse_if_strict()
+        except (InputError, UsageError) as error:
+            self.remarks.note(f"the release has no {name}: {error}")
+            return None
+        return model
+
+    def _load(self, options: Options) -> SourceModel:
+        manifest, remarks, is_tower = self._manifest, Remarks(quiet=True), bool(options.get("mmproj"))
+        conversion = self.conversion({key: options.get(key) for key in ("mtp", "target")}, remarks)
+        first, then = ({}, manifest.keys | manifest.edits) if self.member else (manifest.keys, manifest.edits)
+        keys = key_spec(first, self._scratch, is_projector=is_tower)
+        conversion = replace(conversion, request=replace(conversion.request, keys=keys))
+        if not self.checkpoint:
+            loaded = without_local_keys(_load_gguf(conversion, self.path))
+        else:
+            loaded = (conversion.load_projector if is_tower else conversion.load_checkpoint)(self.checkpoint)
+        digest = keys_digest(loaded.model, len(remarks.warnings))
+        edits = key_spec(then, self._scratch, is_projector=is_tower)
+        edited = loaded if edits == KeySpec() else conversion.edited(loaded, edits)
+        inherited = manifest.types[self.member].warnings if self.member else []
+        remarks.warnings = updated_warnings(inherited + remarks.warnings, loaded.model.keys, edited.model.keys)
+        facts = [loaded.origin.stamp, loaded.model.architecture, loaded.model.tokenizer]
+        stamp = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        return SourceModel(edited, remarks, digest, stamp)
+
+    def public(self, messages: Sequence[str]) -> list[str]:
+        return [without_folders(message, [*self.inputs, self._scratch / MANIFEST]) for message in messages]
+
+    def describe(self) -> None:
+        """Tell the manifest what the card says of the source. One of the release's own files knows nothing new."""
+        manifest, origin, remarks = self._manifest, self.main.loaded.origin, self.remarks
+        if self.member:
+            return
+        manifest.source_revision = origin.revision or manifest.source_revision
+        manifest.adapters, manifest.source_stamp = self.adapters, self.main.stamp
+        notes = [note for model in self._models.values() for note in model.remarks.notes]
+        manifest.caveats = self.public(list(dict.fromkeys(filter(_NAMES_A_RUNTIME.search, notes))))
+        manifest.run_flags = self.run_flags
+        if not self.checkpoint:
+            manifest.source_card = _front_matter(front_matter_of(self.main.loaded.model.keys), origin.model_id, [])
+            return
+        # transformers records where it loaded a model from, which after training is another model.
+        loaded_from = str(self.checkpoint.config.get("_name_or_path"))
+        own_id = loaded_from if loaded_from.rpartition("/")[2] == origin.model_id else ""
+        configs = (read_object(folder / "adapter_config.json") for folder, _ in self.request.model.lora)
+        manifest.source_card = _front_matter(
+            read_front_matter(origin.folder / "README.md", remarks),
+            origin.model_id if is_hub_id(origin.model_id) else own_id,
+            [str(config.get("base_model_name_or_path")) for config in configs],
+        )
+
+    def licence_files(self) -> dict[str, Path]:
+        folders = (self.checkpoint.store.folder, self.checkpoint.source.folder) if self.checkpoint else ()
+        paths = (path for folder in folders for pattern in LICENCE_FILES for path in folder.glob(pattern))
+        is_text = (path for path in paths if path.is_file() and path.stat().st_size <= _MOST_LICENCE_BYTES)
+        return {path.name: path for path in is_text if path.name.isprintable()}
+
+    def gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
+        """Read the weights, to see whether these types of one model were made from them. None if nothing can tell."""
+        self.remarks.note("reading the weights, to see that they are the same though files have changed")
+        try:
+            with public_errors():
+                loaded = self.model(records[0].options).loaded
+        except InputError:  # it has no such draft or tower
+            return False
+        present = list(self._present(records))
+        if checksums := {record.source_checksum for record in records} - {None}:
+            # Types that keep 4-bit codes read other values than those that decode them.
+            outputs = [*(_output_like(files, loaded) for _, files in present), OutputSpec("f32"), OutputSpec("auto")]
+            return any(self._checksum(self._plan(loaded, output)) in checksums for output in outputs)
+        for _, files in sorted(present, key=lambda each: -each[0].bits_per_weight):  # only the bytes can tell
+            plan = self._plan(loaded, _output_like(files, loaded))
+            skipped = {each.name for each in plan.tensors if bits_per_weight(each.type) < 8 and not each.is_lossless}
+            return has_tensors_of(plan, files, skipped, self._threads)
+        return None
+
+    def _present(self, records: Sequence[TypeRecord]) -> Iterator[tuple[TypeRecord, ModelFiles]]:
+        for record in records:
+            with suppress(InputError):
+                yield record, read_model(self._folder / record.files[0].path)
+
+    def _plan(self, loaded: Loaded, output: OutputSpec) -> Plan:
+        """One that is never written."""
+        imatrix = Imatrix(Path(), blank_entries(loaded.model), (), 0, "")
+        output = replace(output, outfile=self._scratch / "unwritten.gguf", allow_requantize=True)
+        return build_plan(loaded, output, imatrix, Remarks(quiet=True))
+
+    def _checksum(self, plan: Plan) -> str:
+        reading = tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)
+        if reading not in self._checksums:
+            self._checksums[reading] = checksum_text(
+                checksum_of_source(chunks_of(plan), plan.weights, self._threads, plan)
+            )
+        return self._checksums[reading]
+
+    def _find_member(self) -> str | None:
+        """The type whose very files these are, wherever they lie."""
+        paths = [path for path in split_paths(self.path) if path.is_file()]
+        sizes = [path.stat().st_size for path in paths]
+        alike = {key: each for key, each in self._manifest.types.items() if [file.size for file in each.files] == sizes}
+        hashes = hashes_of(paths, self._threads) if alike else []
+        for key, record in alike.items():
+            if [file.sha256 for file in record.files] == hashes:
+                return key
+        listed = (self._folder / file.path for file in self._manifest.files)
+        if paths and any(path.exists() and path.samefile(paths[0]) for path in listed):
+            raise UsageError(
+                f"{self.path} is listed in {self._folder / MANIFEST}, but it is no intact model of the release, so "
+                "the other types would not match it. Give another source, or choose another --outdir."
+            )
+        return None
+
+    def _require_same_adapters(self) -> None:
+        recorded = self._manifest.adapters
+        is_same = len(recorded) == len(self.adapters) and all(
+            old.scale == new.scale and old.sha256 in (None, new.sha256)
+            for old, new in zip(recorded, self.adapters, strict=False)
+        )
+        if not is_same and not self.is_new:
+            wanted = " ".join(f"--lora .../{each.name}={each.scale:g}" for each in recorded)
+            raise UsageError(
+                f"the release in {self._folder} was made {f'with {wanted}' if recorded else 'without --lora'}, and "
+                f"this run would make it another model. Give the same adapters, or {ELSEWHERE}."
+            )
+
+
+ELSEWHERE = "choose another --outdir, or add --replace-source to make every type again"
+
+
+def kind_of(options: Options) -> tuple[object, ...]:
+    """Equal for the types that are made from the same model."""
+    return options.get("mmproj", False), options.get("mtp", "omit"), options.get("target", "llama.cpp")
+
+
+def checksum_text(checksum: int) -> str:
+    return f"{checksum:016x}"
+
+
+def _output_like(files: ModelFiles, loaded: Loaded) -> OutputSpec:
+    types = {
+        each.name: files.tensors[each.name].type for each in free_matrices(loaded.model) if each.name in files.tensors
+    }
+    return OutputSpec(chosen_types={name: type_ for name, type_ in types.items() if type_ in ENCODABLE})
+
+
+def _adapter_record(folder: Path, scale: float) -> AdapterRecord:
+    file = read_adapter(folder, Remarks(quiet=True), select=dict).file
+    assert isinstance(file, LocalFile)
+    name = folder.resolve().name.encode(errors="replace").decode()
+    return AdapterRecord(name=name, scale=scale, sha256=sha256_of(file.path))
+
+
+def _front_matter(card: Mapping[str, Any], source_id: str, adapters_bases: Sequence[str]) -> dict[str, Any]:
+    """What the release's card inherits, and the nearest model on the Hub that it comes from."""
+
+    def is_on_the_hub(name: object) -> bool:
+        return is_hub_id(name) and is_public_name(name)
+
+    def is_plain(value: object) -> bool:
+        return all(isinstance(each, str) and each.isprintable() for each in (value if type(value) is list else [value]))
+
+    stated = card.get("base_model")
+    bases = [each for each in (stated if isinstance(stated, list) else [stated]) if is_hub_id(each)]
+    relation = (
+        "merge" if len(bases) > 1 else "quantized" if card.get("base_model_relation") == "quantized" else "finetune"
+    )
+    if is_on_the_hub(source_id):
+        bases, relation = [source_id], "quantized"
+    elif trained_on := list(filter(is_on_the_hub, adapters_bases)):
+        bases, relation = trained_on[:1], "finetune"
+    if adapters_bases and relation == "quantized":
+        relation = "finetune"
+    lineage = {"base_model": bases[0] if len(bases) == 1 else bases, "base_model_relation": relation} if bases else {}
+    return {key: card[key] for key in _INHERITED if is_plain(card.get(key))} | {"tags": ["gguf"]} | lineage
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.suffix.lower() == ".gguf" or not path.is_file():
+        return path.suffix.lower() == ".gguf" and not path.is_dir()
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _load_gguf(conversion: Conversion, path: Path) -> Loaded:
+    loaded = conversion.load_gguf(path)
+    keys = loaded.model.keys
+    if keys.get("general.type") in ("adapter", "imatrix") or is_projector(keys) or not loaded.model.outputs:
+        raise InputError(
+            f"{path} is an adapter, a projector or a matrix, or has no tensors, and a release is of a model. Give one."
+        )
+    return loaded
+
+
+def _refuse_options_for_checkpoints(request: Request) -> None:
+    for spec in (request.source, request.model, request.calibration):
+        for keyword, declared in options_of(spec).items():
+            if getattr(spec, keyword) != declared.default:
+                raise UsageError(
+                    f"{flag_of(keyword)} is for a checkpoint, and the source is a GGUF file. Leave it out."
+                )

@@ -1,0 +1,227 @@
+"""The types that a run asks for, each with its options: from --types, --config, the command and earlier runs."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_origin
+
+from convert.errors import UsageError
+from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX, Manifest, Options
+from convert.specs import GgufSpec, ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, sizes, values
+from convert.specs.option import flag_of, options_of, parse_spec
+from convert.targets import target_of
+from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
+
+DEFAULT_TYPES = ("bf16", "q8_0", "q4_k_m")
+
+_HUB_FILE_LIMIT = 50 * 10**9
+_MOST_CONFIG_BYTES = 2**20
+_SUFFIXES: dict[str, Options] = {"pure": {"pure": True}, **{name: {"recipe": name} for name in values.RECIPES}}
+_SHAPING = ("recipe", "tensor_type", "tensor_type_file", "output_tensor_type", "token_embedding_type")
+_OWN_OPTIONS = {  # what a variant can set
+    name: option for name, option in (options_of(TypeSpec) | options_of(SplitSpec)).items() if name != "imatrix"
+}
+_OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize")
+_OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens")
+KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "base_model", "repo")
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,49}")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One type of a release."""
+
+    name: str | None  # None for a plain type, which goes by what it comes to
+    options: Options
+    is_named: bool = False  # in --types. Only then is it made again after it was uploaded and deleted
+
+    @property
+    def prefix(self) -> str:
+        return DRAFT_PREFIX if self.options.get("mtp") == "only" else ""
+
+    @property
+    def key(self) -> str:
+        """In the manifest, but for the type `auto`."""
+        return self.prefix + (self.name or str(self.options["type"]))
+
+    @classmethod
+    def listed(cls, key: str, options: Options) -> "Variant":
+        name = key.removeprefix(DRAFT_PREFIX)
+        return cls(None if _is_a_type(name) else name, options)
+
+    def output(self) -> OutputSpec:
+        options, type_ = dict(self.options), self.options["type"]
+        if entries := options.get("tensor_type_file"):
+            patterns = values.type_patterns(entries, "--tensor-type-file")
+            options["tensor_type_file"] = [values.TypeFile(Path("the release's types"), patterns)]
+        split = parse_spec(SplitSpec, options)
+        target = target_of(Request(model=parse_spec(ModelSpec, options), split=split))
+        if target.loads_splits and "split_max_size" not in options:
+            split = replace(split, split_max_size=_HUB_FILE_LIMIT)
+        size = sizes.target_size(type_, "--types") if sizes.is_size(type_) else None
+        return OutputSpec(
+            "auto" if size else type_,
+            parse_spec(TypeSpec, options),
+            split,
+            allow_requantize=parse_spec(GgufSpec, options).allow_requantize,
+            target_size=size,
+        )
+
+
+def kept_options(keywords: Mapping[str, Any]) -> Options:
+    """Those that are given, as JSON. Zero is a choice, unlike a switch that is off."""
+    given = {key: keywords[key] for key in KEPT_OPTIONS if keywords.get(key) or type(keywords.get(key)) is int}
+    types = parse_spec(TypeSpec, given)
+    from_files = [pattern for file in types.tensor_type_file for pattern in file.patterns]
+    for key, patterns in (("tensor_type", types.tensor_type), ("tensor_type_file", from_files)):
+        if patterns:
+            given[key] = [f"{pattern.pattern}={type_.name.lower()}" for pattern, type_ in patterns]
+    return given | {key: values.hub_id(given[key], flag_of(key)) for key in ("base_model", "repo") if key in given}
+
+
+def merged(earlier: Options, given: Options, unset: Iterable[str] = ()) -> Options:
+    dropped = set(unset)
+    if unknown := dropped - {*KEPT_OPTIONS, "imatrix"}:
+        choices = ", ".join(key.replace("_", "-") for key in (*KEPT_OPTIONS, "imatrix"))
+        raise UsageError(f"--unset {min(unknown)} is no setting that a release keeps. Choose from {choices}.")
+    if given.keys() & {"recipe", "pure"}:  # either takes the place of the other
+        dropped |= {"recipe", "pure"}
+    return {key: value for key, value in earlier.items() if key not in dropped} | given
+
+
+def variants_of(types: str | Iterable[str] | None, request: Request, manifest: Manifest) -> list[Variant]:
+    """Those that the run names. Without any, a first run gets the default ones.
+
+    A later run gets the release's own if it has options that would change them. A type that is listed has its earlier
+    options, and a new one those of the release. The command's go on top of either.
+    """
+    given = {key: value for key, value in kept_options(request.given).items() if key in _OF_A_TYPE}
+    unset, prefix = request.release.unset, Variant(None, given).prefix
+    defined = _read_config(request.release.config) if request.release.config else {}
+    listed = {key: record.options for key, record in (manifest.types | manifest.unfinished).items()}
+    words = types.split(",") if isinstance(types, str) else types or ()
+    names = [_canonical(word.strip().lower()) for word in words if word.strip()]
+    if types is not None and not names:
+        raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
+    named = set(names)
+    if defined.keys().isdisjoint(names):
+        names += defined
+    if not names and not listed:
+        names = list(DEFAULT_TYPES)
+    elif not names and (given or unset or request.types.imatrix or request.calibration.calibrate):
+        names = [key for key in listed if not key.startswith(DRAFT_PREFIX)]
+
+    wishes = {name: defined.get(name) or _wish(name, listed.get(prefix + name)) for name in names}
+    has_mix = any(_is_mix(each["type"]) for each in (*wishes.values(), *listed.values()))
+    defaults = {key: value for key, value in manifest.options.items() if key in _OF_A_TYPE}
+    variants = []
+    for name, wish in wishes.items():
+        # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
+        left_out = {*(() if _is_mix(wish["type"]) else _SHAPING), *(("recipe", "pure") * sizes.is_size(wish["type"]))}
+        earlier = _without(defaults, left_out)
+        if prefix + name in listed and name not in defined:
+            earlier = listed[prefix + name]
+        try:
+            options = merged(merged(earlier, _without(given, left_out if has_mix else ()), unset), wish)
+            variants.append(Variant(None if _is_a_type(name) else name, options, name in named))
+            variants[-1].output()
+        except UsageError as error:
+            place = f"{request.release.config}: variant {name}: " if name in defined else ""
+            raise UsageError(f"{place}{error}") from None
+    return variants
+
+
+def _without(options: Options, keys: Iterable[str]) -> Options:
+    return {key: value for key, value in options.items() if key not in keys}
+
+
+def _canonical(name: str) -> str:
+    type_, colon, suffix = name.partition(":")
+    is_size = sizes.is_size(name) and not colon
+    with suppress(UsageError):  # a variant's name may start with a digit too
+        return sizes.target_size(name, "--types").label if is_size else full_outtype(type_) + colon + suffix
+    return name
+
+
+def _wish(name: str, listed: Options | None) -> Options:
+    """The options that a name stands for."""
+    type_, colon, suffix = name.partition(":")
+    if not colon:
+        return {"type": listed["type"] if listed else name}
+    if suffix not in _SUFFIXES or type_ not in PRESETS:
+        suffixes = " or ".join(f":{each}" for each in _SUFFIXES)
+        raise UsageError(
+            f"--types {name} is no variant. Put {suffixes} after a preset, as in q4_k_m:moe, or use --config."
+        )
+    return {"type": type_, **_SUFFIXES[suffix]}
+
+
+def _is_mix(type_: str) -> bool:
+    return sizes.is_size(type_) or type_ in PRESETS
+
+
+def _is_a_type(name: str) -> bool:
+    return full_outtype(name) in (*OUTTYPES, "mxfp4", "nvfp4")
+
+
+def _read_config(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        document = tomllib.loads(values.small_text(path, "--config", _MOST_CONFIG_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"--config {path} is not valid TOML ({error}). Correct it.") from None
+    tables = document.pop("variants", None)
+    are_tables = isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())
+    if document or not tables or not are_tables:
+        raise UsageError(
+            f'--config {path} must hold only tables such as [variants.small], each with a type = "q3_k_m".'
+        )
+    names = [name.lower() for name in tables]
+    for name in names:
+        if (
+            not _NAME.fullmatch(name)
+            or _is_a_type(name)
+            or name.startswith((DRAFT_PREFIX, PROJECTOR_PREFIX))
+            or names.count(name) > 1
+        ):
+            raise UsageError(
+                f"{path}: a variant cannot be called {name!r:.60}. Give it a name of its own, of letters, digits, "
+                "dots, dashes and underscores."
+            )
+    return {name: _own_options(table, path, name) for name, table in zip(names, tables.values(), strict=True)}
+
+
+def _own_options(table: Mapping[str, Any], path: Path, name: str) -> dict[str, Any]:
+    options = {key.replace("-", "_"): value for key, value in table.items()}
+    types = [options.pop(key) for key in ("type", "outtype", "target_size") if key in options]
+    if len(types) != 1 or type(types[0]) not in (str, int):
+        raise UsageError(f'{path}: variant {name} needs one type. Add a line such as type = "q3_k_m" or type = "24G".')
+    for key, value in options.items():
+        if key not in _OWN_OPTIONS:
+            raise UsageError(
+                f"{path}: variant {name} cannot set {key:.60}. It can set type, {', '.join(_OWN_OPTIONS)}."
+            )
+        if not _has_kind_of(value, key):
+            raise UsageError(f"{path}: variant {name}: {key} cannot be {value!r:.60}. Check the type of its value.")
+    if "tensor_type_file" in options:
+        files = options["tensor_type_file"]
+        options["tensor_type_file"] = [path.parent / file for file in ([files] if isinstance(files, str) else files)]
+    try:
+        switches_off = {key: False for key, value in options.items() if value is False}
+        return switches_off | kept_options(options) | {"type": _canonical(str(types[0]).lower())}
+    except UsageError as error:
+        raise UsageError(f"{path}: variant {name}: {error}") from None
+
+
+def _has_kind_of(value: object, key: str) -> bool:
+    expected = _OWN_OPTIONS[key].typed_as
+    if get_origin(expected) is list:
+        if isinstance(value, dict):
+            value = list(value.values())
+        items = value if isinstance(value, list) else [value]
+        return all(isinstance(item, str) for item in items)
+    if key == "split_max_size":
+        return type(value) in (str, int)
+    return type(value) is expected
