@@ -1,20 +1,25 @@
-"""What release 0.1.0 stored still opens. Its formats are spelled out here, apart from the code that reads them."""
+"""What earlier releases stored still opens. Their formats are spelled out here, apart from the code that reads them."""
 
 import hashlib
 import json
 import os
+import shutil
 import subprocess
+import sys
 import zlib
 
 import gguf
 import pytest
 
-from convert import edit, hf2gguf, release, verify
+from convert import UsageError, edit, hf2gguf, release, verify
+from fixtures.adapters import write_adapter
 from fixtures.edit import editing_tensors
+from tests.calibration.texts import write_letters
 from tests.support.command import convert, run
 from tests.support.files import read_keys
 from tests.support.interrupting import command, contents, interrupt
 from tests.support.quantising import random_entries, write_gguf_imatrix
+from tests.support.real import ROOT
 
 NO_QUANTISATION = {
     "method": "",
@@ -126,8 +131,9 @@ def test_a_manifest_of_version_1_opens_whole(asked, is_touched, release_1, model
 def test_a_manifest_of_version_1_does_not_vouch_for_other_weights(release_1, model):
     with editing_tensors(model) as tensors:
         tensors["lm_head.weight"][-1, -1] += 1
-    release(model, release_1, types="q4_0")
-    assert listed(release_1) == ["q4_0"]
+    with pytest.raises(UsageError, match="other weights"):
+        release(model, release_1, types="q4_0")
+    assert listed(release_1) == ["bf16", "q8_0"]
 
 
 def test_a_release_of_version_1_takes_an_edit_and_a_matrix(release_1, model, tmp_path):
@@ -146,3 +152,50 @@ def test_a_release_of_version_1_goes_on_with_the_matrix_that_it_names(release_1,
     (path,) = release(model, release_1, types="q4_0").paths
     assert read_keys(path)["quantize.imatrix.file"] == imatrix.name
     assert (release_1 / imatrix.name).read_bytes() == imatrix.read_bytes()
+
+
+def release_by(commit, folder, *commands):
+    """Run commands with the code of an earlier release, from this repository's history."""
+    archive = subprocess.run(["git", "archive", commit, "arch", "convert", "tokenizer"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the commit {commit} is not in this clone's history")
+    folder.mkdir()
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    script = "import convert\n" + "\n".join(f"convert.{command}" for command in commands)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": ""}, check=True, timeout=600
+    )
+
+
+@pytest.mark.parametrize("commit", ["b795774", "2ebdca7"])
+def test_a_folder_that_an_earlier_release_made(commit, model, tmp_path):
+    folder, text, template = tmp_path / "release", write_letters(tmp_path / "text.txt", 96), tmp_path / "t.jinja"
+    template.write_text("{% for m in messages %}OURS {{ m.content }}{{ eos_token }}{% endfor %}")
+    write_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
+    options = {"lora": [f"{tmp_path / 'adapter'}=0.5"], "chat_template": str(template), "split_max_size": "2M"}
+    commands = [f"release({str(model)!r}, {str(folder)!r}, types='bf16,f16', threads=1, **{options})"]
+    if has_figures := commit == "2ebdca7":
+        commands[0] = f"{commands[0][:-1]}, evaluate={str(text)!r}, context=48)"
+        commands.append(f"edit({str(folder)!r}, override_kv='general.license=str:mit')")
+    release_by(commit, tmp_path / "code", *commands)
+    files = {path: path.read_bytes() for path in folder.rglob("*.gguf")}
+    old = json.loads((folder / "manifest.json").read_text())["types"]
+    template.unlink()
+    model = shutil.copytree(model, tmp_path / "moved")
+    assert verify(folder).ok
+    with pytest.raises(UsageError, match="--lora"):
+        release(model, folder, types="q8_0")
+
+    (path,) = release(model, folder, types="q8_0", lora=options["lora"]).written
+
+    assert {path: path.read_bytes() for path in files} == files
+    assert (listed(folder), verify(folder).ok) == (["bf16", "f16", "q8_0"], True)
+    assert path.name == next(iter(files)).name.rpartition("-adapter-")[0] + "-adapter-Q8_0.gguf"
+    keys, manifest, card = read_keys(path), (folder / "manifest.json").read_text(), (folder / "README.md").read_text()
+    assert ("OURS" in keys["tokenizer.chat_template"], json.loads(manifest)["version"]) == (True, 2)
+    assert str(tmp_path) not in manifest + card
+    if has_figures:
+        assert (keys["general.license"], "license: mit" in card, "](quality.png)" in card) == ("mit", True, True)
+        assert all(f"| {record['quality']['kl_mean']:.3g} ± " in card for record in old.values())
+        measured = release(model, folder, lora=options["lora"], evaluate=text, threads=1)
+        assert [each.name for each in measured.types if each.quality] == ["bf16", "f16", "q8_0"]

@@ -115,8 +115,8 @@ def _files(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]:
     yield "\n".join(rows)
     if any(is_size(record.options["type"]) for record in models.values()):
         yield (
-            "In a file that is named after a size, each tensor has the type that serves best within that size. Its "
-            "name ends in a standard type of about as many bits."
+            "In a file that is named after a size, each tensor has the type that serves best within that size. A "
+            "standard type at the end of its name only says about how many bits it has."
         )
     if any(len(record.files) > 1 for record in manifest.types.values()):
         yield "A type of several files lies in a folder of its own. Download all of them, and load the first."

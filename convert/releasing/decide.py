@@ -226,7 +226,8 @@ class Decider:
         record = self._record(plan, variant, model, imatrix)
         earlier = self._earlier(key)
         if not earlier:
-            return Step(key, "make", record, plan, model, "the source is replaced" * (key in self.manifest.records))
+            reason = "the source is replaced" if key in self.manifest.records else ""
+            return Step(key, "make", record, plan, model, reason)
         if reason := self._reason_to_make(key, earlier, record, plan):
             return Step(key, "make", record, plan, model, reason)
         kept = earlier.model_copy(update={"options": record.options})
@@ -349,14 +350,15 @@ class Decider:
             "it is split in another way": not was_split_so and _sizes(old) != _sizes(new),
             "it is for another runtime": kind_of(old.options) != kind_of(new.options) and not retyped,
         }
-        if not any(reasons.values()) and not new.encoders.items() <= old.encoders.items():
-            return "moe2gguf encodes one of its types better now"
+        if not any(reasons.values()):
+            has_its_encoders = new.encoders.items() <= old.encoders.items()
+            return "" if has_its_encoders else "moe2gguf encodes one of its types better now"
         changes = [
             f"it was made {_with(option, old)}, and is now wanted {_with(option, new)}"
             for option in old.options | new.options
             if old.options.get(option) != new.options.get(option)
         ]
-        return "; ".join([*(reason for reason, holds in reasons.items() if holds), *changes] * any(reasons.values()))
+        return "; ".join([*(reason for reason, holds in reasons.items() if holds), *changes])
 
     def _check_outputs(self, steps: Sequence[Step]) -> None:
         """Nothing is overwritten that is not the release's, nor by another of its types."""

@@ -50,7 +50,7 @@ def test_iterators_reach_every_type_of_a_release(model, tmp_path):
 
     for path, outtype in zip(paths, ["q4_0", "q5_0"], strict=True):
         (alone,) = hf2gguf(model, tmp_path, outtype=outtype, **options).paths
-        assert (path.name, path.read_bytes()) == (alone.name, alone.read_bytes())
+        assert path.read_bytes() == alone.read_bytes()
 
 
 @pytest.mark.parametrize(

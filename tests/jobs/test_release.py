@@ -45,10 +45,14 @@ def test_the_files_of_single_conversions_from_one_reading(model, tmp_path, monke
 
     folder = tmp_path / "a folder"
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["version"], manifest["options"]["model_name"], tuple(manifest["types"])) == (1, "Tiny", TYPES)
+    assert (manifest["version"], manifest["keys"]["general.name"]["value"], tuple(manifest["types"])) == (
+        2,
+        "Tiny",
+        TYPES,
+    )
     card = (folder / "README.md").read_text()
     for outtype in TYPES:
-        path = folder / f"Tiny-12x1.0M-{outtype.upper()}.gguf"
+        path = folder / f"Tiny-{outtype.upper()}.gguf"
         assert path.read_bytes() == convert(model, "--outtype", outtype).read_bytes()
         assert f"]({path.name})" in card
     assert yaml.safe_load(card.split("---\n")[1])["license"] == "mit"
@@ -59,10 +63,10 @@ def test_the_files_of_single_conversions_from_one_reading(model, tmp_path, monke
 def test_reruns(model, tmp_path):
     folder = tmp_path / "release"
 
-    def rerun(types=TYPES):
+    def rerun(types=TYPES, **options):
         return [
             path.relative_to(folder).parts[0]
-            for path in release(model, folder, types=types, split_max_size="1.5M").written
+            for path in release(model, folder, types=types, split_max_size="1.5M", **options).written
         ]
 
     assert rerun(TYPES[:2]) == ["BF16"] * 2 + ["Q8_0"] * 2
@@ -80,7 +84,7 @@ def test_reruns(model, tmp_path):
 
     with editing_tensors(model) as tensors:
         tensors["lm_head.weight"] *= 2
-    assert len(rerun()) == 5
+    assert len(rerun(replace_source=True)) == 5
     assert_sums_hold(folder, 5)
 
 
@@ -109,7 +113,7 @@ def test_a_recipe_shapes_only_the_quantised_types(model, tmp_path):
 def test_nothing_of_the_users_is_overwritten(model, tmp_path):
     with pytest.raises(UsageError, match="own folder"):
         release(model, model)
-    (tmp_path / "manifest.json").write_text('{"version": 2}')
+    (tmp_path / "manifest.json").write_text('{"version": 3, "tool_version": "9"}')
     with pytest.raises(UsageError, match="not a manifest of version 1"):
         release(model, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["manifest.json", "model"]
@@ -140,7 +144,7 @@ def test_earlier_types_stay_listed_only_while_they_are_intact(model, tmp_path):
 def zero_an_expert(model, tmp_path):
     with editing_tensors(model) as tensors:
         tensors["model.layers.1.mlp.experts.3.up_proj.weight"].zero_()
-    return ()
+    return ("--replace-source",)
 
 
 def break_the_template(model, tmp_path):
@@ -184,7 +188,10 @@ def test_finished_types_outlive_a_touch_and_not_a_change(asked, model, tmp_path)
     assert release(model, folder, types="bf16").written == ()
     with editing_tensors(model) as tensors:
         tensors["model.layers.2.mlp.experts.11.down_proj.weight"][-1, -1] += 1
-    assert rerun() == (1, {asked})
+    before = stamps(folder)
+    with pytest.raises(UsageError, match=r"other weights.*--replace-source"):
+        rerun()
+    assert stamps(folder) == before
 
 
 def test_a_named_template_that_does_not_parse(model):

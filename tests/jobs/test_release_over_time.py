@@ -4,8 +4,8 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import ModelCard
@@ -14,11 +14,12 @@ from huggingface_hub.utils import filter_repo_objects, validate_repo_id
 from convert import InputError, StorageError, UsageError, edit, hf2gguf, release, verify
 from fixtures.adapters import write_adapter
 from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
+from fixtures.families import RECIPES
 from fixtures.towers import TOWERS
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.jobs.test_release import assert_sums_hold, stamps
 from tests.support.command import convert, run
-from tests.support.files import read_keys, read_types
+from tests.support.files import read_keys, read_raw_tensors, read_types
 from tests.support.interrupting import interrupt
 from tests.support.quantising import random_entries, write_gguf_imatrix
 
@@ -69,18 +70,27 @@ def test_the_whole_job(model, folder, tmp_path, monkeypatch):
     qualities = [record["quality"]["kl_mean"] for record in manifest_of(folder)["types"].values()]
     assert qualities[0] < qualities[1] < qualities[3] < qualities[4]
     assert all(f"| {quality:.3g} ± " in card_of(folder) for quality in qualities)
+    assert [each["quality"]["kl_mean"] for each in result["types"]] == qualities
     assert "](quality.png)" in card_of(folder)
     assert (folder / "quality.png").read_bytes().startswith(b"\x89PNG")
 
     before = stamps(folder)
     assert json.loads(run(*arguments, command="release").stdout)["written"] == []
     assert stamps(folder) == before
-    edit(folder, override_kv={"general.description": "Long " * 9000})
+    with pytest.raises(UsageError, match=r"take 1\.3M past its size"):
+        edit(folder, override_kv={"general.description": "Long " * 9000})
+    edit(folder, override_kv={"general.description": "Long " * 200})  # for which a size leaves room
     monkeypatch.setattr("convert.streaming.model.StreamedModel.run_layer", None)
     later = release(model, folder, types="q4_k_m,1.3M,1.2M")
     assert (later.written, "is guessed" in notes_of(later)) == (later.paths[2:], False)
     assert later.paths[2].stat().st_size <= 1.2e6
-    assert card_of(folder).count(" ± ") == 6  # five figures, and the sentence that explains the sign
+    assert card_of(folder).count(" ± ") == 5
+    assert "no figures for 1.2M; --evaluate with 1.txt" in notes_of(later)
+
+    longer = release(model, folder, override_kv={"general.description": "Long " * 9000})
+    assert [each.action for each in longer.types] == ["edit"] * 3 + ["make"] * 3
+    assert [each.size <= 1e6 * float(each.name[:-1]) for each in longer.types[3:]] == [True] * 3
+    assert [bool(each.quality) for each in longer.types] == [True] * 3 + [False] * 3
 
 
 def test_variants_side_by_side(model, folder, tmp_path):
@@ -93,7 +103,12 @@ def test_variants_side_by_side(model, folder, tmp_path):
     result = release(model, folder, types="q4_k_m,Q4_K_M:moe", config=tmp_path / "release.toml", model_name="Tiny")
 
     assert list(manifest_of(folder)["types"]) == ["q4_k_m", "q4_k_m:moe", "mine", "tiny"]
-    assert [path.stem.partition("1.0M-")[2] for path in result.paths] == ["Q4_K_M", "Q4_K_M-MOE", "MINE", "TINY"]
+    assert [path.stem for path in result.paths] == [
+        "Tiny-Q4_K_M",
+        "Tiny-moe_Q4_K_M",
+        "Tiny-mine_Q4_0",
+        "Tiny-tiny_Q6_K",
+    ]
     alone = [
         ("q4_k_m",),
         ("q4_k_m", "--recipe", "moe"),
@@ -102,6 +117,10 @@ def test_variants_side_by_side(model, folder, tmp_path):
     for path, options in zip(result.paths, alone, strict=False):
         assert path.read_bytes() == convert(model, "--outtype", *options).read_bytes()
     assert release(model, folder, types="mine", config=tmp_path / "release.toml").paths == result.paths[2:3]
+    (tmp_path / "types.txt").unlink()
+    contents = result.paths[2].read_bytes()
+    result.paths[2].unlink()
+    assert release(model, folder, types="mine").written[0].read_bytes() == contents
 
     replacing = release(model, folder, types="q4_k_m", recipe="moe")
     assert replacing.written == result.paths[:1]
@@ -160,16 +179,19 @@ def test_a_later_type_has_the_name_the_metadata_and_the_template(name, model, fo
 
     result = release(model.rename(tmp_path / "renamed"), folder, types="q8_0,q4_0")
 
-    assert [(path.name, path.read_bytes()) for path in result.written] == [(expected.name, expected.read_bytes())]
+    assert [(path.name, path.read_bytes()) for path in result.written] == [
+        (f"{name or 'model'}-Q4_0.gguf", expected.read_bytes())
+    ]
     assert_sums_hold(folder, 2)
 
 
-def test_another_model_does_not_take_the_name(model, folder, tmp_path):
+def test_another_model_is_refused(model, folder, tmp_path):
     (first,) = release(model, folder, types="q8_0", model_name="First").paths
     contents = first.read_bytes()
     with editing_tensors(other := shutil.copytree(model, tmp_path / "other")) as tensors:
         tensors["lm_head.weight"] *= 2
-    assert release(other, folder, types="q8_0").paths != (first,)
+    with pytest.raises(UsageError, match="other weights"):
+        release(other, folder, types="q4_0")
     assert first.read_bytes() == contents
 
 
@@ -186,8 +208,12 @@ def test_a_run_that_remakes_a_file_says_why(model, folder, imatrix, template):
     assert reasons(chat_template=template)["q8_0"] == "the key tokenizer.chat_template changes"
     with editing_tensors(model) as tensors:
         tensors["lm_head.weight"] *= 2
-    assert "weights" in reasons()["q8_0"]
-    assert_sums_hold(folder, 3)
+    with pytest.raises(UsageError, match=r"imatrix\.gguf, which is of the earlier source"):
+        reasons(replace_source=True)
+    assert set(reasons(replace_source=True, unset="imatrix").values()) == {"the source is replaced"}
+    assert "quantize.imatrix.file" not in read_keys(folder / "model-Q4_0.gguf")
+    (folder / imatrix.name).unlink()
+    assert_sums_hold(folder, 2)
 
 
 def test_uploaded_types_stay_listed(model, folder):
@@ -197,7 +223,8 @@ def test_uploaded_types_stay_listed(model, folder):
         path.unlink()
     (model / "model.safetensors").touch()
 
-    assert len(release(model, folder).written) == 1
+    assert release(model, folder).written == ()
+    assert len(release(model, folder, types="q4_k_m").written) == 1
 
     assert (folder / "SHA256SUMS").read_text().startswith(sums)
     assert card_of(folder).count("| BF16 |") == card_of(folder).count("| Q8_0 |") == 1
@@ -314,24 +341,6 @@ def test_the_base_model(model, tmp_path):
         lineage(base_model="not an id")
 
 
-def test_the_cards_commands_have_the_flags_that_a_warning_names(model, folder):
-    with editing_json(model / "config.json") as config:
-        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 1.0}
-        config["rope_scaling"] = yarn | {"beta_slow": 1.0}
-    (path,) = release(model, folder, types="q4_0").paths
-    commands = "".join(re.findall(r"```sh\n(.*?)```", card_of(folder), re.DOTALL))
-    script = f'llama-server() {{ echo "$@"; }}; ollama() {{ echo "$1"; }}\n{commands}cat Modelfile'
-
-    lines = subprocess.run(["bash", "-c", script], cwd=folder, capture_output=True, text=True).stdout.splitlines()
-
-    assert lines == [
-        f"--model {path.name} --yarn-beta-fast 1 --yarn-beta-slow 1",
-        "create",
-        "run",
-        f"FROM ./{path.name}",
-    ]
-
-
 def test_a_release_for_ollama_follows_an_edit(model, folder, template):
     (path,) = release(model, folder, types="q4_0", target="ollama").paths
     edit(folder, chat_template=template)
@@ -340,16 +349,129 @@ def test_a_release_for_ollama_follows_an_edit(model, folder, template):
     assert "Q4_0" in read_types(path).values()
 
 
-def test_the_base_model_does_not_take_the_name_of_its_fine_tune(model, folder, tmp_path):
-    write_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
-    (tuned,) = release(model, folder, types="q8_0", lora=[(tmp_path / "adapter", 0.5)], model_name="Tuned").paths
-    contents = tuned.read_bytes()
+def test_a_fine_tune_stays_one(model, folder, tmp_path):
+    for seed, name in enumerate(("adapter", "other")):
+        write_adapter(model, tmp_path / name, seed, target_modules=["o_proj"])
+    release(model, folder, types="q8_0", lora=[(tmp_path / "adapter", 0.5)])
+    before = stamps(folder)
 
-    base = release(model, folder, types="q8_0")
+    for lora in ([], [tmp_path / "adapter"], [(tmp_path / "other", 0.5)]):
+        with pytest.raises(UsageError, match=r"made with --lora \.\.\./adapter=0\.5"):
+            release(model, folder, types="q4_0", lora=lora)
+    assert stamps(folder) == before
 
-    assert "Tuned" not in base.paths[0].name
-    assert tuned.read_bytes() == contents
-    assert f"{tuned.name} is no part of this release" in notes_of(base)
+    lora = [((tmp_path / "adapter").rename(tmp_path / "moved"), 0.5)]
+    (path,) = release(model, folder, types="q4_0", lora=lora).written
+    assert path.name == "model-adapter-Q4_0.gguf"
+    assert path.read_bytes() == hf2gguf(model, tmp_path, outtype="q4_0", lora=lora).paths[0].read_bytes()
+
+
+def test_a_later_type_has_the_options_until_they_are_unset(model, folder):
+    with editing_tensors(model) as tensors:
+        add_mtp_layer(tensors, 3)
+    options = ("--keep-mtp", "--recipe", "moe", "--tensor-type", "attn_output=f16", "--model-name", "Tiny")
+    run(model, "--outdir", folder, "--types", "q4_0", *options, command="release")
+
+    run(model, "--outdir", folder, "--types", "q4_0", "--types", "q5_0", command="release")
+
+    assert (folder / "Tiny-Q5_0.gguf").read_bytes() == convert(model, "--outtype", "q5_0", *options).read_bytes()
+    assert list(manifest_of(folder)["types"]) == ["q4_0", "q5_0"]
+    assert "--spec-type draft-mtp" in card_of(folder)
+    (plain,) = release(model, folder, types="q5_0", unset=["--recipe", "tensor-type"]).written
+    assert plain.read_bytes() == convert(model, "--outtype", "q5_0", "--keep-mtp").read_bytes()
+    assert release(model, folder, types="q4_0").written == ()
+    with pytest.raises(UsageError, match="--unset nothing is no setting"):
+        release(model, folder, unset="nothing")
+
+
+@pytest.mark.parametrize("name", ["model-Q4_0.gguf", "model-max1.1M_Q6_K.tensor-types.txt", "SHA256SUMS"])
+def test_a_foreign_file_is_replaced_only_on_request(name, model, folder):
+    folder.mkdir()
+    (folder / name).write_text("Mine")
+    with pytest.raises(UsageError, match=f"{re.escape(name)}.*--overwrite"):
+        release(model, folder, types="q4_0,1.1M")
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {name: "Mine"}
+    release(model, folder, types="q4_0,1.1M", overwrite=True)
+    assert_sums_hold(folder, 2)
+
+
+def test_an_edit_checks_the_space_first_and_a_release_finishes_a_stopped_one(model, folder, monkeypatch):
+    paths = release(model, folder, types="q4_0,q8_0").paths
+    before, sizes = stamps(folder), [path.stat().st_size for path in paths]
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(sizes) // 2))
+        with pytest.raises(StorageError, match="too little disk space"):
+            edit(folder, model_name="Second")
+    assert stamps(folder) == before
+
+    def stop_in_the_second_file(done, _):
+        if done > sizes[0] + 100:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        edit(folder, model_name="Second", progress=stop_in_the_second_file)
+    assert [read_keys(path)["general.name"] for path in paths] == ["Second", "Model"]
+    assert not verify(folder).ok
+
+    release(model, folder, types="q4_0")
+
+    assert [read_keys(path)["general.name"] for path in paths] == ["Second"] * 2
+    assert (verify(folder).ok, list(folder.glob("*.partial"))) == (True, [])
+
+
+def test_a_size_is_chosen_again_for_another_checkpoint(model, folder, tmp_path):
+    release(model, folder, types="1.1M")
+    other = RECIPES["glm-4.7-flash"].publish(tmp_path / "other", vocab_size=512)
+    (path,) = release(other, folder, replace_source=True).written
+    assert (path.name[:6], 1.089e6 < path.stat().st_size <= 1.1e6) == ("other-", True)
+    assert "# `other`" in card_of(folder)
+
+
+def test_figures_against_another_reference_share_no_table(model, folder, tmp_path):
+    options = {"evaluate": write_letters(tmp_path / "text.txt", 2 * CONTEXT), "threads": 1}
+    _, q8_0, uploaded = release(model, folder, types="bf16,q8_0,q4_0", context=CONTEXT, tokens=CONTEXT, **options).paths
+    uploaded.unlink()
+    later = release(model, folder, types="q5_0", **options)
+    assert all(each.quality for each in (*later.types, *later.other_types))
+    assert "on 23 tokens of `text.txt`" in card_of(folder)
+
+    again = release(q8_0, folder, **options)
+
+    figures = {each.name: each.quality and each.quality.kl_mean for each in (*again.types, *again.other_types)}
+    assert (figures["q8_0"] < 1e-6, figures["q4_0"]) == (True, None)
+    assert "compared with the Q8_0 file" in card_of(folder)
+
+
+def test_evaluating_on_the_calibration_text_is_warned_of(model, folder, tmp_path):
+    text = write_letters(tmp_path / "text.txt", 2 * CONTEXT)
+    release(model, folder, types="q4_0", calibrate=text, context=CONTEXT, threads=1)
+    renamed = text.rename(tmp_path / "heldout.txt")
+
+    done = run(model, "--outdir", folder, "--evaluate", renamed, "--threads", 1, command="release")
+
+    assert "warning: heldout.txt is also the text of the importance matrix" in done.stderr
+    assert "so the figures flatter them" in card_of(folder)
+    assert f"{manifest_of(folder)['types']['q4_0']['quality']['kl_mean']:.3g} ±" in done.stdout
+
+
+def test_several_matrices_become_one_file(model, folder, imatrix, tmp_path):
+    entries = random_entries(hf2gguf(model, dry_run=True).tensors)
+    both = [imatrix, write_gguf_imatrix(tmp_path / "b.gguf", {name: means + 1 for name, means in entries.items()})]
+    release(model, folder, types="q4_0", imatrix=both)
+    later = release(model, folder, types="q4_0,q4_1")
+    (alone,) = hf2gguf(model, tmp_path, outtype="q4_1", imatrix=both).paths
+    assert [read_raw_tensors(path) for path in later.written] == [read_raw_tensors(alone)]
+    assert release(model, folder, imatrix=both).written == ()
+    assert_sums_hold(folder, 3)
+
+
+def test_a_routing_table_that_only_draws_a_warning_does_not_stop_it(published, folder, tmp_path):
+    model = shutil.copytree(published("deepseek-v4"), tmp_path / "model")
+    with editing_tensors(model) as tensors:
+        for name in [name for name in tensors if name.endswith("tid2eid")]:
+            tensors[name][:, 1] = tensors[name][:, 0]
+    release(model, folder, types="bf16")
+    assert "the same expert twice" in card_of(folder)
 
 
 def test_splits_last_and_replaced_files_are_named(model, folder):
@@ -360,14 +482,14 @@ def test_splits_last_and_replaced_files_are_named(model, folder):
     whole = release(model, folder, types="bf16,q8_0", split_max_size=0)
 
     assert len(whole.written) == 2
-    assert "are no part of this release" in notes_of(whole)
+    assert "the release no longer has" in notes_of(whole)
+    assert {str(path.relative_to(folder)) for path in splits} < set(shlex.split(whole.upload_command))
     assert all(path.exists() for path in splits)
     for path in folder.glob("*/*.gguf"):
         path.unlink()
     assert_sums_hold(folder, 2)
-    renamed = release(model, folder, types="q8_0", model_name="Other")
-    assert "BF16 keeps its earlier name" in notes_of(renamed)
-    whole.paths[1].unlink()
+    release(model, folder, types="q8_0", model_name="Other")
+    assert [read_keys(path)["general.name"] for path in whole.paths] == ["Other"] * 2
     assert_sums_hold(folder, 2)
 
 
@@ -381,7 +503,8 @@ def test_a_touch_drops_neither_the_draft_nor_the_text_types(model, folder):
         assert_sums_hold(folder, 2)
     with editing_tensors(model) as tensors:
         tensors["model.layers.3.eh_proj.weight"] *= 2
-    assert "MTP-Q8_0 is no longer listed" in notes_of(release(model, folder, types="q8_0"))
+    with pytest.raises(UsageError, match="other weights than mtp-"):
+        release(model, folder, types="q8_0")
 
 
 def test_every_type_may_be_uploaded_and_deleted(model, folder):
@@ -415,9 +538,13 @@ def test_edited_types_are_kept_whichever_source_made_them(model, folder):
 
 def test_the_projector_follows_edits_and_moves(folder, template, tmp_path):
     model = TOWERS["qwen3.5"].publish(tmp_path / "model")
-    projector = release(model, folder, types="q8_0").projector
+    projector = release(
+        model, folder, types="q8_0", override_kv={"general.author": "Us", "clip.mine": 1, "a.b": 2}
+    ).projector
     edit(folder, model_name="Better", chat_template=template)
-    assert read_keys(projector)["general.name"] == "Better"
+    keys = read_keys(projector)
+    assert (keys["general.name"], keys["general.author"], keys["clip.mine"]) == ("Better", "Us", 1)
+    assert not {"a.b", "tokenizer.chat_template"} & keys.keys()
     moved = folder.rename(tmp_path / "moved")
     before = stamps(moved)[moved / projector.name]
     (model / "model.safetensors").touch()

@@ -6,7 +6,7 @@ import shutil
 import gguf
 import pytest
 
-from convert import edit, gguf2gguf, hf2gguf, model_info, release, verify
+from convert import UsageError, edit, gguf2gguf, hf2gguf, model_info, release, verify
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.towers import TOWERS
 from tests.jobs.test_release import assert_sums_hold
@@ -169,7 +169,9 @@ def test_a_release_has_the_projector_and_keeps_it_up_to_date(own_copy, tmp_path)
     earlier = path.read_bytes()
     with editing_tensors(folder) as tensors:
         tensors[next(name for name in tensors if name.endswith("merger.norm.bias"))] += 1
-    assert release(folder, out, types="bf16").written == ()
+    with pytest.raises(UsageError, match="other weights than mmproj"):
+        release(folder, out, types="bf16")
+    release(folder, out, replace_source=True)
     assert path.read_bytes() != earlier
     assert_sums_hold(out, 4)
 
