@@ -16,6 +16,7 @@ from convert.units import format_size
 
 PLOT = "quality.png"
 _GOOD_DIVERGENCE = 0.05  # about what Q4_K_M usually has
+_ABOUT_AS_SMALL = 1.1
 _USUAL_BITS = 4.8  # without figures, the type nearest to this serves as the example
 _LONGEST_OLLAMA_NAME = 60
 _CURRENT_BUILD = "23 November 2026 (commit `f5e6915`)"  # the one in llama-cpp-python 0.3.38
@@ -67,11 +68,11 @@ def card_text(manifest: Manifest, *, has_plot: bool) -> str:
 
 
 def _recommended(manifest: Manifest, models: dict[str, TypeRecord]) -> str:
-    """The smallest file that is close to the source, or else the closest that is quantised."""
+    """The best of the smallest files that are close to the source, or else the closest that is quantised."""
     points = points_of(manifest)
     points = {key: each for key, each in points.items() if each.bits_per_weight < UNQUANTISED_BITS} or points
-    if good := [key for key, point in points.items() if point.kl_mean <= _GOOD_DIVERGENCE]:
-        return min(good, key=lambda key: (points[key].size, points[key].kl_mean))
+    if good_sizes := [point.size for point in points.values() if point.kl_mean <= _GOOD_DIVERGENCE]:
+        points = {key: point for key, point in points.items() if point.size <= _ABOUT_AS_SMALL * min(good_sizes)}
     if points:
         return min(points, key=lambda key: points[key].kl_mean)
     return min(models, key=lambda key: (abs(models[key].bits_per_weight - _USUAL_BITS), key))
@@ -85,7 +86,7 @@ def _files(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]:
     if best:
         why = "is the closest to the source of the quantised files"
         if points[best].kl_mean <= _GOOD_DIVERGENCE:
-            why = f"is the smallest file whose KL divergence is at most {_GOOD_DIVERGENCE}"
+            why = f"is the best of the smallest files whose KL divergence is at most {_GOOD_DIVERGENCE}"
         advice = (
             f"**{best.upper()}** ({format_size(points[best].size)}) {why}, so start there. If your memory calls for "
             "another size, take the lowest KL divergence among the files that fit, with a few GB to spare."
@@ -130,7 +131,7 @@ def _running(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]
     yield "## Running it"
     if for_llama_cpp:
         first = example if example in for_llama_cpp else next(iter(for_llama_cpp))
-        others = sorted(for_llama_cpp.keys() - {first}, key=lambda key: -models[key].size)
+        others = sorted((key for key in for_llama_cpp if key != first), key=lambda key: -models[key].size)
         yield f"{_oldest_build(for_llama_cpp, projectors)} This command downloads and runs {first.upper()}:"
         yield _commands(_server(manifest, models[first]))
         if others:

@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 import subprocess
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,34 +19,11 @@ from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.files import read_keys, read_raw_tensors
+from tests.support.interrupting import Killed, killed_at
 
 TYPES = ("bf16", "q8_0", "q4_0", "q4_0:moe", "800K", "7bpw")
 ROW = re.compile(r"^\| (\S+) \| \[`[^`]+`\]\(([^)]+)\)[^|]*\|[^|]*\|[^|]*\| ([\d.e-]+) ± ", re.MULTILINE)
 NORM = "output_norm.weight"  # it is F32 in every type, and tells the two checkpoints apart
-
-
-class Killed(BaseException):
-    pass
-
-
-@contextmanager
-def killed_at(number):
-    """Nothing on disk changes from that renaming on, as after SIGKILL."""
-    renames = []
-
-    def guarded(call, *, counts):
-        def wrapper(path, *arguments, **options):
-            renames.extend([path] * counts)
-            if len(renames) > number:
-                raise Killed
-            return call(path, *arguments, **options)
-
-        return wrapper
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in ("replace", "unlink", "rmdir"):
-            patch.setattr(Path, name, guarded(getattr(Path, name), counts=name == "replace"))
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,8 @@ def test_the_card_recommends_by_the_figures(full):
     figures = {each.name.upper(): (each.size, each.quality.kl_mean) for each in full.types}
     rows = {line.split(" | ")[0][2:]: line for line in card_of(full.folder).splitlines() if line.startswith("| ")}
     (best,) = (name for name, row in rows.items() if "Recommended" in row)
-    assert figures[best] == min(each for each in figures.values() if each[1] <= 0.05)
+    smallest = min(size for size, divergence in figures.values() if divergence <= 0.05)
+    assert figures[best][1] == min(divergence for size, divergence in figures.values() if size <= 1.1 * smallest)
     for name, (size, divergence) in figures.items():
         is_beaten = any(other <= size and lower < divergence for other, lower in figures.values())
         assert ("is no larger, and better" in rows[name]) == is_beaten

@@ -4,6 +4,8 @@ import errno
 import itertools
 import os
 import threading
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +55,28 @@ def interrupt(arguments, error=None, command="hf2gguf"):
     with pytest.MonkeyPatch.context() as patch:
         before_writing_chunk(patch, 60, fail)
         return run(*arguments, command=command)
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def killed_at(number, counting=("replace",)):
+    """Nothing is renamed or removed from that call on, as after SIGKILL."""
+    calls = []
+
+    def guarded(name, call):
+        def wrapper(path, *arguments, **options):
+            if name in counting:
+                calls.append(path)
+            if len(calls) > number:
+                raise Killed
+            return call(path, *arguments, **options)
+
+        return wrapper
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "unlink", "rmdir"):
+            patch.setattr(Path, name, guarded(name, getattr(Path, name)))
+        yield
