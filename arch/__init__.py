@@ -3,16 +3,16 @@
 The names below are the whole public API, for packages that register a family of their own.
 """
 
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.errors import ArchError
-from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import Rope
-from arch.registry import builtin_family
-from arch.runtime import Runtime
+from arch.registry.choice import builtin_family
 
 __all__ = [
     "ArchError",

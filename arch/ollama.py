@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from gguf import Keys
 
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.output import Metadata, Remark
+from arch.base.runtime import Description, Renderer, Runtime
 from arch.errors import ArchError
-from arch.family import Family
-from arch.output import Metadata, Remark
 from arch.parts.rope import Rope
-from arch.runtime import Description, Renderer, Runtime
 
 # The Ollama of August 2026 loads these in NVFP4, and ignores the experts' scales.
 IGNORING_NVFP4_SCALES = ("deepseek2", "deepseek4", "glm4moe", "minimax-m2")

@@ -12,6 +12,9 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 Shape = tuple[int, ...]
 
 
@@ -194,3 +197,67 @@ def stack(parts: Sequence[Repacker]) -> Repacker:
 
 def zeros(*shape: int) -> Repacker:
     return Constant((0.0,) * shape[-1], shape[:-1])
+
+
+# Orders of rows. RoPE rotates either adjacent pairs of a head or its two halves, and these lead between the two.
+
+
+def interleaved_order(size: int) -> list[int]:
+    """The order that turns rotated halves (i, i + size/2) into adjacent pairs."""
+    return [index for pair in range(size // 2) for index in (pair, pair + size // 2)]
+
+
+def evens_then_odds(size: int) -> list[int]:
+    """The order that turns adjacent pairs into two halves."""
+    return [*range(0, size, 2), *range(1, size, 2)]
+
+
+def reorder_heads(tensor: Repacker, order: Sequence[int]) -> Repacker:
+    """A weight or bias with the rows of each head in this order."""
+    rows, *columns = tensor.shape
+    head_size = len(order)
+    heads = tensor.reshape(rows // head_size, head_size, *columns)
+    return heads.take(1, order).reshape(*tensor.shape)
+
+
+# Where the elements of a repacker come from.
+
+Indices = NDArray[np.int64]
+
+
+def origins(step: Repacker, elements: Indices, places: Indices | None = None) -> Iterator[tuple[str, Indices, Indices]]:
+    """For each source: its name, which of `elements` come from it, and their flat indices there.
+
+    `elements` are flat indices of `step`. Constants come from nowhere.
+    """
+    places = np.arange(len(elements)) if places is None else places
+    match step:
+        case Source():
+            yield step.name, places, elements
+        case Reshape() | Map() | Combine():
+            yield from origins(step.inputs[0], elements, places)
+        case Transpose():
+            *leading, row, column = np.unravel_index(elements, step.shape)
+            yield from origins(step.of, np.ravel_multi_index((*leading, column, row), step.of.shape), places)
+        case Take():
+            outer, position, inner = _split(step, step.axis, elements)
+            taken = np.asarray(step.indices)[position]
+            yield from origins(step.of, _joined(step.of, step.axis, outer, taken, inner), places)
+        case Concat():
+            outer, position, inner = _split(step, step.axis, elements)
+            owners = np.searchsorted(step.starts, position, side="right") - 1
+            for owner in np.unique(owners).tolist():
+                part, own = step.parts[owner], owners == owner
+                within = position[own] - step.starts[owner]
+                yield from origins(part, _joined(part, step.axis, outer[own], within, inner[own]), places[own])
+
+
+def _split(step: Repacker, axis: int, elements: Indices) -> tuple[Indices, Indices, Indices]:
+    """Flat indices as what lies before `axis`, on it, and after it."""
+    rest, inner = np.divmod(elements, prod(step.shape[axis + 1 :]))
+    outer, position = np.divmod(rest, step.shape[axis])
+    return outer, position, inner
+
+
+def _joined(step: Repacker, axis: int, outer: Indices, position: Indices, inner: Indices) -> Indices:
+    return (outer * step.shape[axis] + position) * prod(step.shape[axis + 1 :]) + inner

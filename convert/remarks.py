@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from arch.output import Remark
+from arch.base.output import Remark
 from convert.errors import StrictError
 
 logger = logging.getLogger("moe2gguf")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from arch import config
+from arch.base import config
 from convert.chat import sandbox
 from convert.containers import gguf_file, jsonfile, safetensors_file
 from convert.model import front_matter

@@ -13,11 +13,10 @@ from tokenizer.formats.tekken import read_tekken
 from tokenizer.formats.tiktoken_model import read_hunyuan_tiktoken, read_tiktoken_model
 from tokenizer.formats.tokenizer_json import read_tokenizer_json
 from tokenizer.formats.vocab_merges import read_vocab_and_merges
-from tokenizer.padding import drop_pad_past_embedding
 from tokenizer.settings import read_settings
 from tokenizer.source import ByteLevelBpe, LineBpe
 from tokenizer.special_tokens import choose_special_tokens
-from tokenizer.token_table import build_token_table
+from tokenizer.token_table import build_token_table, drop_pad_past_embedding
 from tokenizer.vocabulary import Vocabulary
 
 _VERSIONED_MODEL = "tokenizer.model.v*"

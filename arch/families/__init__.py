@@ -6,7 +6,7 @@ The tables say where a name is declared, so that a conversion imports only the m
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 
-from arch.family import FamilyType
+from arch.base.family import FamilyType
 
 MODULE_OF_CLASS = {
     "AfmoeForCausalLM": "afmoe",

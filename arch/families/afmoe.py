@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -15,8 +15,9 @@ from arch.config import (
     Width,
     unsupported,
 )
-from arch.family import Family
-from arch.output import Output, Role
+from arch.base.family import Family
+from arch.base.output import Output, Role
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.decoder import SandwichDecoder
@@ -24,7 +25,6 @@ from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
 from arch.parts.rope import Rope
 from arch.parts.window import MixedWindowConfig, SlidingWindow
-from arch.runtime import Runtime
 
 
 class AfmoeConfig(MixedWindowConfig, ExpertLayersConfig):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     FLOAT32_MAX,
     Count,
     Experts,
@@ -20,9 +20,11 @@ from arch.config import (
     aliased,
     unsupported,
 )
+from arch.base.family import Family
+from arch.base.output import Output, Remark
+from arch.base.runtime import Runtime
+from arch.base.scope import Replacements, merge
 from arch.families.deepseek import DeepseekConfig
-from arch.family import Family
-from arch.output import Output, Remark
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.clamps import LayerClamps, Limits
 from arch.parts.decoder import Decoder
@@ -31,8 +33,6 @@ from arch.parts.latent_rope import LatentRope
 from arch.parts.layers import layers_except, layers_from
 from arch.parts.mixture import SIGMOID_ROUTING, mixture
 from arch.parts.mla import LatentAttention
-from arch.runtime import Runtime
-from arch.scope import Replacements, merge
 
 
 class BailingHybridConfig(DeepseekConfig, DeltaAttentionConfig):

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
-from arch.family import Family
+from arch.base.component import Keys, Part
+from arch.base.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.decoder import SandwichDecoder
@@ -13,7 +14,6 @@ from arch.parts.layers import all_but_every
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.parts.rope_by_kind import SLIDING, RopeByKind, RopeByKindConfig
 from arch.parts.window import WINDOW_KEYS, SlidingWindow
-from arch.runtime import Runtime
 
 
 class BeamConfig(RopeByKindConfig, ExpertLayersConfig):

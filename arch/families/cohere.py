@@ -5,8 +5,8 @@ from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -18,15 +18,15 @@ from arch.config import (
     Width,
     unsupported,
 )
-from arch.family import Family
-from arch.output import Metadata, Output
+from arch.base.family import Family
+from arch.base.output import Metadata, Output
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
 from arch.parts.rope import Rope
 from arch.parts.window import MixedWindowConfig, SlidingWindow
-from arch.runtime import Runtime
 
 
 class CohereMoeConfig(MixedWindowConfig, ExpertLayersConfig):

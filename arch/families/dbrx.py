@@ -5,18 +5,18 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, Field
 
-from arch.component import Part
-from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, Width, aliased
-from arch.family import Family
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, Width, aliased
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope, merge
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.repack import Repacker
-from arch.runtime import Runtime
-from arch.scope import Scope, merge
 
 _EPSILON = 1e-5  # PyTorch's default, which no key changes
 _MATRICES = {"gate": "w1", "up": "v1", "down": "w2"}

@@ -5,18 +5,29 @@ from typing import ClassVar, Literal, TypeVar
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
-from arch.family import Family, MtpLayout
-from arch.mtp import NEXT_LAYER
+from arch.base.component import Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
+from arch.base.family import Family, MtpLayout
+from arch.base.mtp import NEXT_LAYER
+from arch.base.output import Remark, exact_only_up_to
+from arch.base.runtime import Runtime
 from arch.ollama import deepseek2_for_ollama
-from arch.output import Remark, exact_only_up_to
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import Indexer, IndexerConfig
 from arch.parts.latent_rope import Deepseek2Rope, Deepseek32Rope, LatentRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention, LatentConfig
-from arch.runtime import Runtime
 
 
 class DeepseekConfig(LatentConfig, MixtureConfig):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -17,8 +17,10 @@ from arch.config import (
     aliased,
     unsupported,
 )
-from arch.family import Family, MtpLayout
-from arch.output import Metadata, Output, Role
+from arch.base.family import Family, MtpLayout
+from arch.base.output import Metadata, Output, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope, merge
 from arch.parts.clamps import swiglu_clamp
 from arch.parts.compressed_attention import CompressedAttention, CompressedAttentionConfig
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
@@ -29,8 +31,6 @@ from arch.parts.mlp import SharedExperts
 from arch.parts.routing import Routing
 from arch.parts.stream_mtp import SinkhornMtp
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
-from arch.runtime import Runtime
-from arch.scope import Scope, merge
 
 SQRT_SOFTPLUS = 4  # llama.cpp's gating function, which ExpertGatingFuncType lacks in gguf 0.19
 VISION = {r"model\.(vision\.|aligner\.|image_).*|.*\.gate\.bias_vl": "vision and other non-text parts"}

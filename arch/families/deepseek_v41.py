@@ -2,11 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 
-from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
+from arch.base.component import Keys, Part
+from arch.base.config import (
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    unsupported,
+)
+from arch.base.family import Family
+from arch.base.output import Output
+from arch.base.runtime import Runtime
 from arch.families.deepseek_v4 import SQRT_SOFTPLUS, VISION, DeepseekV4
-from arch.family import Family
-from arch.output import Output
 from arch.parts.clamps import swiglu_clamp
 from arch.parts.compressed_rope import CompressedRope, CompressedRopeConfig
 from arch.parts.decoder import Decoder
@@ -16,7 +27,6 @@ from arch.parts.mlp import SharedExperts
 from arch.parts.routing import Routing
 from arch.parts.shared_compression import SharedCompression, SharedCompressionConfig
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
-from arch.runtime import Runtime
 
 
 class DeepseekV41Config(SharedCompressionConfig, CompressedRopeConfig, SinkhornConfig, EngramConfig):

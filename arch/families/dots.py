@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Count, Experts, Heads, Layers, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mixture import EXPERT_COUNT_KEYS, MixtureConfig, mixture
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig
-from arch.runtime import Runtime
 
 
 class Dots1Config(MixtureConfig, MixedWindowConfig):

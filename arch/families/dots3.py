@@ -4,10 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
-from arch.output import Remark
+from arch.base.component import Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.base.family import Family
+from arch.base.output import Remark
+from arch.base.runtime import Runtime
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import IndexerConfig, PairedIndexer
 from arch.parts.latent_window import LatentWindowConfig, WindowedLatentAttention
@@ -16,7 +28,6 @@ from arch.parts.layers import layers_from, leading_count
 from arch.parts.mixture import MixtureConfig, mixture
 from arch.parts.mlp import SharedExperts
 from arch.parts.padded_experts import PaddedSharedExperts
-from arch.runtime import Runtime
 
 
 class Dots3NoteConfig(LatentWindowConfig, IndexerConfig, MixtureConfig):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     DecoderConfig,
     Experts,
@@ -16,16 +16,16 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts
 from arch.parts.rope import Rope
-from arch.runtime import Runtime
-from arch.scope import Scope
 
 # The runtime's own floor under the sum of a token's expert weights.
 _RUNTIME_NORM_MIN = 2.0**-14

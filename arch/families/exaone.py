@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positive, VocabularySize, Width
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Count, Experts, Heads, Layers, NonNegative, Positive, VocabularySize, Width
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
@@ -15,7 +16,6 @@ from arch.parts.layers import all_but_every
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.parts.unread_keys import UnreadKeys
 from arch.parts.window import MixedWindowConfig, SlidingWindow
-from arch.runtime import Runtime
 
 
 class ExaoneMoeConfig(MixedWindowConfig, ExpertLayersConfig):

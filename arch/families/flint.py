@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from arch.component import Keys, Part
-from arch.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width
-from arch.family import Family
+from arch.base.component import Keys, Part
+from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.attention_extras import Sinks
 from arch.parts.decoder import Decoder
@@ -14,7 +15,6 @@ from arch.parts.mlp import mlp_names
 from arch.parts.rope import Rope
 from arch.parts.unread_keys import UnreadKeys
 from arch.parts.window import WINDOW_KEYS, MixedWindowConfig, SlidingWindow
-from arch.runtime import Runtime
 
 
 class FlintConfig(MixedWindowConfig, ExpertLayersConfig):

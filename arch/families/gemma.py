@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.component import Part
-from arch.config import Count, Experts, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
-from arch.family import Family
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, Experts, Layers, Positions, Positive, VocabularySize, Width, aliased, unsupported
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope
 from arch.parts.decoder import Decoder, Norms
 from arch.parts.experts import FusedExperts, expert_names
 from arch.parts.gemma_attention import GemmaAttention, GemmaAttentionConfig
 from arch.parts.gemma_rope import GemmaRope
 from arch.parts.layers import layers_from
 from arch.parts.mlp import DenseMlp
-from arch.runtime import Runtime
-from arch.scope import Scope
 
 
 class Gemma4Config(GemmaAttentionConfig):

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -18,11 +18,12 @@ from arch.config import (
     Width,
     aliased,
 )
+from arch.base.family import Family, MtpLayout
+from arch.base.mtp import NEXT_LAYER
+from arch.base.output import Remark
+from arch.base.runtime import Runtime
 from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config, WithoutIndexer
-from arch.family import Family, MtpLayout
-from arch.mtp import NEXT_LAYER
 from arch.ollama import glm4moe_for_ollama
-from arch.output import Remark
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.image_rope import SectionedRope
@@ -30,7 +31,6 @@ from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexe
 from arch.parts.latent_rope import GlmDsaRope
 from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.rope import PartialRope
-from arch.runtime import Runtime
 
 
 class Glm4MoeConfig(MixtureConfig):

@@ -6,11 +6,23 @@ from typing import Literal
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family, MtpLayout
-from arch.mtp import NEXT_LAYER
-from arch.output import Metadata, Remark
+from arch.base.component import Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.base.family import Family, MtpLayout
+from arch.base.mtp import NEXT_LAYER
+from arch.base.output import Metadata, Remark
+from arch.base.runtime import Runtime
 from arch.parts.clamps import swiglu_clamp
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
@@ -20,7 +32,6 @@ from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention
 from arch.parts.rope import NoRope
 from arch.parts.streams import SinkhornConfig, SinkhornStreams
-from arch.runtime import Runtime
 
 _DEFAULT_LOWER_BOUND = -5.0
 _DEFAULT_DENSE_LAYERS = 3

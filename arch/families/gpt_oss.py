@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Experts,
     Heads,
     Layers,
@@ -17,8 +17,10 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family
-from arch.output import Output, Role
+from arch.base.family import Family
+from arch.base.output import Output, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
@@ -26,8 +28,6 @@ from arch.parts.mlp import PROJECTIONS
 from arch.parts.rope import Rope
 from arch.parts.window import AlternatingWindow, MixedWindowConfig
 from arch.repack import Repacker, zeros
-from arch.runtime import Runtime
-from arch.scope import Scope
 
 
 def _published_yarn() -> RopeSection:

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from arch.component import Keys, Part
-from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
+from arch.base.component import Keys, Part
+from arch.base.config import Count, DecoderConfig, Experts, Positive, Width, aliased
+from arch.base.family import Family
+from arch.base.output import Metadata
+from arch.base.runtime import Runtime
+from arch.base.scope import merge
 from arch.families.llama import llama_attention
-from arch.family import Family
-from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names
 from arch.parts.other_mlps import FusedMlp, FusedSharedExperts
 from arch.parts.recurrent import AttendingLayers, Mamba2, Mamba2Config
 from arch.parts.rope import COMMON_KINDS, NoRope, Rope
-from arch.runtime import Runtime
-from arch.scope import merge
 
 
 class GraniteMoeConfig(DecoderConfig):

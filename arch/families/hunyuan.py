@@ -5,16 +5,16 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from arch.component import Part
-from arch.config import DecoderConfig, Experts, NonNegative, VocabularySize, aliased
-from arch.family import Family
-from arch.output import Metadata
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Experts, NonNegative, VocabularySize, aliased
+from arch.base.family import Family
+from arch.base.output import Metadata
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import SharedExperts, mlp_names
 from arch.parts.rope import Rope
-from arch.runtime import Runtime
 
 
 def _same_in_every_layer(value: object) -> object:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Count,
     DecoderConfig,
     Experts,
@@ -21,8 +21,9 @@ from arch.config import (
     aliased,
     unsupported,
 )
-from arch.family import Family
-from arch.output import Output, Remark
+from arch.base.family import Family
+from arch.base.output import Output, Remark
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts
@@ -30,7 +31,6 @@ from arch.parts.layers import layers_except, layers_of
 from arch.parts.mlp import DenseMlp, SharedExperts, mlp_names
 from arch.parts.rope import Rope
 from arch.parts.routing import Routing
-from arch.runtime import Runtime
 
 
 class HyV3Config(DecoderConfig):

@@ -6,9 +6,10 @@ from typing import Annotated
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Keys, Part
+from arch.base.config import Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention_extras import AttentionGate, Sinks
 from arch.parts.clamps import NO_CLAMP
 from arch.parts.decoder import Decoder
@@ -17,7 +18,6 @@ from arch.parts.indexer import IndexedLayer, SharedIndexerConfig, UnmixedIndexer
 from arch.parts.latent_rope import LatentRope
 from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
 from arch.parts.mla import LatentAttention
-from arch.runtime import Runtime
 
 
 class HyV4Config(SharedIndexerConfig, MixtureConfig, IndependentStreamsConfig):

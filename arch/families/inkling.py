@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Experts,
     Heads,
     Layers,
@@ -17,8 +17,10 @@ from arch.config import (
     aliased,
     differing_settings,
 )
-from arch.family import Family
-from arch.output import Metadata, Remark
+from arch.base.family import Family
+from arch.base.output import Metadata, Remark
+from arch.base.runtime import Runtime
+from arch.base.scope import Inventory
 from arch.parts.depth_queries import DepthQueries, queries_in_layers
 from arch.parts.interleaved_experts import ScaledFusedExperts, uninterleaved_experts
 from arch.parts.loop import Loop, LoopConfig, joined_message_queries, repeated_layers
@@ -27,8 +29,6 @@ from arch.parts.relative_attention import RelativeAttention, RelativeAttentionCo
 from arch.parts.rope import NoRope
 from arch.parts.routing import Routing
 from arch.repack import Repacker
-from arch.runtime import Runtime
-from arch.scope import Inventory
 
 _RUNTIME = Runtime(
     in_b9222=False,

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import RoutedExperts, expert_names
@@ -12,7 +13,6 @@ from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp, mlp_names
 from arch.parts.recurrent import AttendingLayers, Mamba1, Mamba1Config
 from arch.parts.rope import NoRope
-from arch.runtime import Runtime
 
 
 class JambaConfig(Mamba1Config):

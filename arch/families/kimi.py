@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Layers,
@@ -18,9 +18,11 @@ from arch.config import (
     aliased,
     unsupported,
 )
+from arch.base.family import Family
+from arch.base.output import Metadata
+from arch.base.runtime import Runtime
+from arch.base.scope import merge
 from arch.families.deepseek import DeepseekConfig
-from arch.family import Family
-from arch.output import Metadata
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES
 from arch.parts.kda import DeltaAttentionConfig, DeltaAttentionSection, KimiDeltaAttention
@@ -29,8 +31,6 @@ from arch.parts.mixture import mixture
 from arch.parts.mla import LatentAttention
 from arch.parts.mlp import mlp_names
 from arch.parts.rope import NoRope
-from arch.runtime import Runtime
-from arch.scope import merge
 
 
 class LinearAttentionSection(DeltaAttentionSection):

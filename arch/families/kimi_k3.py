@@ -10,11 +10,23 @@ from typing import Literal, TypeVar
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import AliasPath, Field
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, Width, aliased, unsupported
+from arch.base.component import Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    Width,
+    aliased,
+    unsupported,
+)
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Remark
+from arch.base.runtime import Runtime
 from arch.families.kimi import MIXTURE_NAMES, KimiLinearConfig, LinearAttentionSection
-from arch.family import Family
-from arch.output import Metadata, Output, Remark
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.attention_residuals import AttentionResiduals
 from arch.parts.decoder import Decoder, Norms
@@ -25,7 +37,6 @@ from arch.parts.layers import layers_except
 from arch.parts.mixture import mixture, routed_experts
 from arch.parts.mla import LatentAttention
 from arch.parts.rope import NoRope, rope_section
-from arch.runtime import Runtime
 
 # The graph multiplies by all other matrices directly.
 _ADAPTED = ("token_embd", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from arch.component import Keys, Part
-from arch.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Keys, Part
+from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import SandwichDecoder
 from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
 from arch.parts.rope import Rope
 from arch.parts.window import WINDOW_KEYS, MixedWindowConfig, SlidingWindow
-from arch.runtime import Runtime
 
 
 class KolibriConfig(MixedWindowConfig, ExpertLayersConfig):

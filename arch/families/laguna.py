@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from arch.component import Part
-from arch.config import Count, Heads, Layers, Positions, Positive, VocabularySize, Width
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Count, Heads, Layers, Positions, Positive, VocabularySize, Width
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention, LayerwiseAttention
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
@@ -14,7 +15,6 @@ from arch.parts.rope import PartialRope
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
 from arch.parts.unread_keys import UnreadKeys
 from arch.parts.window import SlidingWindow
-from arch.runtime import Runtime
 
 
 class LagunaConfig(RopeByKindConfig, ExpertLayersConfig):

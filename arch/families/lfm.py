@@ -6,8 +6,8 @@ from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Count,
     DecoderConfig,
     Experts,
@@ -19,8 +19,9 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family
-from arch.output import Output, Role
+from arch.base.family import Family
+from arch.base.output import Output, Role
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, numbered_expert_names
@@ -30,7 +31,6 @@ from arch.parts.recurrent import AttendingLayers, KernelSize, ShortConvolution
 from arch.parts.rope import Rope
 from arch.parts.routing import Routing
 from arch.repack import zeros
-from arch.runtime import Runtime
 
 
 class Lfm2MoeConfig(DecoderConfig):

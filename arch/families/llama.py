@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from arch.component import Part
-from arch.config import DecoderConfig
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS, Rope
-from arch.runtime import Runtime
 
 LLAMA_KINDS = (*COMMON_KINDS, "llama3", "longrope")
 

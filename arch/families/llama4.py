@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -16,7 +16,9 @@ from arch.config import (
     aliased,
     unsupported,
 )
-from arch.family import Family
+from arch.base.family import Family
+from arch.base.runtime import Runtime
+from arch.base.scope import Inventory
 from arch.parts.attention import GroupedAttention
 from arch.parts.chunks import ChunkConfig, Chunks
 from arch.parts.decoder import Decoder
@@ -26,8 +28,6 @@ from arch.parts.layers import all_but_every
 from arch.parts.mlp import mlp_names
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.repack import Repacker, Source
-from arch.runtime import Runtime
-from arch.scope import Inventory
 
 
 class Llama4Config(ChunkConfig, ExpertLayersConfig):

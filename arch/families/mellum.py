@@ -4,16 +4,16 @@ from collections.abc import Collection, Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import Experts, Heads, Layers, Positions, VocabularySize, Width, aliased, unsupported
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Experts, Heads, Layers, Positions, VocabularySize, Width, aliased, unsupported
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.rope import Rope
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
 from arch.parts.window import SlidingWindow
-from arch.runtime import Runtime
 
 
 class MellumConfig(RopeByKindConfig, ExpertLayersConfig):

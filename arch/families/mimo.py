@@ -3,10 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from arch.component import Keys, Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
-from arch.output import Output, Remark, Role
+from arch.base.component import Keys, Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.base.family import Family
+from arch.base.output import Output, Remark, Role
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention, LayerwiseAttention
 from arch.parts.attention_extras import Sinks
 from arch.parts.decoder import Decoder
@@ -15,7 +27,6 @@ from arch.parts.layers import all_but_every
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
 from arch.parts.unread_keys import UnreadKeys
 from arch.parts.window import WINDOW_KEYS, SlidingWindow
-from arch.runtime import Runtime
 
 
 class MimoConfig(RopeByKindConfig, ExpertLayersConfig):

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from arch.component import Part
-from arch.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
-from arch.family import Family
-from arch.output import Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
+from arch.base.family import Family
+from arch.base.output import Output, Role
+from arch.base.runtime import Runtime
 from arch.parts.decoder import Decoder
 from arch.parts.latent_rope import LatentRope
 from arch.parts.mla import ExpandedLatentAttention, LatentConfig
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS
-from arch.runtime import Runtime
 
 # llama.cpp has the published model's multipliers built in. What a config changes is folded into the weights.
 _RUNTIME_SCALE_EMB = 12.0

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
+from arch.base.scope import merge
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
 from arch.parts.rope import PartialRope
 from arch.parts.routing import Routing
-from arch.runtime import Runtime
-from arch.scope import merge
 
 
 class MiniMaxM2Config(DecoderConfig):

@@ -5,10 +5,12 @@ from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
-from arch.output import Output, Remark, Role
+from arch.base.component import Keys, Part
+from arch.base.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.output import Output, Remark, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Inventory, merge
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
@@ -19,8 +21,6 @@ from arch.parts.padded_experts import PaddedSharedExperts
 from arch.parts.rope import PartialRope
 from arch.parts.routing import Routing
 from arch.repack import Repacker, Source
-from arch.runtime import Runtime
-from arch.scope import Inventory, merge
 
 
 class MiniMaxM3Config(GroupIndexerConfig):

@@ -6,8 +6,8 @@ from typing import Literal
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import (
+from arch.base.component import Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -20,11 +20,12 @@ from arch.config import (
     Width,
     aliased,
 )
+from arch.base.family import Family
+from arch.base.output import Metadata
+from arch.base.runtime import Runtime
 from arch.families.deepseek import DeepseekConfig, Latent
 from arch.families.llama import LLAMA_KINDS, llama_attention
-from arch.family import Family
 from arch.ollama import mistral3_for_ollama
-from arch.output import Metadata
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
@@ -34,7 +35,6 @@ from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, WindowConfig
-from arch.runtime import Runtime
 
 _TEMPERATURE_KEYS = ("llama_4_scaling_beta", "original_max_position_embeddings")
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}

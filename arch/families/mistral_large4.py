@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -19,14 +19,14 @@ from arch.config import (
     Width,
     aliased,
 )
-from arch.family import Family
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.decoder import Decoder
 from arch.parts.indexer import IndexedLayer, NormedIndexer, SharedIndexerConfig, unused_indexers
 from arch.parts.latent_rope import LearntRope
 from arch.parts.layers import layers_except
 from arch.parts.mixture import MixtureConfig, mixture
 from arch.parts.shared_latents import ScalableSoftmax, SharedLatents, SharedLatentsConfig
-from arch.runtime import Runtime
 
 
 def _published_yarn() -> RopeSection:

@@ -6,10 +6,21 @@ from typing import Literal
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field
 
-from arch.component import Keys, Part
-from arch.config import Experts, Heads, Layers, NonNegative, Positions, Positive, RopeSection, VocabularySize, Width
-from arch.family import Family
-from arch.output import Output, Role
+from arch.base.component import Keys, Part
+from arch.base.config import (
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    RopeSection,
+    VocabularySize,
+    Width,
+)
+from arch.base.family import Family
+from arch.base.output import Output, Role
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.attention_extras import AttentionGate, WeightlessQkNorms
 from arch.parts.decoder import Decoder, Norms
@@ -18,7 +29,6 @@ from arch.parts.listed_rope import ListedRope, ListedRopeConfig
 from arch.parts.residuals import GatedResiduals
 from arch.parts.routing import Routing
 from arch.parts.window import SlidingWindow
-from arch.runtime import Runtime
 
 
 class MuseSparkConfig(ListedRopeConfig):

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 from gguf import ExpertGatingFuncType as Gating
 from pydantic import Field, model_validator
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     MAX_LAYERS,
     Count,
     Experts,
@@ -20,8 +20,10 @@ from arch.config import (
     aliased,
     unsupported,
 )
-from arch.family import Family
-from arch.output import Metadata, Output, Role
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Role
+from arch.base.runtime import Runtime
+from arch.base.scope import Scope, merge
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import LatentProjections, UngatedExperts, expert_names
@@ -31,8 +33,6 @@ from arch.parts.mlp import mlp_names
 from arch.parts.other_mlps import UngatedMlp, UngatedSharedExperts
 from arch.parts.recurrent import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
 from arch.parts.rope import NoRope
-from arch.runtime import Runtime
-from arch.scope import Scope, merge
 
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "moe": "E", "mlp": "-"}
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "moe", "mlp"]

@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 
-from arch.component import Part
-from arch.config import DecoderConfig, Experts, Heads, Layers, NonNegative, Positions, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import (
+    DecoderConfig,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.rope import Rope
-from arch.runtime import Runtime
 
 _FLOAT16_MAX = 65504
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from arch.component import Keys, Part
-from arch.config import Count, DecoderConfig, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Keys, Part
+from arch.base.config import Count, DecoderConfig, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
 from arch.parts.rope import Rope
 from arch.parts.window import LostWindow, MixedWindowConfig, WindowConfig
-from arch.runtime import Runtime
 
 SHARED_EXPERT_NAMES = mlp_names("mlp.shared_expert", "_shexp")
 # None of the runtime's Qwen architectures mixes dense and sparse layers.

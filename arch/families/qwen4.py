@@ -6,11 +6,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import Experts, Heads, Positive, Width, unsupported
+from arch.base.component import Part
+from arch.base.config import Experts, Heads, Positive, Width, unsupported
+from arch.base.family import MtpLayout
+from arch.base.mtp import OWN_MODULE
+from arch.base.runtime import Runtime
 from arch.families.qwen_hybrid import Qwen35Moe, Qwen35MoeConfig
-from arch.family import MtpLayout
-from arch.mtp import OWN_MODULE
 from arch.parts.block_indexer import BlockIndexer, BlockIndexerConfig
 from arch.parts.decoder import Decoder
 from arch.parts.image_rope import PartialInterleavedRope
@@ -18,7 +19,6 @@ from arch.parts.layers import layers_except
 from arch.parts.ngrams import NgramConfig, NgramEmbedding
 from arch.parts.stream_mtp import GatedMtp
 from arch.parts.streams import GatedStreams
-from arch.runtime import Runtime
 
 
 class Qwen4MoeConfig(Qwen35MoeConfig, BlockIndexerConfig, NgramConfig):

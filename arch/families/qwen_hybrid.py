@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
+from arch.base.component import Part
+from arch.base.config import Count, Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
+from arch.base.family import Family, MtpLayout
+from arch.base.mtp import OWN_MODULE
+from arch.base.output import Metadata, Output, Role
+from arch.base.runtime import Runtime
 from arch.families.qwen import ALL_SPARSE, SHARED_EXPERT_NAMES, QwenMoeConfig, gated_shared_expert, qwen_experts
-from arch.family import Family, MtpLayout
-from arch.mtp import OWN_MODULE
-from arch.output import Metadata, Output, Role
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.delta_net import DeltaNetConfig, FusedDeltaNet, TiledDeltaNet
@@ -16,7 +17,6 @@ from arch.parts.image_rope import PartialInterleavedRope
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import PartialRope
-from arch.runtime import Runtime
 
 ConfigT = TypeVar("ConfigT", bound=DeltaNetConfig, covariant=True)
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from arch.component import Keys, Part
-from arch.config import (
+from arch.base.component import Keys, Part
+from arch.base.config import (
     Count,
     DecoderConfig,
     Experts,
@@ -18,16 +18,16 @@ from arch.config import (
     Width,
     aliased,
 )
+from arch.base.family import Family
+from arch.base.runtime import Runtime
+from arch.base.scope import Inventory
 from arch.families.qwen import ALL_SPARSE, QwenMoeConfig, qwen_experts
-from arch.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.experts import untransposed_experts
 from arch.parts.image_rope import InterleavedRope
 from arch.parts.mlp import DenseMlp
 from arch.repack import Repacker
-from arch.runtime import Runtime
-from arch.scope import Inventory
 
 
 class _Deepstack(Section):

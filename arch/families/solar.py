@@ -4,9 +4,20 @@ from collections.abc import Sequence
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Part
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, aliased
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+)
+from arch.base.family import Family
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture

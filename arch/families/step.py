@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from arch.component import Part
-from arch.family import Family
-from arch.output import Output, Remark, Role
+from arch.base.component import Part
+from arch.base.family import Family
+from arch.base.output import Output, Remark, Role
+from arch.base.runtime import Runtime
 from arch.parts.attention import GroupedAttention, LayerwiseAttention
 from arch.parts.clamps import LayerClamps
 from arch.parts.decoder import Decoder
@@ -15,7 +16,6 @@ from arch.parts.mlp import PROJECTIONS, mlp_names
 from arch.parts.step_config import StepConfig
 from arch.parts.step_rope import StepRope
 from arch.parts.window import WINDOW_KEYS, SlidingWindow
-from arch.runtime import Runtime
 
 
 class Step(Family[StepConfig]):

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from arch.component import Part
-from arch.config import Heads, Positions, VocabularySize, Width
+from arch.base.component import Part
+from arch.base.config import Heads, Positions, VocabularySize, Width
+from arch.base.output import Metadata
 from arch.families.deepseek import Latent
-from arch.output import Metadata
 from arch.parts.mla import LatentConfig
 from arch.parts.mlp import DenseMlp
 

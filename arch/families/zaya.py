@@ -5,16 +5,16 @@ from typing import Any
 
 from pydantic import model_validator
 
-from arch.component import Part
-from arch.config import Experts, Heads, Layers, NonNegative, Positions, VocabularySize, Width, unsupported
-from arch.family import Family
+from arch.base.component import Part
+from arch.base.config import Experts, Heads, Layers, NonNegative, Positions, VocabularySize, Width, unsupported
+from arch.base.family import Family
+from arch.base.runtime import Runtime
 from arch.parts.convolved_attention import ConvolvedAttention, ConvolvedAttentionConfig
 from arch.parts.decoder import Decoder
 from arch.parts.deep_router import DeeplyRoutedExperts
 from arch.parts.residuals import AffineResiduals
 from arch.parts.single_rope import SingleRope, SingleRopeConfig
 from arch.parts.window import LostWindow
-from arch.runtime import Runtime
 
 
 class ZayaConfig(SingleRopeConfig, ConvolvedAttentionConfig):

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Collection
 
+from arch.base.scope import Inventory
 from arch.layouts import Restored
-from arch.orders import evens_then_odds, reorder_heads
-from arch.repack import Source
-from arch.scope import Inventory
+from arch.repack import Source, evens_then_odds, reorder_heads
 
 _OUTSIDE_LAYERS = {"model.tok_embeddings": "model.embed_tokens", "model.output": "lm_head"}
 _WITHIN_LAYERS = {

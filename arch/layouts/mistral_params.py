@@ -6,9 +6,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from arch.config import Count, Experts, Heads, Layers, NonNegative, Positions, Positive, Section, VocabularySize, Width
+from arch.base.config import (
+    Count,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    Section,
+    VocabularySize,
+    Width,
+)
+from arch.base.output import Remark
 from arch.errors import ArchError
-from arch.output import Remark
 
 _USUAL_CONTEXT = 128_000  # what Mistral's runtimes assume
 _LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")

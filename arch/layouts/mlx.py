@@ -6,10 +6,10 @@ Its stacked experts need nothing here: the replacement tables know them.
 import re
 from collections.abc import Iterator, Sequence
 
+from arch.base.output import Remark
+from arch.base.scope import Inventory
 from arch.layouts import Restored
-from arch.output import Remark
 from arch.repack import Concat, Repacker, Shape, Source, zeros
-from arch.scope import Inventory
 
 FIRST_NORM = "model.layers.0.input_layernorm.weight"
 _SHIFTED_NORM = re.compile(r"model\.(.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm)|norm)\.weight")

@@ -4,13 +4,13 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Literal
 
-from arch.component import Part
-from arch.config import DecoderConfig, unsupported
-from arch.orders import interleaved_order, reorder_heads
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.layers import EVERY_LAYER
-from arch.scope import Scope
+from arch.repack import interleaved_order, reorder_heads
 
 
 @dataclass(frozen=True)

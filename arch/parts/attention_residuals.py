@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.output import Metadata, Output, Role
-from arch.scope import Scope
+from arch.base.component import Part
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 
 _MODULES = {"attn": "self_attention_res", "ffn": "mlp_res", "output": "model.output_attn_res"}
 

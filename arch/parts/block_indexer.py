@@ -4,11 +4,11 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.component import Part
-from arch.config import DecoderConfig, Heads, Positions, Width, unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Heads, Positions, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.indexer import check_blocks, indexer_keys
-from arch.scope import Scope
 
 
 class BlockIndexerConfig(DecoderConfig):

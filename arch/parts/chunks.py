@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.component import Part
-from arch.config import DecoderConfig, Layers, NonNegative, Positions, unsupported
-from arch.output import Remark, exact_only_up_to
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Layers, NonNegative, Positions, unsupported
+from arch.base.output import Remark, exact_only_up_to
 from arch.parts.layers import all_but_every, layers_of
 
 _PERIOD = 4

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from arch.component import Keys, Part
-from arch.config import NonNegative, unsupported
-from arch.output import Metadata
+from arch.base.component import Keys, Part
+from arch.base.config import NonNegative, unsupported
+from arch.base.output import Metadata
 
 NO_CLAMP = 1e-6  # up to this limit, the runtime does not clamp
 

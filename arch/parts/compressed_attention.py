@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from arch.component import Part
-from arch.config import Count, Heads, Positions, Width, unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, Heads, Positions, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Replacements, Scope
 from arch.parts.indexer import IndexerConfig, check_hadamard_size, indexer_keys
-from arch.scope import Replacements, Scope
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 # Tokens to a block. llama.cpp tells the kinds of layer by these, so it runs no others.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Literal
 
-from arch.config import Positive, RopeSection, missing, unsupported
-from arch.output import Metadata, Remark
+from arch.base.config import Positive, RopeSection, missing, unsupported
+from arch.base.output import Metadata, Remark
 from arch.parts.compressed_attention import SharedHeadConfig
 from arch.parts.rope import PartialRope, rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.config import DecoderConfig, Width, unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.repack import Concat, Repacker, zeros
-from arch.scope import Scope
 
 _KERNEL = 2
 _KV_HEADS = 2

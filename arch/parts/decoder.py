@@ -4,11 +4,11 @@ from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from arch.component import Part
-from arch.config import DecoderConfig, unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Replacements, Scope
 from arch.parts.layers import EVERY_LAYER
-from arch.scope import Replacements, Scope
 
 
 @dataclass(frozen=True)

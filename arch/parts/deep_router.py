@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.experts import FusedExperts, expert_names
 from arch.repack import Concat, Constant
-from arch.scope import Scope
 
 _SKIP_BIAS = -1.0
 

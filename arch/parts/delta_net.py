@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.config import DecoderConfig, Heads, Layers, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Heads, Layers, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.hybrid import HybridConfig
 from arch.parts.mla import LARGEST_HARMLESS_EPSILON
 from arch.repack import Repacker
-from arch.scope import Scope
 
 
 class DeltaNetConfig(HybridConfig):

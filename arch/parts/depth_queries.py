@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Inventory, Scope
 from arch.repack import Repacker, Source
-from arch.scope import Inventory, Scope
 
 _PUBLISHED = re.compile(r"model\.attn_res\.(attn|mlp)_queries\.(\d{1,9})")
 

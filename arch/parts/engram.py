@@ -12,14 +12,14 @@ from typing import cast
 import numpy as np
 from gguf import Keys, TokenType
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, Heads, Positions, VocabularySize, Width, aliased, unsupported
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Heads, Positions, VocabularySize, Width, aliased, unsupported
+from arch.base.output import Metadata, Output, Role, Uint64s
+from arch.base.scope import Scope
 from arch.errors import ArchError
-from arch.output import Metadata, Output, Role, Uint64s
 from arch.parts.ngrams import LONGEST_NGRAM, MOST_HEADS, MOST_ROWS, TABLE, primes_from
 from arch.parts.token_classes import token_classes
 from arch.repack import Concat, Source
-from arch.scope import Scope
 
 _SEED_PER_LAYER = 10007
 

@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import DecoderConfig, Experts, Width
+from arch.base.component import Keys, Part
+from arch.base.config import DecoderConfig, Experts, Width
 from arch.parts.experts import RoutedExperts
 from arch.parts.layers import layers_except, layers_of, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert

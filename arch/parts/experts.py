@@ -4,14 +4,14 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from arch.component import Part
-from arch.config import unsupported
+from arch.base.component import Part
+from arch.base.config import unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Inventory, Replacements, Scope, merge
 from arch.errors import ArchError
-from arch.output import Metadata, Output, Role
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mlp import PROJECTIONS
 from arch.repack import Concat, Repacker, Source, stack
-from arch.scope import Inventory, Replacements, Scope, merge
 
 NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 ALL_EXPERTS_USED = "every token uses all experts, whose softmax weights already sum to 1"

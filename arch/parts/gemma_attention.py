@@ -6,13 +6,13 @@ from functools import cached_property
 
 from pydantic import ConfigDict, Field
 
-from arch.component import Part
-from arch.config import Count, Heads, Positions, RopeSection, Section, Width, unsupported
-from arch.output import Metadata, Output
+from arch.base.component import Part
+from arch.base.config import Count, Heads, Positions, RopeSection, Section, Width, unsupported
+from arch.base.output import Metadata, Output
+from arch.base.scope import Scope
 from arch.parts.attention import GroupedAttention
 from arch.parts.layers import all_but_every
 from arch.parts.window import MixedWindowConfig
-from arch.scope import Scope
 
 
 class _LayerOverrides(Section):

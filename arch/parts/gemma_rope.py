@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.config import RopeSection, missing, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import RopeSection, missing, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.gemma_attention import GemmaAttentionConfig
 from arch.parts.rope import rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.repack import Constant
-from arch.scope import Scope
 
 _STANDSTILL = 1e30  # a divisor that stops a frequency
 _KINDS = ("sliding_attention", "full_attention")

@@ -6,19 +6,11 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from arch.component import Part
-from arch.config import (
-    Count,
-    DecoderConfig,
-    Heads,
-    Section,
-    Width,
-    differing_settings,
-    unsupported,
-)
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Heads, Section, Width, differing_settings, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.indexer import IndexedLayer, indexer_keys
-from arch.scope import Scope
 
 # What transformers behaves by, without reading these keys of the publisher's section.
 _UNREAD = {"use_sparse_attention": True, "sparse_score_type": "max", "sparse_init_block": 0}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from arch.config import DecoderConfig, Width, unsupported
+from arch.base.config import DecoderConfig, Width, unsupported
 from arch.parts.layers import all_but_every, layers_of
 
 # Publishers and transformers each have their own name for attention behind an indexer.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from arch.config import unsupported
-from arch.output import Metadata, Remark
+from arch.base.config import unsupported
+from arch.base.output import Metadata, Remark
 from arch.parts.rope import PartialRope, Rope
 
 _NEGLIGIBLE_FREQUENCY = 1e-5  # in radians for each row or column of an image

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from arch.component import Part
-from arch.config import DecoderConfig, NonNegative, Width
-from arch.output import Feed, Metadata, Output, Role
-from arch.scope import Scope
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, NonNegative, Width
+from arch.base.output import Feed, Metadata, Output, Role
+from arch.base.scope import Scope
 
 _PARAMETERS = ("fn", "base", "scale")
 

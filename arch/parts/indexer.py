@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import Count, Heads, Positions, Width, unsupported
-from arch.orders import evens_then_odds, reorder_heads
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, Heads, Positions, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER, layers_of
 from arch.parts.mla import LatentConfig
-from arch.scope import Scope
+from arch.repack import evens_then_odds, reorder_heads
 
 _SMALLEST_HADAMARD = 64
 _IndexerTypes = list[Literal["full", "shared"]]

@@ -1,9 +1,8 @@
 """Experts that their publisher stores as `w13_weight`, whose rows alternate between gate and up, and `w2_weight`."""
 
-from arch.orders import evens_then_odds
+from arch.base.scope import Inventory
 from arch.parts.experts import FusedExperts
-from arch.repack import Repacker, Source
-from arch.scope import Inventory
+from arch.repack import Repacker, Source, evens_then_odds
 
 
 class ScaledFusedExperts(FusedExperts):

@@ -6,13 +6,13 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import FLOAT32_MAX, Heads, Section, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import FLOAT32_MAX, Heads, Section, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.delta_net import l2_norm_remarks
 from arch.parts.hybrid import HybridConfig
 from arch.repack import Repacker
-from arch.scope import Scope
 
 _STREAMS = "qkv"
 LowerBound = Annotated[float, Field(gt=-FLOAT32_MAX, lt=FLOAT32_MAX)]

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar
 
-from arch.output import Metadata, Output, Role
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.mla import LatentConfig
 from arch.parts.rope import COMMON_KINDS, Rope
-from arch.scope import Scope
 
 
 class LatentRope(Rope):

@@ -8,14 +8,14 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict
 
-from arch.component import Part
-from arch.config import Heads, Positions, Positive, Section, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import Heads, Positions, Positive, Section, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope, merge
 from arch.parts.attention_extras import AttentionGate
 from arch.parts.indexer import IndexedLayer
 from arch.parts.layers import layers_of
 from arch.parts.mla import LatentAttention, LatentConfig
-from arch.scope import Scope, merge
 
 SLIDING = "sliding_attention"
 INDEXED = "indexed_attention"

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from arch.component import Part
-from arch.config import RopeSection, missing, unsupported
-from arch.output import Metadata, Remark
+from arch.base.component import Part
+from arch.base.config import RopeSection, missing, unsupported
+from arch.base.output import Metadata, Remark
 from arch.parts.latent_window import INDEXED, SLIDING, LatentWindowConfig
 from arch.parts.rope import Rope, rope_section
 from arch.parts.rope_keys import outer_remarks

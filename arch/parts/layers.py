@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from arch.config import MAX_LAYERS, unsupported
+from arch.base.config import MAX_LAYERS, unsupported
 
 EVERY_LAYER = range(MAX_LAYERS + 1)
 

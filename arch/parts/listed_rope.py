@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from arch.config import NonNegative, unsupported
-from arch.output import Metadata, Remark
+from arch.base.config import NonNegative, unsupported
+from arch.base.output import Metadata, Remark
 from arch.parts.rope import Rope
 from arch.parts.window import MixedWindowConfig
 

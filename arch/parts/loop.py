@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from pydantic import ConfigDict
 
-from arch.component import Part
-from arch.config import MAX_LAYERS, DecoderConfig, Layers, Section, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import MAX_LAYERS, DecoderConfig, Layers, Section, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Inventory, Scope
 from arch.repack import Concat, Repacker, Source
-from arch.scope import Inventory, Scope
 
 # By the GGUF name of what is gated: transformers' name, and the publisher's.
 _GATES = {"q": ("q", "attn"), "k": ("k", "k"), "v": ("v", "v"), "ffn": ("mlp", "mlp")}

@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 
 from gguf import ExpertGatingFuncType as Gating
 
-from arch.component import Keys, Part
-from arch.config import Count, DecoderConfig, Experts, Positive, Width, aliased
+from arch.base.component import Keys, Part
+from arch.base.config import Count, DecoderConfig, Experts, Positive, Width, aliased
 from arch.parts.experts import RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts, SilentSharedExpert

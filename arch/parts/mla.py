@@ -5,13 +5,12 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, Width, unsupported
-from arch.orders import interleaved_order, reorder_heads
-from arch.output import Feed, Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Width, unsupported
+from arch.base.output import Feed, Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER
-from arch.repack import Concat, Repacker
-from arch.scope import Scope
+from arch.repack import Concat, Repacker, interleaved_order, reorder_heads
 
 _INNER_EPSILON = 1e-6
 # Up to this rms_norm_eps, the difference from that is lost in F32 rounding.

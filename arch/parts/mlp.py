@@ -4,11 +4,11 @@ from collections.abc import Container, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from arch.component import Part
-from arch.output import Output, Role
+from arch.base.component import Part
+from arch.base.output import Output, Role
+from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER
 from arch.repack import zeros
-from arch.scope import Scope
 
 PROJECTIONS = ("gate", "up", "down")
 

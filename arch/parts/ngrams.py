@@ -6,11 +6,11 @@ from functools import cached_property
 from itertools import count, islice
 from math import ceil, isqrt
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, Heads, Layers, Positions, Width, unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Heads, Layers, Positions, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.repack import Concat, Repacker, Source
-from arch.scope import Scope
 
 TABLE = "per_layer_token_embd.weight"
 _NORMS = ("key", "query", "conv")

@@ -1,8 +1,8 @@
 """MLPs that have no gate, or that hold gate and up in one matrix."""
 
-from arch.output import Output, Role
+from arch.base.output import Output, Role
+from arch.base.scope import Scope
 from arch.parts.mlp import DenseMlp, SharedExperts
-from arch.scope import Scope
 
 
 class UngatedMlp(DenseMlp):

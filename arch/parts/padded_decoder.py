@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.config import unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.config import unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Inventory, Scope
 from arch.parts.decoder import Decoder
 from arch.repack import Concat, Repacker, Source, zeros
-from arch.scope import Inventory, Scope
 
 _HEADS = ("lm_head.weight", "model.unembed.weight")
 

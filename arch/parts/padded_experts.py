@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from arch.output import Metadata, Output, Role
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.mlp import SharedExperts
 from arch.repack import Concat, Repacker, zeros
-from arch.scope import Scope
 
 
 @dataclass(frozen=True, kw_only=True)

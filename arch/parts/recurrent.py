@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from arch.component import Part
-from arch.config import DecoderConfig, Heads, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Heads, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Replacements, Scope
 from arch.repack import zeros
-from arch.scope import Replacements, Scope
 
 _NO_LIMIT = 1e30  # tools that cannot write Infinity put a huge number in its place
 

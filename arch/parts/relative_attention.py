@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, Heads, NonNegative, Positions, Positive, Width, aliased, unsupported
-from arch.output import Metadata, Output, Remark, Role
-from arch.scope import Scope
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Heads, NonNegative, Positions, Positive, Width, aliased, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 
 _FULL_EVERY = 6
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.output import Output, Role
+from arch.base.component import Part
+from arch.base.output import Output, Role
+from arch.base.scope import Scope
 from arch.repack import Map, Repacker
-from arch.scope import Scope
 
 _SUBLAYERS = ("attn", "ffn")
 _LEAST_SQUARE = 1e-3

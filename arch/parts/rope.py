@@ -7,13 +7,13 @@ from typing import ClassVar, TypeVar
 
 from gguf import RopeScalingType
 
-from arch.component import Part
-from arch.config import DecoderConfig, RopeSection, unsupported
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, RopeSection, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.errors import ArchError
-from arch.output import Metadata, Output, Remark, Role
 from arch.parts.rope_keys import hidden_keys, overruled, section_remarks, stray_keys
 from arch.repack import Constant
-from arch.scope import Scope
 
 T = TypeVar("T")
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from arch.component import Part
-from arch.config import RopeSection, missing, unsupported
-from arch.output import Metadata, Output, Remark
+from arch.base.component import Part
+from arch.base.config import RopeSection, missing, unsupported
+from arch.base.output import Metadata, Output, Remark
+from arch.base.scope import Scope
 from arch.parts.rope import COMMON_KINDS, PartialRope, Rope, rope_section
 from arch.parts.rope_keys import hidden_keys, outer_remarks, overruled, section_remarks, stray_keys
 from arch.parts.window import MixedWindowConfig
-from arch.scope import Scope
 
 FULL, SLIDING = KINDS = ("full_attention", "sliding_attention")
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from arch.config import DecoderConfig, RopeSection
-from arch.output import Remark
+from arch.base.config import DecoderConfig, RopeSection
+from arch.base.output import Remark
 
 _SECTIONS = ("rope_parameters", "rope_scaling")
 _BASICS = ("rope_theta", "partial_rotary_factor")

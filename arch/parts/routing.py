@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 
-from arch.component import Part
-from arch.config import unsupported
-from arch.output import Metadata, Output, Role
+from arch.base.component import Part
+from arch.base.config import unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 from arch.parts.experts import RoutedExperts
-from arch.scope import Scope
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arch.config import MAX_LAYERS, Count, aliased, unsupported
-from arch.output import Int32, Metadata, Output, Remark, Role
+from arch.base.config import MAX_LAYERS, Count, aliased, unsupported
+from arch.base.output import Int32, Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.compressed_attention import SharedHeadAttention, SharedHeadConfig
-from arch.scope import Scope
 
 
 class SharedCompressionConfig(SharedHeadConfig):

@@ -4,12 +4,12 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from arch.component import Part
-from arch.config import Count, Width, unsupported
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import Count, Width, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER
 from arch.parts.mla import LatentAttention, LatentConfig
-from arch.scope import Scope
 
 
 class SharedLatentsConfig(LatentConfig):

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from arch.config import Positions, RopeSection, missing, unsupported
-from arch.output import Remark
+from arch.base.config import Positions, RopeSection, missing, unsupported
+from arch.base.output import Remark
 from arch.parts.layers import layers_of
 from arch.parts.rope import PartialRope
 from arch.parts.rope_keys import outer_remarks

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, model_validator
 
-from arch.config import (
+from arch.base.config import (
     Count,
     Experts,
     Heads,
@@ -20,7 +20,7 @@ from arch.config import (
     aliased,
     differing_settings,
 )
-from arch.output import Remark
+from arch.base.output import Remark
 from arch.parts.clamps import Limits
 from arch.parts.expert_layers import ExpertLayersConfig
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKindConfig

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 
-from arch.config import (
-    RopeSection,
-)
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.config import RopeSection
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind
 from arch.parts.rope_keys import stray_keys
 from arch.parts.step_config import StepConfig
 from arch.repack import Constant
-from arch.scope import Scope
 
 
 class StepRope(RopeByKind):

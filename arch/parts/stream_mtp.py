@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from arch.component import Part
-from arch.config import DecoderConfig, Positive, Section, unsupported
+from arch.base.component import Part
+from arch.base.config import DecoderConfig, Positive, Section, unsupported
+from arch.base.output import Output, Remark, Role
+from arch.base.scope import Scope
 from arch.errors import ArchError
-from arch.output import Output, Remark, Role
 from arch.parts.streams import GatedStreams, SinkhornStreams
 from arch.repack import Concat
-from arch.scope import Scope
 
 
 def _inputs(module: Scope, hidden: int, state_norm_width: int) -> Iterator[Output]:

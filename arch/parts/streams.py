@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, NonNegative, Width, unsupported
-from arch.output import Metadata, Output, Role
-from arch.scope import Scope
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, NonNegative, Width, unsupported
+from arch.base.output import Metadata, Output, Role
+from arch.base.scope import Scope
 
 _SITES = ("attn", "ffn")
 _PARAMETERS = ("fn", "base", "scale")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from arch.component import Part
-from arch.config import DecoderConfig
-from arch.output import Remark
+from arch.base.component import Part
+from arch.base.config import DecoderConfig
+from arch.base.output import Remark
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from arch.component import Part
-from arch.config import Count, DecoderConfig, Positions, unsupported
-from arch.output import Metadata, Remark, exact_only_up_to
+from arch.base.component import Part
+from arch.base.config import Count, DecoderConfig, Positions, unsupported
+from arch.base.output import Metadata, Remark, exact_only_up_to
 from arch.parts.layers import layers_of
 
 WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")

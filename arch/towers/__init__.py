@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from arch.class_names import class_names, meant_names
+from arch.base.class_names import class_names, meant_names
 from arch.towers import gemma, glm, kimi, pixtral, qwen
 from arch.towers.tower import TowerType
 

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 from pydantic import ConfigDict
 
-from arch.component import Component, Part, Stack
-from arch.config import Heads, Layers, Section, Width, aliased, unsupported
+from arch.base.component import Component, Part, Stack
+from arch.base.config import Heads, Layers, Section, Width, aliased, unsupported
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.errors import ArchError
-from arch.output import Metadata, Output, Remark, Role
 from arch.projectors import ARCHITECTURE
 from arch.repack import Map
-from arch.scope import Scope
 from arch.towers.parts import Convolution, Linear, Module, Norm, kernel
 
 _MEL_BINS = 128

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from arch.binding import Binding
-from arch.component import keys_of, layer_numbers, source_shapes, tensors_of
+from arch.base.component import keys_of, layer_numbers, source_shapes, tensors_of
+from arch.base.scope import Inventory
 from arch.errors import ArchError
-from arch.mismatches import Mismatches
+from arch.matching.binding import Binding
+from arch.matching.mismatches import Mismatches
 from arch.projectors import ARCHITECTURE
-from arch.scope import Inventory
 from arch.towers.audio import AudioEncoder
 from arch.towers.tower import AnyTower
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from arch.config import (
+from arch.base.config import (
     Count,
     Heads,
     Layers,
@@ -17,8 +17,8 @@ from arch.config import (
     aliased,
     differing_settings,
 )
+from arch.base.output import Metadata, Remark
 from arch.errors import ArchError
-from arch.output import Metadata, Remark
 
 _BICUBIC = 3  # as Pillow numbers its filters
 

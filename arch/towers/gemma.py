@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from arch.component import Part
-from arch.config import Heads, Layers, NonNegative, Width, aliased
-from arch.orders import evens_then_odds
-from arch.output import Metadata, Output, Remark, Role
+from arch.base.component import Part
+from arch.base.config import Heads, Layers, NonNegative, Width, aliased
+from arch.base.output import Metadata, Output, Remark, Role
+from arch.base.scope import Scope
 from arch.parts.mlp import mlp_names
-from arch.scope import Scope
+from arch.repack import evens_then_odds
 from arch.towers.audio import Conformer, Waveform
 from arch.towers.config import PatchSide, VisionConfig
 from arch.towers.parts import Linear, Module, Norm, Table, gated_mlp, reordered

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
-from arch.component import Part
-from arch.config import Heads, Layers, Positive, Width, aliased
-from arch.output import Metadata, Remark
+from arch.base.component import Part
+from arch.base.config import Heads, Layers, Positive, Width, aliased
+from arch.base.output import Metadata, Remark
 from arch.parts.mlp import mlp_names
 from arch.towers.config import PatchSide, Side, VisionConfig
 from arch.towers.parts import Convolution, Linear, Norm, Table, TwoFramePatches, gated_mlp

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from arch.component import Part
-from arch.config import Heads, Layers, NonNegative, Width, aliased
-from arch.orders import evens_then_odds
-from arch.output import Metadata, Remark
-from arch.repack import Repacker, Source
-from arch.scope import Inventory
+from arch.base.component import Part
+from arch.base.config import Heads, Layers, NonNegative, Width, aliased
+from arch.base.output import Metadata, Remark
+from arch.base.scope import Inventory
+from arch.repack import Repacker, Source, evens_then_odds
 from arch.towers.config import PatchSide, VisionConfig
 from arch.towers.parts import Convolution, Joined, Linear, Norm, Table, plain_mlp, within_heads
 from arch.towers.tower import Tower

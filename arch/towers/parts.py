@@ -7,11 +7,11 @@ from math import prod
 
 import numpy as np
 
-from arch.component import Part
-from arch.config import FLOAT32_MAX
-from arch.output import Output, Role
+from arch.base.component import Part
+from arch.base.config import FLOAT32_MAX
+from arch.base.output import Output, Role
+from arch.base.scope import Scope
 from arch.repack import Concat, Map, Repacker, Shape
-from arch.scope import Scope
 
 
 class Module(Part, ABC):

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from arch.component import Part
-from arch.config import Layers, Width
+from arch.base.component import Part
+from arch.base.config import Layers, Width
+from arch.base.output import Metadata, Remark
+from arch.base.scope import Inventory
 from arch.errors import ArchError
-from arch.orders import evens_then_odds, interleaved_order
-from arch.output import Metadata, Remark
 from arch.parts.mlp import mlp_names
-from arch.repack import Repacker, Source
-from arch.scope import Inventory
+from arch.repack import Repacker, Source, evens_then_odds, interleaved_order
 from arch.towers.config import ImageSettings, PatchSide, Side, VisionConfig
 from arch.towers.parts import Convolution, Linear, Norm, gated_mlp, within_heads
 from arch.towers.tower import GELUS, Tower

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import isqrt
 from typing import ClassVar
 
-from arch.component import Part, Stack
-from arch.config import Count, Width
-from arch.output import Metadata
+from arch.base.component import Part, Stack
+from arch.base.config import Count, Width
+from arch.base.output import Metadata
 from arch.towers.config import VisionConfig
 from arch.towers.parts import Linear, Norm, Table, TwoFramePatches, plain_mlp
 from arch.towers.tower import Tower

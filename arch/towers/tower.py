@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-from arch.component import Component, Part, Stack
-from arch.config import DecoderConfig, unsupported
+from arch.base.component import Component, Part, Stack
+from arch.base.config import DecoderConfig, unsupported
+from arch.base.family import Family
+from arch.base.output import Metadata, Remark
 from arch.errors import ArchError
-from arch.family import Family
-from arch.naming import without_wrappers
-from arch.output import Metadata, Remark
+from arch.matching.naming import without_wrappers
 from arch.projectors import ARCHITECTURE
 from arch.towers.audio import AudioEncoder
 from arch.towers.config import ImageSettings, VisionConfig

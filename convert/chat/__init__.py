@@ -1,10 +1,48 @@
 """Chat templates, rendered as transformers renders them, but in bounded time and memory."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from typing import Any, NamedTuple
 
-from convert.chat.dates import SAMPLE_DAY, format_day
+# The date that a template is told. It is never today's, so that no result depends on the day.
+
+SAMPLE_DAY = date(2087, 11, 23)
+MONTHS = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+DIRECTIVE = re.compile(r"%-?.", re.DOTALL)
+
+_ON_EVERY_SYSTEM = "aAcfHIjMpSUwWxX"
+
+
+def fields_of(day: date) -> dict[str, str]:
+    """The text of each directive that takes only the year, the month or the day of the month, longest first."""
+    month = MONTHS[day.month - 1]
+    return {
+        "%F": day.isoformat(),
+        "%D": f"{day:%m/%d/%y}",
+        "%B": month,
+        "%Y": str(day.year),
+        "%b": month[:3],
+        "%y": f"{day:%y}",
+        "%m": f"{day:%m}",
+        "%d": f"{day:%d}",
+        "%e": f"{day.day:2}",
+        "%-m": str(day.month),
+        "%-d": str(day.day),
+    }
+
+
+def format_day(day: date, format_: str) -> str:
+    """Like strftime, but it raises on no system: a directive that only some have gives nothing."""
+    fields = fields_of(day) | {f"%{letter}": day.strftime(f"%{letter}") for letter in f"{_ON_EVERY_SYSTEM}%"}
+    return DIRECTIVE.sub(lambda match: fields.get(match[0], ""), format_)
+
+
+# Chat templates, rendered as transformers renders them, but in bounded time and memory.
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "SystemText", "FirstQuestion", "FirstAnswer", "SecondQuestion"
 _ROLES = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant", FOLLOW_UP: "user"}

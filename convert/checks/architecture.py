@@ -6,11 +6,11 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys
 
-from arch.architectures import runtime_of
-from arch.gguf_keys import missing_tokenizer_keys, needed_keys
-from arch.gguf_layouts import parts_of
+from arch.base.runtime import Runtime
 from arch.repack import Shape
-from arch.runtime import Runtime
+from arch.runtimes.architectures import runtime_of
+from arch.runtimes.gguf_keys import missing_tokenizer_keys, needed_keys
+from arch.runtimes.gguf_tensors import parts_of
 from convert.chat.problems import tokens_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.gguf import index_problems

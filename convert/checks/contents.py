@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from arch.architectures import is_supported, runtime_of
 from arch.projectors import is_projector, projector_type
+from arch.runtimes.architectures import is_supported, runtime_of
+from arch.runtimes.gguf_keys import key_problems
 from convert.chat.problems import stop_problems, template_problems
 from convert.checks.architecture import architecture_problems
-from convert.checks.model_files import open_model
-from convert.checks.source import key_problems, match_tensors, tokenizer_problems
+from convert.checks.source import match_tensors, metadata_problems, tokenizer_problems
 from convert.checks.values import ValueChecker, ValueProblems
-from convert.containers.gguf_model import ModelFiles
+from convert.containers.gguf_file import GgufFile, read_gguf
+from convert.containers.gguf_model import ModelFiles, inventory_problems, loading_problem, place_problem
+from convert.containers.gguf_packing import aligned
 from convert.errors import InputError
 from convert.model.model import Model
-from convert.write.writer import OnProgress
+from convert.tensor_types import ACTIVATION_TYPES
+from convert.threads import OnProgress
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def content_checks(
     values = ValueChecker(files, expected, model.weights if model else {}).run(threads, progress)
     yield from _value_checks(values)
     if model:
-        yield verdict("metadata", key_problems(files, model))
+        yield verdict("metadata", metadata_problems(files, model))
         yield verdict("tokenizer", tokenizer_problems(files.keys, model.tokenizer))
         yield verdict("tensors", [*mismatches, *values.different.values()])
 
@@ -91,3 +94,43 @@ def _value_checks(values: ValueProblems) -> Iterator[Check]:
     if values.undecoded:
         yield Check("other values", "skip", tuple(values.undecoded.values()))
     yield verdict("unwritten regions", values.unwritten.values())
+
+
+# The check of the structure of a model's files.
+
+
+def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
+    """Those of a model's files that can be read, and what is wrong with their structure."""
+    files, problems = [], []
+    for number, each in enumerate(paths):
+        try:
+            files.append(read_gguf(each))
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        problems += _layout_problems(files[-1])
+        if problem := place_problem(files[-1], number, len(paths)):
+            problems.append(problem)
+    model = ModelFiles(tuple(files))
+    problems = problems or list(inventory_problems(files))
+    if not problems and (problem := loading_problem(model)):
+        problems.append(problem)
+    return model, problems or list(key_problems(model.files[0].typed_keys))
+
+
+def _layout_problems(file: GgufFile) -> Iterator[str]:
+    """llama.cpp needs the tensors in order and without gaps."""
+    position = end = file.data_start
+    for tensor in file.tensors:
+        if tensor.type in ACTIVATION_TYPES:
+            yield f"{tensor.name} is {tensor.type.name}, which llama.cpp uses for activations and cannot run as weights"
+            return
+        if tensor.offset != position:
+            yield f"{tensor.name} in {file.file.name} does not start where the tensor before it ends"
+            return
+        if len(tensor.name.encode(errors="replace")) >= 64:
+            yield f"{tensor.name} is too long a name for llama.cpp"
+        end = tensor.offset + tensor.size
+        position = aligned(end, file.alignment)
+    if file.tensors and file.file.size < end:
+        yield f"{file.file.name} is truncated: it has {file.file.size:,} bytes and needs {end:,}"

@@ -10,7 +10,7 @@ from convert.errors import InputError, UsageError
 from convert.extras import Extra, require_extras
 from convert.model.checkpoint import load_runnable
 from convert.model.model import Model
-from convert.plan.importance import entry_for, has_inputs, tensors_with_other_weights
+from convert.plan.imatrix import entry_for, has_inputs, tensors_with_other_weights
 from convert.plan.types import free_matrices
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
@@ -104,7 +104,7 @@ def other_weights(
         # Without a sample there is only the checksum of transformers' parameters, which takes all of them to compute.
         with suppress(UsageError, InputError):
             require_extras("checking it", Extra.TRANSFORMERS)
-            from convert.streaming.calibration import was_measured_on
+            from convert.layerwise.calibration import was_measured_on
 
             runnable = load_runnable(checkpoint, request, Remarks(quiet=True))
             return None if was_measured_on(imatrix, runnable, None, threads) else problem

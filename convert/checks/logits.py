@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from arch.architectures import runtime_of
-from arch.bias_settings import load_family_despite_biases
-from arch.first_layers import cut_config
+from arch.registry.choice import load_family_despite_biases
+from arch.repack import Source
+from arch.runtimes.architectures import runtime_of
+from arch.runtimes.first_layers import cut_config, cut_keys
 from convert.arrays import Array
-from convert.checks.first_layers import write_first_layers
 from convert.checks.llama import running
-from convert.containers.gguf_model import ModelFiles
+from convert.containers.gguf_model import ModelFiles, read_raw_rows
+from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.fileio import scratch_folder
 from convert.model.checkpoint import Runnable
+from convert.plan.plan import PlannedTensor
+from convert.rows import row_ranges
 from tokenizer.bpe import encoder_of
 
 TEXTS = (
@@ -73,7 +76,7 @@ def token_problems(found: list[list[int]], expected: list[list[int]]) -> Iterato
 
 
 def source_logits(runnable: Runnable, ids: list[int], layers: int | None, threads: int) -> Array:
-    from convert.streaming.logits import streamed_logits
+    from convert.layerwise.logits import streamed_logits
 
     if layers:
         config = cut_config(dict(runnable.config), layers)
@@ -99,3 +102,27 @@ def judge(files: ModelFiles, found: Array, expected: Array, flags: Sequence[str]
         name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATE
     how = f" with {shlex.join(flags)}" if flags else ""
     return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens{how}; the gate is {gate:g}"
+
+
+# A model cut to its first layers, so that one too large for memory can still be run.
+
+
+def write_first_layers(model: ModelFiles, layers: int, path: Path) -> None:
+    first = model.files[0]
+    keys = {"general.architecture": model.architecture}
+    for key, value in model.keys.items():
+        if not key.startswith(("split.", "general.")) and value != []:
+            keys[key] = value
+    keys |= {f"{model.architecture}.{key}": value for key, value in cut_keys(model.own_keys, layers).items()}
+    kept = [
+        each for name, each in model.tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
+    ]
+    planned = [PlannedTensor(each.name, each.type, Source(each.name, each.shape)) for each in kept]
+    entries = pack_entries({key: replace(first.typed_keys[key], value=value) for key, value in keys.items()})
+    header, offsets = pack_header(entries, planned)
+    with path.open("wb") as file:
+        file.write(header)
+        for tensor, offset in zip(kept, offsets, strict=False):
+            file.seek(offset)
+            file.writelines(read_raw_rows(tensor, rows).data for rows in row_ranges(tensor.shape))
+        file.truncate(offsets[-1])

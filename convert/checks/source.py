@@ -6,19 +6,18 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType, Keys, RopeScalingType, TokenType
 
-from arch.architectures import runtime_of
-from arch.binding import Mtp
-from arch.config import DecoderConfig
-from arch.family import Family
-from arch.gguf_keys import is_unread
-from arch.gguf_layouts import has_unabsorbed_mla, parts_of
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.matching.binding import Mtp
 from arch.repack import Concat, Repacker, Shape
+from arch.runtimes.architectures import runtime_of
+from arch.runtimes.gguf_keys import is_unread
+from arch.runtimes.gguf_tensors import has_unabsorbed_mla, parts_of
 from convert.chat.problems import named_stops, stop_ids, tokens_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.model import Model
 from convert.specs import ModelSpec
-from tokenizer.runtimes import WITH_DERIVED_MERGES
-from tokenizer.split_rules import RULE_SETS
+from tokenizer.split_rules import RULE_SETS, WITH_DERIVED_MERGES
 from tokenizer.vocabulary import SUPPRESS_TOKENS
 
 # What llama.cpp assumes where a key is absent.
@@ -64,7 +63,7 @@ def options_of(files: ModelFiles, family: Family[DecoderConfig]) -> ModelSpec:
     return ModelSpec(mtp=mtp, target=target)
 
 
-def key_problems(files: ModelFiles, model: Model) -> Iterator[str]:
+def metadata_problems(files: ModelFiles, model: Model) -> Iterator[str]:
     if files.architecture != model.architecture:
         yield f"general.architecture is {files.architecture}, but the source is {model.architecture}"
         return

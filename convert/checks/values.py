@@ -16,11 +16,11 @@ from convert.arrays import Array, Scratch
 from convert.containers.gguf_decoding import INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
-from convert.rows.ranges import CHUNK_WEIGHTS, row_ranges
+from convert.rows import CHUNK_WEIGHTS, row_ranges
 from convert.sources.derived import read_rows
 from convert.sources.weights import Weight
 from convert.tensor_types import block_size
-from convert.write.writer import OnProgress
+from convert.threads import OnProgress
 
 _PAGE = 4096
 _LONGEST_ZERO_RUN = 16 * _PAGE

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from convert.cli import export, gguf, hf2gguf, info, lora, publish, quality
-from convert.cli.console import signals_as_interrupts
-from convert.cli.help import GroupedCommand
-from convert.cli.streams import printable_lines, protect_streams
+from convert.cli.console import printable_lines, protect_streams, signals_as_interrupts
+from convert.cli.options import GroupedCommand
 from convert.errors import ConvertError
 from convert.version import __version__
 

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import convert
-from convert.cli.console import print_json, reporting, require_output
+from convert.cli.console import print_json, printable, reporting, require_output
 from convert.cli.hf2gguf import print_result
 from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
-from convert.cli.streams import printable
 from convert.specs import GGUF_SPECS, KeySpec, RunSpec
 from convert.specs.option import options_of
 from convert.tensor_types import OUTTYPES

@@ -1,20 +1,19 @@
 """The `hf2gguf` command."""
 
+import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from arch.registry import supported_architectures
-from convert.cli.console import print_json, progress_of, reporting, require_output
-from convert.cli.help import GroupedCommand
-from convert.cli.kinds import print_kinds
-from convert.cli.options import AsJson, DryRun, Keywords, Threads, Verbose, with_options
-from convert.cli.streams import printable
+from arch.registry.choice import supported_architectures
+from convert.cli.console import print_json, printable, progress_of, reporting, require_output
+from convert.cli.options import AsJson, DryRun, GroupedCommand, Keywords, Threads, Verbose, with_options
 from convert.errors import UsageError
 from convert.jobs.hf2gguf import hf2gguf
-from convert.result import Result, bits_per_weight
+from convert.result import Result, TensorInfo, bits_per_weight
 from convert.specs import HF2GGUF_SPECS
 from convert.tensor_types import OUTTYPES
 from convert.units import format_size
@@ -126,3 +125,18 @@ def _print_summary(result: Result, seconds: float) -> None:
     if result.warnings:
         facts.append(f"{len(result.warnings)} warning{'s' * (len(result.warnings) > 1)} above")
     print("; ".join(facts))
+
+
+# Tensors as a table with a row for each kind, which is the same tensor of every layer.
+
+
+def print_kinds(tensors: Sequence[TensorInfo]) -> None:
+    kinds: dict[str, list[TensorInfo]] = {}
+    for tensor in tensors:
+        kinds.setdefault(printable(re.sub(r"\bblk\.\d+\.", "blk.*.", tensor.name)), []).append(tensor)
+    width = max(map(len, kinds), default=0)
+    for kind, members in kinds.items():
+        counts = Counter(tensor.type for tensor in members).most_common()
+        types = ", ".join(f"{count} {type_}" for type_, count in counts)
+        size = format_size(sum(tensor.size for tensor in members))
+        print(f"{kind:{width}}  {bits_per_weight(members):5.2f} bpw  {size:>10}  {types}")

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import convert
-from convert.cli.console import print_json, reporting, require_output
+from convert.cli.console import print_json, printable, printable_lines, reporting, require_output
 from convert.cli.options import AsJson, Keywords, with_options
-from convert.cli.streams import printable, printable_lines
 from convert.specs import SourceSpec
 from convert.units import format_size
 

@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import convert
-from convert.cli.console import print_json, print_written, reporting, require_output
+from convert.cli.console import print_json, print_written, printable, reporting, require_output
 from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
-from convert.cli.streams import printable
 from convert.errors import UsageError
 from convert.result import Result
 from convert.specs import KeySpec

@@ -6,10 +6,17 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import convert
-from convert.cli.console import print_json, progress_of, reporting, require_output
+from convert.cli.console import (
+    print_json,
+    printable,
+    printable_command,
+    printable_lines,
+    progress_of,
+    reporting,
+    require_output,
+)
 from convert.cli.options import AsJson, Keywords, Threads, Verbose, with_options
 from convert.cli.quality import print_qualities
-from convert.cli.streams import printable, printable_command, printable_lines
 from convert.specs import RELEASE_SPECS
 from convert.units import format_size
 

@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import convert
-from convert.cli.console import print_json, reporting, require_output
+from convert.cli.console import print_json, printable, reporting, require_output
 from convert.cli.options import AsJson, Keywords, with_options
-from convert.cli.streams import printable
 from convert.containers.imatrix import FEW_TOKENS
 from convert.jobs.calibrate import CALIBRATE_OPTIONS, CALIBRATE_SPECS
 from convert.jobs.evaluate import EVALUATE_OPTIONS, EVALUATE_SPECS

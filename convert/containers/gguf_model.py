@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from arch.gguf_layouts import layout_problem
 from arch.repack import Shape
+from arch.runtimes.gguf_tensors import layout_problem
 from convert.arrays import Array, as_bytes
-from convert.containers.gguf_file import GgufFile, GgufTensor, paths_by_name, read_gguf
-from convert.containers.gguf_lookalikes import MAGIC, refuse_byte_part
+from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, paths_by_name, read_gguf, refuse_byte_part
 from convert.containers.gguf_packing import aligned
 from convert.containers.stored import read_bytes
 from convert.errors import InputError

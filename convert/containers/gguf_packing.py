@@ -4,8 +4,10 @@
 vocabulary. The plan needs these bytes in memory, so they are packed here.
 """
 
+import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Protocol
 
@@ -14,9 +16,48 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValue
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
-from arch.output import Int32, Uint64s, Value
+from arch.base.output import Int32, Uint64s, Value
 from arch.repack import Shape
-from convert.containers.gguf_values import NUMBER_FORMATS, STRAY_BYTES, StoredValue
+
+# The values of GGUF keys. An array's value is a list, and each item of an array of arrays is a typed value itself.
+
+# As struct and numpy spell them.
+NUMBER_FORMATS = {
+    Kind.UINT8: "<B",
+    Kind.INT8: "<b",
+    Kind.UINT16: "<H",
+    Kind.INT16: "<h",
+    Kind.UINT32: "<I",
+    Kind.INT32: "<i",
+    Kind.UINT64: "<Q",
+    Kind.INT64: "<q",
+    Kind.FLOAT32: "<f",
+    Kind.FLOAT64: "<d",
+    Kind.BOOL: "<?",
+}
+STRAY_BYTES = "surrogateescape"  # a string need not be UTF-8
+
+
+@dataclass
+class StoredValue(GGUFValue):
+    """A value with the bytes that it was read from, which keep even the payload of a NaN.
+
+    `dataclasses.replace` leaves the bytes behind.
+    """
+
+    packed: bytes = field(default=b"", init=False, repr=False)
+
+
+def json_value(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become strings."""
+    if isinstance(value, GGUFValue):
+        return json_value(value.value)
+    if isinstance(value, list):
+        return list(map(json_value, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+# The bytes of a GGUF header.
 
 _PREAMBLE = struct.Struct("<IIQQ")
 _LENGTH = struct.Struct("<Q")

@@ -15,8 +15,8 @@ from convert.plan import destination
 from convert.specs import CalibrationSpec, KeySpec, ModelSpec, RunSpec, SourceSpec, TextSpec
 from convert.specs.keywords import CalibrateKeywords, shows_keywords
 from convert.specs.option import require_known
-from convert.specs.texts import texts
-from convert.write.writer import OnProgress
+from convert.specs.values import texts
+from convert.threads import OnProgress
 
 CALIBRATE_SPECS = (CalibrationSpec, TextSpec, ModelSpec, SourceSpec, KeySpec, RunSpec)
 CALIBRATE_OPTIONS = (

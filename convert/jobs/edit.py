@@ -6,13 +6,14 @@ from typing import Any, Unpack
 
 from gguf import GGUFValue
 
-from arch.gguf_keys import type_name
+from arch.runtimes.gguf_keys import type_name
 from convert.containers.gguf_file import SPLIT_KEYS, GgufFile
 from convert.containers.gguf_model import ModelFiles, read_file_with_keys
-from convert.containers.gguf_values import json_value
+from convert.containers.gguf_packing import json_value
 from convert.errors import UsageError, public_errors
 from convert.fileio import user_path
 from convert.model.edits import TypedKeys, changed_keys, edited_keys
+from convert.partial import discard_partial, holds_work, partial_folder
 from convert.pipeline.conversion import Conversion
 from convert.plan.editing import copy_permissions, plan_edit
 from convert.releasing.build import run_edit
@@ -20,8 +21,7 @@ from convert.releasing.folder import release_that_lists
 from convert.remarks import Remarks
 from convert.specs import KeySpec, RunSpec
 from convert.specs.keywords import EditKeywords, shows_keywords
-from convert.write.partial_folder import discard_partial, holds_work, partial_folder
-from convert.write.writer import OnProgress
+from convert.threads import OnProgress
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from convert.errors import UsageError, public_errors
 from convert.extras import Extra, require_extras
 from convert.fileio import user_path
 from convert.model.checkpoint import Runnable
+from convert.partial import write_if_changed
 from convert.pipeline.conversion import Conversion
 from convert.pipeline.evaluator import Evaluator, Quality, runnable_source
 from convert.plan.destination import check_replaceable
@@ -23,9 +24,8 @@ from convert.remarks import Remarks
 from convert.specs import KeySpec, ModelSpec, SourceSpec, TextSpec, values
 from convert.specs.keywords import EvaluateKeywords, Paths, shows_keywords
 from convert.specs.option import require_known
-from convert.specs.texts import local_files, texts
-from convert.write.partial_folder import write_if_changed
-from convert.write.writer import OnProgress
+from convert.specs.values import local_files, texts
+from convert.threads import OnProgress
 
 EVALUATE_SPECS = (TextSpec, ModelSpec, SourceSpec, KeySpec)
 EVALUATE_OPTIONS = (

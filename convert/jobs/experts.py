@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from arch.expert_names import (
-    loads_only_fused,
-    parse_expert_name,
-)
+from arch.matching.expert_names import loads_only_fused, parse_expert_name
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError, public_errors
-from convert.jobs.expert_layouts import Layout, Rewriter, refuse_fixed_formats
+from convert.partial import require_new_folder
+from convert.plan.expert_layouts import Layout, Rewriter, refuse_fixed_formats
 from convert.plan.plan import PlannedFile
 from convert.plan.safetensors import (
     Entry,
@@ -28,9 +26,9 @@ from convert.sources.shard_choice import NAMED_WEIGHTS
 from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.weights import Weight
+from convert.threads import thread_count
 from convert.units import parse_size
-from convert.write.partial_folder import require_new_folder
-from convert.write.writer import thread_count, write
+from convert.write.writer import write
 
 _SIDE_FILES = ("[!.]*", "additional_chat_templates/*", "[0-9]_*/config.json")  # the last hold an embedder's pooling
 _LARGEST_SIDE_FILE = 100_000_000

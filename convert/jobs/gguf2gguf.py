@@ -8,7 +8,7 @@ from convert.pipeline.conversion import Conversion
 from convert.result import Result
 from convert.specs import GGUF_SPECS
 from convert.specs.keywords import Gguf2ggufKeywords, shows_keywords
-from convert.write.writer import OnProgress
+from convert.threads import OnProgress
 
 
 @shows_keywords

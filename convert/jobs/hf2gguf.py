@@ -7,6 +7,7 @@ from typing import Unpack
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
 from convert.model.model import Loaded
+from convert.partial import require_space
 from convert.pipeline.calibrator import Calibrator, check_calibration_options
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
@@ -16,9 +17,8 @@ from convert.result import Result
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import HF2GGUF_SPECS, OutputSpec
 from convert.specs.keywords import Hf2ggufKeywords, shows_keywords
-from convert.specs.projector import check_projector_options
-from convert.write.staging import require_space
-from convert.write.writer import OnProgress
+from convert.specs.request import check_projector_options
+from convert.threads import OnProgress
 
 
 @shows_keywords

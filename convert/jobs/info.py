@@ -9,35 +9,44 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from arch.architectures import is_supported
-from arch.bias_settings import load_family_despite_biases
-from arch.binding import Mtp, describe, vocabulary_keys
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.output import Metadata
 from arch.errors import ArchError
-from arch.family import Family
-from arch.output import Metadata
+from arch.matching.binding import Mtp, describe, vocabulary_keys
 from arch.projectors import is_projector
+from arch.registry.choice import load_family_despite_biases
+from arch.runtimes.architectures import is_supported
 from convert.checks.imatrix import ImatrixInfo
 from convert.containers.gguf_file import read_gguf, split_paths
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import is_imatrix, read_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.dimensions import Dimensions, from_config, from_keys
-from convert.jobs.gguf_contents import StopToken, TensorKind, chosen_keys, stop_tokens, tensor_kinds
-from convert.jobs.output_sizes import sizes_by_outtype
-from convert.jobs.projector_info import ProjectorInfo, describe_projector, is_written_by_us, projector_of
 from convert.lora.adapter import Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model.binding import bind_weights
+from convert.model.dimensions import Dimensions, from_config, from_keys
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
+from convert.pipeline.describing import (
+    ProjectorInfo,
+    StopToken,
+    TensorKind,
+    chosen_keys,
+    describe_projector,
+    is_written_by_us,
+    projector_of,
+    sizes_by_outtype,
+    stop_tokens,
+    tensor_kinds,
+)
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.shard_choice import open_shards
 from convert.sources.shards import read_tensors
 from convert.sources.weights import PlainWeight, Weight
-from convert.specs.overrides import key_names
+from convert.specs.values import key_names
 from tokenizer import TokenizerError
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")

@@ -7,17 +7,16 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from arch.binding import Mtp
-from arch.output import Metadata, Output, Role
+from arch.base.output import Metadata, Output, Role
+from arch.matching.binding import Mtp
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import Adapter, is_same_adapter, read_adapter
 from convert.lora.base_model import BaseModel
 from convert.lora.export import MERGE_INSTEAD, exported_factors
-from convert.lora.left_out import without_left_out_modules
 from convert.lora.names import EMBEDDING, HEAD, plain_name
-from convert.lora.placement import Placement
+from convert.lora.placement import Placement, without_left_out_modules
 from convert.model.edits import edited_keys
 from convert.plan import destination
 from convert.plan.plan import Plan, PlannedTensor
@@ -25,13 +24,13 @@ from convert.plan.splits import lay_out
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.adapters import holds_an_adapter
-from convert.sources.inputs import input_paths
-from convert.sources.store import Store
+from convert.sources.store import Store, input_paths
 from convert.specs import KeySpec, SplitSpec
 from convert.specs.option import parse_spec
-from convert.specs.overrides import Scalar
+from convert.specs.values import Scalar
 from convert.tensor_types import fitted
-from convert.write.writer import OnProgress, thread_count, write
+from convert.threads import OnProgress, thread_count
+from convert.write.writer import write
 
 _OUTTYPES = ("f32", "f16", "bf16", "q8_0", "auto")
 

@@ -15,14 +15,15 @@ from convert.lora import combine
 from convert.lora.adapter import read_adapter
 from convert.markdown import code_span
 from convert.model.front_matter import is_public_name
+from convert.partial import require_new_folder
 from convert.plan.plan import PlannedFile, PlannedTensor
 from convert.plan.safetensors import Entry, folder_plan, json_file, safetensors_file, small_file
 from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.weights import Weight
 from convert.specs.values import WeightedPath, weighted_path
-from convert.write.partial_folder import require_new_folder
-from convert.write.writer import OnProgress, thread_count, write
+from convert.threads import OnProgress, thread_count
+from convert.write.writer import write
 from tokenizer import TOKENIZER_FILES
 
 _COPIED = (*TOKENIZER_FILES, "*processor_config.json", "chat_template.*")

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as one .npz file."""
 
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from math import prod
@@ -9,27 +10,25 @@ from typing import Any, Literal
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from arch.binding import bind
 from arch.errors import ArchError
-from arch.registry import load_family
+from arch.matching.binding import bind
+from arch.registry.choice import load_family
 from convert.arrays import Array, Scratch, as_bytes
 from convert.containers.stored import DTYPES
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError, UsageError, public_errors
 from convert.fileio import user_path
-from convert.jobs.npz_names import npz_key
 from convert.lora.adapter import read_adapters
 from convert.lora.merge import merge_adapters, resized_config
+from convert.partial import require_space, whole_file
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Written
-from convert.rows.ranges import row_ranges
+from convert.rows import row_ranges
 from convert.sources.checkpoint import open_checkpoint
 from convert.sources.derived import repacked
 from convert.sources.expert_matrices import expert_matrices
-from convert.sources.inputs import input_paths
+from convert.sources.store import input_paths
 from convert.sources.weights import INDEX_DTYPES, Weight
-from convert.write.partial_folder import whole_file
-from convert.write.staging import require_space
 
 _TYPES = {"float16": Type.F16, "float32": Type.F32}
 
@@ -134,3 +133,43 @@ def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
         except UnwritableValueError as error:
             fix = " Use --dtype float32." if isinstance(error, OverflowingValueError) else ""
             raise InputError(f"{weight.stored.name} {error}.{fix}") from None
+
+
+# The keys of an npz export, in the style of Meta's original checkpoints.
+
+_MODEL = {"model.embed_tokens": "tok_embeddings", "model.norm": "norm", "lm_head": "output"}
+_LAYER = {
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attention",
+    "mlp": "feed_forward",
+    "block_sparse_moe": "feed_forward",
+}
+_WITHIN = {
+    "q_proj": "wq",
+    "k_proj": "wk",
+    "v_proj": "wv",
+    "o_proj": "wo",
+    "q_a_proj": "wq_a",
+    "q_a_layernorm": "q_norm",
+    "q_b_proj": "wq_b",
+    "kv_a_proj_with_mqa": "wkv_a",
+    "kv_a_layernorm": "kv_norm",
+    "kv_b_proj": "wkv_b",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "router": "gate",
+    "shared_expert": "shared_experts",
+    "e_score_correction_bias": "score_bias",
+}
+
+
+def npz_key(name: str) -> str:
+    """The key for a tensor's name. Any part of the name that the tables lack is kept."""
+    name = name.removesuffix(".weight").replace(".router.layer", ".router")
+    if match := re.fullmatch(r"model\.(layers\.\d+)\.(.*)", name):
+        block, *within = match[2].split(".")
+        return ".".join([match[1], _LAYER.get(block, block), *(_WITHIN.get(part, part) for part in within)])
+    module = name.removesuffix(".bias")
+    return _MODEL.get(module, module.removeprefix("model.")) + name.removeprefix(module)

@@ -16,7 +16,7 @@ from convert.releasing.folder import leftovers, upload_command
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX
 from convert.specs import RELEASE_SPECS
 from convert.specs.keywords import ReleaseKeywords, shows_keywords
-from convert.write.writer import OnProgress
+from convert.threads import OnProgress
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from arch.architectures import runtime_of
-from arch.bias_settings import load_family_despite_biases
 from arch.projectors import is_projector
+from arch.registry.choice import load_family_despite_biases
+from arch.runtimes.architectures import runtime_of
 from convert.checks import logits as runtime
-from convert.checks.contents import Check, content_checks, verdict
+from convert.checks.contents import Check, content_checks, open_model, verdict
 from convert.checks.imatrix import ImatrixInfo, empty_entries, entry_problems, other_weights
 from convert.checks.llama import LoadError
-from convert.checks.model_files import open_model
 from convert.checks.source import options_of
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
@@ -27,7 +26,7 @@ from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ModelSpec, Request
 from convert.specs.values import WeightedPath, weighted_paths
-from convert.write.writer import OnProgress, thread_count
+from convert.threads import OnProgress, thread_count
 from tokenizer import TokenizerError
 
 _Adapters = tuple[tuple[Path, float], ...]  # folders and scales
@@ -158,7 +157,7 @@ def _runtime_checks(
     if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))
         return
-    from convert.streaming.skeleton import require_class
+    from convert.layerwise.skeleton import require_class
 
     request = Request(model=ModelSpec(lora=adapters))
     of_the_source = Remarks(quiet=True)

@@ -5,6 +5,7 @@ numba widens integer arithmetic to 64 bits, so results are cast back to keep the
 
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,11 +13,36 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from convert.collector import collector_paused
-from convert.kernels.cache import enable_cache
+
+# numba's cache of compiled kernels, made harmless: what cannot be loaded or saved is compiled again.
+
+
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]  # numba has no type information
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            # The public method would first load all of numba's compiler, which takes longer than importing it.
+            return self._load_overload(sig, target_context)
+        except Exception:  # unpickling a file that a power cut has emptied or torn can raise anything
+            with suppress(OSError):
+                self.flush()  # saving reads the index, so it must be sound by then
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(Exception):  # a full disk, or an index that could not be mended
+            super().save_overload(sig, data)
+
+
+def enable_cache(dispatcher: Any) -> None:
+    with suppress(RuntimeError):  # there is no writable folder for it
+        dispatcher._cache = _ForgivingCache(dispatcher.py_func)
+
+
+# Scalar building blocks that LLVM can vectorise: bit casts and 16-bit float conversions.
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 

@@ -1,9 +1,13 @@
 """Small number formats to F32, in two flat passes: codes to values, then values times scales."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from convert.arrays import Array
-from convert.kernels.bits import from_half, kernel
+from convert.kernels.bits import from_half, inline, kernel
 from convert.kernels.simd import astype, largest_lane, load, store, view
 
 _LANES = 16
@@ -114,3 +118,82 @@ def scale_columns(values: Array, scales: Array, zeros: Array, groups: Array) -> 
         for column in range(row_values.size):
             group = np.uint32(groups[column])
             row_values[column] = (row_values[column] - row_zeros[group]) * row_scales[group]
+
+
+# Codes that pick from a table of levels, as those of bitsandbytes do.
+
+
+def _pick_typer(typing: Any, table: Any, indices: Any) -> Any:
+    """Lane i is `table[indices[i]]`. LLVM makes one shuffle of this where the CPU has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0]
+        for lane in map(ir.IntType(32), range(table.lanes)):
+            picked = builder.extract_element(values[0], builder.extract_element(values[1], lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
+
+    return table(table, indices), emit
+
+
+_pick: Any = intrinsic(_pick_typer)
+
+
+@kernel
+def look_up_pairs(pairs: Array, tables: Array, block: int, out: Array) -> None:
+    """Two codes a byte, the higher nibble first. Each `block` of codes, a multiple of 16, has a table of 16."""
+    for number in range(tables.size // 16):
+        table = load(tables, 16 * number, 16)
+        for start in range(number * block, (number + 1) * block, 16):
+            both = astype(load(pairs, start >> 1, 8), np.uint32)
+            codes = view((both >> 4) | ((both & 0x0F) << 16), np.uint16)
+            store(out, start, _pick(table, codes))
+
+
+@kernel
+def scale_levels(levels: Array, scales: Array, out: Array) -> None:
+    """The 16 levels times each scale in turn."""
+    vector = load(levels, 0, 16)
+    for number in range(scales.size):
+        store(out, 16 * number, vector * scales[number])
+
+
+@kernel
+def from_nested(codes: Array, levels: Array, scales: Array, block: int, skipped: int, offset: Any, out: Array) -> None:
+    """level * scale + offset, with a scale for each `block` of codes. The first block lacks `skipped` codes."""
+    for number in range(scales.size):
+        for index in range(max(0, number * block - skipped), min(codes.size, (number + 1) * block - skipped)):
+            out[index] = levels[codes[index]] * scales[number] + offset
+
+
+# 4-bit codes from checkpoints' order into ggml's blocks, without passing through floats.
+#
+# Checkpoints put codes 2j and 2j+1 in byte j. In a group of n, ggml puts codes j and j + n/2 there.
+
+
+@inline
+def _zipped(low_half: Any, high_half: Any) -> Any:
+    low, high = astype(low_half, np.uint16), astype(high_half, np.uint16)
+    even = (low & 0x0F) | ((high & 0x0F) << 4)
+    odd = (low >> 4) | (high & 0xF0)
+    return view(even | (odd << 8), np.uint8)
+
+
+@kernel
+def to_blocks_of_32(pairs: Array, scales: Array, out: Array) -> None:
+    """Each block is one element of `scales`, then 16 bytes: Q4_0 for F16 scales and MXFP4 for bytes."""
+    size = scales.itemsize + 16
+    for block in range(scales.size):
+        store(out, block * size, load(scales, block, 1))
+        codes = _zipped(load(pairs, 16 * block, 8), load(pairs, 16 * block + 8, 8))
+        store(out, block * size + scales.itemsize, codes)
+
+
+@kernel
+def to_nvfp4(pairs: Array, scales: Array, out: Array) -> None:
+    """Each block is four scale bytes, then four groups of 8 bytes."""
+    for block in range(scales.size // 4):
+        store(out, 36 * block, load(scales, 4 * block, 4))
+        for group in range(4):
+            start = 32 * block + 8 * group
+            store(out, 36 * block + 4 + 8 * group, _zipped(load(pairs, start, 4), load(pairs, start + 4, 4)))

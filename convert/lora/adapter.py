@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from arch.naming import without_training_wrappers
+from arch.matching.naming import without_training_wrappers
 from arch.repack import Repacker, Source
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile, read_bytes

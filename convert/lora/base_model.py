@@ -3,10 +3,9 @@
 from functools import cached_property
 from pathlib import Path
 
-from arch.bias_settings import load_family_despite_biases
-from arch.binding import Mtp, outputs_of
-from arch.lookup import Aliases, expected_shapes
-from arch.naming import plain_names
+from arch.matching.binding import Aliases, Mtp, expected_shapes, outputs_of
+from arch.matching.naming import plain_names
+from arch.registry.choice import load_family_despite_biases
 from arch.repack import Shape, Source
 from convert.arrays import Scratch
 from convert.containers.jsonfile import read_object

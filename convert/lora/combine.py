@@ -11,7 +11,7 @@ from arch.repack import Concat, Repacker, Source, zeros
 from convert.arrays import Array, Scratch
 from convert.errors import InputError, UsageError
 from convert.lora.adapter import KEY_PREFIX, Adapter, Target
-from convert.rows.ranges import row_ranges
+from convert.rows import row_ranges
 from convert.sources.derived import WrappedWeight, repacked
 from convert.sources.weights import Weight
 

@@ -6,9 +6,9 @@ from math import prod
 
 import numpy as np
 
-from arch.architectures import runtime_of
-from arch.output import Output, Role
+from arch.base.output import Output, Role
 from arch.repack import Concat, Map, Repacker, Reshape, Source, Take, stack, zeros
+from arch.runtimes.architectures import runtime_of
 from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError
 from convert.lora.placement import Update
@@ -112,7 +112,7 @@ def _update_of_matrix(step: Repacker, first_row: int, by_source: Mapping[str, li
 
 
 def _update_of_row(step: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
-    from convert.rows.interpreter import RowReader
+    from convert.rows import RowReader
 
     found: list[Update] = []
 

@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from arch.binding import Mtp
-from arch.config import DecoderConfig
-from arch.family import Family
-from arch.lookup import Aliases
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.matching.binding import Aliases, Mtp
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
 from convert.lora.adapter import Adapter, Scaled
-from convert.lora.left_out import without_left_out_modules
 from convert.lora.names import EMBEDDING, HEAD, plain_name, split_prefix
-from convert.lora.placement import Placement, Update, misfit
+from convert.lora.placement import Placement, Update, misfit, without_left_out_modules
 from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight, have_same_values, read_rows
 from convert.sources.weights import Weight

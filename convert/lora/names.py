@@ -2,7 +2,7 @@
 
 import re
 
-from arch.naming import outer_and_inner, without_training_wrappers
+from arch.matching.naming import outer_and_inner, without_training_wrappers
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from arch.binding import MTP_REASON, Binding, Mtp, bind
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.output import Metadata, Output, Role, Uint64s
 from arch.errors import ArchError
-from arch.family import Family
-from arch.output import Metadata, Output, Role, Uint64s
+from arch.matching.binding import MTP_REASON, Binding, Mtp, bind
 from arch.parts.ngrams import TABLE as NGRAM_TABLE
 from convert.arrays import Scratch
 from convert.errors import InputError

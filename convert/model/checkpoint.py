@@ -8,12 +8,12 @@ from typing import Any
 
 import gguf
 
-from arch.bias_settings import load_family_despite_biases
-from arch.binding import Mtp, describe, vocabulary_keys
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.output import Metadata
 from arch.errors import ArchError
-from arch.family import Family
-from arch.output import Metadata
+from arch.matching.binding import Mtp, describe, vocabulary_keys
+from arch.registry.choice import load_family_despite_biases
 from convert.chat.problems import template_problems, tokens_of
 from convert.containers.gguf_packing import typed_keys
 from convert.containers.stored import WeightFile
@@ -27,8 +27,8 @@ from convert.model.vocabulary import read_vocabulary
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.formats.settings import read_settings
-from convert.sources.inputs import input_paths
 from convert.sources.pooling import read_pooling
+from convert.sources.store import input_paths
 from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
 from tokenizer import TokenizerError

@@ -8,16 +8,15 @@ from typing import Any
 from gguf import GGUFValue, Keys
 from gguf import GGUFValueType as Kind
 
-from arch.gguf_keys import describes_shapes, expected_type, is_needed, is_structural, key_problems, type_name
+from arch.runtimes.gguf_keys import describes_shapes, expected_type, is_needed, is_structural, key_problems, type_name
 from convert.chat.problems import stop_problems, template_problems, tokens_of
-from convert.containers.gguf_packing import pack_entry, typed_keys
-from convert.containers.gguf_values import NUMBER_FORMATS
+from convert.containers.gguf_packing import NUMBER_FORMATS, pack_entry, typed_keys
 from convert.errors import UsageError
 from convert.model import general
 from convert.model.model import Loaded
 from convert.remarks import Remarks
 from convert.specs import KeySpec
-from convert.specs.overrides import TYPE_WORDS, Scalar
+from convert.specs.values import TYPE_WORDS, Scalar
 from tokenizer.chat_templates import read_template_override, template_keys
 from tokenizer.implied import model_name_problem
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import gguf
 
-from arch.output import Output, Role
+from arch.base.output import Output, Role
 from convert.containers.gguf_packing import pack_entry
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError

@@ -1,7 +1,9 @@
 """A GGUF file, or the files of a split, as a model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import gcd, prod
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +11,187 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType
 
-from arch.architectures import is_supported, runtime_of
-from arch.gguf_keys import key_problems
-from arch.gguf_layouts import layout_problem
-from arch.gguf_roles import role_of
-from arch.output import Output
-from convert.containers.gguf_file import SPLIT_KEYS, unsplit_name
+from arch.base.output import Output
+from arch.repack import Shape, Source
+from arch.runtimes.architectures import is_supported, runtime_of
+from arch.runtimes.gguf_keys import key_problems
+from arch.runtimes.gguf_tensors import layout_problem, role_of, stacked_place
+from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.containers.gguf_decoding import decode, is_finite
+from convert.containers.gguf_file import SPLIT_KEYS, GgufTensor, unsplit_name
 from convert.containers.gguf_model import ModelFiles, read_any_layout, read_raw_rows
+from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.model.edits import with_edits
 from convert.model.general import printable
-from convert.model.gguf_weights import weights_of, with_stacked_experts
 from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.model.model import Loaded, Model, Origin
 from convert.remarks import Remarks
+from convert.rows import CHUNK_WEIGHTS
 from convert.sources.store import Store
+from convert.sources.weights import Blocks, Weight
 from convert.specs import KeySpec
+from convert.tensor_types import F8_E4M3, FLOAT_TYPES, block_size, row_size
+
+# The tensors of a GGUF file as weights.
+
+_MOST_MATRICES = 2**12  # more than any model has experts or heads
+_PIECE = 2**16
+_PLAIN_DTYPES: dict[Type, np.dtype[np.generic]] = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
+_TYPES_WITH_SCALES = (Type.NVFP4, F8_E4M3)
+
+
+@dataclass(frozen=True, slots=True)
+class GgufWeight(Weight):
+    """`stored` is the tensor's bytes, in rows that are handy to work on. They need not be the tensor's own rows."""
+
+    type: Type
+    listed_shape: Shape  # as the header has it
+    handy_shape: Shape
+    scale: GgufTensor | None = None  # what llama.cpp multiplies each matrix by
+
+    @property
+    def shape(self) -> Shape:
+        return self.handy_shape
+
+    @property
+    def format(self) -> str:
+        return self.type.name
+
+    @property
+    def exact_type(self) -> Type:
+        return self.type
+
+    @property
+    def quantised_type(self) -> Type | None:
+        """The type that has rounded its values, unless they are floats."""
+        return None if self.type in FLOAT_TYPES else self.type
+
+    @property
+    def source(self) -> Source:
+        return Source(self.stored.name, self.handy_shape)
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        raw = self.stored.rows(start, stop, scratch)
+        return Blocks(raw, is_finite=is_finite(raw, self.type))
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        raw = self.stored.rows(start, stop, scratch)
+        if self.type in _PLAIN_DTYPES:
+            return raw.view(_PLAIN_DTYPES[self.type])
+        with np.errstate(all="ignore"):  # the encoder reports what is not finite
+            values = np.ascontiguousarray(decode(raw, self.type), F32)
+            if self.scale:
+                factors = read_raw_rows(self.scale, range(prod(self.scale.shape[:-1]))).view(F32).ravel()
+                rows_per_factor = prod(self.handy_shape[:-1]) // len(factors)
+                values *= factors[np.arange(start, stop) // rows_per_factor, None]
+        return values
+
+
+@dataclass(frozen=True, slots=True)
+class StackedExperts(GgufWeight):
+    """One tensor from a matrix for each expert. If those differ in type, it is F32, which holds them all exactly."""
+
+    experts: tuple[GgufWeight, ...] = ()
+
+    @property
+    def quantised_type(self) -> Type | None:
+        return next((each.quantised_type for each in self.experts if each.quantised_type is not None), None)
+
+    def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        if self._is_mixed():
+            raw = self.rows(start, stop, scratch).view(np.uint8)
+        else:
+            raw = _joined([expert.stored.rows(*rows, scratch) for expert, rows in self._runs(start, stop)])
+        return Blocks(raw, is_finite=is_finite(raw, self.type))
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        read = GgufWeight.f32_rows if self._is_mixed() else GgufWeight.rows
+        return _joined([read(expert, *rows, scratch) for expert, rows in self._runs(start, stop)])
+
+    def _is_mixed(self) -> bool:
+        return any(expert.type != self.type for expert in self.experts)
+
+    def _runs(self, start: int, stop: int) -> Iterator[tuple[GgufWeight, tuple[int, int]]]:
+        """Each expert that these rows touch, with its own first row and the row after its last."""
+        height = self.experts[0].shape[0]
+        for first in range(start - start % height, stop, height):
+            yield self.experts[first // height], (max(start - first, 0), min(stop - first, height))
+
+
+def _joined(pieces: list[Array]) -> Array:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def with_stacked_experts(
+    weights: Mapping[str, GgufWeight], expert_count: object, remarks: Remarks
+) -> dict[str, GgufWeight]:
+    """Each stack takes the place of its first expert."""
+    groups: dict[str, dict[int, GgufWeight]] = {}
+    names: dict[str, None] = {}
+    for name, weight in weights.items():
+        if place := stacked_place(name):
+            groups.setdefault(place[0], {})[place[1]] = weight
+        names[place[0] if place else name] = None
+    stacks = {name: _stack(name, experts, expert_count) for name, experts in groups.items()}
+    if twice := stacks.keys() & weights.keys():
+        raise InputError(f"{min(twice)} is there beside a tensor for each of its experts. Convert the model again.")
+    if stacks:
+        remarks.note(f"stacked the experts into {len(stacks)} tensors, since llama.cpp no longer loads them one by one")
+    if mixed := [name for name, experts in groups.items() if len({each.type for each in experts.values()}) > 1]:
+        remarks.note(f"the experts of {len(mixed)} stacks differ in type, so they are read as F32, such as {mixed[0]}")
+    return {name: stacks.get(name) or weights[name] for name in names}
+
+
+def _stack(name: str, by_number: Mapping[int, GgufWeight], expert_count: object) -> StackedExperts:
+    count = max(len(by_number), expert_count if isinstance(expert_count, int) else 0)
+    first = by_number[min(by_number)]
+    for number in range(count):
+        expert = by_number.get(number)
+        if not expert or len(expert.listed_shape) != 2 or expert.shape != first.listed_shape:
+            raise InputError(
+                f"{first.stored.file.name}: expert {number} of {name} is missing or has another shape, so the experts "
+                "cannot be stacked. Convert the checkpoint with hf2gguf."
+            )
+    experts = tuple(by_number[number] for number in range(count))
+    type_ = first.type if all(expert.type == first.type for expert in experts) else Type.F32
+    shape = (count, *first.shape)
+    # Its `stored` is only the first expert's bytes, under the stack's name.
+    return StackedExperts(replace(first.stored, name=name), type_, shape, shape, experts=experts)
+
+
+def weights_of(tensors: Mapping[str, GgufTensor], own_scales: Collection[str]) -> dict[str, GgufWeight]:
+    """`own_scales` are the endings of `.scale` tensors that are weights themselves, and stay beside any type."""
+    weights = {}
+    for name, tensor in tensors.items():
+        shape = _handy_shape(tensor)
+        in_bytes = (*shape[:-1], row_size(tensor.type, shape[-1]))
+        stored = StoredTensor(name, "U8", in_bytes, tensor.file, tensor.offset)
+        weights[name] = GgufWeight(stored, tensor.type, tensor.shape, shape, _scale_of(tensor, tensors, own_scales))
+    return weights
+
+
+def _handy_shape(tensor: GgufTensor) -> Shape:
+    """Work is done in whole rows within one matrix, so huge rows are cut, and countless small matrices joined."""
+    if not tensor.size:
+        return tensor.shape
+    columns = tensor.shape[-1]
+    if columns > CHUNK_WEIGHTS:
+        columns = max(gcd(columns, _PIECE), block_size(tensor.type))
+    elif prod(tensor.shape[:-2]) <= _MOST_MATRICES:
+        return tensor.shape
+    return prod(tensor.shape) // columns, columns
+
+
+def _scale_of(tensor: GgufTensor, tensors: Mapping[str, GgufTensor], own_scales: Collection[str]) -> GgufTensor | None:
+    scale = tensors.get(f"{tensor.name.removesuffix('.weight')}.scale")
+    if tensor.type not in _TYPES_WITH_SCALES or not scale or scale.name.endswith(tuple(own_scales)):
+        return None
+    has_one_per_matrix = prod(scale.shape) in (1, prod(tensor.shape[:-2]))
+    return scale if scale.type == Type.F32 and has_one_per_matrix else None
+
+
+# A GGUF file, or the files of a split, as a model.
 
 _TYPE_NAMES = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_") for each in (*Type, *LlamaFileType)}
 # As in `-Q4_K_M`, `.fp16` and `-UD-Q4_K_XL`.

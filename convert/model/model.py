@@ -9,7 +9,7 @@ from typing import Any
 
 from gguf import GGUFValue
 
-from arch.output import Output
+from arch.base.output import Output
 from convert.containers.stored import WeightFile
 from convert.sources.weights import Weight
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import gguf
 
+from arch.base.output import Output, Role
 from arch.errors import ArchError
-from arch.output import Output, Role
 from arch.projectors import ARCHITECTURE
 from arch.towers.binding import bind_projector, has_audio
 from arch.towers.tower import AnyTower

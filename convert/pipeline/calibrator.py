@@ -8,25 +8,31 @@ from typing import Any
 
 from gguf import Keys
 
-from arch.binding import Mtp
+from arch.matching.binding import Mtp
 from convert.arrays import Array
 from convert.checks.imatrix import RareExpert, tokens_by_expert
 from convert.collector import collector_paused
 from convert.containers.gguf_file import read_gguf
-from convert.containers.imatrix import CALIBRATION_PREFIX, FEW_TOKENS, Imatrix, is_gguf_imatrix, read_imatrix
-from convert.containers.imatrix_writer import text_digest
+from convert.containers.imatrix import (
+    CALIBRATION_PREFIX,
+    FEW_TOKENS,
+    Imatrix,
+    is_gguf_imatrix,
+    read_imatrix,
+    text_digest,
+)
 from convert.errors import InputError, UsageError
 from convert.extras import Extra, require_extras
 from convert.model.checkpoint import Runnable, load_runnable
+from convert.partial import discard_partial
 from convert.pipeline.conversion import Conversion
 from convert.plan import destination
-from convert.plan.importance import blank_entries, tensors_with_other_weights
+from convert.plan.imatrix import blank_entries, tensors_with_other_weights
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import Request, TextSpec
 from convert.texts.chunks import read_chunks
-from convert.write.partial_folder import discard_partial
-from convert.write.writer import OnProgress, thread_count
+from convert.threads import OnProgress, thread_count
 
 
 def check_calibration_options(
@@ -54,7 +60,7 @@ class Calibrator:
 
     @collector_paused()
     def __init__(self, conversion: Conversion, checkpoint: Checkpoint, stem: str = "") -> None:
-        from convert.streaming.skeleton import require_class
+        from convert.layerwise.skeleton import require_class
 
         self._conversion, self._request = conversion, conversion.request
         self._threads = thread_count(conversion.threads, limit=None)
@@ -105,7 +111,7 @@ class Calibrator:
         return imatrix
 
     def run(self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool) -> Imatrix:
-        from convert.streaming.calibration import SENSITIVITY_TOKENS, add_sensitivities, measure, sensitivity_work
+        from convert.layerwise.calibration import SENSITIVITY_TOKENS, add_sensitivities, measure, sensitivity_work
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.files])
@@ -144,7 +150,7 @@ class Calibrator:
         return None
 
     def _is_finished(self, path: Path) -> bool:
-        from convert.streaming.calibration import was_measured_on
+        from convert.layerwise.calibration import was_measured_on
 
         if path not in self._verdicts and (imatrix := self._likely_match(path)):
             self._verdicts[path] = was_measured_on(imatrix, self.runnable, self.chunks, self._threads)

@@ -14,20 +14,20 @@ from convert.model.checkpoint import load_checkpoint
 from convert.model.edits import with_edits
 from convert.model.gguf import load_gguf
 from convert.model.model import Loaded
+from convert.partial import write_if_changed
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
-from convert.plan.sizing.choice import TypeChooser
-from convert.plan.type_file import type_file_contents, type_file_path
+from convert.plan.sizing import TypeChooser, type_file_contents, type_file_path
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ALL_SPECS, KeySpec, OutputSpec, Request
 from convert.targets import Description, target_of
-from convert.targets.modelfile import modelfile_for
-from convert.write.partial_folder import write_if_changed
+from convert.targets.ollama.modelfile import modelfile_for
+from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging
-from convert.write.writer import OnProgress, finished, thread_count, threads_for
+from convert.write.writer import finished, threads_for
 
 
 @dataclass(frozen=True)

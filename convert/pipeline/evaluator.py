@@ -18,13 +18,13 @@ from convert.checks.divergence import Predictions
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError
 from convert.model.checkpoint import Runnable, load_runnable
+from convert.partial import require_space
 from convert.pipeline.conversion import Conversion
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.specs.texts import Text
+from convert.specs.values import Text
 from convert.texts.chunks import read_chunks
-from convert.write.staging import require_space
-from convert.write.writer import thread_count
+from convert.threads import thread_count
 from tokenizer.chat_templates import read_template_override, template_keys
 
 _ADVICE = "lower --tokens, or give another folder with --scratch"
@@ -102,7 +102,7 @@ class Evaluator:
     def _source_logits(self, folder: Path) -> Iterator[Array]:
         if isinstance(self._source, ModelFiles):
             return self._logits(self._source, 0)
-        from convert.streaming.logits import streamed_logits
+        from convert.layerwise.logits import streamed_logits
 
         return streamed_logits(
             self._source,
@@ -131,7 +131,7 @@ class Evaluator:
 
 
 def runnable_source(checkpoint: Checkpoint, conversion: Conversion, split_rules: str | None) -> Runnable:
-    from convert.streaming.skeleton import require_class, usable_device
+    from convert.layerwise.skeleton import require_class, usable_device
 
     usable_device(conversion.request.text.device)
     of_the_source = Remarks(quiet=True)

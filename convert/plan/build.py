@@ -7,14 +7,14 @@ from math import prod
 from gguf import GGML_QUANT_VERSION, GGUFValue
 from gguf import GGMLQuantizationType as Type
 
-from arch.output import Metadata
+from arch.base.output import Metadata
 from convert.collector import collector_paused
 from convert.containers.gguf_file import alignment_of
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import Imatrix
 from convert.model.model import Loaded, Model
 from convert.plan import destination
-from convert.plan.importance import IMATRIX_PREFIX, imatrix_keys, with_uncovered_raised
+from convert.plan.imatrix import IMATRIX_PREFIX, imatrix_keys, with_uncovered_raised
 from convert.plan.lossless import with_scale_factors
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.retyping import reassign_types
@@ -22,7 +22,7 @@ from convert.plan.splits import lay_out
 from convert.plan.types import assign_types, named_types
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
-from convert.targets.modelfile import modelfile_for
+from convert.targets.ollama.modelfile import modelfile_for
 from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size, full_outtype
 
 _A4_NAMES, _A4_ALLOWED = "general.tensor_extra.name", "general.tensor_extra.prec_a4"

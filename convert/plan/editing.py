@@ -10,7 +10,7 @@ from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_packing import pack_entries
 from convert.errors import InputError, UsageError
 from convert.model.edits import TypedKeys
-from convert.model.gguf_weights import weights_of
+from convert.model.gguf import weights_of
 from convert.plan.plan import Plan
 from convert.plan.retyping import copied
 from convert.plan.splits import planned_file

@@ -10,8 +10,8 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Type
 
-from arch.architectures import runtime_of
-from arch.runtime import Runtime
+from arch.base.runtime import Runtime
+from arch.runtimes.architectures import runtime_of
 from convert.tensor_types import PRESETS, block_size, facts_of
 
 EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")

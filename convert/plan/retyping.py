@@ -10,9 +10,9 @@ from gguf import LlamaFileType
 from convert.containers.gguf_decoding import INTEGERS
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError
-from convert.model.gguf_weights import GgufWeight
+from convert.model.gguf import GgufWeight
 from convert.model.model import Model
-from convert.plan.importance import attach_importance
+from convert.plan.imatrix import attach_importance
 from convert.plan.plan import PlannedTensor
 from convert.plan.types import KEPT_BY, named_types, report_fallbacks, wanted_types
 from convert.remarks import Remarks

@@ -6,13 +6,12 @@ from math import prod
 
 from gguf import GGMLQuantizationType as Type
 
-from arch.output import Output, Role
+from arch.base.output import Output, Role
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError
 from convert.model.model import Model
-from convert.plan.exact_notes import report_kept, report_needless_loss
-from convert.plan.importance import attach_importance
-from convert.plan.lossless import repack_losslessly
+from convert.plan.imatrix import attach_importance
+from convert.plan.lossless import repack_losslessly, report_kept, report_needless_loss
 from convert.plan.plan import PlannedTensor
 from convert.plan.presets import PresetRules, Proportions, is_left_unquantised, layer_of
 from convert.remarks import Remarks

@@ -14,12 +14,13 @@ from convert.errors import InputError, UsageError
 from convert.fileio import scratch_folder, sha256_of
 from convert.model.edits import TypedKeys
 from convert.model.index_tables import CUDA_RISK
+from convert.partial import exclusive, require_space, write_if_changed
 from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan.destination import check_replaceable
 from convert.plan.editing import copy_permissions
 from convert.plan.fingerprint import code_digest
-from convert.plan.type_file import type_file_contents, type_file_path
+from convert.plan.sizing import type_file_contents, type_file_path
 from convert.releasing import folder as folders
 from convert.releasing import imatrix as imatrices
 from convert.releasing.decide import Decider, FolderState, Step, confirm_source, edit_step, outgrows_its_size
@@ -31,13 +32,12 @@ from convert.releasing.names import stem_of
 from convert.releasing.source import Source, checksum_text
 from convert.releasing.variants import kept_options, merged, variants_of
 from convert.remarks import Remarks
-from convert.specs.sizes import is_size
+from convert.specs.values import is_size
 from convert.targets import TARGETS, Description
-from convert.targets.modelfile import modelfile_for
+from convert.targets.ollama.modelfile import modelfile_for
 from convert.texts.chunks import digest_of
-from convert.write.partial_folder import exclusive, write_if_changed
-from convert.write.staging import Staging, require_space, space_to_finish
-from convert.write.writer import OnProgress, thread_count
+from convert.threads import OnProgress, thread_count
+from convert.write.staging import Staging, space_to_finish
 
 # Failing one of these says something about the source, which the file then has right.
 _CHECKS_THAT_WARN = ("unwritten regions",)

@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 from convert.checks.plot import UNQUANTISED_BITS, Point
 from convert.markdown import code_span
-from convert.plan.exact_notes import NVFP4_CAVEAT
+from convert.plan.lossless import NVFP4_CAVEAT
 from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord
 from convert.releasing.names import repository_name, tag_of
-from convert.specs.sizes import is_size
+from convert.specs.values import is_size
 from convert.units import format_size
 
 PLOT = "quality.png"

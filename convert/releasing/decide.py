@@ -19,9 +19,8 @@ from convert.plan.destination import check_replaceable
 from convert.plan.editing import plan_edit
 from convert.plan.fingerprint import code_digest
 from convert.plan.plan import Plan
-from convert.plan.sizing.choice import TypeChooser
+from convert.plan.sizing import TypeChooser, type_file_path
 from convert.plan.splits import moved
-from convert.plan.type_file import type_file_path
 from convert.releasing import names
 from convert.releasing.folder import absent_files, damaged_files
 from convert.releasing.keys import gives_the_same_logits, key_spec, plain, updated_warnings, with_keys_of
@@ -32,7 +31,7 @@ from convert.remarks import Remarks
 from convert.result import bits_per_weight
 from convert.specs import OutputSpec, TypeSpec
 from convert.specs.option import flag_of
-from convert.specs.sizes import is_size
+from convert.specs.values import is_size
 from convert.targets.target import runs_in_b9222
 from convert.tensor_types import FLOAT_TYPES, PRESETS, revision_of
 

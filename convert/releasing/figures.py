@@ -16,9 +16,9 @@ from convert.releasing.folder import absent_files, is_someone_elses
 from convert.releasing.manifest import DRAFT_PREFIX, EvaluationRecord, Manifest, QualityRecord
 from convert.releasing.source import Source
 from convert.remarks import Remarks
-from convert.specs.texts import Text
+from convert.specs.values import Text
 from convert.texts.chunks import digest_of, read_chunks
-from convert.write.writer import OnProgress
+from convert.threads import OnProgress
 
 
 class Figures:

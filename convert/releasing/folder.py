@@ -15,12 +15,12 @@ from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError
 from convert.extras import Extra
 from convert.fileio import sha256_of
+from convert.partial import discard_partial, holds_work, write_if_changed
 from convert.releasing import card, readme
 from convert.releasing.manifest import VERSION, FileRecord, Manifest
 from convert.releasing.migration import migrate
 from convert.remarks import Remarks
 from convert.version import __version__
-from convert.write.partial_folder import discard_partial, holds_work, write_if_changed
 
 MANIFEST, CARD, SUMS = "manifest.json", "README.md", "SHA256SUMS"
 SIDE_FILES = (MANIFEST, CARD, SUMS, card.PLOT)

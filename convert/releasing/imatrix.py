@@ -4,16 +4,15 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from convert.containers.imatrix import Imatrix, read_imatrix
-from convert.containers.imatrix_writer import write_merged
+from convert.containers.imatrix import Imatrix, read_imatrix, write_merged
 from convert.errors import InputError, UsageError
 from convert.fileio import sha256_of
+from convert.partial import whole_file
 from convert.plan.destination import free_path
 from convert.releasing.folder import SIDE_FILES, damaged_files
 from convert.releasing.manifest import Manifest, MatrixRecord
 from convert.releasing.names import imatrix_name
 from convert.remarks import Remarks
-from convert.write.partial_folder import whole_file
 
 
 @dataclass(frozen=True)

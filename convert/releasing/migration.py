@@ -37,7 +37,7 @@ from convert.releasing.manifest import (
 )
 from convert.releasing.privacy import without_folders
 from convert.releasing.variants import KEPT_OPTIONS, kept_options
-from convert.specs import sizes
+from convert.specs import values
 from convert.specs.values import weighted_paths
 from convert.targets.target import runs_in_b9222
 from convert.tensor_types import FILE_TYPES, OUTTYPES
@@ -165,7 +165,7 @@ def _record(
 
     name = key.removeprefix(DRAFT_PREFIX).removeprefix(PROJECTOR_PREFIX)
     type_ = name.partition(":")[0]
-    if type_ not in OUTTYPES and not sizes.is_size(type_):  # a variant's own type was not recorded
+    if type_ not in OUTTYPES and not values.is_size(type_):  # a variant's own type was not recorded
         type_ = _type_of_variant(entry, model)
     options = PROJECTOR if key.startswith(PROJECTOR_PREFIX) else {"type": type_, **_options(entry["options"])}
     imatrix = entry.get("imatrix_digest")

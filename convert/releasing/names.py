@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from convert.plan.destination import harmless_name
-from convert.specs.sizes import TargetSize
+from convert.specs.values import TargetSize
 from convert.tensor_types import FILE_TYPES
 
 # The usual bits per weight of the types that a size can be named after. Q4_K_M is left to the preset, since it is what

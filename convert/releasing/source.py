@@ -24,7 +24,7 @@ from convert.model.gguf import front_matter_of
 from convert.model.model import Loaded
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
-from convert.plan.importance import blank_entries
+from convert.plan.imatrix import blank_entries
 from convert.plan.plan import Plan
 from convert.plan.types import free_matrices
 from convert.releasing.folder import MANIFEST, hashes_of
@@ -36,13 +36,11 @@ from convert.sources.checkpoint import Checkpoint
 from convert.sources.store import LICENCE_FILES
 from convert.specs import RELEASE_SPECS, KeySpec, OutputSpec, Request
 from convert.specs.option import flag_of, options_of
-from convert.specs.texts import local_files
-from convert.specs.values import is_hub_id
+from convert.specs.values import is_hub_id, local_files
 from convert.tensor_types import ENCODABLE, bits_per_weight
-from convert.write.checksums import checksum_of_source
+from convert.threads import thread_count
+from convert.write.checksums import checksum_of_source, has_tensors_of
 from convert.write.chunks import chunks_of
-from convert.write.comparing import has_tensors_of
-from convert.write.writer import thread_count
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there

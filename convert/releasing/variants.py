@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 from convert.errors import UsageError
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX, Manifest, Options
-from convert.specs import GgufSpec, ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, sizes, values
+from convert.specs import GgufSpec, ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
 from convert.specs.option import flag_of, options_of, parse_spec
 from convert.targets import target_of
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
@@ -61,7 +61,7 @@ class Variant:
         target = target_of(Request(model=parse_spec(ModelSpec, options), split=split))
         if target.loads_splits and "split_max_size" not in options:
             split = replace(split, split_max_size=_HUB_FILE_LIMIT)
-        size = sizes.target_size(type_, "--types") if sizes.is_size(type_) else None
+        size = values.target_size(type_, "--types") if values.is_size(type_) else None
         return OutputSpec(
             "auto" if size else type_,
             parse_spec(TypeSpec, options),
@@ -120,7 +120,7 @@ def variants_of(types: str | Iterable[str] | None, request: Request, manifest: M
     variants = []
     for name, wish in wishes.items():
         # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
-        left_out = {*(() if _is_mix(wish["type"]) else _SHAPING), *(("recipe", "pure") * sizes.is_size(wish["type"]))}
+        left_out = {*(() if _is_mix(wish["type"]) else _SHAPING), *(("recipe", "pure") * values.is_size(wish["type"]))}
         earlier = _without(defaults, left_out)
         if prefix + name in listed and name not in defined:
             earlier = listed[prefix + name]
@@ -140,9 +140,9 @@ def _without(options: Options, keys: Iterable[str]) -> Options:
 
 def _canonical(name: str) -> str:
     type_, colon, suffix = name.partition(":")
-    is_size = sizes.is_size(name) and not colon
+    is_size = values.is_size(name) and not colon
     with suppress(UsageError):  # a variant's name may start with a digit too
-        return sizes.target_size(name, "--types").label if is_size else full_outtype(type_) + colon + suffix
+        return values.target_size(name, "--types").label if is_size else full_outtype(type_) + colon + suffix
     return name
 
 
@@ -160,7 +160,7 @@ def _wish(name: str, listed: Options | None) -> Options:
 
 
 def _is_mix(type_: str) -> bool:
-    return sizes.is_size(type_) or type_ in PRESETS
+    return values.is_size(type_) or type_ in PRESETS
 
 
 def _is_a_type(name: str) -> bool:

@@ -1,5 +1,8 @@
 """An adapter that a source holds: its files, and the base model that it names."""
 
+import re
+from collections import defaultdict
+
 from convert.containers.jsonfile import read_object
 from convert.containers.pytorch_file import read_pytorch
 from convert.containers.safetensors_file import read_safetensors
@@ -7,9 +10,10 @@ from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.fileio import user_path
 from convert.remarks import Remarks
-from convert.sources.hub.url import HUB_ID
-from convert.sources.locate import open_store
+from convert.sources.derived import is_all_zeros
+from convert.sources.locate import HUB_ID, open_store
 from convert.sources.store import Store
+from convert.sources.weights import PlainWeight
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -40,3 +44,41 @@ def open_base(adapter: Store, *, remote: bool, headers_only: bool) -> Store:
     if not isinstance(revision, str) or user_path(base).is_dir() or not HUB_ID.fullmatch(base):
         revision = None
     return open_store(base, revision, remote=remote, headers_only=headers_only)
+
+
+# LoRA layers that were left inside a model when it was saved.
+
+_LORA_TENSOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector|a|b)(\..*)?")
+
+
+def without_lora_layers(tensors: dict[str, StoredTensor], remarks: Remarks) -> dict[str, StoredTensor]:
+    """Factors whose product is zero are left out. Others are refused: only the adapter's config has their scale."""
+    matches = [match for name in tensors if ".lora_" in name and (match := _LORA_TENSOR.fullmatch(name))]
+    if not matches:
+        return tensors
+    example = tensors[matches[0].string].name
+    if len(matches) == len(tensors):
+        raise InputError(
+            f"the weights are only a LoRA adapter's factors, such as {example}. Save the adapter with PEFT's "
+            "save_pretrained, and convert its base model with --lora."
+        )
+    # By module and adapter: a layer may hold several.
+    layers: dict[tuple[str, str | None], list[StoredTensor]] = defaultdict(list)
+    for match in matches:
+        layers[match[1], match[3]].append(tensors[match.string])
+    for factors in layers.values():
+        if not _changes_nothing(factors):
+            raise InputError(
+                f"the checkpoint holds an unmerged LoRA adapter: {len(matches):,} tensors, such as {factors[0].name}. "
+                "Call merge_and_unload() before saving; or save the adapter alone, and convert its base model with "
+                "--lora. If it is merged already, remove these tensors."
+            )
+    remarks.note(f"left out {len(matches):,} tensors (LoRA layers whose product is zero), such as {example}")
+    dropped = {match.string for match in matches}
+    return {name: tensor for name, tensor in tensors.items() if name not in dropped}
+
+
+def _changes_nothing(factors: list[StoredTensor]) -> bool:
+    if any(".lora_magnitude_vector" in factor.name for factor in factors):  # DoRA rescales rows whatever its factors
+        return False
+    return any(is_all_zeros(PlainWeight(factor)) for factor in factors)

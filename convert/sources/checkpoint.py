@@ -6,33 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from arch.bias_settings import load_family_despite_biases
-from arch.binding import bind
-from arch.config import DecoderConfig
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.output import Remark
+from arch.base.scope import Inventory
 from arch.errors import ArchError
-from arch.family import Family
 from arch.layouts import mistral
 from arch.layouts.mistral_params import config_from_params
-from arch.naming import plain_names
-from arch.output import Remark
-from arch.registry import config_by_class
-from arch.scope import Inventory
-from arch.wrappers import with_text_model
+from arch.matching.binding import bind
+from arch.matching.naming import plain_names
+from arch.registry.choice import config_by_class, load_family_despite_biases
+from arch.registry.wrappers import with_text_model
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.adapters import ADAPTER_CONFIG, holds_an_adapter, open_base
+from convert.sources.adapters import ADAPTER_CONFIG, holds_an_adapter, open_base, without_lora_layers
 from convert.sources.derived import restored
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
 from convert.sources.layouts import from_mistral, from_mlx
 from convert.sources.locate import open_store
-from convert.sources.lora_layers import without_lora_layers
 from convert.sources.shard_choice import named_weights
-from convert.sources.shards import read_ranks, read_tensors
+from convert.sources.shards import join_ranks, read_ranks, read_tensors
 from convert.sources.store import Store
-from convert.sources.tensor_parallel import join_ranks
 from convert.sources.weights import Weight
 
 

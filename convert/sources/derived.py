@@ -9,12 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from arch.repack import Repacker, Shape, Source, Take
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
-from convert.rows.ranges import row_ranges
+from convert.rows import row_ranges
 from convert.sources.weights import FLOAT_DTYPES, Blocks, Weight
 
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
-    from convert.rows.interpreter import RowReader
+    from convert.rows import RowReader
 
     reader = RowReader(lambda name, first, last: weights[name].rows(first, last, scratch), scratch)
     return reader.rows(repacker, np.arange(start, stop))
@@ -74,7 +74,7 @@ class ReorderedWeight(RepackedWeight):
         return self.base.block_factor
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
-        from convert.rows.interpreter import RowReader
+        from convert.rows import RowReader
 
         read: list[Blocks] = []
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
-from arch.expert_names import ExpertName, interleaved_blocks, parse_expert_name
+from arch.matching.expert_names import ExpertName, interleaved_blocks, parse_expert_name
 from arch.repack import Repacker, Shape, Source
 
 

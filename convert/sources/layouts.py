@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from arch.config import DecoderConfig
-from arch.family import Family
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
 from arch.layouts import mistral, mlx
 from convert.arrays import Scratch
 from convert.containers.safetensors_file import saving_library

@@ -1,9 +1,10 @@
 """Where the files of a checkpoint are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from convert.containers.stored import LocalFile, WeightFile
+from tokenizer import TOKENIZER_FILES
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 # What a licence may oblige a publisher to pass on, as patterns for any usual letter case.
@@ -56,3 +57,13 @@ class Store:
     def open_whole(self, name: str) -> WeightFile:
         """For a file that is read in many small pieces, in no order."""
         return self.open([name])[0]
+
+
+# The files of a source that no output may overwrite.
+
+_PATTERNS = ("*.json", "*.md", "*.safetensors", "*.bin", "*.pt", "*.pth", *TOKENIZER_FILES)
+
+
+def input_paths(folders: Iterable[Path], files: Iterable[WeightFile]) -> list[Path]:
+    found = [path for folder in folders for pattern in _PATTERNS for path in folder.glob(pattern)]
+    return found + [file.path for file in files if isinstance(file, LocalFile)]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from arch.bias_settings import load_family_despite_biases
 from arch.errors import ArchError
+from arch.registry.choice import load_family_despite_biases
 from arch.towers import TOWERS, pixtral, tower_type
 from arch.towers.audio import AudioEncoder
 from arch.towers.binding import has_audio
@@ -14,10 +14,10 @@ from convert.containers.jsonfile import read_object
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
+from convert.sources.adapters import without_lora_layers
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.formats import assemble, may_be_codes
 from convert.sources.formats.settings import read_settings
-from convert.sources.lora_layers import without_lora_layers
 from convert.sources.shards import read_tensors
 from convert.sources.store import Store
 from convert.sources.weights import Weight

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from convert.specs.option import options_of
-from convert.specs.overrides import Scalar
 from convert.specs.request import EVERY_SPEC
-from convert.specs.values import WeightedPath
+from convert.specs.values import Scalar, WeightedPath
 
 CallT = TypeVar("CallT", bound=Callable[..., Any])
 Paths = str | Path | Iterable[str | Path]

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 from gguf import GGMLQuantizationType as Type
 
-from arch.binding import Mtp
+from arch.matching.binding import Mtp
 from convert.errors import UsageError
-from convert.specs import overrides, sizes, texts, values
+from convert.specs import values
 from convert.specs.option import Option, Switch, option, options_of, parse_spec, require_known
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
@@ -67,16 +67,16 @@ class KeySpec:
     chat_template: Path | None = option(
         None, Option("A Jinja chat template to use instead.", Path, "FILE", values.existing_file)
     )
-    override_kv: tuple[tuple[str, overrides.Scalar], ...] = option(
+    override_kv: tuple[tuple[str, values.Scalar], ...] = option(
         (),
         Option(
             "Set a key; TYPE is int, float, bool or str. Repeatable.",
             list[str],
             "KEY=TYPE:VALUE",
-            overrides.key_overrides,
+            values.key_overrides,
         ),
     )
-    remove_key: tuple[str, ...] = option((), Option("Remove a key. Repeatable.", list[str], "KEY", overrides.key_names))
+    remove_key: tuple[str, ...] = option((), Option("Remove a key. Repeatable.", list[str], "KEY", values.key_names))
 
     @property
     def files(self) -> list[Path]:
@@ -128,8 +128,8 @@ class TypeSpec:
 @dataclass(frozen=True)
 class SizeSpec:
     heading: ClassVar[str] = "Types"
-    target_size: sizes.TargetSize | None = option(
-        None, Option("Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", sizes.target_size)
+    target_size: values.TargetSize | None = option(
+        None, Option("Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", values.target_size)
     )
 
 
@@ -177,21 +177,21 @@ class TextSpec:
 @dataclass(frozen=True)
 class CalibrationSpec:
     heading: ClassVar[str] = "Running on text"
-    calibrate: tuple[texts.Text, ...] = option(
-        (), Option("Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", texts.texts)
+    calibrate: tuple[values.Text, ...] = option(
+        (), Option("Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", values.texts)
     )
 
     @property
     def files(self) -> list[Path]:
-        return texts.local_files(self.calibrate)
+        return values.local_files(self.calibrate)
 
 
 @dataclass(frozen=True)
 class ReleaseSpec:
     heading: ClassVar[str] = "The release"
     config: Path | None = option(None, Option("A TOML file of named variants.", Path, "FILE", values.existing_file))
-    evaluate: tuple[texts.Text, ...] = option(
-        (), Option("Measure each type's quality on this text. Repeatable.", list[str], "FILE", texts.texts)
+    evaluate: tuple[values.Text, ...] = option(
+        (), Option("Measure each type's quality on this text. Repeatable.", list[str], "FILE", values.texts)
     )
     base_model: str | None = option(None, Option("The source's id on the Hub, for the card.", str, "ID", values.hub_id))
     repo: str | None = option(None, Option("The release's own id, for the card's commands.", str, "ID", values.hub_id))
@@ -218,7 +218,7 @@ class OutputSpec:
     split: SplitSpec = field(default_factory=SplitSpec)
     outfile: str | Path | None = None  # as the user gives it
     allow_requantize: bool = False
-    target_size: sizes.TargetSize | None = None
+    target_size: values.TargetSize | None = None
     chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
 
     @property
@@ -289,3 +289,25 @@ class Request:
             allow_requantize=self.gguf.allow_requantize,
             target_size=self.size.target_size,
         )
+
+
+# The options that cannot apply to a projector.
+
+PROJECTOR_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0")
+
+
+def check_projector_options(request: Request, output: OutputSpec, *, vocab_only: bool) -> None:
+    if output.outtype not in PROJECTOR_OUTTYPES:
+        raise UsageError(
+            f"--outtype {output.outtype} is not for a projector. Choose from {', '.join(PROJECTOR_OUTTYPES)}."
+        )
+    conflicts = {
+        "--vocab-only": vocab_only,
+        "--mtp": request.model.mtp is Mtp.ONLY,
+        "--tensor-parallel": request.source.tensor_parallel,
+        "--imatrix": request.types.imatrix,
+        "the options that split, since libmtmd loads only one file": request.split != SplitSpec(),
+    }
+    for flag, is_given in conflicts.items():
+        if is_given:
+            raise UsageError(f"--mmproj cannot be used with {flag}. Leave out one of them.")

@@ -4,14 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeGuard
+from urllib.parse import unquote
 
 from gguf import GGMLQuantizationType as Type
 
-from arch.binding import Mtp
+from arch.matching.binding import Mtp
 from convert.errors import UsageError
 from convert.fileio import user_path
+from convert.specs import values
 from convert.tensor_types import ENCODABLE
 
 WeightedPath = str | Path | tuple[str | Path, float]
@@ -147,3 +150,146 @@ def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
     if not math.isfinite(number):
         raise UsageError(f"{flag} {path}={number}: the number must be finite.")
     return user_path(path), float(number)
+
+
+# The value of --target-size.
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?|\.\d{1,18}) ?(bpw|(?:([kmgt])(i?))?b?)")
+_GROUPED_BYTES = re.compile(r"\d{1,3}(,\d{3}){2,}")  # as our messages print them
+
+
+@dataclass(frozen=True)
+class TargetSize:
+    label: str  # for names
+    amount: Fraction
+    is_per_weight: bool = False
+
+    def in_bytes(self, weight_count: int) -> int:
+        return int(self.amount * weight_count if self.is_per_weight else self.amount)
+
+
+def is_size(given: str) -> bool:
+    return bool(re.match(r"\.?\d", given.strip()))
+
+
+def target_size(given: str | int, flag: str) -> TargetSize:
+    text = str(given).strip().lower()
+    match = _SIZE.fullmatch(text.replace(",", "") if _GROUPED_BYTES.fullmatch(text) else text)
+    if not match:
+        raise UsageError(f"{flag} {given} is not a size. Give one such as 24G, 24GiB, 24000000000 or 3.5bpw.")
+    number, unit, prefix, binary = match.groups()
+    if unit == "bpw":
+        return TargetSize(f"{number}bpw", Fraction(number) / 8, is_per_weight=True)
+    power = " kmgt".index(prefix or " ")
+    label = f"{number}{prefix or ''}{'ib' if binary else ''}"
+    return TargetSize(label, Fraction(number) * (1024 if binary else 1000) ** power)
+
+
+# The values of --override-kv and --remove-key.
+
+Scalar = bool | int | float | str
+TYPE_WORDS = {int: "int", float: "float", bool: "bool", str: "str"}  # as llama-quantize spells them
+
+_EXAMPLES = {"int": "a whole number", "float": "a finite number", "bool": "true or false"}
+
+
+def key_overrides(given: str | Iterable[str] | Mapping[str, Scalar], flag: str) -> tuple[tuple[str, Scalar], ...]:
+    """One "KEY=TYPE:VALUE" string, several, or values by key. The last for a key counts."""
+    if isinstance(given, Mapping):
+        given = [_spelled(key, value) for key, value in given.items()]
+    return tuple(dict(_override(each, flag) for each in ([given] if isinstance(given, str) else given)).items())
+
+
+def key_names(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _spelled(key: str, value: Scalar) -> str:
+    word = TYPE_WORDS.get(type(value), type(value).__name__)
+    return f"{key}={word}:{str(value).lower() if isinstance(value, bool) else value}"
+
+
+def _override(given: str, flag: str) -> tuple[str, Scalar]:
+    match = re.fullmatch(r"([^=\s]+)=(int|float|bool|str):(.*)", text(given, flag), re.DOTALL)
+    if not match:
+        raise UsageError(
+            f"{flag} {given:.200} is not KEY=TYPE:VALUE with a type of int, float, bool or str. "
+            "Write it like tokenizer.ggml.add_bos_token=bool:false."
+        )
+    key, word, value = match.groups()
+    try:
+        return key, _parsed(word, value)
+    except (KeyError, ValueError):
+        raise UsageError(f"{flag} {given:.200}: the value is not {_EXAMPLES[word]}.") from None
+
+
+def _parsed(word: str, value: str) -> Scalar:
+    if word == "bool":
+        return {"true": True, "false": False}[value]
+    if word == "int":
+        return int(value)
+    if word == "float":
+        if not math.isfinite(float(value)):
+            raise ValueError(value)
+        return float(value)
+    return value
+
+
+# The values of --text, --calibrate and --evaluate.
+
+_REPOSITORY = r"datasets/(?P<repository>[^/@]+/[^/@]+)"
+_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
+_PATH = r"(?:/(?P<path>.*))?"
+_ADDRESS = re.compile(rf"hf:/+{_REPOSITORY}(?:@{_REVISION})?{_PATH}")  # a Path keeps only one of the slashes
+_PAGE = re.compile(
+    rf"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}{_PATH})?"
+)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Files of a data set on the Hub."""
+
+    repo_id: str
+    revision: str | None
+    path: str  # a file, a folder or a glob, and empty for the whole repository
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://datasets/{self.repo_id}{revision}/{self.path}".removesuffix("/")
+
+
+@dataclass(frozen=True)
+class Text:
+    location: Path  # no file, if the text is a data set on the Hub
+    dataset: Dataset | None = None
+
+    def __str__(self) -> str:
+        return str(self.dataset or self.location)
+
+    @property
+    def name(self) -> str:
+        """What files for others may call it: no local folder is named."""
+        return str(self.dataset or self.location.name).encode(errors="replace").decode()
+
+
+def texts(given: str | Path | Iterable[str | Path], flag: str) -> tuple[Text, ...]:
+    return tuple(_text(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+
+
+def local_files(given: Iterable[Text]) -> list[Path]:
+    return [text.location for text in given if not text.dataset]
+
+
+def _text(given: str | Path, flag: str) -> Text:
+    if not str(given).startswith(("hf:/", "http://", "https://")):
+        return Text(values.existing_file(given, flag))
+    address = values.text(str(given), flag).strip()
+    match = _ADDRESS.fullmatch(address) or _PAGE.fullmatch(unquote(re.split("[?#]", address)[0]).rstrip("/"))
+    if not match or not values.is_hub_id(match["repository"]):
+        raise UsageError(
+            f"{flag} {given} is no data set on the Hub. Write it as hf://datasets/OWNER/NAME, to which /FILE may be "
+            "added, or give a local file."
+        )
+    revision = match["revision"] and unquote(match["revision"])
+    return Text(Path(address), Dataset(match["repository"], revision, (match["path"] or "").strip("/")))

@@ -1,6 +1,6 @@
 """The runtimes that a file can be meant for."""
 
-from arch.runtime import Description
+from arch.base.runtime import Description
 from convert.errors import UsageError
 from convert.specs import Request
 from convert.targets.ollama import Ollama

@@ -6,18 +6,18 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 from gguf import Keys
 
-from arch.architectures import runtime_of
-from arch.binding import Mtp
-from arch.config import DecoderConfig
-from arch.family import Family
-from arch.runtime import Description, Runtime
+from arch.base.config import DecoderConfig
+from arch.base.family import Family
+from arch.base.runtime import Description, Runtime
+from arch.matching.binding import Mtp
+from arch.runtimes.architectures import runtime_of
 from convert.errors import InputError, UsageError
 from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight
 from convert.sources.weights import Weight
 from convert.specs import Request, SplitSpec
 from convert.tensor_types import F8_E4M3, Q2_0
-from tokenizer.runtimes import LACKING_IN_B9222
+from tokenizer.split_rules import LACKING_IN_B9222
 
 
 class Target:

@@ -12,7 +12,7 @@ from gguf import Keys
 from convert.arrays import Array
 from convert.remarks import Remarks
 from convert.specs import TextSpec
-from convert.specs.texts import Text
+from convert.specs.values import Text
 
 if TYPE_CHECKING:
     from convert.texts.reader import Encode

@@ -18,7 +18,7 @@ from convert.remarks import Remarks
 from convert.sources.hub import http
 from convert.sources.hub.retries import RefusedError, UnreachableError, retrying
 from convert.sources.hub.waiting import Stop, Watch
-from convert.specs.texts import Dataset
+from convert.specs.values import Dataset
 from convert.texts.files import DATA_SUFFIXES, File, suffix_of
 
 _BLOCK = 2**20  # bytes that are asked for at once

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from convert.plan.plan import Plan, PlannedTensor
-from convert.rows.ranges import row_ranges
+from convert.rows import row_ranges
 
 # Each chunk holds the GIL for a while, whatever its size. Its size sets the memory that a thread needs.
 CHUNK_WEIGHTS = 2**22

@@ -16,9 +16,10 @@ from convert.containers.stored import LocalFile
 from convert.errors import StorageError, UsageError, public_errors
 from convert.plan.plan import Plan
 from convert.remarks import Remarks
+from convert.threads import OnProgress, thread_count
 from convert.version import __version__
 from convert.write.staging import Staging, staged
-from convert.write.writer import OnProgress, thread_count, threads_for, write
+from convert.write.writer import threads_for, write
 
 _CONNECT_SECONDS = 30
 _RETRIES = 2

@@ -14,7 +14,7 @@ from convert.collector import collector_paused
 from convert.containers.gguf_decoding import is_finite
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
 from convert.plan.plan import Plan
-from convert.rows.interpreter import RowReader
+from convert.rows import RowReader
 from convert.sources.weights import Weight
 from convert.write.chunks import Chunk
 

@@ -5,21 +5,20 @@ so an unfinished one is never a GGUF file.
 """
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from convert import fileio
-from convert.errors import InputError, SourceChangedError, StorageError, StrictError
+from convert.errors import InputError, SourceChangedError, StrictError
+from convert.partial import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, remove_parts, require_space
 from convert.plan.plan import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
 from convert.write.checksums import Done, add, checksum_of_source
 from convert.write.chunks import chunks_of
 from convert.write.journal import Journal, Progress, Record
-from convert.write.partial_folder import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, remove_parts
 
 
 class Staging:
@@ -200,15 +199,6 @@ def space_to_finish(plan: Plan) -> int:
     """The bytes that it needs beyond those of an interrupted run."""
     parts = plan.path.with_name(f"{plan.path.name}.partial").glob("*.part")
     return max(0, plan.size - sum(map(fileio.allocated_size, parts)))
-
-
-def require_space(folder: Path, output: Path | str, needed: int, advice: str = "write the output elsewhere") -> None:
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise StorageError(
-            f"too little disk space for {output}: {format_size(needed)} ({needed:,} bytes) needed, "
-            f"{format_size(free)} ({free:,} bytes) free. Free some, or {advice}."
-        )
 
 
 @contextmanager

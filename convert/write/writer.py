@@ -1,49 +1,87 @@
 """The writer: threads take chunks in file order, compute them, and write each at its planned offset."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
 
 from convert import fileio
 from convert.arrays import Scratch, as_bytes
-from convert.errors import InputError, UsageError
+from convert.errors import InputError
+from convert.partial import require_space
 from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.tensor_types import block_size
+from convert.threads import COPYING_THREADS, OnProgress, thread_count
+from convert.write.checksums import Done, add
+from convert.write.chunks import Chunk, chunks_of, module_of, module_order
 from convert.write.compute import ChunkRows, kernels, needs_kernels
-from convert.write.prefetch import prefetching
-from convert.write.queue import Queue, Task
-from convert.write.read_ahead import reading_ahead
-from convert.write.staging import Staging, require_space, staged
+from convert.write.read_ahead import prefetching, reading_ahead
+from convert.write.staging import Staging, staged
 
-OnProgress = Callable[[int, int], None]  # bytes of tensor data done, and in all
+# The order of work, for one plan or for several that are made from the same rows.
+
+Task = dict[int, Chunk]  # the same rows of the same tensor, by the number of each plan that still needs them
+
+
+class Queue:
+    """Hands out tasks, and knows how far each plan is finished without a gap."""
+
+    def __init__(self, plans: Sequence[Plan], done: Sequence[Done]) -> None:
+        self._chunks = [chunks_of(plan, each.size) for plan, each in zip(plans, done, strict=True)]
+        self._next = {number: chunk for number, chunks in enumerate(self._chunks) if (chunk := next(chunks, None))}
+        self._order = module_order(plans)
+        self._done = list(done)
+        # For each plan: the chunks that are finished beyond a gap, by their position.
+        self._ahead: list[dict[int, Done]] = [{} for _ in plans]
+        self._lock = threading.Lock()
+
+    def take(self) -> Task:
+        """Empty when nothing is left."""
+        with self._lock:
+            places = {number: self._place(chunk) for number, chunk in self._next.items()}
+            earliest = min(places.values(), default=None)
+            task = {number: self._next.pop(number) for number, place in places.items() if place == earliest}
+            for number in task:
+                if following := next(self._chunks[number], None):
+                    self._next[number] = following
+            return task
+
+    def finish(self, number: int, chunk: Chunk, checksum: int) -> None:
+        with self._lock:
+            done, ahead = self._done[number], self._ahead[number]
+            # A resumed run may begin within a chunk.
+            ahead[max(chunk.position, done.size)] = Done(chunk.position + chunk.size, checksum)
+            while following := ahead.pop(done.size, None):
+                done = Done(following.size, add(done.checksum, following.checksum))
+            self._done[number] = done
+
+    def close(self) -> None:
+        with self._lock:
+            self._next.clear()
+
+    def done(self) -> list[Done]:
+        with self._lock:
+            return list(self._done)
+
+    def _place(self, chunk: Chunk) -> tuple[int, str, int, bool]:
+        return self._order[module_of(chunk.tensor.name)], chunk.tensor.name, chunk.rows.start, chunk.tensor.is_lossless
+
+
+# The writer: threads take chunks in file order, compute them, and write each at its planned offset.
+
 
 _SECONDS_BETWEEN_RECORDS = 0.25
-_MAX_DEFAULT_THREADS = 16  # for copying, where the storage sets the pace
-_MAX_DEFAULT_REMOTE_THREADS = 4  # the network sets the pace, and reading ahead hides its latency
-_THREADS_TO_HIDE_LATENCY = 8
 _RESERVE_STEP = 32 * 2**20
-
-
-def thread_count(given: int | None, *, remote: bool = False, limit: int | None = _MAX_DEFAULT_THREADS) -> int:
-    """Each thread costs memory, so there are never more than can be of use."""
-    if given is not None and given < 1:
-        raise UsageError("--threads must be at least 1.")
-    cores = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
-    if given:
-        return min(given, max(cores, _THREADS_TO_HIDE_LATENCY))
-    if remote:
-        return min(cores, _MAX_DEFAULT_REMOTE_THREADS)
-    return min(cores, limit or cores)
 
 
 def threads_for(plans: Sequence[Plan], given: int | None, *, remote: bool = False) -> int:
     """Quantising has work for every core."""
     encoded = (tensor.type for plan in plans for tensor in plan.tensors if not tensor.is_lossless)
     is_quantising = any(block_size(type_) > 1 for type_ in encoded)
-    return thread_count(given, remote=remote, limit=None if is_quantising else _MAX_DEFAULT_THREADS)
+    return thread_count(given, remote=remote, limit=None if is_quantising else COPYING_THREADS)
 
 
 def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:

@@ -3,8 +3,8 @@
 import pytest
 
 from arch import ArchError
-from arch.binding import bind, describe
-from arch.registry import load_family
+from arch.matching.binding import bind, describe
+from arch.registry.choice import load_family
 from fixtures.edit import load_tensors
 from fixtures.families import RECIPES
 

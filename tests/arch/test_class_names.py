@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from arch import ArchError
-from arch.binding import describe
 from arch.families import builtin_families
-from arch.registry import load_family
+from arch.matching.binding import describe
+from arch.registry.choice import load_family
 from convert import hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES

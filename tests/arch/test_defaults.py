@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from arch.binding import describe
 from arch.families import builtin_families
-from arch.registry import load_family
+from arch.matching.binding import describe
+from arch.registry.choice import load_family
 from fixtures.families import RECIPES
 
 NOT_IN_TRANSFORMERS = {recipe.architecture for recipe in RECIPES.values() if recipe.reference}

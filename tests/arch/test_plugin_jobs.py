@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from arch.architectures import runtime_of
+from arch.runtimes.architectures import runtime_of
 from convert import InputError, hf2gguf, lora2gguf, model_info, verify
 from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import editing_json

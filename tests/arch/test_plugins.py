@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 import arch
-from arch.registry import load_family, supported_architectures
+from arch.registry.choice import load_family, supported_architectures
 from convert import hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES

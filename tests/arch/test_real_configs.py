@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from arch.binding import Mtp, bind, describe
-from arch.naming import plain_names
-from arch.registry import load_family
+from arch.matching.binding import Mtp, bind, describe
+from arch.matching.naming import plain_names
+from arch.registry.choice import load_family
 from fixtures.families import RECIPES
 from fixtures.listed import expand
 from tests.arch.test_defaults import FAMILIES, NEEDED

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from arch import ArchError
-from arch.architectures import runtime_of
+from arch.base.runtime import Runtime
 from arch.families import MODULE_OF_ARCHITECTURE, MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE, builtin_families, families_in
-from arch.registry import load_family
-from arch.runtime import Runtime
+from arch.registry.choice import load_family
+from arch.runtimes.architectures import runtime_of
 from convert import hf2gguf
 from fixtures.families import RECIPES
 from tests.families.model_table import model_table
@@ -83,8 +83,8 @@ def test_refusals(config, words):
 
 def imported_families(statement):
     script = (
-        "import sys, convert, arch.registry, arch.architectures, arch.plugins;"
-        "arch.registry.load_plugins = arch.architectures.load_plugins = arch.plugins.load_plugins = None;"
+        "import sys, convert; from arch.registry import choice, plugins; from arch.runtimes import architectures;"
+        "choice.load_plugins = architectures.load_plugins = plugins.load_plugins = None;"
         f"{statement};"
         "print(*(name.rpartition('.')[2] for name in sys.modules if name.startswith('arch.families.')))"
     )
@@ -97,7 +97,7 @@ def imported_families(statement):
     [({"architectures": ["Qwen3ForCausalLM"]}, "qwen"), ({"model_type": "minimax_m2"}, "minimax")],
 )
 def test_a_built_in_family_loads_no_plug_in_and_no_other_family(config, module):
-    assert imported_families(f"arch.registry.load_family({config})") == [module]
+    assert imported_families(f"arch.registry.choice.load_family({config})") == [module]
 
 
 def test_a_gguf_file_loads_no_other_family(published, tmp_path):

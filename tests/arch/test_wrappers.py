@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from arch import ArchError
-from arch.naming import plain_names
-from arch.registry import load_family
-from arch.wrappers import with_text_model
+from arch.matching.naming import plain_names
+from arch.registry.choice import load_family
+from arch.registry.wrappers import with_text_model
 from convert import calibrate, hf2gguf
 from fixtures.edit import editing_json, editing_tensors, load_tensors
 from fixtures.families import RECIPES

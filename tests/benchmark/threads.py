@@ -53,13 +53,13 @@ def main(small, folder, outtype, outfile, imatrix, figures):
 
     from convert import hf2gguf
     from convert.kernels import encode
-    from convert.kernels.blocks import formats, importance
+    from convert.kernels.blocks import encoder, k_quants
     from convert.write.writer import _Run
 
     released, working = [], []
     for name in ("open", "close", "fstat", "preadv", "pwrite"):
         time_calls(os, name, released)
-    for owner, name in ((xxhash, "xxh3_64"), (formats, "quantise"), (importance, "_normalise"), (encode, "to_q8_0")):
+    for owner, name in ((xxhash, "xxh3_64"), (k_quants, "quantise"), (encoder, "_normalise"), (encode, "to_q8_0")):
         time_calls(owner, name, released)
     encode._KERNELS[Type.Q8_0] = replace(encode._KERNELS[Type.Q8_0], kernel=encode.to_q8_0)
     time_calls(_Run, "_work", working)

@@ -17,12 +17,12 @@ import torch
 from greenlet import greenlet
 
 from convert import InputError, StorageError, UsageError, calibrate, evaluate, hf2gguf, verify
+from convert.layerwise.parameters import Parameters
+from convert.layerwise.passes import streamed
 from convert.model.checkpoint import load_runnable
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.specs import Request
-from convert.streaming.parameters import Parameters
-from convert.streaming.passes import streamed
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
@@ -298,7 +298,7 @@ def test_a_shard_that_is_touched_during_the_run_costs_no_finished_layer(model, t
 
 
 def test_a_lack_of_memory_is_named_and_frees_the_paused_chunks(model, text, outfile, monkeypatch):
-    monkeypatch.setattr("convert.streaming.experts.Experts.compute", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr("convert.layerwise.experts.Experts.compute", lambda *_: torch.empty(2**50))
     with pytest.raises(StorageError, match="too little memory"):
         calibrate(model, text, outfile, context=CONTEXT)
     assert not any(isinstance(each, greenlet) and each.parent and each for each in gc.get_objects())
@@ -398,7 +398,7 @@ def test_a_statistic_that_is_zero_is_an_error(zeroed, words, model, text, outfil
 
 
 def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch):
-    monkeypatch.setattr("convert.streaming.backward._probe", lambda logits, _: torch.full_like(logits, torch.nan))
+    monkeypatch.setattr("convert.layerwise.fisher._probe", lambda logits, _: torch.full_like(logits, torch.nan))
     with pytest.raises(InputError, match=r"the sensitivity of .* is nan"):
         calibrate(model, text, outfile, context=CONTEXT, sensitivity=True)
 
@@ -406,7 +406,7 @@ def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch
 def test_only_one_thread_copies_to_a_device(model, monkeypatch):
     runnable = load_runnable(open_checkpoint(model), Request(), Remarks())
     threads, from_numpy = [], torch.from_numpy
-    monkeypatch.setattr("convert.streaming.parameters.CHUNK_WEIGHTS", 256)
+    monkeypatch.setattr("convert.layerwise.parameters.CHUNK_WEIGHTS", 256)
     monkeypatch.setattr(torch, "from_numpy", lambda each: threads.append(threading.get_ident()) or from_numpy(each))
     with streamed(runnable, "cpu", 4) as loaded:
         shape = loaded.parameters.recipes["lm_head.weight"].shape

@@ -16,7 +16,7 @@ import transformers
 from convert import InputError, StorageError, UsageError, calibrate, hf2gguf
 from convert.containers.imatrix import read_imatrix
 from convert.remarks import Remarks
-from convert.specs.texts import texts
+from convert.specs.values import texts
 from convert.texts.chunks import digest_of
 from fixtures.corpus import CORPUS
 from tests.calibration.texts import CONTEXT, chunks, write_letters, write_lines

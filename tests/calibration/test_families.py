@@ -12,13 +12,13 @@ import torch
 
 from arch import ArchError
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
+from convert.layerwise.logits import streamed_logits
+from convert.layerwise.passes import GROUP_LIMITS
 from convert.model.checkpoint import load_runnable
-from convert.plan.importance import _SAME_INPUT
+from convert.plan.imatrix import _SAME_INPUT
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.specs import Request
-from convert.streaming.logits import streamed_logits
-from convert.streaming.passes import GROUP_LIMITS
 from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import IN_TRANSFORMERS, RECIPES
@@ -60,9 +60,9 @@ def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
     chunks = np.reshape(tokens(3 * recipe.length), (3, -1))
     # So that chunks go in groups, attention and the head in blocks, and products through oneDNN.
     monkeypatch.setitem(GROUP_LIMITS, "cpu", (2 * recipe.length, 1e9))
-    monkeypatch.setattr("convert.streaming.attention.SCORES_AT_ONCE", 2 * recipe.length**2)
-    monkeypatch.setattr("convert.streaming.tables.HEAD_WEIGHTS_AT_ONCE", 12000)
-    monkeypatch.setattr("convert.streaming.products._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("convert.layerwise.attention.SCORES_AT_ONCE", 2 * recipe.length**2)
+    monkeypatch.setattr("convert.layerwise.parameters.HEAD_WEIGHTS_AT_ONCE", 12000)
+    monkeypatch.setattr("convert.layerwise.cpu._LEAST_WEIGHTS", 0)
 
     logits = streamed(published(name), chunks)
 
@@ -75,7 +75,7 @@ def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
 def test_the_matrix_holds_what_llama_cpp_multiplies_by(name, published, tmp_path, monkeypatch):
     folder, length = published(name), RECIPES[name].length
     text = write_letters(tmp_path / "text.txt", 2 * length)
-    monkeypatch.setattr("convert.streaming.attention.SCORES_AT_ONCE", 2 * length**2)
+    monkeypatch.setattr("convert.layerwise.attention.SCORES_AT_ONCE", 2 * length**2)
     (path,) = hf2gguf(folder, tmp_path, outtype="f32").paths
 
     ours = read_mean_squares(calibrate(folder, text, tmp_path, context=length, threads=1).path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from convert.streaming.products import fast_products
+from convert.layerwise.cpu import fast_products
 from tests.support.runtime import nmse
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

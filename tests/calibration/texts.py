@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from convert.remarks import Remarks
 from convert.specs import TextSpec
-from convert.specs.texts import texts
+from convert.specs.values import texts
 from convert.texts.chunks import read_chunks
 from tokenizer.encoding import Encoder
 

@@ -17,7 +17,7 @@ import pytest
 
 from convert import StorageError, fileio, hf2gguf
 from convert.write import writer
-from convert.write.queue import Queue
+from convert.write.writer import Queue
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.command import IO_FAILURE, convert, run, run_process

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from convert import InputError
-from convert.lora.patterns import PatternTable
+from convert.lora.config import PatternTable
 from tests.support.command import ENVIRONMENT
 
 ATOMS = st.sampled_from(["a", "b", "1", ".", r"\.", r"\d", r"\w", "[ab]", "[^.]", "[].]", r"\x61", ".*", "^", "$", "{"])
@@ -51,7 +51,7 @@ def test_what_cannot_be_matched_is_refused(key):
 
 
 def test_work_is_bounded(monkeypatch):
-    monkeypatch.setattr("convert.lora.patterns._WORK_AT_FIRST", 100_000)
+    monkeypatch.setattr("convert.lora.config._WORK_AT_FIRST", 100_000)
     with pytest.raises(InputError, match="too much work"):
         PatternTable({"(((((.?){99}){99}){99}){99}){99}": 1}, 0, "here").value_for("model.layers.0.mlp.up_proj")
 

@@ -8,7 +8,7 @@ import pytest
 
 from arch.repack import Concat, Source, Take
 from convert.arrays import Scratch
-from convert.rows.interpreter import RowReader
+from convert.rows import RowReader
 
 
 def random_step(rng, step, array):

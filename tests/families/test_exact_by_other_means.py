@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from arch.binding import describe
-from arch.registry import load_family
+from arch.matching.binding import describe
+from arch.registry.choice import load_family
 from convert import calibrate, hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES

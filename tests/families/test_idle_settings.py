@@ -5,8 +5,8 @@ import copy
 import pytest
 
 from arch import ArchError
-from arch.binding import describe
-from arch.registry import load_family
+from arch.matching.binding import describe
+from arch.registry.choice import load_family
 from convert import hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import IN_TRANSFORMERS, RECIPES

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from arch.registry import supported_architectures
+from arch.registry.choice import supported_architectures
 from convert import hf2gguf
 from fixtures.edit import load_tensors
 from fixtures.families import IN_TRANSFORMERS, RECIPES

@@ -15,4 +15,4 @@ def hub(model, monkeypatch):
 @pytest.fixture
 def small_spans(monkeypatch):
     """So that the tiny model takes some forty."""
-    monkeypatch.setattr("convert.sources.hub.spans.SPAN_BYTES", 2**14)
+    monkeypatch.setattr("convert.sources.hub.spool.SPAN_BYTES", 2**14)

@@ -28,7 +28,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture
 def serve(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.sources.hub.spans.SPAN_BYTES", SPAN)
+    monkeypatch.setattr("convert.sources.hub.spool.SPAN_BYTES", SPAN)
 
     def serve(kind="bf16"):
         folder = tmp_path / "model"

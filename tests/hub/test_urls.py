@@ -2,7 +2,7 @@
 
 import pytest
 
-from convert.sources.hub.url import is_url, parse_url
+from convert.sources.locate import is_url, parse_url
 from tests.support.command import BAD_INPUT, USAGE, convert, run
 from tests.support.hub import REPO, from_hub
 

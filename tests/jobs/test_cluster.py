@@ -31,7 +31,7 @@ def test_a_worker_is_killed_in_the_middle_of_a_file(cluster, model, tmp_path):
 
     def die_after_writing_a_chunk():
         """On each worker. Only the first to get there dies."""
-        from convert.write.queue import Queue
+        from convert.write.writer import Queue
 
         def finish(*arguments):
             Queue.finish = usual

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from arch.architectures import runtime_of
+from arch.runtimes.architectures import runtime_of
 from convert import InputError, UsageError, hf2gguf, verify
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from convert import fileio
-from convert.write.queue import Queue
+from convert.write.writer import Queue
 from tests.support.command import run
 
 

@@ -11,8 +11,7 @@ from tests.tokenizer.publishers import FAMILIES, pre_tokenizer_of
 from tests.tokenizer.runtime import Runtime, encode_with_program, write_gguf
 from tokenizer import TokenizerError
 from tokenizer.implied import WHOLE_WORD_NAMES, model_name_problem
-from tokenizer.runtimes import LACKING_IN_B9222
-from tokenizer.split_rules import RULE_SETS
+from tokenizer.split_rules import LACKING_IN_B9222, RULE_SETS
 
 
 def text_with(fragment):

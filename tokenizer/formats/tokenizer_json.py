@@ -8,8 +8,17 @@ from tokenizer.bpe import BYTE_LETTERS, checked_ids, checked_merges
 from tokenizer.byte_level import ByteLevelModel, express_byte_level
 from tokenizer.files import parse_json, read_bytes
 from tokenizer.findings import Findings, examples, quote
-from tokenizer.formats.json_document import BpeFile, BpeModel, Document, NumberedToken, unsupported
-from tokenizer.formats.pipeline import flatten, identify_rules, report_normalizers, surrounding_ids
+from tokenizer.formats.pipeline import (
+    BpeFile,
+    BpeModel,
+    Document,
+    NumberedToken,
+    flatten,
+    identify_rules,
+    report_normalizers,
+    surrounding_ids,
+    unsupported,
+)
 from tokenizer.formats.sentencepiece_style import read_sentencepiece_style
 from tokenizer.settings import Settings
 from tokenizer.source import Addition, ByteLevelBpe, Source

@@ -3,16 +3,16 @@
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import Array, Scratch
+from convert.arrays import F32, Array, Scratch
 from convert.kernels import floats, mxfp4
-from convert.kernels.blocks import codebooks, formats
+from convert.kernels.bits import kernel
+from convert.kernels.blocks import i_quants, k_quants
 from convert.kernels.blocks.batch import SOURCE_KINDS, Batch
-from convert.kernels.blocks.importance import guide_from
 from convert.kernels.blocks.packing import OVERRUN, moves_of
 from convert.kernels.blocks.tile import BLOCK, LANES, TILE
 from convert.tensor_types import row_size
 
-_FORMATS: dict[Type, formats.Format | codebooks.Format] = {**formats.FORMATS, **codebooks.FORMATS}
+_FORMATS: dict[Type, k_quants.Format | i_quants.Format] = {**k_quants.FORMATS, **i_quants.FORMATS}
 
 
 def overflow_of(type_: Type) -> float:
@@ -31,3 +31,32 @@ def encode_blocks(values: Array, type_: Type, importance: Array | None, scratch:
     source, kind = values.view(np.uint8), SOURCE_KINDS[values.dtype]
     batch = Batch(source, kind, values.size, guide, moves_of(type_), block_bytes, out)
     return out[:size], _FORMATS[type_].quantise(batch, is_uniform=is_uniform)
+
+
+# An importance matrix's row, as the searches take it.
+
+_LEAST_IMPORTANCE = np.float32(1e-10)  # of the greatest: a column that the text never used still gets a sensible value
+_UNIFORM = np.ones(BLOCK + TILE, F32)
+
+
+def guide_from(importance: Array | None, scratch: Scratch) -> tuple[Array, bool]:
+    """Positive weights of at most 1, which go on for one tile after the row's end, and whether they are all alike."""
+    if importance is None:
+        return _UNIFORM, True
+    guide = scratch.empty((importance.size + TILE,), F32)
+    return guide, _normalise(importance, guide)
+
+
+@kernel
+def _normalise(importance: Array, guide: Array) -> bool:
+    least = greatest = importance[0]
+    for column in range(importance.size):
+        value = importance[column]
+        least = value if value < least else least
+        greatest = value if value > greatest else greatest
+    for column in range(importance.size):
+        share = importance[column] / greatest
+        guide[column] = share if share > _LEAST_IMPORTANCE else _LEAST_IMPORTANCE
+    for column in range(importance.size, guide.size):
+        guide[column] = guide[column - importance.size]
+    return bool(least == greatest)

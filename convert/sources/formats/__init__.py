@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.formats import bitsandbytes, fp4, gptq, joined_heads, leftovers, mlx, packed, scaled, smoothing
+from convert.sources.formats import bitsandbytes, fp4, gptq, leftovers, mlx, packed, scaled
 from convert.sources.formats.companions import Companions
 from convert.sources.formats.settings import Settings
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
@@ -21,7 +21,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
         )
     companions = Companions(tensors)
     weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
-    weights |= joined_heads.assemble(tensors, companions, settings, remarks)
+    weights |= scaled.assemble_joined_heads(tensors, companions, settings, remarks)
     for name, tensor in tensors.items():
         if name in companions.used or not may_be_codes(name, tensor):
             continue
@@ -33,7 +33,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
             weights[weight_name] = weight
             companions.used.add(name)
     weights |= leftovers.settle(tensors, companions, settings, remarks)
-    smoothing.fold(weights, tensors, companions)
+    leftovers.fold(weights, tensors, companions)
     if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
         leftovers.refuse_codes_without_scales(tensors)
         remarks.note(

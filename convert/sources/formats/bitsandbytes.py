@@ -73,7 +73,7 @@ class FourBitWeight(Weight):
         return self.planned.dtype == "float16"
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        from convert.kernels.levels import look_up_pairs
+        from convert.kernels.decode import look_up_pairs
 
         state, columns = _read_state(self.state), self.shape[-1]
         if state.layout != self.planned.layout:
@@ -89,7 +89,7 @@ class FourBitWeight(Weight):
         return values[start * columns - first * size : stop * columns - first * size].reshape(-1, columns)
 
     def _absmax(self, first: int, last: int, state: _State, scratch: Scratch) -> Array:
-        from convert.kernels.levels import from_nested
+        from convert.kernels.decode import from_nested
 
         if self.nested is None:
             return read_scales(self.absmax, first, last, scratch).reshape(-1)
@@ -103,7 +103,7 @@ class FourBitWeight(Weight):
     def _tables(self, absmax: Array, state: _State, scratch: Scratch) -> Array:
         """Each block's 16 values, rounded as the library rounds them: to the dtype that was quantised."""
         from convert.kernels import floats
-        from convert.kernels.levels import scale_levels
+        from convert.kernels.decode import scale_levels
 
         if not np.isfinite(floats.peak(absmax)):
             raise UnwritableValueError(BAD_SCALE)

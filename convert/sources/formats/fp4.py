@@ -69,7 +69,7 @@ class Mxfp4Weight(_Fp4Weight):
         return apply_scales(self._unscaled(start, stop, scratch), scales, MX_GROUP)
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
-        from convert.kernels.nibbles import to_blocks_of_32
+        from convert.kernels.decode import to_blocks_of_32
 
         exponents = self._scale_bytes(start, stop, scratch, largest=252)  # above it, 6 overflows F32
         out = scratch.empty((stop - start, self.shape[-1] // MX_GROUP * 17), np.uint8)
@@ -134,7 +134,7 @@ class Nvfp4Weight(_Fp4Weight):
         return apply_scales(self._unscaled(start, stop, scratch), scales, _NV_GROUP)
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
-        from convert.kernels.nibbles import to_nvfp4
+        from convert.kernels.decode import to_nvfp4
 
         scales = self._scale_bytes(start, stop, scratch, largest=0x7E)  # ggml would read NaN as 0 and drop a sign
         out = scratch.empty((stop - start, self.shape[-1] // _NV_BLOCK * 36), np.uint8)

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from math import prod
 
 import numpy as np
 
-from convert.arrays import BF16, F16, F32, Array
+from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.containers.stored import DTYPES, StoredTensor, read_bytes
 from convert.errors import InputError
 from convert.remarks import Remarks
+from convert.sources.derived import WrappedWeight
 from convert.sources.formats import bitsandbytes, scaled
-from convert.sources.formats.companions import EXPONENT_DTYPES, SCALE_DTYPES, Companions
+from convert.sources.formats.companions import EXPONENT_DTYPES, SCALE_DTYPES, Companions, expect, read_scales
 from convert.sources.formats.settings import Settings
 from convert.sources.weights import FLOAT_DTYPES, Weight
 
@@ -149,3 +151,34 @@ def _values(tensor: StoredTensor, start: int, count: int) -> Array:
     if dtype == F32:
         return values
     return (values.astype(np.uint32) << (16 if dtype == BF16 else 23)).view(F32)
+
+
+# ModelOpt's AWQ and SmoothQuant multiply a layer's input by a vector, which is the same as scaling its columns.
+
+
+@dataclass(frozen=True, slots=True)
+class SmoothedWeight(WrappedWeight):
+    factors: StoredTensor
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        values = self.base.f32_rows(start, stop, scratch)
+        with np.errstate(all="ignore"):  # the encoder reports what is not finite
+            values *= read_scales(self.factors, 0, 1, scratch)
+        return values
+
+
+def fold(weights: dict[str, Weight], tensors: Mapping[str, StoredTensor], companions: Companions) -> None:
+    """Fold each `pre_quant_scale` into its weight, which must be among the quantised `weights`."""
+    for name, factors in tensors.items():
+        if not name.endswith("pre_quant_scale"):
+            continue
+        owner = name.rpartition(".")[0].removesuffix(".input_quantizer") + ".weight"
+        if owner not in weights:
+            raise InputError(
+                f"{factors.name} scales the input of a layer that is not quantised, and it cannot be told whether "
+                "the weight includes it. Convert the original checkpoint, or remove the tensor if the weight does."
+            )
+        weight = weights[owner]
+        expect(factors, SCALE_DTYPES, weight.shape[-1:], weight.stored)
+        weights[owner] = SmoothedWeight(weight.stored, weight, factors)
+        companions.used.add(name)

@@ -63,9 +63,9 @@ class PackedWeight(Weight):
         return apply_group_scales(values, scales, zeros, self.group, self.column_groups, scratch)
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
+        from convert.kernels.decode import to_blocks_of_32
         from convert.kernels.encode import encode
         from convert.kernels.floats import widened
-        from convert.kernels.nibbles import to_blocks_of_32
 
         pairs = self.stored.rows(start, stop, scratch).view(np.uint8)
         count = self.shape[-1] // _Q4_0_BLOCK

@@ -1,13 +1,17 @@
 """What the readers of quantised formats need to know from a checkpoint's config files."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AliasChoices, Field
+
+from arch.base.config import Section, Width
 from arch.errors import ArchError
+from convert.containers.jsonfile import read_object
 from convert.errors import InputError
-from convert.sources.formats.declared import Declared, find_section, is_known, method_of, rotation_key, sections
 
 _FACTS = ("method", "blocks", "groups", "needs_zero_points", "zeros_are_decremented", "zeros_borrow")
 _USUAL_BLOCK = (128, 128)
@@ -111,3 +115,157 @@ def _mlx_modules(config: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
 
 def _size(value: object, default: int) -> int:
     return value if isinstance(value, int) and value > 0 else default
+
+
+# The quantisation section of a checkpoint's config files, and which of the schemes that it names can be read.
+
+_METHODS = (
+    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"),
+    *("gptq", "awq", "auto-round", "bitsandbytes", "mlx"),
+)
+_MODELOPT_ALGORITHMS = (
+    *("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "W8A16", "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"),
+    *("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
+)
+_METHODS_BY_SIDE_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
+_NUMBER_TYPES = (*(("int", bits) for bits in range(1, 9)), ("float", 4), ("float", 8))
+# Their tensors have the dtypes of MXFP4's, but mean something else.
+_LIKE_MXFP4 = re.compile(r"mx_?int|e5m3|nvfp4_v2")
+
+Block = tuple[Width, Width]
+GroupSize = Annotated[int, Field(ge=-1)]  # -1 is a whole row
+
+
+class Numbers(Section):
+    """How compressed-tensors describes the weights of a group of modules."""
+
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    group_size: GroupSize | None = None
+    block_structure: Block | None = None
+
+
+class _Group(Section):
+    weights: Numbers | None = None
+    format: str = ""
+
+
+class _Override(Section):
+    """What GPTQModel and AutoRound set for some modules only."""
+
+    group_size: GroupSize | Block | None = None
+    data_type: str = ""
+
+
+class Declared(Section):
+    quant_algo: str | None = None
+    weight_block_size: Block | None = None
+    config_groups: dict[str, _Group | list[str]] = {}
+    group_size: GroupSize | Block | None = Field(None, validation_alias=AliasChoices("group_size", "q_group_size"))
+    data_type: str = ""
+    checkpoint_format: str | None = None
+    format: str | None = None
+    packing_format: str = ""
+    backend: Any = None
+    version: Any = None
+    is_marlin_format: bool = False
+    quantization_status: str | None = None
+    meta: dict[str, Any] = {}
+    sparsity_config: dict[str, Any] = {}
+    dynamic: dict[str, _Override | bool | None] | bool = {}
+    extra_config: dict[str, _Override] = {}
+
+    @property
+    def groups(self) -> list[_Group]:
+        return [group for group in self.config_groups.values() if isinstance(group, _Group)]
+
+    @property
+    def numbers(self) -> list[Numbers]:
+        return [group.weights for group in self.groups if group.weights]
+
+    @property
+    def overrides(self) -> list[_Override]:
+        dynamic = self.dynamic.values() if isinstance(self.dynamic, dict) else ()
+        return [each for each in (*dynamic, *self.extra_config.values()) if isinstance(each, _Override)]
+
+    @property
+    def rounds_to_four_bits(self) -> bool:
+        """Until it is compressed, compressed-tensors keeps float weights, and rounds them in each forward pass."""
+        is_simulated = self.quantization_status in ("calibration", "frozen")
+        return is_simulated and bool(self.numbers) and all(each.num_bits <= 4 for each in self.numbers)
+
+    def layout(self, method: str) -> str:
+        """How `qweight` and `qzeros` are arranged, in the words of GPTQ's and AWQ's configs."""
+        if self.is_marlin_format:
+            return "marlin"
+        if method == "awq":
+            return str(self.version or self.checkpoint_format or "gemm").lower()
+        if method != "auto-round":
+            return (self.checkpoint_format or self.format or "gptq").lower()
+        packing = self.packing_format or str(self.backend)  # early versions have only a backend
+        if "awq" in packing:
+            return "gemm"
+        has_plain_zeros = "gptqmodel" in packing or ("auto_round" in packing and "gptq" not in packing)
+        return "gptq_v2" if has_plain_zeros else "gptq"
+
+    def unreadable(self, method: str) -> str:
+        """The name of what cannot be read, if there is such a thing."""
+        if method == "modelopt" and (self.quant_algo or "FP8").upper() not in _MODELOPT_ALGORITHMS:
+            return f"modelopt's {self.quant_algo}"
+        if method in _LAYOUTS and self.layout(method) not in _LAYOUTS[method]:
+            return f"{method} in the {self.layout(method)} layout"
+        if self.sparsity_config.get("format") not in (None, "dense") or "marlin" in (self.format or ""):
+            return f"{method} in the {self.sparsity_config.get('format') or self.format} layout"
+        names = [self.data_type, self.format or "", *(each.format for each in self.groups)]
+        names += [each.data_type for each in self.overrides]
+        odd = [name for name in names if _LIKE_MXFP4.search(name)]
+        odd += [f"{n.type}{n.num_bits}" for n in self.numbers if (n.type, n.num_bits) not in _NUMBER_TYPES]
+        return f"{method} {odd[0]}" if odd else ""
+
+
+def find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
+    for section in sections(config, "quantization_config", "compression_config", "quantization"):
+        if not isinstance(section, Mapping):
+            raise InputError("config.json: quantization_config must be a JSON object. Correct the config.")
+        inner = section.get("quantization")
+        return {**section, **inner} if isinstance(inner, Mapping) else section
+    for name, method in _METHODS_BY_SIDE_FILE.items():
+        if (folder / name).exists():
+            document = read_object(folder / name)
+            if isinstance(model := document.get("model"), Mapping) and "parameter_groups" in model:
+                return {"quant_method": method}  # it lists the tensors' formats, which their dtypes tell too
+            inner = document.get("quantization")
+            return {"quant_method": method, **(inner if isinstance(inner, Mapping) else document)}
+    return None
+
+
+def sections(config: Mapping[str, Any], *keys: str) -> list[Any]:
+    """What is set under these keys, in the config itself or in its `text_config`."""
+    holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, Mapping)]
+    return [holder[key] for key in keys for holder in holders if holder.get(key)]
+
+
+def method_of(section: Mapping[str, Any]) -> str:
+    if method := section.get("quant_method"):
+        return str(method).lower().removeprefix("intel/").replace("auto_round", "auto-round")
+    if section.get("quant_algo"):
+        return "modelopt"
+    if any(key.startswith("load_in_") for key in section):
+        return "bitsandbytes"
+    return "mlx" if "bits" in section else "a scheme with no quant_method"
+
+
+def is_known(method: str) -> bool:
+    return method in _METHODS
+
+
+def rotation_key(section: Mapping[str, Any]) -> str | None:
+    """The key, if any, which says that activations are rotated as the model runs."""
+    transforms = section.get("transform_config")
+    if isinstance(transforms, Mapping) and transforms.get("config_groups"):
+        return "transform_config"
+    if re.search("rotation|quarot", str(section.get("algo_config"))):  # Quark's
+        return "algo_config"
+    return next((key for key in ("rotation_config", "spinquant_config", "hadamard_config") if section.get(key)), None)

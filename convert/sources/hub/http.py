@@ -12,7 +12,7 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, but in no __all__
 
 from convert.errors import StorageError
-from convert.sources.hub.retries import PASSING_STATUSES, PassingError, RefusedError, failure_of, retrying
+from convert.sources.hub.retries import PASSING_STATUSES, RefusedError, TransientError, failure_of, retrying
 from convert.sources.hub.waiting import Sink, Stop, Watch
 from convert.version import __version__
 
@@ -68,7 +68,7 @@ class Resource:
                 if _is_resolver(address) or error.status == 416:
                     raise
                 self._forget(address)  # its signature has expired
-                raise PassingError(str(error)) from None
+                raise TransientError(str(error)) from None
 
         return retrying(self.url, attempt, BACKOFF_SECONDS, stop)
 
@@ -96,7 +96,7 @@ class Resource:
             address = urljoin(address, response.headers["Location"])
             if not _is_resolver(address) and _origin(address) != _origin(self.url):
                 return address
-        raise PassingError("too many redirects")
+        raise TransientError("too many redirects")
 
     @contextmanager
     def _open(self, address: str, headers: Mapping[str, str]) -> Iterator[Any]:
@@ -108,7 +108,7 @@ class Resource:
             if not response.has_redirect_location:
                 raise failure_of(response)
             address = urljoin(address, response.headers["Location"])
-        raise PassingError("too many redirects")
+        raise TransientError("too many redirects")
 
     def _send(self, method: str, address: str, headers: Mapping[str, str]) -> Any:
         is_hub = _origin(address) == _origin(constants.ENDPOINT)
@@ -136,13 +136,13 @@ class _Transfer:
         for piece in response.iter_raw():
             missing -= len(piece)
             if missing < 0:
-                raise PassingError("the reply is longer than its range")
+                raise TransientError("the reply is longer than its range")
             if missing:
                 watch.deliver(piece, self._advance)
             else:
                 held += piece
         if missing:
-            raise PassingError("the reply is shorter than its range")
+            raise TransientError("the reply is shorter than its range")
         watch.deliver(held, self._sink)
         return size
 
@@ -161,12 +161,12 @@ class _Transfer:
         first, last, size = map(int, match.groups()) if match else (-1, -1, 0)
         is_plain = response.headers.get("Content-Encoding", "identity") == "identity"
         if (first, last + 1) != (self._next, min(self._end, size)) or not is_plain:
-            raise PassingError(f"asked for the range {self._next}-{self._end - 1}, and got {stated!r:.60}")
+            raise TransientError(f"asked for the range {self._next}-{self._end - 1}, and got {stated!r:.60}")
         if self._size not in (None, size):
             raise StorageError(f"{self._url} changed its size within one commit. Check HF_ENDPOINT's server.")
         length = last + 1 - first
         if int(response.headers.get("Content-Length", length)) != length:
-            raise PassingError("the reply is not as long as its range")
+            raise TransientError("the reply is not as long as its range")
         return size, length
 
 

@@ -15,9 +15,8 @@ from convert.fileio import scratch_folder
 from convert.sources.hub.download import ListedStore, Listing, hub_errors
 from convert.sources.hub.http import Resource
 from convert.sources.hub.retries import RefusedError
-from convert.sources.hub.spool import SpooledFile
+from convert.sources.hub.spool import SpooledFile, Windows
 from convert.sources.hub.waiting import Sink, Stop, in_batches
-from convert.sources.hub.windows import Windows
 from convert.sources.shard_choice import MAX_INDEX_BYTES
 
 _AT_ONCE = 8

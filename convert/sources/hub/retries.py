@@ -27,7 +27,7 @@ class RefusedError(Exception):
         self.hub_code = headers.get("X-Error-Code", "")
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """A failure that another try may mend, after the pause that the server asks for."""
 
     def __init__(self, reason: str, pause: float = 0) -> None:
@@ -63,10 +63,10 @@ def retrying(subject: str, attempt: Callable[[], T], pauses: Sequence[float], st
         stop.sleep(max(pause, failure.pause))
 
 
-def failure_of(response: Any) -> PassingError | RefusedError:
+def failure_of(response: Any) -> TransientError | RefusedError:
     status, headers = response.status_code, response.headers
     if status in PASSING_STATUSES:
-        return PassingError(f"HTTP {status}", requested_pause(status, headers))
+        return TransientError(f"HTTP {status}", requested_pause(status, headers))
     return RefusedError(status, headers)
 
 
@@ -91,19 +91,19 @@ def _date(text: str) -> datetime | None:
     return None
 
 
-def _understood(error: BaseException) -> PassingError | RefusedError | None:
+def _understood(error: BaseException) -> TransientError | RefusedError | None:
     """What an error says of the network, if anything. The libraries' own messages can quote a signed address."""
     for cause in _causes(error):
-        if isinstance(cause, PassingError | RefusedError):
+        if isinstance(cause, TransientError | RefusedError):
             return cause
         if isinstance(cause, DeadlineError):
-            return PassingError("the reply stalls or is too slow")
+            return TransientError("the reply stalls or is too slow")
         if (response := getattr(cause, "response", None)) is not None:
             return failure_of(response)
         # By name, since huggingface_hub's client is httpx or httpx2, depending on its version.
         if any(kind.__name__ == "RequestError" for kind in type(cause).__mro__):
             detail = ": its certificate is not trusted" if "CERTIFICATE_VERIFY_FAILED" in str(cause) else ""
-            return PassingError(f"the connection failed ({type(cause).__name__}){detail}")
+            return TransientError(f"the connection failed ({type(cause).__name__}){detail}")
     return None
 
 

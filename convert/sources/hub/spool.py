@@ -8,14 +8,64 @@ import io
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from convert import fileio
+from convert.containers.stored import StoredTensor, WeightFile
 from convert.remarks import logger
-from convert.sources.hub.spans import Span
 from convert.sources.hub.waiting import POLL_SECONDS, Sink, Stop, in_background
+
+# The large ranges in which a remote checkpoint is fetched.
+
+SPAN_BYTES = 2**25
+_GAPS_PER_SPAN = 4  # fetching an unwanted quarter of a span beats another request
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """Neighbouring tensors, or a piece of a large one. A *step* is a stage of the work, such as one output tensor."""
+
+    file: WeightFile
+    start: int
+    stop: int
+    rank: int  # in the order of first use
+    first_step: int
+    last_step: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+def plan_spans(uses: Iterable[tuple[int, StoredTensor]]) -> list[Span]:
+    """Spans that cover the tensors, in the order of first use. `uses` are steps and tensors in the order of reading."""
+    pieces: dict[WeightFile, list[Span]] = {}
+    for rank, (step, tensor) in enumerate(uses):
+        end = tensor.offset + tensor.size
+        for start in range(tensor.offset, end, SPAN_BYTES):
+            piece = Span(tensor.file, start, min(start + SPAN_BYTES, end), rank, step, step)
+            pieces.setdefault(tensor.file, []).append(piece)
+    spans = [span for of_file in pieces.values() for span in _joined(of_file)]
+    return sorted(spans, key=lambda span: (span.rank, span.start))
+
+
+def _joined(pieces: list[Span]) -> Iterator[Span]:
+    span, *others = sorted(pieces, key=lambda piece: piece.start)
+    for piece in others:
+        if piece.stop - span.start > SPAN_BYTES or piece.start - span.stop > SPAN_BYTES // _GAPS_PER_SPAN:
+            yield span
+            span = piece
+        else:
+            span.stop, span.rank = max(span.stop, piece.stop), min(span.rank, piece.rank)
+            span.first_step = min(span.first_step, piece.first_step)
+            span.last_step = max(span.last_step, piece.last_step)
+    yield span
+
+
+# Spans of remote files, fetched ahead of the reads and held in a temporary file until their last use.
 
 _SPANS_AHEAD = 5
 _RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor
@@ -148,3 +198,54 @@ class Spool:
         if not self._has_run_out:
             self._has_run_out = True
             logger.info("the output's disk cannot also hold a layer of the source, so reading takes many more requests")
+
+
+# Remote reads while planning, which checks a few small tensors, or compares two large ones from start to end.
+
+_SMALL_WINDOW = 2**15
+_LARGE_WINDOW = 2**24
+_LARGEST_SAMPLE = 2**19
+
+
+@dataclass(frozen=True)
+class _Window:
+    file: SpooledFile
+    bytes: range
+    data: bytearray
+
+
+class Windows:
+    """A read fetches what follows it too, and the last few such windows stay in memory."""
+
+    def __init__(self) -> None:
+        self._windows: deque[_Window] = deque(maxlen=3)
+        self._lock = threading.Lock()
+
+    def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            with self._lock:
+                held = next((each for each in self._windows if each.file is file and offset in each.bytes), None)
+                window = held or self._fetch(
+                    file, range(offset, min(offset + self._length(file, buffer, offset), file.size))
+                )
+            count = min(len(buffer), window.bytes.stop - offset)
+            buffer[:count] = memoryview(window.data)[offset - window.bytes.start :][:count]
+            buffer, offset = buffer[count:], offset + count
+
+    def _length(self, file: SpooledFile, buffer: memoryview, offset: int) -> int:
+        """Much more than was asked for only where a long read goes on, and not for a sample of a few rows."""
+        goes_on = any(each.file is file and each.bytes.stop == offset for each in self._windows)
+        if len(buffer) > _SMALL_WINDOW and (goes_on or len(buffer) > _LARGEST_SAMPLE):
+            return _LARGE_WINDOW
+        return max(_SMALL_WINDOW, len(buffer))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._windows.clear()
+
+    def _fetch(self, file: SpooledFile, wanted: range) -> _Window:
+        assert wanted, "a header's tensors lie within its file"
+        window = _Window(file, wanted, bytearray())
+        file.fetch(wanted, window.data.extend, Stop())
+        self._windows.append(window)
+        return window

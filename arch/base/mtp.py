@@ -1,0 +1,93 @@
+"""Multi-token prediction: one more decoder layer, which llama.cpp can run as a draft model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from arch.base.config import DecoderConfig
+from arch.base.family import Family, MtpLayout
+from arch.base.output import Output, Remark, Role
+from arch.base.scope import Inventory, Scope
+from arch.errors import ArchError
+
+# DeepSeek and GLM number the module as if it were the next layer.
+NEXT_LAYER = MtpLayout(
+    prefixes=("model.layers.{}.",),
+    layer="",
+    replacements={
+        "eh_proj": "eh_proj",
+        "enorm": "enorm",
+        "hnorm": "hnorm",
+        "embed_tokens": "embed_tokens",
+        "shared_head_head": "shared_head.head",
+        "shared_head_norm": "shared_head.norm",
+    },
+)
+OWN_MODULE = MtpLayout(
+    prefixes=("mtp.", "model.mtp."),
+    layer="layers.0.",
+    replacements={
+        "eh_proj": "fc",
+        "enorm": "pre_fc_norm_embedding",
+        "hnorm": "pre_fc_norm_hidden",
+        "embed_tokens": "embed_tokens",
+        "shared_head_head": "lm_head",
+        "shared_head_norm": "norm",
+    },
+)
+
+
+@dataclass(frozen=True)
+class Module:
+    layer_prefix: str  # of its decoder layer, in the checkpoint
+    tensors: list[Output]  # around that layer
+    stand_ins: list[Output]  # for the model's tensors of the same names, so only a draft file can hold them
+
+
+def module_remarks(family: Family[DecoderConfig], *, is_draft: bool) -> Iterator[Remark]:
+    layout = family.mtp_layout()
+    if layout is None or layout.around is None:
+        return
+    yield from layout.around.remarks()
+    stand_ins = list(layout.around.model_tensors(Scope({}, layout.replacements, layout.prefixes[0])))
+    if stand_ins and not is_draft:
+        yield Remark(
+            f"with --keep-mtp, llama.cpp runs the module with the model's {stand_ins[0].module} in place of its own "
+            f"{stand_ins[0].repacker.sources()[0].name}, so fewer drafted tokens may be accepted; the draft file of "
+            "--mtp is exact"
+        )
+
+
+def find_module(family: Family[DecoderConfig], inventory: Inventory) -> Module:
+    """The first module of the checkpoint."""
+    layout, index = family.mtp_layout(), family.config.num_hidden_layers
+    if layout is None:
+        raise ArchError(
+            f"multi-token prediction cannot be written for this {family.gguf_architecture} model. "
+            "Convert without --keep-mtp or --mtp."
+        )
+    prefixes = [prefix.format(index) for prefix in layout.prefixes]
+    for prefix in prefixes:
+        if any(name.startswith(prefix) for name in inventory):
+            module = Scope(inventory, layout.replacements, prefix, f"blk.{index}.nextn.")
+            if layout.around is None:
+                return Module(prefix + layout.layer, list(_module_tensors(family.config, module)), [])
+            stand_ins = layout.around.model_tensors(replace(module, output_prefix=""))
+            return Module(prefix + layout.layer, list(layout.around.layer_tensors(module, index)), list(stand_ins))
+    raise ArchError(
+        f"the checkpoint has no multi-token prediction weights ({prefixes[0]}*); transformers drops them when it "
+        "saves a model. Convert without --keep-mtp or --mtp, or take the draft file from the publisher's checkpoint."
+    )
+
+
+def _module_tensors(config: DecoderConfig, module: Scope) -> Iterator[Output]:
+    hidden = config.hidden_size
+    yield module.copy("eh_proj.weight", Role.MLP, hidden, 2 * hidden)
+    yield module.copy("enorm.weight", Role.NORM, hidden)
+    yield module.copy("hnorm.weight", Role.NORM, hidden)
+    # Where one of these is absent, llama.cpp takes the model's own.
+    optional = {
+        "embed_tokens.weight": (Role.EMBEDDING, (config.vocab_size, hidden)),
+        "shared_head_head.weight": (Role.OUTPUT, (config.vocab_size, hidden)),
+        "shared_head_norm.weight": (Role.NORM, (hidden,)),
+    }
+    yield from (module.copy(name, role, *shape) for name, (role, shape) in optional.items() if module.has(name))

@@ -1,0 +1,1 @@
+"""Matching a checkpoint's tensors to those that its family needs."""

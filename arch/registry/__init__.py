@@ -1,0 +1,1 @@
+"""Choosing the family for a config.json."""

@@ -1,0 +1,1 @@
+"""What llama.cpp and other runtimes ask of a GGUF file, whoever wrote it."""

@@ -1,0 +1,54 @@
+"""What is known of a GGUF architecture from its name alone, which is all that a GGUF file gives."""
+
+from collections.abc import Sequence
+
+from arch.base.family import Family, FamilyType
+from arch.base.runtime import Runtime
+from arch.families import MODULE_OF_ARCHITECTURE, families_in
+from arch.ollama import DIALECTS
+from arch.registry.plugins import load_plugins, working_plugins
+
+# Architectures that no family writes, and that `llama-quantize`'s presets treat in a way of their own.
+
+OTHER_ARCHITECTURES = {
+    "deci": Runtime(layers_of_70b=80),
+    "falcon": Runtime(has_lean_presets=True),
+    "jais2": Runtime(layers_of_70b=68),
+    "olmo": Runtime(layers_of_70b=80),
+}
+
+
+# What is known of a GGUF architecture from its name alone, which is all that a GGUF file gives.
+
+
+def is_supported(architecture: str) -> bool:
+    """Whether some family is written as this architecture."""
+    if architecture in MODULE_OF_ARCHITECTURE:
+        return True
+    return any(family.gguf_architecture == architecture for family in working_plugins())
+
+
+def runtime_of(architecture: str) -> Runtime:
+    """The facts that a family declares for this architecture. Those of an unknown one promise nothing."""
+    if architecture in DIALECTS:
+        return DIALECTS[architecture]
+    families = _families_of(architecture)
+    for family in families:
+        if _declared_architecture(family) == architecture:
+            return family.runtime
+    if families:
+        return families[0].runtime.of_derived_architecture()
+    return OTHER_ARCHITECTURES.get(architecture, Runtime())
+
+
+def _families_of(architecture: str) -> Sequence[FamilyType]:
+    """Plug-ins are imported only for an architecture that is not built in."""
+    module = MODULE_OF_ARCHITECTURE.get(architecture)
+    families = families_in(module) if module else load_plugins().families
+    return [family for family in families if family.gguf_architecture == architecture]
+
+
+def _declared_architecture(family: FamilyType) -> str | None:
+    """The architecture that the family's `runtime` speaks of, which differs if only that attribute is inherited."""
+    declarer = next(base for base in family.__mro__ if "runtime" in vars(base))
+    return None if declarer is Family else getattr(declarer, "gguf_architecture", family.gguf_architecture)

@@ -1,0 +1,214 @@
+"""The sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from arch.base.output import Feed, Output, Role
+from arch.repack import origins
+from convert.arrays import Array
+from convert.containers.imatrix import Sums
+from convert.errors import InputError
+from convert.plan.imatrix import has_inputs
+
+_aten = torch.ops.aten
+# Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
+_COPIES = (_aten._to_copy, _aten.clone)  # as where a router casts its weights
+_QUERIES = ("attn_q", "attn_q_b")
+
+
+class Observer:
+    """It is told what a layer does, and keeps nothing."""
+
+    @contextmanager
+    def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
+        """`outputs` are the GGUF tensors that the layer's parameters make."""
+        yield
+
+    def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
+        """From now on, this memory holds this parameter, or one expert's part of it."""
+
+    def forget(self, values: torch.Tensor) -> None:
+        pass
+
+    def watch_table(self, name: str, rows: torch.Tensor) -> None:
+        """These rows of an embedding are about to be looked up."""
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        pass
+
+    def see_gradient(self, name: str, values: torch.Tensor, gradient: torch.Tensor, *, is_table: bool = False) -> None:
+        """Of one expert's part of a parameter, or of some rows of the head. It may change `gradient`."""
+
+    def sums(self) -> dict[str, Sums]:
+        """Of the layer that was observed last, by the names of GGUF tensors."""
+        return {}
+
+
+@dataclass
+class _Tally:
+    """The inputs of one parameter, which may be a stack of matrices."""
+
+    squares: Array  # [matrices, columns]
+    counts: Array  # [matrices]
+    matrix_size: int = 0
+    column_stride: int = 1
+
+    def add(self, first: int, inputs: torch.Tensor) -> None:
+        """`inputs` are [matrices, tokens, columns]."""
+        matrices = slice(first, first + len(inputs))
+        self.squares[matrices] += inputs.square().sum(dim=1).cpu().numpy()
+        self.counts[matrices] += inputs.shape[1]
+
+
+def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_stride: int = 1) -> _Tally:
+    return _Tally(np.zeros((matrices, columns)), np.zeros(matrices), matrix_size, column_stride)
+
+
+class _Products(TorchDispatchMode):
+    def __init__(self, statistics: "ImatrixCollector") -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._statistics = statistics
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in _PRODUCTS:
+            *_, left, right = (each for each in args if isinstance(each, torch.Tensor))
+            self._statistics.see_product(left, right, result)
+            self._statistics.see_product(right.mT, left.mT, result.mT)
+        elif func.overloadpacket in _COPIES:
+            self._statistics.see_copy(args[0], result)
+        return result
+
+
+class ImatrixCollector(Observer):
+    def __init__(self, name_of: Mapping[str, str]) -> None:
+        self._name_of = name_of  # the skeleton's names, by plain name
+        # By the storage itself: its address may go to another tensor once it is freed.
+        self._watched: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int, int, int]] = WeakKeyDictionary()
+        self._outputs: Sequence[Output] = ()
+        self._tallies: dict[str, _Tally] = {}
+        self._normalised: set[str] = set()
+        self._latent: _LatentAttention | None = None
+
+    @contextmanager
+    def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
+        self._outputs, self._tallies = outputs, {}
+        normalised = (output.repacker for output in outputs if output.feed is Feed.NORMALISED)
+        self._normalised = {self._name_of[source.name] for repacker in normalised for source in repacker.sources()}
+        is_absorbed = any(output.feed is Feed.ATTENDED_LATENT for output in outputs)
+        self._latent = _LatentAttention(outputs, self._name_of) if is_absorbed else None
+        with _Products(self):
+            yield
+        self._watched.clear()
+
+    def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
+        self._watched[values.untyped_storage()] = name, values.numel(), expert, experts
+
+    def forget(self, values: torch.Tensor) -> None:
+        self._watched.pop(values.untyped_storage(), None)
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        if self._latent:
+            self._latent.see_attention(weights)
+
+    def see_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
+        watched = self._watched.get(original.untyped_storage())
+        if watched and copy.numel() == watched[1] and copy.stride() == original.stride():
+            self._watched[copy.untyped_storage()] = watched
+
+    def see_product(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+        """result = inputs @ matrix, perhaps for a stack of them."""
+        if not (watched := self._watched.get(matrix.untyped_storage())):
+            return
+        name, size, expert, experts = watched
+        columns, matrix_size = matrix.shape[-2], prod(matrix.shape[-2:])
+        stacked = len(matrix) if matrix.ndim == 3 and matrix.stride(0) else 1
+        if stacked * matrix_size != size:
+            return
+        if name not in self._tallies:
+            self._tallies[name] = _empty_tally(experts * stacked, columns, matrix_size, matrix.stride(-2))
+        if name in self._normalised:
+            inputs = torch.rms_norm(inputs, [columns])
+        self._tallies[name].add(expert * stacked, inputs.reshape(stacked, -1, columns))
+        if self._latent:
+            self._latent.see_product(name, inputs, result)
+
+    def sums(self) -> dict[str, Sums]:
+        absorbed = self._latent.tallies if self._latent else {}
+        found = {}
+        for output in self._outputs:
+            tally = absorbed.get(output.name)
+            if sums := Sums(tally.squares, tally.counts[:1]) if tally else self._traced(output):
+                found[output.name] = Sums(sums.squares * output.feed_scale**2, sums.counts)
+            if has_inputs(output) and not (sums and sums.squares.any()):
+                raise _unmeasured(output.name, is_zero=bool(sums and sums.counts.any()))
+        return found
+
+    def _traced(self, output: Output) -> Sums | None:
+        """Each column of a GGUF matrix has the inputs of the parameter's column that its first row comes from."""
+        *leading, rows, columns = 1, *output.repacker.shape
+        matrices = prod(leading)
+        first_rows = (np.arange(matrices)[:, None] * rows * columns + np.arange(columns)).ravel()
+        squares, counts = np.zeros(matrices * columns), np.zeros(matrices)
+        for plain, places, elements in origins(output.repacker, first_rows):
+            if tally := self._tallies.get(self._name_of.get(plain, "")):
+                matrix, column = elements // tally.matrix_size, elements // tally.column_stride % tally.squares.shape[1]
+                # Groups of rows with inputs of their own are averaged: llama-quantize takes one row for a matrix.
+                squares[places] = tally.squares[matrix, column] if matrices > 1 else tally.squares.mean(axis=0)[column]
+                counts[places // columns] = tally.counts[matrix]
+        if not counts.any():
+            return None
+        is_routed = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
+        return Sums(squares.reshape(matrices, columns), counts if is_routed else counts[:1])
+
+
+class _LatentAttention:
+    """The inputs of the two matrices that llama.cpp absorbs into attention, which transformers never forms."""
+
+    def __init__(self, outputs: Sequence[Output], name_of: Mapping[str, str]) -> None:
+        by_feed = {output.feed: output for output in outputs}
+        self._keys, self._values = by_feed[Feed.QUERY_HEADS], by_feed[Feed.ATTENDED_LATENT]
+        queries = next(output.repacker for output in outputs if output.module in _QUERIES)
+        self._query_name, self._expansion_name = (
+            name_of[each.sources()[0].name] for each in (queries, self._values.repacker)
+        )
+        self.tallies = {
+            each.name: _empty_tally(each.repacker.shape[0], each.repacker.shape[2])
+            for each in (self._keys, self._values)
+        }
+        self._latents: torch.Tensor | None = None
+
+    def see_product(self, name: str, inputs: torch.Tensor, result: torch.Tensor) -> None:
+        if name == self._expansion_name:
+            self._latents = inputs.reshape(-1, inputs.shape[-1])
+        elif name == self._query_name:
+            heads, _, columns = self._keys.repacker.shape
+            queries = result.reshape(-1, heads, result.shape[-1] // heads)[..., :columns]
+            self.tallies[self._keys.name].add(0, queries.transpose(0, 1))
+
+    def see_attention(self, weights: torch.Tensor) -> None:
+        """`weights` are [1, heads, queries, keys]."""
+        if self._latents is not None:
+            self.tallies[self._values.name].add(0, weights[0] @ self._latents.to(weights.dtype))
+
+
+def _unmeasured(name: str, *, is_zero: bool) -> InputError:
+    if is_zero:
+        return InputError(
+            f"every input of {name} was zero, so it has no importances. The weights before it are zero or damaged: "
+            "check the checkpoint, or convert it without calibrating."
+        )
+    return InputError(
+        f"transformers {transformers.__version__} was never seen to multiply by {name}, so it has no importances. "
+        "Raise --context if it is only a few tokens, or try --device cpu or another version of transformers."
+    )

@@ -1,0 +1,376 @@
+"""--target-size: the type for each tensor that harms the predictions least, within a size."""
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from convert.arrays import F32, Array, Scratch
+from convert.containers.gguf_decoding import decode
+from convert.containers.gguf_file import alignment_of
+from convert.containers.gguf_packing import aligned
+from convert.containers.imatrix import Entry, Imatrix
+from convert.errors import OverflowingValueError, UnwritableValueError, UsageError
+from convert.model.model import Loaded, Model
+from convert.plan.build import build_plan
+from convert.plan.imatrix import entry_for
+from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.presets import Proportions, is_left_unquantised, is_q8_0_or_better, layer_of
+from convert.plan.types import free_matrices
+from convert.remarks import Remarks
+from convert.rows import RowReader
+from convert.sources.weights import Weight
+from convert.specs import OutputSpec
+from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_size, facts_of
+from convert.units import format_size
+
+# From a wish for a size to an output whose every type is chosen.
+
+_QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
+_ROOM_FOR_EDITS = 2**16  # bytes, so that a longer chat template does not take the file past its size
+_LEAST_BITS_BESIDE_EXACT = 4  # exact 4-bit codes are kept if that leaves all other matrices this many
+
+
+@dataclass(frozen=True)
+class _Item:
+    """A matrix whose type is open."""
+
+    kept: PlannedTensor  # as it is without any quantising
+    sizes: dict[Type, int]  # of that type, and of each smaller one that it may have
+
+    @property
+    def is_exact(self) -> bool:
+        return self.kept.is_lossless and bits_per_weight(self.kept.type) < 8
+
+
+class TypeChooser:
+    """For one model, one importance matrix and one set of named types. Further sizes cost it little."""
+
+    def __init__(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, threads: int) -> None:
+        self._loaded, self._model, self._imatrix, self._threads = loaded, loaded.model, imatrix, threads
+        self._output = output
+        unquantised = self._plan(output, {})
+        self.weight_count = sum(prod(tensor.shape) for tensor in unquantised.tensors)
+        free = {each.name for each in free_matrices(self._model, output.types)}
+        self._proportions = Proportions.of(self._model.architecture, self._model.keys)
+        self._items = [self._item(tensor) for tensor in unquantised.tensors if tensor.name in free and tensor.size]
+
+    def size_range(self, output: OutputSpec) -> tuple[Plan, int]:
+        """The smallest plan, and the most bytes that the output will take. Refuse a size below that plan's."""
+        assert output.target_size
+        target = output.target_size.in_bytes(self.weight_count)
+        plan = self._plan(output, {item.kept.name: min(item.sizes, key=item.sizes.__getitem__) for item in self._items})
+        if plan.size > target:
+            raise self._too_small(output.target_size.label, plan.size)
+        return plan, min(target, self._plan(output, {}).size)
+
+    def choose(self, output: OutputSpec, remarks: Remarks) -> OutputSpec:
+        smallest, target = self.size_range(output)
+        if (size := self._plan(output, {}).size) <= target:
+            remarks.note(f"the model takes only {format_size(size)} as it is, so --target-size quantises nothing")
+            return output
+        least = sum(min(item.sizes.values()) for item in self._items)
+        budget = target - min(_ROOM_FOR_EDITS, target // 1000) - (smallest.size - least)
+        self._say_how(remarks)
+        while True:  # headers change a little with the types: a split may need another file
+            chosen = self._cheapest(budget) if budget >= least else {each.name: each.type for each in smallest.tensors}
+            size = self._plan(output, chosen).size
+            if size <= target:
+                break
+            budget = min(budget, sum(item.sizes[chosen[item.kept.name]] for item in self._items)) - (size - target)
+        return self._with_types(output, chosen)
+
+    def with_types(self, output: OutputSpec, types: Mapping[str, Type]) -> OutputSpec | None:
+        """An earlier choice, or None if it does not suit this model."""
+        is_possible = all(types.get(item.kept.name) in item.sizes for item in self._items)
+        return self._with_types(output, types) if types and is_possible else None
+
+    def _item(self, kept: PlannedTensor) -> _Item:
+        types = [type_ for type_ in _QUANTISED if kept.shape[-1] % block_size(type_) == 0]
+        if not entry_for(kept.name, kept.shape, self._imatrix):
+            types = [type_ for type_ in types if not facts_of(type_).needs_imatrix]
+        if is_q8_0_or_better(kept.name, self._proportions):
+            types = [type_ for type_ in types if type_ == Type.Q8_0]
+        if is_left_unquantised(kept.name, self._proportions) or self._may_not_requantise(kept):
+            types = []
+        types = [type_ for type_ in types if bits_per_weight(type_) < bits_per_weight(kept.type)]
+        alignment = alignment_of(self._model.typed_keys)
+        return _Item(kept, {each: aligned(replace(kept, type=each).size, alignment) for each in (kept.type, *types)})
+
+    def _may_not_requantise(self, kept: PlannedTensor) -> bool:
+        return self._model.has_types and kept.type not in FLOAT_TYPES and not self._output.allow_requantize
+
+    @cached_property
+    def _costs(self) -> list[dict[Type, float]]:
+        """For each item, the KL divergence that each type is expected to add."""
+        measured = self._imatrix.sensitivities if self._imatrix else {}
+        sensitivities = sensitivities_of([each.name for each in free_matrices(self._model)], measured)
+        with ThreadPoolExecutor(self._threads) as pool:
+            errors = pool.map(self._errors_of, self._items)
+            return [
+                {type_: error * sensitivities[item.kept.name] for type_, error in by_type.items()}
+                for item, by_type in zip(self._items, errors, strict=True)
+            ]
+
+    def _errors_of(self, item: _Item) -> dict[Type, float]:
+        kept, types = item.kept, list(item.sizes)[1:]
+        if not types:
+            return {kept.type: 0}
+        try:
+            sample = read_sample(
+                kept, entry_for(kept.name, kept.shape, self._imatrix), self._model.weights, len(self._items)
+            )
+            return {kept.type: 0, **relative_errors(sample, types)}
+        except UnwritableValueError:  # the writer names the damaged tensor
+            return {type_: 4 ** -bits_per_weight(type_) for type_ in item.sizes}
+
+    def _cheapest(self, budget: int) -> dict[str, Type]:
+        costs = self._costs
+        if sum(map(_size_beside_exact, self._items)) <= budget:
+            costs = [
+                {item.kept.type: 0} if item.is_exact else each for item, each in zip(self._items, costs, strict=True)
+            ]
+        options = [
+            Options(np.array([item.sizes[type_] for type_ in by_type]), np.array(list(by_type.values()), float))
+            for item, by_type in zip(self._items, costs, strict=True)
+        ]
+        choice = cheapest_choice(options, max(budget, sum(int(each.sizes.min()) for each in options)))
+        return {
+            item.kept.name: list(by_type)[number]
+            for item, by_type, number in zip(self._items, costs, choice, strict=True)
+        }
+
+    def _with_types(self, output: OutputSpec, chosen: Mapping[str, Type]) -> OutputSpec:
+        """A tensor that stays as it is needs no name, and may have a type that cannot be named."""
+        changed = (item.kept for item in self._items if chosen[item.kept.name] != item.kept.type)
+        return replace(output, chosen_types={tensor.name: chosen[tensor.name] for tensor in changed})
+
+    def _plan(self, output: OutputSpec, chosen: dict[str, Type]) -> Plan:
+        typed = self._with_types(output, chosen) if chosen else output
+        return build_plan(self._loaded, typed, self._imatrix, Remarks(quiet=True))
+
+    def _say_how(self, remarks: Remarks) -> None:
+        if not self._imatrix:
+            remarks.note(
+                "the types are chosen by the kinds of tensor and the weights alone, and none of the smallest is used; "
+                "calibrating gives a better file of this size (hf2gguf --calibrate FILE)"
+            )
+        elif not any(item.kept.name in self._imatrix.sensitivities for item in self._items):
+            remarks.note(
+                f"{self._imatrix.name} does not say how much each tensor's error costs, so that is guessed from "
+                "its kind; hf2gguf --calibrate and calibrate --sensitivity measure it"
+            )
+
+    def _too_small(self, label: str, size: int) -> UsageError:
+        ways = []
+        if any(self._may_not_requantise(item.kept) for item in self._items):
+            ways.append("add --allow-requantize")
+        if not self._imatrix:
+            ways.append("calibrate, which allows smaller types")
+        if len(self._items) < len(free_matrices(self._model)):
+            ways.append("name fewer or smaller types")
+        bits = np.ceil(800 * size / max(1, self.weight_count)) / 100
+        return UsageError(
+            f"--target-size {label.upper()} cannot be reached: the smallest file takes {size:,} bytes "
+            f"({format_size(size)}, {bits:.2f}bpw). {', or '.join(['Give at least that', *ways])}."
+        )
+
+
+def _size_beside_exact(item: _Item) -> int:
+    if item.is_exact:
+        return item.sizes[item.kept.type]
+    sizes: Sequence[int] = [
+        size for type_, size in item.sizes.items() if bits_per_weight(type_) >= _LEAST_BITS_BESIDE_EXACT
+    ]
+    return min(sizes, default=item.sizes[item.kept.type])
+
+
+# How much KL divergence each tensor's relative error causes: as calibration measured it, or else a guess.
+
+# A matrix's relative error is about that of its output, whatever its size, so one figure serves each kind. These are
+# for all layers together, rounded from what calibration finds in small models. The first pattern that fits decides.
+_BY_KIND = {
+    r"attn_(v|v_b|qkv\w*|kv\w*)\.": 14.0,
+    r"ffn_down": 5.0,
+    r"ffn_up": 4.0,
+    r"": 2.5,
+}
+_HEAD, _EMBEDDING = 5.0, 1.0
+_FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count from the last layer back
+_TRUST = 2 / 3  # in a measurement, beside the guess. A few tokens can sway it, and gradients miss flips of experts
+_CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
+
+
+def sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dict[str, float]:
+    layers = 1 + max(map(layer_of, names), default=0)
+    is_tied = "output.weight" not in names
+    guessed = {name: _guess(name, layers, is_tied=is_tied) for name in names}
+    ratios = [measured[name] / guess for name, guess in guessed.items() if name in measured]
+    if not ratios:
+        return guessed
+    scale = median(ratios)
+    sensitivities = {}
+    for name, guess in guessed.items():
+        if name in measured:
+            sensitivities[name] = measured[name] ** _TRUST * (scale * guess) ** (1 - _TRUST)
+        else:
+            sensitivities[name] = _CAUTION * scale * guess
+    return sensitivities
+
+
+def _guess(name: str, layers: int, *, is_tied: bool) -> float:
+    layer = layer_of(name)
+    if name == "token_embd.weight":
+        return _EMBEDDING + _HEAD * is_tied
+    if layer < 0:
+        return _HEAD if name == "output.weight" else _EMBEDDING
+    guess = next(total for pattern, total in _BY_KIND.items() if re.search(pattern, name)) / layers
+    layers_after = layers - 1 - layer
+    if "ffn_" in name and layers_after < len(_LAST_MLPS):
+        return guess * _LAST_MLPS[layers_after]
+    return guess * _FIRST_LAYER if layer == 0 else guess
+
+
+# How far each type would miss a tensor's weights, found by encoding a few of its rows.
+
+# Of all tensors together, so that the time hardly grows with the model.
+_WEIGHTS_IN_ALL, _RUNS_IN_ALL = 2**24, 2**10
+_MOST_RUNS = 8
+_WEIGHTS_PER_TENSOR = (2**14, 2**17)  # the least and the most
+
+Sample = list[tuple[Array, Array]]  # runs of rows as F32, each with the importance of its columns
+
+
+def read_sample(tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str, Weight], tensor_count: int) -> Sample:
+    """Runs of rows that are spread over the tensor, each within one expert or head."""
+    from convert.kernels.floats import widened
+
+    *leading, height, columns = 1, *tensor.shape
+    run_count = int(np.clip(_RUNS_IN_ALL // tensor_count, 1, _MOST_RUNS))
+    weight_count = int(np.clip(_WEIGHTS_IN_ALL // tensor_count, *_WEIGHTS_PER_TENSOR))
+    length = int(np.clip(weight_count // run_count // columns, 1, height))
+    scratch, sample = Scratch(), []
+    reader = RowReader(lambda name, start, stop: weights[name].rows(start, stop, scratch), scratch)
+    row_count = prod(leading) * height
+    middles = [(2 * run + 1) * row_count // (2 * run_count) for run in range(run_count)]  # of equal parts
+    places = [divmod(middle, height) for middle in middles]
+    for matrix, row in dict.fromkeys((matrix, row - row % length) for matrix, row in places):
+        scratch.release()
+        first = matrix * height + min(row, height - length)
+        rows = widened(reader.run(tensor.repacker, range(first, first + length)), scratch).copy()
+        sample.append((rows, entry.row(matrix, columns) if entry else np.ones(columns, F32)))
+    if not any(rows.any() for rows, _ in sample):  # which says nothing of the other rows
+        noise = np.random.default_rng(0).standard_normal(sample[0][0].shape, np.float32)
+        return [(noise, sample[0][1])]
+    return [(rows, importance) for rows, importance in sample if rows.any()]
+
+
+def relative_errors(sample: Sample, types: Sequence[Type]) -> dict[Type, float]:
+    """The mean squared error, weighted by importance, over the weights' mean square. A type that overflows has none."""
+    from convert.kernels.encode import encode
+
+    rows = np.stack([each for each, _ in sample])
+    shares = np.stack([each / each.sum(dtype=np.float64) for _, each in sample])
+    shares /= np.square(rows, dtype=np.float64).mean(axis=2).sum(axis=1, keepdims=True)
+    scratch, errors = Scratch(), {}
+    for type_ in types:
+        scratch.release()
+        with suppress(OverflowingValueError):
+            encoded = np.concatenate([encode(each, type_, scratch, importance) for each, importance in sample])
+            misses = decode(encoded.view(np.uint8).reshape(prod(rows.shape[:2]), -1), type_).reshape(rows.shape) - rows
+            errors[type_] = float((np.square(misses, dtype=np.float64).sum(axis=1) * shares).sum()) / len(sample)
+    return errors
+
+
+# One option for each item, at the least total cost within a budget.
+
+_BUCKETS = 4096  # partial choices that are kept, spread evenly over the sizes that they can have
+_PRICE_RANGE, _BISECTIONS = (-120.0, 20.0), 40  # the natural logarithm of the cost of a byte
+
+
+class Options(NamedTuple):
+    sizes: Array
+    costs: Array
+
+
+def cheapest_choice(items: Sequence[Options], budget: int) -> list[int]:
+    """The number of each item's option. The smallest options together must fit."""
+    least = [int(item.sizes.min()) for item in items]
+    room = min(budget, sum(int(item.sizes.max()) for item in items)) - sum(least)
+    price = _price(items, budget)
+    order = sorted(range(len(items)), key=lambda number: -items[number].sizes.max())  # small ones fill the last gap
+    sizes, costs, kept_by_item = np.zeros(1, np.int64), np.zeros(1), []
+    for number in order:
+        sizes = (sizes[:, None] + (items[number].sizes - least[number])).ravel()
+        costs = (costs[:, None] + items[number].costs).ravel()
+        kept = _best_of_each_bucket(sizes, costs + price * sizes, room)
+        sizes, costs = sizes[kept], costs[kept]
+        kept_by_item.append(kept)
+    choice = [0] * len(items)
+    partial = int(costs.argmin())
+    for number, kept in zip(reversed(order), reversed(kept_by_item), strict=True):
+        partial, choice[number] = divmod(int(kept[partial]), len(items[number].sizes))
+    return _filled(items, choice, budget)
+
+
+def _price(items: Sequence[Options], budget: int) -> float:
+    """What a byte is worth: the least price at which each item's best bargain leaves the total within the budget."""
+    low, high = _PRICE_RANGE
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        price = np.exp(middle)
+        total = sum(item.sizes[(item.costs + price * item.sizes).argmin()] for item in items)
+        low, high = (middle, high) if total > budget else (low, middle)
+    return float(np.exp(high))
+
+
+def _best_of_each_bucket(sizes: Array, scores: Array, room: int) -> Array:
+    """Their indices, by size."""
+    fitting = np.flatnonzero(sizes <= room)
+    buckets, scores = sizes[fitting] * _BUCKETS // (room + 1), scores[fitting]
+    best = np.full(_BUCKETS, np.inf)
+    np.minimum.at(best, buckets, scores)
+    is_best = scores == best[buckets]
+    first_of_each = np.unique(buckets[is_best], return_index=True)[1]
+    kept: Array = fitting[is_best][first_of_each]
+    return kept
+
+
+def _filled(items: Sequence[Options], choice: list[int], budget: int) -> list[int]:
+    """Spend what the buckets' width has left over."""
+    left = budget - sum(int(item.sizes[option]) for item, option in zip(items, choice, strict=True))
+    for number, item in enumerate(items):
+        growth = item.sizes - item.sizes[choice[number]]
+        best = int(np.where(growth <= left, item.costs, np.inf).argmin())
+        if item.costs[best] < item.costs[choice[number]]:
+            choice[number], left = best, left - int(growth[best])
+    return choice
+
+
+# A plan's types as a file for --tensor-type-file, here or in llama-quantize.
+
+
+def type_file_path(plan: Plan) -> Path:
+    return plan.path.with_name(f"{plan.path.name.removesuffix('.gguf')}.tensor-types.txt")
+
+
+def type_file_contents(plan: Plan, model: Model) -> bytes:
+    """A type that cannot be encoded is one that the source has, and it stays without a line."""
+    matrices = {output.name for output in free_matrices(model)}
+    tensors = (tensor for tensor in plan.tensors if tensor.name in matrices and tensor.type in ENCODABLE)
+    lines = (f"^{_pattern(tensor.name)}$={tensor.type.name.lower()}\n" for tensor in tensors)
+    return "".join(lines).encode(errors="replace")
+
+
+def _pattern(name: str) -> str:
+    """Spaces and equals signs would end it."""
+    return r"\.".join(re.sub(r"[^\w-]", ".", part, flags=re.ASCII) for part in name.split("."))

@@ -1,0 +1,87 @@
+"""The Modelfile that imports a GGUF file into Ollama."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from arch.base.runtime import Renderer
+from convert.chat import ChatTemplateError
+from convert.errors import UsageError
+from convert.remarks import Remarks
+from convert.targets.ollama.go_template import PLAIN, differing_kinds, go_template, merged, refused_kinds
+from convert.targets.ollama.outline import Reference, learn_outline
+
+
+def chat_settings(renderer: Renderer | None, tokenizer: Mapping[str, Any], remarks: Remarks) -> str:
+    """The lines that make chat work. Ollama does not run a file's Jinja template."""
+    source = tokenizer.get("tokenizer.chat_template")
+    if not source:
+        return ""
+    if renderer and not all(mark in source for mark in renderer.template_marks):
+        renderer = None
+    named = f"RENDERER {renderer.name}\nPARSER {renderer.name}\n" if renderer else ""
+    try:
+        reference = Reference(source, tokenizer)
+        outline = learn_outline(reference)
+    except ChatTemplateError:
+        remarks.note(
+            f"the chat template could not be compared with Ollama's renderer {renderer.name}, which the Modelfile names"
+            if renderer
+            else "the chat template could not be translated for Ollama; add a TEMPLATE to the Modelfile"
+        )
+        return named
+    if renderer:
+        advice = "Without its RENDERER and PARSER lines the Modelfile uses its TEMPLATE, which has no tools"
+        _report(f"Ollama's renderer {renderer.name}", differing_kinds(reference, renderer.prompt), advice, remarks)
+    else:
+        remarks.note("the Modelfile's TEMPLATE covers plain chat, without tools or a switch for thinking")
+        kinds = differing_kinds(reference, lambda messages: outline.prompt(merged(messages)))
+        _report("the Modelfile's TEMPLATE", kinds, "llama.cpp runs the chat template itself", remarks)
+    _report_the_rest(reference, remarks)
+    return f'{named}TEMPLATE """{go_template(outline)}"""\n'
+
+
+def _report(subject: str, kinds: list[str], advice: str, remarks: Remarks) -> None:
+    if kinds:
+        say = remarks.warn if PLAIN in kinds else remarks.note
+        say(f"{subject} gives another prompt than the chat template for: {'; '.join(kinds)}. {advice}")
+
+
+def _report_the_rest(reference: Reference, remarks: Remarks) -> None:
+    if kinds := refused_kinds(reference):
+        remarks.note(
+            f"Ollama makes a prompt even where the chat template refuses to, as it can for: {'; '.join(kinds)}"
+        )
+    if reference.has_blanks:
+        remarks.note(
+            "the chat template prints a time or a form of the date that Ollama lacks, so the TEMPLATE leaves that blank"
+        )
+    if reference.lacks_bos:
+        remarks.note("Ollama begins each prompt with the BOS token, as add_bos_token asks; the chat template does not")
+
+
+def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
+    """The path and bytes of a model's Modelfile: `Modelfile`, unless that is another model's. Edits are kept."""
+    if not gguf.name.isprintable() or '"' in gguf.name or gguf.name != gguf.name.strip():
+        raise UsageError(f"a Modelfile cannot name {gguf.name!r}. Choose an --outfile without quotes or line breaks.")
+    source = f"\nFROM ./{gguf.name}\n".encode()
+    for path in (gguf.with_name("Modelfile"), gguf.with_suffix(".Modelfile")):
+        found = path.read_bytes() if path.is_file() else b""
+        is_ours = not path.exists() or source in found
+        if is_ours and path != gguf:
+            return path, found if _is_edited(found) else _signed(source + settings.encode())
+    raise UsageError(
+        f"{gguf.with_suffix('.Modelfile')} exists and is someone else's. Move it, or choose another --outfile."
+    )
+
+
+def _is_edited(modelfile: bytes) -> bool:
+    if not modelfile:
+        return False
+    after_signature = modelfile[modelfile.index(b"\n") :]
+    return modelfile != _signed(after_signature)
+
+
+def _signed(body: bytes) -> bytes:
+    return f"# Written by moe2gguf ({zlib.crc32(body):08x})".encode() + body
