@@ -6,9 +6,9 @@ BIN := .venv/bin
 # References that would pull in CUDA or hold other packages back, so they stand apart, without their dependencies.
 PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9 auto-round==0.16.1 mistral-common==1.13.1
 # With lint, these take about 90 seconds on two cores.
-QUICK_TESTS := tests/arch tests/families/test_round_trip.py tests/towers/test_files.py tests/test_stored_formats.py \
-	tests/cli/test_refusals.py tests/cli/test_splits.py tests/jobs/test_targets.py \
-	tests/convert/test_fingerprints.py tests/convert/test_repackers.py tests/convert/test_specs.py \
+QUICK_TESTS := tests/arch tests/families/test_round_trip.py tests/towers/test_projector_contents.py tests/package/test_stored_formats.py \
+	tests/commands/test_refusals.py tests/write/test_splits.py tests/targets/test_runtimes.py \
+	tests/write/test_fingerprints.py tests/arch/test_repackers.py tests/commands/test_specs.py \
 	tests/tokenizer/test_conversion.py tests/tokenizer/test_special_tokens.py
 
 # Passed through the environment, so that the shell never reads them as code.

@@ -7,8 +7,8 @@ import pytest
 from gguf import GGUFValueType as Kind
 
 from convert import UsageError, edit, gguf2gguf, verify
+from tests.commands.test_verify import failures, rewritten
 from tests.gguf_files.key_sweep import Specimen, forking_runtime, is_refused_for_the_key, may_fail_though_it_runs
-from tests.jobs.test_verify import failures, rewritten
 from tests.support.gguf_bytes import write_gguf
 
 

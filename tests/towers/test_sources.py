@@ -16,7 +16,7 @@ from fixtures.listed import expand, write_listed_checkpoint
 from fixtures.mistral_format import mistral_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from fixtures.towers import PIXTRAL, TOWERS
-from tests.convert.sources.test_mistral_format import DENSE
+from tests.sources.test_mistral_format import DENSE
 from tests.support.capped import run_capped
 from tests.support.files import read_keys, read_raw_tensors, read_tensors
 from tests.support.real import real_file

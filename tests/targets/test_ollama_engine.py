@@ -6,9 +6,9 @@ from convert import hf2gguf
 from fixtures.families import RECIPES
 from fixtures.families.deepseek import TEMPERATURE
 from fixtures.families.llama import LLAMA3_SCALING
-from tests.families.test_older_runtime import PROMPT
-from tests.jobs.test_targets import greedy_text, speaking_letters
 from tests.support.ollama import running_ollama
+from tests.targets.test_compat_families import PROMPT
+from tests.targets.test_runtimes import greedy_text, speaking_letters
 
 # Strong enough to change the greedy tokens.
 HOT = {**TEMPERATURE, "llama_4_scaling_beta": 3.0}

@@ -17,7 +17,7 @@ from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
 from fixtures.families import RECIPES
 from fixtures.towers import TOWERS
 from tests.calibration.texts import CONTEXT, write_letters
-from tests.jobs.test_release import assert_sums_hold, stamps
+from tests.release.test_build import assert_sums_hold, stamps
 from tests.support.command import convert, run
 from tests.support.files import read_keys, read_raw_tensors, read_types
 from tests.support.interrupting import interrupt

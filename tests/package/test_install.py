@@ -23,7 +23,7 @@ from fixtures.mistral_format import write_mistral_format
 from fixtures.quantised import PRODUCERS, SCHEMES, quantise_checkpoint
 from fixtures.tokenizers import write_json, write_tiny_tekken
 from tests.calibration.texts import CONTEXT, write_letters
-from tests.convert.sources.test_mistral_format import DENSE
+from tests.sources.test_mistral_format import DENSE
 from tests.support.activations import read_mean_squares
 from tests.support.command import BAD_INPUT, run
 from tests.support.real import GRANITE, ROOT, real_file, real_model

@@ -9,7 +9,7 @@ import pytest
 from convert import UsageError, edit, gguf2gguf, hf2gguf, model_info, release, verify
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.towers import TOWERS
-from tests.jobs.test_release import assert_sums_hold
+from tests.release.test_build import assert_sums_hold
 from tests.support.command import USAGE, refusal, run
 from tests.support.files import read_raw_tensors, read_tensors
 from tests.support.interrupting import clean_run, command, contents, interrupt

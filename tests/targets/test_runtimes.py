@@ -13,11 +13,11 @@ from convert import InputError, UsageError, hf2gguf, verify
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
-from tests.families.test_older_runtime import EXACT_SETTINGS, PROMPT
 from tests.support.files import read_keys, read_types
 from tests.support.ollama import running_ollama
 from tests.support.real import llama_program, real_file
 from tests.support.runtime import F32_GATE, MEDIAN_GATES, nmse, reference_logits
+from tests.targets.test_compat_families import EXACT_SETTINGS, PROMPT
 
 
 def last_token_nmse_in_b9222(path, prompt, reference):

@@ -17,8 +17,8 @@ from fixtures.edit import add_mtp_layer, editing_json, editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from fixtures.tokenizers import write_tiny_tokenizer
-from tests.convert.test_damaged_input import damaged_bytes, quick
 from tests.families.test_parity import swap_gate_and_up, untranspose_k_b
+from tests.sources.test_damaged_files import damaged_bytes, quick
 from tests.support.command import USAGE, convert, run
 from tests.support.real import llama_program
 

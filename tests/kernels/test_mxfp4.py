@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import Scratch
 from convert.errors import UnwritableValueError
 from convert.kernels.encode import encode
-from tests.convert.test_block_encoders import awkward_blocks
+from tests.kernels.test_block_encoders import awkward_blocks
 from tests.support.quantising import ggml_encode, random_importance
 
 

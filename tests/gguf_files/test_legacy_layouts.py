@@ -12,7 +12,7 @@ from gguf import GGUFValueType as Kind
 
 from convert import InputError, UsageError, edit, evaluate, gguf2gguf, model_info
 from fixtures.families import RECIPES
-from tests.jobs.test_verify import failures, rewritten
+from tests.commands.test_verify import failures, rewritten
 from tests.support.files import read_keys, read_raw_tensors, read_tensors
 from tests.support.gguf_bytes import noise, write_gguf
 from tests.support.runtime import F32_GATE, nmse, runtime_logits, tokens

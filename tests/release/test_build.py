@@ -13,10 +13,10 @@ import yaml
 from convert import StorageError, UsageError, fileio, release
 from fixtures.edit import add_mtp_layer, editing_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
+from tests.families.test_trained_models import answer
 from tests.support.command import convert, refusal, run
 from tests.support.interrupting import interrupt
 from tests.support.real import GRANITE, real_model
-from tests.test_real_models import answer
 
 TYPES = ("bf16", "q8_0", "q4_k_m")
 
