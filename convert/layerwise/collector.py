@@ -1,4 +1,4 @@
-"""The sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
+"""The imatrix: the sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -75,18 +75,18 @@ def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_strid
 
 
 class _Products(TorchDispatchMode):
-    def __init__(self, statistics: "ImatrixCollector") -> None:
+    def __init__(self, collector: "ImatrixCollector") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._statistics = statistics
+        self._collector = collector
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in _PRODUCTS:
             *_, left, right = (each for each in args if isinstance(each, torch.Tensor))
-            self._statistics.see_product(left, right, result)
-            self._statistics.see_product(right.mT, left.mT, result.mT)
+            self._collector.see_product(left, right, result)
+            self._collector.see_product(right.mT, left.mT, result.mT)
         elif func.overloadpacket in _COPIES:
-            self._statistics.see_copy(args[0], result)
+            self._collector.see_copy(args[0], result)
         return result
 
 

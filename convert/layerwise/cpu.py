@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# Large products on a CPU with AVX-512, through oneDNN. torch gives F32 to MKL, which is half as fast on AMD's.
-
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**18  # below these, MKL is as fast
 # oneDNN compiles and keeps 2 MB of code for each shape that it meets, so it must meet only a few.
 _SIZE_STEP = 32
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[Any]:
+    """With AVX-512, large products go through oneDNN. torch gives F32 to MKL, which is half as fast on AMD's."""
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     is_faster = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return _ThroughOneDnn() if has_onednn and is_faster else nullcontext()  # type: ignore[no-untyped-call]
@@ -45,9 +44,7 @@ def _product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     return result[:rows]
 
 
-# glibc keeps the memory of freed tensors under 32 MB, and reuses it so poorly that the peak can grow by half.
-
-
 def return_freed_memory() -> None:
+    """glibc keeps the memory of freed tensors under 32 MB, and reuses it so poorly that the peak can grow by half."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

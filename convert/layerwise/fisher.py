@@ -1,6 +1,11 @@
-"""Chunks through all layers, and then their gradients back through them, one layer at a time.
+"""Sensitivities: the diagonal of the Fisher information, summed for each matrix.
 
-Each step back runs its layer again from the states on disk, and leaves the gradients of those states on disk.
+Small, independent errors in weights raise the KL divergence by half of each error's variance times the square of that
+weight's gradient. A quantiser's errors are about as large as a fixed share of their row, so each squared gradient is
+weighed by its row's mean square.
+
+The chunks go through all layers, and then their gradients go back through them. Each step back runs its layer again
+from the states on disk, and leaves the gradients of those states on disk.
 """
 
 from collections import Counter
@@ -29,13 +34,15 @@ from convert.layerwise.workspace import VERSION, StateWriter, Step
 from convert.plan.types import free_matrices
 from convert.threads import OnProgress
 
-# How much the predictions mind noise in each matrix, taken from its gradients.
-#
-# Small, independent errors in weights raise the KL divergence by half of each error's variance times the square of that
-# weight's gradient. A quantiser's errors are about as large as a fixed share of their row, so each squared gradient is
-# weighed by its row's mean square.
-
+LOGITS_AT_ONCE = 2**24
+# A group of chunks shares two readings of a layer's experts. It grows until autograd holds this many bytes for it.
+GROUP_BYTES = {"cpu": 3e8}
+_GROUP_BYTES_ON_ACCELERATORS = 6e9
+_HEAD = -1  # in place of a layer's number
 _SAMPLES = 2**18  # elements of a GGUF tensor, which is enough to meet every row and column of its parameter
+
+
+Pending = dict[int, list[torch.Tensor | None]]  # by the step that made a state: the gradient of each of its tensors
 
 
 @dataclass
@@ -52,7 +59,7 @@ class _Margins:
         return float(of_rows.sum() * of_columns.sum() / (self.rows.sum() or 1))
 
 
-class Gradients(Observer):
+class FisherCollector(Observer):
     def __init__(self, name_of: Mapping[str, str]) -> None:
         self._name_of = name_of  # the skeleton's names, by plain name
         self._margins: dict[str, _Margins] = {}
@@ -112,17 +119,6 @@ class Gradients(Observer):
                 )
         self._margins.clear()
         return totals
-
-
-# Chunks through all layers, and then their gradients back through them, one layer at a time.
-
-LOGITS_AT_ONCE = 2**24
-# A group of chunks shares two readings of a layer's experts. It grows until autograd holds this many bytes for it.
-GROUP_BYTES = {"cpu": 3e8}
-_GROUP_BYTES_ON_ACCELERATORS = 6e9
-_HEAD = -1  # in place of a layer's number
-
-Pending = dict[int, list[torch.Tensor | None]]  # by the step that made a state: the gradient of each of its tensors
 
 
 @dataclass(frozen=True)
@@ -195,7 +191,7 @@ class FisherPass(Pass):
 
     def _step_back(self, number: int, layer: int, fingerprint: str) -> None:
         return_freed_memory()
-        steps, gradients = self.workspace.steps, Gradients(self.model.parameters.name_of)
+        steps, gradients = self.workspace.steps, FisherCollector(self.model.parameters.name_of)
         with self.workspace.writing_states() as writer, self.model.differentiating(gradients):
             if layer == _HEAD:
                 totals = self._through_head(self._chunks_at(number, is_first=True), gradients, writer)
@@ -213,7 +209,9 @@ class FisherPass(Pass):
         for ids, history in zip(self.chunks, self.histories(number), strict=False):
             yield _Chunk.of(ids, history, load_state(next(gradients), self.model.device) if gradients else {})
 
-    def _through_head(self, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> dict[str, float]:
+    def _through_head(
+        self, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
+    ) -> dict[str, float]:
         generator = torch.Generator().manual_seed(0)
         step = max(1, LOGITS_AT_ONCE // self.model.vocabulary_size)
         for chunk in chunks:
@@ -226,11 +224,15 @@ class FisherPass(Pass):
         of_head = {next(iter(heads), "token_embd.weight"): gradients.take_total(self.model.head_name)}
         return gradients.take_totals(self.model.parameters.outputs) | of_head
 
-    def _through_layer(self, number: int, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> None:
+    def _through_layer(
+        self, number: int, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
+    ) -> None:
         while writer.count < len(self.chunks):
             self._through_group(number, chunks, gradients, writer)
 
-    def _through_group(self, number: int, chunks: Iterator[_Chunk], gradients: Gradients, writer: StateWriter) -> None:
+    def _through_group(
+        self, number: int, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
+    ) -> None:
         group, outputs = self._run_group(chunks, gradients)
         pairs = [
             (tensor, gradient)
@@ -243,7 +245,7 @@ class FisherPass(Pass):
         for chunk in group:
             writer.append(packed_state(chunk.with_new_gradients()))
 
-    def _run_group(self, chunks: Iterator[_Chunk], gradients: Gradients) -> tuple[list[_Chunk], list[State]]:
+    def _run_group(self, chunks: Iterator[_Chunk], gradients: FisherCollector) -> tuple[list[_Chunk], list[State]]:
         group: list[_Chunk] = []
         outputs: dict[int, State] = {}
         held: dict[int, int] = {}

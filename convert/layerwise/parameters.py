@@ -1,4 +1,7 @@
-"""Embeddings and the output head, which are too large to hold: they are read as far as each call needs them."""
+"""The parameters of transformers' model, decoded from a checkpoint's weights when they are needed.
+
+Embeddings and the output head are too large to hold, so they are read as far as each call needs them.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -21,8 +24,7 @@ from convert.layerwise.collector import Observer
 from convert.model.model import Model
 from convert.rows import CHUNK_WEIGHTS, RowReader, row_ranges
 
-# The parameters of transformers' model, decoded from a checkpoint's weights when they are needed.
-
+HEAD_WEIGHTS_AT_ONCE = 2**24
 _AS_TORCH = {BF16: torch.bfloat16, F16: torch.float16}
 
 
@@ -125,11 +127,6 @@ def put(root: torch.nn.Module, name: str, values: torch.Tensor) -> None:
 
 def names_under(prefix: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(f"{prefix}.")]
-
-
-# Embeddings and the output head, which are too large to hold: they are read as far as each call needs them.
-
-HEAD_WEIGHTS_AT_ONCE = 2**24
 
 
 def look_up_on_demand(
