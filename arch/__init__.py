@@ -9,8 +9,8 @@ from arch.base.runtime import Runtime
 from arch.errors import ArchError
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts
 from arch.parts.mlp import DenseMlp
+from arch.parts.moe import RoutedExperts
 from arch.parts.rope import Rope
 from arch.registry.choice import builtin_family
 

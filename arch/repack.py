@@ -1,7 +1,9 @@
 """Repackers: how an output tensor is made from source tensors.
 
 They are frozen data that know their shape without touching a weight. `convert` interprets them.
-Shapes are in numpy order.
+Shapes are in numpy order. `origins` traces elements back to their sources.
+
+RoPE rotates either adjacent pairs of a head or its two halves, and the orders of rows here lead between the two.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+Indices = NDArray[np.int64]
 
 
 class Repacker:
@@ -199,9 +202,6 @@ def zeros(*shape: int) -> Repacker:
     return Constant((0.0,) * shape[-1], shape[:-1])
 
 
-# Orders of rows. RoPE rotates either adjacent pairs of a head or its two halves, and these lead between the two.
-
-
 def interleaved_order(size: int) -> list[int]:
     """The order that turns rotated halves (i, i + size/2) into adjacent pairs."""
     return [index for pair in range(size // 2) for index in (pair, pair + size // 2)]
@@ -218,11 +218,6 @@ def reorder_heads(tensor: Repacker, order: Sequence[int]) -> Repacker:
     head_size = len(order)
     heads = tensor.reshape(rows // head_size, head_size, *columns)
     return heads.take(1, order).reshape(*tensor.shape)
-
-
-# Where the elements of a repacker come from.
-
-Indices = NDArray[np.int64]
 
 
 def origins(step: Repacker, elements: Indices, places: Indices | None = None) -> Iterator[tuple[str, Indices, Indices]]:

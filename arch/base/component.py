@@ -2,10 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from arch.base.config import DecoderConfig
 from arch.base.output import Metadata, Output, Remark
 from arch.base.scope import Inventory, Replacements, Scope, merge
 from arch.repack import Repacker, Shape, Source
@@ -59,6 +60,24 @@ class Keys(Part):
 
     def metadata(self) -> Metadata:
         return self.keys
+
+
+@dataclass(frozen=True)
+class UnreadKeys(Part):
+    """Keys that a publisher's code reads, where transformers takes the value from elsewhere."""
+
+    config: DecoderConfig
+    # The key -> the value that transformers behaves by, and the key that it takes that from.
+    keys: Mapping[str, tuple[object, str]]
+
+    def remarks(self) -> Iterator[Remark]:
+        for key, (used, source) in self.keys.items():
+            value = getattr(self.config, key, None)
+            if value not in (None, used):
+                yield Remark(
+                    f"{key} is {value!r:.60}, but transformers goes by {source}, and so does the file: "
+                    f"they behave as if it were {used!r:.60}"
+                )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Multi-token prediction: one more decoder layer, which llama.cpp can run as a draft model."""
+"""Multi-token prediction (MTP), or NextN: one more decoder layer, which llama.cpp can run as a draft model.
+
+In llama.cpp, see `n_layer_nextn` and `graph_mtp`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,6 +11,7 @@ from arch.base.family import Family, MtpLayout
 from arch.base.output import Output, Remark, Role
 from arch.base.scope import Inventory, Scope
 from arch.errors import ArchError
+from arch.repack import Concat
 
 # DeepSeek and GLM number the module as if it were the next layer.
 NEXT_LAYER = MtpLayout(
@@ -91,3 +95,11 @@ def _module_tensors(config: DecoderConfig, module: Scope) -> Iterator[Output]:
         "shared_head_norm.weight": (Role.NORM, (hidden,)),
     }
     yield from (module.copy(name, role, *shape) for name, (role, shape) in optional.items() if module.has(name))
+
+
+def summed_projections(module: Scope, hidden: int, state_norm_width: int) -> Iterator[Output]:
+    """The sum of two projections is one projection of both inputs, which is what llama.cpp runs."""
+    halves = tuple(module.source(f"{name}.weight", hidden, hidden) for name in ("e_proj", "h_proj"))
+    yield module.output("eh_proj.weight", Role.MLP, Concat(halves, axis=1))
+    yield module.copy("enorm.weight", Role.NORM, hidden)
+    yield module.copy("hnorm.weight", Role.NORM, state_norm_width)

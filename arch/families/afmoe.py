@@ -18,16 +18,16 @@ from arch.base.config import (
 from arch.base.family import Family
 from arch.base.output import Output, Role
 from arch.base.runtime import Runtime
-from arch.parts.attention import GroupedAttention
-from arch.parts.attention_extras import AttentionGate
+from arch.families import listed
+from arch.parts.attention import AttentionGate, GroupedAttention
 from arch.parts.decoder import SandwichDecoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import Rope
-from arch.parts.window import MixedWindowConfig, SlidingWindow
+from arch.parts.swa import MixedSwaConfig, Swa
 
 
-class AfmoeConfig(MixedWindowConfig, ExpertLayersConfig):
+class AfmoeConfig(MixedSwaConfig, MoeConfig):
     vocab_size: VocabularySize = 200192
     hidden_size: Width = 2048
     intermediate_size: Width = 6144
@@ -53,10 +53,8 @@ class AfmoeConfig(MixedWindowConfig, ExpertLayersConfig):
         return range(self.num_dense_layers)
 
 
+@listed
 class Afmoe(Family[AfmoeConfig]):
-    architectures = ["AfmoeForCausalLM"]
-    model_types = ["afmoe"]
-    gguf_architecture = "afmoe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("expert_shared_count",))
     config_type = AfmoeConfig
     required_settings = {"attention_bias": False}
@@ -80,14 +78,11 @@ class Afmoe(Family[AfmoeConfig]):
             Rope(config),
             GroupedAttention(config, qk_norm="per_head"),
             AttentionGate(config.hidden_size, config.num_attention_heads * config.head_size),
-            SlidingWindow(config),
-            *expert_layers(config, scale=config.route_scale, shared_width=shared),
+            Swa(config),
+            *moe_block(config, scale=config.route_scale, shared_width=shared),
         )
 
     def repack(self, output: Output) -> Output:
         # The runtime always scales the embedding.
         is_unscaled = output.role is Role.EMBEDDING and not self.config.mup_enabled
         return output.scaled(self.config.hidden_size**-0.5) if is_unscaled else output
-
-
-FAMILIES = (Afmoe,)

@@ -1,4 +1,4 @@
-"""Ling 3.0: delta attention with full-rank gates, and gated latent attention in every few layers."""
+"""Ling 3.0: KDA with full-rank gates, and gated MLA in every few layers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -23,19 +23,19 @@ from arch.base.config import (
 from arch.base.family import Family
 from arch.base.output import Output, Remark
 from arch.base.runtime import Runtime
-from arch.base.scope import Replacements, merge
-from arch.families.deepseek import DeepseekConfig
-from arch.parts.attention_extras import AttentionGate
-from arch.parts.clamps import LayerClamps, Limits
+from arch.base.scope import Replacements, Scope, merge
+from arch.families import listed
+from arch.parts.attention import AttentionGate
 from arch.parts.decoder import Decoder
-from arch.parts.kda import BailingDeltaAttention, DeltaAttentionConfig
-from arch.parts.latent_rope import LatentRope
+from arch.parts.kda import BoundedKda, Kda, KdaConfig, forget_gate_names
 from arch.parts.layers import layers_except, layers_from
-from arch.parts.mixture import SIGMOID_ROUTING, mixture
-from arch.parts.mla import LatentAttention
+from arch.parts.mla import Mla, MlaConfig, MlaRope
+from arch.parts.mlp import LayerClamps, Limits
+from arch.parts.moe import SIGMOID_ROUTING, DeepseekMoeConfig, deepseek_moe
+from arch.repack import Repacker
 
 
-class BailingHybridConfig(DeepseekConfig, DeltaAttentionConfig):
+class BailingHybridConfig(MlaConfig, DeepseekMoeConfig, KdaConfig):
     vocab_size: VocabularySize = 157184
     hidden_size: Width = 2560
     intermediate_size: Width = 6144
@@ -74,7 +74,20 @@ class BailingHybridConfig(DeepseekConfig, DeltaAttentionConfig):
         return [index for index in linear if index < self.num_hidden_layers - left_over]
 
 
-class BailingRope(LatentRope):
+class BailingKda(BoundedKda):
+    full_rank_gates = {"f": "ssm_f_a", "g": "ssm_g_a"}
+    decay_sign = 1
+    replacements = {
+        **Kda.replacements,
+        "ssm_f_a": forget_gate_names("f_proj"),
+        "ssm_g_a": "self_attn.g_proj",
+    }
+
+    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
+        return super()._log_decay(layer, heads).reshape(heads, 1)
+
+
+class BailingRope(MlaRope):
     @property
     def _ignores_fraction(self) -> bool:
         return True
@@ -84,10 +97,8 @@ class BailingRope(LatentRope):
         return (remark for remark in super().key_remarks() if not remark.text.startswith("partial_rotary_factor"))
 
 
+@listed
 class BailingHybrid(Family[BailingHybridConfig]):
-    architectures = ["BailingHybridForCausalLM", "BailingMoeV3ForCausalLM"]
-    model_types = ["bailing_hybrid"]
-    gguf_architecture = "bailingmoe3"
     runtime = Runtime(
         in_b9222=False,
         in_ollama="absent",
@@ -126,11 +137,11 @@ class BailingHybrid(Family[BailingHybridConfig]):
         return (
             Decoder(config),
             rope,
-            LatentAttention(config, query_scale=rope.query_scale, layers=attention_layers),
+            Mla(config, query_scale=rope.query_scale, layers=attention_layers),
             AttentionGate(config.hidden_size, config.num_attention_heads, attention_layers),
-            BailingDeltaAttention(config, config.kda_lower_bound),
-            *mixture(config, Gating.SIGMOID),
-            LayerClamps(config.num_hidden_layers, *limits, layers_from(config.dense_layers)),
+            BailingKda(config, config.kda_lower_bound),
+            *deepseek_moe(config, Gating.SIGMOID),
+            LayerClamps(config.num_hidden_layers, *limits, layers_from(config.dense_count)),
         )
 
     def replacement_table(self) -> Replacements:
@@ -151,6 +162,3 @@ class BailingHybrid(Family[BailingHybridConfig]):
         """The graph multiplies by attention's matrices directly, and applies no `.scale`."""
         takes_adapter = output.takes_adapter and not output.module.startswith("attn_")
         return replace(output, takes_adapter=takes_adapter, takes_scale=False)
-
-
-FAMILIES = (BailingHybrid,)

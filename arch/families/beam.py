@@ -6,17 +6,17 @@ from arch.base.component import Keys, Part
 from arch.base.config import Experts, Heads, Layers, Positions, Positive, VocabularySize, Width
 from arch.base.family import Family
 from arch.base.runtime import Runtime
-from arch.parts.attention import GroupedAttention
-from arch.parts.attention_extras import AttentionGate
+from arch.families import listed
+from arch.parts.attention import AttentionGate, GroupedAttention
 from arch.parts.decoder import SandwichDecoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import COMMON_KINDS, Rope
-from arch.parts.rope_by_kind import SLIDING, RopeByKind, RopeByKindConfig
-from arch.parts.window import WINDOW_KEYS, SlidingWindow
+from arch.parts.rope_by_kind import SLIDING, SwaRope, SwaRopeConfig
+from arch.parts.swa import SWA_KEYS, Swa
 
 
-class BeamConfig(RopeByKindConfig, ExpertLayersConfig):
+class BeamConfig(SwaRopeConfig, MoeConfig):
     vocab_size: VocabularySize = 151936
     hidden_size: Width = 5120
     intermediate_size: Width = 20480
@@ -43,16 +43,14 @@ class BeamConfig(RopeByKindConfig, ExpertLayersConfig):
         return range(3)
 
 
-class BeamRope(RopeByKind):
+class BeamRope(SwaRope):
     rope_type = Rope
     scalings = {SLIDING: COMMON_KINDS}
 
 
+@listed
 class Beam(Family[BeamConfig]):
-    architectures = ["BeamForCausalLM"]
-    model_types = ["beam"]
-    gguf_architecture = "beam"
-    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=WINDOW_KEYS)
+    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=SWA_KEYS)
     config_type = BeamConfig
     required_settings = {"attention_bias": False}
     replacements = {
@@ -68,14 +66,11 @@ class Beam(Family[BeamConfig]):
         groups = (config.n_group, config.topk_group)
         return (
             SandwichDecoder(config),
-            SlidingWindow(config),
+            Swa(config),
             BeamRope(config),
             GroupedAttention(config, qk_norm="per_head"),
             AttentionGate(config.hidden_size, heads * config.head_dim, biases=heads),
-            *expert_layers(config, normalise=config.norm_topk_prob, scale=config.routed_scaling_factor, groups=groups),
+            *moe_block(config, normalise=config.norm_topk_prob, scale=config.routed_scaling_factor, groups=groups),
             Keys({"attention.temperature_scale": 0.1, "attention.temperature_length": 2048}),
             Keys({"final_logit_softcapping": config.final_logit_softcapping or 0.0}),
         )
-
-
-FAMILIES = (Beam,)

@@ -21,15 +21,16 @@ from arch.base.config import (
 from arch.base.family import Family
 from arch.base.output import Metadata, Output
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import Rope
-from arch.parts.window import MixedWindowConfig, SlidingWindow
+from arch.parts.swa import MixedSwaConfig, Swa
 
 
-class CohereMoeConfig(MixedWindowConfig, ExpertLayersConfig):
+class CohereMoeConfig(MixedSwaConfig, MoeConfig):
     vocab_size: VocabularySize = 256000
     hidden_size: Width = 8192
     intermediate_size: Width = 22528
@@ -85,10 +86,8 @@ class ParallelDecoder(Decoder):
         return metadata
 
 
+@listed
 class CohereMoe(Family[CohereMoeConfig]):
-    architectures = ["Cohere2MoeForCausalLM"]
-    model_types = ["cohere2_moe"]
-    gguf_architecture = "cohere2moe"
     runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=("attention.sliding_window", "logit_scale"))
     config_type = CohereMoeConfig
     required_settings = {"attention_bias": False}
@@ -103,8 +102,8 @@ class CohereMoe(Family[CohereMoeConfig]):
             ParallelDecoder(config, ffn_norm=None),
             Rope(config),
             GroupedAttention(config),
-            SlidingWindow(config),
-            *expert_layers(
+            Swa(config),
+            *moe_block(
                 config,
                 gating,
                 normalise=config.norm_topk_prob or gating is Gating.SOFTMAX,
@@ -116,6 +115,3 @@ class CohereMoe(Family[CohereMoeConfig]):
 
     def repack(self, output: Output) -> Output:
         return output.scaled(self.config.expert_scale) if output.module == "ffn_down_shexp" else output
-
-
-FAMILIES = (CohereMoe,)

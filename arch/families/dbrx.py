@@ -11,10 +11,11 @@ from arch.base.family import Family
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope, merge
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.mlp import PROJECTIONS
+from arch.parts.moe import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.rope import Rope
 from arch.repack import Repacker
 
@@ -89,10 +90,8 @@ class FlatExperts(RoutedExperts):
         return stacked.transpose() if projection == "down" else stacked
 
 
+@listed
 class Dbrx(Family[DbrxConfig]):
-    architectures = ["DbrxForCausalLM"]
-    model_types = ["dbrx"]
-    gguf_architecture = "dbrx"
     runtime = Runtime(
         in_b9222=True,
         in_ollama="proven",
@@ -129,6 +128,3 @@ class Dbrx(Family[DbrxConfig]):
 
     def metadata(self) -> Metadata:
         return {"attention.layer_norm_epsilon": _EPSILON, "attention.clamp_kqv": self.config.clip_qkv or 0.0}
-
-
-FAMILIES = (Dbrx,)

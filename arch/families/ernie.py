@@ -20,11 +20,12 @@ from arch.base.family import Family
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.layers import layers_from, leading_count
 from arch.parts.mlp import DenseMlp, SharedExperts
+from arch.parts.moe import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.rope import Rope
 
 # The runtime's own floor under the sum of a token's expert weights.
@@ -54,7 +55,7 @@ class Ernie45MoeConfig(DecoderConfig):
     ignores_rotary_fraction = True
 
     @property
-    def dense_layers(self) -> int:
+    def dense_count(self) -> int:
         last = self.num_hidden_layers if self.moe_layer_end_index == -1 else self.moe_layer_end_index
         is_dense = []
         for index in range(self.num_hidden_layers):
@@ -78,10 +79,8 @@ class BiasedExperts(RoutedExperts):
             yield layer.output("exp_probs_b.bias", Role.BIAS, bias.reshape(self.count))
 
 
+@listed
 class Ernie45Moe(Family[Ernie45MoeConfig]):
-    architectures = ["Ernie4_5_MoeForCausalLM"]
-    model_types = ["ernie4_5_moe"]
-    gguf_architecture = "ernie4_5-moe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", unread_keys=("expert_shared_count",))
     config_type = Ernie45MoeConfig
     required_settings = {"use_bias": False}
@@ -90,13 +89,13 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
     def parts(self) -> Sequence[Part]:
         config = self.config
         hidden, width = config.hidden_size, config.moe_intermediate_size
-        sparse = layers_from(config.dense_layers)
+        sparse = layers_from(config.dense_count)
         with_shared = sparse if config.moe_num_shared_experts else ()
         return (
             Decoder(config),
             Rope(config),
             GroupedAttention(config),  # the checkpoint rotates adjacent pairs, as the runtime does
-            DenseMlp(hidden, config.intermediate_size, range(config.dense_layers)),
+            DenseMlp(hidden, config.intermediate_size, range(config.dense_count)),
             BiasedExperts(hidden, width, config.moe_num_experts, config.moe_k, sparse),
             SharedExperts(hidden, width * config.moe_num_shared_experts, with_shared),
         )
@@ -104,7 +103,7 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
     def metadata(self) -> Metadata:
         config = self.config
         return {
-            "leading_dense_block_count": config.dense_layers,
+            "leading_dense_block_count": config.dense_count,
             "interleave_moe_layer_step": 1,
             "expert_shared_count": config.moe_num_shared_experts,
             "expert_shared_feed_forward_length": config.moe_intermediate_size * config.moe_num_shared_experts,
@@ -122,6 +121,3 @@ class Ernie45Moe(Family[Ernie45MoeConfig]):
                 f"{setting}, but llama.cpp uses {_RUNTIME_NORM_MIN:.2g}: "
                 "tokens whose expert weights sum to less than the former differ"
             )
-
-
-FAMILIES = (Ernie45Moe,)

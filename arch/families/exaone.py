@@ -5,20 +5,20 @@ from typing import Annotated
 
 from pydantic import Field
 
-from arch.base.component import Part
+from arch.base.component import Part, UnreadKeys
 from arch.base.config import Count, Experts, Heads, Layers, NonNegative, Positive, VocabularySize, Width
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import COMMON_KINDS, Rope
-from arch.parts.unread_keys import UnreadKeys
-from arch.parts.window import MixedWindowConfig, SlidingWindow
+from arch.parts.swa import MixedSwaConfig, Swa
 
 
-class ExaoneMoeConfig(MixedWindowConfig, ExpertLayersConfig):
+class ExaoneMoeConfig(MixedSwaConfig, MoeConfig):
     vocab_size: VocabularySize = 102400
     intermediate_size: Width = 16384
     num_key_value_heads: Heads = 32
@@ -42,10 +42,8 @@ class ExaoneMoeConfig(MixedWindowConfig, ExpertLayersConfig):
         return range(self.first_k_dense_replace)
 
 
+@listed
 class ExaoneMoe(Family[ExaoneMoeConfig]):
-    architectures = ["ExaoneMoeForCausalLM", "ExaoneMoEForCausalLM"]
-    model_types = ["exaone_moe"]
-    gguf_architecture = "exaone-moe"
     runtime = Runtime(
         in_b9222=True,
         b9222_window_period=4,
@@ -65,8 +63,8 @@ class ExaoneMoe(Family[ExaoneMoeConfig]):
             Decoder(config, needs_head=True),
             Rope(config, kinds=(*COMMON_KINDS, "llama3")),
             GroupedAttention(config, qk_norm="per_head"),
-            SlidingWindow(config),
-            *expert_layers(
+            Swa(config),
+            *moe_block(
                 config,
                 normalise=config.norm_topk_prob,
                 scale=config.routed_scaling_factor,
@@ -75,6 +73,3 @@ class ExaoneMoe(Family[ExaoneMoeConfig]):
             ),
             UnreadKeys(config, {"is_moe_layer": (is_sparse, "mlp_layer_types or first_k_dense_replace")}),
         )
-
-
-FAMILIES = (ExaoneMoe,)

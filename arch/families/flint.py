@@ -2,22 +2,21 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from arch.base.component import Keys, Part
+from arch.base.component import Keys, Part, UnreadKeys
 from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width
 from arch.base.family import Family
 from arch.base.runtime import Runtime
-from arch.parts.attention import GroupedAttention
-from arch.parts.attention_extras import Sinks
+from arch.families import listed
+from arch.parts.attention import AttentionSinks, GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
 from arch.parts.mlp import mlp_names
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import Rope
-from arch.parts.unread_keys import UnreadKeys
-from arch.parts.window import WINDOW_KEYS, MixedWindowConfig, SlidingWindow
+from arch.parts.swa import SWA_KEYS, MixedSwaConfig, Swa
 
 
-class FlintConfig(MixedWindowConfig, ExpertLayersConfig):
+class FlintConfig(MixedSwaConfig, MoeConfig):
     vocab_size: VocabularySize = 150144
     hidden_size: Width = 2048
     intermediate_size: Width = 6144
@@ -43,11 +42,9 @@ class FlintConfig(MixedWindowConfig, ExpertLayersConfig):
         return sorted({*listed, *all_but_every(self.decoder_sparse_step, self.num_hidden_layers)})
 
 
+@listed
 class Flint(Family[FlintConfig]):
-    architectures = ["FlintForCausalLM"]
-    model_types = ["flint"]
-    gguf_architecture = "flint"
-    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=(*WINDOW_KEYS, "attention.rope_pattern"))
+    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=(*SWA_KEYS, "attention.rope_pattern"))
     config_type = FlintConfig
     required_settings = {"attention_bias": False}
     replacements = {"attn_sinks.weight": "self_attn.softmax_offset", **mlp_names("mlp.shared_expert", "_shexp")}
@@ -61,15 +58,12 @@ class Flint(Family[FlintConfig]):
             Decoder(config, needs_head=True),
             Rope(config),
             GroupedAttention(config, qk_norm="per_head"),
-            SlidingWindow(config),
-            Sinks(config.num_attention_heads),
-            *expert_layers(config, normalise=config.norm_topk_prob, has_bias=False, shared_width=shared),
+            Swa(config),
+            AttentionSinks(config.num_attention_heads),
+            *moe_block(config, normalise=config.norm_topk_prob, has_bias=False, shared_width=shared),
             Keys({"attention.rope_pattern": config.window_pattern}),
             UnreadKeys(config, {**unread, "no_rope_layer_indices": (full, "layer_types")}),
         )
 
     def ignored(self) -> Mapping[str, str]:
         return {r".*\.mlp\.gate\.expert_bias": "routing biases that this model does not use"}
-
-
-FAMILIES = (Flint,)

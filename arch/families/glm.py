@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7, GLM-4.7-Flash and GLM-5."""
+"""GLM-4.5 to 4.7 and Solar Open with GQA, GLM-4.7-Flash with MLA, and GLM-5 with DSA."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
@@ -8,6 +8,7 @@ from gguf import ExpertGatingFuncType as Gating
 from arch.base.component import Part
 from arch.base.config import (
     Count,
+    DecoderConfig,
     Experts,
     Heads,
     Layers,
@@ -21,19 +22,29 @@ from arch.base.config import (
 from arch.base.family import Family, MtpLayout
 from arch.base.mtp import NEXT_LAYER
 from arch.base.output import Remark
-from arch.base.runtime import Runtime
+from arch.base.runtime import Description, Runtime
+from arch.errors import ArchError
+from arch.families import listed
 from arch.families.deepseek import DeepseekV3, DeepseekV3Config, DeepseekV32Config, WithoutIndexer
-from arch.ollama import glm4moe_for_ollama
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.image_rope import SectionedRope
-from arch.parts.indexer import SharedIndexer, SharedIndexerConfig, unused_indexers
-from arch.parts.latent_rope import GlmDsaRope
-from arch.parts.mixture import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, MixtureConfig, mixture
-from arch.parts.rope import PartialRope
+from arch.parts.dsa import SharedDsaConfig, SharedDsaIndexer, unused_indexers
+from arch.parts.mla import GlmDsaRope
+from arch.parts.moe import EXPERT_COUNT_KEYS, SIGMOID_ROUTING, DeepseekMoeConfig, deepseek_moe
+from arch.parts.mrope import Mrope
+from arch.parts.rope import PartialRope, Rope
 
 
-class Glm4MoeConfig(MixtureConfig):
+def _glm4moe_for_ollama(family: Family[DecoderConfig], description: Description) -> tuple[Description, list[Remark]]:
+    if not family.config.attention_bias:
+        raise ArchError(
+            "config.json: attention_bias is false, and --target ollama runs this model only with those biases. "
+            "Leave out --target, and use llama.cpp."
+        )
+    return description, []
+
+
+class Glm4MoeConfig(DeepseekMoeConfig):
     vocab_size: VocabularySize = 151552
     intermediate_size: Width = 10944
     num_hidden_layers: Layers = 46
@@ -45,13 +56,11 @@ class Glm4MoeConfig(MixtureConfig):
     use_qk_norm: bool = False
 
 
+@listed
 class Glm4Moe(Family[Glm4MoeConfig]):
     """GLM-4.5, 4.6, 4.7 and Air: grouped-query attention before DeepSeek V3's experts."""
 
-    architectures = ["Glm4MoeForCausalLM"]
-    model_types = ["glm4_moe"]
-    gguf_architecture = "glm4moe"
-    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=glm4moe_for_ollama)
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=_glm4moe_for_ollama)
     config_type: ClassVar[type[Glm4MoeConfig]] = Glm4MoeConfig
     unread_settings = SIGMOID_ROUTING
     rope_type: ClassVar[type[PartialRope]] = PartialRope
@@ -64,7 +73,7 @@ class Glm4Moe(Family[Glm4MoeConfig]):
             GroupedAttention(
                 config, qkv_bias=config.attention_bias, qk_norm="per_head" if config.use_qk_norm else None
             ),
-            *mixture(config, Gating.SIGMOID),
+            *deepseek_moe(config, Gating.SIGMOID),
         )
 
     def mtp_layout(self) -> MtpLayout:
@@ -77,14 +86,48 @@ class Glm4vMoeConfig(Glm4MoeConfig):
     attention_bias: bool = True
 
 
+@listed
 class Glm4vMoe(Glm4Moe):
     """The text model of GLM-4.5V and 4.6V."""
 
-    architectures = ["Glm4vMoeForConditionalGeneration"]
-    model_types = ["glm4v_moe", "glm4v_moe_text"]
     config_type = Glm4vMoeConfig
     required_settings = {"use_qk_norm": False}
-    rope_type = SectionedRope
+    rope_type = Mrope
+
+
+class SolarOpenConfig(DeepseekMoeConfig):
+    vocab_size: VocabularySize = 196608
+    num_hidden_layers: Layers = 48
+    num_attention_heads: Heads = 64
+    num_key_value_heads: Heads | None = 8
+    head_dim: Width = 128
+    max_position_embeddings: Positions = 131072
+    rms_norm_eps: NonNegative = 1e-5
+    rope_theta: Positive = 1e6
+    moe_intermediate_size: Width = 1280
+    n_routed_experts: Experts = aliased(128, "num_local_experts", "n_routed_experts")
+    first_k_dense_replace: Count = 0
+
+    @property
+    def dense_count(self) -> int:
+        return 0
+
+
+@listed
+class SolarOpen(Family[SolarOpenConfig]):
+    """GLM-4.5 with RoPE over whole heads, and experts in every layer."""
+
+    config_type = SolarOpenConfig
+    unread_settings = {**SIGMOID_ROUTING, "first_k_dense_replace": 0, "use_qk_norm": False}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config, ffn_norm="post_attention_norm"),
+            Rope(config),
+            GroupedAttention(config, qkv_bias=config.attention_bias),
+            *deepseek_moe(config, Gating.SIGMOID),
+        )
 
 
 class Glm4MoeLiteConfig(DeepseekV3Config):
@@ -110,15 +153,14 @@ class Glm4MoeLiteConfig(DeepseekV3Config):
     ignores_rotary_fraction = False
 
 
+@listed
 class Glm4MoeLite(DeepseekV3):
     """GLM-4.7-Flash: DeepSeek V3, except for its defaults."""
 
-    architectures = ["Glm4MoeLiteForCausalLM"]
-    model_types = ["glm4_moe_lite"]
     config_type = Glm4MoeLiteConfig
 
 
-class GlmMoeDsaConfig(DeepseekV32Config, SharedIndexerConfig):
+class GlmMoeDsaConfig(DeepseekV32Config, SharedDsaConfig):
     vocab_size: VocabularySize = 154880
     hidden_size: Width = 6144
     intermediate_size: Width = 12288
@@ -134,12 +176,10 @@ class GlmMoeDsaConfig(DeepseekV32Config, SharedIndexerConfig):
     index_n_heads: Heads = 32
 
 
+@listed
 class GlmMoeDsa(DeepseekV3):
     """GLM-5: DeepSeek V3 with sparse attention, whose indexers may serve several layers."""
 
-    architectures = ["GlmMoeDsaForCausalLM"]
-    model_types = ["glm_moe_dsa"]
-    gguf_architecture = "glm-dsa"
     runtime = Runtime(
         in_b9222=False, older_family=WithoutIndexer, adapters="without_head", varying_tensors=("indexer",)
     )
@@ -149,7 +189,7 @@ class GlmMoeDsa(DeepseekV3):
     unread_settings = {**SIGMOID_ROUTING, "rope_interleave": True, "indexer_rope_interleave": True}
 
     def parts(self) -> Sequence[Part]:
-        return *super().parts(), SharedIndexer(self.config)
+        return *super().parts(), SharedDsaIndexer(self.config)
 
     def remarks(self) -> Iterator[Remark]:
         yield Remark(
@@ -160,6 +200,3 @@ class GlmMoeDsa(DeepseekV3):
 
     def ignored(self) -> Mapping[str, str]:
         return unused_indexers(self.config, self.layer_prefix)
-
-
-FAMILIES = (Glm4Moe, Glm4vMoe, Glm4MoeLite, GlmMoeDsa)

@@ -1,6 +1,6 @@
-"""GLM-5.3-Flash: delta attention, sparse latent attention without positions, and four residual streams."""
+"""GLM-5.3-Flash: KDA, MLA with DSA and without positions, and mHC."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
@@ -21,17 +21,19 @@ from arch.base.config import (
 )
 from arch.base.family import Family, MtpLayout
 from arch.base.mtp import NEXT_LAYER
-from arch.base.output import Metadata, Remark
+from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
-from arch.parts.clamps import swiglu_clamp
+from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.decoder import Decoder
-from arch.parts.indexer import PooledIndexer, PooledIndexerConfig, unused_indexers
-from arch.parts.kda import BoundedDeltaAttention, DeltaAttentionConfig, DeltaAttentionSection, LowerBound
+from arch.parts.dsa import DsaIndexer, SharedDsaConfig, SharedDsaIndexer, check_blocks, unused_indexers
+from arch.parts.hyper_connections import Mhc, MhcConfig
+from arch.parts.kda import BoundedKda, DeltaAttentionSection, KdaConfig, LowerBound
 from arch.parts.layers import layers_except
-from arch.parts.mixture import SIGMOID_ROUTING, MixtureConfig, mixture
-from arch.parts.mla import LatentAttention
+from arch.parts.mla import Mla
+from arch.parts.mlp import swiglu_clamp
+from arch.parts.moe import SIGMOID_ROUTING, DeepseekMoeConfig, deepseek_moe
 from arch.parts.rope import NoRope
-from arch.parts.streams import SinkhornConfig, SinkhornStreams
 
 _DEFAULT_LOWER_BOUND = -5.0
 _DEFAULT_DENSE_LAYERS = 3
@@ -42,7 +44,9 @@ class BoundedSection(DeltaAttentionSection):
     safe_gate: bool | None = True
 
 
-class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, SinkhornConfig):
+class Glm5NextConfig(SharedDsaConfig, KdaConfig, DeepseekMoeConfig, MhcConfig):
+    index_kpool: Width = 16
+
     vocab_size: VocabularySize = 154880
     intermediate_size: Width = 12288
     moe_intermediate_size: Width = 2048
@@ -63,7 +67,6 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
     linear_attn_config: BoundedSection = Field(default_factory=BoundedSection)
 
     latent_norms_follow_config = True
-
     prefers_layer_types = True
     pattern_key = "layer_types"
 
@@ -71,11 +74,11 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
         return self.linear_between(4)
 
     @property
-    def dense_layers(self) -> int:
+    def dense_count(self) -> int:
         """transformers does not read first_k_dense_replace here."""
         if self.mlp_layer_types is None:
             return min(_DEFAULT_DENSE_LAYERS, self.num_hidden_layers)
-        return super().dense_layers
+        return super().dense_count
 
     @property
     def lower_bound(self) -> float | None:
@@ -85,19 +88,48 @@ class Glm5NextConfig(PooledIndexerConfig, DeltaAttentionConfig, MixtureConfig, S
         return _DEFAULT_LOWER_BOUND if bound is None and is_safe else bound
 
 
-class Glm5NextAttention(LatentAttention):
+class PooledIndexer(SharedDsaIndexer):
+    """GLM-5.3's indexer, which scores blocks of tokens by a gated mean of their keys."""
+
+    config: Glm5NextConfig
+
+    replacements = {
+        **DsaIndexer.replacements,
+        "indexer_compressor_gate.weight": "self_attn.indexer.index_kpool_compress_gate",
+        "indexer_compressor_ape.weight": "self_attn.indexer.index_kpool_compress_ape",
+    }
+
+    def _check_sizes(self) -> None:
+        check_blocks("index_kpool", self.config.index_kpool, self.config.index_topk)
+
+    def _in_mtp_layer(self, layer: Scope) -> bool:
+        return True  # the runtime insists
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | {
+            "attention.indexer.kpool": self.config.index_kpool,
+            "attention.indexer.kpool_select_tail": True,
+            "attention.layer_norm_epsilon": 1e-6,  # of the keys' norm, which no config sets
+        }
+
+    def _tensors(self, layer: Scope) -> Iterator[Output]:
+        config, size = self.config, self.config.index_head_dim
+        yield from super()._tensors(layer)
+        yield layer.copy("indexer_compressor_gate.weight", Role.ROUTER, size, config.hidden_size)
+        yield layer.copy("indexer_compressor_ape.weight", Role.CONSTANT, config.index_kpool, size)
+
+
+class Glm5NextMla(Mla):
     adapted = scaled = ()  # the graph multiplies by attn_output directly
 
 
-class Glm5NextDeltaAttention(BoundedDeltaAttention):
+class Glm5NextKda(BoundedKda):
     def remarks(self) -> Iterable[Remark]:
         return ()  # this graph normalises queries and keys with transformers' epsilon
 
 
+@listed
 class Glm5Next(Family[Glm5NextConfig]):
-    architectures = ["Glm5NextForConditionalGeneration"]
-    model_types = ["glm5_next", "glm5_next_text"]
-    gguf_architecture = "glm5-next"
     runtime = Runtime(
         in_b9222=False,
         adapters="without_head",
@@ -117,12 +149,12 @@ class Glm5Next(Family[Glm5NextConfig]):
         attention_layers = layers_except(config.linear_layers)
         return (
             Decoder(config, needs_head=True),
-            SinkhornStreams(config, has_head=False),
+            Mhc(config, has_head=False),
             NoRope(config),
-            Glm5NextAttention(config, layers=attention_layers),
+            Glm5NextMla(config, layers=attention_layers),
             PooledIndexer(config, attention_layers),
-            Glm5NextDeltaAttention(config, config.lower_bound),
-            *mixture(config, Gating.SIGMOID),
+            Glm5NextKda(config, config.lower_bound),
+            *deepseek_moe(config, Gating.SIGMOID),
             swiglu_clamp(config.swiglu_limit),
         )
 
@@ -134,6 +166,3 @@ class Glm5Next(Family[Glm5NextConfig]):
 
     def mtp_layout(self) -> MtpLayout:
         return NEXT_LAYER
-
-
-FAMILIES = (Glm5Next,)

@@ -1,6 +1,7 @@
 """gpt-oss: attention sinks, alternating windows, and biases everywhere."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -18,15 +19,16 @@ from arch.base.config import (
     aliased,
 )
 from arch.base.family import Family
-from arch.base.output import Output, Role
+from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.mlp import PROJECTIONS
+from arch.parts.moe import RoutedExperts, expert_names, has_linear_layers
 from arch.parts.rope import Rope
-from arch.parts.window import AlternatingWindow, MixedWindowConfig
+from arch.parts.swa import MixedSwaConfig, SwaConfig
 from arch.repack import Repacker, zeros
 
 
@@ -34,7 +36,7 @@ def _published_yarn() -> RopeSection:
     return RopeSection(rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False)
 
 
-class GptOssConfig(MixedWindowConfig):
+class GptOssConfig(MixedSwaConfig):
     vocab_size: VocabularySize = 201088
     hidden_size: Width = 2880
     intermediate_size: Width = 2880
@@ -53,6 +55,33 @@ class GptOssConfig(MixedWindowConfig):
 
     def sliding_by_default(self) -> Sequence[int]:
         return range(0, self.num_hidden_layers, 2)
+
+
+@dataclass(frozen=True)
+class AlternatingSwa(Part):
+    """A window that the runtime applies to the even layers, unless the file lists others."""
+
+    config: SwaConfig
+
+    @property
+    def _needs_list(self) -> bool:
+        return list(self.config.sliding_layers) not in ([], list(range(0, self.config.num_hidden_layers, 2)))
+
+    def metadata(self) -> Metadata:
+        config = self.config
+        # The runtime needs a window in some layer. One as long as the context hides nothing.
+        window = config.sliding_window if config.sliding_layers else None
+        metadata: Metadata = {"attention.sliding_window": window or config.max_position_embeddings}
+        if self._needs_list:
+            metadata["attention.sliding_window_pattern"] = config.window_pattern
+        return metadata
+
+    def remarks(self) -> Iterator[Remark]:
+        if self._needs_list:
+            yield Remark(
+                "layer_types does not alternate from a sliding layer: llama.cpp b9222 and older assume that it does",
+                is_warning=False,
+            )
 
 
 class SinkAttention(GroupedAttention):
@@ -113,10 +142,8 @@ class InterleavedExperts(RoutedExperts):
         return layer.source(f"{module}.weight", self.count, columns, rows).transpose(), bias
 
 
+@listed
 class GptOss(Family[GptOssConfig]):
-    architectures = ["GptOssForCausalLM"]
-    model_types = ["gpt_oss"]
-    gguf_architecture = "gpt-oss"
     runtime = Runtime(
         in_b9222=True,
         b9222_window_period=2,
@@ -136,9 +163,6 @@ class GptOss(Family[GptOssConfig]):
             Decoder(config, activations=(config.hidden_act,), ffn_norm="post_attention_norm", needs_head=True),
             Rope(config),
             SinkAttention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias),
-            AlternatingWindow(config),
+            AlternatingSwa(config),
             InterleavedExperts(config.hidden_size, config.intermediate_size, count, used),
         )
-
-
-FAMILIES = (GptOss,)

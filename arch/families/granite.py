@@ -6,16 +6,33 @@ from typing import ClassVar, Literal
 from arch.base.component import Keys, Part
 from arch.base.config import Count, DecoderConfig, Experts, Positive, Width, aliased
 from arch.base.family import Family
-from arch.base.output import Metadata
+from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
-from arch.base.scope import merge
+from arch.base.scope import Scope, merge
+from arch.families import listed
 from arch.families.llama import llama_attention
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts, expert_names
-from arch.parts.other_mlps import FusedMlp, FusedSharedExperts
-from arch.parts.recurrent import AttendingLayers, Mamba2, Mamba2Config
+from arch.parts.mlp import DenseMlp, SharedExperts
+from arch.parts.moe import RoutedExperts, expert_names
 from arch.parts.rope import COMMON_KINDS, NoRope, Rope
+from arch.parts.ssm import AttendingLayers, Mamba2, Mamba2Config
+
+
+class FusedMlp(DenseMlp):
+    """The replacement table names one matrix for both gate and up. The gate is its first half."""
+
+    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
+        if role is Role.MLP_DOWN:
+            return super()._projection(layer, module, role, rows, columns)
+        name = f"{module}.weight"
+        start = 0 if module.startswith("ffn_gate") else rows
+        fused = layer.source(name, 2 * rows, columns)
+        return [layer.output(name, role, fused.slice(0, start, start + rows))]
+
+
+class FusedSharedExperts(FusedMlp, SharedExperts):
+    pass
 
 
 class GraniteMoeConfig(DecoderConfig):
@@ -29,10 +46,8 @@ class GraniteMoeConfig(DecoderConfig):
     ignores_rotary_fraction = True
 
 
+@listed
 class GraniteMoe(Family[GraniteMoeConfig]):
-    architectures = ["GraniteMoeForCausalLM"]
-    model_types = ["granitemoe"]
-    gguf_architecture = "granitemoe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("logit_scale",))
     config_type: ClassVar[type[GraniteMoeConfig]] = GraniteMoeConfig
 
@@ -69,9 +84,8 @@ class GraniteMoeSharedConfig(GraniteMoeConfig):
     shared_intermediate_size: Count = 0
 
 
+@listed
 class GraniteMoeShared(GraniteMoe):
-    architectures = ["GraniteMoeSharedForCausalLM"]
-    model_types = ["granitemoeshared"]
     config_type = GraniteMoeSharedConfig
     config: GraniteMoeSharedConfig
 
@@ -109,10 +123,8 @@ class GraniteMoeHybridConfig(Mamba2Config, GraniteMoeSharedConfig):
         return self.position_embedding_type == "rope"
 
 
+@listed
 class GraniteMoeHybrid(GraniteMoeShared):
-    architectures = ["GraniteMoeHybridForCausalLM"]
-    model_types = ["granitemoehybrid"]
-    gguf_architecture = "granitehybrid"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("ssm.inner_size",))
     config_type = GraniteMoeHybridConfig
     config: GraniteMoeHybridConfig
@@ -137,6 +149,3 @@ class GraniteMoeHybrid(GraniteMoeShared):
         """Some of Granite 4 have this class and no Mamba layer, which llama.cpp's hybrid cannot run."""
         is_plain = self.config.has_rope and len(self.config.attending_layers) == self.config.num_hidden_layers
         return GraniteMoeShared(self.config) if is_plain else self
-
-
-FAMILIES = (GraniteMoe, GraniteMoeShared, GraniteMoeHybrid)

@@ -6,13 +6,14 @@ from arch.base.component import Part
 from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import RoutedExperts, expert_names
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp, mlp_names
-from arch.parts.recurrent import AttendingLayers, Mamba1, Mamba1Config
+from arch.parts.moe import RoutedExperts, expert_names
 from arch.parts.rope import NoRope
+from arch.parts.ssm import AttendingLayers, Mamba1, Mamba1Config
 
 
 class JambaConfig(Mamba1Config):
@@ -31,10 +32,8 @@ class JambaConfig(Mamba1Config):
         return [index for index in range(self.num_hidden_layers) if index % period == offset]
 
 
+@listed
 class Jamba(Family[JambaConfig]):
-    architectures = ["JambaForCausalLM"]
-    model_types = ["jamba"]
-    gguf_architecture = "jamba"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", needed_keys=("ssm.inner_size",))
     config_type = JambaConfig
     required_settings = {"mamba_expand": 2, "mamba_proj_bias": False}
@@ -63,6 +62,3 @@ class Jamba(Family[JambaConfig]):
             DenseMlp(hidden, width, layers_except(sparse)),
             *([RoutedExperts(hidden, width, count, config.num_experts_per_tok, sparse)] if sparse else []),
         )
-
-
-FAMILIES = (Jamba,)

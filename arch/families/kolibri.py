@@ -6,15 +6,16 @@ from arch.base.component import Keys, Part
 from arch.base.config import Count, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import SandwichDecoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import Rope
-from arch.parts.window import WINDOW_KEYS, MixedWindowConfig, SlidingWindow
+from arch.parts.swa import SWA_KEYS, MixedSwaConfig, Swa
 
 
-class KolibriConfig(MixedWindowConfig, ExpertLayersConfig):
+class KolibriConfig(MixedSwaConfig, MoeConfig):
     vocab_size: VocabularySize = 128000
     hidden_size: Width = 2560
     num_hidden_layers: Layers = 50
@@ -36,11 +37,9 @@ class KolibriConfig(MixedWindowConfig, ExpertLayersConfig):
         return ()
 
 
+@listed
 class Kolibri(Family[KolibriConfig]):
-    architectures = ["Kolibri1ForCausalLM"]
-    model_types = ["kolibri1"]
-    gguf_architecture = "kolibri1"
-    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=WINDOW_KEYS, reads_gating=True)
+    runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=SWA_KEYS, reads_gating=True)
     config_type = KolibriConfig
     unread_settings = {"attention_bias": False, "use_sliding_window": True}
     replacements = {
@@ -56,12 +55,7 @@ class Kolibri(Family[KolibriConfig]):
             SandwichDecoder(config, needs_head=True),
             Rope(config),
             GroupedAttention(config, qk_norm="per_head"),
-            SlidingWindow(config),
-            *expert_layers(
-                config, normalise=config.norm_topk_prob, shared_width=config.shared_expert_intermediate_size
-            ),
+            Swa(config),
+            *moe_block(config, normalise=config.norm_topk_prob, shared_width=config.shared_expert_intermediate_size),
             Keys({"feed_forward_length": config.moe_intermediate_size, "expert_shared_count": 1}),
         )
-
-
-FAMILIES = (Kolibri,)

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from arch.base.component import Part
+from arch.base.component import Part, UnreadKeys
 from arch.base.config import Count, Heads, Layers, Positions, Positive, VocabularySize, Width
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention, LayerwiseAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.mlp import mlp_names
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import PartialRope
-from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
-from arch.parts.unread_keys import UnreadKeys
-from arch.parts.window import SlidingWindow
+from arch.parts.rope_by_kind import FULL, SLIDING, SwaRope, SwaRopeConfig
+from arch.parts.swa import Swa
 
 
-class LagunaConfig(RopeByKindConfig, ExpertLayersConfig):
+class LagunaConfig(SwaRopeConfig, MoeConfig):
     vocab_size: VocabularySize = 100352
     hidden_size: Width = 2048
     intermediate_size: Width = 8192
@@ -42,14 +42,12 @@ class _RopeWithBetas(PartialRope):
     reads_betas = True
 
 
-class LagunaRope(RopeByKind):
+class LagunaRope(SwaRope):
     rope_type = _RopeWithBetas
 
 
+@listed
 class Laguna(Family[LagunaConfig]):
-    architectures = ["LagunaForCausalLM"]
-    model_types = ["laguna"]
-    gguf_architecture = "laguna"
     runtime = Runtime(in_b9222=False, adapters="with_head", needed_keys=("leading_dense_block_count",))
     config_type = LagunaConfig
     required_settings = {
@@ -88,12 +86,9 @@ class Laguna(Family[LagunaConfig]):
                 key,
                 gates_per_head=gates,
             ),
-            SlidingWindow(config, is_optional=True),
-            *expert_layers(
+            Swa(config, is_optional=True),
+            *moe_block(
                 config, scale=config.moe_routed_scaling_factor, shared_width=config.shared_expert_intermediate_size
             ),
             UnreadKeys(config, unread),
         )
-
-
-FAMILIES = (Laguna,)

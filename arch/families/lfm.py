@@ -1,7 +1,7 @@
 """LFM2 MoE: short convolutions in most layers, and sigmoid-routed experts."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
@@ -20,17 +20,39 @@ from arch.base.config import (
     aliased,
 )
 from arch.base.family import Family
-from arch.base.output import Output, Role
+from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
+from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import NUMBERED_NAMES, RoutedExperts, numbered_expert_names
 from arch.parts.layers import layers_from, layers_of
 from arch.parts.mlp import DenseMlp
-from arch.parts.recurrent import AttendingLayers, KernelSize, ShortConvolution
+from arch.parts.moe import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
 from arch.parts.rope import Rope
-from arch.parts.routing import Routing
+from arch.parts.ssm import AttendingLayers, KernelSize
 from arch.repack import zeros
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Part):
+    """A gated convolution over the last few tokens, in place of attention (`build_lfm_shortconv`)."""
+
+    hidden: int
+    size: int
+    layers: Container[int]
+
+    adapted = ("shortconv.in_proj", "shortconv.out_proj")
+    replacements = {f"shortconv.{module}": f"conv.{module}" for module in ("in_proj", "conv", "out_proj")}
+
+    def metadata(self) -> Metadata:
+        return {"shortconv.l_cache": self.size}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index in self.layers:
+            yield layer.copy("shortconv.in_proj.weight", Role.ATTENTION, 3 * self.hidden, self.hidden)
+            yield layer.convolution("shortconv.conv.weight", self.hidden, self.size)
+            yield layer.copy("shortconv.out_proj.weight", Role.ATTENTION_OUTPUT, self.hidden, self.hidden)
 
 
 class Lfm2MoeConfig(DecoderConfig):
@@ -54,10 +76,8 @@ class Lfm2MoeConfig(DecoderConfig):
     ignores_rotary_fraction = True
 
 
+@listed
 class Lfm2Moe(Family[Lfm2MoeConfig]):
-    architectures = ["Lfm2MoeForCausalLM"]
-    model_types = ["lfm2_moe"]
-    gguf_architecture = "lfm2moe"
     runtime = Runtime(
         in_b9222=True,
         in_ollama="proven",
@@ -98,7 +118,7 @@ class Lfm2Moe(Family[Lfm2MoeConfig]):
             AttendingLayers(config, attending, convolving, "layer_types"),
             DenseMlp(hidden, config.intermediate_size, range(dense)),
             experts,
-            Routing(experts, Gating.SIGMOID, normalise=True, has_bias=True),
+            Routing(experts, Gating.SIGMOID),
             Keys({"leading_dense_block_count": dense}),
         )
 
@@ -108,6 +128,3 @@ class Lfm2Moe(Family[Lfm2MoeConfig]):
         if output.module == "exp_probs_b.bias" and not self.config.use_expert_bias:
             return replace(output, repacker=zeros(self.config.num_experts))
         return replace(output, name=f"{self.runtime.final_norm}.weight") if output.module == "output_norm" else output
-
-
-FAMILIES = (Lfm2Moe,)

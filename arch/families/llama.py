@@ -6,6 +6,7 @@ from arch.base.component import Part
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp
@@ -29,10 +30,8 @@ class LlamaConfig(DecoderConfig):
     ignores_rotary_fraction = True
 
 
+@listed
 class Llama(Family[LlamaConfig]):
-    architectures = ["LlamaForCausalLM", "LLaMAForCausalLM"]
-    model_types = ["llama"]
-    gguf_architecture = "llama"
     runtime = Runtime(
         in_b9222=True, in_ollama="proven", adapters="with_head", layers_of_70b=80, is_70b_only_if_grouped=True
     )
@@ -42,6 +41,3 @@ class Llama(Family[LlamaConfig]):
         config = self.config
         mlp = DenseMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         return *llama_attention(config, config.attention_bias), mlp
-
-
-FAMILIES = (Llama,)

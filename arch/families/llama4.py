@@ -1,6 +1,8 @@
-"""Llama 4: attention in chunks, and experts that are weighted before they compute."""
+"""Llama 4: chunked attention, and experts that are weighted before they compute."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from arch.base.component import Keys, Part
 from arch.base.config import (
@@ -17,20 +19,32 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.output import Remark, exact_only_up_to
 from arch.base.runtime import Runtime
 from arch.base.scope import Inventory
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
-from arch.parts.chunks import ChunkConfig, Chunks
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
-from arch.parts.experts import expert_names
-from arch.parts.layers import all_but_every
+from arch.parts.layers import all_but_every, layers_of
 from arch.parts.mlp import mlp_names
+from arch.parts.moe import MoeConfig, expert_names, moe_block
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.repack import Repacker, Source
 
+_PERIOD = 4
+_CHUNK = 8192  # also the positions in a step of the temperature
+_TEMPERATURE = 0.1
 
-class Llama4Config(ChunkConfig, ExpertLayersConfig):
+
+class Llama4Config(MoeConfig):
+    no_rope_layers: list[int] | None = None  # despite its name, 1 stands for RoPE
+    no_rope_layer_interval: Layers = _PERIOD
+    attention_chunk_size: Positions | None = _CHUNK
+    layer_types: list[Literal["chunked_attention", "full_attention"]] | None = None
+    attn_temperature_tuning: bool | int = True
+    floor_scale: Positions = _CHUNK
+    attn_scale: NonNegative = _TEMPERATURE
+
     vocab_size: VocabularySize = 202048
     hidden_size: Width = 5120
     intermediate_size: Width = 8192
@@ -47,6 +61,8 @@ class Llama4Config(ChunkConfig, ExpertLayersConfig):
     num_experts_per_tok: Experts = 1
     moe_layers: list[Count] | None = None
     interleave_moe_layer_step: Layers = 1
+
+    ignores_rotary_fraction = True
 
     @property
     def moe_step(self) -> int:
@@ -71,10 +87,55 @@ class Llama4Config(ChunkConfig, ExpertLayersConfig):
         return self.intermediate_size
 
 
+@dataclass(frozen=True)
+class ChunkedAttention(Part):
+    """Chunked attention (`LLAMA_SWA_TYPE_CHUNKED`), with a temperature in place of RoPE in every fourth layer."""
+
+    config: Llama4Config
+
+    def __post_init__(self) -> None:
+        config = self.config
+        key = "no_rope_layer_interval"
+        if config.num_hidden_layers < _PERIOD:
+            reason = "llama.cpp aborts without a layer of full attention, and only every fourth is one"
+            raise unsupported("num_hidden_layers", config.num_hidden_layers, reason)
+        rotated = all_but_every(config.no_rope_layer_interval, config.num_hidden_layers)
+        if config.no_rope_layers:
+            key = "no_rope_layers"
+            rotated = [index for index, has_rope in enumerate(config.per_layer(key, config.no_rope_layers)) if has_rope]
+        if rotated != self._chunked:
+            raise unsupported(key, getattr(config, key), "llama.cpp leaves RoPE out of every fourth layer")
+
+    @property
+    def _chunked(self) -> list[int]:
+        return all_but_every(_PERIOD, self.config.num_hidden_layers)
+
+    def remarks(self) -> Iterator[Remark]:
+        cause = "llama.cpp fixes this model's chunks and temperature as they were published"
+        for key, tokens in sorted(self._departures(), key=lambda departure: departure[1]):  # the first flag counts
+            if tokens < self.config.max_position_embeddings:
+                yield exact_only_up_to(tokens, f"{key} is {getattr(self.config, key)!r:.60}, but {cause}")
+
+    def _departures(self) -> Iterator[tuple[str, int]]:
+        """Each key that differs from the runtime's value, and how many tokens pass before that shows."""
+        config = self.config
+        chunk = min(config.attention_chunk_size or _CHUNK, _CHUNK)
+        if config.attention_chunk_size != _CHUNK:
+            yield "attention_chunk_size", chunk
+        elif config.layer_types:
+            kinds = config.per_layer("layer_types", config.layer_types)
+            if layers_of("chunked_attention", kinds) != self._chunked:
+                yield "layer_types", chunk
+        if not config.attn_temperature_tuning:
+            yield "attn_temperature_tuning", _CHUNK - 1
+        elif config.floor_scale != _CHUNK:
+            yield "floor_scale", min(config.floor_scale, _CHUNK) - 1
+        elif config.attn_scale != _TEMPERATURE:
+            yield "attn_scale", _CHUNK - 1
+
+
+@listed
 class Llama4(Family[Llama4Config]):
-    architectures = ["Llama4ForConditionalGeneration", "Llama4ForCausalLM"]
-    model_types = ["llama4", "llama4_text"]
-    gguf_architecture = "llama4"
     runtime = Runtime(
         in_b9222=True, in_ollama="absent", adapters="with_head", needed_keys=("interleave_moe_layer_step",)
     )
@@ -98,10 +159,8 @@ class Llama4(Family[Llama4Config]):
             Decoder(config),
             Rope(config, kinds=(*COMMON_KINDS, "llama3")),
             GroupedAttention(config),
-            Chunks(config),
-            *expert_layers(
-                config, normalise=False, has_bias=False, shared_width=config.expert_width, dense_first=False
-            ),
+            ChunkedAttention(config),
+            *moe_block(config, normalise=False, has_bias=False, shared_width=config.expert_width, dense_first=False),
             Keys({"interleave_moe_layer_step": config.moe_step}),
         )
 
@@ -112,6 +171,3 @@ class Llama4(Family[Llama4Config]):
             for name, shape in inventory.items()
             if name.endswith(fused) and len(shape) == 3
         }
-
-
-FAMILIES = (Llama4,)

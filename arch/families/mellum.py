@@ -8,15 +8,16 @@ from arch.base.component import Part
 from arch.base.config import Experts, Heads, Layers, Positions, VocabularySize, Width, aliased, unsupported
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
+from arch.parts.moe import MoeConfig, moe_block
 from arch.parts.rope import Rope
-from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
-from arch.parts.window import SlidingWindow
+from arch.parts.rope_by_kind import FULL, SLIDING, SwaRope, SwaRopeConfig
+from arch.parts.swa import Swa
 
 
-class MellumConfig(RopeByKindConfig, ExpertLayersConfig):
+class MellumConfig(SwaRopeConfig, MoeConfig):
     vocab_size: VocabularySize = 98304
     hidden_size: Width = 2304
     intermediate_size: Width = 7168
@@ -38,14 +39,12 @@ class MellumConfig(RopeByKindConfig, ExpertLayersConfig):
         return ()
 
 
-class MellumRope(RopeByKind):
+class MellumRope(SwaRope):
     rope_type = Rope
 
 
+@listed
 class Mellum(Family[MellumConfig]):
-    architectures = ["MellumForCausalLM"]
-    model_types = ["mellum"]
-    gguf_architecture = "mellum"
     runtime = Runtime(in_b9222=False, adapters="with_head")
     config_type = MellumConfig
     required_settings = {"attention_bias": False}
@@ -59,9 +58,6 @@ class Mellum(Family[MellumConfig]):
             Decoder(config, needs_head=True),
             MellumRope(config),
             GroupedAttention(config, qk_norm="per_head"),
-            SlidingWindow(config, is_optional=True),
-            *expert_layers(config, Gating.SOFTMAX, normalise=config.norm_topk_prob, has_bias=False, dense_first=False),
+            Swa(config, is_optional=True),
+            *moe_block(config, Gating.SOFTMAX, normalise=config.norm_topk_prob, has_bias=False, dense_first=False),
         )
-
-
-FAMILIES = (Mellum,)

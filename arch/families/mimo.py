@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from arch.base.component import Keys, Part
+from arch.base.component import Keys, Part, UnreadKeys
 from arch.base.config import (
     Count,
     Experts,
@@ -19,17 +19,16 @@ from arch.base.config import (
 from arch.base.family import Family
 from arch.base.output import Output, Remark, Role
 from arch.base.runtime import Runtime
-from arch.parts.attention import GroupedAttention, LayerwiseAttention
-from arch.parts.attention_extras import Sinks
+from arch.families import listed
+from arch.parts.attention import AttentionSinks, GroupedAttention, LayerwiseAttention
 from arch.parts.decoder import Decoder
-from arch.parts.expert_layers import ExpertLayersConfig, expert_layers
 from arch.parts.layers import all_but_every
-from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind, RopeByKindConfig
-from arch.parts.unread_keys import UnreadKeys
-from arch.parts.window import WINDOW_KEYS, SlidingWindow
+from arch.parts.moe import MoeConfig, moe_block
+from arch.parts.rope_by_kind import FULL, SLIDING, SwaRope, SwaRopeConfig
+from arch.parts.swa import SWA_KEYS, Swa
 
 
-class MimoConfig(RopeByKindConfig, ExpertLayersConfig):
+class MimoConfig(SwaRopeConfig, MoeConfig):
     vocab_size: VocabularySize = 152576
     intermediate_size: Width = 16384
     num_hidden_layers: Layers = 48
@@ -60,19 +59,17 @@ class MimoConfig(RopeByKindConfig, ExpertLayersConfig):
         return all_but_every(6, self.num_hidden_layers)[1:]
 
 
-class MimoRope(RopeByKind):
+class MimoRope(SwaRope):
     shares_magnitude = True
 
 
+@listed
 class Mimo(Family[MimoConfig]):
-    architectures = ["MiMoV2FlashForCausalLM"]
-    model_types = ["mimo_v2_flash"]
-    gguf_architecture = "mimo2"
     runtime = Runtime(
         in_b9222=True,
         in_ollama="absent",
         adapters="with_head",
-        needed_keys=WINDOW_KEYS,
+        needed_keys=SWA_KEYS,
         varying_tensors=("attn_sinks",),
     )
     config_type = MimoConfig
@@ -88,7 +85,7 @@ class Mimo(Family[MimoConfig]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        window = SlidingWindow(config)
+        window = Swa(config)
         rope = MimoRope(config)
         heads = [config.num_attention_heads] * config.num_hidden_layers
         kv_heads = [config.kv_heads * (2 if slides else 1) for slides in config.window_pattern]
@@ -98,8 +95,8 @@ class Mimo(Family[MimoConfig]):
             rope,
             LayerwiseAttention(attention, heads, kv_heads, "num_attention_heads / num_key_value_heads"),
             window,
-            Sinks(config.num_attention_heads, config.sliding_layers),
-            *expert_layers(config, groups=(config.n_group, config.topk_group), dense_first=False),
+            AttentionSinks(config.num_attention_heads, config.sliding_layers),
+            *moe_block(config, groups=(config.n_group, config.topk_group), dense_first=False),
             Keys({"attention.value_scale": config.attention_value_scale or 1.0}),
             _publishers_keys(config, rope),
         )
@@ -119,7 +116,7 @@ class Mimo(Family[MimoConfig]):
             )
 
 
-def _publishers_keys(config: MimoConfig, rope: RopeByKind) -> Part:
+def _publishers_keys(config: MimoConfig, rope: SwaRope) -> Part:
     is_sparse = [index not in config.dense_layers for index in range(config.num_hidden_layers)]
     keys = {
         "layernorm_epsilon": (config.rms_norm_eps, "rms_norm_eps"),
@@ -132,6 +129,3 @@ def _publishers_keys(config: MimoConfig, rope: RopeByKind) -> Part:
         "swa_v_head_dim": (config.v_head_dim, "v_head_dim"),
     }
     return UnreadKeys(config, keys)
-
-
-FAMILIES = (Mimo,)

@@ -1,15 +1,16 @@
-"""MiniCPM3: latent attention in a dense model, with three multipliers."""
+"""MiniCPM3: MLA in a dense model, with three multipliers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from arch.base.component import Part
 from arch.base.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
 from arch.base.family import Family
-from arch.base.output import Output, Role
+from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
+from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.decoder import Decoder
-from arch.parts.latent_rope import LatentRope
-from arch.parts.mla import ExpandedLatentAttention, LatentConfig
+from arch.parts.mla import Mla, MlaConfig, MlaRope
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS
 
@@ -19,7 +20,22 @@ _RUNTIME_SCALE_DEPTH = 1.4
 _RUNTIME_DIM_MODEL_BASE = 256
 
 
-class MiniCpm3Config(LatentConfig):
+class UnabsorbedMla(Mla):
+    """For a GGUF architecture that expands the latent to whole keys and values, and caches those."""
+
+    def metadata(self) -> Metadata:
+        metadata = super().metadata()
+        for key in ("attention.key_length", "attention.value_length"):
+            metadata[key] = metadata.pop(f"{key}_mla")
+        return metadata | {"attention.head_count_kv": self.config.num_attention_heads}
+
+    def _expansion(self, layer: Scope) -> Iterator[Output]:
+        config = self.config
+        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.value_size)
+        yield layer.copy("attn_kv_b.weight", Role.ATTENTION, rows, config.kv_lora_rank)
+
+
+class MiniCpm3Config(MlaConfig):
     vocab_size: VocabularySize = 73448
     hidden_size: Width = 2560
     intermediate_size: Width = 6400
@@ -38,10 +54,8 @@ class MiniCpm3Config(LatentConfig):
     dim_model_base: Width | None = _RUNTIME_DIM_MODEL_BASE
 
 
+@listed
 class MiniCpm3(Family[MiniCpm3Config]):
-    architectures = ["MiniCPM3ForCausalLM"]
-    model_types = ["minicpm3"]
-    gguf_architecture = "minicpm3"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = MiniCpm3Config
     required_settings = {"mlp_bias": False}
@@ -50,12 +64,12 @@ class MiniCpm3(Family[MiniCpm3Config]):
         config = self.config
         if not config.q_lora_rank:
             raise unsupported("q_lora_rank", config.q_lora_rank, "llama.cpp's minicpm3 needs a query LoRA")
-        rope = LatentRope(config, (*COMMON_KINDS, "longrope"))
+        rope = MlaRope(config, (*COMMON_KINDS, "longrope"))
         return (
             # A tied head must not share the embedding's multiplier.
             Decoder(config, needs_head=config.scale_emb != _RUNTIME_SCALE_EMB),
             rope,
-            ExpandedLatentAttention(config, query_scale=rope.query_scale),
+            UnabsorbedMla(config, query_scale=rope.query_scale),
             DenseMlp(config.hidden_size, config.intermediate_size),
         )
 
@@ -69,6 +83,3 @@ class MiniCpm3(Family[MiniCpm3Config]):
         elif output.name == "output_norm.weight":
             factor = (config.dim_model_base or config.hidden_size) / _RUNTIME_DIM_MODEL_BASE
         return output.scaled(factor)
-
-
-FAMILIES = (MiniCpm3,)

@@ -1,6 +1,8 @@
 """Mistral, Mixtral, Ministral 3 and Mistral 4."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from gguf import ExpertGatingFuncType as Gating
@@ -9,6 +11,7 @@ from pydantic import Field
 from arch.base.component import Part
 from arch.base.config import (
     Count,
+    DecoderConfig,
     Experts,
     Heads,
     Layers,
@@ -21,41 +24,37 @@ from arch.base.config import (
     aliased,
 )
 from arch.base.family import Family
-from arch.base.output import Metadata
-from arch.base.runtime import Runtime
-from arch.families.deepseek import DeepseekConfig, Latent
+from arch.base.output import Metadata, Remark
+from arch.base.runtime import Description, Runtime
+from arch.families import listed
+from arch.families.deepseek import DeepseekConfig, MlaFamily
 from arch.families.llama import LLAMA_KINDS, llama_attention
-from arch.ollama import mistral3_for_ollama
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import MIXTRAL_NAMES, RoutedExperts
-from arch.parts.latent_rope import Deepseek32Rope
-from arch.parts.mixture import mixture
-from arch.parts.mla import LatentConfig
+from arch.parts.mla import Deepseek32Rope, MlaConfig
 from arch.parts.mlp import DenseMlp
+from arch.parts.moe import MIXTRAL_NAMES, RoutedExperts, deepseek_moe
 from arch.parts.rope import Rope
-from arch.parts.window import LostWindow, WindowConfig
+from arch.parts.swa import LostSwa, SwaConfig
 
 _TEMPERATURE_KEYS = ("llama_4_scaling_beta", "original_max_position_embeddings")
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 
 
-class MistralConfig(WindowConfig):
+class MistralConfig(SwaConfig):
     intermediate_size: Width = 14336
     num_key_value_heads: Heads | None = 8
     max_position_embeddings: Positions = 131072
 
 
+@listed
 class Mistral(Family[MistralConfig]):
-    architectures = ["MistralForCausalLM"]
-    model_types = ["mistral"]
-    gguf_architecture = "llama"
     config_type = MistralConfig
     unread_settings = _NO_BIASES
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        return *llama_attention(config), LostWindow(config), DenseMlp(config.hidden_size, config.intermediate_size)
+        return *llama_attention(config), LostSwa(config), DenseMlp(config.hidden_size, config.intermediate_size)
 
 
 class MixtralConfig(MistralConfig):
@@ -66,10 +65,8 @@ class MixtralConfig(MistralConfig):
     num_experts_per_tok: Experts = 2
 
 
+@listed
 class Mixtral(Family[MixtralConfig]):
-    architectures = ["MixtralForCausalLM"]
-    model_types = ["mixtral"]
-    gguf_architecture = "llama"
     config_type = MixtralConfig
     unread_settings = _NO_BIASES
     replacements = MIXTRAL_NAMES
@@ -78,7 +75,26 @@ class Mixtral(Family[MixtralConfig]):
         config = self.config
         count, used = config.num_local_experts, config.num_experts_per_tok
         experts = RoutedExperts(config.hidden_size, config.intermediate_size, count, used)
-        return *llama_attention(config), LostWindow(config), experts
+        return *llama_attention(config), LostSwa(config), experts
+
+
+def _mistral3_for_ollama(family: Family[DecoderConfig], description: Description) -> tuple[Description, list[Remark]]:
+    """Ollama's own engine reads the queries' temperature and YaRN's magnitude from keys of its own."""
+    rope = next(part for part in family.parts() if isinstance(part, Rope))
+    temperature = description.keys.get("mistral3.attention.temperature_scale", 0.0)
+    keys = description.keys | {"mistral3.rope.scaling_beta": temperature}
+    lost = None
+    if rope.kind == "yarn" and math.isclose(rope.magnitude, 1):
+        keys |= {"mistral3.rope.scaling.mscale": 1.0, "mistral3.rope.scaling.mscale_all_dim": 1.0}
+    elif rope.kind == "yarn" and not math.isclose(rope.magnitude, rope.gain()):
+        lost = f"this attention_factor or mscale of {rope.key}"
+    elif rope.kind in ("llama3", "longrope"):
+        lost = f"{rope.key}.rope_type {rope.kind} to this model"
+    if rope.corrects_ramp:
+        lost = f"these values of beta_fast, beta_slow and truncate in {rope.key}"
+    advice = "Leave out --target, and use llama.cpp."
+    remarks = [Remark(f"--target ollama cannot apply {lost}, so logits differ. {advice}")] if lost else []
+    return replace(description, keys=keys), remarks
 
 
 def _published_yarn(theta: float, factor: float, original_length: int) -> RopeSection:
@@ -120,13 +136,11 @@ class Ministral3Rope(Rope):
         return super().metadata() | _temperature(self, "rope.scaling.original_context_length")
 
 
+@listed
 class Ministral3(Family[Ministral3Config]):
     """Ministral 3 and Devstral 2: Mistral, except for the queries' temperature."""
 
-    architectures = ["Ministral3ForCausalLM"]
-    model_types = ["ministral3"]
-    gguf_architecture = "mistral3"
-    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=mistral3_for_ollama)
+    runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", for_ollama=_mistral3_for_ollama)
     config_type = Ministral3Config
     unread_settings = _NO_BIASES
 
@@ -136,7 +150,7 @@ class Ministral3(Family[Ministral3Config]):
             Decoder(config),
             Ministral3Rope(config, kinds=LLAMA_KINDS),
             GroupedAttention(config, interleave=True),
-            LostWindow(config),
+            LostSwa(config),
             DenseMlp(config.hidden_size, config.intermediate_size),
         )
 
@@ -156,7 +170,7 @@ class Mistral4Config(DeepseekConfig):
 
 
 class Mistral4Rope(Deepseek32Rope):
-    config: LatentConfig
+    config: MlaConfig
     own_keys = (*Deepseek32Rope.own_keys, *_TEMPERATURE_KEYS)
 
     def _dimensions(self, available: int) -> int:
@@ -168,19 +182,14 @@ class Mistral4Rope(Deepseek32Rope):
         return super().metadata() | _temperature(self, "attention.temperature_length")
 
 
-class Mistral4(Latent[Mistral4Config]):
+@listed
+class Mistral4(MlaFamily[Mistral4Config]):
     """DeepSeek V3, except for softmax routing and the queries' temperature."""
 
-    architectures = ["Mistral4ForCausalLM", "Mistral3ForConditionalGeneration"]
-    model_types = ["mistral4"]
-    gguf_architecture = "mistral4"
     runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="without_head")
     config_type = Mistral4Config
     rope_type = Mistral4Rope
     unread_settings = {"scoring_func": "softmax", "sliding_window": None}
 
     def parts(self) -> Sequence[Part]:
-        return *super().parts(), *mixture(self.config, Gating.SOFTMAX)
-
-
-FAMILIES = (Mistral, Mixtral, Ministral3, Mistral4)
+        return *super().parts(), *deepseek_moe(self.config, Gating.SOFTMAX)

@@ -24,22 +24,37 @@ from arch.base.family import Family
 from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope, merge
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import LatentProjections, UngatedExperts, expert_names
 from arch.parts.layers import layers_of
-from arch.parts.mixture import MixtureConfig, routing
-from arch.parts.mlp import mlp_names
-from arch.parts.other_mlps import UngatedMlp, UngatedSharedExperts
-from arch.parts.recurrent import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
+from arch.parts.mlp import DenseMlp, SharedExperts, mlp_names
+from arch.parts.moe import DeepseekMoeConfig, LatentProjections, RoutedExperts, Routing, expert_names
 from arch.parts.rope import NoRope
+from arch.parts.ssm import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
 
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "moe": "E", "mlp": "-"}
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "moe", "mlp"]
 _Kinds = Annotated[list[_Kind], Field(min_length=1, max_length=MAX_LAYERS)]
 
 
-class NemotronHConfig(Mamba2Config, MixtureConfig):
+class UngatedMlp(DenseMlp):
+    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
+        return [] if module.startswith("ffn_gate") else super()._projection(layer, module, role, rows, columns)
+
+
+class UngatedSharedExperts(UngatedMlp, SharedExperts):
+    pass
+
+
+class UngatedExperts(RoutedExperts):
+    """Experts that have only an up and a down projection."""
+
+    def _gate_and_up(self, layer: Scope) -> Iterator[Output]:
+        yield layer.output("ffn_up_exps.weight", Role.EXPERT, self._projection(layer, "up"))
+
+
+class NemotronHConfig(Mamba2Config, DeepseekMoeConfig):
     vocab_size: VocabularySize = 131072
     intermediate_size: Width = 21504
     num_key_value_heads: Heads | None = 8
@@ -92,10 +107,8 @@ class OneNormDecoder(Decoder):
         yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
 
 
+@listed
 class NemotronH(Family[NemotronHConfig]):
-    architectures = ["NemotronHForCausalLM"]
-    model_types = ["nemotron_h"]
-    gguf_architecture = "nemotron_h_moe"
     runtime = Runtime(
         in_b9222=True,
         in_ollama="absent",
@@ -137,10 +150,10 @@ class NemotronH(Family[NemotronHConfig]):
             Mamba2(config, mamba),
             GroupedAttention(config, layers=attending),
             AttendingLayers(config, attending, mamba, config.pattern_key),
-            *(self._mixture() if "E" in config.pattern else [dense]),
+            *(self._moe() if "E" in config.pattern else [dense]),
         )
 
-    def _mixture(self) -> Sequence[Part]:
+    def _moe(self) -> Sequence[Part]:
         config = self.config
         layers = layers_of("E", config.pattern)
         if "-" in config.pattern:
@@ -148,11 +161,12 @@ class NemotronH(Family[NemotronHConfig]):
         hidden, width = config.hidden_size, config.moe_intermediate_size
         count, used = config.n_routed_experts, config.num_experts_per_tok
         experts = UngatedExperts(hidden, width, count, used, layers, latent=config.moe_latent_size)
+        scale = config.routed_scaling_factor
         shared_width = config.moe_shared_expert_intermediate_size or config.intermediate_size
         return (
             experts,
             LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
-            routing(config, experts, Gating.SIGMOID, has_bias=True),
+            Routing(experts, Gating.SIGMOID, normalise=config.normalises, scale=scale, groups=config.groups),
             UngatedSharedExperts(hidden, shared_width, layers),
             Keys({"expert_shared_count": 1, "expert_shared_feed_forward_length": shared_width}),
         )
@@ -164,6 +178,3 @@ class NemotronH(Family[NemotronHConfig]):
             "feed_forward_length": [widths.get(letter, 0) for letter in config.pattern],
             "attention.layer_norm_epsilon": config.rms_norm_eps,
         }
-
-
-FAMILIES = (NemotronH,)

@@ -16,9 +16,10 @@ from arch.base.config import (
 )
 from arch.base.family import Family
 from arch.base.runtime import Runtime
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
+from arch.parts.moe import ALL_EXPERTS_USED, RoutedExperts
 from arch.parts.rope import Rope
 
 _FLOAT16_MAX = 65504
@@ -45,10 +46,8 @@ class OlmoeConfig(DecoderConfig):
         return None
 
 
+@listed
 class Olmoe(Family[OlmoeConfig]):
-    architectures = ["OlmoeForCausalLM"]
-    model_types = ["olmoe"]
-    gguf_architecture = "olmoe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = OlmoeConfig
     required_settings = {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False}
@@ -61,6 +60,3 @@ class Olmoe(Family[OlmoeConfig]):
             GroupedAttention(config, qk_norm="whole", square=True, ungrouped=True),
             RoutedExperts(config.hidden_size, config.intermediate_size, config.num_experts, config.num_experts_per_tok),
         )
-
-
-FAMILIES = (Olmoe,)

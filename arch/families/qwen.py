@@ -1,25 +1,29 @@
 """Qwen2 and Qwen3, dense and with experts. Qwen1.5 and Qwen2.5 use the Qwen2 classes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from arch.base.component import Keys, Part
 from arch.base.config import Count, DecoderConfig, Experts, Heads, Layers, Positions, VocabularySize, Width, aliased
 from arch.base.family import Family
+from arch.base.output import Output, Role
 from arch.base.runtime import Runtime
+from arch.base.scope import Scope
+from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import ALL_EXPERTS_USED, RoutedExperts
-from arch.parts.mlp import DenseMlp, SharedExpertGate, SharedExperts, SilentSharedExpert, mlp_names
+from arch.parts.mlp import DenseMlp, mlp_names
+from arch.parts.moe import ALL_EXPERTS_USED, RoutedExperts, shared_experts
 from arch.parts.rope import Rope
-from arch.parts.window import LostWindow, MixedWindowConfig, WindowConfig
+from arch.parts.swa import LostSwa, MixedSwaConfig, SwaConfig
 
 SHARED_EXPERT_NAMES = mlp_names("mlp.shared_expert", "_shexp")
 # None of the runtime's Qwen architectures mixes dense and sparse layers.
 ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
-class Qwen2Config(MixedWindowConfig):
+class Qwen2Config(MixedSwaConfig):
     vocab_size: VocabularySize = 151936
     intermediate_size: Width = 22016
     num_key_value_heads: Heads | None = 32
@@ -27,10 +31,8 @@ class Qwen2Config(MixedWindowConfig):
     use_sliding_window: bool = False
 
 
+@listed
 class Qwen2(Family[Qwen2Config]):
-    architectures = ["Qwen2ForCausalLM"]
-    model_types = ["qwen2"]
-    gguf_architecture = "qwen2"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head", layers_of_70b=80)
     config_type: ClassVar[type[Qwen2Config]] = Qwen2Config
 
@@ -43,7 +45,7 @@ class Qwen2(Family[Qwen2Config]):
             Decoder(config),
             Rope(config),
             self.attention(),
-            LostWindow(config, config.use_sliding_window),
+            LostSwa(config, config.use_sliding_window),
             DenseMlp(config.hidden_size, config.intermediate_size),
         )
 
@@ -52,10 +54,8 @@ class Qwen3Config(Qwen2Config):
     head_dim: Width = 128
 
 
+@listed
 class Qwen3(Qwen2):
-    architectures = ["Qwen3ForCausalLM"]
-    model_types = ["qwen3"]
-    gguf_architecture = "qwen3"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3Config
     required_settings = {"attention_bias": False}
@@ -95,17 +95,28 @@ def qwen_experts(config: QwenMoeConfig) -> RoutedExperts:
     )
 
 
-def gated_shared_expert(config: QwenMoeConfig) -> tuple[Part, ...]:
-    shared = SharedExperts if config.shared_expert_intermediate_size else SilentSharedExpert
-    width = config.shared_expert_intermediate_size or config.moe_intermediate_size
-    return (
-        shared(config.hidden_size, width),
-        SharedExpertGate(config.hidden_size),
-        Keys({"expert_shared_feed_forward_length": width}),
-    )
+@dataclass(frozen=True)
+class SharedExpertGate(Part):
+    """The sigmoid gate that Qwen puts on its shared expert."""
+
+    hidden: int
+
+    adapted = ("ffn_gate_inp_shexp",)
+    replacements = {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        name = "ffn_gate_inp_shexp.weight"
+        yield layer.output(name, Role.ROUTER, layer.source(name, 1, self.hidden).reshape(self.hidden))
 
 
-class Qwen2MoeConfig(QwenMoeConfig, MixedWindowConfig):
+def qwen_moe(config: QwenMoeConfig) -> Sequence[Part]:
+    """Routed experts in every layer, beside a shared one with a gate."""
+    experts = qwen_experts(config)
+    shared = shared_experts(experts, config.shared_expert_intermediate_size)
+    return experts, shared, SharedExpertGate(shared.hidden), Keys({"expert_shared_feed_forward_length": shared.width})
+
+
+class Qwen2MoeConfig(QwenMoeConfig, MixedSwaConfig):
     qkv_bias: bool = True
     use_sliding_window: bool = False
 
@@ -113,10 +124,8 @@ class Qwen2MoeConfig(QwenMoeConfig, MixedWindowConfig):
         return range(0, min(self.max_window_layers, self.num_hidden_layers), 2)
 
 
+@listed
 class Qwen2Moe(Family[Qwen2MoeConfig]):
-    architectures = ["Qwen2MoeForCausalLM"]
-    model_types = ["qwen2_moe"]
-    gguf_architecture = "qwen2moe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen2MoeConfig
     replacements = SHARED_EXPERT_NAMES
@@ -128,13 +137,12 @@ class Qwen2Moe(Family[Qwen2MoeConfig]):
             Decoder(config, needs_head=True),
             Rope(config),
             GroupedAttention(config, qkv_bias=config.qkv_bias, square=True),
-            LostWindow(config, config.use_sliding_window),
-            qwen_experts(config),
-            *gated_shared_expert(config),
+            LostSwa(config, config.use_sliding_window),
+            *qwen_moe(config),
         )
 
 
-class Qwen3MoeConfig(QwenMoeConfig, WindowConfig):
+class Qwen3MoeConfig(QwenMoeConfig, SwaConfig):
     intermediate_size: Width = 6144
     num_attention_heads: Heads = 32
     num_key_value_heads: Heads | None = 4
@@ -144,10 +152,8 @@ class Qwen3MoeConfig(QwenMoeConfig, WindowConfig):
     use_sliding_window: bool = False
 
 
+@listed
 class Qwen3Moe(Family[Qwen3MoeConfig]):
-    architectures = ["Qwen3MoeForCausalLM"]
-    model_types = ["qwen3_moe"]
-    gguf_architecture = "qwen3moe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3MoeConfig
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
@@ -158,9 +164,6 @@ class Qwen3Moe(Family[Qwen3MoeConfig]):
             Decoder(config),
             Rope(config),
             GroupedAttention(config, qk_norm="per_head"),
-            LostWindow(config, config.use_sliding_window),
+            LostSwa(config, config.use_sliding_window),
             qwen_experts(config),
         )
-
-
-FAMILIES = (Qwen2, Qwen3, Qwen2Moe, Qwen3Moe)

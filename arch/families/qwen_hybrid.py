@@ -1,4 +1,4 @@
-"""Qwen3-Next and Qwen3.5: gated delta nets, with gated attention in every few layers."""
+"""Qwen3-Next and Qwen3.5: GDN, with gated attention in every few layers."""
 
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
@@ -9,23 +9,24 @@ from arch.base.family import Family, MtpLayout
 from arch.base.mtp import OWN_MODULE
 from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
-from arch.families.qwen import ALL_SPARSE, SHARED_EXPERT_NAMES, QwenMoeConfig, gated_shared_expert, qwen_experts
+from arch.families import listed
+from arch.families.qwen import ALL_SPARSE, SHARED_EXPERT_NAMES, QwenMoeConfig, qwen_moe
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.delta_net import DeltaNetConfig, FusedDeltaNet, TiledDeltaNet
-from arch.parts.image_rope import PartialInterleavedRope
+from arch.parts.gdn import FusedGdn, GdnConfig, TiledGdn
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp
+from arch.parts.mrope import PartialInterleavedMrope
 from arch.parts.rope import PartialRope
 
-ConfigT = TypeVar("ConfigT", bound=DeltaNetConfig, covariant=True)
+ConfigT = TypeVar("ConfigT", bound=GdnConfig, covariant=True)
 
 
 class _Hybrid(Family[ConfigT]):
     """The decoder that these families share, up to its MLPs."""
 
     rope_type: ClassVar[type[PartialRope]]
-    delta_net_type: ClassVar[type[FusedDeltaNet | TiledDeltaNet]]
+    gdn_type: ClassVar[type[FusedGdn | TiledGdn]]
 
     def decoder(self) -> Part:
         return Decoder(self.config, ffn_norm="post_attention_norm")
@@ -35,12 +36,12 @@ class _Hybrid(Family[ConfigT]):
         return (
             self.decoder(),
             self.rope_type(config),
-            self.delta_net_type(config),
+            self.gdn_type(config),
             GroupedAttention(config, qk_norm="per_head", gated=True, layers=layers_except(config.linear_layers)),
         )
 
     def repack(self, output: Output) -> Output:
-        # Norms are stored as their distance from one, except that of the delta net.
+        # Norms are stored as their distance from one, except that of GDN.
         if output.role is Role.NORM and not output.name.endswith(".ssm_norm.weight"):
             return output.plus_one()
         return output
@@ -49,7 +50,7 @@ class _Hybrid(Family[ConfigT]):
         return OWN_MODULE
 
 
-class Qwen3NextConfig(QwenMoeConfig, DeltaNetConfig):
+class Qwen3NextConfig(QwenMoeConfig, GdnConfig):
     num_hidden_layers: Layers = 48
     num_key_value_heads: Heads | None = 2
     head_dim: Width = 256
@@ -61,19 +62,17 @@ class Qwen3NextConfig(QwenMoeConfig, DeltaNetConfig):
     norm_topk_prob: bool = True
 
 
+@listed
 class Qwen3Next(_Hybrid[Qwen3NextConfig]):
-    architectures = ["Qwen3NextForCausalLM"]
-    model_types = ["qwen3_next"]
-    gguf_architecture = "qwen3next"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen3NextConfig
     replacements = SHARED_EXPERT_NAMES
     required_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attention_bias": False}
     rope_type = PartialRope
-    delta_net_type: ClassVar[type[FusedDeltaNet | TiledDeltaNet]] = FusedDeltaNet
+    gdn_type: ClassVar[type[FusedGdn | TiledGdn]] = FusedGdn
 
     def parts(self) -> Sequence[Part]:
-        return *super().parts(), qwen_experts(self.config), *gated_shared_expert(self.config)
+        return *super().parts(), *qwen_moe(self.config)
 
 
 class Qwen35MoeConfig(Qwen3NextConfig):
@@ -83,22 +82,20 @@ class Qwen35MoeConfig(Qwen3NextConfig):
     num_experts_per_tok: Experts = 8
 
 
+@listed
 class Qwen35Moe(Qwen3Next):
-    architectures = ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"]
-    model_types = ["qwen3_5_moe", "qwen3_5_moe_text"]
-    gguf_architecture = "qwen35moe"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen35MoeConfig
     required_settings = {"attention_bias": False}
     unread_settings = {**ALL_SPARSE, "norm_topk_prob": True, "attn_output_gate": True}
-    rope_type = PartialInterleavedRope
-    delta_net_type = TiledDeltaNet
+    rope_type = PartialInterleavedMrope
+    gdn_type = TiledGdn
 
     def metadata(self) -> Metadata:
         return {"feed_forward_length": self.config.moe_intermediate_size}  # the config has no dense width
 
 
-class Qwen35Config(DeltaNetConfig):
+class Qwen35Config(GdnConfig):
     vocab_size: VocabularySize = 248320
     intermediate_size: Width = 12288
     num_attention_heads: Heads = 16
@@ -108,19 +105,14 @@ class Qwen35Config(DeltaNetConfig):
     partial_rotary_factor: Positive | None = 0.25
 
 
+@listed
 class Qwen35(_Hybrid[Qwen35Config]):
-    architectures = ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"]
-    model_types = ["qwen3_5", "qwen3_5_text"]
-    gguf_architecture = "qwen35"
     runtime = Runtime(in_b9222=True, in_ollama="proven", adapters="with_head")
     config_type = Qwen35Config
     required_settings = {"attention_bias": False}
     unread_settings = {"attn_output_gate": True}
-    rope_type = PartialInterleavedRope
-    delta_net_type = TiledDeltaNet
+    rope_type = PartialInterleavedMrope
+    gdn_type = TiledGdn
 
     def parts(self) -> Sequence[Part]:
         return *super().parts(), DenseMlp(self.config.hidden_size, self.config.intermediate_size)
-
-
-FAMILIES = (Qwen3Next, Qwen35Moe, Qwen35)

@@ -1,4 +1,4 @@
-"""The text models of Qwen3-VL: Qwen3, with positions for images and inputs from within the tower."""
+"""The text models of Qwen3-VL: Qwen3, with M-RoPE and inputs from within the tower (DeepStack)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,13 +21,33 @@ from arch.base.config import (
 from arch.base.family import Family
 from arch.base.runtime import Runtime
 from arch.base.scope import Inventory
+from arch.errors import ArchError
+from arch.families import listed
 from arch.families.qwen import ALL_SPARSE, QwenMoeConfig, qwen_experts
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
-from arch.parts.experts import untransposed_experts
-from arch.parts.image_rope import InterleavedRope
 from arch.parts.mlp import DenseMlp
-from arch.repack import Repacker
+from arch.parts.moe import RoutedExperts
+from arch.parts.mrope import InterleavedMrope
+from arch.repack import Repacker, Source
+
+
+def _untransposed_experts(experts: RoutedExperts, inventory: Inventory) -> dict[str, Repacker]:
+    """For a publisher who stores fused experts as [in, out]. As in transformers, only their shapes can tell."""
+    shapes = {"gate_up_proj": (2 * experts.width, experts.hidden), "down_proj": (experts.hidden, experts.width)}
+    restored: dict[str, Repacker] = {}
+    for name, stored in inventory.items():
+        block, _, projection = name.rpartition(".")
+        wanted = shapes.get(projection) if block.endswith(".experts") else None
+        if wanted and stored[1:] != wanted and stored[1:] == wanted[::-1]:
+            restored[name] = Source(name, stored).transpose()
+    square = [projection for projection, (rows, columns) in shapes.items() if rows == columns]
+    if restored and square:
+        raise ArchError(
+            f"{min(restored)} is stored as [in, out], but the experts' {square[0]} is square, and transformers takes "
+            "that for [out, in]. Save both as [out, in]."
+        )
+    return restored
 
 
 class _Deepstack(Section):
@@ -44,7 +64,7 @@ class _VlConfig(DecoderConfig):
 def _decoder(config: _VlConfig) -> Sequence[Part]:
     return (
         Decoder(config),
-        InterleavedRope(config),
+        InterleavedMrope(config),
         GroupedAttention(config, qk_norm="per_head"),
         Keys({"n_deepstack_layers": len(config.vision_config.deepstack_visual_indexes)}),
     )
@@ -56,10 +76,8 @@ class Qwen3VlConfig(_VlConfig):
     head_dim: Width = 128
 
 
+@listed
 class Qwen3Vl(Family[Qwen3VlConfig]):
-    architectures = ["Qwen3VLForConditionalGeneration"]
-    model_types = ["qwen3_vl", "qwen3_vl_text"]
-    gguf_architecture = "qwen3vl"
     runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="with_head")
     config_type = Qwen3VlConfig
     required_settings = {"attention_bias": False}
@@ -79,10 +97,8 @@ class Qwen3VlMoeConfig(_VlConfig, QwenMoeConfig):
     norm_topk_prob: bool = True
 
 
+@listed
 class Qwen3VlMoe(Family[Qwen3VlMoeConfig]):
-    architectures = ["Qwen3VLMoeForConditionalGeneration"]
-    model_types = ["qwen3_vl_moe", "qwen3_vl_moe_text"]
-    gguf_architecture = "qwen3vlmoe"
     runtime = Runtime(in_b9222=True, in_ollama="absent", adapters="with_head")
     config_type = Qwen3VlMoeConfig
     required_settings = {**ALL_SPARSE, "attention_bias": False}
@@ -92,7 +108,4 @@ class Qwen3VlMoe(Family[Qwen3VlMoeConfig]):
         return *_decoder(self.config), qwen_experts(self.config)
 
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
-        return untransposed_experts(qwen_experts(self.config), inventory)
-
-
-FAMILIES = (Qwen3Vl, Qwen3VlMoe)
+        return _untransposed_experts(qwen_experts(self.config), inventory)

@@ -1,4 +1,7 @@
-"""Questions about a family's source tensors, for jobs other than binding."""
+"""Binding: a family and the names and shapes in a checkpoint give the tensors and keys of the GGUF file.
+
+`describe` needs only the config, and `bind` accounts for every tensor.
+"""
 
 import re
 from collections import defaultdict
@@ -17,8 +20,6 @@ from arch.errors import ArchError
 from arch.matching.mismatches import Mismatches
 from arch.matching.naming import EXTRA_HEAD
 from arch.repack import Shape, Source
-
-# Binding: a family and the names and shapes in a checkpoint give the tensors and keys of the GGUF file.
 
 T = TypeVar("T")
 
@@ -202,9 +203,6 @@ def _sort_leftovers(
         else:
             unexpected.append(name)
     return dict(ignored), unexpected
-
-
-# Questions about a family's source tensors, for jobs other than binding.
 
 
 def expected_shapes(family: Family[DecoderConfig], inventory: Inventory) -> dict[str, Shape]:

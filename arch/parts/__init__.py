@@ -1,1 +1,1 @@
-"""The mechanisms that families are composed from, each written once."""
+"""The mechanisms that several families use, or that are published for plug-ins. What serves one family lies with it."""

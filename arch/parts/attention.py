@@ -1,4 +1,8 @@
-"""Multi-head and grouped-query attention."""
+"""Multi-head attention (MHA) and grouped-query attention (GQA), in which several query heads share a key and value
+head.
+
+llama.cpp runs both with `build_attn`. Attention sinks and output gates, which any attention may have, are here too.
+"""
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -8,7 +12,6 @@ from arch.base.component import Part
 from arch.base.config import DecoderConfig, unsupported
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.scope import Scope
-from arch.parts.attention_extras import AttentionGate
 from arch.parts.layers import EVERY_LAYER
 from arch.repack import interleaved_order, reorder_heads
 
@@ -99,6 +102,44 @@ class GroupedAttention(Part):
             return output
         owners = [head // self._copies for head in range(self.config.num_attention_heads)]
         return replace(output, repacker=output.repacker.take_blocks(0, self.config.head_size, owners))
+
+
+@dataclass(frozen=True)
+class AttentionSinks(Part):
+    """Attention sinks: a logit for each head, which takes part in the softmax and brings no value.
+
+    In llama.cpp, see `ggml_soft_max_add_sinks`.
+    """
+
+    heads: int
+    layers: Container[int] = EVERY_LAYER
+
+    replacements = {"attn_sinks.weight": "self_attn.sinks"}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index in self.layers:
+            yield layer.copy("attn_sinks.weight", Role.BIAS, self.heads)
+
+
+@dataclass(frozen=True)
+class AttentionGate(Part):
+    """A gate on the heads' outputs. `width` is the number of heads, or of all their elements."""
+
+    hidden: int
+    width: int
+    layers: Container[int] = EVERY_LAYER
+    _: KW_ONLY
+    biases: int = 0  # how many it has
+
+    adapted: ClassVar[Sequence[str]] = ("attn_gate",)
+    replacements = {"attn_gate": ("self_attn.gate_proj", "self_attn.g_proj")}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        if index not in self.layers:
+            return
+        yield layer.copy("attn_gate.weight", Role.ATTENTION, self.width, self.hidden)
+        if self.biases:
+            yield layer.copy("attn_gate.bias", Role.BIAS, self.biases)
 
 
 @dataclass(frozen=True)

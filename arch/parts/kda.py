@@ -1,4 +1,4 @@
-"""Kimi delta attention: linear attention with a forget gate for each channel."""
+"""Kimi delta attention (KDA): GDN with a forget gate for each channel. In llama.cpp, see `build_kda_layer`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,11 +10,10 @@ from arch.base.component import Part
 from arch.base.config import FLOAT32_MAX, Heads, Section, Width, unsupported
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.scope import Scope
-from arch.parts.delta_net import l2_norm_remarks
-from arch.parts.hybrid import HybridConfig
+from arch.parts.gdn import HybridConfig, l2_norm_remarks
 from arch.repack import Repacker
 
-_STREAMS = "qkv"
+_QKV = "qkv"
 LowerBound = Annotated[float, Field(gt=-FLOAT32_MAX, lt=FLOAT32_MAX)]
 
 
@@ -26,33 +25,33 @@ class DeltaAttentionSection(Section):
     short_conv_kernel_size: Width | None = None
 
 
-class DeltaAttentionConfig(HybridConfig):
+class KdaConfig(HybridConfig):
     linear_head_dim: Width = 128
     linear_num_heads: Heads = 32
     linear_attn_config: DeltaAttentionSection = Field(default_factory=DeltaAttentionSection)
 
 
-def _in_forget_gate(name: str) -> tuple[str, str]:
+def forget_gate_names(name: str) -> tuple[str, str]:
     """The publisher's name and transformers'."""
     return f"self_attn.{name}", f"self_attn.forget_gate.{name}"
 
 
 @dataclass(frozen=True)
-class KimiDeltaAttention(Part):
-    config: DeltaAttentionConfig
+class Kda(Part):
+    config: KdaConfig
 
     # The GGUF name of the forget gate `f` or the output gate `g`, where it is one matrix and not two.
     full_rank_gates: ClassVar[Mapping[str, str]] = {}
     decay_sign: ClassVar[int] = -1
 
     replacements = {
-        **{f"attn_{stream}": f"self_attn.{stream}_proj" for stream in _STREAMS},
-        **{f"ssm_conv1d_{stream}": f"self_attn.{stream}_conv1d" for stream in _STREAMS},
+        **{f"attn_{name}": f"self_attn.{name}_proj" for name in _QKV},
+        **{f"ssm_conv1d_{name}": f"self_attn.{name}_conv1d" for name in _QKV},
         "ssm_conv1d": "self_attn.conv1d",
-        "ssm_f_a": _in_forget_gate("f_a_proj"),
-        "ssm_f_b": _in_forget_gate("f_b_proj"),
-        "ssm_a": _in_forget_gate("A_log"),
-        "ssm_dt.bias": _in_forget_gate("dt_bias"),
+        "ssm_f_a": forget_gate_names("f_a_proj"),
+        "ssm_f_b": forget_gate_names("f_b_proj"),
+        "ssm_a": forget_gate_names("A_log"),
+        "ssm_dt.bias": forget_gate_names("dt_bias"),
         "ssm_beta": "self_attn.b_proj",
         "ssm_g_a": "self_attn.g_a_proj",
         "ssm_g_b": "self_attn.g_b_proj",
@@ -93,10 +92,10 @@ class KimiDeltaAttention(Part):
             return
         hidden, heads = self.config.hidden_size, self.config.num_attention_heads
         width = heads * self._size
-        for stream in _STREAMS:
-            role = Role.ATTENTION_VALUE if stream == "v" else Role.ATTENTION
-            yield layer.copy(f"attn_{stream}.weight", role, width, hidden)
-            yield layer.output(f"ssm_conv1d_{stream}.weight", Role.CONSTANT, self._convolution(layer, stream))
+        for name in _QKV:
+            role = Role.ATTENTION_VALUE if name == "v" else Role.ATTENTION
+            yield layer.copy(f"attn_{name}.weight", role, width, hidden)
+            yield layer.output(f"ssm_conv1d_{name}.weight", Role.CONSTANT, self._convolution(layer, name))
         for gate in ("f", "g"):
             if module := self.full_rank_gates.get(gate):
                 yield layer.copy(f"{module}.weight", Role.ATTENTION, width, hidden)
@@ -112,17 +111,17 @@ class KimiDeltaAttention(Part):
     def _log_decay(self, layer: Scope, heads: int) -> Repacker:
         return layer.source("ssm_a", 1, 1, heads, 1).reshape(heads, 1)
 
-    def _convolution(self, layer: Scope, stream: str) -> Repacker:
+    def _convolution(self, layer: Scope, name: str) -> Repacker:
         width = self.config.num_attention_heads * self._size
         if not layer.has("ssm_conv1d.weight"):
-            return layer.source(f"ssm_conv1d_{stream}.weight", width, 1, self._kernel)
-        start = _STREAMS.index(stream) * width
-        return layer.source("ssm_conv1d.weight", len(_STREAMS) * width, 1, self._kernel).slice(0, start, start + width)
+            return layer.source(f"ssm_conv1d_{name}.weight", width, 1, self._kernel)
+        start = _QKV.index(name) * width
+        return layer.source("ssm_conv1d.weight", len(_QKV) * width, 1, self._kernel).slice(0, start, start + width)
 
 
 @dataclass(frozen=True)
-class BoundedDeltaAttention(KimiDeltaAttention):
-    """GLM's delta attention, whose forget gate may be a sigmoid between a lower bound and zero."""
+class BoundedKda(Kda):
+    """KDA whose forget gate may be a sigmoid between a lower bound and zero."""
 
     lower_bound: float | None
 
@@ -131,26 +130,3 @@ class BoundedDeltaAttention(KimiDeltaAttention):
 
     def _log_decay(self, layer: Scope, heads: int) -> Repacker:
         return layer.source("ssm_a", heads)
-
-
-class KimiK3DeltaAttention(BoundedDeltaAttention):
-    full_rank_gates = {"g": "ssm_g"}
-    replacements = {**KimiDeltaAttention.replacements, "ssm_g": "self_attn.g_proj"}
-
-    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
-        """The publisher pads A_log with zeros."""
-        stored = max((heads, *(layer.stored_shape("ssm_a") or ())))
-        return layer.source("ssm_a", stored).slice(0, 0, heads)
-
-
-class BailingDeltaAttention(BoundedDeltaAttention):
-    full_rank_gates = {"f": "ssm_f_a", "g": "ssm_g_a"}
-    decay_sign = 1
-    replacements = {
-        **KimiDeltaAttention.replacements,
-        "ssm_f_a": _in_forget_gate("f_proj"),
-        "ssm_g_a": "self_attn.g_proj",
-    }
-
-    def _log_decay(self, layer: Scope, heads: int) -> Repacker:
-        return super()._log_decay(layer, heads).reshape(heads, 1)

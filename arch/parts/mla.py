@@ -1,4 +1,7 @@
-"""Multi-head latent attention, in the absorbed form that llama.cpp runs."""
+"""Multi-head latent attention (MLA): keys and values come from one low-rank latent, and only that is cached.
+
+llama.cpp runs the absorbed form; see its `is_mla`. The RoPE that goes with MLA is here too.
+"""
 
 import math
 from collections.abc import Container, Iterator, Sequence
@@ -10,6 +13,7 @@ from arch.base.config import Count, DecoderConfig, Width, unsupported
 from arch.base.output import Feed, Metadata, Output, Role
 from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER
+from arch.parts.rope import COMMON_KINDS, Rope
 from arch.repack import Concat, Repacker, interleaved_order, reorder_heads
 
 _INNER_EPSILON = 1e-6
@@ -17,7 +21,7 @@ _INNER_EPSILON = 1e-6
 LARGEST_HARMLESS_EPSILON = 1e-5
 
 
-class LatentConfig(DecoderConfig):
+class MlaConfig(DecoderConfig):
     q_lora_rank: Count | None = 1536
     kv_lora_rank: Width = 512
     qk_nope_head_dim: Width = 128
@@ -42,8 +46,8 @@ class LatentConfig(DecoderConfig):
 
 
 @dataclass(frozen=True)
-class LatentAttention(Part):
-    config: LatentConfig
+class Mla(Part):
+    config: MlaConfig
     # Whether the checkpoint rotates halves, where the GGUF architecture rotates adjacent pairs.
     interleave: bool = False
     query_scale: float = 1.0
@@ -133,16 +137,69 @@ class LatentAttention(Part):
         return reorder_heads(weight, order)
 
 
-class ExpandedLatentAttention(LatentAttention):
-    """For a GGUF architecture that expands the latent to whole keys and values, and caches those."""
+class MlaRope(Rope):
+    """RoPE beside MLA, where a scaling such as YaRN also changes the softmax scale of the whole head.
+
+    Each GGUF architecture derives that scale in its own way, and this one ignores RoPE. What its keys cannot express is
+    folded into the queries.
+    """
+
+    own_keys: ClassVar[tuple[str, ...]] = ("mscale_all_dim",)
+
+    def __init__(self, config: MlaConfig, kinds: tuple[str, ...] = COMMON_KINDS) -> None:
+        super().__init__(config, config.qk_rope_head_dim, kinds)
+
+    @property
+    def softmax_gain(self) -> float:
+        """transformers multiplies attention scores by the square of this."""
+        return self.gain(self.section.mscale_all_dim or 0)
+
+    @property
+    def runtime_gain(self) -> float:
+        """llama.cpp multiplies them by the square of this."""
+        return 1.0
+
+    @property
+    def query_scale(self) -> float:
+        scale = (self.softmax_gain / self.runtime_gain) ** 2
+        return 1.0 if math.isclose(scale, 1) else scale
+
+
+class GlmDsaRope(MlaRope):
+    @property
+    def runtime_gain(self) -> float:
+        return self.gain() if self.kind == "linear" else self.magnitude
+
+
+class Deepseek2Rope(GlmDsaRope):
+    """The runtime multiplies its gain by 1 + yarn_log_multiplier * ln(factor)."""
+
+    @property
+    def log_multiplier(self) -> float:
+        if self.kind != "yarn" or self.factor == 1:
+            return 0.0
+        multiplier = (self.softmax_gain / self.magnitude - 1) / math.log(self.factor)
+        return multiplier if abs(multiplier) > 1e-9 else 0.0
+
+    @property
+    def runtime_gain(self) -> float:
+        return self.softmax_gain if self.log_multiplier else super().runtime_gain
+
+    @property
+    def attn_factor(self) -> float:
+        """Given a multiplier, the runtime no longer multiplies the magnitude by gain()."""
+        return self.magnitude
 
     def metadata(self) -> Metadata:
         metadata = super().metadata()
-        for key in ("attention.key_length", "attention.value_length"):
-            metadata[key] = metadata.pop(f"{key}_mla")
-        return metadata | {"attention.head_count_kv": self.config.num_attention_heads}
+        if self.log_multiplier:
+            metadata["rope.scaling.attn_factor"] = self.attn_factor
+            metadata["rope.scaling.yarn_log_multiplier"] = self.log_multiplier
+        return metadata
 
-    def _expansion(self, layer: Scope) -> Iterator[Output]:
-        config = self.config
-        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.value_size)
-        yield layer.copy("attn_kv_b.weight", Role.ATTENTION, rows, config.kv_lora_rank)
+
+class Deepseek32Rope(Deepseek2Rope):
+    @property
+    def attn_factor(self) -> float:
+        """Given a multiplier m, the runtime multiplies the magnitude by gain() / (1 + m * ln(factor))."""
+        return self.softmax_gain / self.gain()

@@ -1,4 +1,7 @@
-"""Rotary position embeddings and their scalings."""
+"""Rotary position embedding (RoPE) and its scalings: linear, dynamic NTK, YaRN, LongRoPE and Llama 3's.
+
+In llama.cpp, see `ggml_rope_ext`. `NoRope` is for attention without positions (NoPE).
+"""
 
 import math
 from collections.abc import Iterator
@@ -85,6 +88,11 @@ class Rope(Part):
         return self.section.partial_rotary_factor or self.config.rotary_fraction
 
     @property
+    def basics(self) -> dict[str, float]:
+        """The values in force of the keys that may stand in the section or beside it."""
+        return {"rope_theta": self._given_theta, "partial_rotary_factor": self.rotary_fraction}
+
+    @property
     def factor(self) -> float:
         if self.kind == "default":
             return 1.0
@@ -156,8 +164,7 @@ class Rope(Part):
 
     def key_remarks(self) -> Iterator[Remark]:
         """Remarks on the keys that change nothing."""
-        config, section = self.config, self.section
-        used = {"rope_theta": self._given_theta, "partial_rotary_factor": self.rotary_fraction}
+        config, section, used = self.config, self.section, self.basics
         yield from hidden_keys(config, used | {"original_max_position_embeddings": self.original_length})
         for name, value in used.items():
             yield from overruled(config, name, self.key, value)

@@ -10,11 +10,9 @@ from arch.base.config import DecoderConfig
 from arch.base.family import Family, FamilyType
 from arch.base.output import Remark
 from arch.errors import ArchError
-from arch.families import MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE, builtin_families, families_in
+from arch.families import BY_CLASS, BY_MODEL_TYPE, builtin_families
 from arch.parts.rope_keys import misplaced_keys
 from arch.registry.plugins import load_plugins, working_plugins
-
-# The supported families, and the choice of one for a config.
 
 Config = Mapping[str, Any]
 Choice = tuple[FamilyType, list[Remark]]
@@ -34,8 +32,8 @@ _MECHANISMS = (
     {"linear_num_key_heads"},
     {"rotary_dim"},
 )
-
-
+# These ask for biases that llama.cpp may lack. Such a model converts if those biases are all zero.
+_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias", "conv_bias", "mamba_proj_bias")
 _PHI_MOE = (
     "llama.cpp computes Phi-MoE with RMS norms and softmax routing, where the model has LayerNorm and sparsemixer, "
     "so no file would give its logits"
@@ -67,6 +65,27 @@ def load_family(config: Config) -> Family[DecoderConfig]:
     family = family_type(family_type.config_type.parse(text)).variant()
     family.config_remarks = (*remarks, *family.config_remarks)
     return family
+
+
+def load_family_despite_biases(config: Config) -> tuple[Family[DecoderConfig], ArchError | None]:
+    """If only the biases are refused: the family without them, and the refusal that holds unless all are zero."""
+    try:
+        family = load_family(config)
+        family.parts()
+    except ArchError as refusal:
+        with suppress(ArchError):
+            family = load_family(_without_biases(config))
+            family.parts()
+            return family, refusal
+        raise
+    return family, None
+
+
+def _without_biases(config: Config) -> dict[str, Any]:
+    changed = {key: False if key in _BIAS_SETTINGS else value for key, value in config.items()}
+    if isinstance(text := config.get("text_config"), Mapping):
+        changed["text_config"] = _without_biases(text)
+    return changed
 
 
 def config_by_class(config: Config) -> Config | None:
@@ -206,8 +225,7 @@ def _by_name(families: Iterable[FamilyType]) -> dict[str, FamilyType]:
 
 
 def _builtin_of_class(name: str) -> FamilyType | None:
-    module = MODULE_OF_CLASS.get(name)
-    return _by_name(families_in(module))[name] if module else None
+    return BY_CLASS[name].load() if name in BY_CLASS else None
 
 
 def _family_of_class(names: list[str]) -> FamilyType | None:
@@ -220,9 +238,9 @@ def _family_of_class(names: list[str]) -> FamilyType | None:
 
 
 def _family_of_model_type(model_type: str) -> FamilyType | None:
-    module = MODULE_OF_MODEL_TYPE.get(model_type)
-    families = families_in(module) if module else load_plugins().families
-    return next((family for family in families if model_type in family.model_types), None)
+    if model_type in BY_MODEL_TYPE:
+        return BY_MODEL_TYPE[model_type].load()
+    return next((family for family in load_plugins().families if model_type in family.model_types), None)
 
 
 def _refuse(config: Config, within: str = "") -> NoReturn:
@@ -234,35 +252,9 @@ def _refuse(config: Config, within: str = "") -> NoReturn:
         if known in _REFUSED:
             raise ArchError(f"config.json: the architecture {name} is not supported: {_REFUSED[known]}.")
     plugins = load_plugins()
-    nearest = ", ".join(get_close_matches(name, {*MODULE_OF_CLASS, *_by_name(plugins.families)}, cutoff=0))
+    nearest = ", ".join(get_close_matches(name, {*BY_CLASS, *_by_name(plugins.families)}, cutoff=0))
     refusal = (
         f"config.json: the architecture {name} is not supported{within and f', nor is its wrapper {within}'}. "
         f"The nearest supported ones are {nearest}; --print-supported-models lists them all."
     )
     raise ArchError(" ".join([refusal, *plugins.failures]))
-
-
-# Configs that ask for biases which llama.cpp lacks. Such a model converts if those biases are all zero.
-
-_BIAS_SETTINGS = ("attention_bias", "mlp_bias", "use_bias", "conv_bias", "mamba_proj_bias")
-
-
-def load_family_despite_biases(config: Mapping[str, Any]) -> tuple[Family[DecoderConfig], ArchError | None]:
-    """If only the biases are refused: the family without them, and the refusal that holds unless all are zero."""
-    try:
-        family = load_family(config)
-        family.parts()
-    except ArchError as refusal:
-        with suppress(ArchError):
-            family = load_family(_without_biases(config))
-            family.parts()
-            return family, refusal
-        raise
-    return family, None
-
-
-def _without_biases(config: Mapping[str, Any]) -> dict[str, Any]:
-    changed = {key: False if key in _BIAS_SETTINGS else value for key, value in config.items()}
-    if isinstance(text := config.get("text_config"), Mapping):
-        changed["text_config"] = _without_biases(text)
-    return changed

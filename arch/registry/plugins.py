@@ -8,7 +8,7 @@ from arch.base.config import DecoderConfig
 from arch.base.family import Family, FamilyType
 from arch.base.runtime import Runtime
 
-GROUP = "moe2gguf.families"
+_GROUP = "moe2gguf.families"
 
 
 @dataclass
@@ -22,13 +22,13 @@ def load_plugins() -> Plugins:
     from importlib.metadata import entry_points  # slow, and most conversions never get here
 
     plugins = Plugins()
-    for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
+    for entry in sorted(entry_points(group=_GROUP), key=lambda entry: entry.name):
         try:
             plugins.families.append(_checked(entry.load()))
         except Exception as error:  # another package's code may raise anything
             package = entry.dist.name if entry.dist else "its package"
             plugins.failures.append(
-                f"The plug-in {entry.name} = {entry.value} in {GROUP} is broken ({type(error).__name__}: {error}). "
+                f"The plug-in {entry.name} = {entry.value} in {_GROUP} is broken ({type(error).__name__}: {error}). "
                 f"Repair or uninstall {package}."
             )
     return plugins

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from arch.base.family import Family, FamilyType
 from arch.base.runtime import Runtime
-from arch.families import MODULE_OF_ARCHITECTURE, families_in
+from arch.families import BY_GGUF_ARCHITECTURE
 from arch.ollama import DIALECTS
 from arch.registry.plugins import load_plugins, working_plugins
 
 # Architectures that no family writes, and that `llama-quantize`'s presets treat in a way of their own.
-
-OTHER_ARCHITECTURES = {
+_OTHER_ARCHITECTURES = {
     "deci": Runtime(layers_of_70b=80),
     "falcon": Runtime(has_lean_presets=True),
     "jais2": Runtime(layers_of_70b=68),
@@ -18,12 +17,9 @@ OTHER_ARCHITECTURES = {
 }
 
 
-# What is known of a GGUF architecture from its name alone, which is all that a GGUF file gives.
-
-
 def is_supported(architecture: str) -> bool:
     """Whether some family is written as this architecture."""
-    if architecture in MODULE_OF_ARCHITECTURE:
+    if architecture in BY_GGUF_ARCHITECTURE:
         return True
     return any(family.gguf_architecture == architecture for family in working_plugins())
 
@@ -38,14 +34,14 @@ def runtime_of(architecture: str) -> Runtime:
             return family.runtime
     if families:
         return families[0].runtime.of_derived_architecture()
-    return OTHER_ARCHITECTURES.get(architecture, Runtime())
+    return _OTHER_ARCHITECTURES.get(architecture, Runtime())
 
 
 def _families_of(architecture: str) -> Sequence[FamilyType]:
     """Plug-ins are imported only for an architecture that is not built in."""
-    module = MODULE_OF_ARCHITECTURE.get(architecture)
-    families = families_in(module) if module else load_plugins().families
-    return [family for family in families if family.gguf_architecture == architecture]
+    if architecture in BY_GGUF_ARCHITECTURE:
+        return [BY_GGUF_ARCHITECTURE[architecture].load()]
+    return [family for family in load_plugins().families if family.gguf_architecture == architecture]
 
 
 def _declared_architecture(family: FamilyType) -> str | None:

@@ -14,7 +14,7 @@ from typing import Any
 from gguf import GGUFValue
 from gguf import GGUFValueType as Kind
 
-from arch.families import MODULE_OF_ARCHITECTURE
+from arch.families import BY_GGUF_ARCHITECTURE
 
 
 class _Per(Enum):
@@ -280,7 +280,7 @@ def missing_tokenizer_keys(keys: Mapping[str, Any]) -> list[str]:
 
 def is_unread(architecture: str, own: str) -> bool:
     """Whether llama.cpp is known to pass over a key, given without its prefix."""
-    if own in _READ_ONLY_BY and architecture in MODULE_OF_ARCHITECTURE:
+    if own in _READ_ONLY_BY and architecture in BY_GGUF_ARCHITECTURE:
         return architecture not in _READ_ONLY_BY[own].split()
     return architecture in _UNREAD_BY.get(own, "").split()
 
@@ -305,7 +305,7 @@ def _is_read(architecture: str, key: str) -> bool:
     own = key.removeprefix(f"{architecture}.")
     if own == key or own not in _OF_SOME_MODELS:
         return True
-    return architecture in MODULE_OF_ARCHITECTURE and not is_unread(architecture, own)
+    return architecture in BY_GGUF_ARCHITECTURE and not is_unread(architecture, own)
 
 
 def _counts(architecture: str, keys: Mapping[str, GGUFValue]) -> dict[_Per, int]:

@@ -7,10 +7,7 @@ from typing import Any
 from arch.base.output import Role
 from arch.repack import Shape
 
-# The role of a tensor in a GGUF file of any architecture, which only its name and shape can tell.
-#
-# The patterns state what `llama-quantize` never quantises, and are searched for in a tensor's name.
-
+# What `llama-quantize` never quantises. All these patterns are searched for in a tensor's name.
 _NEVER_QUANTISED = re.compile(
     "|".join(
         (
@@ -43,6 +40,15 @@ _ALSO_STEERING_IN = {"glm5-next": r"indexer_compressor_gate\.weight$"}
 # The other way round: our families quantise these, and a GGUF file must give what its checkpoint gives.
 _QUANTISED_IN = {"gemma4": r"^per_layer_model_proj\.weight$", "qwen4exp": r"indexer\.[kq]_proj\.weight$"}
 
+# Other layouts of the same tensors, from llama.cpp's converter, its earlier versions and its forks.
+_FUSED = {
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_kv_b": ("attn_k_b", "attn_v_b"),
+}
+# Until April 2024, each expert's matrix was a tensor of its own, such as blk.0.ffn_up.7.weight.
+_ONE_EXPERT = re.compile(r"(blk\.\d{1,9}\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
+
 
 def role_of(architecture: str, name: str, shape: Shape, *, is_supported: bool) -> Role:
     """Roles are told apart only as far as they decide a type. `is_supported` says that a family writes such files."""
@@ -62,17 +68,6 @@ def role_of(architecture: str, name: str, shape: Shape, *, is_supported: bool) -
 
 def _is_listed(patterns: dict[str, str], architecture: str, name: str) -> bool:
     return architecture in patterns and bool(re.search(patterns[architecture], name))
-
-
-# Other layouts of the same tensors, from llama.cpp's converter, its earlier versions and its forks.
-
-_FUSED = {
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_kv_b": ("attn_k_b", "attn_v_b"),
-}
-# Until April 2024, each expert's matrix was a tensor of its own, such as blk.0.ffn_up.7.weight.
-_ONE_EXPERT = re.compile(r"(blk\.\d{1,9}\.ffn_(?:gate|up|down))\.(\d{1,9})\.weight")
 
 
 def parts_of(name: str) -> list[str]:

@@ -7,7 +7,16 @@ from arch.base.class_names import class_names, meant_names
 from arch.towers import gemma, glm, kimi, pixtral, qwen
 from arch.towers.tower import TowerType
 
-TOWERS: tuple[TowerType, ...] = (*gemma.TOWERS, *glm.TOWERS, *kimi.TOWERS, *pixtral.TOWERS, *qwen.TOWERS)
+TOWERS: tuple[TowerType, ...] = (
+    gemma.Gemma4Tower,
+    gemma.UnifiedTower,
+    glm.Glm4vTower,
+    glm.Glm5Tower,
+    kimi.KimiTower,
+    pixtral.Pixtral,
+    qwen.Qwen35Tower,
+    qwen.Qwen3VlTower,
+)
 
 
 def tower_type(config: Mapping[str, Any]) -> TowerType | None:

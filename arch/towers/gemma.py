@@ -212,6 +212,3 @@ class UnifiedTower(_GemmaTower[UnifiedVisionConfig]):
 
     def metadata(self) -> Metadata:
         return super().metadata() | {"vision.feed_forward_length": 0, "vision.attention.head_count": 0}
-
-
-TOWERS = (Gemma4Tower, UnifiedTower)

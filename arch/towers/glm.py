@@ -156,6 +156,3 @@ class Glm5Tower(_GlmTower[Glm5VisionConfig]):
         images, per_token = self.images, (self.merge_size * self.config.patch_size) ** 2
         limits = images.pixel_limits(images.min_image_tokens * per_token, images.max_image_tokens * per_token)
         return super().metadata() | {"vision.swiglu_clamp": self.config.swiglu_limit, **limits}
-
-
-TOWERS = (Glm4vTower, Glm5Tower)

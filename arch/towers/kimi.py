@@ -138,6 +138,3 @@ class KimiTower(Tower[KimiVisionConfig]):
                 f"{images.file_name}: patch_limit_on_one_side / size.max_height is {limit}, but libmtmd always takes "
                 f"{_PATCHES_ON_ONE_SIDE}"
             )
-
-
-TOWERS = (KimiTower,)

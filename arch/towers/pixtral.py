@@ -144,6 +144,3 @@ def from_params(params: Mapping[str, Any]) -> tuple[dict[str, Any], ImageSetting
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     }
     return wrapper, ImageSettings.of(images, "params.json")
-
-
-TOWERS = (Pixtral,)

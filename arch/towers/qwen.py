@@ -116,6 +116,3 @@ class Qwen3VlTower(Qwen35Tower):
             for place, layer in enumerate(self.deepstack_layers)
         ]
         return [*super().stacks(), *mergers]
-
-
-TOWERS = (Qwen35Tower, Qwen3VlTower)

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from arch.families import MODULE_OF_ARCHITECTURE, MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE
+from arch.families import BY_CLASS, BY_GGUF_ARCHITECTURE, BY_MODEL_TYPE
 from arch.ollama import DIALECTS
 from tests.support.real import ROOT
 
 BRANDS = ("deepseek", "ernie", "gemma", "glm", "granite", "hunyuan", "kimi", "minimax", "qwen")
-NAMES = {*MODULE_OF_ARCHITECTURE, *MODULE_OF_CLASS, *MODULE_OF_MODEL_TYPE, *DIALECTS, *BRANDS}
+NAMES = {*BY_GGUF_ARCHITECTURE, *BY_CLASS, *BY_MODEL_TYPE, *DIALECTS, *BRANDS}
 # These two also name llama.cpp's programs and a vendor's file format, so only strings and keys count.
 AMBIGUOUS = {"llama", "mistral"}
 ANYWHERE = "|".join(map(re.escape, sorted(NAMES - AMBIGUOUS, key=len, reverse=True)))

@@ -3,12 +3,13 @@
 import pkgutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
 from arch import ArchError
 from arch.base.runtime import Runtime
-from arch.families import MODULE_OF_ARCHITECTURE, MODULE_OF_CLASS, MODULE_OF_MODEL_TYPE, builtin_families, families_in
+from arch.families import ENTRIES, builtin_families
 from arch.registry.choice import load_family
 from arch.runtimes.architectures import runtime_of
 from convert import hf2gguf
@@ -29,14 +30,15 @@ def test_the_documented_table_is_the_registry():
     )
 
 
-def test_the_tables_agree_with_the_modules():
+def test_the_table_says_where_each_family_is_defined():
     modules = [module.name for module in pkgutil.iter_modules([ROOT / "arch" / "families"])]
-    placed = [(family, module) for module in modules for family in families_in(module)]
+    classes = [each for module in modules for each in vars(import_module(f"arch.families.{module}")).values()]
+    named = {each for each in classes if isinstance(each, type) and "architectures" in vars(each)}
 
-    assert {name: module for family, module in placed for name in family.architectures} == MODULE_OF_CLASS
-    assert {name: module for family, module in placed for name in family.model_types} == MODULE_OF_MODEL_TYPE
-    assert {family.gguf_architecture for family, _ in placed} == MODULE_OF_ARCHITECTURE.keys()
-    assert {(family.gguf_architecture, module) for family, module in placed} >= MODULE_OF_ARCHITECTURE.items()
+    assert sorted((each.__module__, each.__name__) for each in named) == sorted(
+        (f"arch.families.{entry.module}", entry.name) for entry in ENTRIES
+    )
+    assert {entry.module for entry in ENTRIES} == set(modules)
 
 
 def test_each_architecture_declares_its_facts_once():
@@ -97,7 +99,7 @@ def imported_families(statement):
     [({"architectures": ["Qwen3ForCausalLM"]}, "qwen"), ({"model_type": "minimax_m2"}, "minimax")],
 )
 def test_a_built_in_family_loads_no_plug_in_and_no_other_family(config, module):
-    assert imported_families(f"arch.registry.choice.load_family({config})") == [module]
+    assert imported_families(f"choice.load_family({config})") == [module]
 
 
 def test_a_gguf_file_loads_no_other_family(published, tmp_path):

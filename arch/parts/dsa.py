@@ -1,8 +1,11 @@
-"""The indexers of sparse latent attention, which pick the tokens that it looks at."""
+"""DeepSeek sparse attention (DSA): a lightning indexer picks the top-k tokens that MLA attends to.
+
+In llama.cpp, see `llama_kv_cache_dsa` and `ggml_lightning_indexer`.
+"""
 
 import re
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -13,8 +16,7 @@ from arch.base.config import Count, Heads, Positions, Width, unsupported
 from arch.base.output import Metadata, Output, Role
 from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER, layers_of
-from arch.parts.mla import LatentConfig
-from arch.repack import evens_then_odds, reorder_heads
+from arch.parts.mla import MlaConfig
 
 _SMALLEST_HADAMARD = 64
 _IndexerTypes = list[Literal["full", "shared"]]
@@ -30,13 +32,13 @@ def indexer_keys(heads: int, size: int, picked: int) -> Metadata:
     }
 
 
-class IndexerConfig(LatentConfig):
+class DsaConfig(MlaConfig):
     index_topk: Positions = 2048
     index_head_dim: Width = 128
     index_n_heads: Heads = 64
 
 
-def check_hadamard_size(config: IndexerConfig, rotary_size: int) -> None:
+def check_hadamard_size(config: DsaConfig, rotary_size: int) -> None:
     """The runtime mixes the keys of an indexer with one Hadamard matrix."""
     size = config.index_head_dim
     if size < max(_SMALLEST_HADAMARD, rotary_size) or size.bit_count() != 1:
@@ -50,10 +52,10 @@ def check_blocks(key: str, size: int, picked: int) -> None:
 
 
 @dataclass(frozen=True)
-class Indexer(Part):
+class DsaIndexer(Part):
     """DeepSeek V3.2's indexer, which scores every token."""
 
-    config: IndexerConfig
+    config: DsaConfig
     layers: Container[int] = EVERY_LAYER
 
     replacements = {
@@ -92,20 +94,7 @@ class Indexer(Part):
         yield layer.copy("indexer.proj.weight", Role.ROUTER, heads, hidden)
 
 
-class PairedIndexer(Indexer):
-    """For a checkpoint whose indexer rotates adjacent pairs, where the runtime's rotates halves."""
-
-    def _tensors(self, layer: Scope) -> Iterator[Output]:
-        rotary, size = self.config.qk_rope_head_dim, self.config.index_head_dim
-        order = [*evens_then_odds(rotary), *range(rotary, size)]
-        for output in super()._tensors(layer):
-            if output.module == "indexer.proj":
-                yield output
-            else:
-                yield replace(output, repacker=reorder_heads(output.repacker, order))
-
-
-class SharedIndexerConfig(IndexerConfig):
+class SharedDsaConfig(DsaConfig):
     # Three ways to say which layers have an indexer, in order of precedence.
     indexer_types: _IndexerTypes | None = None
     index_topk_pattern: Annotated[str, Field(pattern="^[FS]*$")] | _IndexerTypes | None = None
@@ -126,16 +115,16 @@ class SharedIndexerConfig(IndexerConfig):
         return "index_skip_topk_offset", ["shared" if step % (self.index_topk_freq or 1) else "full" for step in steps]
 
 
-def unused_indexers(config: SharedIndexerConfig, layer_prefix: str) -> dict[str, str]:
+def unused_indexers(config: SharedDsaConfig, layer_prefix: str) -> dict[str, str]:
     """Rules for `Family.ignored`."""
     prefixes = (layer_prefix.format(index) + "self_attn.indexer." for index in config.layers_without_indexer)
     return {re.escape(prefix) + ".*": "indexers of layers that share another's" for prefix in prefixes}
 
 
-class SharedIndexer(Indexer):
+class SharedDsaIndexer(DsaIndexer):
     """GLM-5's indexer, in some of `layers`. Each of the others attends to the tokens that the last one picked."""
 
-    config: SharedIndexerConfig
+    config: SharedDsaConfig
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,64 +149,3 @@ class SharedIndexer(Indexer):
     def _in_mtp_layer(self, layer: Scope) -> bool:
         """Only the tensors tell whether the multi-token-prediction layer has an indexer."""
         return layer.has("indexer.attn_k.weight")
-
-
-class UnmixedIndexer(SharedIndexer):
-    """Hy4's indexer, whose keys the runtime caches as they are."""
-
-    def _check_sizes(self) -> None:
-        if self.config.index_head_dim <= self.config.qk_rope_head_dim:
-            raise unsupported("index_head_dim", self.config.index_head_dim, "it must exceed qk_rope_head_dim")
-
-
-class NormedIndexer(SharedIndexer):
-    """Mistral's indexer, whose queries come from the hidden state, through a norm of their own."""
-
-    replacements = {**Indexer.replacements, "indexer.q_norm": "self_attn.indexer.q_input_norm"}
-
-    @property
-    def _query_inputs(self) -> int:
-        return self.config.hidden_size
-
-    def metadata(self) -> Metadata:
-        return super().metadata() | {"attention.layer_norm_epsilon": 1e-6}  # of both norms, which no config sets
-
-    def _tensors(self, layer: Scope) -> Iterator[Output]:
-        yield layer.copy("indexer.q_norm.weight", Role.NORM, self.config.hidden_size)
-        yield layer.copy("indexer.q_norm.bias", Role.BIAS, self.config.hidden_size)
-        yield from super()._tensors(layer)
-
-
-class PooledIndexerConfig(SharedIndexerConfig):
-    index_kpool: Width = 16
-
-
-class PooledIndexer(SharedIndexer):
-    """GLM-5.3's indexer, which scores blocks of tokens by a gated mean of their keys."""
-
-    config: PooledIndexerConfig
-
-    replacements = {
-        **Indexer.replacements,
-        "indexer_compressor_gate.weight": "self_attn.indexer.index_kpool_compress_gate",
-        "indexer_compressor_ape.weight": "self_attn.indexer.index_kpool_compress_ape",
-    }
-
-    def _check_sizes(self) -> None:
-        check_blocks("index_kpool", self.config.index_kpool, self.config.index_topk)
-
-    def _in_mtp_layer(self, layer: Scope) -> bool:
-        return True  # the runtime insists
-
-    def metadata(self) -> Metadata:
-        return super().metadata() | {
-            "attention.indexer.kpool": self.config.index_kpool,
-            "attention.indexer.kpool_select_tail": True,
-            "attention.layer_norm_epsilon": 1e-6,  # of the keys' norm, which no config sets
-        }
-
-    def _tensors(self, layer: Scope) -> Iterator[Output]:
-        config, size = self.config, self.config.index_head_dim
-        yield from super()._tensors(layer)
-        yield layer.copy("indexer_compressor_gate.weight", Role.ROUTER, size, config.hidden_size)
-        yield layer.copy("indexer_compressor_ape.weight", Role.CONSTANT, config.index_kpool, size)

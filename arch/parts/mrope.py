@@ -1,4 +1,7 @@
-"""RoPE whose frequencies are shared among time, height and width. For text, all three are the position."""
+"""Multimodal RoPE (M-RoPE): the frequencies are shared among time, height and width. For text, all are the position.
+
+In llama.cpp, see `ggml_rope_multi`.
+"""
 
 from collections.abc import Iterator
 
@@ -9,8 +12,8 @@ from arch.parts.rope import PartialRope, Rope
 _NEGLIGIBLE_FREQUENCY = 1e-5  # in radians for each row or column of an image
 
 
-class InterleavedRope(Rope):
-    """Frequencies take turns among the three axes."""
+class InterleavedMrope(Rope):
+    """Frequencies take turns among the three axes (`LLAMA_ROPE_TYPE_IMROPE`)."""
 
     default_sections = [24, 20, 20]
 
@@ -34,12 +37,12 @@ class InterleavedRope(Rope):
             )
 
 
-class PartialInterleavedRope(InterleavedRope, PartialRope):
+class PartialInterleavedMrope(InterleavedMrope, PartialRope):
     default_sections = [11, 11, 10]
 
 
-class SectionedRope(PartialRope):
-    """Each axis has a run of frequencies."""
+class Mrope(PartialRope):
+    """Each axis has a run of frequencies (`LLAMA_ROPE_TYPE_MROPE`)."""
 
     def metadata(self) -> Metadata:
         sections, count = self.section.mrope_section or [8, 12, 12], self.dimensions // 2

@@ -1,4 +1,7 @@
-"""Layers that keep a state in place of attention: Mamba, Mamba-2 and LFM2's short convolution."""
+"""State-space models (SSM): Mamba and Mamba-2, which keep a recurrent state in place of attention.
+
+In llama.cpp, see `llm_build_mamba_base` and `ggml_ssm_scan`.
+"""
 
 import math
 from collections.abc import Collection, Container, Iterator
@@ -44,25 +47,6 @@ class AttendingLayers(Part):
     def metadata(self) -> Metadata:
         heads, layers = self.config.kv_heads, range(self.config.num_hidden_layers)
         return {"attention.head_count_kv": [heads if index in self.attending else 0 for index in layers]}
-
-
-@dataclass(frozen=True)
-class ShortConvolution(Part):
-    hidden: int
-    size: int
-    layers: Container[int]
-
-    adapted = ("shortconv.in_proj", "shortconv.out_proj")
-    replacements = {f"shortconv.{module}": f"conv.{module}" for module in ("in_proj", "conv", "out_proj")}
-
-    def metadata(self) -> Metadata:
-        return {"shortconv.l_cache": self.size}
-
-    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        if index in self.layers:
-            yield layer.copy("shortconv.in_proj.weight", Role.ATTENTION, 3 * self.hidden, self.hidden)
-            yield layer.convolution("shortconv.conv.weight", self.hidden, self.size)
-            yield layer.copy("shortconv.out_proj.weight", Role.ATTENTION_OUTPUT, self.hidden, self.hidden)
 
 
 def mamba_names(module: str) -> Replacements:

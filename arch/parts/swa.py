@@ -1,4 +1,7 @@
-"""Sliding-window attention."""
+"""Sliding-window attention (SWA): in some layers or all, a token sees only the latest tokens.
+
+In llama.cpp, see `n_swa` and `llama_kv_cache_iswa`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +12,10 @@ from arch.base.config import Count, DecoderConfig, Positions, unsupported
 from arch.base.output import Metadata, Remark, exact_only_up_to
 from arch.parts.layers import layers_of
 
-WINDOW_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
+SWA_KEYS = ("attention.sliding_window", "attention.sliding_window_pattern")
 
 
-class WindowConfig(DecoderConfig):
+class SwaConfig(DecoderConfig):
     sliding_window: Positions | Literal[0] | None = 4096
 
     ignores_rotary_fraction = True
@@ -33,7 +36,7 @@ class WindowConfig(DecoderConfig):
         return [index in sliding for index in range(self.num_hidden_layers)]
 
 
-class MixedWindowConfig(WindowConfig):
+class MixedSwaConfig(SwaConfig):
     """For a model in which only some layers slide: by default, those from max_window_layers on."""
 
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
@@ -50,10 +53,10 @@ class MixedWindowConfig(WindowConfig):
 
 
 @dataclass(frozen=True)
-class LostWindow(Part):
+class LostSwa(Part):
     """The window of a model whose GGUF architecture always attends to every token."""
 
-    config: WindowConfig
+    config: SwaConfig
     is_enabled: bool = True
 
     def remarks(self) -> Iterator[Remark]:
@@ -63,37 +66,10 @@ class LostWindow(Part):
 
 
 @dataclass(frozen=True)
-class AlternatingWindow(Part):
-    """A window that the runtime applies to the even layers, unless the file lists others."""
-
-    config: WindowConfig
-
-    @property
-    def _needs_list(self) -> bool:
-        return list(self.config.sliding_layers) not in ([], list(range(0, self.config.num_hidden_layers, 2)))
-
-    def metadata(self) -> Metadata:
-        config = self.config
-        # The runtime needs a window in some layer. One as long as the context hides nothing.
-        window = config.sliding_window if config.sliding_layers else None
-        metadata: Metadata = {"attention.sliding_window": window or config.max_position_embeddings}
-        if self._needs_list:
-            metadata["attention.sliding_window_pattern"] = config.window_pattern
-        return metadata
-
-    def remarks(self) -> Iterator[Remark]:
-        if self._needs_list:
-            yield Remark(
-                "layer_types does not alternate from a sliding layer: llama.cpp b9222 and older assume that it does",
-                is_warning=False,
-            )
-
-
-@dataclass(frozen=True)
-class SlidingWindow(Part):
+class Swa(Part):
     """A window in the layers that the file lists."""
 
-    config: MixedWindowConfig
+    config: MixedSwaConfig
     is_optional: bool = False  # whether the runtime can do without a sliding layer
 
     def __post_init__(self) -> None:

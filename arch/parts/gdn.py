@@ -1,19 +1,58 @@
-"""Qwen's gated delta net: linear attention in the layers between those with full attention."""
+"""Gated DeltaNet (GDN): linear attention by the delta rule, in the layers between those with full attention.
+
+In llama.cpp, see `llm_build_delta_net_base` and `ggml_gated_delta_net`.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
 
 from arch.base.component import Part
 from arch.base.config import DecoderConfig, Heads, Layers, Width, unsupported
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.scope import Scope
-from arch.parts.hybrid import HybridConfig
+from arch.parts.layers import all_but_every, layers_of
 from arch.parts.mla import LARGEST_HARMLESS_EPSILON
 from arch.repack import Repacker
 
+# Publishers and transformers each have their own name for attention behind an indexer.
+_LayerType = Literal[
+    "linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"
+]
 
-class DeltaNetConfig(HybridConfig):
+
+class HybridConfig(DecoderConfig):
+    """Which layers of a hybrid model have linear attention."""
+
+    layer_types: list[_LayerType] | None = None
+    linear_conv_kernel_dim: Width = 4
+
+    pattern_key: ClassVar[str]  # what linear_by_default() reads
+
+    @cached_property
+    def linear_layers(self) -> Sequence[int]:
+        if self.layer_types is None:
+            key, linear = self.pattern_key, self.linear_by_default()
+        else:
+            key, linear = "layer_types", layers_of("linear_attention", self.per_layer("layer_types", self.layer_types))
+        if len(set(linear)) in (0, self.num_hidden_layers):
+            reason = (
+                f"llama.cpp needs both linear and full attention within num_hidden_layers ({self.num_hidden_layers})"
+            )
+            raise unsupported(key, getattr(self, key), reason)
+        return linear
+
+    @abstractmethod
+    def linear_by_default(self) -> Sequence[int]: ...
+
+    def linear_between(self, interval: int) -> list[int]:
+        """All layers but the last of each `interval`."""
+        return all_but_every(interval, self.num_hidden_layers)
+
+
+class GdnConfig(HybridConfig):
     full_attention_interval: Layers = 4
     linear_key_head_dim: Width = 128
     linear_value_head_dim: Width = 128
@@ -36,8 +75,8 @@ def l2_norm_remarks(config: DecoderConfig) -> Iterator[Remark]:
 
 
 @dataclass(frozen=True)
-class _DeltaNet(Part):
-    config: DeltaNetConfig
+class Gdn(Part):
+    config: GdnConfig
 
     adapted = ("attn_qkv", "attn_gate", "ssm_ba", "ssm_beta", "ssm_alpha", "ssm_out")
     replacements = {
@@ -123,7 +162,7 @@ class _DeltaNet(Part):
         return tensor
 
 
-class FusedDeltaNet(_DeltaNet):
+class FusedGdn(Gdn):
     """In Qwen3-Next, one projection gives each key head its query, key, values and gates."""
 
     def _projections(self, layer: Scope) -> Iterator[Output]:
@@ -143,8 +182,8 @@ class FusedDeltaNet(_DeltaNet):
         yield layer.copy("ssm_ba.weight", Role.ATTENTION, 2 * heads, hidden)
 
 
-class TiledDeltaNet(_DeltaNet):
-    """Qwen3.5's delta net, whose value heads must be reordered.
+class TiledGdn(Gdn):
+    """Qwen3.5's GDN, whose value heads must be reordered.
 
     The checkpoint keeps those of one key head together, but the runtime gives value head i the key head i % count.
     """
