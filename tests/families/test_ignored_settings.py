@@ -10,11 +10,11 @@ from arch.registry.choice import load_family
 from convert import hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import IN_TRANSFORMERS, RECIPES
-from fixtures.families.deepseek import TEMPERATURE
-from fixtures.families.deepseek_v4 import by_kind
+from fixtures.families.deepseek import by_kind
 from fixtures.families.gemma import ropes
-from fixtures.families.llama import LLAMA3_SCALING
+from fixtures.families.mistral import TEMPERATURE
 from fixtures.families.options import YARN, longrope, without
+from fixtures.families.shapes import LLAMA3_SCALING
 from tests.support.runtime import f32_gate, nmse, reference_logits, runtime_logits, tokens
 
 TWO_OF_TWO = {"num_experts": 2, "num_experts_per_tok": 2}

@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 from convert import InputError, hf2gguf, verify
 from fixtures.edit import editing_json, editing_tensors, load_tensors
 from fixtures.families import RECIPES
-from fixtures.families.deepseek_v4 import V4
+from fixtures.families.deepseek import V4
 from tests.support.files import read_keys, read_tensors
 from tests.support.runtime import F32_GATE, draft_logits, nmse, runtime_logits, tokens
 

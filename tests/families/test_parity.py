@@ -8,7 +8,7 @@ import pytest
 
 from convert import hf2gguf
 from fixtures.families import RECIPES
-from fixtures.families.deepseek import YARN
+from fixtures.families.shapes import MSCALE_YARN
 from tests.support.runtime import (
     F32_GATE,
     MEDIAN_GATES,
@@ -75,7 +75,7 @@ def test_the_gates_catch_a_fault_in_one_layer(fault, published, reference, tmp_p
 
 def test_the_flags_that_the_yarn_warning_names_restore_parity(tmp_path):
     scaling = {
-        **YARN,
+        **MSCALE_YARN,
         "beta_fast": 1.0,
         "beta_slow": 1.0,
         "original_max_position_embeddings": 128,

@@ -11,7 +11,7 @@ from convert import InputError, hf2gguf, lora2gguf, verify
 from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import load_tensors, save_tensors
 from fixtures.families import RECIPES
-from fixtures.families.indexed import BLOCKS
+from fixtures.families.minimax import BLOCKS
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 

@@ -9,7 +9,7 @@ from convert import hf2gguf, lora2gguf
 from fixtures.adapters import logits_of, write_adapter
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
-from fixtures.families.windowed import LLAMA4
+from fixtures.families.llama import LLAMA4
 from fixtures.models import Recipe
 from tests.support.files import read_raw_tensors
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens

@@ -8,7 +8,7 @@ import pytest
 from convert import hf2gguf, model_info
 from fixtures.edit import editing_tensors, fuse_experts, load_tensors, save_file, save_tensors
 from fixtures.families import RECIPES
-from fixtures.families.deepseek import YARN
+from fixtures.families.shapes import MSCALE_YARN
 from fixtures.mlx import resave
 from tests.support.files import read_tensors
 
@@ -18,7 +18,7 @@ FAMILIES = {
     **{name: {} for name in ("glm-4.5", "glm-5", "mistral-4", "mistral-4-wrapped", "ministral-3", "mixtral", "llama")},
     **{name: {} for name in ("granite-moe", "olmoe", "minimax-m2", "dots1", "gemma-4-moe", "gemma-4-sharing")},
     **{name: {} for name in ("qwen2", "qwen3", "qwen2-moe", "qwen3-moe", "qwen3-next", "qwen3.5-wrapped")},
-    "deepseek-v2": {"rope_scaling": YARN},
+    "deepseek-v2": {"rope_scaling": MSCALE_YARN},
     "hunyuan-moe": {"model_type": "hunyuan", "use_mixed_mlp_moe": True, "num_shared_expert": 1, "use_qk_norm": True}
     | {"use_cla": False, "cla_share_factor": 1, "rope_scaling": {"alpha": 1.0, "factor": 1.0, "type": "dynamic"}},
     "youtu": {"model_type": "youtu_llm"},

@@ -4,8 +4,8 @@ import pytest
 
 from convert import hf2gguf
 from fixtures.families import RECIPES
-from fixtures.families.deepseek import TEMPERATURE
-from fixtures.families.llama import LLAMA3_SCALING
+from fixtures.families.mistral import TEMPERATURE
+from fixtures.families.shapes import LLAMA3_SCALING
 from tests.support.ollama import running_ollama
 from tests.targets.test_compat_families import PROMPT
 from tests.targets.test_runtimes import greedy_text, speaking_letters

@@ -1,3 +1,5 @@
+"""Gemma 4."""
+
 from functools import partial
 
 import numpy as np
@@ -61,12 +63,13 @@ def gemma(more, config, source):
 
 mixture = partial(gemma, {"attention.head_count_kv": [2, 1], **expert_keys(3, 64)})
 unified = partial(gemma, {"attention.head_count_kv": [2, 1]})
+
 EXPECTED = {
-    "gemma-4-unified": unified,
-    "gemma-4-unified-wrapped": unwrapped(unified),
     "gemma-4-moe": mixture,
     "gemma-4-moe-wrapped": unwrapped(mixture),
     "gemma-4-sharing": partial(
         gemma, {"attention.head_count_kv": [2] * 4, "feed_forward_length": [160, 160, 320, 320]}
     ),
+    "gemma-4-unified": unified,
+    "gemma-4-unified-wrapped": unwrapped(unified),
 }

@@ -1,3 +1,5 @@
+"""Qwen2 to Qwen4."""
+
 from functools import partial
 
 import numpy as np
@@ -8,9 +10,12 @@ from tests.families.expected.common import (
     expert_keys,
     experts,
     grouped_keys,
+    layers,
     mlp,
     unwrapped,
+    weights,
 )
+from tests.families.expected.mechanisms import indexer_keys
 
 SHARED_KEYS = expert_keys(3, 64) | {"expert_shared_feed_forward_length": 96}
 HYBRID_KEYS = {
@@ -90,18 +95,71 @@ qwen35_moe = partial(
 VL_KEYS = {"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1}
 
 
+def stream_gate(source, name, module):
+    names = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+    names = {f"{name}_{part}": stored for part, stored in (names | {"inject": "block_inject_weight"}).items()}
+    return weights(source, names, f"{module}.")
+
+
+def qwen4(config, source):
+    def layer_tensors(layer, index):
+        tensors = with_shared_expert(layer) | stream_gate(layer, "hc_attn", "attn_hyper_connection")
+        tensors |= stream_gate(layer, "hc_ffn", "mlp_hyper_connection")
+        if index == 0:
+            names = {"ple_key": "key_proj", "ple_value": "value_proj"}
+            names |= {f"ple_norm_{name}": f"norm_{name}" for name in ("key", "query", "conv")}
+            tensors["ple_conv1d.weight"] = layer["ple.conv1d.weight"][:, 0]
+            return tensors | tiled_delta_net(layer) | weights(layer, names, "ple.")
+        fused = layer["self_attn.indexer.index_qk_proj.weight"]
+        tensors |= {"indexer.q_proj.weight": fused[:-32], "indexer.k_proj.weight": fused[-32:]}
+        norms = {"indexer.q_norm": "q_layernorm", "indexer.k_norm": "k_layernorm"}
+        return tensors | attention(layer) | weights(layer, norms, "self_attn.indexer.")
+
+    ngrams = "model.layers.0.ple.ple_embedding"
+    shards = [source[f"{ngrams}.ngram_embedding.shard_{number}.weight"] for number in range(12)]
+    tensors = {
+        **weights(source, {"token_embd": "model.embed_tokens", "output": "lm_head"}),
+        **stream_gate(source, "output_hc", "model.hyper_connection_mixer"),
+        **layers(config, source, layer_tensors),
+        "per_layer_token_embd.weight": np.concatenate(shards),
+    }
+    tensors |= {name: 1 + value for name, value in tensors.items() if "norm" in name and "ssm" not in name}
+    keys = {
+        **grouped_keys({**config, "intermediate_size": 64}, 1e-6, size=64, rotary=16),
+        **HYBRID_KEYS,
+        **SHARED_KEYS,
+        **indexer_keys(32, 40),
+        "rope.dimension_sections": [3, 3, 2, 0],
+        "attention.compress_ratios": [0, 4],
+        "hyper_connection.count": 3,
+        "hyper_connection.low_rank": 160,
+        "embedding_length_per_layer_input": 32,
+        "ple.layers": [0],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 2,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": 6,
+        "ple.layer_multipliers": source[f"{ngrams}.layer_multipliers"].tolist(),
+        "ple.head_vocab_sizes": [101, 103, 107, 109],
+        "ple.head_offsets": [0, 101, 204, 311],
+    }
+    return "qwen4exp", keys, tensors
+
+
 EXPECTED = {
+    "qwen2": partial(qwen, "qwen2", 16, mlp, {}),
+    "qwen2-moe": partial(qwen, "qwen2moe", 16, with_shared_expert, SHARED_KEYS),
+    "qwen3": partial(qwen, "qwen3", 32, mlp, {}),
+    "qwen3-moe": partial(qwen, "qwen3moe", 32, partial(experts, count=12), expert_keys(3, 64)),
+    "qwen3-next": partial(hybrid, "qwen3next", fused_delta_net, with_shared_expert, SHARED_KEYS),
     "qwen3-vl": unwrapped(partial(qwen, "qwen3vl", 32, mlp, VL_KEYS)),
     "qwen3-vl-moe": unwrapped(
         partial(qwen, "qwen3vlmoe", 32, partial(experts, count=12), expert_keys(3, 96) | VL_KEYS)
     ),
-    "qwen2": partial(qwen, "qwen2", 16, mlp, {}),
-    "qwen3": partial(qwen, "qwen3", 32, mlp, {}),
-    "qwen2-moe": partial(qwen, "qwen2moe", 16, with_shared_expert, SHARED_KEYS),
-    "qwen3-moe": partial(qwen, "qwen3moe", 32, partial(experts, count=12), expert_keys(3, 64)),
-    "qwen3-next": partial(hybrid, "qwen3next", fused_delta_net, with_shared_expert, SHARED_KEYS),
     "qwen3.5": unwrapped(qwen35),
-    "qwen3.5-wrapped": unwrapped(qwen35),
     "qwen3.5-moe": unwrapped(qwen35_moe),
     "qwen3.5-moe-wrapped": unwrapped(qwen35_moe),
+    "qwen3.5-wrapped": unwrapped(qwen35),
+    "qwen4-exp-wrapped": unwrapped(qwen4),
+    "qwen4-moe": qwen4,
 }
