@@ -5,17 +5,15 @@ TYPES ?= bf16,q8_0,q4_k_m
 BIN := .venv/bin
 # References that would pull in CUDA or hold other packages back, so they stand apart, without their dependencies.
 PRODUCERS := auto-gptq==0.7.1 autoawq==0.2.9 auto-round==0.16.1 mistral-common==1.13.1
-# With lint, these take about 90 seconds on two cores.
-QUICK_TESTS := tests/arch tests/families/test_round_trip.py tests/towers/test_projector_contents.py tests/package/test_stored_formats.py \
-	tests/commands/test_refusals.py tests/write/test_splits.py tests/targets/test_runtimes.py \
-	tests/write/test_fingerprints.py tests/arch/test_repackers.py tests/commands/test_specs.py \
-	tests/tokenizer/test_conversion.py tests/tokenizer/test_special_tokens.py
+# Idle threads must not spin beside other tests, nor each of the tests' many processes compile the source again.
+PYTEST = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(if $(FAMILY),--family "$$FAMILY")
 
 # Passed through the environment, so that the shell never reads them as code.
 override MODEL := $(value MODEL)
 override PEER := $(value PEER)
 override OUTDIR := $(value OUTDIR)
-export MODEL OUTDIR PEER TYPES
+export FAMILY MODEL OUTDIR PEER TYPES
 
 .PHONY: convert release check test lint bench tools
 
@@ -26,10 +24,10 @@ release: .venv/installed
 	$(BIN)/python -m convert release "$$MODEL" --outdir "$$OUTDIR" --types "$$TYPES" $(ARGS)
 
 check: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(QUICK_TESTS) $(ARGS)
+	$(PYTEST) -q -m quick $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

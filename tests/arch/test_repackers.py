@@ -10,6 +10,8 @@ from arch.repack import Concat, Source, Take
 from convert.arrays import Scratch
 from convert.rows import RowReader
 
+pytestmark = pytest.mark.quick
+
 
 def random_step(rng, step, array):
     axis = rng.randrange(array.ndim)

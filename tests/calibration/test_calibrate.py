@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 from collections import namedtuple
@@ -30,6 +29,7 @@ from tests.support.activations import read_mean_squares
 from tests.support.command import ENVIRONMENT, USAGE, run
 from tests.support.files import read_keys, read_raw_tensors, read_types
 from tests.support.real import llama_program
+from tests.support.waiting import run_program
 
 KILLED_AT_A_LAYER = """
 import os, signal, sys
@@ -117,7 +117,7 @@ def test_an_expert_is_read_once_for_many_chunks_and_never_with_the_others(model,
 
 
 def test_a_kill_costs_only_the_unfinished_layer(model, text, outfile, whole):
-    done = subprocess.run([sys.executable, "-c", KILLED_AT_A_LAYER, model, text, outfile], env=ENVIRONMENT)
+    done = run_program([sys.executable, "-c", KILLED_AT_A_LAYER, model, text, outfile], env=ENVIRONMENT)
     assert (done.returncode, outfile.exists()) == (-signal.SIGKILL, False)
     reports = []
 
@@ -240,7 +240,7 @@ def test_llama_quantize_takes_it(name, text, tmp_path):
     matrix, (bf16,) = calibrate(folder, text, context=CONTEXT).path, hf2gguf(folder, outtype="bf16").paths
     command = [llama_program("llama-quantize"), "--imatrix", matrix, bf16, tmp_path / "q.gguf", "IQ2_XS", "1"]
 
-    log = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace").stderr
+    log = run_program(command, check=True, capture_output=True, text=True, errors="replace").stderr
 
     assert "did not find weights for blk." not in log
     assert "IQ2_XS" in read_types(tmp_path / "q.gguf").values()

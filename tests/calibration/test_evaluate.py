@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from collections import namedtuple
 from xml.etree import ElementTree
@@ -22,6 +21,7 @@ from tests.calibration.texts import CONTEXT, chunks_of, write_letters
 from tests.support.command import ENVIRONMENT, run
 from tests.support.real import llama_program
 from tests.support.runtime import reference_logits, runtime_logits
+from tests.support.waiting import run_program
 
 ADD_BOS = "tokenizer.ggml.add_bos_token"
 AS_USERS_RUN_IT = {"type_k": 1, "type_v": 1, "flash_attn_type": -1}  # an F16 cache, and flash attention if it can
@@ -82,7 +82,7 @@ def test_the_error_of_a_percentile_is_its_spread_over_samples():
 def whole_report(command):
     """llama-perplexity exits without waiting for the thread that prints, so a run can lose its last lines."""
     for _ in range(30):
-        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        report = run_program(command, check=True, capture_output=True, text=True).stdout
         if re.search(r"Same top p:.*\n", report):
             return report
     pytest.fail(f"llama-perplexity never printed its last line:\n{report}")
@@ -91,7 +91,7 @@ def whole_report(command):
 def test_against_llama_perplexity(files, tmp_path):
     text, saved = write_letters(tmp_path / "text.txt", 20 * 128), tmp_path / "logits"
     command = [llama_program("llama-perplexity"), "-c", "128", "-t", "1", "--no-repack", "--kl-divergence-base", saved]
-    subprocess.run([*command, "-m", files["f32"], "-f", text], check=True, capture_output=True)
+    run_program([*command, "-m", files["f32"], "-f", text], check=True, capture_output=True)
     report = whole_report([*command, "-m", files["q4_0"], "--kl-divergence"])
 
     def printed(label):
@@ -225,7 +225,7 @@ def test_no_scratch_files_outlast_a_signal(number, source, files, text, tmp_path
     arguments = [files["f32"], "--source", source, "--text", text, "--context", CONTEXT, "--scratch", scratch]
     command = [sys.executable, "-c", STOPPED_AMONG_THE_LAYERS, "evaluate", *map(str, arguments), str(int(number))]
 
-    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, timeout=300)
+    done = run_program(command, env=ENVIRONMENT, capture_output=True)
 
     if number == signal.SIGKILL:  # then only the next run can remove them
         assert (done.returncode, len(list(scratch.iterdir()))) == (-number, 1)

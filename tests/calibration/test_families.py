@@ -3,7 +3,6 @@
 import itertools
 import re
 import shutil
-import subprocess
 
 import llama_cpp
 import numpy as np
@@ -29,6 +28,7 @@ from tests.support.activations import mean_squares_in_llama_cpp, read_mean_squar
 from tests.support.quantising import random_importance, write_gguf_imatrix
 from tests.support.real import llama_program
 from tests.support.runtime import nmse, reference_logits, tokens
+from tests.support.waiting import run_program
 
 SAME = 1e-11  # only the order of sums differs
 # Never quantised, and computed by a convolution in transformers and by a product in llama.cpp, or the other way round.
@@ -99,7 +99,7 @@ def test_against_llama_imatrix_itself(name, published, text, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype="f32").paths
     command = [llama_program("llama-imatrix"), "-m", path, "-f", text, "-c", str(CONTEXT), "-b", str(CONTEXT)]
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-repack", "--no-ppl"]
-    subprocess.run([*command, *exact, "-o", tmp_path / "theirs.gguf"], check=True, capture_output=True)
+    run_program([*command, *exact, "-o", tmp_path / "theirs.gguf"], check=True, capture_output=True)
 
     result = calibrate(published(name), text, tmp_path, context=CONTEXT)
 

@@ -1,12 +1,12 @@
 """No template can take all time or memory."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 
 from tests.support.command import ENVIRONMENT
+from tests.support.waiting import run_program
 
 resource = pytest.importorskip("resource")
 
@@ -116,7 +116,7 @@ for name, template in json.load(sys.stdin).items():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_hostile_templates_are_refused_before_they_reach_a_cap():
     command = [sys.executable, "-c", CHILD]
-    done = subprocess.run(command, input=json.dumps(HOSTILE), env=ENVIRONMENT, capture_output=True, text=True)
+    done = run_program(command, input=json.dumps(HOSTILE), env=ENVIRONMENT, capture_output=True, text=True)
     outcomes = dict(map(json.loads, done.stdout.splitlines()))
     refusals = ("ChatTemplateError: LimitError", "ChatTemplateError: RecursionError")
     assert {name: outcomes.get(name) for name in HOSTILE if not outcomes.get(name, "").startswith(refusals)} == {}

@@ -52,7 +52,7 @@ def assert_renders_alike(template):
         LONG + "{% for letter in text %}{{ letter if letter != ' ' }}{% endfor %}",
     ],
 )
-def test_the_language(template):
+def test_each_feature_of_jinja_renders_as_in_transformers(template):
     assert_renders_alike(template)
 
 
@@ -65,7 +65,7 @@ def test_the_language(template):
         "deepseek-ai--DeepSeek-V3.1/tokenizer_config.json",
     ],
 )
-def test_publishers_templates(name):
+def test_publishers_templates_render_as_in_transformers(name):
     text = real_file(f"configs/{name}").read_text()
     assert_renders_alike(json.loads(text)["chat_template"] if name.endswith(".json") else text)
 

@@ -38,7 +38,7 @@ def quantised(model, scheme):
 @pytest.mark.parametrize(
     "scheme", [None, block_fp8((16, 40)), SCHEMES["fp8-channel"]], ids=["bf16", "block", "channel"]
 )
-def test_round_trips(scheme, model, tmp_path):
+def test_changing_the_layout_keeps_every_byte(scheme, model, tmp_path):
     source = quantised(model, scheme) if scheme else model
     original = load_tensors(source)
 
@@ -85,7 +85,7 @@ def test_scales_that_cannot_be_fused_can_be_stacked(scheme, model, tmp_path):
     assert exactly(load_tensors(split)) == exactly(load_tensors(source))
 
 
-def test_refusals(model, published, tmp_path):
+def test_bad_sources_and_outputs_are_refused(model, published, tmp_path):
     def refusal(code, source, output=tmp_path / "new"):
         done = run("stack", source, output, command="experts")
         assert (done.returncode, list(tmp_path.glob("new*"))) == (code, [])

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import convert as package
 from fixtures.edit import editing_json, load_tensors, save_tensors
 from tests.support.command import COMMAND, ENVIRONMENT, USAGE, convert, refusal, run
 from tests.support.files import read_keys, read_raw_tensors, read_types
+from tests.support.waiting import run_program
 
 CARD = """---
 license: mit
@@ -101,7 +101,7 @@ def test_a_bad_metadata_file(text, model, tmp_path):
     assert "keys.json" in refusal(model, "--metadata", tmp_path / "keys.json")
 
 
-def test_tokenizer_options(model, tmp_path):
+def test_the_tokenizer_options_reach_the_file(model, tmp_path):
     (tmp_path / "chat.jinja").write_text("{{ messages }}")
     keys = read_keys(convert(model, "--chat-template", tmp_path / "chat.jinja", "--tokenizer-pre", "qwen2"))
     assert (keys["tokenizer.chat_template"], keys["tokenizer.ggml.pre"]) == ("{{ messages }}", "qwen2")
@@ -165,7 +165,7 @@ def test_flags_of_llama_cpps_converter(model):
         ["--mtp", "--no-mtp"],
     ],
 )
-def test_usage_errors(options, model):
+def test_a_usage_error_names_the_option(options, model):
     assert options[0] in refusal(model, *options, code=USAGE)
 
 
@@ -175,7 +175,8 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(model):
     assert "B/s" in plain
     assert not set(plain) & {"\r", "\x1b"}
     ours, theirs = pty.openpty()
-    subprocess.run([*COMMAND, model], env=ENVIRONMENT | {"TERM": "xterm"}, stderr=theirs, check=True)
+    run_program([*COMMAND, model], env=ENVIRONMENT | {"TERM": "xterm"}, stderr=theirs, check=True)
+    os.set_blocking(ours, False)
     shown = os.read(ours, 2**16).decode()
     os.close(ours)
     os.close(theirs)
@@ -184,7 +185,10 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(model):
 
 def test_a_conversion_imports_neither_torch_nor_transformers(model):
     program = "import sys, convert; convert.hf2gguf(sys.argv[1]); print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program, model], env=ENVIRONMENT, text=True) == "set()\n"
+    done = run_program(
+        [sys.executable, "-c", program, model], env=ENVIRONMENT, capture_output=True, text=True, check=True
+    )
+    assert done.stdout == "set()\n"
 
 
 def test_a_name_that_llama_cpp_acts_on(model):

@@ -18,7 +18,7 @@ def info(source):
     return json.loads(done.stdout)
 
 
-def test_a_folder(model):
+def test_a_folders_parameters_and_output_sizes(model):
     tensors = load_tensors(model)
     torch.save(tensors, model / "pytorch_model.bin")
     total = sum(tensor.numel() for tensor in tensors.values())
@@ -83,7 +83,7 @@ def test_a_hub_that_reports_no_sizes(model, monkeypatch):
 
 
 @pytest.mark.parametrize(("repo_id", "total", "active"), [(GRANITE, 1_334_628_352, 428), (SMOLLM, 134_515_008, 134)])
-def test_real_models(repo_id, total, active):
+def test_the_parameter_counts_of_real_models(repo_id, total, active):
     found = info(real_model(repo_id))
     assert (found["parameters"], found["active_parameters"] // 10**6) == (total, active)
 

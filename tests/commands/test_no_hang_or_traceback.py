@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -18,6 +17,7 @@ from tests.support.capped import run_capped
 from tests.support.command import IO_FAILURE, USAGE, convert, refusal, run
 from tests.support.files import read_keys
 from tests.support.real import ROOT
+from tests.support.waiting import run_program
 
 
 def conversion(model, *options):
@@ -46,7 +46,7 @@ def nested_aliases(key, first="[x, x, x, x, x, x, x, x, x]"):
     ],
     ids=["base_model", "datasets", "long", "past Unicode", "past an int", "surrogate", "loop"],
 )
-def test_front_matter(front_matter, model):
+def test_hostile_front_matter_changes_nothing(front_matter, model):
     expected = convert(model, "--vocab-only").read_bytes()
     (model / "README.md").write_text(f"---\n{front_matter}\n---\n")
     assert run_capped(*conversion(model, "--vocab-only")).returncode == 0
@@ -256,7 +256,7 @@ def test_odd_names_in_every_path(name, model, tmp_path):
     again = run(source, "--outdir", home / f"r{name}", "--types", "bf16", *tuned, command="release")
     assert again.stdout.startswith("kept ")
     shell = ["bash", "-c", f'hf() {{ printf %s "$3"; }}; {again.stdout.splitlines()[-1]}']
-    assert subprocess.run(shell, capture_output=True, check=True).stdout == os.fsencode(home / f"r{name}")
+    assert run_program(shell, capture_output=True, check=True).stdout == os.fsencode(home / f"r{name}")
 
 
 def test_a_name_that_is_not_utf8_in_a_real_process(model, tmp_path):

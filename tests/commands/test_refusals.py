@@ -13,6 +13,8 @@ from fixtures.edit import editing_json, editing_tensors, load_tensors, save_file
 from fixtures.tokenizers import write_tiny_tokenizer
 from tests.support.command import IO_FAILURE, USAGE, convert, refusal, run
 
+pytestmark = pytest.mark.quick
+
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
 EXPERT = "model.layers.2.mlp.experts.10.up_proj.weight"
@@ -26,7 +28,7 @@ def sharded(model):
 
 
 @pytest.mark.parametrize("kept", [0, 5, 200, 100_000, -1])
-def test_a_truncated_shard(kept, sharded):
+def test_a_truncated_shard_is_named(kept, sharded):
     (sharded / SHARD).write_bytes((sharded / SHARD).read_bytes()[:kept])
     assert f"{SHARD} is truncated" in refusal(sharded)
 
@@ -40,7 +42,7 @@ def test_a_shard_that_is_something_else(damage, sharded):
 
 
 @pytest.mark.parametrize("indexed", [True, False])
-def test_a_missing_shard(indexed, sharded):
+def test_a_missing_shard_is_named(indexed, sharded):
     (sharded / SHARD).unlink()
     if not indexed:
         (sharded / INDEX).unlink()
@@ -126,7 +128,7 @@ def test_a_tokenizer_larger_than_the_embedding(model):
     assert "300" in message
 
 
-def test_an_adapter_folder(tmp_path):
+def test_an_adapters_folder_is_not_taken_for_a_model(tmp_path):
     (tmp_path / "adapter").mkdir()
     (tmp_path / "adapter" / "adapter_config.json").write_text("{}")
     save_file({"lora_A": torch.ones(2)}, tmp_path / "adapter" / "adapter_model.safetensors")
@@ -160,7 +162,7 @@ def test_an_output_that_is_no_file(model, tmp_path):
     assert "config.json" in refusal(model, "--outfile", model / "config.json" / "out.gguf", code=IO_FAILURE)
 
 
-def test_too_little_disk(model, monkeypatch):
+def test_too_little_disk_is_refused_with_both_sizes(model, monkeypatch):
     size = json.loads(run(model, "--dry-run", "--json").stdout)["size"]
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_000_000))
     assert f"({size:,} bytes) needed, 1.00 MB (1,000,000 bytes) free" in refusal(model, code=IO_FAILURE)
@@ -199,7 +201,7 @@ def test_values_that_are_not_finite(value, outtype, model):
     assert (model.parent / "refused.gguf").read_bytes() == earlier
 
 
-def test_f16_overflow(model):
+def test_f16_overflow_names_the_tensor_and_the_fix(model):
     with editing_tensors(model) as tensors:
         tensors[EXPERT][0, 0] = 70_000
     message = refusal(model, "--outtype", "f16")

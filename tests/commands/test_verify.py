@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -21,6 +20,7 @@ from tests.families.test_parity import swap_gate_and_up, untranspose_k_b
 from tests.sources.test_damaged_files import damaged_bytes, quick
 from tests.support.command import USAGE, convert, run
 from tests.support.real import llama_program
+from tests.support.waiting import run_program
 
 GATING = "deepseek2.expert_gating_func"
 
@@ -134,7 +134,7 @@ def test_what_other_converters_do_differently_passes(sound, source):
 
 
 def test_llama_quantizes_output_passes(sound, source, tmp_path):
-    subprocess.run(
+    run_program(
         [llama_program("llama-quantize"), sound, tmp_path / "q.gguf", "Q4_K_M"], check=True, capture_output=True
     )
     assert failures(tmp_path / "q.gguf", source) == {}
@@ -201,14 +201,14 @@ def poison(tensors):
         ({}, lambda tensors: tensors.pop("output.weight"), "tensors", "output.weight is missing"),
     ],
 )
-def test_planted_faults(keys, change, check, named, sound, source):
+def test_each_planted_fault_is_named(keys, change, check, named, sound, source):
     path = rewritten(sound, keys, *filter(None, [change]))
     needs_source = check in ("metadata", "tokenizer", "tensors")
     assert named in failures(path, source if needs_source else None)[check]
 
 
 @pytest.mark.parametrize("outtype", ["f32", "q8_0"])
-def test_a_zeroed_megabyte(outtype, source):
+def test_a_zeroed_megabyte_is_found(outtype, source):
     path = convert(source, "--outtype", outtype)
     with path.open("r+b") as file:
         file.seek(-1_100_000, 2)
@@ -288,7 +288,7 @@ def test_the_zeros_that_stand_for_no_shared_expert_pass(tmp_path):
     assert failures(convert(RECIPES["deepseek-v3"].publish(tmp_path / "model", n_shared_experts=0))) == {}
 
 
-def test_merged_adapters(source, tmp_path):
+def test_merged_adapters_are_checked_with_their_scales(source, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     write_adapter(source, first, target_modules=["o_proj", "embed_tokens"], target_parameters=["experts.down_proj"])
     write_adapter(source, second, seed=1, target_modules=["o_proj", "kv_b_proj"], use_dora=True)

@@ -38,7 +38,7 @@ def twin(request, tmp_path_factory):
 
 @pytest.mark.parametrize("outtype", ["f32", "q8_0"])
 @pytest.mark.parametrize("layout", [as_unsloth, as_mlx])
-def test_the_same_file(layout, outtype, twin, tmp_path):
+def test_each_layout_gives_the_same_file(layout, outtype, twin, tmp_path):
     folder = shutil.copytree(twin, tmp_path / "model")
     with editing_tensors(folder) as tensors:
         layout(tensors)

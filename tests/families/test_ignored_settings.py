@@ -90,7 +90,7 @@ def converted_exactly(name, changes, tmp_path, **wrapper):
 
 
 @cases(NOTES)
-def test_a_note(name, changes, words, tmp_path):
+def test_a_setting_without_effect_draws_a_note(name, changes, words, tmp_path):
     result = converted_exactly(name, changes, tmp_path)
 
     assert not result.warnings
@@ -98,7 +98,7 @@ def test_a_note(name, changes, words, tmp_path):
 
 
 @cases(WARNINGS)
-def test_a_warning(name, changes, words, tmp_path):
+def test_an_ignored_rope_key_draws_a_warning(name, changes, words, tmp_path):
     (warning,) = converted_exactly(name, changes, tmp_path).warnings
 
     assert words in warning

@@ -201,7 +201,7 @@ def test_a_damaged_module_matters_only_when_it_is_written(name, prefix, with_mtp
 
 
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "qwen3-next"])
-def test_declared_but_absent(name, published, tmp_path):
+def test_a_declared_layer_without_weights_can_only_be_omitted(name, published, tmp_path):
     folder = shutil.copytree(published(name), tmp_path / "model")
     with editing_json(folder / "config.json") as config:
         config |= {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}

@@ -31,7 +31,7 @@ def reference(published):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_f32(name, published, reference, tmp_path):
+def test_f32_logits_match_transformers(name, published, reference, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype="f32", strict=True).paths
     assert nmse(runtime_logits(path, text(name)), reference(name)) < f32_gate(RECIPES[name])
     assert nmse(runtime_logits(path, text(name), step=1), reference(name)) < f32_gate(RECIPES[name])
@@ -39,7 +39,7 @@ def test_f32(name, published, reference, tmp_path):
 
 @pytest.mark.parametrize("outtype", MEDIAN_GATES)
 @pytest.mark.parametrize("name", RECIPES)
-def test_narrower_types(name, outtype, published, reference, tmp_path):
+def test_narrower_types_stay_within_their_gates(name, outtype, published, reference, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype=outtype).paths
     assert median_nmse(runtime_logits(path, text(name)), reference(name)) < MEDIAN_GATES[outtype]
 

@@ -38,7 +38,7 @@ def is_documented_exception(recipe, name, type_):
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_q4_k_m(recipe, tmp_path):
+def test_q4_k_m_has_llama_cpps_types_and_quality(recipe, tmp_path):
     folder = with_rows_of_whole_blocks(recipe, tmp_path / "model")
     (exact,) = hf2gguf(folder, tmp_path / "bf16.gguf", outtype="bf16").paths
     theirs = quantised_by_llama_cpp(exact, tmp_path / "theirs.gguf")

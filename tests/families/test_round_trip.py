@@ -10,13 +10,15 @@ from fixtures.families import IN_TRANSFORMERS, RECIPES
 from tests.families.expected import EXPECTED
 from tests.support.files import read_keys, read_tensors
 
+pytestmark = pytest.mark.quick
+
 
 def as_stored(value):
     return float(np.float32(value)) if isinstance(value, float) else value
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_keys_and_tensors(name, published, tmp_path):
+def test_the_file_holds_the_expected_keys_and_tensors(name, published, tmp_path):
     source = {key: tensor.numpy() for key, tensor in load_tensors(published(name)).items()}
     architecture, keys, tensors = EXPECTED[name](RECIPES[name].config, source)
 

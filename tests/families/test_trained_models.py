@@ -1,7 +1,5 @@
 """Trained checkpoints, from the Hub to an answer."""
 
-import subprocess
-
 import llama_cpp
 import pytest
 import transformers
@@ -9,6 +7,7 @@ import transformers
 from convert import hf2gguf
 from tests.support.real import GRANITE, SMOLLM, llama_program, real_model
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits
+from tests.support.waiting import run_program
 
 # One worker takes them all, so that their memory is not needed twice.
 pytestmark = pytest.mark.xdist_group("real models")
@@ -49,7 +48,7 @@ def test_it_answers_and_stops(converted):
 def test_llama_quantize_takes_the_default_output(tmp_path):
     (converted,) = hf2gguf(real_model(SMOLLM), tmp_path).paths
     command = [llama_program("llama-quantize"), converted, tmp_path / "q4.gguf", "Q4_K_M"]
-    subprocess.run(command, check=True, capture_output=True)
+    run_program(command, check=True, capture_output=True)
     assert answer(tmp_path / "q4.gguf") == (True, "stop")
 
 

@@ -7,18 +7,19 @@ runs the whole sweep. test_keys.py runs a sample of it.
 
 import json
 import struct
-import subprocess
 import sys
 import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE
 
 import gguf
 from gguf import GGUFValueType as Kind
 
 from convert import hf2gguf, verify
 from tests.support.gguf_bytes import text, value
+from tests.support.waiting import ask, running_program
 
 HEADER_ROOM = 2**15
 OTHER_KINDS = {
@@ -102,13 +103,8 @@ class Specimen:
 def forking_runtime():
     """Gives a function from a path to what llama.cpp makes of it."""
     script = Path(__file__).parents[1] / "support" / "forking_runtime.py"
-    with subprocess.Popen([sys.executable, "-P", script], stdin=-1, stdout=-1, text=True) as process:
-
-        def run(path):
-            print(path, file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield run
+    with running_program([sys.executable, "-P", script], stdin=PIPE, stdout=PIPE, text=True) as process:
+        yield lambda path: json.loads(ask(process, path))
 
 
 def may_fail_though_it_runs(key, damage):

@@ -1,7 +1,6 @@
 """`edit`, and the options for keys on the converting commands."""
 
 import json
-import subprocess
 import sys
 
 import gguf
@@ -15,6 +14,7 @@ from tests.support.files import read_keys, read_raw_tensors
 from tests.support.gguf_bytes import write_gguf
 from tests.support.interrupting import before_writing_chunk, contents
 from tests.support.runtime import runtime_logits, tokens
+from tests.support.waiting import run_program
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
 
@@ -148,7 +148,7 @@ def test_the_old_file_survives_a_full_disk_and_a_kill(file, monkeypatch):
     assert file.read_bytes() == before
     script = "import convert, os, pathlib, sys; pathlib.Path.replace = lambda *_: os._exit(9); "
     script += "convert.edit(sys.argv[1], model_name='New')"
-    assert subprocess.run([sys.executable, "-c", script, file], env=ENVIRONMENT).returncode == 9
+    assert run_program([sys.executable, "-c", script, file], env=ENVIRONMENT).returncode == 9
     assert file.read_bytes() == before
     assert "resuming" in edit(file, model_name="New").notes[0]
     assert (read_keys(file)["general.name"], read_raw_tensors(file)) == ("New", tensors)

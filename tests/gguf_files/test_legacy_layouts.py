@@ -2,7 +2,6 @@
 
 import gzip
 import struct
-import subprocess
 
 import gguf
 import numpy as np
@@ -16,6 +15,7 @@ from tests.commands.test_verify import failures, rewritten
 from tests.support.files import read_keys, read_raw_tensors, read_tensors
 from tests.support.gguf_bytes import noise, write_gguf
 from tests.support.runtime import F32_GATE, nmse, runtime_logits, tokens
+from tests.support.waiting import run_program
 
 
 def evaluating(path):
@@ -185,7 +185,7 @@ def test_byte_parts_are_joined_as_the_refusal_says(names, file, tmp_path):
         (folder / name).write_bytes(data[number * size :][:size])
     messages = refusals(folder / names[0]) + refusals(folder / names[-1])
     (command,) = {message.splitlines()[0].partition("give the result: ")[2] for message in messages}
-    subprocess.run(command, shell=True, check=True)
+    run_program(command, shell=True, check=True)
     assert (folder / "m.gguf").read_bytes() == data
 
 

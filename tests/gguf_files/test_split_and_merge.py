@@ -1,7 +1,6 @@
 """`gguf2gguf` without a type: splitting and merging, beside llama.cpp's own tools."""
 
 import json
-import subprocess
 import sys
 
 import gguf
@@ -17,10 +16,11 @@ from tests.support.gguf_bytes import noise, write_gguf
 from tests.support.interrupting import before_writing_chunk
 from tests.support.real import llama_program
 from tests.support.runtime import runtime_logits, tokens
+from tests.support.waiting import run_program
 
 
 def llama(program, *arguments):
-    subprocess.run(list(map(str, [llama_program(program), *arguments])), check=True, capture_output=True)
+    run_program(list(map(str, [llama_program(program), *arguments])), check=True, capture_output=True)
 
 
 def test_a_split_is_what_the_checkpoint_gives_and_merges_from_any_file(file, model):
@@ -148,5 +148,5 @@ def test_copying_loads_no_numba(file):
     script = (
         f"import convert, sys; convert.gguf2gguf({str(file)!r}, split_max_tensors=9); print('numba' in sys.modules)"
     )
-    done = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    done = run_program([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True, check=True)
     assert done.stdout == "False\n"

@@ -39,13 +39,13 @@ def test_while_listing_and_resolving(place, fault, hub):
     interrupt_when_stuck(hub, "--remote")
 
 
-def test_while_reading_headers(hub):
+def test_ctrl_c_while_reading_headers(hub):
     hub.fault = lambda number: "pause"
     interrupt_when_stuck(hub, "--dry-run")
 
 
 @pytest.mark.parametrize("fault", ["pause", "stall"])
-def test_while_writing(fault, hub):
+def test_ctrl_c_while_writing(fault, hub):
     hub.fault = lambda number: fault if number > HEADER_READS else None
     interrupt_when_stuck(hub, "--remote")
 

@@ -55,7 +55,7 @@ def test_requests_go_through_the_librarys_session(hub, monkeypatch):
     assert all("X-Own-Setting" in headers for _, _, headers in hub.requests)
 
 
-def test_a_renamed_repository(hub, small_spans):
+def test_a_renamed_repository_is_followed(hub, small_spans):
     assert_converts(hub, repo=FORMER_NAME)
     assert len(hub.resolutions()) == 2 * 3
 
@@ -155,7 +155,7 @@ def test_a_dry_run_of_a_hub_id_reads_only_headers(hub):
 
 
 @pytest.mark.parametrize("size", [0, 20, 20_000])
-def test_a_truncated_shard(size, hub):
+def test_a_truncated_shard_is_named(size, hub):
     shard = hub.shards()[1]
     shard.write_bytes(shard.read_bytes()[:size])
     done, _ = from_hub(hub, "--remote")
@@ -163,7 +163,7 @@ def test_a_truncated_shard(size, hub):
 
 
 @pytest.mark.parametrize("options", [["--remote"], []])
-def test_refusals(options, hub):
+def test_a_missing_or_gated_source_is_refused(options, hub):
     done, _ = from_hub(hub, *options, "--revision", "nope")
     assert (done.returncode, "no such revision" in done.stderr) == (BAD_INPUT, True)
     done, _ = from_hub(hub, *options, repo="org/other")

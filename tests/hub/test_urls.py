@@ -24,7 +24,7 @@ from tests.support.hub import REPO, from_hub
         ("https://mirror.example/hub/org/m-1.5", None),
     ],
 )
-def test_forms(url, revision, monkeypatch):
+def test_each_form_of_url_gives_the_id_and_revision(url, revision, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", "https://mirror.example/hub")
     assert is_url(url)
     assert parse_url(url, None) == ("org/m-1.5", revision)
@@ -41,7 +41,7 @@ def test_forms(url, revision, monkeypatch):
         ("https://huggingface.co/org/tiny/tree/v2", USAGE, "names the revision v2"),
     ],
 )
-def test_refusals(url, code, cause, hub):
+def test_a_bad_url_is_refused_before_any_request(url, code, cause, hub):
     done, _ = from_hub(hub, "--revision", "main", repo=url)
     assert (done.returncode, cause in done.stderr, hub.requests) == (code, True, [])
 

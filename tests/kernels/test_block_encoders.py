@@ -1,6 +1,5 @@
 """The types of under 8 bits against ggml's encoders, both as ggml decodes them."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -16,6 +15,7 @@ from convert.kernels.encode import encode
 from tests.support.command import ENVIRONMENT
 from tests.support.quantising import ggml_decode, ggml_encode, random_importance, squared_error
 from tests.support.real import GRANITE, real_model
+from tests.support.waiting import run_program
 
 GATE = 1.005
 # The largest magnitude that each type's F16 numbers reach with either sign, in units of F16's own.
@@ -82,13 +82,13 @@ def granite_rows():
 
 @each_type
 @with_and_without_imatrix
-def test_error_on_granite(type_, is_guided, granite_rows):
+def test_error_on_granite_is_no_worse_than_ggmls(type_, is_guided, granite_rows):
     assert_no_worse_than_ggml(granite_rows, type_, is_guided)
 
 
 @each_type
 @with_and_without_imatrix
-def test_error_on_awkward_blocks(type_, is_guided):
+def test_error_on_awkward_blocks_is_no_worse_than_ggmls(type_, is_guided):
     assert_no_worse_than_ggml(awkward_blocks(), type_, is_guided)
 
 
@@ -133,7 +133,7 @@ def test_a_row_does_not_depend_on_its_neighbours(type_, is_guided):
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, torch.int16), (torch.bfloat16, torch.uint16)])
 @pytest.mark.parametrize("type_", [Type.Q4_K, Type.IQ4_XS, Type.IQ2_S, Type.MXFP4])
-def test_16_bit_sources(type_, dtype, bits):
+def test_16_bit_sources_encode_as_their_f32_values(type_, dtype, bits):
     rows = torch.from_numpy(awkward_blocks()["uniform"]).to(dtype)
     expected = encode(rows.float().numpy(), type_, Scratch())
     assert encode(rows.view(bits).numpy(), type_, Scratch()).tobytes() == expected.tobytes()
@@ -166,7 +166,7 @@ np.savez(sys.argv[2], **{{name: encode(rows, Type[name], Scratch()) for name in 
     np.save(tmp_path / "rows.npy", rows)
     environment = ENVIRONMENT | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", program, tmp_path / "rows.npy", tmp_path / "out.npz"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = run_program(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name, data in np.load(tmp_path / "out.npz").items():
         both = (data, ggml_encode(rows, Type[name]))

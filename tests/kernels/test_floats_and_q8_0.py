@@ -1,6 +1,5 @@
 """Each kernel against numpy, torch or gguf."""
 
-import subprocess
 import sys
 
 import gguf
@@ -14,6 +13,7 @@ from convert.errors import UnwritableValueError
 from convert.kernels import decode
 from convert.kernels.encode import encode
 from tests.support.command import ENVIRONMENT
+from tests.support.waiting import run_program
 
 EVERY_16_BITS = np.arange(2**16, dtype=np.uint16)
 
@@ -65,7 +65,7 @@ def test_what_is_not_finite_is_found_anywhere(type_, dtype, value, word):
 
 
 @pytest.mark.parametrize(("type_", "value"), [(Type.F16, -65520), (Type.BF16, 3.4e38), (Type.Q8_0, 8.4e6)])
-def test_overflow(type_, value):
+def test_overflow_is_refused(type_, value):
     with pytest.raises(UnwritableValueError, match=f"overflows {type_.name}"):
         encode(np.full(32, value, np.float32), type_, Scratch())
 
@@ -73,7 +73,7 @@ def test_overflow(type_, value):
 @pytest.mark.parametrize(
     ("kernel", "dtype"), [(decode.from_e4m3, torch.float8_e4m3fn), (decode.from_e5m2, torch.float8_e5m2)]
 )
-def test_every_fp8_code(kernel, dtype):
+def test_every_fp8_code_decodes_as_in_torch(kernel, dtype):
     codes, out = np.arange(256, dtype=np.uint8), np.empty(256, np.float32)
     kernel(codes, out)
     np.testing.assert_array_equal(out, torch.from_numpy(codes).view(dtype).float().numpy())
@@ -81,7 +81,7 @@ def test_every_fp8_code(kernel, dtype):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("columns", [1, 8, 13, 64, 203])
-def test_bit_streams(bits, columns):
+def test_bit_streams_decode_to_their_codes(bits, columns):
     codes, out = np.random.default_rng(0).integers(0, 2**bits, (3, columns)), np.empty((3, columns), np.float32)
     digits = (codes[..., None] >> np.arange(bits) & 1).reshape(3, -1)
     decode.from_bit_streams(np.packbits(digits, axis=1, bitorder="little"), bits, out)
@@ -107,5 +107,5 @@ levels.look_up_pairs(pairs, tables, 64, picked)
 assert (picked == np.stack([pairs >> 4, pairs & 15], 1).ravel() + np.arange(512) // 64 * 16).all()
 """
     environment = ENVIRONMENT | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    done = run_program([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -140,7 +140,7 @@ def test_the_adapters_card_and_tokenizer_count(tuned, tmp_path):
     assert {check.name: check.status for check in checks}["tokenisation"] == "pass"
 
 
-def test_a_release(tuned, tmp_path):
+def test_a_release_merges_the_sources_adapter(tuned, tmp_path):
     assert read_raw_tensors(*release(tuned.both, tmp_path, types="f32").paths) == tuned.tensors
 
 

@@ -166,7 +166,7 @@ def test_an_adapter_of_another_size_of_model_is_refused(base, adapter):
 
 
 @pytest.mark.parametrize(("rank", "types"), [(4, {"Q8_0", "F16"}), (32, {"Q8_0"})])
-def test_q8_0(rank, types, base, tmp_path):
+def test_a_q8_0_adapter_runs_close_to_peft(rank, types, base, tmp_path):
     model = write_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "embed_tokens", "up_proj"], r=rank)
     result = lora2gguf(tmp_path / "adapter", outtype="q8_0")
     (plain,), expected = hf2gguf(base, tmp_path, outtype="f32").paths, logits_of(model, tokens())

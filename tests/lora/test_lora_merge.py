@@ -52,7 +52,7 @@ def slerp(a, b, t):
 
 
 @pytest.mark.parametrize("method", ["linear", "slerp"])
-def test_averages(method, base, adapters):
+def test_each_method_gives_the_weighted_average(method, base, adapters):
     done, output = merge(adapters, [1, 3, 4], "--method", method)
     assert done.returncode == 0, done.stderr
     a, b, c = map(vector, adapters)
@@ -116,7 +116,7 @@ def test_the_card_and_the_record_name_no_local_folder(base, adapters):
     assert f"adapter_config.json names the folder {base}" in done.stderr
 
 
-def test_refusals(base, adapters):
+def test_bad_adapters_and_outputs_are_refused(base, adapters):
     def refusal(code, *arguments):
         done, output = merge(*arguments)
         assert (done.returncode, list(output.parent.glob("merged*"))) == (code, [])

@@ -44,7 +44,7 @@ def documented():
     return {what: [int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", limit)] for what, limit in rows}
 
 
-def test_the_table():
+def test_the_documented_limits_are_those_of_the_code():
     assert documented() == LIMITS
 
 

@@ -20,13 +20,15 @@ from pyarrow import parquet
 from convert.extras import OLDEST
 from fixtures.families import RECIPES
 from fixtures.mistral_format import write_mistral_format
-from fixtures.quantised import PRODUCERS, SCHEMES, quantise_checkpoint
+from fixtures.quantised import SCHEMES, quantise_checkpoint
 from fixtures.tokenizers import write_json, write_tiny_tekken
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.sources.test_mistral_format import DENSE
 from tests.support.activations import read_mean_squares
 from tests.support.command import BAD_INPUT, run
 from tests.support.real import GRANITE, ROOT, real_file, real_model
+from tests.support.twins import require_producer
+from tests.support.waiting import WAIT_SECONDS, ask, run_program
 from tests.tokenizer.builders import FORMAT_ROWS, FORMATS, sentencepiece_style_document
 from tests.tokenizer.publishers import mistral_file
 
@@ -59,7 +61,7 @@ VARIABLES = {key: value for key, value in os.environ.items() if key != "PYTHONPA
 
 
 def call(*command):
-    done = subprocess.run(command, env=VARIABLES, capture_output=True, text=True)
+    done = run_program(command, env=VARIABLES, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -92,10 +94,13 @@ class Install:
         self.driver = subprocess.Popen([python, "-c", DRIVER], cwd=folder, env=VARIABLES, **pipes)
 
     def run(self, *arguments, code=0):
-        print(json.dumps(list(map(str, arguments))), file=self.driver.stdin, flush=True)
-        found, out, err = json.loads(self.driver.stdout.readline())
+        found, out, err = json.loads(ask(self.driver, json.dumps(list(map(str, arguments)))))
         assert found == code, out + err
         return err if code else out
+
+    def close(self):
+        self.driver.kill()
+        self.driver.communicate(timeout=WAIT_SECONDS)
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +125,7 @@ def installs(wheel, tmp_path_factory):
         installs = dict(zip(pins, pool.map(lambda age: Install(root / age, wheel, pins[age]), pins), strict=True))
     yield installs
     for install in installs.values():
-        install.driver.communicate()
+        install.close()
     shutil.rmtree(root)
 
 
@@ -191,14 +196,14 @@ def test_the_extras_at_their_lower_bounds(wheel, published, tmp_path):
         call(install.program.with_name("python"), "-P", "-c", ON_A_CLUSTER, model, path)
         report = install.run("evaluate", path, "--source", model, *text, "--plot", tmp_path / "kl.png", "--json")
     finally:
-        install.driver.communicate()
+        install.close()
         shutil.rmtree(tmp_path / "env")
     assert json.loads(report)["files"][0]["kl_mean"] < 1e-4
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_every_tokenizer_format(kind, source, assert_same_bytes, tmp_path):
+def test_every_tokenizer_format_gives_the_same_bytes(kind, source, assert_same_bytes, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     FORMATS[kind](folder)
     assert_same_bytes(folder)
@@ -216,16 +221,15 @@ def test_every_version_of_tokenizers_finds_a_word_that_no_merge_makes(installs, 
 @pytest.mark.parametrize(
     ("dtype", "outtype"), [(torch.float32, "f16"), (torch.float16, "q8_0"), (torch.bfloat16, "q4_k_m")], ids=str
 )
-def test_every_float_format(dtype, outtype, assert_same_bytes, tmp_path):
+def test_every_float_format_gives_the_same_bytes(dtype, outtype, assert_same_bytes, tmp_path):
     folder = RECIPES["deepseek-v3"].publish(tmp_path / "model", dtype, hidden_size=256, num_hidden_layers=2)
     assert_same_bytes(folder, "--outtype", outtype)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
-def test_every_quantised_format(name, source, assert_same_bytes, tmp_path):
-    if name.startswith(("gptq", "awq", "auto-round")) and not PRODUCERS.exists():
-        pytest.skip("AutoGPTQ, AutoAWQ and AutoRound are absent; `make test` installs them")
+def test_every_quantised_format_gives_the_same_bytes(name, source, assert_same_bytes, tmp_path):
     scheme = SCHEMES[name]
+    require_producer(scheme)
 
     def scheme_of(tensor):
         return scheme if "_proj" in tensor and tensor.endswith("weight") else None
@@ -234,7 +238,7 @@ def test_every_quantised_format(name, source, assert_same_bytes, tmp_path):
     assert_same_bytes(tmp_path / "model")
 
 
-def test_mistrals_own_format(published, assert_same_bytes, tmp_path):
+def test_mistrals_own_format_gives_the_same_bytes(published, assert_same_bytes, tmp_path):
     folder = write_mistral_format(published("mistral"), tmp_path / "model", DENSE)
     for path in folder.glob("tokenizer*"):
         path.unlink()

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 import zlib
 
@@ -19,7 +18,10 @@ from tests.support.command import convert, run
 from tests.support.files import read_keys
 from tests.support.interrupting import command, contents, interrupt
 from tests.support.quantising import random_entries, write_gguf_imatrix
-from tests.support.real import ROOT
+from tests.support.real import ROOT, skip_or_fail
+from tests.support.waiting import run_program
+
+pytestmark = pytest.mark.quick
 
 NO_QUANTISATION = {
     "method": "",
@@ -110,7 +112,7 @@ def release_1(model, tmp_path):
 
 
 def listed(folder):
-    subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True)
+    run_program(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True)
     return list(json.loads((folder / "manifest.json").read_text())["types"])
 
 
@@ -156,15 +158,13 @@ def test_a_release_of_version_1_goes_on_with_the_matrix_that_it_names(release_1,
 
 def release_by(commit, folder, *commands):
     """Run commands with the code of an earlier release, from this repository's history."""
-    archive = subprocess.run(["git", "archive", commit, "arch", "convert", "tokenizer"], cwd=ROOT, capture_output=True)
+    archive = run_program(["git", "archive", commit, "arch", "convert", "tokenizer"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"the commit {commit} is not in this clone's history")
+        skip_or_fail(f"the commit {commit} is not in this clone's history")
     folder.mkdir()
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    run_program(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     script = "import convert\n" + "\n".join(f"convert.{command}" for command in commands)
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": ""}, check=True, timeout=600
-    )
+    run_program([sys.executable, "-c", script], cwd=folder, env=os.environ | {"PYTHONPATH": ""}, check=True)
 
 
 @pytest.mark.parametrize("commit", ["b795774", "2ebdca7"])

@@ -1,7 +1,6 @@
 """Types that keep 4-bit weights exactly, and the notes on those that do not."""
 
 import shutil
-import subprocess
 from functools import cache
 
 import numpy as np
@@ -15,6 +14,7 @@ from tests.support.files import read_keys, read_tensors, read_types
 from tests.support.quantising import squared_error
 from tests.support.real import llama_program
 from tests.support.runtime import median_nmse, runtime_logits, tokens
+from tests.support.waiting import run_program
 
 AGAIN, IGNORED = "quantised again", "ignore the experts' scales"
 
@@ -41,7 +41,7 @@ def notes_with(words, folder, **options):
 def test_float_experts_as_mxfp4_are_as_good_as_llama_quantizes(published, tmp_path):
     folder, theirs = published("qwen3-moe"), tmp_path / "theirs.gguf"
     (exact,) = hf2gguf(folder, tmp_path, outtype="f32").paths
-    subprocess.run([llama_program("llama-quantize"), exact, theirs, "mxfp4_moe"], capture_output=True, check=True)
+    run_program([llama_program("llama-quantize"), exact, theirs, "mxfp4_moe"], capture_output=True, check=True)
 
     (ours,) = hf2gguf(folder, tmp_path, outtype="MXFP4_MOE").paths
 

@@ -58,7 +58,7 @@ def planned_types(folder, outtype, **options):
 
 
 @pytest.mark.parametrize("name", [*MODELS, "granite"])
-def test_every_preset(name, prepared):
+def test_every_preset_chooses_as_llama_quantize(name, prepared):
     folder, unquantised, imatrix = prepared(name)
     for preset in PRESETS:
         if name == "mla with awkward widths" and preset in (
@@ -91,7 +91,7 @@ def test_every_preset(name, prepared):
     ],
     ids=str,
 )
-def test_overrides(name, options, prepared):
+def test_overrides_choose_as_llama_quantize(name, options, prepared):
     folder, unquantised, _ = prepared(name)
     flags = [
         word
@@ -109,6 +109,6 @@ def test_mxfp4_for_single_tensors(prepared):
     assert "MXFP4" in expected.values()
 
 
-def test_pure(prepared):
+def test_pure_chooses_as_llama_quantize(prepared):
     folder, unquantised, _ = prepared("tied and ungrouped")
     assert planned_types(folder, "q4_k", pure=True) == llama_quantize_types(unquantised, "Q4_K", "--pure")

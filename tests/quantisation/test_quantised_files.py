@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import struct
-import subprocess
 import tracemalloc
 
 import gguf
@@ -29,6 +28,7 @@ from tests.support.quantising import (
 )
 from tests.support.real import llama_program
 from tests.support.runtime import median_nmse, runtime_logits, tokens
+from tests.support.waiting import run_program
 
 DOWN, UP, KEYS = "blk.1.ffn_down_exps.weight", "blk.1.ffn_up_exps.weight", "blk.1.attn_k_b.weight"
 Q4_K_M = ("--outtype", "q4_k_m")
@@ -75,7 +75,7 @@ def planned(model, *options):
 )
 def test_files_run_as_well_as_those_of_llama_quantize(outtype, file_type, model, unquantised, tmp_path):
     theirs = tmp_path / "theirs.gguf"
-    subprocess.run([llama_program("llama-quantize"), unquantised, theirs, outtype], capture_output=True, check=True)
+    run_program([llama_program("llama-quantize"), unquantised, theirs, outtype], capture_output=True, check=True)
     ours = convert(model, "--outtype", outtype)
 
     assert read_keys(ours)["general.file_type"] == file_type
@@ -111,7 +111,7 @@ def test_threads_chunks_and_splits_change_no_tensor(preset, model, imatrix, monk
 
 
 @pytest.mark.parametrize("is_changed", [False, True], ids=["same imatrix", "changed imatrix"])
-def test_resuming(is_changed, model, entries, imatrix, tmp_path):
+def test_a_run_resumes_unless_its_imatrix_changed(is_changed, model, entries, imatrix, tmp_path):
     with editing_tensors(model) as tensors:  # so that the run stops late
         tensors["model.layers.1.mlp.shared_experts.up_proj.weight"][0, 0] = 1e6
     options = (*Q4_K_M, "--imatrix", imatrix, "--threads", 1)
@@ -137,7 +137,7 @@ def test_resuming(is_changed, model, entries, imatrix, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["int4", "mxfp4", "nvfp4", next(name for name in SCHEMES if "fp8" in name)])
-def test_quantised_sources(scheme, source, tmp_path):
+def test_a_quantised_source_gives_the_tensors_of_its_twin(scheme, source, tmp_path):
     folder, twin, chosen = tmp_path / "model", tmp_path / "twin", SCHEMES[scheme]
     quantise_checkpoint(source, folder, twin, lambda name: chosen if ".experts." in name else None, chosen.config)
     assert read_raw_tensors(convert(folder, *Q4_K_M)) == read_raw_tensors(convert(twin, *Q4_K_M, name="twin.gguf"))
@@ -173,7 +173,7 @@ def test_files_of_llama_imatrix(model, unquantised, tmp_path):
     text.write_text(" ".join(map(str, range(200))))
     for path in paths:
         options = ["-m", unquantised, "-f", text, "-o", path, "--output-format", path.suffix[1:], "-c", "64", "-t", "1"]
-        subprocess.run([llama_program("llama-imatrix"), *options, "--chunks", "10"], capture_output=True, check=True)
+        run_program([llama_program("llama-imatrix"), *options, "--chunks", "10"], capture_output=True, check=True)
     measured = {name: read_mean_squares(paths[0])[name] for name in (UP, DOWN, KEYS, "blk.0.attn_output.weight")}
     plain = write_gguf_imatrix(tmp_path / "plain.gguf", {name: means for name, (means, _) in measured.items()})
     expected = read_tensors(convert(model, "--outtype", "iq4_nl", "--imatrix", plain))
@@ -244,7 +244,7 @@ def test_iq_presets_run_as_they_decode(preset, model, unquantised, entries, imat
     ("outtype", "hidden", "inward", "down"),
     [("q4_k_m", 256, "Q4_K", "Q6_K"), ("q2_k", 256, "Q2_K", "Q3_K"), ("q4_k_s", 192, "Q5_0", "Q5_0")],
 )
-def test_the_moe_recipe(outtype, hidden, inward, down, tmp_path):
+def test_the_types_of_the_moe_recipe(outtype, hidden, inward, down, tmp_path):
     sizes = {"hidden_size": hidden, "moe_intermediate_size": 256, "num_hidden_layers": 2}
     folder = RECIPES["deepseek-v3"].publish(tmp_path / "model", **sizes)
     types, _ = planned(folder, "--outtype", outtype, "--recipe", "moe", "--tensor-type", "attn_q_a=f16")
@@ -273,7 +273,7 @@ def test_a_pattern_that_finds_nothing_is_reported(model):
         ("--imatrix absent.gguf", "--imatrix absent.gguf: no such file"),
     ],
 )
-def test_wrong_options(options, words, model):
+def test_wrong_options_are_refused(options, words, model):
     assert words in refusal(model, *options.split(), code=USAGE)
 
 
@@ -308,7 +308,7 @@ def test_an_imatrix_that_does_not_fit(write, model, entries, imatrix, unquantise
 
 
 @pytest.mark.parametrize("write", [write_gguf_imatrix, write_legacy_imatrix])
-def test_a_damaged_imatrix(write, model, entries, imatrix):
+def test_a_damaged_imatrix_is_refused(write, model, entries, imatrix):
     whole = write(imatrix, {KEYS: entries[KEYS]}).read_bytes()
     for size in (0, 3, 4, 20, 100, 300, len(whole) - 40):
         imatrix.write_bytes(whole[:size])

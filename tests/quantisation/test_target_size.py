@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 from itertools import product
 from math import prod
 
@@ -21,6 +20,7 @@ from tests.support.files import read_raw_tensors, read_types
 from tests.support.quantising import random_entries, write_gguf_imatrix
 from tests.support.real import llama_program
 from tests.support.runtime import runtime_logits
+from tests.support.waiting import run_program
 
 UP = "blk.1.ffn_up_exps.weight"
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "qk_rope_head_dim": 32, "num_hidden_layers": 3}
@@ -126,7 +126,7 @@ def test_the_choice_is_shown_saved_and_replayed(model, imatrix, tmp_path):
     )
     command = ["--imatrix", imatrix, "--tensor-type", "attn_q_a=f16", "--tensor-type-file", saved]
     command += [convert(model, name="bf16.gguf"), tmp_path / "theirs.gguf", "Q8_0"]
-    subprocess.run([llama_program("llama-quantize"), *command], capture_output=True, check=True)
+    run_program([llama_program("llama-quantize"), *command], capture_output=True, check=True)
     assert read_types(tmp_path / "theirs.gguf") == read_types(path)
 
 
@@ -223,5 +223,5 @@ def test_a_damaged_weight_is_named(model):
         ("--target-size 3M --vocab-only", "excludes --vocab-only"),
     ],
 )
-def test_wrong_options(options, words, model):
+def test_wrong_options_are_refused(options, words, model):
     assert words in refusal(model, *options.split(), code=USAGE)

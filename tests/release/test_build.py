@@ -4,7 +4,6 @@ import errno
 import json
 import re
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from tests.families.test_trained_models import answer
 from tests.support.command import convert, refusal, run
 from tests.support.interrupting import interrupt
 from tests.support.real import GRANITE, real_model
+from tests.support.waiting import run_program
 
 TYPES = ("bf16", "q8_0", "q4_k_m")
 
@@ -26,7 +26,7 @@ def stamps(folder):
 
 
 def assert_sums_hold(folder, count):
-    checked = subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True, text=True)
+    checked = run_program(["sha256sum", "-c", "SHA256SUMS"], cwd=folder, check=True, capture_output=True, text=True)
     assert checked.stdout.count(": OK") == count == len(list(folder.rglob("*.gguf")))
 
 
@@ -60,7 +60,7 @@ def test_the_files_of_single_conversions_from_one_reading(model, tmp_path, monke
     assert shlex.split(done.stdout.splitlines()[-1]) == ["hf", "upload", "YOUR-NAME/Tiny-GGUF", str(folder), "."]
 
 
-def test_reruns(model, tmp_path):
+def test_a_rerun_makes_only_what_is_missing_or_changed(model, tmp_path):
     folder = tmp_path / "release"
 
     def rerun(types=TYPES, **options):
@@ -120,7 +120,7 @@ def test_nothing_of_the_users_is_overwritten(model, tmp_path):
 
 
 @pytest.mark.xdist_group("real models")
-def test_granite(tmp_path):
+def test_a_release_of_the_real_granite_answers(tmp_path):
     result = release(real_model(GRANITE), tmp_path, types="q8_0,q4_k_m", strict=True)
     assert_sums_hold(tmp_path, 2)
     assert [answer(path) for path in result.paths] == [(True, "stop")] * 2

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -22,6 +21,7 @@ from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.files import read_keys
 from tests.support.quantising import random_entries, write_gguf_imatrix
 from tests.support.real import llama_program
+from tests.support.waiting import run_program
 
 TYPES = "bf16,f16,q8_0,q4_k_m,q4_k_m:moe,7bpw,7.7bpw,1.1M"
 COMMIT = "c" * 40
@@ -106,7 +106,7 @@ def fetched_by(tmp_path):
         variables = {"HOME": str(home), "LLAMA_CACHE": str(home), "PATH": os.environ["PATH"]}
         variables["MODEL_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}/"
         command = [llama_program("llama-completion"), *arguments, "-p", "A", "-n", "1", "-t", "1", "-no-cnv"]
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=120)
+        done = run_program(command, env=variables, capture_output=True, text=True, errors="replace")
         assert done.returncode == 0, done.stderr
         return {path for path in server.fetched if path.suffix == ".gguf"}
 
@@ -175,7 +175,7 @@ def test_the_ollama_commands_work_as_they_stand(model, tmp_path):
     (path,) = release(model, tmp_path, types="q4_0").paths
     commands = "".join(re.findall(r"```sh\n(.*?)```", card_of(tmp_path), re.DOTALL))
     script = f'llama-server() {{ :; }}; ollama() {{ echo "$1"; }}\n{commands}cat Modelfile'
-    lines = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout.splitlines()
+    lines = run_program(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout.splitlines()
     assert lines == ["create", "run", f"FROM ./{path.name}"]
     assert "build b9222" in card_of(tmp_path)
 

@@ -54,7 +54,7 @@ def notes_of(result):
     return "\n".join(result.notes)
 
 
-def test_the_whole_job(model, folder, tmp_path, monkeypatch):
+def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
     texts = [write_letters(tmp_path / f"{seed}.txt", 3 * CONTEXT, seed) for seed in (0, 1)]
     arguments = [model, "--types", "bf16,q8_0,q4_k_m,1.3M,1.1M", "--outdir", folder, "--context", CONTEXT, "--json"]
@@ -146,14 +146,14 @@ def test_variants_side_by_side(model, folder, tmp_path):
         (None, "[variants.'../a']\ntype = 'q4_0'", "cannot be called"),
     ],
 )
-def test_bad_variants(types, config, words, model, folder, tmp_path):
+def test_bad_variants_are_refused(types, config, words, model, folder, tmp_path):
     (tmp_path / "release.toml").write_text(config or "")
     with pytest.raises(UsageError, match=words):
         release(model, folder, types=types, config=config and tmp_path / "release.toml")
     assert not folder.exists()
 
 
-def test_the_dry_run(model, folder):
+def test_the_dry_run_says_what_it_would_keep_and_make(model, folder):
     (kept,) = release(model, folder, types="q8_0").paths
     before = stamps(folder)
     shown = run(model, "--outdir", folder, "--types", "q8_0,q4_0", "--dry-run", command="release").stdout
@@ -319,7 +319,7 @@ def test_the_publishers_words_survive(model, folder):
     assert re.fullmatch(r"Above\s+<!-- moe2gguf:begin -->.*\| Q4_0 \|.*end -->\s+Below é", card.text, re.DOTALL)
 
 
-def test_the_base_model(model, tmp_path):
+def test_the_card_names_the_base_model(model, tmp_path):
     def lineage(source=model, **options):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         data = ModelCard.load(release(source, tmp_path / "out", types="q4_0", **options).folder / "README.md").data

@@ -6,7 +6,6 @@ import os
 import random
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.interrupting import Killed, killed_at
+from tests.support.waiting import run_program
 
 TYPES = ("bf16", "q8_0", "q4_0", "q4_0:moe", "800K", "7bpw")
 ROW = re.compile(r"^\| (\S+) \| \[`[^`]+`\]\(([^)]+)\)[^|]*\|[^|]*\|[^|]*\| ([\d.e-]+) ± ", re.MULTILINE)
@@ -132,7 +132,7 @@ class History:
             assert b"Alice" not in data and b"pytest-" not in data, path  # noqa: PT018
         sums = self.folder / "SHA256SUMS"
         if sums.exists() and any((self.folder / line[66:]).exists() for line in sums.read_text().splitlines()):
-            subprocess.run(["sha256sum", "--quiet", "-c", "--ignore-missing", sums], cwd=self.folder, check=True)
+            run_program(["sha256sum", "--quiet", "-c", "--ignore-missing", sums], cwd=self.folder, check=True)
         for key, files in self.present().items():
             if key in self.manifest["pending"]:
                 continue
@@ -174,7 +174,7 @@ class History:
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MOE2GGUF_HISTORIES", "3"))))
-def test_any_history(seed, inputs, measured, tmp_path):
+def test_a_release_stays_true_after_random_steps(seed, inputs, measured, tmp_path):
     history = History(seed, inputs, tmp_path / "release", measured)
     for _ in range(12):
         try:

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from fixtures.families import RECIPES
-from fixtures.quantised import PRODUCERS, SCHEMES, quantise_checkpoint
+from fixtures.quantised import SCHEMES, quantise_checkpoint
+from tests.support.twins import require_producer
 
 
 @pytest.fixture(scope="session")
@@ -19,8 +20,7 @@ def quantise(source, tmp_path):
 
     def quantise(scheme, base=source, scheme_of=None):
         scheme = SCHEMES[scheme] if isinstance(scheme, str) else scheme
-        if scheme.config.get("quant_method") in ("gptq", "awq", "auto-round") and not PRODUCERS.exists():
-            pytest.skip("AutoGPTQ, AutoAWQ and AutoRound are absent; `make test` installs them")
+        require_producer(scheme)
         scheme_of = scheme_of or (lambda name: scheme if "_proj" in name and name.endswith("weight") else None)
         quantise_checkpoint(base, tmp_path / "model", tmp_path / "twin", scheme_of, scheme.config)
         return tmp_path / "model", tmp_path / "twin"

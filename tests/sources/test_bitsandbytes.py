@@ -40,7 +40,7 @@ def test_a_model_that_transformers_quantised_and_saved(published, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["nf4-in-bf16", "int8-bnb"])
-def test_a_pickled_checkpoint(scheme, quantise):
+def test_a_pickled_checkpoint_gives_the_values_of_its_twin(scheme, quantise):
     folder, twin = quantise(scheme)
     torch.save(load_tensors(folder), folder / "pytorch_model.bin")
     for path in folder.glob("*.safetensors*"):

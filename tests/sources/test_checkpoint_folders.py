@@ -77,7 +77,7 @@ def card(contents):
         card(b"---\n" + b"[" * 5000 + b"\n---\n"),
     ],
 )
-def test_the_same_bytes(change, model):
+def test_an_untidy_folder_gives_the_same_bytes(change, model):
     save_tensors(model, load_tensors(model), shards=3)
     expected = convert(model).read_bytes()
     change(model)
@@ -85,7 +85,7 @@ def test_the_same_bytes(change, model):
 
 
 @pytest.mark.parametrize("name", ["my modèle 模型 [v2] {ftype}", os.fsdecode(b"latin-\xe9")])
-def test_awkward_paths(name, model, tmp_path):
+def test_an_awkward_path_gives_the_same_bytes(name, model, tmp_path):
     expected = convert(model).read_bytes()
     folder = shutil.copytree(model, tmp_path / name)
     assert convert(folder, name="résultat final.gguf").read_bytes() == expected

@@ -96,13 +96,13 @@ def plan_or_refuse(path, data):
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors.index.json"])
 @quick
 @given(st.data())
-def test_json_files(folder, name, data):
+def test_a_damaged_json_file_plans_or_is_refused(folder, name, data):
     plan_or_refuse(folder / name, data.draw(damaged_json(json.loads((folder / name).read_text()))))
 
 
 @quick
 @given(st.data())
-def test_safetensors_header(folder, data):
+def test_a_damaged_safetensors_header_plans_or_is_refused(folder, data):
     path = folder / "model-00001-of-00002.safetensors"
     contents = path.read_bytes()
     end = 8 + int.from_bytes(contents[:8], "little")

@@ -23,7 +23,7 @@ def test_f32_equals_the_twin(scheme, quantise, monkeypatch):
     assert_same_values(convert(folder, "--outtype", "f32", "--strict"), twin)
 
 
-def test_mixed_formats(quantise):
+def test_mixed_formats_give_the_values_of_their_twin(quantise):
     def scheme_of(name):
         return SCHEMES["mxfp4-deepseek" if ".experts." in name else "fp8-128"] if "_proj" in name else None
 
@@ -85,7 +85,7 @@ def test_fp8_as_q8_touches_only_what_was_fp8(quantise):
 @pytest.mark.parametrize(
     ("scheme", "type_"), [("int4", "Q4_0"), ("int4-channel", "Q4_0"), ("mxfp4", "MXFP4"), ("mxfp4-deepseek", "MXFP4")]
 )
-def test_lossless_repacks(scheme, type_, family, source, published, quantise):
+def test_lossless_repacks_keep_the_values_and_run(scheme, type_, family, source, published, quantise):
     folder, twin = quantise(scheme, source if family == "deepseek-v3" else published("llama", torch.bfloat16))
     done = run(folder, "--outfile", folder.parent / "out-{ftype}.gguf", "--strict")
     path = folder.parent / f"out-{type_.lower()}.gguf"

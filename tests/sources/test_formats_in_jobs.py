@@ -107,6 +107,6 @@ def test_experts_that_can_be_rewritten(scheme, layout, quantise, tmp_path):
         ("int8-modelopt-smooth", "ModelOpt"),
     ],
 )
-def test_experts_that_cannot(scheme, name, quantise, tmp_path):
+def test_experts_that_cannot_be_stacked_are_refused(scheme, name, quantise, tmp_path):
     done = run("stack", quantise(scheme)[0], tmp_path / "joined", command="experts")
     assert (done.returncode, name in done.stderr, (tmp_path / "joined").exists()) == (BAD_INPUT, True, False)

@@ -53,7 +53,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(layout, model):
+def test_each_layout_gives_the_same_bytes(layout, model):
     expected = convert(model).read_bytes()
     save_tensors(model, LAYOUTS[layout](load_tensors(model)), shards=2)
     assert convert(model, "--strict").read_bytes() == expected
@@ -135,7 +135,7 @@ def as_views_of_one_buffer(tensors):
     ],
     ids=["plain", "legacy", "nested", "views", "strided"],
 )
-def test_pytorch_files(name, change, options, model):
+def test_pytorch_files_give_the_same_bytes(name, change, options, model):
     expected = convert(model).read_bytes()
     pickle_weights(model, name, change, **options)
     (model / "training_args.bin").write_bytes(b"not weights")
@@ -171,7 +171,7 @@ def test_a_pickle_that_would_run_code_is_refused(model, tmp_path):
     assert "could run code" in refusal(model)
 
 
-def test_a_truncated_pickle(model):
+def test_a_truncated_pickle_is_named(model):
     pickle_weights(model, "pytorch_model.bin")
     os.truncate(model / "pytorch_model.bin", 100_000)
     assert "pytorch_model.bin is truncated" in refusal(model)

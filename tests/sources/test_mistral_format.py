@@ -14,6 +14,8 @@ from tests.support.command import convert, refusal, run
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
+pytestmark = pytest.mark.family("mistral")
+
 DENSE = {
     "dim": 128,
     "n_layers": 2,
@@ -79,7 +81,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_parity(model, tmp_path):
+def test_the_model_is_that_of_the_transformers_checkpoint(model, tmp_path):
     recipe, changes, params = MODELS[model]
     twin = RECIPES[recipe].publish(tmp_path / "twin", **changes)
     vision = {"vision_encoder.ln_pre.weight": torch.ones(4), "patch_merger.merging_layer.weight": torch.ones(4, 4)}
@@ -134,7 +136,7 @@ def test_the_flag_needs_mistrals_files(model):
     assert "has no params.json" in refusal(model, "--mistral-format")
 
 
-def test_fp8(published, tmp_path):
+def test_fp8_gives_the_tensors_of_its_twin(published, tmp_path):
     twin = shutil.copytree(published("mistral"), tmp_path / "twin")
     with editing_tensors(twin) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:

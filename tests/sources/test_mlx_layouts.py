@@ -50,7 +50,7 @@ def differing(tensors, expected):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_same_tensors(name, published, tmp_path):
+def test_a_resaved_checkpoint_gives_the_same_tensors(name, published, tmp_path):
     source = as_published(name, published, tmp_path / "source")
     folder = resave(source, tmp_path / "mlx", **FAMILIES[name])
     tensors, warnings = converted(folder)

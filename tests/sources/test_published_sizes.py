@@ -38,7 +38,7 @@ def fill_with_indices(shard, offset, entry):
 
 
 @pytest.mark.parametrize(("listing", "config", "left_out"), MODELS, ids=[model[0] for model in MODELS])
-def test_dry_run(listing, config, left_out, tmp_path, monkeypatch):
+def test_a_dry_run_plans_from_the_headers_alone(listing, config, left_out, tmp_path, monkeypatch):
     folder = tmp_path / "model"
     write_listed_checkpoint(real_file(f"tensors/{listing}.json"), real_file(f"configs/{config}/config.json"), folder)
     weights = header_bytes = 0

@@ -125,12 +125,12 @@ def test_lora_layers_that_change_nothing(copy):
 
 
 @pytest.mark.parametrize("settings", [{"init_lora_weights": False}, {"use_dora": True}])
-def test_unmerged_lora_layers(settings, copy):
+def test_unmerged_lora_layers_are_refused_with_the_fix(settings, copy):
     save_with_lora_layers(folder := copy("qwen3-moe"), **settings)
     assert re.search(r"unmerged LoRA adapter.*merge_and_unload", cause(folder))
 
 
-def test_stray_lora_layers(model):
+def test_stray_lora_layers_are_named(model):
     with editing_tensors(model) as tensors:
         tensors |= {f"model.layers.1.self_attn.o_proj.lora_{side}.weight": torch.ones(2, 2) for side in "AB"}
     assert "model.layers.1.self_attn.o_proj.lora_A.weight" in cause(model)

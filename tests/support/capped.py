@@ -7,6 +7,7 @@ import sys
 from types import SimpleNamespace
 
 from tests.support.command import ENVIRONMENT
+from tests.support.waiting import run_program
 
 MAX_MEGABYTES = 400
 # Far above what any of these commands needs, so that only one that would never end meets them.
@@ -43,7 +44,7 @@ def run_capped(*arguments, env=None, prepare=lambda: None, **streams):
         *map(str, arguments),
     ]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-    done = subprocess.run(command, env=ENVIRONMENT | (env or {}), preexec_fn=limit, pass_fds=[writing], **streams)
+    done = run_program(command, env=ENVIRONMENT | (env or {}), preexec_fn=limit, pass_fds=[writing], **streams)
     os.close(writing)
     with os.fdopen(reading) as report:
         code, megabytes = map(int, report.read().split())

@@ -11,6 +11,7 @@ import pytest
 
 from convert.cli import main
 from tests.support.real import ROOT
+from tests.support.waiting import run_program
 
 COMMAND = [sys.executable, "-m", "convert", "hf2gguf"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
@@ -33,7 +34,7 @@ def run(*arguments, command="hf2gguf"):
 
 def run_process(*arguments, env=None, **options):
     command = [*COMMAND, *map(str, arguments)]
-    done = subprocess.run(command, env=ENVIRONMENT | (env or {}), capture_output=True, text=True, **options)
+    done = run_program(command, env=ENVIRONMENT | (env or {}), capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 

@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tests.support.command import run
+from tests.support.waiting import WAIT_SECONDS
 
 REPO = "org/tiny"
 DATASET = "org/talks"
@@ -52,6 +53,7 @@ class Hub:
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    timeout = WAIT_SECONDS
 
     def log_message(self, *arguments):
         pass
@@ -189,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def stall(self):
         self.hub.is_stuck.set()
-        self.hub.is_closing.wait()
+        self.hub.is_closing.wait(WAIT_SECONDS)
 
 
 class _Server(ThreadingHTTPServer):

@@ -2,13 +2,13 @@
 
 import os
 import socket
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 
 import requests
 
 from tests.support.real import llama_program
+from tests.support.waiting import WAIT_SECONDS, run_program, running_program
 
 
 class Ollama:
@@ -22,7 +22,7 @@ class Ollama:
         }
 
     def create(self, modelfile):
-        done = subprocess.run(
+        done = run_program(
             [self.program, "create", "tiny", "-f", modelfile], env=self.environment, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
@@ -30,7 +30,7 @@ class Ollama:
     def post(self, endpoint, **request):
         options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 12, "num_ctx": 256, "num_thread": 1}
         body = {"model": "tiny", "stream": False, "keep_alive": 0, "options": options, **request}
-        reply = requests.post(f"http://{self.host}/api/{endpoint}", json=body, timeout=120)
+        reply = requests.post(f"http://{self.host}/api/{endpoint}", json=body, timeout=WAIT_SECONDS)
         assert reply.ok, reply.text
         return reply.json()
 
@@ -45,14 +45,12 @@ def running_ollama(home):
     ollama = Ollama(home)
     with (
         (home / "log").open("w") as log,
-        subprocess.Popen([ollama.program, "serve"], env=ollama.environment, stdout=log, stderr=log) as server,
+        running_program([ollama.program, "serve"], env=ollama.environment, stdout=log, stderr=log) as server,
     ):
-        try:
-            for _ in range(300):
-                with suppress(requests.ConnectionError):
-                    requests.get(f"http://{ollama.host}", timeout=60)
-                    break
-                time.sleep(0.1)
-            yield ollama
-        finally:
-            server.terminate()
+        for _ in range(10 * WAIT_SECONDS):
+            assert server.poll() is None, (home / "log").read_text()
+            with suppress(requests.ConnectionError):
+                requests.get(f"http://{ollama.host}", timeout=WAIT_SECONDS)
+                break
+            time.sleep(0.1)
+        yield ollama

@@ -3,7 +3,6 @@
 import ctypes
 import re
 import struct
-import subprocess
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import llama_cpp
 import numpy as np
 
 from tests.support.real import llama_program
+from tests.support.waiting import run_program
 
 _TENSOR_LINE = re.compile(r"^\[ *\d+/ *\d+\] (\S+) .*type = +(\w+),.*?(?:\((\w+)\))?$", re.MULTILINE)
 
@@ -46,7 +46,7 @@ def squared_error(decoded, rows, importance=None):
 def llama_quantize_types(path, preset, *options):
     """The type of each tensor, or None if llama-quantize wants an importance matrix."""
     command = [llama_program("llama-quantize"), "--dry-run", *options, path, preset]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
+    done = run_program(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
     if "require an imatrix" in done.stderr:
         return None
     return {name: (new or old).upper() for name, old, new in _TENSOR_LINE.findall(done.stderr)}

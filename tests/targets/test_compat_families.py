@@ -1,8 +1,5 @@
 """llama.cpp b9222 does with each family what docs/models.md says."""
 
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,8 +8,9 @@ from transformers.activations import GELUTanh
 from convert import hf2gguf
 from fixtures.families import RECIPES
 from tests.families.model_table import model_table
-from tests.support.real import llama_program
+from tests.support.real import compat_program
 from tests.support.runtime import F32_GATE, f32_gate, nmse, reference_logits
+from tests.support.waiting import run_program
 
 PROMPT = "QWERTYUIOPASDFGHJKLZXCVBNM0123456789QWERTYUIOPAS"  # one token a letter
 EXACT_SETTINGS = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-repack", "--no-warmup", "-fit", "off"]
@@ -20,10 +18,7 @@ EXACT_SETTINGS = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-r
 
 @pytest.fixture
 def program():
-    path = Path(llama_program("llama-debug"))
-    if not any(path.parents[1].glob("conda-meta/llama.cpp-9222-*")):  # It cannot tell its own version.
-        pytest.skip(f"{path} is not conda-forge's build 9222")
-    return path
+    return compat_program("llama-debug")
 
 
 @pytest.fixture
@@ -38,14 +33,14 @@ def f16_gelu(monkeypatch):
 
 @pytest.mark.usefixtures("f16_gelu")
 @pytest.mark.parametrize("name", RECIPES)
-def test_as_documented(name, program, published, tmp_path):
+def test_b9222_runs_the_family_as_documented(name, program, published, tmp_path):
     recipe = RECIPES[name]
     (path,) = hf2gguf(published(name), tmp_path / "m.gguf", outtype="f32").paths
 
     def last_token_nmse(prompt):
         """None if the file does not load."""
         command = [program, "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", tmp_path]
-        done = subprocess.run(command + EXACT_SETTINGS, capture_output=True)
+        done = run_program(command + EXACT_SETTINGS, capture_output=True)
         if done.returncode:
             return None
         ids = np.fromfile(tmp_path / "llamacpp-m-tokens.bin", np.int32).tolist()

@@ -31,7 +31,7 @@ def ollama(tmp_path_factory):
         ("ministral-3", {"rope_parameters": LINEAR}),
     ],
 )
-def test_transformers_greedy_tokens(name, changes, ollama, tmp_path):
+def test_ollama_generates_transformers_greedy_tokens(name, changes, ollama, tmp_path):
     folder = speaking_letters(name, tmp_path / "model", **changes)
 
     ollama.create(hf2gguf(folder, outtype="f32", target="ollama", strict=True).modelfile)

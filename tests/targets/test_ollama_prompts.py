@@ -136,7 +136,7 @@ def test_only_what_ollama_merges_differs(name, ollama, converted):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_publishers_templates(name, ollama, converted):
+def test_publishers_templates_differ_only_as_listed(name, ollama, converted):
     text = real_file(f"configs/{name}").read_text()
     template = json.loads(text)["chat_template"] if name.endswith(".json") else text
     assert differences(ollama, *converted(template)) == PUBLISHED[name]
@@ -158,7 +158,7 @@ def test_a_system_message_that_the_template_refuses_goes_before_the_question(oll
     assert ollama.prompt(chat("su", m0="S", m1="Q")) == "<user>S\n\nQ</><assistant>"
 
 
-def test_dates(ollama, converted, monkeypatch):
+def test_dates_are_written_as_in_transformers(ollama, converted, monkeypatch):
     formats = "%d %b %Y|%B %-d, %y|%F|%D|%e.%-m. 100%%"
     yesterday = "{{ strftime_now('%Y-%m-') }}{{ '%02d' % (strftime_now('%d')|int - 1) }}"
     result, tokenizer = converted(f"November 23: {{{{ strftime_now('{formats}') }}}} {yesterday}{IN_PLACE}")

@@ -1,7 +1,6 @@
 """`--target` against the runtimes themselves."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -17,7 +16,10 @@ from tests.support.files import read_keys, read_types
 from tests.support.ollama import running_ollama
 from tests.support.real import llama_program, real_file
 from tests.support.runtime import F32_GATE, MEDIAN_GATES, nmse, reference_logits
+from tests.support.waiting import run_program
 from tests.targets.test_compat_families import EXACT_SETTINGS, PROMPT
+
+pytestmark = pytest.mark.quick
 
 
 def last_token_nmse_in_b9222(path, prompt, reference):
@@ -31,13 +33,13 @@ def last_token_nmse_in_b9222(path, prompt, reference):
         "--logits-output-dir",
         path.parent,
     ]
-    subprocess.run(command + EXACT_SETTINGS, check=True, capture_output=True)
+    run_program(command + EXACT_SETTINGS, check=True, capture_output=True)
     ids = np.fromfile(path.with_name("llamacpp-m-tokens.bin"), np.int32).tolist()
     return nmse(np.fromfile(path.with_name("llamacpp-m.bin"), np.float32), reference(ids)[-1])
 
 
 @pytest.mark.parametrize("family", RECIPES)
-def test_compat(family, published, tmp_path):
+def test_what_compat_changes_runs_in_b9222(family, published, tmp_path):
     """What compat leaves unchanged is run in b9222 by the tests of the families."""
     (usual,) = hf2gguf(published(family), tmp_path / "usual.gguf", outtype="f32").paths
     runtime = runtime_of(read_keys(usual)["general.architecture"])

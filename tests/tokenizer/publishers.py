@@ -2,11 +2,9 @@
 
 import json
 
-import pytest
-
 from fixtures.quantised import PRODUCERS
 from fixtures.tokenizers import GLM_PATTERN, TEKKEN_PATTERN, byte_level, sequence, split
-from tests.support.real import real_file
+from tests.support.real import real_file, skip_or_fail
 
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -85,7 +83,7 @@ def mistral_file(name):
     """One of the published tokenizers that mistral-common ships."""
     path = PRODUCERS / "mistral_common" / "data" / name
     if not path.exists():
-        pytest.skip("mistral-common is absent; `make test` installs it")
+        skip_or_fail("mistral-common is absent; `make test` installs it")
     return path
 
 

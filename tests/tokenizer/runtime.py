@@ -2,13 +2,12 @@
 
 import ctypes
 import json
-import subprocess
-from pathlib import Path
 
 import gguf
-import pytest
+import llama_cpp
 
-from tests.support.real import llama_program
+from tests.support.real import compat_program
+from tests.support.waiting import run_program
 
 _ARRAY_TYPES = {
     str: gguf.GGUFValueType.STRING,
@@ -40,41 +39,40 @@ class Runtime:
     """The llama.cpp inside llama-cpp-python."""
 
     def __init__(self, path):
-        self.api = pytest.importorskip("llama_cpp")
         self.path = path
-        parameters = self.api.llama_model_default_params()
+        parameters = llama_cpp.llama_model_default_params()
         parameters.vocab_only = True
-        self.model = self.api.llama_model_load_from_file(bytes(path), parameters)
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), parameters)
         assert self.model, "llama.cpp did not load the vocabulary"
-        self.vocab = self.api.llama_model_get_vocab(self.model)
+        self.vocab = llama_cpp.llama_model_get_vocab(self.model)
 
     def close(self):
-        self.api.llama_model_free(self.model)
+        llama_cpp.llama_model_free(self.model)
 
     def encode(self, text, add_special=True, parse_special=True):
         data = text.encode()
-        ids = (self.api.llama_token * (3 * len(data) + 8))()
-        count = self.api.llama_tokenize(self.vocab, data, len(data), ids, len(ids), add_special, parse_special)
+        ids = (llama_cpp.llama_token * (3 * len(data) + 8))()
+        count = llama_cpp.llama_tokenize(self.vocab, data, len(data), ids, len(ids), add_special, parse_special)
         return ids[:count]
 
     def decode(self, ids):
         text = ctypes.create_string_buffer(1 << 16)
-        tokens = (self.api.llama_token * len(ids))(*ids)
-        length = self.api.llama_detokenize(self.vocab, tokens, len(ids), text, len(text), True, False)
+        tokens = (llama_cpp.llama_token * len(ids))(*ids)
+        length = llama_cpp.llama_detokenize(self.vocab, tokens, len(ids), text, len(text), True, False)
         return text.raw[:length].decode()
 
     def stop_ids(self):
-        size = self.api.llama_vocab_n_tokens(self.vocab)
-        return {token_id for token_id in range(size) if self.api.llama_vocab_is_eog(self.vocab, token_id)}
+        size = llama_cpp.llama_vocab_n_tokens(self.vocab)
+        return {token_id for token_id in range(size) if llama_cpp.llama_vocab_is_eog(self.vocab, token_id)}
 
     def suppressed_ids(self):
-        read = self.api.llama_cpp._lib.llama_vocab_get_suppress_tokens
+        read = llama_cpp.llama_cpp._lib.llama_vocab_get_suppress_tokens
         read.argtypes, read.restype = [ctypes.c_void_p, ctypes.c_void_p], ctypes.POINTER(ctypes.c_int32)
         count = ctypes.c_int32()
         return read(self.vocab, ctypes.byref(count))[: count.value]
 
     def chat_template(self, name=None):
-        text = self.api.llama_model_chat_template(self.model, name and name.encode())
+        text = llama_cpp.llama_model_chat_template(self.model, name and name.encode())
         return text and text.decode()
 
     def disagreements(self, reference, texts):
@@ -84,8 +82,5 @@ class Runtime:
 
 def encode_with_program(path, text):
     """The ids from `llama-tokenize` b9222, an older llama.cpp than llama-cpp-python's."""
-    program = Path(llama_program("llama-tokenize"))
-    if not any(program.parents[1].glob("conda-meta/llama.cpp-9222-*")):  # It cannot tell its own version.
-        pytest.skip(f"{program} is not conda-forge's build 9222")
-    command = [program, "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
-    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    command = [compat_program("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape", "--log-disable"]
+    return json.loads(run_program(command, input=text.encode(), capture_output=True, check=True).stdout)

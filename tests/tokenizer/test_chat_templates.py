@@ -13,7 +13,7 @@ def set_template(folder, value):
         config["chat_template"] = value
 
 
-def test_precedence(tiny, tmp_path):
+def test_which_chat_template_wins(tiny, tmp_path):
     write_json(tiny / "chat_template.json", {"chat_template": "processor"})
     assert load(tiny).chat_templates == {"default": CHAT_TEMPLATE}
     set_template(tiny, None)

@@ -1,7 +1,11 @@
 """What the commands make of the tokenizer's findings."""
 
+import pytest
+
 from fixtures.tokenizers import write_json
 from tests.support.command import convert, run
+
+pytestmark = pytest.mark.quick
 
 
 def test_verify_sees_lost_suppress_tokens(model):

@@ -6,7 +6,6 @@ import json
 import math
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -16,6 +15,7 @@ from hypothesis import strategies as st
 from convert.containers.jsonfile import read_object
 from fixtures.tokenizers import write_json, write_tiny_tekken, write_tiny_tokenizer
 from tests.support.real import ROOT
+from tests.support.waiting import run_program
 from tests.tokenizer.builders import (
     convert_to_vocab_and_merges,
     editing,
@@ -143,7 +143,7 @@ def test_only_a_true_lone_surrogate_is_refused_and_only_in_a_tokenizer(tiny):
     assert read_object(tiny / "config.json") == {"_name_or_path": "caf\udce9", "a": math.inf}
 
 
-def test_the_largest_vocabulary(tiny):
+def test_the_largest_vocabulary_loads_and_a_larger_one_is_refused(tiny):
     assert len(load(tiny, 4_194_304).tokens) == 4_194_304
     with pytest.raises(TokenizerError, match="vocab_size"):
         load(tiny, 4_194_305)
@@ -211,7 +211,7 @@ def test_a_truncated_sentencepiece_model(root):
 @pytest.mark.parametrize(("kind", "name"), FILES)
 @SEEDED
 @given(position=st.floats(0, 1), removed=st.sampled_from([0, 1, 2, 9, 10**6]), inserted=st.binary(max_size=3))
-def test_damaged_bytes(kind, name, root, position, removed, inserted):
+def test_damaged_bytes_load_or_are_refused(kind, name, root, position, removed, inserted):
     with restoring(root / kind / name) as original:
         start = int(position * len(original))
         (root / kind / name).write_bytes(original[:start] + inserted + original[start + removed :])
@@ -259,7 +259,7 @@ def _places(node):
 @pytest.mark.parametrize(("kind", "name"), JSON_FILES)
 @SEEDED
 @given(data=st.data())
-def test_damaged_json_values(kind, name, root, data):
+def test_damaged_json_values_load_or_are_refused(kind, name, root, data):
     with restoring(root / kind / name) as original:
         document = json.loads(original)
         places = list(_places(document))
@@ -271,7 +271,7 @@ def test_damaged_json_values(kind, name, root, data):
 
 @SEEDED
 @given(config=st.dictionaries(_KEYS | st.just("text_config"), _VALUES))
-def test_damaged_model_config(root, config):
+def test_a_damaged_model_config_loads_or_is_refused(root, config):
     assert_sound_or_refused(root / "byte-level", config)
 
 
@@ -281,4 +281,4 @@ def test_the_usual_path_imports_nothing_heavy(tiny):
         "tokenizer.load_vocabulary(pathlib.Path(sys.argv[1]), size=300, model_config={})\n"
         "assert not {'google.protobuf', 'tokenizers', 'torch', 'transformers'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", program, tiny], cwd=ROOT, check=True)
+    run_program([sys.executable, "-c", program, tiny], cwd=ROOT, check=True)

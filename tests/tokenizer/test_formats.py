@@ -33,7 +33,7 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never
 
 
 @pytest.mark.parametrize("size", [259, 300, 2000])
-def test_the_tiny_fixture(size, tmp_path, llama):
+def test_the_tiny_fixture_encodes_alike(size, tmp_path, llama):
     write_tiny_tokenizer(tmp_path, size)
     vocabulary = load(tmp_path, size)
     assert (vocabulary.warnings, vocabulary.notes) == ((), ())
@@ -42,7 +42,7 @@ def test_the_tiny_fixture(size, tmp_path, llama):
     assert llama(vocabulary).disagreements(reference(tmp_path), CORPUS) == []
 
 
-def test_the_large_fixture(tmp_path, llama):
+def test_the_large_fixture_encodes_alike(tmp_path, llama):
     write_large_tokenizer(tmp_path)
     vocabulary = load(tmp_path, LARGE_SIZE)
     runtime = llama(vocabulary)
@@ -188,7 +188,7 @@ def test_sentencepiece_style_refusals(change, message, tmp_path):
     "options",
     [{}, {"add_dummy_prefix": False}, {"add_dummy_prefix": False, "user_defined_symbols": ["fox", "▁▁▁"]}],
 )
-def test_sentencepiece_model(options, tmp_path, llama):
+def test_a_sentencepiece_model_encodes_alike(options, tmp_path, llama):
     model = train_sentencepiece(**options)
     (tmp_path / "tokenizer.model").write_bytes(model)
     add_template(tmp_path)
@@ -288,13 +288,13 @@ def test_a_vocabulary_that_code_would_download(tmp_path):
         load(tmp_path)
 
 
-def test_truncated_merges(tiny):
+def test_truncated_merges_draw_a_warning(tiny):
     convert_to_vocab_and_merges(tiny)
     (tiny / "merges.txt").write_text("Ġ e\n", encoding="utf-8")
     assert "truncated" in load(tiny).warnings[0]
 
 
-def test_tiktoken_model(tmp_path, llama):
+def test_a_tiktoken_model_encodes_alike(tmp_path, llama):
     words = [b"he", b"th", b"the", b" the", b"ee", b"eee"]
     write_small_tiktoken(tmp_path, words)
     ranks = {token: rank for rank, token in enumerate([bytes([byte]) for byte in range(256)] + words)}

@@ -10,6 +10,8 @@ from transformers import GemmaTokenizer
 from fixtures.corpus import CORPUS
 from tests.tokenizer.builders import editing, load, reference
 
+pytestmark = pytest.mark.family("gemma")
+
 SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>", "<|channel>", "<|tool_response>"]
 CONFIG = {"model_type": "gemma4", "eos_token_id": [1, 4], "text_config": {"model_type": "gemma4_text"}}
 SIZE = 1200

@@ -13,6 +13,8 @@ from tests.tokenizer.builders import configure, editing, load, train_sentencepie
 from tests.tokenizer.publishers import TEKKEN_THOUSANDS, mistral_file
 from tokenizer import TokenizerError
 
+pytestmark = pytest.mark.family("mistral")
+
 SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "<SPECIAL_4>", "<pad>", "[THINK]"]
 
 
@@ -32,7 +34,7 @@ def assert_matches(source, vocabulary, runtime, special_count):
     assert runtime.stop_ids() == {source.eos_id}
 
 
-def test_a_published_tekken(mistral_common, tmp_path, llama):
+def test_a_published_tekken_matches_mistral_common(mistral_common, tmp_path, llama):
     path = shutil.copyfile(mistral_file("tekken_240911.json"), tmp_path / "tekken.json")
     vocabulary = load(tmp_path, 131072)
     assert_matches(mistral_common("tekken").Tekkenizer.from_file(path), vocabulary, llama(vocabulary), 1000)

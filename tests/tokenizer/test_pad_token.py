@@ -23,7 +23,7 @@ def assert_dropped(vocabulary, clean):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_in_every_format(kind, tmp_path):
+def test_the_pad_token_is_dropped_in_every_format(kind, tmp_path):
     FORMATS[kind](tmp_path)
     clean = load(tmp_path, FORMAT_ROWS)
     with editing(tmp_path / "tokenizer_config.json") as config:

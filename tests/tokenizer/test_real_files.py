@@ -25,7 +25,7 @@ def load_with_config(folder):
 
 
 @pytest.mark.parametrize(("repo_id", "pre"), [(GRANITE, "gpt-2"), (SMOLLM, "smollm")])
-def test_real_models(repo_id, pre, llama):
+def test_real_models_tokenizers_encode_alike(repo_id, pre, llama):
     folder = real_model(repo_id)
     vocabulary = load_with_config(folder)
     runtime = llama(vocabulary)
@@ -70,7 +70,7 @@ def test_mistral_differs_only_by_the_space_prefix(llama):
     assert runtime.encode("[INST]Hi[/INST]") == source("[INST] Hi[/INST]")
 
 
-def test_kimi(llama):
+def test_kimis_tokenizer_encodes_alike(llama):
     folder = real_file("configs/moonshotai--Kimi-K2-Instruct")
     lines = map(bytes.split, (folder / "tiktoken.model").read_bytes().splitlines())
     added = read_json(folder / "tokenizer_config.json")["added_tokens_decoder"]

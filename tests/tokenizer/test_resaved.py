@@ -38,7 +38,7 @@ def resave(folder, model_type, size):
         ("llama", {}, {"add_prefix_space": False}, []),
     ],
 )
-def test_sentencepiece(model_type, options, keys, differences, tmp_path, llama):
+def test_a_resaved_sentencepiece_model_encodes_alike(model_type, options, keys, differences, tmp_path, llama):
     (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece(**options))
     configure(tmp_path, **ROLES, **keys)
     before = load(tmp_path, 400)
@@ -64,7 +64,7 @@ def test_sentencepiece(model_type, options, keys, differences, tmp_path, llama):
         ("deepseek-v3", "deepseek_v3", "LlamaTokenizerFast"),
     ],
 )
-def test_byte_level(family, model_type, tokenizer_class, tmp_path, llama):
+def test_a_resaved_byte_level_tokenizer_encodes_alike(family, model_type, tokenizer_class, tmp_path, llama):
     size = 2 + write_revealing_tokenizer(tmp_path, pre_tokenizer_of(family), FAMILIES[family][1])
     configure(tmp_path, tokenizer_class=tokenizer_class, eos_token="<|endoftext|>")
     vocabulary, source = resave(tmp_path, model_type, size)
@@ -72,7 +72,7 @@ def test_byte_level(family, model_type, tokenizer_class, tmp_path, llama):
     assert llama(vocabulary).disagreements(source, CORPUS) == []
 
 
-def test_vocab_and_merges(tiny, llama):
+def test_resaved_vocab_and_merges_encode_alike(tiny, llama):
     convert_to_vocab_and_merges(tiny, "Qwen2Tokenizer")
     vocabulary, source = resave(tiny, "qwen3", 300)  # The class adds a pad token, which has no row.
     assert (vocabulary.pre, vocabulary.warnings) == ("qwen2", ())

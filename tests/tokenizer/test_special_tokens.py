@@ -1,5 +1,6 @@
 """Added tokens, padding, BOS and EOS, and stopping, as llama.cpp sees them."""
 
+import llama_cpp
 import pytest
 from gguf import TokenType
 from transformers import AutoTokenizer
@@ -9,6 +10,8 @@ from tests.tokenizer.builders import configure, convert_to_vocab_and_merges, edi
 from tests.tokenizer.publishers import pre_tokenizer_of
 from tokenizer import TokenizerError
 from tokenizer.stopping import STOP_TEXTS
+
+pytestmark = pytest.mark.quick
 
 
 def add_tokens(folder, *texts, **options):
@@ -160,7 +163,7 @@ def test_a_missing_bos_is_not_left_to_the_default(tiny, llama):
     configure(tiny, bos_token=None)
     for config, expected in [({}, 1), ({"bos_token_id": 5}, 5), ({"model_type": "glm4_moe"}, -1)]:
         runtime = llama(load(tiny, config=config))
-        assert runtime.api.llama_vocab_bos(runtime.vocab) == expected
+        assert llama_cpp.llama_vocab_bos(runtime.vocab) == expected
 
 
 def test_stop_ids_come_from_every_file(tiny, llama):

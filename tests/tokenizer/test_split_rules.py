@@ -179,7 +179,7 @@ def test_only_the_newer_build_takes_glm_words_unmerged(tiny, llama):
         GLM_PATTERN.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)", "'(?i:[sdmt]|ll|ve|re)"),
     ],
 )
-def test_equivalent_spellings(pattern, tiny):
+def test_equivalent_spellings_of_a_rule_are_recognised(pattern, tiny):
     with editing(tiny / "tokenizer.json") as document:
         document["pre_tokenizer"] = sequence(sequence(split(pattern)), byte_level())
     assert load(tiny).pre == "llama-bpe"

@@ -28,7 +28,7 @@ def as_libmtmd_floors(features):
 
 @pytest.mark.parametrize("outtype", ["f32", "q8_0"])
 @pytest.mark.parametrize("name", EXTRACTORS)
-def test_embeddings(name, outtype, multimodal, tmp_path):
+def test_audio_embeddings_match_transformers(name, outtype, multimodal, tmp_path):
     case, times = multimodal(name), np.arange(25_600) / 16_000  # several windows of attention
     chirp, hiss = np.sin(2 * np.pi * (200 + 900 * times) * times), np.random.default_rng(0).normal(size=len(times))
     sound = (0.3 * chirp + 0.1 * hiss).astype(np.float32)

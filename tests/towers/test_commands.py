@@ -33,7 +33,7 @@ def test_no_note_promises_a_projector_that_cannot_be_written(published):
     assert "--mmproj" not in note
 
 
-def test_it_resumes(tmp_path):
+def test_an_interrupted_projector_resumes(tmp_path):
     folder = TOWERS["qwen3.5"].changed("depth", 8).publish(tmp_path / "model")
     arguments = command(folder, tmp_path / "output", "--mmproj")
     interrupt(arguments)
@@ -73,7 +73,7 @@ def test_a_model_without_a_tower(model, own_copy):
         (None, "no image settings"),
     ],
 )
-def test_bad_image_settings(change, named, own_copy):
+def test_bad_image_settings_are_refused(change, named, own_copy):
     path = own_copy("qwen3.5") / "preprocessor_config.json"
     with editing_json(path) as settings:
         settings |= change or {}
@@ -92,7 +92,7 @@ def test_sections_that_misplace_an_image(own_copy):
 
 
 @pytest.mark.parametrize("name", TOWERS)
-def test_verify_and_info(name, multimodal, tmp_path):
+def test_verify_and_info_take_a_projector(name, multimodal, tmp_path):
     case = multimodal(name)
     result = hf2gguf(case.folder, tmp_path, mmproj=True, outtype="q8_0")
     checks = verify(result.paths[0], case.folder).checks

@@ -32,7 +32,7 @@ def error_of(case, projector, image, recipe=None, reference=None):
 
 @pytest.mark.parametrize("outtype", GATES)
 @pytest.mark.parametrize("name", TOWERS)
-def test_embeddings(name, outtype, multimodal, tmp_path):
+def test_image_embeddings_match_transformers(name, outtype, multimodal, tmp_path):
     case = multimodal(name)
     result = hf2gguf(case.folder, tmp_path, mmproj=True, outtype=outtype)
     assert outtype.upper() in {tensor.type for tensor in result.tensors}

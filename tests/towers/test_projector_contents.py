@@ -8,6 +8,8 @@ from fixtures.edit import editing_json, load_tensors
 from fixtures.towers import TOWERS
 from tests.support.files import read_keys, read_tensors, read_types
 
+pytestmark = pytest.mark.quick
+
 QWEN = {"attention.layer_norm_epsilon": 1e-6, "image_min_pixels": 512, "image_max_pixels": 8192, "image_size": 20}
 GEMMA = {"attention.layer_norm_epsilon": 1e-6, "projector.scale_factor": 2, "image_mean": [0] * 3, "image_std": [1] * 3}
 MISTRAL = {"attention.layer_norm_epsilon": 1e-5, "preproc_image_size": 96, "spatial_merge_size": 2}
@@ -30,7 +32,7 @@ KEYS = {
 
 
 @pytest.mark.parametrize("name", TOWERS)
-def test_keys(name, multimodal):
+def test_the_projector_has_the_expected_keys(name, multimodal):
     keys, (kind, expected) = read_keys(multimodal(name).projector), KEYS[name]
     type_key = "clip.vision.projector_type" if "audio_config" in TOWERS[name].wrapper else "clip.projector_type"
     assert (keys["general.architecture"], keys["general.type"], keys[type_key]) == ("clip", "mmproj", kind)

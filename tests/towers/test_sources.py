@@ -35,7 +35,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("prefix", ["", "model.language_model.", "base_model.model.model.", "_orig_mod.module."])
-def test_any_prefix(prefix, own_copy, multimodal):
+def test_any_prefix_gives_the_same_projector(prefix, own_copy, multimodal):
     folder = own_copy("qwen3.5")
     tensors = load_tensors(folder)
     save_tensors(folder, {re.sub(r".*visual\.", f"{prefix}visual.", name): tensors[name] for name in tensors}, shards=3)
@@ -51,7 +51,7 @@ def test_mlx_keeps_the_channels_last(name, own_copy, multimodal):
     assert_same(projector(folder), multimodal(name).projector)
 
 
-def test_moonshots_own_keys(own_copy, multimodal):
+def test_moonshots_own_keys_give_the_same_projector(own_copy, multimodal):
     folder = own_copy("kimi-k2.5")
     assert "vision_tower.encoder.blocks.1.wqkv.bias" in load_tensors(folder)
     with editing_json(folder / "config.json") as config:
@@ -72,7 +72,7 @@ def test_moonshots_own_keys(own_copy, multimodal):
     assert_same(projector(folder), multimodal("kimi-k2.5").projector)
 
 
-def test_mistrals_own_format(multimodal, tmp_path):
+def test_the_projector_from_mistrals_own_format(multimodal, tmp_path):
     case, folder = multimodal("mistral-3"), tmp_path / "model"
     tensors = load_tensors(case.folder)
     text = {
@@ -150,7 +150,7 @@ def test_a_float_tower_beside_a_quantised_text_model(multimodal, tmp_path):
     assert_same(projector(tmp_path / "model"), case.projector)
 
 
-def test_a_pickle(own_copy, multimodal):
+def test_a_pickle_gives_the_same_projector(own_copy, multimodal):
     folder = own_copy("gemma-4")
     torch.save(load_tensors(folder), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()

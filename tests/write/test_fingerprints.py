@@ -14,6 +14,8 @@ from convert.kernels.encode import encode
 from convert.tensor_types import ENCODABLE, facts_of, revision_of
 from fixtures.edit import editing_json
 
+pytestmark = pytest.mark.quick
+
 # By type and revision: without an importance matrix, and with one.
 # When an encoder's bytes change, raise its revision in tensor_types.py, and add that here.
 ENCODED = {
@@ -69,7 +71,7 @@ def again(model, tmp_path):
     return run
 
 
-def test_a_corrected_repacker(again, monkeypatch):
+def test_a_corrected_repacker_remakes_every_type(again, monkeypatch):
     def repack(self, output):
         return replace(output, repacker=output.repacker.scale(2)) if output.name == "output_norm.weight" else output
 
@@ -77,7 +79,7 @@ def test_a_corrected_repacker(again, monkeypatch):
     assert again() == ["BF16", "Q8_0"]
 
 
-def test_a_corrected_decoder(again, monkeypatch):
+def test_a_corrected_decoder_remakes_every_type(again, monkeypatch):
     monkeypatch.setattr("convert.plan.fingerprint._code_digest", lambda: "later")
     monkeypatch.setattr(
         "convert.sources.weights.PlainWeight.rows", lambda self, *span: self.stored.rows(*span)[:, ::-1].copy()
@@ -85,7 +87,7 @@ def test_a_corrected_decoder(again, monkeypatch):
     assert again() == ["BF16", "Q8_0"]
 
 
-def test_a_corrected_encoder(again, monkeypatch):
+def test_a_corrected_encoder_remakes_only_its_type(again, monkeypatch):
     monkeypatch.setitem(tensor_types._TABLE, Type.Q8_0, replace(facts_of(Type.Q8_0), revision=99))
     assert again() == ["Q8_0"]
 

@@ -22,6 +22,7 @@ from fixtures.edit import editing_json, editing_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.command import IO_FAILURE, convert, run, run_process
 from tests.support.interrupting import before_writing_chunk, clean_run, command, contents, interrupt
+from tests.support.waiting import WAIT_SECONDS
 
 SPLIT = ("--split-max-tensors", 20)
 SYSTEM_CALLS = ("pwrite", "fsync", "ftruncate", "replace", "unlink", "rmdir")
@@ -39,7 +40,7 @@ def replace_timer_and_threads(generator):
         if number % CHUNKS_PER_RECORD == 0:
             if number:
                 recorders_turn.release()
-            workers_turn.acquire()
+            assert workers_turn.acquire(timeout=WAIT_SECONDS)
         if not in_flight:
             in_flight.extend(filter(None, (take(queue) for _ in range(CHUNKS_IN_FLIGHT))))
             generator.shuffle(in_flight)
@@ -48,7 +49,7 @@ def replace_timer_and_threads(generator):
     def wait_for_pause(workers, seconds):
         workers[0].add_done_callback(lambda _: recorders_turn.release())
         workers_turn.release()
-        recorders_turn.acquire()
+        assert recorders_turn.acquire(timeout=WAIT_SECONDS)
         return futures.wait(workers, 0)
 
     Queue.take, writer.wait = take_out_of_order, wait_for_pause
@@ -89,7 +90,7 @@ def kill_points(file_count, seed):
 
 
 @pytest.mark.parametrize("options", [(), SPLIT], ids=["single", "split"])
-def test_fifty_kills(options, model, tmp_path):
+def test_fifty_power_cuts_lose_nothing(options, model, tmp_path):
     expected = clean_run(model, tmp_path / "clean", *options)
     earlier = clean_run(model, tmp_path / "earlier", *options, "--outtype", "f16")
     output, resumed_midway = tmp_path / "output", 0
@@ -97,9 +98,9 @@ def test_fifty_kills(options, model, tmp_path):
         shutil.rmtree(output, ignore_errors=True)
         shutil.copytree(tmp_path / "earlier", output)
         arguments = (command(model, output, *options), output / "out.gguf.partial", point)
-        child = multiprocessing.get_context("fork").Process(target=run_until_power_cut, args=arguments)
+        child = multiprocessing.get_context("fork").Process(target=run_until_power_cut, args=arguments, daemon=True)
         child.start()
-        child.join()
+        child.join(WAIT_SECONDS)
         assert child.exitcode == -signal.SIGKILL, point
 
         found = contents(output)
@@ -119,7 +120,7 @@ def test_fifty_kills(options, model, tmp_path):
 
 @pytest.mark.parametrize("options", [(), SPLIT], ids=["single", "split"])
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO])
-def test_a_failed_write(number, options, model, tmp_path, monkeypatch):
+def test_a_failed_write_keeps_the_old_file_and_the_work(number, options, model, tmp_path, monkeypatch):
     earlier = clean_run(model, tmp_path / "output", *options, "--outtype", "f16")
     done = interrupt(command(model, tmp_path / "output", *options), OSError(number, os.strerror(number)))
     assert (done.returncode, contents(tmp_path / "output")) == (IO_FAILURE, earlier)
@@ -160,7 +161,7 @@ def test_data_whose_sync_failed_is_written_again(model, tmp_path, monkeypatch):
     assert clean_run(model, tmp_path / "output") == clean_run(model, tmp_path / "clean")
 
 
-def test_ctrl_c(model, tmp_path, monkeypatch):
+def test_ctrl_c_keeps_the_work(model, tmp_path, monkeypatch):
     waiting, handled = threading.Event(), threading.Event()
 
     def on_interrupt(*arguments):
@@ -168,9 +169,10 @@ def test_ctrl_c(model, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     def press_ctrl_c():
-        waiting.wait()  # Ctrl-C inside the thread pool's own start-up would test Python, not the writer
+        # Ctrl-C inside the thread pool's own start-up would test Python, not the writer.
+        assert waiting.wait(WAIT_SECONDS)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        handled.wait()
+        assert handled.wait(WAIT_SECONDS)
 
     previous = signal.signal(signal.SIGINT, on_interrupt)
     with monkeypatch.context() as patch:

@@ -1,7 +1,6 @@
 """Split output."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,9 @@ from tests.support.command import convert, run
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.real import llama_program
 from tests.support.runtime import runtime_logits, tokens
+from tests.support.waiting import run_program
+
+pytestmark = pytest.mark.quick
 
 
 def split(model, *options):
@@ -39,7 +41,7 @@ def test_names_keys_and_logits(options, model):
 @pytest.mark.parametrize("options", OPTIONS)
 def test_llama_cpp_merges_the_files(options, model, tmp_path):
     command = [llama_program("llama-gguf-split"), "--merge", split(model, *options)[0], tmp_path / "merged.gguf"]
-    subprocess.run(command, check=True, capture_output=True)
+    run_program(command, check=True, capture_output=True)
     assert read_raw_tensors(tmp_path / "merged.gguf") == read_raw_tensors(convert(model))
 
 
