@@ -71,16 +71,23 @@ def again(model, tmp_path):
     return run
 
 
+def upgrade(monkeypatch):
+    """Any correction changes the source, and with it the digest that a release is stamped with."""
+    for module in ("decide", "build"):
+        monkeypatch.setattr(f"convert.releasing.{module}.code_digest", lambda: "later")
+
+
 def test_a_corrected_repacker_remakes_every_type(again, monkeypatch):
     def repack(self, output):
         return replace(output, repacker=output.repacker.scale(2)) if output.name == "output_norm.weight" else output
 
+    upgrade(monkeypatch)
     monkeypatch.setattr(Glm4MoeLite, "repack", repack)
     assert again() == ["BF16", "Q8_0"]
 
 
 def test_a_corrected_decoder_remakes_every_type(again, monkeypatch):
-    monkeypatch.setattr("convert.plan.fingerprint._code_digest", lambda: "later")
+    upgrade(monkeypatch)
     monkeypatch.setattr(
         "convert.sources.weights.PlainWeight.rows", lambda self, *span: self.stored.rows(*span)[:, ::-1].copy()
     )
@@ -93,7 +100,7 @@ def test_a_corrected_encoder_remakes_only_its_type(again, monkeypatch):
 
 
 def test_changes_that_decide_no_byte(again, model, monkeypatch):
-    monkeypatch.setattr("convert.plan.fingerprint._code_digest", lambda: "later")
+    upgrade(monkeypatch)
     assert again() == []
     with editing_json(model / "config.json") as config:
         config["transformers_version"] = "9.0.0"
