@@ -1,20 +1,19 @@
 """Convert Hugging Face checkpoints to GGUF. The names in `__all__` are the whole public API."""
 
-from convert.collector import collector_paused
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-with collector_paused():
+if TYPE_CHECKING:
     from convert.checks.contents import Check
     from convert.checks.imatrix import RareExpert
     from convert.errors import ConvertError, InputError, StorageError, UsageError
     from convert.jobs.calibrate import Calibration, calibrate
+    from convert.jobs.converting import gguf2gguf, hf2gguf
     from convert.jobs.edit import Edit, KeyChange, edit
     from convert.jobs.evaluate import Evaluation, evaluate
     from convert.jobs.experts import rewrite_experts
-    from convert.jobs.gguf2gguf import gguf2gguf
-    from convert.jobs.hf2gguf import hf2gguf
     from convert.jobs.info import ModelInfo, model_info
-    from convert.jobs.lora2gguf import lora2gguf
-    from convert.jobs.lora_merge import merge_loras
+    from convert.jobs.lora import lora2gguf, merge_loras
     from convert.jobs.npz import hf2npz
     from convert.jobs.release import Release, ReleaseType, release
     from convert.jobs.verify import Verification, verify
@@ -55,3 +54,34 @@ __all__ = [
     "rewrite_experts",
     "verify",
 ]
+# Each name is imported when it is first used, so that a command loads only its own job.
+_HOMES = {
+    "checks.contents": ["Check"],
+    "checks.imatrix": ["RareExpert"],
+    "errors": ["ConvertError", "InputError", "StorageError", "UsageError"],
+    "jobs.calibrate": ["Calibration", "calibrate"],
+    "jobs.edit": ["Edit", "KeyChange", "edit"],
+    "jobs.evaluate": ["Evaluation", "evaluate"],
+    "jobs.experts": ["rewrite_experts"],
+    "jobs.converting": ["gguf2gguf", "hf2gguf"],
+    "jobs.info": ["ModelInfo", "model_info"],
+    "jobs.lora": ["lora2gguf", "merge_loras"],
+    "jobs.npz": ["hf2npz"],
+    "jobs.release": ["Release", "ReleaseType", "release"],
+    "jobs.verify": ["Verification", "verify"],
+    "pipeline.evaluator": ["Quality"],
+    "result": ["Result", "TensorInfo", "Written"],
+    "version": ["__version__"],
+}
+
+if not TYPE_CHECKING:  # or a misspelt name would pass
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"convert.{module}"), name)
+        raise AttributeError(f"module 'convert' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,7 @@
-"""Python's collector of cycles, which can take half the time of importing, planning and compiling."""
+"""Pausing Python's garbage collector, which can take half the time of planning and compiling.
+
+Only calls and the command line pause it, never an import, and they leave it as they found it.
+"""
 
 import gc
 from collections.abc import Iterator

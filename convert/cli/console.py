@@ -1,4 +1,7 @@
-"""Messages and progress on standard error, and results on standard output."""
+"""The terminal: progress and messages on standard error, and results on standard output.
+
+A closed or full one cannot stop a conversion, and text from a checkpoint cannot steer it.
+"""
 
 import io
 import json
@@ -11,7 +14,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import timedelta
@@ -21,90 +24,16 @@ from typer import Exit
 
 from convert.errors import StorageError
 from convert.remarks import logger
-from convert.result import Result, Written
 from convert.threads import OnProgress
 from convert.units import format_size
-
-# Standard output and error that cannot stop a conversion, and text that cannot steer a terminal.
 
 _STANDARD_ERROR = 2
 # Control characters, line separators, changes of direction, and the stand-ins for bytes that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _STRAY_BYTES = range(0xDC80, 0xDD00)
 
-
-class _Outlet(io.FileIO):
-    """Drops what cannot be written."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data) or len(data)  # None is a full pipe that does not block
-        except OSError as error:
-            self.failure = error
-            return len(data)
-
-
-def protect_streams() -> None:
-    # A closed descriptor would go to the next file that is opened, and a library's messages with it.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= _STANDARD_ERROR:
-        pass
-    os.close(spare)
-    for descriptor, name in enumerate(("stdout", "stderr"), 1):
-        stream = getattr(sys, name)
-        # Windows' console is no plain file, and cannot fill up.
-        if stream is getattr(sys, f"__{name}__") and not (sys.platform == "win32" and stream and stream.isatty()):
-            outlet = io.BufferedWriter(_Outlet(descriptor, "w", closefd=False))
-            encoding = stream.encoding if stream else "utf-8"
-            setattr(sys, name, io.TextIOWrapper(outlet, encoding, "backslashreplace", line_buffering=True))
-
-
-def output_failure() -> OSError | None:
-    """Why standard output is incomplete, unless that is because its reader has left."""
-    sys.stdout.flush()
-    failure: OSError | None = getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "failure", None)
-    return None if isinstance(failure, BrokenPipeError) else failure
-
-
-def printable(text: object) -> str:
-    """On one line, with escapes for what a terminal would act on or cannot show."""
-    return _UNPRINTABLE.sub(_escape, str(text))
-
-
-def printable_lines(text: object) -> str:
-    """Lines after the first are indented, so that a name with a line break cannot pass for a message."""
-    first, *rest = map(printable, str(text).split("\n"))
-    return "\n".join([first, *(line if line.startswith(" ") else f"  {line}" for line in rest)])
-
-
-def printable_command(command: str) -> str:
-    """Words that need escapes are quoted as bash and zsh read them."""
-    return " ".join(
-        _dollar_quoted(word) if printable(word) != word else shlex.quote(word) for word in shlex.split(command)
-    )
-
-
-def _dollar_quoted(word: str) -> str:
-    escaped = re.sub(rb"[^\w./-]", lambda match: b"\\x%02x" % ord(match[0]), os.fsencode(word))
-    return f"$'{escaped.decode()}'"
-
-
-def _escape(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    return f"\\x{code & 0xFF:02x}" if code in _STRAY_BYTES else match[0].encode("unicode_escape").decode()
-
-
-# Messages and progress on standard error, and results on standard output.
-
 _PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
 _SECONDS_BETWEEN_LINES = 10
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, since the progress bar redirects it.
-        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{printable_lines(record.getMessage())}\n")
 
 
 @contextmanager
@@ -151,16 +80,81 @@ def print_json(result: Any) -> None:
     require_output()
 
 
+def print_table(rows: Sequence[Sequence[str]], *, right_aligned: bool = False) -> None:
+    """The first column is as wide as its widest cell. The others are as they come, unless they are `right_aligned`."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for name, *rest in cells:
+        print(name.ljust(widths[0]), *(map(str.rjust, rest, widths[1:]) if right_aligned else rest), sep="  ")
+
+
 def require_output() -> None:
     """For output that is the result itself. A summary that cannot be printed is no failure."""
-    if failure := output_failure():
+    sys.stdout.flush()
+    failure: OSError | None = getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "failure", None)
+    if failure and not isinstance(failure, BrokenPipeError):  # a reader may leave early
         raise StorageError(f"standard output could not be written ({failure.strerror}); all else is done.")
 
 
-def print_written(result: Result | Written) -> None:
-    for path in result.paths:
-        print(f"wrote {printable(path)}")
-    print(f"{format_size(result.size)} in all")
+class _Outlet(io.FileIO):
+    """Drops what cannot be written."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)  # None is a full pipe that does not block
+        except OSError as error:
+            self.failure = error
+            return len(data)
+
+
+def protect_output() -> None:
+    # A closed descriptor would go to the next file that is opened, and a library's messages with it.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= _STANDARD_ERROR:
+        pass
+    os.close(spare)
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        file = getattr(sys, name)
+        # Windows' console is no plain file, and cannot fill up.
+        if file is getattr(sys, f"__{name}__") and not (sys.platform == "win32" and file and file.isatty()):
+            outlet = io.BufferedWriter(_Outlet(descriptor, "w", closefd=False))
+            encoding = file.encoding if file else "utf-8"
+            setattr(sys, name, io.TextIOWrapper(outlet, encoding, "backslashreplace", line_buffering=True))
+
+
+def printable(text: object) -> str:
+    """On one line, with escapes for what a terminal would act on or cannot show."""
+    return _UNPRINTABLE.sub(_escape, str(text))
+
+
+def printable_lines(text: object) -> str:
+    """Lines after the first are indented, so that a name with a line break cannot pass for a message."""
+    first, *rest = map(printable, str(text).split("\n"))
+    return "\n".join([first, *(line if line.startswith(" ") else f"  {line}" for line in rest)])
+
+
+def printable_command(command: str) -> str:
+    """Words that need escapes are quoted as bash and zsh read them."""
+    return " ".join(
+        _dollar_quoted(word) if printable(word) != word else shlex.quote(word) for word in shlex.split(command)
+    )
+
+
+def _dollar_quoted(word: str) -> str:
+    escaped = re.sub(rb"[^\w./-]", lambda match: b"\\x%02x" % ord(match[0]), os.fsencode(word))
+    return f"$'{escaped.decode()}'"
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code & 0xFF:02x}" if code in _STRAY_BYTES else match[0].encode("unicode_escape").decode()
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since the progress bar redirects it.
+        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{printable_lines(record.getMessage())}\n")
 
 
 class _Bar:

@@ -12,17 +12,12 @@ from convert.extras import Extra, require_extras
 from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan import destination
-from convert.specs import CalibrationSpec, KeySpec, ModelSpec, RunSpec, SourceSpec, TextSpec
-from convert.specs.keywords import CalibrateKeywords, shows_keywords
-from convert.specs.option import require_known
+from convert.specs import (
+    CalibrateKeywords,
+    takes_options,
+)
 from convert.specs.values import texts
 from convert.threads import OnProgress
-
-CALIBRATE_SPECS = (CalibrationSpec, TextSpec, ModelSpec, SourceSpec, KeySpec, RunSpec)
-CALIBRATE_OPTIONS = (
-    *("context", "tokens", "device", "lora", "chat_template", "tokenizer_pre"),
-    *("revision", "mistral_format", "tensor_parallel", "strict"),
-)
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Calibration:
     notes: tuple[str, ...]
 
 
-@shows_keywords
+@takes_options
 def calibrate(
     source: str | Path,
     text: str | Path | Iterable[str | Path],
@@ -53,11 +48,10 @@ def calibrate(
     With `sensitivity`, the file also says how much each tensor's error costs, for the option `target_size`.
     `progress` is called with the units of work done and their total.
     """
-    require_known(options, CALIBRATE_OPTIONS)
     given = [text] if isinstance(text, str | Path) else list(text)
     if not texts(given, "--text"):
         raise UsageError("calibrating needs text. Give --text FILE.")
-    conversion = Conversion.of({**options, "calibrate": given}, threads, progress, CALIBRATE_SPECS)
+    conversion = Conversion.of({**options, "calibrate": given}, threads, progress)
     require_extras("calibrate", Extra.TRANSFORMERS)
     with public_errors():
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))

@@ -19,8 +19,7 @@ from convert.plan.editing import copy_permissions, plan_edit
 from convert.releasing.build import run_edit
 from convert.releasing.folder import release_that_lists
 from convert.remarks import Remarks
-from convert.specs import KeySpec, RunSpec
-from convert.specs.keywords import EditKeywords, shows_keywords
+from convert.specs import EditKeywords, KeySpec, takes_options
 from convert.threads import OnProgress
 
 
@@ -46,7 +45,7 @@ class Edit:
     paths: tuple[Path, ...] = ()  # the files whose keys change
 
 
-@shows_keywords
+@takes_options
 def edit(
     path: str | Path,
     *,
@@ -59,7 +58,7 @@ def edit(
 
     An old file stays until the new one is whole.
     """
-    conversion = Conversion.of(options, threads, progress, (KeySpec, RunSpec))
+    conversion = Conversion.of(options, threads, progress)
     spec, remarks = conversion.request.keys, conversion.remarks
     if spec == KeySpec():
         raise UsageError(

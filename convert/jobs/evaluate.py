@@ -21,17 +21,10 @@ from convert.pipeline.conversion import Conversion
 from convert.pipeline.evaluator import Evaluator, Quality, runnable_source
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
-from convert.specs import KeySpec, ModelSpec, SourceSpec, TextSpec, values
-from convert.specs.keywords import EvaluateKeywords, Paths, shows_keywords
-from convert.specs.option import require_known
-from convert.specs.values import local_files, texts
+from convert.specs import EvaluateKeywords, takes_options, values
+from convert.specs.option import flag_of
+from convert.specs.values import Paths, local_files, texts
 from convert.threads import OnProgress
-
-EVALUATE_SPECS = (TextSpec, ModelSpec, SourceSpec, KeySpec)
-EVALUATE_OPTIONS = (
-    *("context", "tokens", "device", "lora", "chat_template"),
-    *("revision", "mistral_format", "tensor_parallel"),
-)
 
 
 @dataclass(frozen=True)
@@ -47,7 +40,7 @@ class Evaluation:
     notes: tuple[str, ...]
 
 
-@shows_keywords
+@takes_options
 def evaluate(
     files: Paths,
     source: str | Path,
@@ -63,8 +56,7 @@ def evaluate(
 
     `source` is a checkpoint or a GGUF file. `progress` is called with the units of work done and their total.
     """
-    require_known(options, EVALUATE_OPTIONS)
-    conversion = Conversion.of(options, threads, progress, EVALUATE_SPECS)
+    conversion = Conversion.of(options, threads, progress)
     given, plot_path = texts(text, "--text"), user_path(plot) if plot else None
     if not given:
         raise UsageError("evaluating needs text. Give --text FILE.")
@@ -129,5 +121,5 @@ def _models(files: Paths, remarks: Remarks) -> list[ModelFiles]:
 def _gguf_source(source: str | Path, options: Mapping[str, Any]) -> ModelFiles:
     for keyword in ("lora", "revision", "mistral_format", "tensor_parallel"):
         if options.get(keyword):
-            raise UsageError(f"--{keyword.replace('_', '-')} is for a checkpoint, and --source is a GGUF file.")
+            raise UsageError(f"{flag_of(keyword)} is for a checkpoint, and --source is a GGUF file.")
     return read_model(values.existing_file(source, "--source"))

@@ -1,10 +1,12 @@
-"""What a model is, from its config and headers alone."""
+"""What a checkpoint, a GGUF file or an importance matrix is, from its config and headers alone."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,13 @@ from arch.base.family import Family
 from arch.base.output import Metadata
 from arch.errors import ArchError
 from arch.matching.binding import Mtp, describe, vocabulary_keys
-from arch.projectors import is_projector
+from arch.projectors import ARCHITECTURE, is_projector, projector_type
 from arch.registry.choice import load_family_despite_biases
 from arch.runtimes.architectures import is_supported
+from convert.chat.problems import stop_ids, tokens_of
 from convert.checks.imatrix import ImatrixInfo
-from convert.containers.gguf_file import read_gguf, split_paths
-from convert.containers.gguf_packing import pack_entries, typed_keys
+from convert.containers.gguf_file import GgufTensor, read_gguf, split_paths
+from convert.containers.gguf_packing import json_value, pack_entries, typed_keys
 from convert.containers.imatrix import is_imatrix, read_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
@@ -29,34 +32,52 @@ from convert.model.binding import bind_weights
 from convert.model.dimensions import Dimensions, from_config, from_keys
 from convert.model.model import Model
 from convert.model.vocabulary import read_vocabulary
-from convert.pipeline.describing import (
-    ProjectorInfo,
-    StopToken,
-    TensorKind,
-    chosen_keys,
-    describe_projector,
-    is_written_by_us,
-    projector_of,
-    sizes_by_outtype,
-    stop_tokens,
-    tensor_kinds,
-)
+from convert.plan.splits import lay_out
+from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.shard_choice import open_shards
 from convert.sources.shards import read_tensors
 from convert.sources.weights import PlainWeight, Weight
-from convert.specs.values import key_names
+from convert.specs import PROJECTOR_OUTTYPES, OutputSpec, Request, SplitSpec
+from convert.specs.values import strings
 from tokenizer import TokenizerError
+from tokenizer.stopping import ignored_stop_texts
 
-_OUTTYPES = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
+_SHOWN_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
 _ROUTED = re.compile(
     r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.|\.ffn_(gate|up|down)\.\d+\."
 )
 _MTP_MODULE = re.compile(r"((?:model\.layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.weight|((?:model\.)?mtp\w*\.).*")
 
-
 _Counts = Mapping[str, tuple[str, int]]  # each tensor's format and number of parameters, by its name
+
+
+@dataclass(frozen=True)
+class TensorKind:
+    """The tensors that have the same name in each layer."""
+
+    name: str  # such as ffn_down_exps.weight
+    count: int
+    size: int  # in bytes
+    types: dict[str, int]  # bytes by type, the largest first
+
+
+@dataclass(frozen=True)
+class StopToken:
+    id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ProjectorInfo:
+    type: str | None  # libmtmd's name
+    layers: int | None
+    hidden_size: int | None
+    patch_size: int | None
+    text_hidden_size: int | None  # of the model that it fits
+    parameters: int
+    output_sizes: dict[str, int] = field(default_factory=dict)  # bytes by --outtype, for a checkpoint
 
 
 @dataclass(frozen=True)
@@ -87,7 +108,7 @@ def model_info(source: str | Path, *, revision: str | None = None, key: str | It
 
     `key` names keys of a GGUF file to return in full, and may hold wildcards.
     """
-    patterns = key_names(key, "--key")
+    patterns = strings(key, "--key")
     with public_errors():
         if (path := user_path(source)).is_file() and not revision:
             return _of_imatrix(path, patterns) if is_imatrix(path) else _of_gguf(path, patterns)
@@ -100,7 +121,7 @@ def _of_imatrix(path: Path, patterns: Sequence[str]) -> ModelInfo:
     return replace(
         _info("imatrix", True, from_keys("imatrix", {}), {}, path.stat().st_size, {}, []),
         imatrix=ImatrixInfo.of(read_imatrix(path)),
-        keys=chosen_keys(read_gguf(path).keys, patterns) if patterns else {},
+        keys=_chosen_keys(read_gguf(path).keys, patterns) if patterns else {},
     )
 
 
@@ -113,14 +134,16 @@ def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
     keys = files[0].keys
     projector = None
     if is_projector(keys):
-        projector = describe_projector(keys, sum(count for _, count in counts.values()))
-        supported = is_written_by_us(projector)
+        from arch.towers import tower_of_projector
+
+        projector = _describe_projector(keys, sum(count for _, count in counts.values()))
+        supported = tower_of_projector(projector.type) is not None
     return replace(
         _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, []),
         projector=projector,
-        tensor_kinds=tensor_kinds(tensor for file in files for tensor in file.tensors),
-        stop_tokens=stop_tokens(keys),
-        keys=chosen_keys(keys, patterns),
+        tensor_kinds=_tensor_kinds(tensor for file in files for tensor in file.tensors),
+        stop_tokens=_stop_tokens(keys),
+        keys=_chosen_keys(keys, patterns),
     )
 
 
@@ -152,7 +175,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
     projector = None
     if sizes and checkpoint.describes_a_tower:
         try:
-            projector = projector_of(checkpoint)
+            projector = _projector_of(checkpoint)
         except InputError as error:
             notes.append(f"there can be no projector: {error}")
     return replace(_info(architecture, supported, dimensions, counts, size, sizes, notes), projector=projector)
@@ -205,7 +228,7 @@ def _output_sizes(
         entries += pack_entries(tokenizer | vocabulary_keys(family, tokenizer))
     bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
     model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)
-    return sizes_by_outtype(model, entries, ("auto", *_OUTTYPES))
+    return _sizes_by_outtype(model, entries, _SHOWN_OUTTYPES)
 
 
 def _info(
@@ -245,3 +268,72 @@ def _info(
         output_sizes=output_sizes,
         notes=tuple(notes),
     )
+
+
+def _sizes_by_outtype(model: Model, entries: list[bytes], outtypes: Iterable[str]) -> dict[str, int]:
+    """`entries` are the file's packed keys."""
+    sizes = {}
+    for outtype in outtypes:
+        tensors, _ = assign_types(model, OutputSpec(outtype), None, Remarks(quiet=True))
+        sizes[outtype] = lay_out(Path(), entries, tensors, SplitSpec())[0].size
+    return sizes
+
+
+def _tensor_kinds(tensors: Iterable[GgufTensor]) -> tuple[TensorKind, ...]:
+    """The largest first."""
+    groups: dict[str, list[GgufTensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(re.sub(r"\bblk\.\d+\.", "", tensor.name), []).append(tensor)
+    return tuple(sorted((_kind(name, group) for name, group in groups.items()), key=lambda kind: -kind.size))
+
+
+def _stop_tokens(keys: Mapping[str, Any]) -> tuple[StopToken, ...]:
+    tokens = tokens_of(keys)
+    ignored = ignored_stop_texts(tokens)
+    stops = (StopToken(stop, tokens[stop]) for stop in sorted(stop_ids(keys)) if 0 <= stop < len(tokens))
+    return tuple(stop for stop in stops if stop.text not in ignored)
+
+
+def _chosen_keys(keys: Mapping[str, Any], patterns: Iterable[str]) -> dict[str, Any]:
+    """A pattern is a key, or has wildcards as in a shell."""
+    chosen: dict[str, Any] = {}
+    for pattern in patterns:
+        found = [pattern] if pattern in keys else [key for key in keys if fnmatchcase(key, pattern)]
+        if not found:
+            close = get_close_matches(pattern, keys, n=1)
+            advice = f"Did you mean {close[0]}?" if close else "--key 'general.*' shows several."
+            raise UsageError(f"--key {pattern}: the file has no such key. {advice}")
+        chosen |= {key: json_value(keys[key]) for key in found}
+    return chosen
+
+
+def _kind(name: str, tensors: list[GgufTensor]) -> TensorKind:
+    sizes: Counter[str] = Counter()
+    for tensor in tensors:
+        sizes[tensor.type.name] += tensor.size
+    return TensorKind(name, len(tensors), sizes.total(), dict(sizes.most_common()))
+
+
+def _describe_projector(keys: Mapping[str, Any], parameters: int) -> ProjectorInfo:
+    def number(key: str) -> int | None:
+        value = keys.get(f"{ARCHITECTURE}.vision.{key}")
+        return value if isinstance(value, int) else None
+
+    return ProjectorInfo(
+        type=projector_type(keys),
+        layers=number("block_count"),
+        hidden_size=number("embedding_length"),
+        patch_size=number("patch_size"),
+        text_hidden_size=number("projection_dim"),
+        parameters=parameters,
+    )
+
+
+def _projector_of(checkpoint: Checkpoint) -> ProjectorInfo:
+    """Raise InputError if the tower cannot be converted."""
+    from convert.model.projector import load_projector
+
+    model = load_projector(checkpoint, Request(), Remarks(quiet=True)).model
+    sizes = _sizes_by_outtype(model, pack_entries(model.typed_keys), PROJECTOR_OUTTYPES)
+    parameters = sum(prod(output.repacker.shape) for output in model.outputs)
+    return replace(_describe_projector(model.keys, parameters), output_sizes=sizes)

@@ -14,8 +14,7 @@ from convert.releasing.build import run_release
 from convert.releasing.decide import Step
 from convert.releasing.folder import leftovers, upload_command
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX
-from convert.specs import RELEASE_SPECS
-from convert.specs.keywords import ReleaseKeywords, shows_keywords
+from convert.specs import ReleaseKeywords, takes_options
 from convert.threads import OnProgress
 
 
@@ -48,7 +47,7 @@ class Release:
     source_perplexity: float | None = None  # beside the types' figures
 
 
-@shows_keywords
+@takes_options
 def release(
     source: str | Path,
     outdir: str | Path,
@@ -66,7 +65,7 @@ def release(
     `types` are values of `outtype`, sizes such as "24G", and variants such as "q4_k_m:moe". By default they are the
     variants of `config`, or else those that the release has, or else bf16, q8_0 and q4_k_m.
     """
-    conversion = Conversion.of(options, threads, progress, RELEASE_SPECS)
+    conversion = Conversion.of(options, threads, progress)
     folder, remarks = user_path(outdir).absolute(), conversion.remarks
     check_calibration_options(conversion.request, has_other_text=bool(conversion.request.release.evaluate))
     with public_errors():

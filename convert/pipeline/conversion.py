@@ -1,4 +1,4 @@
-"""The steps that the converting jobs share."""
+"""What the converting jobs share: opening a source, loading its model, and planning and writing an output."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +22,7 @@ from convert.plan.sizing import TypeChooser, type_file_contents, type_file_path
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.specs import ALL_SPECS, KeySpec, OutputSpec, Request
+from convert.specs import KeySpec, OutputSpec, Request
 from convert.targets import Description, target_of
 from convert.targets.ollama.modelfile import modelfile_for
 from convert.threads import OnProgress, thread_count
@@ -40,15 +40,9 @@ class Conversion:
     remarks: Remarks
 
     @classmethod
-    def of(
-        cls,
-        options: Mapping[str, Any],
-        threads: int | None,
-        progress: OnProgress | None,
-        accepted: Sequence[type] = ALL_SPECS,
-    ) -> Self:
+    def of(cls, options: Mapping[str, Any], threads: int | None, progress: OnProgress | None) -> Self:
         """Wrong options are refused here, before any file is opened."""
-        request = Request.parse(options, accepted)
+        request = Request.parse(options)
         target_of(request)
         thread_count(threads)
         return cls(request, threads, progress, Remarks(strict=request.run.strict))

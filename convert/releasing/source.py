@@ -34,7 +34,7 @@ from convert.releasing.privacy import without_folders, without_local_keys
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.store import LICENCE_FILES
-from convert.specs import RELEASE_SPECS, KeySpec, OutputSpec, Request
+from convert.specs import KeySpec, OutputSpec, Request
 from convert.specs.option import flag_of, options_of
 from convert.specs.values import is_hub_id, local_files
 from convert.tensor_types import ENCODABLE, bits_per_weight
@@ -117,7 +117,7 @@ class Source:
         keys = ("tokenizer_pre", "mistral_format", "tensor_parallel", "context", "tokens")
         own |= {key: self._manifest.options.get(key) for key in keys} | (options or {})
         spec = key_spec(self._manifest.keys | self._manifest.edits, self._scratch)
-        request = replace(Request.parse(own, RELEASE_SPECS), keys=spec)
+        request = replace(Request.parse(own), keys=spec)
         return replace(self._conversion, request=request, remarks=remarks or self.remarks)
 
     def model(self, options: Options) -> SourceModel:

@@ -1,37 +1,373 @@
-"""What a user asks for, parsed once into frozen values. The commands' options are generated from these."""
+"""The options of the commands and of the Python calls, parsed once into frozen values.
 
-from convert.specs.request import (
-    ALL_SPECS,
-    GGUF_SPECS,
-    HF2GGUF_SPECS,
-    RELEASE_SPECS,
-    CalibrationSpec,
-    GgufSpec,
-    KeySpec,
-    ModelSpec,
-    OutputSpec,
-    Request,
-    RunSpec,
-    SourceSpec,
-    SplitSpec,
-    TextSpec,
-    TypeSpec,
+An option is a field of a spec, which gives its flag, help, default and parsing. A call takes the options that its
+`Keywords` class lists, and so does its command. Those classes give the types before parsing, which editors and mypy
+can only read from source.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import wraps
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, cast, get_args
+
+from gguf import GGMLQuantizationType as Type
+
+from arch.matching.binding import Mtp
+from convert.errors import UsageError
+from convert.specs import values
+from convert.specs.option import Switch, option, options_of, parse_spec
+from convert.specs.values import Paths, Scalar, WeightedPath
+from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
+from convert.units import parse_size
+
+_SHORTEST_CONTEXT = 4
+_MTP_SWITCHES = (
+    Switch(("--no-mtp", "--no-nextn"), "omit", "Leave out multi-token prediction, as by default."),
+    Switch(("--keep-mtp",), "keep", "Embed the multi-token-prediction layers."),
+    Switch(("--mtp",), "only", "Write only those layers, as a draft model."),
+)
+PROJECTOR_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0")
+
+CallT = TypeVar("CallT", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """How a checkpoint's files are found and read."""
+
+    heading: ClassVar[str] = "Reading the checkpoint"  # in --help
+    remote: bool = option(False, "Read a Hub model by ranges, without storing it.")
+    revision: str | None = option(None, "A branch, tag or commit of the Hub model.", str, "REV")
+    mistral_format: bool = option(False, "Read Mistral's own files, though those for transformers are there.")
+    tensor_parallel: bool = option(False, "Join shards that each hold a slice of a tensor.")
+
+
+@dataclass(frozen=True)
+class GgufSpec:
+    """What may be done with the tensors of a GGUF file."""
+
+    heading: ClassVar[str] = "Types"
+    allow_requantize: bool = option(False, "Quantise tensors of a GGUF file that are quantised already.")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model is made of a checkpoint."""
+
+    heading: ClassVar[str] = "The model"
+    lora: tuple[tuple[Path, float], ...] = option(
+        (), "Merge a PEFT adapter. Repeatable.", list[str], "DIR[=SCALE]", values.weighted_paths
+    )
+    mtp: Mtp = option(Mtp.OMIT, parse=values.mtp_choice, switches=_MTP_SWITCHES)
+    target: str = option("llama.cpp", "The runtime: llama.cpp, compat or ollama.", str, "NAME")
+    tokenizer_pre: str | None = option(None, "llama.cpp's name for the split rules.", str, "NAME", values.text)
+
+
+@dataclass(frozen=True)
+class KeySpec:
+    """Changes to a model's metadata."""
+
+    heading: ClassVar[str] = "Metadata"
+    model_name: str | None = option(None, "The value of general.name.", str, "NAME", values.text)
+    metadata: Path | Mapping[str, Any] | None = option(
+        None, "A JSON object of general.* keys; in Python also a dict.", Path, "FILE", values.file_or_mapping
+    )
+    chat_template: Path | None = option(
+        None, "A Jinja chat template to use instead.", Path, "FILE", values.existing_file
+    )
+    override_kv: tuple[tuple[str, Scalar], ...] = option(
+        (), "Set a key; TYPE is int, float, bool or str. Repeatable.", list[str], "KEY=TYPE:VALUE", values.key_overrides
+    )
+    remove_key: tuple[str, ...] = option((), "Remove a key. Repeatable.", list[str], "KEY", values.strings)
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.metadata, self.chat_template) if isinstance(path, Path)]
+
+
+@dataclass(frozen=True)
+class TypeSpec:
+    """What refines an output's type."""
+
+    heading: ClassVar[str] = "Types"
+    fp8_as_q8: bool = option(False, "Write the weights that are FP8 as Q8_0.")
+    imatrix: tuple[Path, ...] = option(
+        (), "From `calibrate` or llama-imatrix. Several are merged.", list[Path], "FILE", values.existing_files
+    )
+    recipe: str | None = option(
+        None, "moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe
+    )
+    pure: bool = option(False, "Give every matrix the same type, not the preset's mix.")
+    # The first pattern that is found in a name decides.
+    tensor_type: tuple[tuple[re.Pattern[str], Type], ...] = option(
+        (),
+        "The type of tensors that a regular expression finds. Repeatable.",
+        list[str],
+        "PATTERN=TYPE",
+        values.type_patterns,
+    )
+    tensor_type_file: tuple[values.TypeFile, ...] = option(
+        (), "More of those, separated by spaces or lines. Repeatable.", list[Path], "FILE", values.type_files
+    )
+    output_tensor_type: Type | None = option(None, "The type of output.weight.", str, "TYPE", values.tensor_type)
+    token_embedding_type: Type | None = option(None, "The type of token_embd.weight.", str, "TYPE", values.tensor_type)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.imatrix, *(file.path for file in self.tensor_type_file)]
+
+    def __post_init__(self) -> None:
+        if self.recipe and self.pure:
+            raise UsageError("--recipe and --pure exclude each other. Give one of them.")
+
+
+@dataclass(frozen=True)
+class SizeSpec:
+    heading: ClassVar[str] = "Types"
+    target_size: values.TargetSize | None = option(
+        None, "Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", values.target_size
+    )
+
+
+@dataclass(frozen=True)
+class SplitSpec:
+    """How an output is divided among files. Zero means no limit."""
+
+    heading: ClassVar[str] = "Splits"
+    split_max_size: int = option(0, "The largest file, such as 48G; 0 is no limit.", str, "SIZE", parse_size)
+    split_max_tensors: int = option(0, "The most tensors in a file; 0 is no limit.", int, "N", values.count)
+    no_tensor_first_split: bool = option(False, "Put only metadata in the first file.")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """How the work is done. None of this decides a byte of the output."""
+
+    heading: ClassVar[str] = "Options"
+    scheduler: str | None = option(None, "Run on this Dask cluster.", str, "ADDRESS")
+    strict: bool = option(False, "Refuse where there would be a warning.")
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    """How a model is run on text."""
+
+    heading: ClassVar[str] = "Running on text"
+    context: int = option(512, "The tokens in a chunk of text. Default: 512.", int, "N")
+    tokens: int | None = option(None, "Use at most this many tokens. Default: all.", int, "N")
+    device: str = option("cpu", "The torch device that runs a checkpoint, such as cuda.", str, "NAME")
+
+    def __post_init__(self) -> None:
+        if self.context < _SHORTEST_CONTEXT:
+            raise UsageError(f"--context must be at least {_SHORTEST_CONTEXT}.")
+        if self.tokens is not None and self.tokens < self.context:
+            raise UsageError(
+                f"--tokens {self.tokens} is less than one chunk of {self.context}. Raise it, or lower --context."
+            )
+
+    def check_context(self, longest: object) -> None:
+        if isinstance(longest, int) and self.context > longest:
+            raise UsageError(f"--context {self.context} is more than this model's {longest:,} tokens. Lower it.")
+
+
+@dataclass(frozen=True)
+class CalibrationSpec:
+    heading: ClassVar[str] = "Running on text"
+    calibrate: tuple[values.Text, ...] = option(
+        (), "Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", values.texts
+    )
+
+    @property
+    def files(self) -> list[Path]:
+        return values.local_files(self.calibrate)
+
+
+@dataclass(frozen=True)
+class ReleaseSpec:
+    heading: ClassVar[str] = "The release"
+    config: Path | None = option(None, "A TOML file of named variants.", Path, "FILE", values.existing_file)
+    evaluate: tuple[values.Text, ...] = option(
+        (), "Measure each type's quality on this text. Repeatable.", list[str], "FILE", values.texts
+    )
+    base_model: str | None = option(None, "The source's id on the Hub, for the card.", str, "ID", values.hub_id)
+    repo: str | None = option(None, "The release's own id, for the card's commands.", str, "ID", values.hub_id)
+    unset: tuple[str, ...] = option(
+        (), "Drop a kept setting, such as recipe. Repeatable.", list[str], "OPTION", values.keywords
+    )
+    replace_source: bool = option(False, "Make every type again, from other weights or adapters.")
+    overwrite: bool = option(False, "Replace files that have an output's name and are not the release's.")
+
+
+# In the order of --help.
+SPECS = (
+    *(ReleaseSpec, SizeSpec, TypeSpec, GgufSpec, ModelSpec, SourceSpec),
+    *(RunSpec, KeySpec, SplitSpec, CalibrationSpec, TextSpec),
 )
 
-__all__ = [
-    "ALL_SPECS",
-    "GGUF_SPECS",
-    "HF2GGUF_SPECS",
-    "RELEASE_SPECS",
-    "CalibrationSpec",
-    "GgufSpec",
-    "KeySpec",
-    "ModelSpec",
-    "OutputSpec",
-    "Request",
-    "RunSpec",
-    "SourceSpec",
-    "SplitSpec",
-    "TextSpec",
-    "TypeSpec",
-]
+
+OPTIONS = {keyword: declared for spec in SPECS for keyword, declared in options_of(spec).items()}
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """One output of a model. A release has several."""
+
+    outtype: str = "auto"  # one of OUTTYPES
+    types: TypeSpec = field(default_factory=TypeSpec)
+    split: SplitSpec = field(default_factory=SplitSpec)
+    outfile: str | Path | None = None  # as the user gives it
+    allow_requantize: bool = False
+    target_size: values.TargetSize | None = None
+    chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
+
+    @property
+    def mix_label(self) -> str | None:
+        """What the output is called if its types are chosen one by one."""
+        if self.target_size:
+            return self.target_size.label
+        return "mixed" if self.outtype == "auto" and self.types.tensor_type_file else None
+
+    def __post_init__(self) -> None:
+        deciding = {"--outtype": self.outtype != "auto", "--recipe": self.types.recipe, "--pure": self.types.pure}
+        for flag, is_given in deciding.items():
+            if is_given and self.target_size:
+                raise UsageError(f"--target-size chooses the types, so it excludes {flag}. Give one of them.")
+        if self.outtype not in OUTTYPES:
+            raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
+        if self.types.recipe and self.outtype not in PRESETS:
+            raise UsageError("--recipe needs a type below 8 bits for the experts. Add one, such as --outtype q4_k_m.")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of one call."""
+
+    source: SourceSpec = field(default_factory=SourceSpec)
+    gguf: GgufSpec = field(default_factory=GgufSpec)
+    model: ModelSpec = field(default_factory=ModelSpec)
+    keys: KeySpec = field(default_factory=KeySpec)
+    types: TypeSpec = field(default_factory=TypeSpec)
+    size: SizeSpec = field(default_factory=SizeSpec)
+    split: SplitSpec = field(default_factory=SplitSpec)
+    run: RunSpec = field(default_factory=RunSpec)
+    calibration: CalibrationSpec = field(default_factory=CalibrationSpec)
+    text: TextSpec = field(default_factory=TextSpec)
+    release: ReleaseSpec = field(default_factory=ReleaseSpec)
+    given: Mapping[str, Any] = field(default_factory=dict)  # as they came, for a record of the call
+
+    def __post_init__(self) -> None:
+        if self.run.scheduler and self.source.remote:
+            raise UsageError("--scheduler needs the checkpoint on shared storage. Leave out --remote.")
+
+    @classmethod
+    def parse(cls, keywords: Mapping[str, Any]) -> Self:
+        given = {keyword: list(value) if isinstance(value, Iterator) else value for keyword, value in keywords.items()}
+        specs = {each.name: parse_spec(cast(Any, each.type), given) for each in fields(cls) if each.type in SPECS}
+        return cls(**specs, given=given)
+
+    def output(self, outtype: str, outfile: str | Path | None = None) -> OutputSpec:
+        return OutputSpec(
+            full_outtype(outtype),
+            self.types,
+            self.split,
+            outfile,
+            allow_requantize=self.gguf.allow_requantize,
+            target_size=self.size.target_size,
+        )
+
+
+# Which call takes which option.
+
+
+class EvaluateKeywords(TypedDict, total=False):
+    revision: str | None
+    mistral_format: bool
+    tensor_parallel: bool
+    lora: str | Path | Iterable[WeightedPath]
+    chat_template: str | Path | None
+    context: int
+    tokens: int | None
+    device: str
+
+
+class CalibrateKeywords(EvaluateKeywords, total=False):
+    tokenizer_pre: str | None
+    strict: bool
+
+
+class EditKeywords(TypedDict, total=False):
+    model_name: str | None
+    metadata: str | Path | Mapping[str, Any] | None
+    chat_template: str | Path | None
+    override_kv: str | Iterable[str] | Mapping[str, Scalar]
+    remove_key: str | Iterable[str]
+    scheduler: str | None
+    strict: bool
+
+
+class _Output(EditKeywords, total=False):
+    fp8_as_q8: bool
+    imatrix: Paths | None
+    recipe: str | None
+    pure: bool
+    tensor_type: str | Iterable[str] | Mapping[str, str]
+    tensor_type_file: Paths | None
+    output_tensor_type: str | None
+    token_embedding_type: str | None
+    split_max_size: int | str
+    split_max_tensors: int
+    no_tensor_first_split: bool
+
+
+class _OfCheckpoint(_Output, CalibrateKeywords, total=False):
+    remote: bool
+    mtp: Literal["omit", "keep", "only"]
+    target: str
+    calibrate: Paths
+
+
+class Hf2ggufKeywords(_OfCheckpoint, total=False):
+    target_size: int | str | None
+
+
+class Gguf2ggufKeywords(_Output, total=False):
+    target_size: int | str | None
+    allow_requantize: bool
+
+
+class ReleaseKeywords(_OfCheckpoint, total=False):
+    allow_requantize: bool
+    config: str | Path | None
+    evaluate: Paths
+    base_model: str | None
+    repo: str | None
+    unset: str | Iterable[str]
+    replace_source: bool
+    overwrite: bool
+
+
+def takes_options(call: CallT) -> CallT:
+    """Treat `**options` as named parameters: show them in the signature and in `help()`, and refuse any other."""
+    signature = inspect.signature(call)
+    *parameters, options = signature.parameters.values()
+    (keywords,) = get_args(options.annotation)
+    lines = [inspect.cleandoc(call.__doc__ or ""), "", "The options are the command's flags:"]
+    for keyword, type_ in keywords.__annotations__.items():
+        declared = OPTIONS[keyword]
+        default = declared.switches[0].value if declared.switches else declared.default
+        parameters.append(options.replace(name=keyword, kind=options.KEYWORD_ONLY, default=default, annotation=type_))
+        help_ = declared.help or " ".join(f'"{switch.value}": {switch.help}' for switch in declared.switches)
+        lines.append(f"    {keyword}: {help_}")
+
+    @wraps(call)
+    def checked(*arguments: Any, **given: Any) -> Any:
+        if unknown := given.keys() - {parameter.name for parameter in parameters}:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return call(*arguments, **given)
+
+    checked.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    checked.__doc__ = "\n".join(lines)
+    return cast(CallT, checked)

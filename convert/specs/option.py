@@ -1,7 +1,7 @@
 """How a field of a spec declares an option: its flag, its Python keyword, its help and its parsing."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 SpecT = TypeVar("SpecT")
@@ -18,17 +18,24 @@ class Switch:
 
 @dataclass(frozen=True)
 class Option:
-    help: str = ""
-    typed_as: object = bool  # on the command line
-    metavar: str | None = None
-    parse: Callable[[Any, str], object] | None = None  # it is given the value and the flag
-    switches: tuple[Switch, ...] = ()  # in place of a flag that takes a value; the first is the default
-    default: object = None
+    default: object
+    help: str
+    typed_as: object  # on the command line
+    metavar: str | None
+    parse: Callable[[Any, str], object] | None  # it is given the value and the flag
+    switches: tuple[Switch, ...]  # in place of a flag that takes a value; the first is the default
 
 
-def option(default: object, declaration: Option) -> Any:
+def option(
+    default: object,
+    help: str = "",
+    typed_as: object = bool,
+    metavar: str | None = None,
+    parse: Callable[[Any, str], object] | None = None,
+    switches: tuple[Switch, ...] = (),
+) -> Any:
     """A field whose name is the Python keyword. The flag is the same with dashes."""
-    return field(default=default, metadata={"option": replace(declaration, default=default)})
+    return field(default=default, metadata={"option": Option(default, help, typed_as, metavar, parse, switches)})
 
 
 def options_of(spec: Any) -> dict[str, Option]:
@@ -37,11 +44,6 @@ def options_of(spec: Any) -> dict[str, Option]:
 
 def flag_of(keyword: str) -> str:
     return f"--{keyword.replace('_', '-')}"
-
-
-def require_known(keywords: Mapping[str, Any], known: Iterable[str]) -> None:
-    if unknown := keywords.keys() - set(known):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 def parse_spec(spec: type[SpecT], given: Mapping[str, Any]) -> SpecT:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 from urllib.parse import unquote
 
 from gguf import GGMLQuantizationType as Type
@@ -14,15 +14,33 @@ from gguf import GGMLQuantizationType as Type
 from arch.matching.binding import Mtp
 from convert.errors import UsageError
 from convert.fileio import user_path
-from convert.specs import values
 from convert.tensor_types import ENCODABLE
 
+Paths = str | Path | Iterable[str | Path]
 WeightedPath = str | Path | tuple[str | Path, float]
 RECIPES = ("moe",)
 
 _HUB_ID = re.compile(r"\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
 _MOST_TYPE_FILE_BYTES = 2**19
 _TENSOR_TYPES = {type_.name.lower(): type_ for type_ in ENCODABLE}
+
+# --target-size
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?|\.\d{1,18}) ?(bpw|(?:([kmgt])(i?))?b?)")
+_GROUPED_BYTES = re.compile(r"\d{1,3}(,\d{3}){2,}")  # as our messages print them
+
+Scalar = bool | int | float | str
+TYPE_WORDS = {int: "int", float: "float", bool: "bool", str: "str"}  # as llama-quantize spells them
+
+_EXAMPLES = {"int": "a whole number", "float": "a finite number", "bool": "true or false"}
+
+# Addresses of data sets
+_REPOSITORY = r"datasets/(?P<repository>[^/@]+/[^/@]+)"
+_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
+_PATH = r"(?:/(?P<path>.*))?"
+_ADDRESS = re.compile(rf"hf:/+{_REPOSITORY}(?:@{_REVISION})?{_PATH}")  # a Path keeps only one of the slashes
+_PAGE = re.compile(
+    rf"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}{_PATH})?"
+)
 
 
 def existing_file(given: str | Path, flag: str) -> Path:
@@ -31,8 +49,8 @@ def existing_file(given: str | Path, flag: str) -> Path:
     return user_path(given)
 
 
-def existing_files(given: str | Path | Iterable[str | Path], flag: str) -> tuple[Path, ...]:
-    return tuple(existing_file(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+def existing_files(given: Paths, flag: str) -> tuple[Path, ...]:
+    return tuple(existing_file(each, flag) for each in _several(given))
 
 
 def file_or_mapping(given: str | Path | Mapping[str, Any], flag: str) -> Path | Mapping[str, Any]:
@@ -67,9 +85,13 @@ def text(given: str, flag: str) -> str:
     return given
 
 
+def strings(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
+    return tuple(_several(given))
+
+
 def keywords(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
     """Names of options, as flags or as in Python."""
-    return tuple(name.lstrip("-").replace("-", "_") for name in ([given] if isinstance(given, str) else given))
+    return tuple(name.lstrip("-").replace("-", "_") for name in _several(given))
 
 
 def count(given: int, flag: str) -> int:
@@ -103,7 +125,7 @@ def type_patterns(
     """One "PATTERN=TYPE" string, several, or types by pattern."""
     if isinstance(given, Mapping):
         given = [f"{pattern}={type_}" for pattern, type_ in given.items()]
-    return tuple(_type_pattern(each, flag) for each in ([given] if isinstance(given, str) else given))
+    return tuple(_type_pattern(each, flag) for each in _several(given))
 
 
 @dataclass(frozen=True)
@@ -113,7 +135,7 @@ class TypeFile:
 
 
 def type_files(given: str | Path | Iterable[str | Path | TypeFile], flag: str) -> tuple[TypeFile, ...]:
-    files = [given] if isinstance(given, str | Path) else given
+    files = _several(given)
     return tuple(each if isinstance(each, TypeFile) else _type_file(existing_file(each, flag), flag) for each in files)
 
 
@@ -135,7 +157,7 @@ def _type_pattern(given: str, flag: str) -> tuple[re.Pattern[str], Type]:
 
 
 def weighted_paths(given: str | Path | Iterable[WeightedPath], flag: str) -> tuple[tuple[Path, float], ...]:
-    return tuple(weighted_path(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+    return tuple(weighted_path(each, flag) for each in _several(given))
 
 
 def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
@@ -152,10 +174,7 @@ def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
     return user_path(path), float(number)
 
 
-# The value of --target-size.
-
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?|\.\d{1,18}) ?(bpw|(?:([kmgt])(i?))?b?)")
-_GROUPED_BYTES = re.compile(r"\d{1,3}(,\d{3}){2,}")  # as our messages print them
+# --target-size
 
 
 @dataclass(frozen=True)
@@ -185,23 +204,14 @@ def target_size(given: str | int, flag: str) -> TargetSize:
     return TargetSize(label, Fraction(number) * (1024 if binary else 1000) ** power)
 
 
-# The values of --override-kv and --remove-key.
-
-Scalar = bool | int | float | str
-TYPE_WORDS = {int: "int", float: "float", bool: "bool", str: "str"}  # as llama-quantize spells them
-
-_EXAMPLES = {"int": "a whole number", "float": "a finite number", "bool": "true or false"}
+# --override-kv
 
 
 def key_overrides(given: str | Iterable[str] | Mapping[str, Scalar], flag: str) -> tuple[tuple[str, Scalar], ...]:
     """One "KEY=TYPE:VALUE" string, several, or values by key. The last for a key counts."""
     if isinstance(given, Mapping):
         given = [_spelled(key, value) for key, value in given.items()]
-    return tuple(dict(_override(each, flag) for each in ([given] if isinstance(given, str) else given)).items())
-
-
-def key_names(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    return tuple(dict(_override(each, flag) for each in _several(given)).items())
 
 
 def _spelled(key: str, value: Scalar) -> str:
@@ -235,15 +245,7 @@ def _parsed(word: str, value: str) -> Scalar:
     return value
 
 
-# The values of --text, --calibrate and --evaluate.
-
-_REPOSITORY = r"datasets/(?P<repository>[^/@]+/[^/@]+)"
-_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
-_PATH = r"(?:/(?P<path>.*))?"
-_ADDRESS = re.compile(rf"hf:/+{_REPOSITORY}(?:@{_REVISION})?{_PATH}")  # a Path keeps only one of the slashes
-_PAGE = re.compile(
-    rf"https?://(?:www\.)?(?:huggingface\.co|hf\.co)/{_REPOSITORY}(?:/(?:tree|blob|resolve|raw)/{_REVISION}{_PATH})?"
-)
+# --text, --calibrate and --evaluate
 
 
 @dataclass(frozen=True)
@@ -273,8 +275,8 @@ class Text:
         return str(self.dataset or self.location.name).encode(errors="replace").decode()
 
 
-def texts(given: str | Path | Iterable[str | Path], flag: str) -> tuple[Text, ...]:
-    return tuple(_text(each, flag) for each in ([given] if isinstance(given, str | Path) else given))
+def texts(given: Paths, flag: str) -> tuple[Text, ...]:
+    return tuple(_text(each, flag) for each in _several(given))
 
 
 def local_files(given: Iterable[Text]) -> list[Path]:
@@ -283,13 +285,18 @@ def local_files(given: Iterable[Text]) -> list[Path]:
 
 def _text(given: str | Path, flag: str) -> Text:
     if not str(given).startswith(("hf:/", "http://", "https://")):
-        return Text(values.existing_file(given, flag))
-    address = values.text(str(given), flag).strip()
+        return Text(existing_file(given, flag))
+    address = text(str(given), flag).strip()
     match = _ADDRESS.fullmatch(address) or _PAGE.fullmatch(unquote(re.split("[?#]", address)[0]).rstrip("/"))
-    if not match or not values.is_hub_id(match["repository"]):
+    if not match or not is_hub_id(match["repository"]):
         raise UsageError(
             f"{flag} {given} is no data set on the Hub. Write it as hf://datasets/OWNER/NAME, to which /FILE may be "
             "added, or give a local file."
         )
     revision = match["revision"] and unquote(match["revision"])
     return Text(Path(address), Dataset(match["repository"], revision, (match["path"] or "").strip("/")))
+
+
+def _several(given: Any) -> Iterable[Any]:
+    """A repeatable option also takes a single value."""
+    return [given] if isinstance(given, str | Path) else cast(Iterable[Any], given)

@@ -4,40 +4,48 @@ import inspect
 import json
 import pydoc
 import re
-from typing import get_args
 
 import pytest
 
 from convert import InputError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release
-from convert.jobs.calibrate import CALIBRATE_OPTIONS
-from convert.jobs.evaluate import EVALUATE_OPTIONS
-from convert.specs import ALL_SPECS, GGUF_SPECS, HF2GGUF_SPECS, RELEASE_SPECS, KeySpec, RunSpec
-from convert.specs.option import flag_of, options_of
+from convert.specs import OPTIONS
+from convert.specs.option import flag_of
 from fixtures.adapters import write_adapter
 from tests.support.command import run
 from tests.support.real import ROOT
 
-FLAGS = [
-    flag
-    for spec in ALL_SPECS
-    for keyword, option in options_of(spec).items()
-    for flag in [switch.flags[0] for switch in option.switches] or [flag_of(keyword)]
-]
+CALLS = [hf2gguf, gguf2gguf, release, edit, calibrate, evaluate]
 
 
-@pytest.mark.parametrize("command", ["hf2gguf", "release"])
-def test_each_option_is_a_flag(command):
-    assert set(FLAGS) <= {word.rstrip(",") for word in run("--help", command=command).stdout.split()}
+def flags_of(keywords):
+    return {
+        flag
+        for keyword in keywords
+        for flag in [switch.flags[0] for switch in OPTIONS[keyword].switches] or [flag_of(keyword)]
+    }
+
+
+def options_of(call):
+    return inspect.signature(call).parameters.keys() & OPTIONS.keys()
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_command_has_the_options_of_its_call(call):
+    shown = set(re.findall(r"^  (--[\w-]+)", run("--help", command=call.__name__).stdout, re.MULTILINE))
+    only_in_python = {"--scheduler"} if call is edit else set()
+    assert shown & flags_of(OPTIONS) == flags_of(options_of(call)) - only_in_python
 
 
 def test_each_option_is_in_the_manual():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [flag for flag in FLAGS if f"`{flag}" not in manual] == []
+    assert [flag for flag in flags_of(OPTIONS) if f"`{flag}" not in manual] == []
 
 
 def test_an_unknown_keyword(model):
     with pytest.raises(TypeError, match="tensor_types"):
         hf2gguf(model, tensor_types=["ffn=q8_0"])
+    with pytest.raises(TypeError, match="overwrite"):  # which only another call takes
+        hf2gguf(model, overwrite=True)
 
 
 def test_iterators_reach_every_type_of_a_release(model, tmp_path):
@@ -53,20 +61,16 @@ def test_iterators_reach_every_type_of_a_release(model, tmp_path):
         assert path.read_bytes() == alone.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("call", "specs"),
-    [(hf2gguf, HF2GGUF_SPECS), (gguf2gguf, GGUF_SPECS), (release, RELEASE_SPECS), (edit, (KeySpec, RunSpec))],
-)
-def test_each_option_shows_in_the_signature_and_in_help(call, specs):
-    keywords = {keyword for spec in specs for keyword in options_of(spec)}
-    declared = get_args(call.__annotations__["options"])[0].__annotations__
-    assert declared.keys() == keywords < inspect.signature(call).parameters.keys()
-    assert all(f"    {keyword}: " in pydoc.render_doc(call) for keyword in keywords)
+def test_the_calls_that_take_nearly_every_option():
+    assert OPTIONS.keys() - options_of(release) == {"target_size"}
+    only_in_release = {"config", "evaluate", "base_model", "repo", "unset", "replace_source", "overwrite"}
+    assert OPTIONS.keys() - options_of(hf2gguf) == {"allow_requantize", *only_in_release}
 
 
-def test_the_keywords_of_the_calls_that_run_text():
-    for call, accepted in ((calibrate, CALIBRATE_OPTIONS), (evaluate, EVALUATE_OPTIONS)):
-        assert get_args(call.__annotations__["options"])[0].__annotations__.keys() == set(accepted)
+@pytest.mark.parametrize("call", CALLS)
+def test_each_option_shows_in_help(call):
+    assert "chat_template" in options_of(call)
+    assert all(f"    {keyword}: " in pydoc.render_doc(call) for keyword in options_of(call))
 
 
 def test_help_groups_the_options():

@@ -1,11 +1,14 @@
-"""Pausing the collector leaves a calling program's own use of it as it was."""
+"""Importing leaves the garbage collector alone, and a call leaves it as it was."""
 
 import gc
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
 from convert.collector import collector_paused
+from tests.support.command import ENVIRONMENT
 
 
 @pytest.fixture
@@ -39,3 +42,14 @@ def test_a_collector_that_was_off_stays_off(collector):
     collector.isenabled.return_value = False
     pause()
     collector.enable.assert_not_called()
+
+
+def test_importing_does_not_touch_it():
+    program = """
+import gc
+for name in ("disable", "enable", "freeze", "unfreeze", "set_threshold", "collect"):
+    setattr(gc, name, lambda *_, name=name: print(name))
+from convert import *
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

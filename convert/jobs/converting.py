@@ -1,13 +1,14 @@
-"""The conversion of a checkpoint as one call."""
+"""The calls that write a GGUF model: from a checkpoint, and from another GGUF file."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from arch.matching.binding import Mtp
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
 from convert.model.model import Loaded
-from convert.partial import require_space
+from convert.partial import partial_folder, require_space
 from convert.pipeline.calibrator import Calibrator, check_calibration_options
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
@@ -15,13 +16,19 @@ from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint
-from convert.specs import HF2GGUF_SPECS, OutputSpec
-from convert.specs.keywords import Hf2ggufKeywords, shows_keywords
-from convert.specs.request import check_projector_options
+from convert.specs import (
+    PROJECTOR_OUTTYPES,
+    Gguf2ggufKeywords,
+    Hf2ggufKeywords,
+    OutputSpec,
+    Request,
+    SplitSpec,
+    takes_options,
+)
 from convert.threads import OnProgress
 
 
-@shows_keywords
+@takes_options
 def hf2gguf(
     source: str | Path,
     outfile: str | Path | None = None,
@@ -44,10 +51,10 @@ def hf2gguf(
 
     Raises UsageError, InputError or StorageError.
     """
-    conversion = Conversion.of(options, threads, progress, HF2GGUF_SPECS)
+    conversion = Conversion.of(options, threads, progress)
     output = conversion.request.output(outtype, outfile)
     if mmproj:
-        check_projector_options(conversion.request, output, vocab_only=vocab_only)
+        _check_projector_options(conversion.request, output, vocab_only=vocab_only)
     if output.target_size and (vocab_only or mmproj):
         raise UsageError("--target-size is for a text model, so it excludes --vocab-only and --mmproj. Leave one out.")
     check_calibration_options(conversion.request, {"--vocab-only": vocab_only, "--mmproj": mmproj})
@@ -65,6 +72,28 @@ def hf2gguf(
             return conversion.convert(loaded, output, imatrix, dry_run=dry_run, checkpoint=checkpoint)
         imatrix = _calibrated(conversion, checkpoint, loaded, output, calibration_progress, dry_run=dry_run)
         return replace(conversion.convert(loaded, output, imatrix, dry_run=dry_run), imatrix=imatrix.path.absolute())
+
+
+@takes_options
+def gguf2gguf(
+    source: str | Path,
+    outfile: str | Path | None = None,
+    *,
+    outtype: str = "auto",
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: OnProgress | None = None,
+    **options: Unpack[Gguf2ggufKeywords],
+) -> Result:
+    """Write a GGUF model again, given any one of its files. Under `auto` each tensor keeps its bytes.
+
+    The rest is as for `hf2gguf`.
+    """
+    conversion = Conversion.of(options, threads, progress)
+    output = conversion.request.output(outtype, outfile)
+    with public_errors():
+        imatrix = conversion.read_imatrix()
+        return conversion.convert(conversion.load_gguf(source), output, imatrix, dry_run=dry_run)
 
 
 def _calibrated(
@@ -91,6 +120,23 @@ def _calibrated(
     if dry_run:
         return calibrator.stand_in(path, has_sizes=bool(output.target_size))
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())
-    if not plan.path.with_name(f"{plan.path.name}.partial").exists():
+    if not partial_folder(plan.path).exists():
         require_space(folder, plan.path, size)
     return calibrator.run(path, progress, with_sensitivities=bool(output.target_size))
+
+
+def _check_projector_options(request: Request, output: OutputSpec, *, vocab_only: bool) -> None:
+    if output.outtype not in PROJECTOR_OUTTYPES:
+        raise UsageError(
+            f"--outtype {output.outtype} is not for a projector. Choose from {', '.join(PROJECTOR_OUTTYPES)}."
+        )
+    conflicts = {
+        "--vocab-only": vocab_only,
+        "--mtp": request.model.mtp is Mtp.ONLY,
+        "--tensor-parallel": request.source.tensor_parallel,
+        "--imatrix": request.types.imatrix,
+        "the options that split, since libmtmd loads only one file": request.split != SplitSpec(),
+    }
+    for flag, is_given in conflicts.items():
+        if is_given:
+            raise UsageError(f"--mmproj cannot be used with {flag}. Leave out one of them.")
