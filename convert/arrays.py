@@ -46,7 +46,7 @@ class Scratch:
     def keep(self, owner: object, part: Hashable, load: Callable[[], Array]) -> Array:
         """`load()`, unless one of the last two calls was for this part of this very owner.
 
-        It is for data that successive chunks share.
+        It is for data that successive pieces share.
         """
         key = (id(owner), part)
         if key not in self._kept:

@@ -18,10 +18,6 @@ class TensorInfo:
     size: int  # in bytes
 
 
-def bits_per_weight(tensors: Sequence[TensorInfo | PlannedTensor]) -> float:
-    return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(prod(tensor.shape) for tensor in tensors))
-
-
 @dataclass(frozen=True)
 class Result:
     paths: tuple[Path, ...]  # the files written or, in a dry run, those that would be
@@ -63,3 +59,7 @@ class Written:
     def of(cls, plan: Plan, remarks: Remarks) -> Self:
         paths = tuple(file.path.absolute() for file in plan.files)
         return cls(paths, plan.size, tuple(remarks.warnings), tuple(remarks.notes))
+
+
+def bits_per_weight(tensors: Sequence[TensorInfo | PlannedTensor]) -> float:
+    return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(prod(tensor.shape) for tensor in tensors))

@@ -37,7 +37,7 @@ class TensorType:
     needs_imatrix: bool = False
     half_fields: tuple[int, ...] = ()  # byte offsets of a block's F16 fields, if only those can be NaN or infinite
     revision: int = 0  # raise it when the encoder's bytes change, so that earlier output is not kept
-    guided_revision: int = 0  # added to it where an importance matrix guides the encoder
+    imatrix_revision: int = 0  # added to it where the encoder has an importance matrix
 
 
 _IQ = TensorType(Encoder.BLOCKS, fallback=Type.IQ4_NL, half_fields=(0,), revision=1)
@@ -48,11 +48,11 @@ _TABLE = {
     Type.BF16: TensorType(Encoder.FLOATS),
     Type.Q8_0: TensorType(Encoder.Q8_0, half_fields=(0,)),
     Type.Q4_0: TensorType(Encoder.BLOCKS, half_fields=(0,)),
-    Type.Q4_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), guided_revision=1),
-    Type.Q5_0: TensorType(Encoder.BLOCKS, half_fields=(0,), guided_revision=1),
-    Type.Q5_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), guided_revision=1),
+    Type.Q4_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), imatrix_revision=1),
+    Type.Q5_0: TensorType(Encoder.BLOCKS, half_fields=(0,), imatrix_revision=1),
+    Type.Q5_1: TensorType(Encoder.BLOCKS, half_fields=(0, 2), imatrix_revision=1),
     Type.Q2_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(80, 82)),
-    Type.Q3_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(108,), guided_revision=1),
+    Type.Q3_K: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(108,), imatrix_revision=1),
     Type.Q4_K: TensorType(Encoder.BLOCKS, fallback=Type.Q5_0, half_fields=(0, 2)),
     Type.Q5_K: TensorType(Encoder.BLOCKS, fallback=Type.Q5_1, half_fields=(0, 2)),
     Type.Q6_K: TensorType(Encoder.BLOCKS, fallback=Type.Q8_0, half_fields=(208,)),
@@ -105,7 +105,7 @@ def facts_of(type_: Type) -> TensorType:
 
 def revision_of(type_: Type, *, is_guided: bool) -> int:
     facts = facts_of(type_)
-    return facts.revision + (facts.guided_revision if is_guided else 0)
+    return facts.revision + (facts.imatrix_revision if is_guided else 0)
 
 
 def block_size(type_: Type) -> int:

@@ -1,1 +1,1 @@
-"""The checks of `verify`. Each yields the problems that it finds."""
+"""What `verify` and `evaluate` measure. A check yields the problems that it finds."""

@@ -15,12 +15,7 @@ from convert.chat.problems import tokens_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.gguf import index_problems
 
-_ALWAYS = (
-    "block_count",
-    "context_length",
-    "embedding_length",
-    "attention.head_count",
-)
+_ALWAYS = ("block_count", "context_length", "embedding_length", "attention.head_count")
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 _NGRAM_KEYS = (
     *("ple.layers", "ple.ngram_size", "ple.heads_per_ngram", "embedding_length_per_layer_input"),

@@ -96,9 +96,6 @@ def _value_checks(values: ValueProblems) -> Iterator[Check]:
     yield verdict("unwritten regions", values.unwritten.values())
 
 
-# The check of the structure of a model's files.
-
-
 def open_model(paths: Sequence[Path]) -> tuple[ModelFiles, list[str]]:
     """Those of a model's files that can be read, and what is wrong with their structure."""
     files, problems = [], []

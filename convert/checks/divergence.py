@@ -9,8 +9,8 @@ import numpy as np
 
 from convert.arrays import F32, Array, as_bytes
 
-# The reference's logits are kept as 16-bit steps below their largest. Anything further below has no probability.
-_RANGE, _STEPS = 24.0, 2**16 - 1
+# The reference's logits are kept as 16-bit levels below their largest. Anything further below has no probability.
+_RANGE, _LEVELS = 24.0, 2**16 - 1
 _CODE = np.dtype(np.uint16)
 _VALUES_AT_ONCE = 2**20
 
@@ -54,7 +54,7 @@ def save_reference(file: IO[bytes], chunks: Array, logits: Iterable[Array]) -> P
     parts = []
     for shifted, targets in _blocks(chunks, logits):
         parts.append((_losses(shifted, targets)[0], shifted.argmax(axis=1), np.zeros(len(targets))))
-        codes = np.rint((shifted + _RANGE) * (_STEPS / _RANGE))
+        codes = np.rint((shifted + _RANGE) * (_LEVELS / _RANGE))
         file.write(as_bytes(np.fmax(codes, 0).astype(_CODE)))
     return Predictions(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -64,7 +64,7 @@ def compare(reference: IO[bytes], chunks: Array, logits: Iterable[Array]) -> Pre
     parts = []
     for shifted, targets in _blocks(chunks, logits):
         codes = np.frombuffer(reference.read(shifted.size * _CODE.itemsize), _CODE).reshape(shifted.shape)
-        theirs = codes.astype(F32) * F32.type(_RANGE / _STEPS) - F32.type(_RANGE)
+        theirs = codes.astype(F32) * F32.type(_RANGE / _LEVELS) - F32.type(_RANGE)
         weights = np.exp(theirs) * (codes > 0)
         total = weights.sum(axis=1, dtype=np.float64)
         losses, log_total = _losses(shifted, targets)
@@ -88,11 +88,11 @@ def _blocks(chunks: Array, logits: Iterable[Array]) -> Iterator[tuple[Array, Arr
     """A few rows of logits less their largest, and the tokens that they should predict."""
     first = scored_positions(chunks.shape[1]).start
     for ids, rows in zip(chunks, logits, strict=True):
-        targets, step = ids[first + 1 :], max(1, _VALUES_AT_ONCE // rows.shape[1])
-        for start in range(0, len(targets), step):
-            block = rows[start : min(start + step, len(targets))]
+        targets, count = ids[first + 1 :], max(1, _VALUES_AT_ONCE // rows.shape[1])
+        for start in range(0, len(targets), count):
+            block = rows[start : min(start + count, len(targets))]
             # A suppressed token has minus infinity.
-            yield np.maximum(block - block.max(axis=1, keepdims=True), -1e4), targets[start : start + step]
+            yield np.maximum(block - block.max(axis=1, keepdims=True), -1e4), targets[start : start + count]
 
 
 def _losses(shifted: Array, targets: Array) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from convert.plan.plan import PlannedTensor
 from convert.rows import row_ranges
 from tokenizer.bpe import encoder_of
 
-TEXTS = (
+_TEXTS = (
     "The river rose all night, and by morning the old bridge carried nothing but water.",
     "def mean(values):\n    return sum(values) / len(values)  # 12345.678\n",
     "Grüße aus Köln! ¿Qué tal? Привет, мир. 今天天气很好。こんにちは 🙂",
@@ -47,30 +47,30 @@ def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int, flags:
     with scratch_folder() as folder:
         path = files.files[0].file.path
         if layers:
-            write_first_layers(files, layers, path := folder / "cut.gguf")
+            _write_first_layers(files, layers, path := folder / "cut.gguf")
         with running(path, _LENGTH, threads, flags, is_exact=True) as llama:
-            tokens = [llama.tokenize(text) for text in TEXTS]
+            tokens = [llama.tokenize(text) for text in _TEXTS]
             ids = [token for each in tokens for token in each][:_LENGTH]
             return RuntimeOutput(tokens, ids, llama.logits(ids))
 
 
 def source_tokens(folder: Path) -> list[list[int]] | None:
-    """The ids of each of TEXTS, or None if only the checkpoint's own code could tell."""
+    """The ids of each of _TEXTS, or None if only the checkpoint's own code could tell."""
     from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
     try:
         if (folder / "tokenizer.json").exists():  # AutoTokenizer may put other split rules in place of the file's
             tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
-            return [encoder_of(tokenizer).encode(text, add_special_tokens=False).ids for text in TEXTS]
+            return [encoder_of(tokenizer).encode(text, add_special_tokens=False).ids for text in _TEXTS]
         loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return [loaded.encode(text, add_special_tokens=False) for text in TEXTS]
+        return [loaded.encode(text, add_special_tokens=False) for text in _TEXTS]
     except Exception:  # these libraries have no error type of their own
         return None
 
 
 def token_problems(found: list[list[int]], expected: list[list[int]]) -> Iterator[str]:
-    for text, theirs, ours in zip(TEXTS, found, expected, strict=True):
+    for text, theirs, ours in zip(_TEXTS, found, expected, strict=True):
         if theirs != ours:
             yield f"{text!r} is {theirs} in llama.cpp, but {ours} in the source's tokenizer"
 
@@ -104,10 +104,8 @@ def judge(files: ModelFiles, found: Array, expected: Array, flags: Sequence[str]
     return bool(value < gate), f"{name} {value:.2g} over {len(found)} tokens{how}; the gate is {gate:g}"
 
 
-# A model cut to its first layers, so that one too large for memory can still be run.
-
-
-def write_first_layers(model: ModelFiles, layers: int, path: Path) -> None:
+def _write_first_layers(model: ModelFiles, layers: int, path: Path) -> None:
+    """So that a model too large for memory can still be run."""
     first = model.files[0]
     keys = {"general.architecture": model.architecture}
     for key, value in model.keys.items():

@@ -1,1 +1,1 @@
-"""The jobs around a conversion, each one public call."""
+"""The public calls, and the results that they return."""

@@ -7,7 +7,7 @@ from typing import Unpack
 from arch.matching.binding import Mtp
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError, public_errors
-from convert.model.model import Loaded
+from convert.model.model import LoadedModel
 from convert.partial import partial_folder, require_space
 from convert.pipeline.calibrator import Calibrator, check_calibration_options
 from convert.pipeline.conversion import Conversion
@@ -99,7 +99,7 @@ def gguf2gguf(
 def _calibrated(
     conversion: Conversion,
     checkpoint: Checkpoint,
-    loaded: Loaded,
+    loaded: LoadedModel,
     output: OutputSpec,
     progress: OnProgress | None,
     *,

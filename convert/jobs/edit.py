@@ -12,10 +12,11 @@ from convert.containers.gguf_model import ModelFiles, read_file_with_keys
 from convert.containers.gguf_packing import json_value
 from convert.errors import UsageError, public_errors
 from convert.fileio import user_path
-from convert.model.edits import TypedKeys, changed_keys, edited_keys
+from convert.model.edits import changed_keys, edited_keys
+from convert.model.model import TypedKeys
 from convert.partial import discard_partial, holds_work, partial_folder
 from convert.pipeline.conversion import Conversion
-from convert.plan.editing import copy_permissions, plan_edit
+from convert.plan.build import copy_permissions, plan_edit
 from convert.releasing.build import run_edit
 from convert.releasing.folder import release_that_lists
 from convert.remarks import Remarks

@@ -1,6 +1,6 @@
 """Rewriting a checkpoint's experts between the per-expert, stacked and fused layouts, byte for byte."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from arch.matching.expert_names import loads_only_fused, parse_expert_name
@@ -9,14 +9,7 @@ from convert.errors import InputError, UsageError, public_errors
 from convert.partial import require_new_folder
 from convert.plan.expert_layouts import Layout, Rewriter, refuse_fixed_formats
 from convert.plan.plan import PlannedFile
-from convert.plan.safetensors import (
-    Entry,
-    copied,
-    folder_plan,
-    json_file,
-    safetensors_file,
-    small_file,
-)
+from convert.plan.safetensors import Entry, copy_entry, folder_plan, json_file, safetensors_file, small_file
 from convert.remarks import Remarks
 from convert.result import Written
 from convert.sources.adapters import ADAPTER_WEIGHTS, open_adapter_file, read_adapter_tensors
@@ -26,7 +19,7 @@ from convert.sources.shard_choice import NAMED_WEIGHTS
 from convert.sources.shards import read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.weights import Weight
-from convert.threads import thread_count
+from convert.threads import OnProgress, thread_count
 from convert.units import parse_size
 from convert.write.writer import write
 
@@ -42,7 +35,7 @@ def rewrite_experts(
     *,
     max_shard_size: int | str = "5G",
     threads: int | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: OnProgress | None = None,
 ) -> Written:
     """Write a copy of a checkpoint, with its experts in another layout, to the new folder `output`."""
     if layout not in ("split", "stack", "fuse"):
@@ -66,7 +59,9 @@ def rewrite_experts(
         settings = read_settings(checkpoint.config, checkpoint.store.folder)
         refuse_fixed_formats(tensors, experts, settings)
         weights: dict[str, Weight] = {}
-        entries = [copied(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts]
+        entries = [
+            copy_entry(name, each.shape, [each], weights) for name, each in tensors.items() if name not in experts
+        ]
         rewriter = Rewriter(checkpoint, settings, {experts[name]: tensors[name] for name in experts}, weights)
         entries += rewriter.entries(layout)
         if layout != "fuse" and loads_only_fused(rewriter.model_type):
@@ -78,7 +73,7 @@ def rewrite_experts(
         if checkpoint.adapter:
             adapter = open_adapter_file(checkpoint.adapter)
             factors = [
-                copied(each.name, each.shape, [each], weights) for each in read_adapter_tensors(adapter, remarks)
+                copy_entry(each.name, each.shape, [each], weights) for each in read_adapter_tensors(adapter, remarks)
             ]
             files.append(safetensors_file(folder / ADAPTER_WEIGHTS[0], factors))
             sources += (adapter,)

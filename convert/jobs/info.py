@@ -28,10 +28,9 @@ from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
-from convert.model.binding import bind_weights
+from convert.model.checkpoint import bind_weights, read_vocabulary
 from convert.model.dimensions import Dimensions, from_config, from_keys
 from convert.model.model import Model
-from convert.model.vocabulary import read_vocabulary
 from convert.plan.splits import lay_out
 from convert.plan.types import assign_types
 from convert.remarks import Remarks

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any, Literal
@@ -29,8 +29,37 @@ from convert.sources.derived import repacked
 from convert.sources.expert_matrices import expert_matrices
 from convert.sources.store import input_paths
 from convert.sources.weights import INDEX_DTYPES, Weight
+from convert.threads import OnProgress
 
 _TYPES = {"float16": Type.F16, "float32": Type.F32}
+
+# The arrays' keys are in the style of Meta's original checkpoints.
+_MODEL = {"model.embed_tokens": "tok_embeddings", "model.norm": "norm", "lm_head": "output"}
+_LAYER = {
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attention",
+    "mlp": "feed_forward",
+    "block_sparse_moe": "feed_forward",
+}
+_WITHIN = {
+    "q_proj": "wq",
+    "k_proj": "wk",
+    "v_proj": "wv",
+    "o_proj": "wo",
+    "q_a_proj": "wq_a",
+    "q_a_layernorm": "q_norm",
+    "q_b_proj": "wq_b",
+    "kv_a_proj_with_mqa": "wkv_a",
+    "kv_a_layernorm": "kv_norm",
+    "kv_b_proj": "wkv_b",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    "router": "gate",
+    "shared_expert": "shared_experts",
+    "e_score_correction_bias": "score_bias",
+}
 
 
 def hf2npz(
@@ -39,7 +68,7 @@ def hf2npz(
     *,
     dtype: Literal["float16", "float32"] = "float16",
     tensor_parallel: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: OnProgress | None = None,
 ) -> Written:
     """Write every tensor of a checkpoint's text model, dequantised and with its rows in their stored order.
 
@@ -99,8 +128,8 @@ def _by_key(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     for name, weight in named:
         if weight.format not in INDEX_DTYPES:
             weight.check()
-        if arrays.setdefault(npz_key(name), weight) is not weight:
-            raise InputError(f"{name} and another tensor would both be {npz_key(name)}. Remove the stale one.")
+        if arrays.setdefault(_npz_key(name), weight) is not weight:
+            raise InputError(f"{name} and another tensor would both be {_npz_key(name)}. Remove the stale one.")
     return dict(sorted(arrays.items()))
 
 
@@ -117,12 +146,12 @@ def _write_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, Weight], dtype:
         with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as entry:
             header = {"descr": _dtype_of(weight, dtype).str, "fortran_order": False, "shape": weight.shape}
             np.lib.format.write_array_header_1_0(entry, header)
-            for chunk in _chunks(weight, _TYPES[dtype], scratch):
-                done += entry.write(as_bytes(chunk))
+            for piece in _pieces(weight, _TYPES[dtype], scratch):
+                done += entry.write(as_bytes(piece))
                 yield done
 
 
-def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
+def _pieces(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
     from convert.kernels.encode import encode
 
     for span in row_ranges(weight.shape):
@@ -135,37 +164,7 @@ def _chunks(weight: Weight, type_: Type, scratch: Scratch) -> Iterator[Array]:
             raise InputError(f"{weight.stored.name} {error}.{fix}") from None
 
 
-# The keys of an npz export, in the style of Meta's original checkpoints.
-
-_MODEL = {"model.embed_tokens": "tok_embeddings", "model.norm": "norm", "lm_head": "output"}
-_LAYER = {
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn": "attention",
-    "mlp": "feed_forward",
-    "block_sparse_moe": "feed_forward",
-}
-_WITHIN = {
-    "q_proj": "wq",
-    "k_proj": "wk",
-    "v_proj": "wv",
-    "o_proj": "wo",
-    "q_a_proj": "wq_a",
-    "q_a_layernorm": "q_norm",
-    "q_b_proj": "wq_b",
-    "kv_a_proj_with_mqa": "wkv_a",
-    "kv_a_layernorm": "kv_norm",
-    "kv_b_proj": "wkv_b",
-    "gate_proj": "w1",
-    "down_proj": "w2",
-    "up_proj": "w3",
-    "router": "gate",
-    "shared_expert": "shared_experts",
-    "e_score_correction_bias": "score_bias",
-}
-
-
-def npz_key(name: str) -> str:
+def _npz_key(name: str) -> str:
     """The key for a tensor's name. Any part of the name that the tables lack is kept."""
     name = name.removesuffix(".weight").replace(".router.layer", ".router")
     if match := re.fullmatch(r"model\.(layers\.\d+)\.(.*)", name):

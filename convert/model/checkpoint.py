@@ -1,48 +1,46 @@
-"""A checkpoint as a model: its family, its keys as the target wants them, and its weights with adapters merged."""
+"""A checkpoint as a model: its family, its keys as the target wants them, its tokenizer, and its bound weights."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gguf
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
-from arch.base.output import Metadata
+from arch.base.output import Metadata, Output, Role, Uint64s
 from arch.errors import ArchError
-from arch.matching.binding import Mtp, describe, vocabulary_keys
+from arch.matching.binding import MTP_REASON, Binding, Mtp, bind, describe, vocabulary_keys
+from arch.parts.ngrams import TABLE as NGRAM_TABLE
 from arch.registry.choice import load_family_despite_biases
+from convert.arrays import Scratch
 from convert.chat.problems import template_problems, tokens_of
 from convert.containers.gguf_packing import typed_keys
+from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile
+from convert.errors import InputError
 from convert.lora.adapter import Adapter, Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
-from convert.model.binding import Bound, bind_weights
 from convert.model.edits import warn_of_templates
-from convert.model.model import Kind, Loaded, Model, Origin
-from convert.model.vocabulary import read_vocabulary
+from convert.model.index_tables import check_hash_ranges, check_routing_table
+from convert.model.model import Kind, LoadedModel, Model, Origin
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
+from convert.sources.derived import is_all_zeros, read_rows
 from convert.sources.formats.settings import read_settings
 from convert.sources.pooling import read_pooling
 from convert.sources.store import input_paths
+from convert.sources.weights import INDEX_DTYPES, Weight
 from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
-from tokenizer import TokenizerError
+from tokenizer import TokenizerError, Vocabulary, load_vocabulary
 from tokenizer.implied import model_name_problem
-
-
-def load_checkpoint(
-    checkpoint: Checkpoint, request: Request, remarks: Remarks, *, vocab_only: bool = False, tower_advice: str = ""
-) -> Loaded:
-    """`tower_advice` ends the note about a vision tower that is left out."""
-    try:
-        return _Loader(checkpoint, request, remarks, vocab_only=vocab_only).load(tower_advice)
-    except ArchError as error:
-        raise error.about(checkpoint.config_name) from None
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,24 @@ class Runnable:
     origin: Origin
     family: Family[DecoderConfig]
     config: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BoundWeights:
+    outputs: tuple[Output, ...] = ()
+    weights: Mapping[str, Weight] = field(default_factory=dict)  # only those that are used
+    keys: Metadata = field(default_factory=dict)  # those that the config alone does not give
+    has_unused_mtp: bool = False
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, request: Request, remarks: Remarks, *, vocab_only: bool = False, tower_advice: str = ""
+) -> LoadedModel:
+    """`tower_advice` ends the note about a vision tower that is left out."""
+    try:
+        return _Loader(checkpoint, request, remarks, vocab_only=vocab_only).load(tower_advice)
+    except ArchError as error:
+        raise error.about(checkpoint.config_name) from None
 
 
 def load_runnable(
@@ -77,7 +93,7 @@ def load_runnable(
 
 
 class _Loader:
-    # Once it has loaded.
+    # Set by `load`.
     family: Family[DecoderConfig]
     config: Mapping[str, Any]
 
@@ -92,7 +108,7 @@ class _Loader:
         if vocab_only:
             self._kind = Kind.VOCABULARY
 
-    def load(self, tower_advice: str) -> Loaded:
+    def load(self, tower_advice: str) -> LoadedModel:
         remarks = self._remarks
         # The small files come first: a refusal should not wait for a download of the weights.
         remarks.add(self._checkpoint.config_remarks)
@@ -108,11 +124,7 @@ class _Loader:
         if problem := model_name_problem(about.name or "", tokens_of(description.tokenizer)):
             remarks.warn(problem)
         keys = {
-            "general.architecture": description.architecture,
-            "general.type": "model",
-            **general.general_keys(about),
-            "general.file_type": int(gguf.LlamaFileType.GUESSED),  # until the types are chosen
-            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            **general.opening_keys(description.architecture, "model", general.general_keys(about)),
             **description.keys,
             **({} if pooling is None else {f"{description.architecture}.pooling_type": int(pooling)}),
             **bound.keys,
@@ -120,7 +132,7 @@ class _Loader:
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
-        return Loaded(model, origin, modelfile_settings, bound.has_unused_mtp and family.mtp_layout() is not None)
+        return LoadedModel(model, origin, modelfile_settings, bound.has_unused_mtp and family.mtp_layout() is not None)
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""
@@ -152,10 +164,10 @@ class _Loader:
 
     def _read_weights(
         self, family: Family[DecoderConfig], unless_biases_are_zero: ArchError | None, tower_advice: str
-    ) -> tuple[Bound, tuple[WeightFile, ...]]:
+    ) -> tuple[BoundWeights, tuple[WeightFile, ...]]:
         of_adapters = tuple(adapter.file for adapter in self._adapters)
         if self._kind is Kind.VOCABULARY:
-            return Bound(), of_adapters
+            return BoundWeights(), of_adapters
         mtp, remarks = self._request.model.mtp, self._remarks
         weights, files = self._checkpoint.read_weights(
             remarks, family, tensor_parallel=self._request.source.tensor_parallel, tower_advice=tower_advice
@@ -204,3 +216,118 @@ def _stem(about: gguf.Metadata, adapters: Sequence[Adapter], kind: Kind) -> str:
 
 def _sha256(facts: list[object]) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+# Whose tokenizer and chat template a model gets: the checkpoint's, an adapter's or the user's.
+
+
+def read_vocabulary(
+    checkpoint: Checkpoint,
+    size: int,
+    remarks: Remarks,
+    *,
+    adapters: Sequence[Adapter] = (),
+    split_rules: str | None = None,
+    chat_template: Path | None = None,
+) -> Vocabulary:
+    adapters = [each for each in adapters if each.folder.resolve() != checkpoint.store.folder.resolve()]
+    templates = [path for each in adapters if (path := each.folder / "chat_template.jinja").is_file()]
+    if templates and not chat_template:
+        chat_template = templates[-1]
+        remarks.note(f"the chat template is {chat_template}")
+    load = partial(
+        load_vocabulary,
+        size=size,
+        pre=split_rules,
+        chat_template=chat_template,
+        prefers_mistral=checkpoint.mistral_format,
+    )
+    # A fine-tune's tokenizer has its added tokens.
+    if own := [each.folder for each in adapters if each.has_tokenizer]:
+        remarks.note(f"the tokenizer comes from the adapter {own[-1]}")
+        vocabulary = load(own[-1], model_config=_with_generation_settings(checkpoint))
+        if not vocabulary.chat_templates:
+            with suppress(TokenizerError):  # the base need not have a tokenizer then
+                base = load(checkpoint.store.folder, model_config=checkpoint.config)
+                vocabulary = replace(vocabulary, chat_templates=base.chat_templates)
+    else:
+        vocabulary = load(checkpoint.store.folder, model_config=checkpoint.config)
+    for warning in vocabulary.warnings:
+        remarks.warn(warning)
+    for note in vocabulary.notes:
+        remarks.note(note)
+    return vocabulary
+
+
+def _with_generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config with what generation_config.json says about tokens, which an adapter's folder lacks."""
+    path = checkpoint.store.folder / "generation_config.json"
+    generation = read_object(path) if path.exists() else {}
+    stops = []
+    for settings in (checkpoint.config, generation):
+        if (ids := settings.get("eos_token_id")) is not None:
+            stops += ids if isinstance(ids, list) else [ids]
+    suppressed = (generation or checkpoint.config).get("suppress_tokens")
+    return {**checkpoint.config, "eos_token_id": stops or None, "suppress_tokens": suppressed}
+
+
+# Binding weights to the family, and checking the tables of indices among them.
+
+
+def bind_weights(
+    family: Family[DecoderConfig],
+    weights: Mapping[str, Weight],
+    mtp: Mtp,
+    remarks: Remarks,
+    unless_biases_are_zero: ArchError | None = None,
+) -> BoundWeights:
+    def are_zero(names: list[str]) -> bool:
+        if all(is_all_zeros(weights[name]) for name in names):
+            return True
+        if unless_biases_are_zero:
+            raise unless_biases_are_zero
+        return False
+
+    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp, are_zero)
+    used = dict(weights)
+    for reason, names in binding.ignored.items():
+        remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
+        for name in names:
+            del used[name]
+    tables = [output.repacker for output in binding.outputs if output.role is Role.INDEX]
+    indices = {source.name for table in (*tables, *binding.stored_keys.values()) for source in table.sources()}
+    for name, weight in used.items():
+        if name not in indices:
+            weight.check()
+        elif weight.format not in INDEX_DTYPES:
+            raise InputError(f"{name} is {weight.format}, but it is a table of indices. Save it as I32 or I64.")
+    stored_keys = {key: _integers(used[source.name]) for key, source in binding.stored_keys.items()}
+    _check_routing_tables(binding.outputs, used, remarks)
+    _check_hash_ranges(binding, stored_keys, family.gguf_architecture)
+    return BoundWeights(binding.outputs, used, binding.metadata | stored_keys, MTP_REASON in binding.ignored)
+
+
+def _check_routing_tables(outputs: Sequence[Output], weights: Mapping[str, Weight], remarks: Remarks) -> None:
+    by_name = {output.name: output for output in outputs}
+    for output in outputs:
+        if output.module == "ffn_gate_tid2eid":
+            router = by_name[output.name.replace(output.module, "ffn_gate_inp")]
+            name = weights[output.repacker.sources()[0].name].stored.name
+            table = read_rows(output.repacker, weights, 0, output.repacker.shape[0], Scratch())
+            if warning := check_routing_table(name, table, router.repacker.shape[0]):
+                remarks.warn(warning)
+
+
+def _check_hash_ranges(binding: Binding, values: Mapping[str, Uint64s], architecture: str) -> None:
+    keys = [f"{architecture}.ple.head_offsets", f"{architecture}.ple.head_vocab_sizes"]
+    if all(key in values for key in keys):
+        table = next(output for output in binding.outputs if output.name == NGRAM_TABLE)
+        names = " and ".join(binding.stored_keys[key].name for key in keys)
+        check_hash_ranges(names, values[keys[0]], values[keys[1]], table.repacker.shape[0])
+
+
+def _integers(vector: Weight) -> Uint64s:
+    values = Uint64s(vector.rows(0, 1, Scratch())[0].tolist())
+    if min(values) < 0:
+        raise InputError(f"{vector.stored.name} holds a negative number. Download or save the checkpoint again.")
+    return values

@@ -13,14 +13,12 @@ from convert.chat.problems import stop_problems, template_problems, tokens_of
 from convert.containers.gguf_packing import NUMBER_FORMATS, pack_entry, typed_keys
 from convert.errors import UsageError
 from convert.model import general
-from convert.model.model import Loaded
+from convert.model.model import LoadedModel, TypedKeys, plain_keys
 from convert.remarks import Remarks
 from convert.specs import KeySpec
 from convert.specs.values import TYPE_WORDS, Scalar
 from tokenizer.chat_templates import read_template_override, template_keys
 from tokenizer.implied import model_name_problem
-
-TypedKeys = Mapping[str, GGUFValue]
 
 _INTEGERS = (Kind.UINT32, Kind.INT32, Kind.UINT64, Kind.INT64, Kind.UINT8, Kind.INT8, Kind.UINT16, Kind.INT16)
 _FLOATS = (Kind.FLOAT32, Kind.FLOAT64)
@@ -29,7 +27,7 @@ _KINDS = {bool: (Kind.BOOL,), int: (*_INTEGERS, *_FLOATS), float: _FLOATS, str: 
 _TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE
 
 
-def with_edits(loaded: Loaded, spec: KeySpec, remarks: Remarks) -> Loaded:
+def with_edits(loaded: LoadedModel, spec: KeySpec, remarks: Remarks) -> LoadedModel:
     keys = edited_keys(loaded.model.typed_keys, spec, remarks)
     pinned = frozenset((*loaded.model.pinned_keys, *spec.remove_key, *dict(spec.override_kv)))
     return replace(loaded, model=replace(loaded.model, typed_keys=keys, pinned_keys=pinned))
@@ -60,12 +58,12 @@ def edited_keys(keys: TypedKeys, spec: KeySpec, remarks: Remarks) -> dict[str, G
         for warning in key_problems(edited):
             if warning not in known:
                 remarks.warn(warning)
-    values = _values(edited)
+    values = plain_keys(edited)
     name, tokens = str(values.get(Keys.General.NAME, "")), tokens_of(values)
     if Keys.General.NAME in changed and tokens and (problem := model_name_problem(name, tokens)):
         remarks.warn(problem)
     if any(key.startswith("tokenizer.") for key in changed):
-        _check_tokenizer(_values(keys), values, changed, remarks)
+        _check_tokenizer(plain_keys(keys), values, changed, remarks)
     return edited
 
 
@@ -82,10 +80,6 @@ def changed_keys(old: TypedKeys, new: TypedKeys) -> list[str]:
 def warn_of_templates(problems: Iterable[str], remarks: Remarks) -> None:
     for problem in problems:
         remarks.warn(f"{problem}; chat will fail or go wrong, so give a sound one with --chat-template")
-
-
-def _values(keys: TypedKeys) -> dict[str, Any]:
-    return {key: typed.value for key, typed in keys.items()}
 
 
 def _apply_general(keys: dict[str, GGUFValue], overrides: Mapping[str, Any]) -> None:

@@ -1,8 +1,9 @@
-"""The YAML at the top of a model card."""
+"""Model cards: the YAML at their top, and telling a public name in it from a path on the trainer's disk."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +12,55 @@ import yaml
 from convert.remarks import Remarks
 
 MAX_FRONT_MATTER = 1_000_000  # characters, as written and with its aliases spelled out
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)\n---", re.DOTALL)
+# The fields that a GGUF file has keys for.
+CARD_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+    "language": "general.languages",
+}
+
+_FRONT_MATTER = re.compile(r"\ufeff?---[ \t]*\r?\n(.*?)(?:\r?\n)?^---[ \t]*(?:\r?\n)?", re.DOTALL | re.MULTILINE)
 _WEB_ADDRESS = re.compile(r"https?://[^/\s]+(?!/(?:~|\.\.?)?/)(?:/\S*)?(?!\S)")
 # From the root, a home, the current folder, a drive or a share.
 _LOCAL_PATH = re.compile(r"(?<![\w/)])(~[\w.-]*|\.\.?|\$\w+)?/+[\w.]|\b[A-Za-z]:[\\/]|\\\\\w|\w//")
 _RELATIVE_PATH = re.compile(r"/.*/|/$|\\|/checkpoint-\d+$|\.(jsonl?|parquet|csv|txt|arrow|gz|zst|safetensors|gguf)$")
 # The scanner raises the first two on an escape that is no character.
-_UNREADABLE = (OverflowError, ValueError, OSError, RecursionError, yaml.YAMLError)
+_UNREADABLE = (OverflowError, ValueError, RecursionError, yaml.YAMLError)
+
+
+def split_front_matter(text: str, loader: Any = yaml.SafeLoader) -> tuple[dict[str, Any] | None, str]:
+    """A card's fields, or None if they cannot be read, and the text after them."""
+    match = _FRONT_MATTER.match(text)
+    if not match:
+        return {}, text
+    try:
+        fields = yaml.load(match[1], loader) if match[1] else {}
+    except _UNREADABLE:
+        fields = None
+    return fields if isinstance(fields, dict) else None, text[match.end() :]
+
+
+def join_front_matter(fields: Mapping[str, Any], text: str, newline: str = "\n") -> str:
+    dumped = yaml.safe_dump(dict(fields), sort_keys=False, allow_unicode=True)
+    return f"---\n{dumped}---\n".replace("\n", newline) + text
 
 
 def read_front_matter(path: Path, remarks: Remarks) -> dict[str, Any]:
+    """The fields of a source's card that may be published."""
     if not path.is_file():
         return {}
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            match = _FRONT_MATTER.match(file.read(MAX_FRONT_MATTER))
+    problem = f"the front matter of {path} cannot be read, so the file carries nothing from the model card"
+    with suppress(OSError, RecursionError), path.open(encoding="utf-8", errors="replace") as file:
         # BaseLoader keeps every scalar a string: Norwegian, `no`, is not False.
-        card = yaml.load(match[1], yaml.BaseLoader) if match else {}
-        if isinstance(card, dict) and _is_small(card):
+        card, _ = split_front_matter(file.read(MAX_FRONT_MATTER), yaml.BaseLoader)
+        if card is not None and _is_small(card):
             public = _public(card, path.parent)
             return {key: value for key, value in public.items() if value not in ("", "~", "null", [])}
-    except _UNREADABLE:
-        card = None
-    if isinstance(card, dict):
-        remarks.note(
-            f"the aliases in {path} expand past {MAX_FRONT_MATTER:,} characters, so its front matter is ignored"
-        )
-    else:
-        remarks.note(f"the front matter of {path} cannot be read, so the file carries nothing from the model card")
+        if card is not None:
+            limit = f"{MAX_FRONT_MATTER:,} characters"
+            problem = f"the aliases in {path} expand past {limit}, so its front matter is ignored"
+    remarks.note(problem)
     return {}
 
 
@@ -84,3 +106,10 @@ def _is_small(card: dict[str, Any]) -> bool:
         if not isinstance(value, str):
             pending += [*value, *value.values()] if isinstance(value, dict) else value
     return size <= MAX_FRONT_MATTER
+
+
+def front_matter_in_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file's keys hold of its model card."""
+    urls = (str(url) for key, url in keys.items() if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key))
+    bases = [url.removeprefix("https://huggingface.co/") for url in urls]
+    return {field: keys[key] for field, key in CARD_KEYS.items() if key in keys} | {"base_model": bases}

@@ -83,6 +83,17 @@ def describe_model(
     return replace(defaults, **{**usable, **overrides})
 
 
+def opening_keys(architecture: str, type_: str, about: Mapping[str, gguf.GGUFValue]) -> dict[str, Any]:
+    """All `general.*` keys of a new file, in their order."""
+    return {
+        "general.architecture": architecture,
+        "general.type": type_,
+        **about,
+        "general.file_type": int(gguf.LlamaFileType.GUESSED),  # until the types are chosen
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
+
+
 def general_keys(model: gguf.Metadata) -> dict[str, gguf.GGUFValue]:
     collector = gguf.GGUFWriter(None, arch="")
     model.set_gguf_meta_model(collector)

@@ -1,11 +1,10 @@
-"""A GGUF file, or the files of a split, as a model."""
+"""A GGUF file, or the files of a split, as a model whose weights are its tensors."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -25,7 +24,7 @@ from convert.errors import InputError
 from convert.model.edits import with_edits
 from convert.model.general import printable
 from convert.model.index_tables import check_hash_ranges, check_routing_table
-from convert.model.model import Loaded, Model, Origin
+from convert.model.model import LoadedModel, Model, Origin
 from convert.remarks import Remarks
 from convert.rows import CHUNK_WEIGHTS
 from convert.sources.store import Store
@@ -33,12 +32,96 @@ from convert.sources.weights import Blocks, Weight
 from convert.specs import KeySpec
 from convert.tensor_types import F8_E4M3, FLOAT_TYPES, block_size, row_size
 
-# The tensors of a GGUF file as weights.
-
 _MOST_MATRICES = 2**12  # more than any model has experts or heads
-_PIECE = 2**16
+_CUT_ROW_WEIGHTS = 2**16
 _PLAIN_DTYPES: dict[Type, np.dtype[np.generic]] = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
 _TYPES_WITH_SCALES = (Type.NVFP4, F8_E4M3)
+
+_TYPE_NAMES = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_") for each in (*Type, *LlamaFileType)}
+# As in `-Q4_K_M`, `.fp16` and `-UD-Q4_K_XL`.
+_TYPE_IN_NAME = re.compile(rf"[-._](UD-)?({'|'.join(sorted(_TYPE_NAMES))}|FP16|FP32)(_X?[SML])?$", re.IGNORECASE)
+
+
+def load_gguf(path: Path, spec: KeySpec, remarks: Remarks) -> LoadedModel:
+    files = read_any_layout(path)
+    _note_what_is_left_out(files, remarks)
+    architecture = files.architecture
+    supported = is_supported(architecture)
+    has_scales = any(name.endswith(".scale") for name in files.tensors)  # only then is it worth importing a family
+    weights = weights_of(files.tensors, runtime_of(architecture).own_scales if has_scales else ())
+    weights = _with_stacked_experts(weights, files.own_keys.get("expert_count"), remarks)
+    if problem := layout_problem(architecture, files.own_keys, weights):
+        remarks.note(f"the output keeps the input's layout: {problem}")
+    outputs = []
+    for name, weight in weights.items():
+        role = role_of(architecture, name, weight.listed_shape, is_supported=supported)
+        outputs.append(Output(name, role, weight.source.reshape(*weight.listed_shape)))
+    keys = {key: typed for key, typed in files.files[0].typed_keys.items() if key not in SPLIT_KEYS}
+    model = Model(keys, tuple(outputs), weights, has_types=True)
+    loaded = with_edits(LoadedModel(model, _origin(path, files, spec)), spec, remarks)
+    for problem in (*key_problems(loaded.model.typed_keys), *index_problems(files)):
+        remarks.warn(problem)
+    return loaded
+
+
+def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:
+    known = {*files.keys, *SPLIT_KEYS, "general.alignment"}
+    if unread := [key for file in files.files for key in file.keys if key not in known]:
+        remarks.note(
+            f"left out {len(unread)} keys of a split's later files, which no runtime reads, such as {unread[0]}"
+        )
+    if files.has_stale_split_keys:
+        remarks.note("left out the keys split.*, since the input is whole")
+    for file in files.files:
+        if file.trailing_size:
+            remarks.note(f"left out {file.trailing_size:,} bytes that follow the tensors of {file.file.name}")
+
+
+def _origin(path: Path, files: ModelFiles, spec: KeySpec) -> Origin:
+    name = unsplit_name(path)
+    stem = printable(_TYPE_IN_NAME.sub("", name)) or "Model"
+    # In the Hub's cache, a split often lies in a folder of its own within the snapshot.
+    snapshot = next((store for store in map(Store, path.absolute().parents) if store.revision), None)
+    sources = tuple(file.file for file in files.files)
+    return Origin(
+        model_id=snapshot.model_id if snapshot else stem,
+        revision=snapshot.revision if snapshot else None,
+        title=spec.model_name or stem,
+        stem=stem,
+        folder=path.parent,
+        output_folder=Path() if snapshot else path.parent,
+        files=sources,
+        inputs=(*(file.path for file in sources), *spec.files),
+        settings_digest="",
+        stamp=" ".join(file.stamp for file in sources),
+        file_name=f"{name}.gguf",
+    )
+
+
+def index_problems(files: ModelFiles) -> Iterator[str]:
+    """Stored indices that do not fit the experts or the rows that they choose among."""
+    keys = files.own_keys
+    experts, offsets, sizes = map(keys.get, ("expert_count", "ple.head_offsets", "ple.head_vocab_sizes"))
+    for name, tensor in files.tensors.items():
+        try:
+            if name.endswith(".ffn_gate_tid2eid.weight") and isinstance(experts, int):
+                if tensor.type != Type.I32 or len(tensor.shape) != 2:
+                    yield f"{name} is {tensor.type.name} {list(tensor.shape)}, but llama.cpp needs a matrix of I32"
+                elif tensor.size:
+                    table = read_raw_rows(tensor, range(tensor.shape[0])).view(np.int32)
+                    yield from filter(None, [check_routing_table(name, table, experts)])
+            elif name == "per_layer_token_embd.weight" and (heads := min(map(_count_of_integers, (offsets, sizes)))):
+                ranges = keys["ple.head_offsets"][:heads], keys["ple.head_vocab_sizes"][:heads]
+                check_hash_ranges("ple.head_offsets and ple.head_vocab_sizes", *ranges, tensor.shape[0])
+        except InputError as error:
+            yield str(error)
+
+
+def _count_of_integers(value: object) -> int:
+    return len(value) if isinstance(value, list) and all(isinstance(each, int) for each in value) else 0
+
+
+# Tensors as weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +172,7 @@ class GgufWeight(Weight):
 
 
 @dataclass(frozen=True, slots=True)
-class StackedExperts(GgufWeight):
+class _StackedExperts(GgufWeight):
     """One tensor from a matrix for each expert. If those differ in type, it is F32, which holds them all exactly."""
 
     experts: tuple[GgufWeight, ...] = ()
@@ -119,11 +202,11 @@ class StackedExperts(GgufWeight):
             yield self.experts[first // height], (max(start - first, 0), min(stop - first, height))
 
 
-def _joined(pieces: list[Array]) -> Array:
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+def _joined(runs: list[Array]) -> Array:
+    return runs[0] if len(runs) == 1 else np.concatenate(runs)
 
 
-def with_stacked_experts(
+def _with_stacked_experts(
     weights: Mapping[str, GgufWeight], expert_count: object, remarks: Remarks
 ) -> dict[str, GgufWeight]:
     """Each stack takes the place of its first expert."""
@@ -143,7 +226,7 @@ def with_stacked_experts(
     return {name: stacks.get(name) or weights[name] for name in names}
 
 
-def _stack(name: str, by_number: Mapping[int, GgufWeight], expert_count: object) -> StackedExperts:
+def _stack(name: str, by_number: Mapping[int, GgufWeight], expert_count: object) -> _StackedExperts:
     count = max(len(by_number), expert_count if isinstance(expert_count, int) else 0)
     first = by_number[min(by_number)]
     for number in range(count):
@@ -157,7 +240,7 @@ def _stack(name: str, by_number: Mapping[int, GgufWeight], expert_count: object)
     type_ = first.type if all(expert.type == first.type for expert in experts) else Type.F32
     shape = (count, *first.shape)
     # Its `stored` is only the first expert's bytes, under the stack's name.
-    return StackedExperts(replace(first.stored, name=name), type_, shape, shape, experts=experts)
+    return _StackedExperts(replace(first.stored, name=name), type_, shape, shape, experts=experts)
 
 
 def weights_of(tensors: Mapping[str, GgufTensor], own_scales: Collection[str]) -> dict[str, GgufWeight]:
@@ -177,7 +260,7 @@ def _handy_shape(tensor: GgufTensor) -> Shape:
         return tensor.shape
     columns = tensor.shape[-1]
     if columns > CHUNK_WEIGHTS:
-        columns = max(gcd(columns, _PIECE), block_size(tensor.type))
+        columns = max(gcd(columns, _CUT_ROW_WEIGHTS), block_size(tensor.type))
     elif prod(tensor.shape[:-2]) <= _MOST_MATRICES:
         return tensor.shape
     return prod(tensor.shape) // columns, columns
@@ -189,102 +272,3 @@ def _scale_of(tensor: GgufTensor, tensors: Mapping[str, GgufTensor], own_scales:
         return None
     has_one_per_matrix = prod(scale.shape) in (1, prod(tensor.shape[:-2]))
     return scale if scale.type == Type.F32 and has_one_per_matrix else None
-
-
-# A GGUF file, or the files of a split, as a model.
-
-_TYPE_NAMES = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_") for each in (*Type, *LlamaFileType)}
-# As in `-Q4_K_M`, `.fp16` and `-UD-Q4_K_XL`.
-_TYPE_IN_NAME = re.compile(rf"[-._](UD-)?({'|'.join(sorted(_TYPE_NAMES))}|FP16|FP32)(_X?[SML])?$", re.IGNORECASE)
-_CARD_KEYS = {
-    "license": "general.license",
-    "license_name": "general.license.name",
-    "license_link": "general.license.link",
-    "language": "general.languages",
-}
-
-
-def load_gguf(path: Path, spec: KeySpec, remarks: Remarks) -> Loaded:
-    files = read_any_layout(path)
-    _note_what_is_left_out(files, remarks)
-    architecture = files.architecture
-    supported = is_supported(architecture)
-    has_scales = any(name.endswith(".scale") for name in files.tensors)  # only then is it worth importing a family
-    weights = weights_of(files.tensors, runtime_of(architecture).own_scales if has_scales else ())
-    weights = with_stacked_experts(weights, files.own_keys.get("expert_count"), remarks)
-    if problem := layout_problem(architecture, files.own_keys, weights):
-        remarks.note(f"the output keeps the input's layout: {problem}")
-    outputs = []
-    for name, weight in weights.items():
-        role = role_of(architecture, name, weight.listed_shape, is_supported=supported)
-        outputs.append(Output(name, role, weight.source.reshape(*weight.listed_shape)))
-    keys = {key: typed for key, typed in files.files[0].typed_keys.items() if key not in SPLIT_KEYS}
-    model = Model(keys, tuple(outputs), weights, has_types=True)
-    loaded = with_edits(Loaded(model, _origin(path, files, spec)), spec, remarks)
-    for problem in (*key_problems(loaded.model.typed_keys), *index_problems(files)):
-        remarks.warn(problem)
-    return loaded
-
-
-def index_problems(files: ModelFiles) -> Iterator[str]:
-    """Stored indices that do not fit the experts or the rows that they choose among."""
-    keys = files.own_keys
-    experts, offsets, sizes = map(keys.get, ("expert_count", "ple.head_offsets", "ple.head_vocab_sizes"))
-    for name, tensor in files.tensors.items():
-        try:
-            if name.endswith(".ffn_gate_tid2eid.weight") and isinstance(experts, int):
-                if tensor.type != Type.I32 or len(tensor.shape) != 2:
-                    yield f"{name} is {tensor.type.name} {list(tensor.shape)}, but llama.cpp needs a matrix of I32"
-                elif tensor.size:
-                    table = read_raw_rows(tensor, range(tensor.shape[0])).view(np.int32)
-                    yield from filter(None, [check_routing_table(name, table, experts)])
-            elif name == "per_layer_token_embd.weight" and (heads := min(map(_count_of_integers, (offsets, sizes)))):
-                ranges = keys["ple.head_offsets"][:heads], keys["ple.head_vocab_sizes"][:heads]
-                check_hash_ranges("ple.head_offsets and ple.head_vocab_sizes", *ranges, tensor.shape[0])
-        except InputError as error:
-            yield str(error)
-
-
-def _count_of_integers(value: object) -> int:
-    return len(value) if isinstance(value, list) and all(isinstance(each, int) for each in value) else 0
-
-
-def front_matter_of(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """What a file's keys hold of its model card."""
-    urls = (str(url) for key, url in keys.items() if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key))
-    bases = [url.removeprefix("https://huggingface.co/") for url in urls]
-    return {field: keys[key] for field, key in _CARD_KEYS.items() if key in keys} | {"base_model": bases}
-
-
-def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:
-    known = {*files.keys, *SPLIT_KEYS, "general.alignment"}
-    if unread := [key for file in files.files for key in file.keys if key not in known]:
-        remarks.note(
-            f"left out {len(unread)} keys of a split's later files, which no runtime reads, such as {unread[0]}"
-        )
-    if files.has_stale_split_keys:
-        remarks.note("left out the keys split.*, since the input is whole")
-    for file in files.files:
-        if file.trailing_size:
-            remarks.note(f"left out {file.trailing_size:,} bytes that follow the tensors of {file.file.name}")
-
-
-def _origin(path: Path, files: ModelFiles, spec: KeySpec) -> Origin:
-    name = unsplit_name(path)
-    stem = printable(_TYPE_IN_NAME.sub("", name)) or "Model"
-    # In the Hub's cache, a split often lies in a folder of its own within the snapshot.
-    snapshot = next((store for store in map(Store, path.absolute().parents) if store.revision), None)
-    sources = tuple(file.file for file in files.files)
-    return Origin(
-        model_id=snapshot.model_id if snapshot else stem,
-        revision=snapshot.revision if snapshot else None,
-        title=spec.model_name or stem,
-        stem=stem,
-        folder=path.parent,
-        output_folder=Path() if snapshot else path.parent,
-        files=sources,
-        inputs=(*(file.path for file in sources), *spec.files),
-        settings_digest="",
-        stamp=" ".join(file.stamp for file in sources),
-        file_name=f"{name}.gguf",
-    )

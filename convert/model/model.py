@@ -13,6 +13,12 @@ from arch.base.output import Output
 from convert.containers.stored import WeightFile
 from convert.sources.weights import Weight
 
+TypedKeys = Mapping[str, GGUFValue]
+
+
+def plain_keys(keys: TypedKeys) -> dict[str, Any]:
+    return {key: typed.value for key, typed in keys.items()}
+
 
 class Kind(Enum):
     """One checkpoint can give a model of each kind."""
@@ -27,7 +33,7 @@ class Kind(Enum):
 class Model:
     """All that goes into a GGUF file, before any tensor's type is chosen."""
 
-    typed_keys: Mapping[str, GGUFValue]  # in the file's order
+    typed_keys: TypedKeys  # in the file's order
     outputs: tuple[Output, ...]
     weights: Mapping[str, Weight]  # by the names that the outputs' repackers use
     kind: Kind = Kind.TEXT
@@ -36,7 +42,7 @@ class Model:
 
     @cached_property
     def keys(self) -> dict[str, Any]:
-        return {key: typed.value for key, typed in self.typed_keys.items()}
+        return plain_keys(self.typed_keys)
 
     @property
     def architecture(self) -> str:
@@ -72,7 +78,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: Model
     origin: Origin
     modelfile_settings: str | None = None  # if the target imports a model through a Modelfile

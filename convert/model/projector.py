@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import gguf
-
 from arch.base.output import Output, Role
 from arch.errors import ArchError
 from arch.projectors import ARCHITECTURE
@@ -18,7 +16,7 @@ from convert.lora.names import part_beside_the_text_model
 from convert.lora.towers import read_tower_adapters, restore_and_merge
 from convert.model import general
 from convert.model.checkpoint import checkpoint_origin, load_checkpoint
-from convert.model.model import Kind, Loaded, Model
+from convert.model.model import Kind, LoadedModel, Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.derived import WrappedWeight
@@ -28,14 +26,14 @@ from convert.specs import ModelSpec, Request
 from convert.targets import target_of
 
 
-def load_projector(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
+def load_projector(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> LoadedModel:
     try:
         return _load(checkpoint, request, remarks)
     except ArchError as error:
         raise InputError(str(error.about(checkpoint.config_name) if checkpoint.params else error)) from None
 
 
-def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
+def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> LoadedModel:
     tower = open_tower(checkpoint)
     remarks.add(tower.remarks())
     target_of(request).check_projector(remarks)
@@ -60,17 +58,11 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> Loaded:
 
     # A tower's size must not pass for the model's, so it is named without its tensors.
     about = general.describe_model(checkpoint, (), overrides, Remarks(quiet=True))
-    keys = {
-        "general.architecture": ARCHITECTURE,
-        "general.type": "mmproj",
-        **{key: value for key, value in general.general_keys(about).items() if ".sampling." not in key},
-        "general.file_type": int(gguf.LlamaFileType.GUESSED),  # until the types are chosen
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **binding.metadata,
-    }
+    described = {key: value for key, value in general.general_keys(about).items() if ".sampling." not in key}
+    keys = general.opening_keys(ARCHITECTURE, "mmproj", described) | binding.metadata
     model = Model(typed_keys(keys), outputs, _used(weights, outputs), Kind.PROJECTOR)
     files += tuple(adapter.file for adapter, _ in adapters)
-    return Loaded(model, checkpoint_origin(checkpoint, request, adapters, about, overrides, files, model.kind))
+    return LoadedModel(model, checkpoint_origin(checkpoint, request, adapters, about, overrides, files, model.kind))
 
 
 def _used(weights: dict[str, Weight], outputs: Sequence[Output]) -> dict[str, Weight]:

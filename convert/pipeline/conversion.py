@@ -13,7 +13,7 @@ from convert.fileio import user_path
 from convert.model.checkpoint import load_checkpoint
 from convert.model.edits import with_edits
 from convert.model.gguf import load_gguf
-from convert.model.model import Loaded
+from convert.model.model import LoadedModel
 from convert.partial import write_if_changed
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
@@ -27,7 +27,7 @@ from convert.targets import Description, target_of
 from convert.targets.ollama.modelfile import modelfile_for
 from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging
-from convert.write.writer import finished, threads_for
+from convert.write.writer import threads_for, write_plans
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Conversion:
     def read_imatrix(self) -> Imatrix | None:
         return read_imatrices(self.request.types.imatrix) if self.request.types.imatrix else None
 
-    def check_imatrix(self, imatrix: Imatrix, loaded: Loaded, checkpoint: Checkpoint | None) -> None:
+    def check_imatrix(self, imatrix: Imatrix, loaded: LoadedModel, checkpoint: Checkpoint | None) -> None:
         """Warn if a matrix of ours was measured on another model."""
         for part in imatrix.parts or [imatrix]:
             if problem := other_weights(part, loaded.model, checkpoint, self.request, thread_count(self.threads)):
@@ -68,27 +68,29 @@ class Conversion:
             mistral_format=spec.mistral_format,
         )
 
-    def load_projector(self, checkpoint: Checkpoint) -> Loaded:
+    def load_projector(self, checkpoint: Checkpoint) -> LoadedModel:
         from convert.model.projector import load_projector  # here, so that text models start no later for it
 
         return self._with_overrides(load_projector(checkpoint, self.request, self.remarks))
 
     @collector_paused()
-    def load_checkpoint(self, checkpoint: Checkpoint, *, vocab_only: bool = False, tower_advice: str = "") -> Loaded:
+    def load_checkpoint(
+        self, checkpoint: Checkpoint, *, vocab_only: bool = False, tower_advice: str = ""
+    ) -> LoadedModel:
         return self._with_overrides(
             load_checkpoint(checkpoint, self.request, self.remarks, vocab_only=vocab_only, tower_advice=tower_advice)
         )
 
     @collector_paused()
-    def load_gguf(self, source: str | Path) -> Loaded:
+    def load_gguf(self, source: str | Path) -> LoadedModel:
         return load_gguf(user_path(source), self.request.keys, self.remarks)
 
-    def _with_overrides(self, loaded: Loaded) -> Loaded:
+    def _with_overrides(self, loaded: LoadedModel) -> LoadedModel:
         """Loading a checkpoint has applied the other options for keys."""
         keys = self.request.keys
         return self.edited(loaded, KeySpec(override_kv=keys.override_kv, remove_key=keys.remove_key))
 
-    def edited(self, loaded: Loaded, keys: KeySpec) -> Loaded:
+    def edited(self, loaded: LoadedModel, keys: KeySpec) -> LoadedModel:
         edited = with_edits(loaded, keys, self.remarks)
         if loaded.modelfile_settings is None or edited.model.tokenizer == loaded.model.tokenizer:
             return edited
@@ -97,7 +99,7 @@ class Conversion:
 
     def convert(
         self,
-        loaded: Loaded,
+        loaded: LoadedModel,
         output: OutputSpec,
         imatrix: Imatrix | None,
         *,
@@ -124,18 +126,18 @@ class Conversion:
         paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
         return replace(Result.of(plan, self.remarks, dry_run=dry_run), **paths)
 
-    def check_type_file(self, plan: Plan, loaded: Loaded) -> None:
+    def check_type_file(self, plan: Plan, loaded: LoadedModel) -> None:
         inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.files]
         check_replaceable([type_file_path(plan)], inputs)
 
-    def chooser(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
+    def chooser(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
         return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))
 
     def writing(self, plans: Sequence[Plan]) -> AbstractContextManager[list[Staging]]:
         """Write plans of one model, here or on the cluster that the request names. The block may still refuse them."""
         if plans and (address := self.request.run.scheduler):
-            from convert.write.cluster import finished_on_cluster
+            from convert.write.cluster import write_on_cluster
 
-            return finished_on_cluster(plans, address, self.threads, self.progress, self.remarks)
+            return write_on_cluster(plans, address, self.threads, self.progress, self.remarks)
         threads = threads_for(plans, self.threads, remote=self.request.source.remote)
-        return finished(plans, threads, self.progress, self.remarks)
+        return write_plans(plans, threads, self.progress, self.remarks)

@@ -1,25 +1,30 @@
-"""From a model and the wishes for one output to a plan: types, names, files and offsets."""
+"""The plan of a GGUF file: of a model in the types that were asked for, or of an existing file with other keys."""
 
+import os
+import re
+import shutil
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
+from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION, GGUFValue
 from gguf import GGMLQuantizationType as Type
 
 from arch.base.output import Metadata
 from convert.collector import collector_paused
-from convert.containers.gguf_file import alignment_of
+from convert.containers.gguf_file import GgufFile, alignment_of
 from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.containers.imatrix import Imatrix
-from convert.model.model import Loaded, Model
+from convert.errors import InputError, UsageError
+from convert.model.gguf import weights_of
+from convert.model.model import LoadedModel, Model, TypedKeys
 from convert.plan import destination
 from convert.plan.imatrix import IMATRIX_PREFIX, imatrix_keys, with_uncovered_raised
-from convert.plan.lossless import with_scale_factors
 from convert.plan.plan import Plan, PlannedTensor
-from convert.plan.retyping import reassign_types
-from convert.plan.splits import lay_out
-from convert.plan.types import assign_types, named_types
+from convert.plan.splits import lay_out, planned_file
+from convert.plan.types import assign_types, copy_tensor, named_types, reassign_types, with_scale_factors
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.targets.ollama.modelfile import modelfile_for
@@ -27,9 +32,12 @@ from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size, full_o
 
 _A4_NAMES, _A4_ALLOWED = "general.tensor_extra.name", "general.tensor_extra.prec_a4"
 
+# The Hub's cache, Ollama and git-annex name a file after the hash of its contents.
+_HASH_NAME = re.compile(r"(sha256[-:]|SHA256E?-s\d+--)?[0-9a-f]{40,}")
+
 
 @collector_paused()
-def build_plan(loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, remarks: Remarks) -> Plan:
+def build_plan(loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None, remarks: Remarks) -> Plan:
     model, origin = loaded.model, loaded.origin
     assign = reassign_types if model.has_types else assign_types
     tensors, outtype = assign(model, output, imatrix, remarks)
@@ -77,8 +85,8 @@ def _keys(
     keys = dict(model.typed_keys)
     record = imatrix_keys(imatrix, tensors)
     is_encoded = not all(tensor.is_lossless for tensor in tensors)
-    keeps_guided_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
-    if record or (is_encoded and not keeps_guided_tensors):
+    keeps_imatrix_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
+    if record or (is_encoded and not keeps_imatrix_tensors):
         stale = [key for key in keys if key.startswith(IMATRIX_PREFIX) and key not in model.pinned_keys]
         keys = {key: typed for key, typed in keys.items() if key not in stale}
         if stale and not record:
@@ -121,3 +129,43 @@ def _commonest_type(tensors: Sequence[PlannedTensor]) -> str:
     for tensor in tensors:
         weights[full_outtype(tensor.type.name)] += prod(tensor.shape)
     return max(weights, key=weights.__getitem__, default="")
+
+
+# Editing a file in place
+
+
+def plan_edit(file: GgufFile, keys: TypedKeys, remarks: Remarks) -> Plan:
+    if file.trailing_size:
+        raise InputError(
+            f"{file.file.name} has {file.trailing_size:,} bytes after its tensors, which an edit would lose. "
+            "Write a new file with gguf2gguf and --outfile, which takes the same options."
+        )
+    path = _file_to_replace(file.file.path, remarks)
+    weights = weights_of({tensor.name: tensor for tensor in file.tensors}, own_scales=())
+    tensors = [copy_tensor(weight) for weight in weights.values()]
+    planned = planned_file(path, pack_entries(keys), tensors, file.alignment)
+    return Plan(path, (planned,), weights, (file.file,), file.file.stamp)
+
+
+def _file_to_replace(path: Path, remarks: Remarks) -> Path:
+    """A link's target, unless that is shared through a cache, where its name vouches for its contents."""
+    target = path.resolve()
+    if not _HASH_NAME.match(target.name):
+        if target.stat().st_nlink > 1:
+            remarks.note(f"the other hard links to {path} keep the old keys")
+        return target
+    if not path.is_symlink():
+        raise UsageError(
+            f"{path} is a cache's file, named after its contents. Write a new one with gguf2gguf and --outfile."
+        )
+    remarks.note(f"{path} is a link into a cache, so a file takes the link's place and the cache's own is left alone")
+    return path
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    with suppress(AttributeError, OSError):  # only root may give a file away, and Windows has no such call
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
+    with suppress(PermissionError):  # as on FAT and some network mounts, where all files have one mode
+        shutil.copymode(old, new)

@@ -17,10 +17,7 @@ from arch.matching.expert_names import (
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError
 from convert.model.dimensions import from_config
-from convert.plan.safetensors import (
-    Entry,
-    copied,
-)
+from convert.plan.safetensors import Entry, copy_entry
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.formats import may_be_codes
 from convert.sources.formats.settings import Settings
@@ -93,7 +90,7 @@ class Rewriter:
     def entries(self, layout: Layout) -> Iterator[Entry]:
         if layout == "split":
             for name, piece in self._singles.items():
-                yield copied(saved_name(name, self.model_type, is_fused=False), piece.shape, [piece], self._weights)
+                yield copy_entry(saved_name(name, self.model_type, is_fused=False), piece.shape, [piece], self._weights)
             return
         if holds_stacks_transposed(self.model_type):
             raise InputError(
@@ -112,7 +109,7 @@ class Rewriter:
                 self._require_whole_rows(members[0], pieces[0], self._singles, "Use `experts stack`.")
                 shape = (2 * shape[0], *shape[1:])
             spelled = saved_name(name, self.model_type, is_fused=layout == "fuse")
-            yield copied(spelled, (counts[name.block], *shape), pieces, self._weights)
+            yield copy_entry(spelled, (counts[name.block], *shape), pieces, self._weights)
 
     def _split(
         self, name: ExpertName, tensor: StoredTensor, stored: Singles

@@ -36,7 +36,7 @@ def fingerprint_of(
     imatrix_digest: str,
     stamp: str,
 ) -> Fingerprint:
-    """`encoded` has each type that is encoded, and whether an importance matrix guides it."""
+    """`encoded` has each type that is encoded, and whether it is encoded with an importance matrix."""
     encoders = _encoder_versions(encoded)
     plan = _sha256([f"{imatrix_digest} {encoders}".encode(), *headers])
     stamped = _sha256([f"{plan} {stamp} {code_digest()}".encode(), *(repr(each).encode() for each in repackers)])
@@ -45,7 +45,7 @@ def fingerprint_of(
 
 def _encoder_versions(encoded: set[tuple[Type, bool]]) -> str:
     """Empty for our own encoders as release 0.1.0 had them."""
-    revisions = {(type_, revision_of(type_, is_guided=is_guided)) for type_, is_guided in encoded}
+    revisions = {(type_, revision_of(type_, is_guided=with_imatrix)) for type_, with_imatrix in encoded}
     return "".join(f" {type_.name}/{revision}" for type_, revision in sorted(revisions) if revision)
 
 

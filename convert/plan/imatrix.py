@@ -18,7 +18,7 @@ from convert.model.model import Model
 from convert.plan.plan import PlannedTensor
 from convert.plan.presets import EMBEDDINGS, layer_of, needs_imatrix
 from convert.remarks import Remarks
-from convert.rows import RowReader
+from convert.sources.derived import read_rows
 from convert.sources.weights import FLOAT_DTYPES
 from convert.tensor_types import bits_per_weight, fitted
 
@@ -53,7 +53,7 @@ def blank_entries(model: Model) -> dict[str, Entry]:
 
 
 def attach_importance(
-    tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, outtype: str, remarks: Remarks
+    tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, remarks: Remarks
 ) -> list[PlannedTensor]:
     attached = [
         replace(each, importance=entry_for(each.name, each.shape, imatrix)) if _is_searched(each) else each
@@ -233,10 +233,9 @@ def _sample_of(output: Output, model: Model) -> list[float]:
     from convert.kernels.floats import widened
 
     scratch, (*leading, columns) = Scratch(), output.repacker.shape
-    reader = RowReader(lambda name, start, stop: model.weights[name].rows(start, stop, scratch), scratch)
     places = np.linspace(0, columns - 1, SAMPLE_SIZE // 2).astype(int)
     try:
-        rows = [widened(reader.run(output.repacker, range(row, row + 1)), scratch) for row in (0, prod(leading) - 1)]
+        rows = [read_rows(output.repacker, model.weights, row, row + 1, scratch) for row in (0, prod(leading) - 1)]
     except UnwritableValueError:  # whoever reads all of the tensor names it
         return [0.0] * SAMPLE_SIZE
-    return [float(value) for row in rows for value in row[0, places]]
+    return [float(value) for row in rows for value in widened(row, scratch)[0, places]]

@@ -31,16 +31,12 @@ class PlannedTensor:
         return self.repacker.shape
 
     @property
-    def row_count(self) -> int:
-        return prod(self.shape[:-1])
-
-    @property
     def row_size(self) -> int:
         return row_size(self.type, self.shape[-1])
 
     @property
     def size(self) -> int:
-        return self.row_count * self.row_size
+        return prod(self.shape[:-1]) * self.row_size
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ class Plan:
     weights: Mapping[str, Weight]
     source_files: tuple[WeightFile, ...]
     stamp: str  # changes when the source's files or settings may have
-    imatrix_digest: str = ""  # if one guides an encoder
+    imatrix_digest: str = ""  # if an encoder uses one
     architecture: str = ""
     outtype: str = ""
     keys: Mapping[str, GGUFValue] = field(default_factory=dict)  # of a model, but for those of a split
@@ -77,6 +73,10 @@ class Plan:
     @property
     def tensors(self) -> list[PlannedTensor]:
         return [tensor for file in self.files for tensor in file.tensors]
+
+    @property
+    def weight_count(self) -> int:
+        return sum(prod(tensor.shape) for tensor in self.tensors)
 
     @property
     def size(self) -> int:

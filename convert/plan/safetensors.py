@@ -40,7 +40,7 @@ class _Bytes(Weight):
         return Blocks(self.rows(start, stop, scratch))
 
 
-def copied(name: str, shape: Shape, pieces: Sequence[StoredTensor], weights: dict[str, Weight]) -> Entry:
+def copy_entry(name: str, shape: Shape, pieces: Sequence[StoredTensor], weights: dict[str, Weight]) -> Entry:
     """An entry with the very bytes of `pieces`, which are added to `weights`."""
     planned = []
     for piece in (piece for piece in pieces if piece.size):

@@ -1,4 +1,8 @@
-"""--target-size: the type for each tensor that harms the predictions least, within a size."""
+"""--target-size: the type for each tensor that harms the predictions least, within a size.
+
+A type's cost is its relative error on a sample of the tensor's rows, times the tensor's sensitivity. The cheapest
+choice within the size is a multiple-choice knapsack problem.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,24 +24,45 @@ from convert.containers.gguf_file import alignment_of
 from convert.containers.gguf_packing import aligned
 from convert.containers.imatrix import Entry, Imatrix
 from convert.errors import OverflowingValueError, UnwritableValueError, UsageError
-from convert.model.model import Loaded, Model
+from convert.model.model import LoadedModel, Model
 from convert.plan.build import build_plan
 from convert.plan.imatrix import entry_for
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.presets import Proportions, is_left_unquantised, is_q8_0_or_better, layer_of
 from convert.plan.types import free_matrices
 from convert.remarks import Remarks
-from convert.rows import RowReader
+from convert.sources.derived import read_rows
 from convert.sources.weights import Weight
 from convert.specs import OutputSpec
 from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_size, facts_of
 from convert.units import format_size
 
-# From a wish for a size to an output whose every type is chosen.
-
 _QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
 _ROOM_FOR_EDITS = 2**16  # bytes, so that a longer chat template does not take the file past its size
 _LEAST_BITS_BESIDE_EXACT = 4  # exact 4-bit codes are kept if that leaves all other matrices this many
+
+# A matrix's relative error is about that of its output, whatever its size, so one figure serves each kind. These are
+# for all layers together, rounded from what calibration finds in small models. The first pattern that fits decides.
+_BY_KIND = {
+    r"attn_(v|v_b|qkv\w*|kv\w*)\.": 14.0,
+    r"ffn_down": 5.0,
+    r"ffn_up": 4.0,
+    r"": 2.5,
+}
+_HEAD, _EMBEDDING = 5.0, 1.0
+_FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count from the last layer back
+_TRUST = 2 / 3  # in a measurement, beside the guess. A few tokens can sway it, and gradients miss flips of experts
+_CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
+
+# The sample is of all tensors together, so that the time hardly grows with the model.
+_WEIGHTS_IN_ALL, _RUNS_IN_ALL = 2**24, 2**10
+_MOST_RUNS = 8
+_WEIGHTS_PER_TENSOR = (2**14, 2**17)  # the least and the most
+
+_Sample = list[tuple[Array, Array]]  # runs of rows as F32, each with the importance of its columns
+
+_BUCKETS = 4096  # partial choices that are kept, spread evenly over the sizes that they can have
+_PRICE_RANGE, _BISECTIONS = (-120.0, 20.0), 40  # the natural logarithm of the cost of a byte
 
 
 @dataclass(frozen=True)
@@ -55,11 +80,11 @@ class _Item:
 class TypeChooser:
     """For one model, one importance matrix and one set of named types. Further sizes cost it little."""
 
-    def __init__(self, loaded: Loaded, output: OutputSpec, imatrix: Imatrix | None, threads: int) -> None:
+    def __init__(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None, threads: int) -> None:
         self._loaded, self._model, self._imatrix, self._threads = loaded, loaded.model, imatrix, threads
         self._output = output
         unquantised = self._plan(output, {})
-        self.weight_count = sum(prod(tensor.shape) for tensor in unquantised.tensors)
+        self.weight_count = unquantised.weight_count
         free = {each.name for each in free_matrices(self._model, output.types)}
         self._proportions = Proportions.of(self._model.architecture, self._model.keys)
         self._items = [self._item(tensor) for tensor in unquantised.tensors if tensor.name in free and tensor.size]
@@ -113,7 +138,7 @@ class TypeChooser:
     def _costs(self) -> list[dict[Type, float]]:
         """For each item, the KL divergence that each type is expected to add."""
         measured = self._imatrix.sensitivities if self._imatrix else {}
-        sensitivities = sensitivities_of([each.name for each in free_matrices(self._model)], measured)
+        sensitivities = _sensitivities_of([each.name for each in free_matrices(self._model)], measured)
         with ThreadPoolExecutor(self._threads) as pool:
             errors = pool.map(self._errors_of, self._items)
             return [
@@ -126,10 +151,9 @@ class TypeChooser:
         if not types:
             return {kept.type: 0}
         try:
-            sample = read_sample(
-                kept, entry_for(kept.name, kept.shape, self._imatrix), self._model.weights, len(self._items)
-            )
-            return {kept.type: 0, **relative_errors(sample, types)}
+            entry = entry_for(kept.name, kept.shape, self._imatrix)
+            sample = _read_sample(kept, entry, self._model.weights, len(self._items))
+            return {kept.type: 0, **_relative_errors(sample, types)}
         except UnwritableValueError:  # the writer names the damaged tensor
             return {type_: 4 ** -bits_per_weight(type_) for type_ in item.sizes}
 
@@ -188,29 +212,14 @@ class TypeChooser:
 def _size_beside_exact(item: _Item) -> int:
     if item.is_exact:
         return item.sizes[item.kept.type]
-    sizes: Sequence[int] = [
-        size for type_, size in item.sizes.items() if bits_per_weight(type_) >= _LEAST_BITS_BESIDE_EXACT
-    ]
+    sizes = (size for type_, size in item.sizes.items() if bits_per_weight(type_) >= _LEAST_BITS_BESIDE_EXACT)
     return min(sizes, default=item.sizes[item.kept.type])
 
 
 # How much KL divergence each tensor's relative error causes: as calibration measured it, or else a guess.
 
-# A matrix's relative error is about that of its output, whatever its size, so one figure serves each kind. These are
-# for all layers together, rounded from what calibration finds in small models. The first pattern that fits decides.
-_BY_KIND = {
-    r"attn_(v|v_b|qkv\w*|kv\w*)\.": 14.0,
-    r"ffn_down": 5.0,
-    r"ffn_up": 4.0,
-    r"": 2.5,
-}
-_HEAD, _EMBEDDING = 5.0, 1.0
-_FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count from the last layer back
-_TRUST = 2 / 3  # in a measurement, beside the guess. A few tokens can sway it, and gradients miss flips of experts
-_CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
 
-
-def sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dict[str, float]:
+def _sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dict[str, float]:
     layers = 1 + max(map(layer_of, names), default=0)
     is_tied = "output.weight" not in names
     guessed = {name: _guess(name, layers, is_tied=is_tied) for name in names}
@@ -242,15 +251,10 @@ def _guess(name: str, layers: int, *, is_tied: bool) -> float:
 
 # How far each type would miss a tensor's weights, found by encoding a few of its rows.
 
-# Of all tensors together, so that the time hardly grows with the model.
-_WEIGHTS_IN_ALL, _RUNS_IN_ALL = 2**24, 2**10
-_MOST_RUNS = 8
-_WEIGHTS_PER_TENSOR = (2**14, 2**17)  # the least and the most
 
-Sample = list[tuple[Array, Array]]  # runs of rows as F32, each with the importance of its columns
-
-
-def read_sample(tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str, Weight], tensor_count: int) -> Sample:
+def _read_sample(
+    tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str, Weight], tensor_count: int
+) -> _Sample:
     """Runs of rows that are spread over the tensor, each within one expert or head."""
     from convert.kernels.floats import widened
 
@@ -259,14 +263,13 @@ def read_sample(tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str
     weight_count = int(np.clip(_WEIGHTS_IN_ALL // tensor_count, *_WEIGHTS_PER_TENSOR))
     length = int(np.clip(weight_count // run_count // columns, 1, height))
     scratch, sample = Scratch(), []
-    reader = RowReader(lambda name, start, stop: weights[name].rows(start, stop, scratch), scratch)
     row_count = prod(leading) * height
     middles = [(2 * run + 1) * row_count // (2 * run_count) for run in range(run_count)]  # of equal parts
     places = [divmod(middle, height) for middle in middles]
     for matrix, row in dict.fromkeys((matrix, row - row % length) for matrix, row in places):
         scratch.release()
         first = matrix * height + min(row, height - length)
-        rows = widened(reader.run(tensor.repacker, range(first, first + length)), scratch).copy()
+        rows = widened(read_rows(tensor.repacker, weights, first, first + length, scratch), scratch).copy()
         sample.append((rows, entry.row(matrix, columns) if entry else np.ones(columns, F32)))
     if not any(rows.any() for rows, _ in sample):  # which says nothing of the other rows
         noise = np.random.default_rng(0).standard_normal(sample[0][0].shape, np.float32)
@@ -274,7 +277,7 @@ def read_sample(tensor: PlannedTensor, entry: Entry | None, weights: Mapping[str
     return [(rows, importance) for rows, importance in sample if rows.any()]
 
 
-def relative_errors(sample: Sample, types: Sequence[Type]) -> dict[Type, float]:
+def _relative_errors(sample: _Sample, types: Sequence[Type]) -> dict[Type, float]:
     """The mean squared error, weighted by importance, over the weights' mean square. A type that overflows has none."""
     from convert.kernels.encode import encode
 
@@ -291,10 +294,7 @@ def relative_errors(sample: Sample, types: Sequence[Type]) -> dict[Type, float]:
     return errors
 
 
-# One option for each item, at the least total cost within a budget.
-
-_BUCKETS = 4096  # partial choices that are kept, spread evenly over the sizes that they can have
-_PRICE_RANGE, _BISECTIONS = (-120.0, 20.0), 40  # the natural logarithm of the cost of a byte
+# The knapsack: one option for each item, at the least total cost within a budget.
 
 
 class Options(NamedTuple):

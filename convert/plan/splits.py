@@ -44,7 +44,7 @@ def lay_out(
     )
 
 
-def moved(plan: Plan, path: Path) -> Plan:
+def move_plan(plan: Plan, path: Path) -> Plan:
     """No byte of a plan depends on its path."""
     count = len(plan.files)
     paths = [_split_path(path, number, count) for number in range(count)] if plan.files[0].path != plan.path else [path]

@@ -12,13 +12,13 @@ from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_model import read_file_with_keys
 from convert.errors import InputError, UsageError
 from convert.fileio import scratch_folder, sha256_of
-from convert.model.edits import TypedKeys
 from convert.model.index_tables import CUDA_RISK
+from convert.model.model import TypedKeys
 from convert.partial import exclusive, require_space, write_if_changed
 from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
+from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
-from convert.plan.editing import copy_permissions
 from convert.plan.fingerprint import code_digest
 from convert.plan.sizing import type_file_contents, type_file_path
 from convert.releasing import folder as folders

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from convert.checks.plot import UNQUANTISED_BITS, Point
 from convert.markdown import code_span
-from convert.plan.lossless import NVFP4_CAVEAT
+from convert.plan.types import NVFP4_CAVEAT
 from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord
 from convert.releasing.names import repository_name, tag_of
 from convert.specs.values import is_size

@@ -13,17 +13,17 @@ from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_model import read_file_with_keys, read_model
 from convert.containers.imatrix import Imatrix
 from convert.errors import InputError, UsageError
-from convert.model.edits import TypedKeys, changed_keys, edited_keys
-from convert.plan.build import build_plan
+from convert.model.edits import changed_keys, edited_keys
+from convert.model.model import TypedKeys, plain_keys
+from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
-from convert.plan.editing import plan_edit
 from convert.plan.fingerprint import code_digest
 from convert.plan.plan import Plan
 from convert.plan.sizing import TypeChooser, type_file_path
-from convert.plan.splits import moved
+from convert.plan.splits import move_plan
 from convert.releasing import names
 from convert.releasing.folder import absent_files, damaged_files
-from convert.releasing.keys import gives_the_same_logits, key_spec, plain, updated_warnings, with_keys_of
+from convert.releasing.keys import gives_the_same_logits, key_spec, updated_warnings, with_keys_of
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR, PROJECTOR_PREFIX, FileRecord, Manifest, TypeRecord
 from convert.releasing.source import ELSEWHERE, Source, SourceModel, kind_of
 from convert.releasing.variants import Variant
@@ -301,10 +301,10 @@ class Decider:
         name = variant.name or ("mixed" if plan.outtype == "mixed" else None)
         label = labels[key] if key in labels and not is_renamed else names.label_of(name, type_name, size)
         folder = self.folder / label if plan.files[0].path != plan.path else self.folder
-        return moved(plan, folder / f"{prefix}{stem}-{label}.gguf")
+        return move_plan(plan, folder / f"{prefix}{stem}-{label}.gguf")
 
     def _record(self, plan: Plan, variant: Variant, model: SourceModel, imatrix: Imatrix | None) -> TypeRecord:
-        types, keys = {tensor.type for tensor in plan.tensors}, plain(plan.keys)
+        types, keys = {tensor.type for tensor in plan.tensors}, plain_keys(plan.keys)
         revisions = {type_.name: revision_of(type_, is_guided=bool(plan.imatrix_digest)) for type_ in types}
         stored = (weight.exact_type for weight in model.loaded.model.weights.values())
         return TypeRecord(
@@ -388,7 +388,7 @@ def edit_step(key: str, record: TypeRecord, manifest: Manifest, folder: Path, sc
     spec = replace(spec, remove_key=tuple(each for each in spec.remove_key if each in file.keys))
     keys = edited_keys(file.typed_keys, spec, own)
     remarks.take_over(own)
-    warnings = updated_warnings([*record.warnings, *own.warnings], file.keys, plain(keys))
+    warnings = updated_warnings([*record.warnings, *own.warnings], file.keys, plain_keys(keys))
     return _step_to_keys(key, record.model_copy(update={"warnings": warnings}), file, keys, remarks)
 
 
@@ -398,7 +398,7 @@ def _step_to_keys(key: str, record: TypeRecord, file: GgufFile, keys: TypedKeys,
         return Step(key, "keep", record)
     plan = replace(plan_edit(file, keys, remarks), keys=keys)
     record.files = [FileRecord(path=record.files[0].path, size=plan.size, sha256=""), *record.files[1:]]
-    record.runs_in_b9222 &= runs_in_b9222(plain(keys), ())
+    record.runs_in_b9222 &= runs_in_b9222(plain_keys(keys), ())
     if record.quality and not gives_the_same_logits(file.typed_keys, keys):
         record.quality = None
         remarks.note(f"the figures of {key.upper()} no longer hold; `release --evaluate` measures them again")

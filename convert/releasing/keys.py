@@ -12,8 +12,8 @@ from convert.chat.problems import stop_problems, template_problems, tokens_of
 from convert.containers.gguf_packing import pack_entries
 from convert.containers.jsonfile import read_object
 from convert.model import general
-from convert.model.edits import TypedKeys, changed_keys, warn_of_templates
-from convert.model.model import Model
+from convert.model.edits import changed_keys, warn_of_templates
+from convert.model.model import Model, TypedKeys, plain_keys
 from convert.releasing.manifest import Changes, KeyChange, Manifest
 from convert.remarks import Remarks
 from convert.specs import KeySpec
@@ -125,17 +125,13 @@ def with_keys_of(model: Model, file_keys: TypedKeys) -> dict[str, GGUFValue]:
 
 def gives_the_same_logits(old: TypedKeys, new: TypedKeys) -> bool:
     # Some names change how llama.cpp tokenises.
-    both = map(plain, (old, new))
+    both = map(plain_keys, (old, new))
     odd = {bool(model_name_problem(str(keys.get(Keys.General.NAME)), tokens_of(keys))) for keys in both}
     return len(odd) == 1 and all(map(is_without_effect_on_logits, changed_keys(old, new)))
 
 
 def is_without_effect_on_logits(key: str) -> bool:
     return key.startswith(_WITHOUT_EFFECT_ON_LOGITS)
-
-
-def plain(keys: TypedKeys) -> dict[str, Any]:
-    return {key: typed.value for key, typed in keys.items()}
 
 
 def updated_warnings(warnings: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

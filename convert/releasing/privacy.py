@@ -9,7 +9,7 @@ from gguf import GGUFValue
 
 from convert.model import general
 from convert.model.front_matter import names_a_local_path
-from convert.model.model import Loaded
+from convert.model.model import LoadedModel
 
 _FOLDERS = re.compile(r"(?<![\w/:.])(?:~|\.\.?|[A-Za-z]:)?(?:[/\\][^\s/\\:]+)+[/\\](?=[^\s/\\])")
 
@@ -22,7 +22,7 @@ def without_folders(message: str, inputs: Iterable[Path] = ()) -> str:
     return _FOLDERS.sub("", message)
 
 
-def without_local_keys(loaded: Loaded) -> Loaded:
+def without_local_keys(loaded: LoadedModel) -> LoadedModel:
     """Other converters write the paths of a base model, of data and of an importance matrix into a GGUF file."""
     keys = dict(loaded.model.typed_keys)
     for key, typed in loaded.model.typed_keys.items():

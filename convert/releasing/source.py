@@ -19,9 +19,8 @@ from convert.containers.stored import LocalFile
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import sha256_of, user_path
 from convert.lora.adapter import read_adapter
-from convert.model.front_matter import is_public_name, read_front_matter
-from convert.model.gguf import front_matter_of
-from convert.model.model import Loaded
+from convert.model.front_matter import front_matter_in_keys, is_public_name, read_front_matter
+from convert.model.model import LoadedModel
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
 from convert.plan.imatrix import blank_entries
@@ -39,8 +38,7 @@ from convert.specs.option import flag_of, options_of
 from convert.specs.values import is_hub_id, local_files
 from convert.tensor_types import ENCODABLE, bits_per_weight
 from convert.threads import thread_count
-from convert.write.checksums import checksum_of_source, has_tensors_of
-from convert.write.chunks import chunks_of
+from convert.write.chunks import checksum_of_source, has_tensors_of, pieces_of
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there
@@ -51,7 +49,7 @@ _MOST_LICENCE_BYTES = 2**22
 class SourceModel:
     """The text model, its draft or its projector, with the release's keys."""
 
-    loaded: Loaded
+    loaded: LoadedModel
     remarks: Remarks  # not yet shown
     keys_digest: str  # before the release's edits
     stamp: str
@@ -171,7 +169,7 @@ class Source:
         manifest.caveats = self.public(list(dict.fromkeys(filter(_NAMES_A_RUNTIME.search, notes))))
         manifest.run_flags = self.run_flags
         if not self.checkpoint:
-            manifest.source_card = _front_matter(front_matter_of(self.main.loaded.model.keys), origin.model_id, [])
+            manifest.source_card = _front_matter(front_matter_in_keys(self.main.loaded.model.keys), origin.model_id, [])
             return
         # transformers records where it loaded a model from, which after training is another model.
         loaded_from = str(self.checkpoint.config.get("_name_or_path"))
@@ -213,7 +211,7 @@ class Source:
             with suppress(InputError):
                 yield record, read_model(self._folder / record.files[0].path)
 
-    def _plan(self, loaded: Loaded, output: OutputSpec) -> Plan:
+    def _plan(self, loaded: LoadedModel, output: OutputSpec) -> Plan:
         """One that is never written."""
         imatrix = Imatrix(Path(), blank_entries(loaded.model), (), 0, "")
         output = replace(output, outfile=self._scratch / "unwritten.gguf", allow_requantize=True)
@@ -222,9 +220,7 @@ class Source:
     def _checksum(self, plan: Plan) -> str:
         reading = tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)
         if reading not in self._checksums:
-            self._checksums[reading] = checksum_text(
-                checksum_of_source(chunks_of(plan), plan.weights, self._threads, plan)
-            )
+            self._checksums[reading] = checksum_text(checksum_of_source(plan, pieces_of(plan), self._threads))
         return self._checksums[reading]
 
     def _find_member(self) -> str | None:
@@ -270,7 +266,7 @@ def checksum_text(checksum: int) -> str:
     return f"{checksum:016x}"
 
 
-def _output_like(files: ModelFiles, loaded: Loaded) -> OutputSpec:
+def _output_like(files: ModelFiles, loaded: LoadedModel) -> OutputSpec:
     types = {
         each.name: files.tensors[each.name].type for each in free_matrices(loaded.model) if each.name in files.tensors
     }
@@ -315,7 +311,7 @@ def _is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def _load_gguf(conversion: Conversion, path: Path) -> Loaded:
+def _load_gguf(conversion: Conversion, path: Path) -> LoadedModel:
     loaded = conversion.load_gguf(path)
     keys = loaded.model.keys
     if keys.get("general.type") in ("adapter", "imatrix") or is_projector(keys) or not loaded.model.outputs:

@@ -18,7 +18,7 @@ from convert.plan.plan import Plan
 from convert.remarks import Remarks
 from convert.threads import OnProgress, thread_count
 from convert.version import __version__
-from convert.write.staging import Staging, staged
+from convert.write.staging import Staging, open_staging
 from convert.write.writer import threads_for, write
 
 _CONNECT_SECONDS = 30
@@ -26,7 +26,7 @@ _RETRIES = 2
 
 
 @contextmanager
-def finished_on_cluster(
+def write_on_cluster(
     plans: Sequence[Plan], address: str, threads: int | None, progress: OnProgress | None, remarks: Remarks
 ) -> Iterator[list[Staging]]:
     """The plans are published if the block ends well. `threads` is per task; by default, each worker's cores."""
@@ -37,7 +37,7 @@ def finished_on_cluster(
         for plan in plans:
             if len(plan.files) == 1:
                 remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
-            staging = stack.enter_context(staged(plan, own_threads, remarks, by_files=True))
+            staging = stack.enter_context(open_staging(plan, own_threads, remarks, by_files=True))
             for done in _run_tasks(client, staging, threads):
                 if progress:
                     progress(done, staging.total)
@@ -81,7 +81,7 @@ def _run_tasks(client: Any, staging: Staging, threads: int | None) -> Iterator[i
         if file.tensors and not staging.is_whole(number):
             # As bytes, so that Dask does not search a plan for its own objects.
             job = pickle.dumps(_plan_of_one_file(staging, number))
-            tasks[client.submit(write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
+            tasks[client.submit(_write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
             done -= staging.data_sizes[number]
     yield done
     for future in distributed.as_completed(tasks, loop=client.loop):
@@ -103,7 +103,7 @@ def _plan_of_one_file(staging: Staging, number: int) -> Plan:
     return replace(plan, path=staging.workers_folder.absolute(), files=files, weights=weights, source_files=())
 
 
-def write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str], int]:
+def _write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str], int]:
     """On a worker. Return the path of the finished file, any warnings, and the checksum of its source values."""
     if version != __version__:
         raise UsageError(f"a worker has moe2gguf {__version__}, and the client {version}. Install the same on all.")

@@ -14,7 +14,7 @@ from typing import Any
 from convert import fileio
 from convert.plan.fingerprint import Fingerprint
 
-VERSION = 2
+_VERSION = 2
 _TAIL_BYTES = 16384
 _NOT_A_RECORD = (ArithmeticError, KeyError, RecursionError, TypeError, ValueError)
 
@@ -97,5 +97,5 @@ class Journal:
 
 
 def _line(fingerprint: Fingerprint, progress: Progress) -> bytes:
-    fields = {"version": VERSION, "plan": fingerprint.plan, "stamped": fingerprint.stamped, **asdict(progress)}
+    fields = {"version": _VERSION, "plan": fingerprint.plan, "stamped": fingerprint.stamped, **asdict(progress)}
     return json.dumps({**fields, "check": zlib.crc32(json.dumps(fields).encode())}).encode()

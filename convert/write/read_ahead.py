@@ -1,4 +1,4 @@
-"""Telling remote files what the writer will read, and in which order."""
+"""Reading ahead of the writer, in the order of the output: into the page cache, or from remote files into a spool."""
 
 import os
 import shutil
@@ -17,74 +17,41 @@ from convert.containers.stored import LocalFile, StoredTensor
 from convert.plan.plan import Plan, PlannedTensor
 from convert.sources.hub.spool import Spool, SpooledFile, plan_spans
 from convert.sources.weights import tensors_of
-from convert.write.chunks import module_of, module_order
 
-# Asking the system for a local checkpoint's bytes shortly before they are needed.
-#
-# Its own guesses fail, since the output takes tensors in another order than the shards hold them.
-
-PIECE_BYTES = 2**22
-PIECES_AHEAD = 64
+_EXTENT_BYTES = 2**22
+_EXTENTS_AHEAD = 64
 _SECONDS_BETWEEN_LOOKS = 0.02
 
-
-class _Piece(NamedTuple):
-    position: int  # about this much of the output is done once the piece has been read
-    file: LocalFile
-    offset: int
-    size: int
+_DISK_RESERVE = 2**26  # for journals, side files and the file system's own needs
 
 
 @contextmanager
 def prefetching(plan: Plan, done: Callable[[], int]) -> Iterator[None]:
-    """`done` tells how many bytes of the plan's tensor data are finished."""
+    """Ask the system for a local checkpoint's bytes shortly before they are needed.
+
+    Its own guesses fail, since the output takes tensors in another order than the shards hold them. `done` tells how
+    many bytes of the plan's tensor data are finished.
+    """
     has_ended = threading.Event()
 
     def run() -> None:
         ahead: deque[int] = deque()
-        for piece in _pieces(plan, done()):
-            if len(ahead) == PIECES_AHEAD:
+        for extent in _extents(plan, done()):
+            if len(ahead) == _EXTENTS_AHEAD:
                 oldest = ahead.popleft()
                 while done() < oldest and not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
                     pass
             if has_ended.is_set():
                 return
-            ahead.append(piece.position)
-            with suppress(OSError), fileio.opened(piece.file.path, os.O_RDONLY) as descriptor:  # the reader reports it
-                fileio.will_need(descriptor, piece.offset, piece.size)
+            ahead.append(extent.position)
+            with suppress(OSError), fileio.opened(extent.file.path, os.O_RDONLY) as descriptor:  # the reader reports it
+                fileio.will_need(descriptor, extent.offset, extent.size)
 
     threading.Thread(target=run, name="prefetcher", daemon=True).start()
     try:
         yield
     finally:
         has_ended.set()
-
-
-def _pieces(plan: Plan, skip: int) -> Iterator[_Piece]:
-    position = 0
-    for tensor in plan.tensors:
-        if position + tensor.size > skip:
-            yield from (piece for piece in _pieces_of(tensor, plan, position) if piece.position > skip)
-        position += tensor.size
-
-
-def _pieces_of(tensor: PlannedTensor, plan: Plan, position: int) -> Iterator[_Piece]:
-    weights = tuple(plan.weights[name] for name in dict.fromkeys(each.name for each in tensor.repacker.sources()))
-    if sum(prod(weight.shape) for weight in weights) > prod(tensor.shape):  # it reads only parts of them
-        return
-    stored = list(dict.fromkeys(tensors_of(weights)))
-    total, read = sum(each.size for each in stored), 0
-    for each in stored:
-        for start in range(0, each.size, PIECE_BYTES):
-            size = min(PIECE_BYTES, each.size - start)
-            read += size
-            if isinstance(each.file, LocalFile):
-                yield _Piece(position + tensor.size * read // total, each.file, each.offset + start, size)
-
-
-# Telling remote files what the writer will read, and in which order.
-
-_DISK_RESERVE = 2**26  # for journals, side files and the file system's own needs
 
 
 @contextmanager
@@ -97,12 +64,12 @@ def reading_ahead(plans: Sequence[Plan], done: Callable[[], Sequence[int]], miss
     if not files:
         yield
         return
-    steps, folder = _Steps(plans), plans[0].path.parent
-    spans = plan_spans(steps.uses(done()))
+    order, folder = _ModuleOrder(plans), plans[0].path.parent
+    spans = plan_spans(order.uses(done()))
     room = shutil.disk_usage(folder).free - missing_space - _DISK_RESERVE
     with (
         tempfile.TemporaryFile(dir=folder, buffering=0) as temporary,
-        closing(Spool(spans, temporary.fileno(), room, lambda: steps.current(done()))) as spool,
+        closing(Spool(spans, temporary.fileno(), room, lambda: order.current(done()))) as spool,
     ):
         for file in files:
             file.spool = spool
@@ -112,32 +79,71 @@ def reading_ahead(plans: Sequence[Plan], done: Callable[[], Sequence[int]], miss
         file.spool = None
 
 
-class _Steps:
-    """Each of the output's modules is one step of the work."""
+def module_order(plans: Sequence[Plan]) -> dict[str, int]:
+    """Number the output's modules. Plans that are written together go through them side by side."""
+    modules = dict.fromkeys(module_of(tensor.name) for plan in plans for tensor in plan.tensors)
+    return {module: number for number, module in enumerate(modules)}
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+class _Extent(NamedTuple):
+    position: int  # about this much of the output is done once the extent has been read
+    file: LocalFile
+    offset: int
+    size: int
+
+
+def _extents(plan: Plan, skip: int) -> Iterator[_Extent]:
+    position = 0
+    for tensor in plan.tensors:
+        if position + tensor.size > skip:
+            yield from (extent for extent in _extents_of(tensor, plan, position) if extent.position > skip)
+        position += tensor.size
+
+
+def _extents_of(tensor: PlannedTensor, plan: Plan, position: int) -> Iterator[_Extent]:
+    weights = tuple(plan.weights[name] for name in dict.fromkeys(each.name for each in tensor.repacker.sources()))
+    if sum(prod(weight.shape) for weight in weights) > prod(tensor.shape):  # it reads only parts of them
+        return
+    stored = list(dict.fromkeys(tensors_of(weights)))
+    total, read = sum(each.size for each in stored), 0
+    for each in stored:
+        for start in range(0, each.size, _EXTENT_BYTES):
+            size = min(_EXTENT_BYTES, each.size - start)
+            read += size
+            if isinstance(each.file, LocalFile):
+                yield _Extent(position + tensor.size * read // total, each.file, each.offset + start, size)
+
+
+class _ModuleOrder:
+    """The output's modules take turns. The spool fetches and frees by their numbers."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
         numbers = module_order(plans)
-        self._steps = [[numbers[module_of(tensor.name)] for tensor in plan.tensors] for plan in plans]
+        self._turns = [[numbers[module_of(tensor.name)] for tensor in plan.tensors] for plan in plans]
         self._ends = [list(accumulate(tensor.size for tensor in plan.tensors)) for plan in plans]
         self._count = len(numbers)
 
     def current(self, done: Sequence[int]) -> int:
-        return min((steps[first] for steps, first in self._unfinished(done) if first < len(steps)), default=self._count)
+        return min((turns[first] for turns, first in self._unfinished(done) if first < len(turns)), default=self._count)
 
     def uses(self, done: Sequence[int]) -> Iterator[tuple[int, StoredTensor]]:
-        """Each remote tensor that is still to be read, with its step."""
-        by_step: dict[int, list[tuple[Plan, PlannedTensor]]] = {}
-        for plan, (steps, first) in zip(self._plans, self._unfinished(done), strict=True):
-            for step, tensor in zip(steps[first:], plan.tensors[first:], strict=True):
-                by_step.setdefault(step, []).append((plan, tensor))
-        for step in sorted(by_step):
-            weights = (plan.weights[each.name] for plan, tensor in by_step[step] for each in tensor.repacker.sources())
+        """Each remote tensor that is still to be read, with its turn."""
+        by_turn: dict[int, list[tuple[Plan, PlannedTensor]]] = {}
+        for plan, (turns, first) in zip(self._plans, self._unfinished(done), strict=True):
+            for turn, tensor in zip(turns[first:], plan.tensors[first:], strict=True):
+                by_turn.setdefault(turn, []).append((plan, tensor))
+        for turn in sorted(by_turn):
+            weights = (plan.weights[each.name] for plan, tensor in by_turn[turn] for each in tensor.repacker.sources())
             stored = dict.fromkeys(tensors_of(tuple(weights)))
-            yield from ((step, tensor) for tensor in stored if isinstance(tensor.file, SpooledFile))
+            yield from ((turn, tensor) for tensor in stored if isinstance(tensor.file, SpooledFile))
 
     def _unfinished(self, done: Sequence[int]) -> list[tuple[list[int], int]]:
-        """For each plan, its tensors' steps and the index of the first tensor that is not finished."""
+        """For each plan, its tensors' turns and the index of the first tensor that is not finished."""
         return [
-            (steps, bisect_right(ends, count)) for steps, ends, count in zip(self._steps, self._ends, done, strict=True)
+            (turns, bisect_right(ends, count)) for turns, ends, count in zip(self._turns, self._ends, done, strict=True)
         ]

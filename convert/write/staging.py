@@ -12,12 +12,11 @@ from pathlib import Path
 
 from convert import fileio
 from convert.errors import InputError, SourceChangedError, StrictError
-from convert.partial import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, remove_parts, require_space
+from convert.partial import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, partial_folder, remove_parts, require_space
 from convert.plan.plan import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
-from convert.write.checksums import Done, add, checksum_of_source
-from convert.write.chunks import chunks_of
+from convert.write.chunks import Tally, add_checksums, checksum_of_source, pieces_of
 from convert.write.journal import Journal, Progress, Record
 
 
@@ -40,8 +39,8 @@ class Staging:
         self.total = sum(self.data_sizes)
 
     @property
-    def done(self) -> Done:
-        return Done(self.progress.done, self.progress.checksum or 0)
+    def done(self) -> Tally:
+        return Tally(self.progress.done, self.progress.checksum or 0)
 
     @property
     def holds_work(self) -> bool:
@@ -88,13 +87,13 @@ class Staging:
     def checksum_of_source(self, done: int, threads: int) -> int:
         """What the source gives now, for the first `done` bytes of tensor data or the parts that were adopted."""
         adopted = {number for number in range(len(self.parts)) if self._by_files and self.is_whole(number)}
-        chunks = (chunk for chunk in chunks_of(self.plan) if chunk.position < done or chunk.file in adopted)
-        return checksum_of_source(chunks, self.plan.weights, threads, self.plan)
+        pieces = (piece for piece in pieces_of(self.plan) if piece.position < done or piece.file in adopted)
+        return checksum_of_source(self.plan, pieces, threads)
 
     def is_whole(self, number: int) -> bool:
         return self.progress.complete or self.parts[number].stat().st_size == self.plan.files[number].size
 
-    def confirm_source(self, done: Done, threads: int) -> None:
+    def confirm_source(self, done: Tally, threads: int) -> None:
         """Refuse a source that changed under the run. For one that was only linked, say, the checksum decides."""
         try:
             for file in self.plan.source_files:
@@ -116,10 +115,10 @@ class Staging:
 
     def adopt(self, number: int, finished: Path, checksum: int) -> None:
         """Take a file that a worker has finished as a part. Its size then shows that it is done."""
-        self._advance(Progress(warning=self._warning, checksum=add(self.done.checksum, checksum)))
+        self._advance(Progress(warning=self._warning, checksum=add_checksums(self.done.checksum, checksum)))
         finished.replace(self.parts[number])
 
-    def record(self, done: Done) -> None:
+    def record(self, done: Tally) -> None:
         """Make the finished tensor data durable, and only then say so in the journal."""
         if done.size <= self.progress.done:
             return
@@ -181,8 +180,8 @@ class Staging:
 def _is_finished(path: Path, file: PlannedFile) -> bool:
     if not path.is_file() or path.stat().st_size != file.size:
         return False
-    with path.open("rb") as stream:
-        return stream.read(len(file.header)) == file.header
+    with path.open("rb") as found:
+        return found.read(len(file.header)) == file.header
 
 
 def _end_of_data(file: PlannedFile, count: int) -> int:
@@ -197,12 +196,12 @@ def _end_of_data(file: PlannedFile, count: int) -> int:
 
 def space_to_finish(plan: Plan) -> int:
     """The bytes that it needs beyond those of an interrupted run."""
-    parts = plan.path.with_name(f"{plan.path.name}.partial").glob("*.part")
+    parts = partial_folder(plan.path).glob("*.part")
     return max(0, plan.size - sum(map(fileio.allocated_size, parts)))
 
 
 @contextmanager
-def staged(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False) -> Iterator[Staging]:
+def open_staging(plan: Plan, threads: int, remarks: Remarks, *, by_files: bool = False) -> Iterator[Staging]:
     """Hold the staging folder. It stays behind only if running again can make use of it."""
     with locked_folder(plan.path, remarks) as held:
         # A cluster's parts are whole or empty, so a local run's journal does not describe them.

@@ -1,4 +1,4 @@
-"""The writer: threads take chunks in file order, compute them, and write each at its planned offset."""
+"""The writer: threads take pieces in file order, compute them, and write each at its planned offset."""
 
 import os
 import threading
@@ -15,66 +15,36 @@ from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.tensor_types import block_size
 from convert.threads import COPYING_THREADS, OnProgress, thread_count
-from convert.write.checksums import Done, add
-from convert.write.chunks import Chunk, chunks_of, module_of, module_order
-from convert.write.compute import ChunkRows, kernels, needs_kernels
-from convert.write.read_ahead import prefetching, reading_ahead
-from convert.write.staging import Staging, staged
+from convert.write.chunks import Piece, PieceRows, Tally, add_checksums, kernels, needs_kernels, pieces_of
+from convert.write.read_ahead import module_of, module_order, prefetching, reading_ahead
+from convert.write.staging import Staging, open_staging
 
-# The order of work, for one plan or for several that are made from the same rows.
-
-Task = dict[int, Chunk]  # the same rows of the same tensor, by the number of each plan that still needs them
-
-
-class Queue:
-    """Hands out tasks, and knows how far each plan is finished without a gap."""
-
-    def __init__(self, plans: Sequence[Plan], done: Sequence[Done]) -> None:
-        self._chunks = [chunks_of(plan, each.size) for plan, each in zip(plans, done, strict=True)]
-        self._next = {number: chunk for number, chunks in enumerate(self._chunks) if (chunk := next(chunks, None))}
-        self._order = module_order(plans)
-        self._done = list(done)
-        # For each plan: the chunks that are finished beyond a gap, by their position.
-        self._ahead: list[dict[int, Done]] = [{} for _ in plans]
-        self._lock = threading.Lock()
-
-    def take(self) -> Task:
-        """Empty when nothing is left."""
-        with self._lock:
-            places = {number: self._place(chunk) for number, chunk in self._next.items()}
-            earliest = min(places.values(), default=None)
-            task = {number: self._next.pop(number) for number, place in places.items() if place == earliest}
-            for number in task:
-                if following := next(self._chunks[number], None):
-                    self._next[number] = following
-            return task
-
-    def finish(self, number: int, chunk: Chunk, checksum: int) -> None:
-        with self._lock:
-            done, ahead = self._done[number], self._ahead[number]
-            # A resumed run may begin within a chunk.
-            ahead[max(chunk.position, done.size)] = Done(chunk.position + chunk.size, checksum)
-            while following := ahead.pop(done.size, None):
-                done = Done(following.size, add(done.checksum, following.checksum))
-            self._done[number] = done
-
-    def close(self) -> None:
-        with self._lock:
-            self._next.clear()
-
-    def done(self) -> list[Done]:
-        with self._lock:
-            return list(self._done)
-
-    def _place(self, chunk: Chunk) -> tuple[int, str, int, bool]:
-        return self._order[module_of(chunk.tensor.name)], chunk.tensor.name, chunk.rows.start, chunk.tensor.is_lossless
-
-
-# The writer: threads take chunks in file order, compute them, and write each at its planned offset.
-
+Task = dict[int, Piece]  # the same rows of the same tensor, by the number of each plan that still needs them
 
 _SECONDS_BETWEEN_RECORDS = 0.25
-_RESERVE_STEP = 32 * 2**20
+_RESERVED_AT_ONCE = 32 * 2**20
+
+
+def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:
+    """Return the checksum of the source values."""
+    with write_plans([plan], threads, progress, remarks) as (staging,):
+        return staging.done.checksum
+
+
+@contextmanager
+def write_plans(
+    plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks
+) -> Iterator[list[Staging]]:
+    """Write plans that share their weights, reading each row once. They are published if the block ends well."""
+    with ExitStack() as stack:
+        stagings = [stack.enter_context(open_staging(plan, threads, remarks)) for plan in plans]
+        if len(plans) > 1:
+            require_space(stagings[0].folder, plans[0].path.parent, sum(each.missing_space() for each in stagings))
+        if stagings:
+            _Run(stagings, progress).fill(threads)
+        yield stagings
+        for staging in stagings:
+            staging.publish()
 
 
 def threads_for(plans: Sequence[Plan], given: int | None, *, remote: bool = False) -> int:
@@ -84,26 +54,48 @@ def threads_for(plans: Sequence[Plan], given: int | None, *, remote: bool = Fals
     return thread_count(given, remote=remote, limit=None if is_quantising else COPYING_THREADS)
 
 
-def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remarks) -> int:
-    """Return the checksum of the source values."""
-    with finished([plan], threads, progress, remarks) as (staging,):
-        return staging.done.checksum
+class Queue:
+    """Hands out tasks, and knows how far each plan is finished without a gap."""
 
+    def __init__(self, plans: Sequence[Plan], done: Sequence[Tally]) -> None:
+        self._pieces = [pieces_of(plan, each.size) for plan, each in zip(plans, done, strict=True)]
+        self._next = {number: piece for number, pieces in enumerate(self._pieces) if (piece := next(pieces, None))}
+        self._order = module_order(plans)
+        self._done = list(done)
+        # For each plan: the pieces that are finished beyond a gap, by their position.
+        self._ahead: list[dict[int, Tally]] = [{} for _ in plans]
+        self._lock = threading.Lock()
 
-@contextmanager
-def finished(
-    plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks
-) -> Iterator[list[Staging]]:
-    """Write plans that share their weights, reading each row once. They are published if the block ends well."""
-    with ExitStack() as stack:
-        stagings = [stack.enter_context(staged(plan, threads, remarks)) for plan in plans]
-        if len(plans) > 1:
-            require_space(stagings[0].folder, plans[0].path.parent, sum(each.missing_space() for each in stagings))
-        if stagings:
-            _Run(stagings, progress).fill(threads)
-        yield stagings
-        for staging in stagings:
-            staging.publish()
+    def take(self) -> Task:
+        """Empty when nothing is left."""
+        with self._lock:
+            places = {number: self._place(piece) for number, piece in self._next.items()}
+            earliest = min(places.values(), default=None)
+            task = {number: self._next.pop(number) for number, place in places.items() if place == earliest}
+            for number in task:
+                if following := next(self._pieces[number], None):
+                    self._next[number] = following
+            return task
+
+    def finish(self, number: int, piece: Piece, checksum: int) -> None:
+        with self._lock:
+            done, ahead = self._done[number], self._ahead[number]
+            # A resumed run may begin within a piece.
+            ahead[max(piece.position, done.size)] = Tally(piece.position + piece.size, checksum)
+            while following := ahead.pop(done.size, None):
+                done = Tally(following.size, add_checksums(done.checksum, following.checksum))
+            self._done[number] = done
+
+    def close(self) -> None:
+        with self._lock:
+            self._next.clear()
+
+    def done(self) -> list[Tally]:
+        with self._lock:
+            return list(self._done)
+
+    def _place(self, piece: Piece) -> tuple[int, str, int, bool]:
+        return self._order[module_of(piece.tensor.name)], piece.tensor.name, piece.rows.start, piece.tensor.is_lossless
 
 
 class _Run:
@@ -159,8 +151,10 @@ class _Run:
             if loading.done() or not part.exists():
                 return
             with fileio.opened(part, os.O_RDWR) as descriptor:
-                for offset in range(part.stat().st_size, file.size, _RESERVE_STEP):
-                    if loading.done() or not fileio.reserve(descriptor, offset, min(_RESERVE_STEP, file.size - offset)):
+                for offset in range(part.stat().st_size, file.size, _RESERVED_AT_ONCE):
+                    if loading.done() or not fileio.reserve(
+                        descriptor, offset, min(_RESERVED_AT_ONCE, file.size - offset)
+                    ):
                         return
 
     def _work(self) -> None:
@@ -172,19 +166,19 @@ class _Run:
                     parts = [self._stagings[number].parts[file] for number, file in files]
                     descriptors = [stack.enter_context(fileio.opened(part, os.O_WRONLY)) for part in parts]
                     for task in tasks:
-                        self._write_chunks(task, descriptors, scratch)
+                        self._write_pieces(task, descriptors, scratch)
         finally:
             self._queue.close()
 
-    def _write_chunks(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
+    def _write_pieces(self, task: Task, descriptors: Sequence[int], scratch: Scratch) -> None:
         first = next(iter(task))
-        rows = ChunkRows(task[first], self._stagings[first].plan.weights, scratch, self._stagings[first].warn)
-        for (number, chunk), descriptor in zip(task.items(), descriptors, strict=True):
-            if not chunk.rows.start:
-                logger.debug("%s %s %s", chunk.tensor.name, chunk.tensor.type.name, list(chunk.tensor.shape))
-            fileio.write_at(descriptor, as_bytes(rows.encoded(chunk)), chunk.offset)
-            self._queue.finish(number, chunk, rows.checksum)
+        rows = PieceRows(task[first], self._stagings[first].plan.weights, scratch, self._stagings[first].warn)
+        for (number, piece), descriptor in zip(task.items(), descriptors, strict=True):
+            if not piece.rows.start:
+                logger.debug("%s %s %s", piece.tensor.name, piece.tensor.type.name, list(piece.tensor.shape))
+            fileio.write_at(descriptor, as_bytes(rows.encoded(piece)), piece.offset)
+            self._queue.finish(number, piece, rows.checksum)
 
 
 def _files_of(task: Task) -> list[tuple[int, int]]:
-    return [(number, chunk.file) for number, chunk in task.items()]
+    return [(number, piece.file) for number, piece in task.items()]
