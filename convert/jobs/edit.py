@@ -17,8 +17,8 @@ from convert.model.model import TypedKeys
 from convert.partial import discard_partial, holds_work, partial_folder
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions, plan_edit
-from convert.releasing.build import run_edit
-from convert.releasing.folder import release_that_lists
+from convert.releasing.build import Build
+from convert.releasing.folder import release_that_lists, require_release
 from convert.remarks import Remarks
 from convert.specs import EditKeywords, KeySpec, takes_options
 from convert.threads import OnProgress
@@ -99,7 +99,7 @@ def _new_keys(file: GgufFile, spec: KeySpec, remarks: Remarks) -> TypedKeys:
 
 
 def _edit_folder(conversion: Conversion, folder: Path, *, dry_run: bool) -> Edit:
-    remarks, edits = conversion.remarks, run_edit(conversion, folder, dry_run=dry_run)
+    remarks, edits = conversion.remarks, Build(conversion, require_release(folder), dry_run=dry_run).edit()
     by_key: dict[str, KeyChange] = {}
     for old, new in edits:
         for change in _changes(old.typed_keys, new):

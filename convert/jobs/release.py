@@ -10,7 +10,7 @@ from convert.fileio import user_path
 from convert.pipeline.calibrator import check_calibration_options
 from convert.pipeline.conversion import Conversion
 from convert.pipeline.evaluator import Quality
-from convert.releasing.build import run_release
+from convert.releasing.build import Build
 from convert.releasing.decide import Step
 from convert.releasing.folder import leftovers, upload_command
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX
@@ -69,14 +69,14 @@ def release(
     folder, remarks = user_path(outdir).absolute(), conversion.remarks
     check_calibration_options(conversion.request, has_other_text=bool(conversion.request.release.evaluate))
     with public_errors():
-        outcome = run_release(
-            conversion, source, folder, types, calibration_progress, evaluation_progress, dry_run=dry_run
-        )
-        for sentence in leftovers(outcome.manifest, folder):
+        build = Build(conversion, folder, dry_run=dry_run)
+        outcome = build.release(source, types, calibration_progress, evaluation_progress)
+        for sentence in leftovers(build.manifest, folder):
             remarks.note(sentence)
-        command = upload_command(outcome.manifest, folder)
+        command = upload_command(build.manifest, folder)
     asked, steps = [step for step in outcome.steps if step.is_asked], outcome.steps
-    evaluation = outcome.manifest.evaluation
+    evaluation = build.manifest.evaluation
+    written = [path for step in asked if step.plan for path in step.record.paths(folder)[: len(step.plan.files)]]
 
     def first_file(prefix: str) -> Path | None:
         return next((step.record.paths(folder)[0] for step in steps if step.key.startswith(prefix)), None)
@@ -84,9 +84,7 @@ def release(
     return Release(
         folder=folder,
         paths=tuple(path for step in asked for path in step.record.paths(folder)),
-        written=()
-        if dry_run
-        else tuple(path for step in asked if step.plan for path in step.record.paths(folder)[: len(step.plan.files)]),
+        written=() if dry_run else tuple(written),
         upload_command=command,
         warnings=tuple(remarks.warnings),
         notes=tuple(remarks.notes),

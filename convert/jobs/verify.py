@@ -21,7 +21,7 @@ from convert.fileio import user_path
 from convert.lora.adapter import read_adapter
 from convert.model.checkpoint import load_checkpoint, load_runnable
 from convert.model.model import Model
-from convert.releasing.folder import absent_files, checksum_problems, leftovers, read_release
+from convert.releasing.folder import absent_files, checksum_problems, leftovers, read_manifest, require_release
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.specs import ModelSpec, Request
@@ -92,20 +92,20 @@ def verify(
 
 def _release_checks(folder: Path, checks_of: Callable[[Path], list[Check]], threads: int) -> Iterator[Check]:
     """One for the checksums, and one for each type, whose details are all its problems."""
-    manifest = read_release(folder)
+    manifest = read_manifest(require_release(folder))
     yield verdict("checksums", checksum_problems(manifest, folder, threads))
     for key, record in manifest.records.items():
         name = key.upper()
         if absent := absent_files(record.files, folder):
             yield Check(name, "skip", tuple(f"{file.path} is not in the folder" for file in absent))
             continue
-        failed = (check for check in checks_of(folder / record.files[0].path) if check.status == "fail")
+        failed = (check for check in checks_of(folder / record.first_path) if check.status == "fail")
         problems = [f"{check.name}: {detail}" for check in failed for detail in check.details]
         if record.has_old_keys:
             problems.append("it lacks the release's latest keys; the `edit` or `release` that was stopped adds them")
         yield verdict(name, problems)
-    if sentences := leftovers(manifest, folder):
-        yield Check("other files", "skip", tuple(sentences))
+    if sentences := tuple(leftovers(manifest, folder)):
+        yield Check("other files", "skip", sentences)
 
 
 def _imatrix_checks(

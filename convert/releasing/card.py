@@ -1,13 +1,15 @@
-"""Our part of a release's model card, written for those who download it."""
+"""A release's model card, written for those who download it, and its place among the publisher's own words."""
 
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
 from convert.checks.plot import UNQUANTISED_BITS, Point
 from convert.markdown import code_span
+from convert.model.front_matter import CARD_KEYS, join_front_matter, split_front_matter
 from convert.plan.types import NVFP4_CAVEAT
 from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord
 from convert.releasing.names import repository_name, tag_of
@@ -20,19 +22,19 @@ _ABOUT_AS_SMALL = 1.1
 _USUAL_BITS = 4.8  # without figures, the type nearest to this serves as the example
 _LONGEST_OLLAMA_NAME = 60
 _CURRENT_BUILD = "23 November 2026 (commit `f5e6915`)"  # the one in llama-cpp-python 0.3.38
-_CARD_FIELDS = {
-    "general.license": "license",
-    "general.license.name": "license_name",
-    "general.license.link": "license_link",
-    "general.languages": "language",
-}
+
+BEGIN = "<!-- moe2gguf:begin -->"
+END = "<!-- moe2gguf:end -->"
+_ADVICE = "<!-- moe2gguf writes this block again on each run. Put your own words above or below it. -->"
+# A first line whose last line was deleted begins no block: the publisher's words may follow it.
+_BLOCK = re.compile(rf"^{BEGIN}[ \t]*\r?$(?:(?!^{BEGIN}).)*?^{END}", re.DOTALL | re.MULTILINE)
 
 
 def front_matter_of(manifest: Manifest) -> dict[str, Any]:
-    fields, changes = dict(manifest.source_card), manifest.keys | manifest.edits
+    fields, changes = dict(manifest.source_card), manifest.changes
     if "general.license" in changes and changes["general.license"].value != fields.get("license"):
         fields = {field: value for field, value in fields.items() if field not in ("license_name", "license_link")}
-    fields |= {field: changes[key].value for key, field in _CARD_FIELDS.items() if key in changes}
+    fields |= {field: changes[key].value for field, key in CARD_KEYS.items() if key in changes}
     if base_model := manifest.options.get("base_model"):
         fields |= {"base_model": base_model, "base_model_relation": "finetune" if manifest.adapters else "quantized"}
     return {field: value for field, value in fields.items() if value is not None}
@@ -54,12 +56,11 @@ def card_text(manifest: Manifest, *, has_plot: bool) -> str:
     revision = f" at revision {code_span(manifest.source_revision)}" if manifest.source_revision else ""
     adapters = ", ".join(f"{code_span(each.name)} (scale {each.scale:g})" for each in manifest.adapters)
     merged = f" It includes the adapters {adapters}." if adapters else ""
-    models = {key: record for key, record in manifest.types.items() if not key.startswith(DRAFT_PREFIX)}
     sections = [
         f"# {code_span(manifest.title)} in GGUF",
         f"Converted from {code_span(manifest.source)}{revision} with moe2gguf {manifest.tool_version}.{merged}",
-        *_files(manifest, models),
-        *(_running(manifest, models) if models else ()),
+        *_files(manifest),
+        *(_running(manifest) if manifest.models else ()),
         *_quality(manifest, has_plot=has_plot),
         *_calibration(manifest),
         *_caveats(manifest),
@@ -67,9 +68,9 @@ def card_text(manifest: Manifest, *, has_plot: bool) -> str:
     return "\n\n".join(sections)
 
 
-def _recommended(manifest: Manifest, models: dict[str, TypeRecord]) -> str:
+def _recommended(manifest: Manifest) -> str:
     """The best of the smallest files that are close to the source, or else the closest that is quantised."""
-    points = points_of(manifest)
+    points, models = points_of(manifest), manifest.models
     points = {key: each for key, each in points.items() if each.bits_per_weight < UNQUANTISED_BITS} or points
     if good_sizes := [point.size for point in points.values() if point.kl_mean <= _GOOD_DIVERGENCE]:
         points = {key: point for key, point in points.items() if point.size <= _ABOUT_AS_SMALL * min(good_sizes)}
@@ -78,9 +79,9 @@ def _recommended(manifest: Manifest, models: dict[str, TypeRecord]) -> str:
     return min(models, key=lambda key: (abs(models[key].bits_per_weight - _USUAL_BITS), key))
 
 
-def _files(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]:
-    points = points_of(manifest)
-    best = _recommended(manifest, models) if points else None
+def _files(manifest: Manifest) -> Iterator[str]:
+    points, models = points_of(manifest), manifest.models
+    best = _recommended(manifest) if points else None
     yield "## Which file to take"
     advice = "Take the largest file that fits in your memory with a few GB to spare for the context."
     if best:
@@ -124,8 +125,8 @@ def _files(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]:
     yield "`sha256sum -c --ignore-missing SHA256SUMS` checks the files that you have downloaded."
 
 
-def _running(manifest: Manifest, models: dict[str, TypeRecord]) -> Iterator[str]:
-    example = _recommended(manifest, models)
+def _running(manifest: Manifest) -> Iterator[str]:
+    example, models = _recommended(manifest), manifest.models
     projectors = [record.files[0] for record in manifest.projectors.values()][:1]
     for_llama_cpp = {key: record for key, record in models.items() if record.options.get("target") != "ollama"}
     yield "## Running it"
@@ -158,9 +159,8 @@ def _oldest_build(models: dict[str, TypeRecord], projectors: list[FileRecord]) -
 
 
 def _server(manifest: Manifest, record: TypeRecord) -> list[str]:
-    repository, path = repository_of(manifest), record.files[0].path
-    first_files = [each.files[0].path for key, each in manifest.types.items() if not key.startswith(DRAFT_PREFIX)]
-    tag = tag_of(path, manifest.stem, first_files)
+    repository, path = repository_of(manifest), record.first_path
+    tag = tag_of(path, manifest.stem, [each.first_path for each in manifest.models.values()])
     where = ["-hf", f"{repository}:{tag}"] if tag else ["-hf", repository, "--hf-file", path]
     return ["llama-server", *where, *manifest.run_flags]
 
@@ -176,7 +176,7 @@ def _drafting(manifest: Manifest, example: TypeRecord) -> Iterator[str]:
             f"{_link(draft.files[0])} ({format_size(draft.size)}) is the model's multi-token-prediction (MTP) layer."
         )
         if len(draft.files) > 1:  # -hf finds only a draft that is one file
-            command += ["--model-draft", draft.files[0].path]
+            command += ["--model-draft", draft.first_path]
     else:
         return
     yield (
@@ -227,7 +227,7 @@ def _calibration(manifest: Manifest) -> Iterator[str]:
     small = {key: each for key, each in manifest.types.items() if each.imatrix or each.bits_per_weight < 8}
     for digest in dict.fromkeys(record.imatrix for record in small.values()):
         subject = ", ".join(key.upper() for key, record in small.items() if record.imatrix == digest)
-        if matrix := next((each for each in manifest.matrices if digest and each.digest == digest), None):
+        if matrix := next((each for each in manifest.imatrices if digest and each.digest == digest), None):
             amount = f"{matrix.tokens:,} tokens of " if matrix.tokens else ""
             texts = f", measured on {amount}{', '.join(map(code_span, matrix.texts))}" if matrix.texts else ""
             lines.append(f"- {subject}: {_link(matrix)}{texts}.")
@@ -254,3 +254,33 @@ def _link(file: FileRecord) -> str:
 
 def _commands(*commands: str | list[str]) -> str:
     return "\n".join(["```sh", *(each if isinstance(each, str) else shlex.join(each) for each in commands), "```"])
+
+
+# README.md: our block and our front matter, beside the publisher's.
+
+
+def new_readme(front_matter: Mapping[str, Any], card: str) -> str:
+    return join_front_matter(front_matter, f"\n{_block(card)}\n")
+
+
+def update_readme(text: str, earlier: Mapping[str, Any], front_matter: Mapping[str, Any], card: str) -> str | None:
+    """None if there is no block. `earlier` is the front matter that we wrote last: what differs from it stays."""
+    block = _BLOCK.search(text)
+    if not block:
+        return None
+    newline = "\r\n" if "\r\n" in block[0] else "\n"
+    text = text[: block.start()] + _block(card).replace("\n", newline) + text[block.end() :]
+    present, body = split_front_matter(text)
+    if present is None or (earlier and body == text):  # the publisher has broken or deleted it
+        return text
+    merged = dict(present)
+    for key in (key for key in {**earlier, **front_matter} if present.get(key) == earlier.get(key)):
+        if key in front_matter:
+            merged[key] = front_matter[key]
+        else:
+            merged.pop(key, None)
+    return text if merged == present else join_front_matter(merged, body, newline)
+
+
+def _block(card: str) -> str:
+    return f"{BEGIN}\n{_ADVICE}\n\n{card}\n\n{END}"

@@ -1,9 +1,7 @@
 """What a run keeps, edits, makes or refuses, and why. Nothing is written here, so a dry run takes the same steps."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby
-from math import prod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,21 +10,29 @@ from gguf import GGMLQuantizationType as Type
 from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_model import read_file_with_keys, read_model
 from convert.containers.imatrix import Imatrix
-from convert.errors import InputError, UsageError
+from convert.errors import UsageError
 from convert.model.edits import changed_keys, edited_keys
 from convert.model.model import TypedKeys, plain_keys
 from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
-from convert.plan.fingerprint import code_digest
 from convert.plan.plan import Plan
 from convert.plan.sizing import TypeChooser, type_file_path
 from convert.plan.splits import move_plan
 from convert.releasing import names
 from convert.releasing.folder import absent_files, damaged_files
 from convert.releasing.keys import gives_the_same_logits, key_spec, updated_warnings, with_keys_of
-from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR, PROJECTOR_PREFIX, FileRecord, Manifest, TypeRecord
-from convert.releasing.source import ELSEWHERE, Source, SourceModel, kind_of
-from convert.releasing.variants import Variant
+from convert.releasing.manifest import (
+    DRAFT_PREFIX,
+    PROJECTOR,
+    PROJECTOR_PREFIX,
+    FileRecord,
+    Manifest,
+    TypeRecord,
+    is_companion,
+    model_at,
+)
+from convert.releasing.source import Source, SourceModel, kind_of
+from convert.releasing.variants import Variant, output_of
 from convert.remarks import Remarks
 from convert.result import bits_per_weight
 from convert.specs import OutputSpec, TypeSpec
@@ -36,6 +42,7 @@ from convert.targets.target import runs_in_b9222
 from convert.tensor_types import FLOAT_TYPES, PRESETS, revision_of
 
 _DRAFT = Variant(None, {"type": "q8_0", "mtp": "only"})  # a draft's errors cost speed, and never quality
+_OF_A_MODEL = ("mtp", "target")
 
 
 @dataclass(frozen=True)
@@ -51,189 +58,127 @@ class Step:
     is_asked: bool = False
 
 
-@dataclass(frozen=True)
-class FolderState:
-    """Of the listed types, by their keys."""
+class Decider:
+    # Of the call of `steps` that is under way.
+    _imatrix: Imatrix | None
+    _remarks: Remarks
+    _steps: dict[str, Step]
 
-    absent: set[str]  # uploaded and deleted, wholly or in part
-    damaged: Mapping[str, str]  # with a file that has changed
-
-    @classmethod
-    def of(cls, manifest: Manifest, folder: Path, threads: int) -> "FolderState":
+    def __init__(self, manifest: Manifest, source: Source, folder: Path, scratch: Path, threads: int) -> None:
+        self.manifest, self.source, self.folder, self.scratch = manifest, source, folder, scratch
         records = manifest.records
         changed = damaged_files((file for record in records.values() for file in record.files), folder, threads)
-        return cls(
-            absent={key for key, record in records.items() if absent_files(record.files, folder)},
-            damaged={key: file.path for key, record in records.items() for file in record.files if file in changed},
-        )
-
-
-def confirm_source(source: Source, manifest: Manifest, folder: Path) -> None:
-    """Refuse other weights. Mark what has gone out of date though the weights are the same."""
-    if source.member or source.is_new:
-        return
-    # A model that draws no warning computes what its keys say, so any other change of its config shows in the files.
-    evaluation, config = manifest.evaluation, source.main.loaded.origin.settings_digest
-    has_other_config = evaluation and config and evaluation.config not in ("", config)
-    if source.run_flags != manifest.run_flags or (
-        has_other_config and (manifest.warnings or source.main.remarks.warnings)
-    ):
-        for record in manifest.types.values():
-            record.quality = None
-
-    has_same_files = source.main.stamp == manifest.source_stamp
-    if has_same_files and manifest.code_stamp == code_digest():
-        return
-    every = (manifest.records | manifest.unfinished).values()
-    current = (record for record in every if source.makes(record.options))
-    for _, group in groupby(sorted(current, key=_kind), key=_kind):
-        records = list(group)
-        verdict = source.gives_the_values_of(records)
-        if has_same_files and verdict is False:
-            for record in records:
-                record.is_outdated = True
-        elif not has_same_files and not verdict:
-            path = records[0].files[0].path
-            problem = f"the source has other weights than {path}, of the release in {folder}, was made from. Give"
-            if verdict is None:
-                problem = f"only a file can show that the release in {folder} is of this source. Download {path}, give"
-            raise UsageError(f"{problem} its own source, {ELSEWHERE}.")
-
-
-def _kind(record: TypeRecord) -> tuple[object, ...]:
-    return kind_of(record.options)
-
-
-@dataclass
-class Decider:
-    manifest: Manifest
-    source: Source
-    folder: Path
-    state: FolderState
-    scratch: Path
-    _choosers: list[tuple[object, TypeChooser]] = field(default_factory=list)
+        # By their keys: the types with a file that has changed, and those that were deleted, wholly or in part.
+        self.damaged = {key: file.path for key, record in records.items() for file in record.files if file in changed}
+        self.absent = {key for key, record in records.items() if absent_files(record.files, folder)}
+        self._choosers: list[tuple[object, TypeChooser]] = []
 
     def steps(self, variants: Sequence[Variant], imatrix: Imatrix | None, remarks: Remarks) -> list[Step]:
         """One for each type that the release will have. Without `variants`, all that are there count as asked for."""
-        steps: dict[str, Step] = {}
-        is_bare = not variants
+        self._imatrix, self._remarks, self._steps = imatrix, remarks, {}
         unfinished = [Variant.listed(key, each.options) for key, each in self.manifest.unfinished.items()]
         for variant in variants or unfinished:
-            if variant.key in self.state.absent and not variant.is_named and not self.source.is_new:
+            if variant.key in self.absent and not variant.is_named and not self.source.is_new:
                 remarks.note(f"{variant.key.upper()} is no longer in the folder; --types must name it to make it again")
             elif not variant.options.get("mmproj"):
-                step = self._named(variant, imatrix, steps, remarks)
-                steps[step.key] = replace(step, is_asked=True)
+                step = self._bring_up_to_date(variant, imatrix)
+                self._steps[step.key] = replace(step, is_asked=True)
         for key, record in self.manifest.records.items():
-            if key not in steps and (other := self._other(key, record, imatrix, steps, remarks, may_remake=is_bare)):
-                is_a_type = not key.startswith((DRAFT_PREFIX, PROJECTOR_PREFIX))
-                steps[key] = replace(other, is_asked=is_bare and is_a_type and key not in self.state.absent)
-        for variant in self._companions(steps):
-            step = self._named(variant, None, steps, remarks)
-            steps[step.key] = step
-        self._check_outputs(list(steps.values()))
-        return list(steps.values())
+            if key not in self._steps and (other := self._unnamed(key, record, may_remake=not variants)):
+                self._steps[key] = replace(other, is_asked=not (variants or is_companion(key) or key in self.absent))
+        for variant in self._missing_companions():
+            step = self._bring_up_to_date(variant, None)
+            self._steps[step.key] = step
+        self._check_outputs()
+        return list(self._steps.values())
 
-    def _companions(self, steps: Mapping[str, Step]) -> list[Variant]:
+    def _missing_companions(self) -> list[Variant]:
         """The draft and the projector, if the checkpoint has them and the release does not."""
-        options, checkpoint, wanted = self.manifest.options, self.source.checkpoint, []
-        if not checkpoint:
-            return []
+        options, source, missing = self.manifest.options, self.source, []
         is_for_current_builds = options.get("target", "llama.cpp") == "llama.cpp"
-        has_draft = "mtp" in options or any(key.startswith(DRAFT_PREFIX) for key in steps)
-        has_mtp = self.source.main.loaded.has_unused_mtp
-        if has_mtp and is_for_current_builds and not has_draft and self.source.companion(_DRAFT.options, "draft"):
-            wanted.append(_DRAFT)
-        if checkpoint.describes_a_tower and not any(key.startswith(PROJECTOR_PREFIX) for key in steps):
+        has_draft = "mtp" in options or any(key.startswith(DRAFT_PREFIX) for key in self._steps)
+        lacks_draft = source.main.loaded.has_unused_mtp and not has_draft
+        if lacks_draft and is_for_current_builds and source.has_companion(_DRAFT.options, "draft"):
+            missing.append(_DRAFT)
+        has_projector = any(key.startswith(PROJECTOR_PREFIX) for key in self._steps)
+        if source.checkpoint and source.checkpoint.describes_a_tower and not has_projector:
             if not is_for_current_builds or options.get("tensor_parallel"):
-                self.source.remarks.note(
-                    "the release has no projector: none is made with --target or --tensor-parallel"
-                )
-            elif self.source.companion(PROJECTOR, "projector"):
-                wanted.append(Variant(None, PROJECTOR))
-        return wanted
+                source.remarks.note("the release has no projector: none is made with --target or --tensor-parallel")
+            elif source.has_companion(PROJECTOR, "projector"):
+                missing.append(Variant(None, PROJECTOR))
+        return missing
 
-    def _other(
-        self,
-        key: str,
-        record: TypeRecord,
-        imatrix: Imatrix | None,
-        steps: Mapping[str, Step],
-        remarks: Remarks,
-        *,
-        may_remake: bool,
-    ) -> Step | None:
+    def _unnamed(self, key: str, record: TypeRecord, *, may_remake: bool) -> Step | None:
         """A listed type that the run does not name. None if it is listed no longer."""
-        name, variant, is_absent = key.upper(), Variant.listed(key, record.options), key in self.state.absent
-        is_companion = key.startswith((DRAFT_PREFIX, PROJECTOR_PREFIX))
-        can_make = self.source.makes(record.options)
-        if self.source.is_new and (is_absent or not can_make or is_companion):
-            remarks.note(f"{name} is no longer listed, since it was made from the earlier source")
+        name, variant, note = key.upper(), Variant.listed(key, record.options), self._remarks.note
+        is_absent, can_make = key in self.absent, self.source.makes(record.options)
+        if self.source.is_new and (is_absent or not can_make or is_companion(key)):
+            note(f"{name} is no longer listed, since it was made from the earlier source")
             return None
-        is_broken = key in self.state.damaged or (record.is_outdated and not is_absent)
-        if self.source.is_new or (is_broken and can_make and (may_remake or is_companion)):
-            return self._named(variant, imatrix, steps, remarks)
-        if key in self.state.damaged:
-            remarks.note(
-                f"{name} is no longer listed: {self.state.damaged[key]} has changed since it was made. Name it in "
-                "--types to make it again"
-            )
+        is_broken = key in self.damaged or (record.is_outdated and not is_absent)
+        if self.source.is_new or (is_broken and can_make and (may_remake or is_companion(key))):
+            return self._bring_up_to_date(variant, self._imatrix)
+        if path := self.damaged.get(key):
+            problem = f"{path} has changed since it was made"
+            note(f"{name} is no longer listed: {problem}. Name it in --types to make it again")
             return None
         if record.is_outdated:
-            remarks.note(f"moe2gguf now converts this model differently; name {name} in --types to make it again")
-        if imatrix and record.imatrix not in ("", imatrix.digest) and not is_absent:
-            remarks.note(f"{name} was made with another importance matrix; name it in --types to make it again")
-        model = self.source.model(record.options) if can_make and not self.source.member else None
-        if model and record.source_keys is None:  # its keys stand until the source's change
-            record, model = record.model_copy(update={"source_keys": model.keys_digest}), None
-        if model and (record.is_outdated or record.source_keys == model.keys_digest):
-            model = None
-        if absent_files(record.files[:1], self.folder):
-            return Step(key, "keep", record.model_copy(update={"has_old_keys": record.has_old_keys or bool(model)}))
-        if not model and not record.has_old_keys:
-            return Step(key, "keep", record)
-        step = self._with_keys(key, record, model, remarks)
-        if outgrows_its_size(step, record) and can_make:
-            return self._named(variant, imatrix, steps, remarks)
-        return step
+            note(f"moe2gguf now converts this model differently; name {name} in --types to make it again")
+        if self._imatrix and record.imatrix not in ("", self._imatrix.digest) and not is_absent:
+            note(f"{name} was made with another importance matrix; name it in --types to make it again")
+        step = self._follow_keys(key, record)
+        return self._bring_up_to_date(variant, self._imatrix) if can_make and outgrows_its_size(step, record) else step
 
-    def _with_keys(self, key: str, record: TypeRecord, model: SourceModel | None, remarks: Remarks) -> Step:
+    def _follow_keys(self, key: str, record: TypeRecord) -> Step:
+        """Keep a type's tensors, and edit it only if the source's keys or the release's have changed."""
+        changed = None
+        if self.source.makes(record.options) and not self.source.member:
+            model = self.source.model(record.options)
+            if record.source_keys is None:  # its keys stand until the source's change
+                record = record.model_copy(update={"source_keys": model.keys_digest})
+            elif record.source_keys != model.keys_digest and not record.is_outdated:
+                changed = model
+        has_old_keys = record.has_old_keys or changed is not None
+        if has_old_keys and not absent_files(record.files[:1], self.folder):
+            return self._with_keys(key, record, changed)
+        return Step(key, "keep", record.model_copy(update={"has_old_keys": has_old_keys}))
+
+    def _with_keys(self, key: str, record: TypeRecord, model: SourceModel | None) -> Step:
         """With the keys that the source gives, or else with the release's changes to its own."""
         if not model:
-            return edit_step(key, record, self.manifest, self.folder, self.scratch, remarks)
-        file = read_file_with_keys(self.folder / record.files[0].path)
+            return edit_step(key, record, self.manifest, self.folder, self.scratch, self._remarks)
+        file = read_file_with_keys(self.folder / record.first_path)
         update = {"source_keys": model.keys_digest, "warnings": self.source.public(model.remarks.warnings)}
         keys = with_keys_of(model.loaded.model, file.typed_keys)
-        return _step_to_keys(key, record.model_copy(update=update), file, keys, remarks)
+        return _step_to_keys(key, record.model_copy(update=update), file, keys, self._remarks)
 
-    def _named(self, variant: Variant, imatrix: Imatrix | None, steps: Mapping[str, Step], remarks: Remarks) -> Step:
-        source, key = self.source, variant.key
-        if source.member:
-            own = self.manifest.types[source.member]
-            inherited = {each: own.options[each] for each in ("mtp", "target") if each in own.options}
-            options = {each: value for each, value in variant.options.items() if each not in ("mtp", "target")}
-            variant = replace(variant, options=options | inherited)
-            key = variant.key
-            if (key == source.member or variant.options["type"] == "auto") and source.member not in self.state.absent:
-                return self._with_keys(source.member, own, None, remarks)
-        model, output = source.model(variant.options), variant.output()
+    def _bring_up_to_date(self, variant: Variant, imatrix: Imatrix | None) -> Step:
+        """Plan a type afresh. It is made, unless its files have the planned tensors already."""
+        if member := self.source.member:  # which can only give the model that it is itself
+            own = self.manifest.types[member]
+            options = {key: value for key, value in variant.options.items() if key not in _OF_A_MODEL}
+            options |= {key: own.options[key] for key in _OF_A_MODEL if key in own.options}
+            variant = replace(variant, options=options)
+            if (variant.key == member or variant.options["type"] == "auto") and member not in self.absent:
+                return self._with_keys(member, own, None)
+        model, output = self.source.model(variant.options), output_of(variant.options)
         imatrix = self._imatrix_for(output, imatrix)
-        plan = self._plan(model, output, imatrix, self._earlier(key), remarks)
+        plan = self._plan(model, output, imatrix, self._earlier(variant.key))
         prefix = PROJECTOR_PREFIX if variant.options.get("mmproj") else variant.prefix
         key = prefix + (variant.name or plan.outtype)
-        plan = self._placed(plan, key, prefix, variant, steps)
+        label = self._label(plan, key, variant, output)
+        folder = self.folder if plan.files[0].path == plan.path else self.folder / label  # a split gets its own
+        plan = move_plan(plan, folder / f"{prefix}{self.manifest.stem}-{label}.gguf")
         record = self._record(plan, variant, model, imatrix)
-        earlier = self._earlier(key)
-        if not earlier:
+        if not (earlier := self._earlier(key)):
             reason = "the source is replaced" if key in self.manifest.records else ""
-            return Step(key, "make", record, plan, model, reason)
-        if reason := self._reason_to_make(key, earlier, record, plan):
-            return Step(key, "make", record, plan, model, reason)
-        kept = earlier.model_copy(update={"options": record.options})
-        step = self._with_keys(key, kept, None if source.member else model, remarks)
-        if outgrows_its_size(step, earlier):
-            return Step(key, "make", record, plan, model, "its new keys would take it past its size")
-        return step
+        elif not (reason := self._reason_to_make(key, earlier, record, plan)):
+            kept = earlier.model_copy(update={"options": record.options})
+            step = self._with_keys(key, kept, None if member else model)
+            if not outgrows_its_size(step, earlier):
+                return step
+            reason = "its new keys would take it past its size"
+        return Step(key, "make", record, plan, model, reason)
 
     def _imatrix_for(self, output: OutputSpec, imatrix: Imatrix | None) -> Imatrix | None:
         names_types = replace(output.types, fp8_as_q8=False, pure=False) != TypeSpec()
@@ -250,77 +195,61 @@ class Decider:
     def _earlier(self, key: str) -> TypeRecord | None:
         return None if self.source.is_new else self.manifest.records.get(key)
 
-    def _plan(
-        self,
-        model: SourceModel,
-        output: OutputSpec,
-        imatrix: Imatrix | None,
-        earlier: TypeRecord | None,
-        remarks: Remarks,
-    ) -> Plan:
+    def _plan(self, model: SourceModel, output: OutputSpec, imatrix: Imatrix | None, old: TypeRecord | None) -> Plan:
         output = replace(output, outfile=self.scratch / "unnamed.gguf")
         if not output.target_size:
-            return build_plan(model.loaded, output, imatrix, remarks)
+            return build_plan(model.loaded, output, imatrix, self._remarks)
         facts = (id(model), output.types, output.allow_requantize, imatrix and (imatrix.digest, imatrix.sensitivities))
         chooser = next((each for own, each in self._choosers if own == facts), None)
         if not chooser:
             chooser = self.source.conversion().chooser(model.loaded, output, imatrix)
             self._choosers.append((facts, chooser))
-        if same := chooser.with_types(output, self._earlier_choice(earlier, output, imatrix)):
+        if same := chooser.with_types(output, self._earlier_choice(old, output, imatrix)):
             plan = build_plan(model.loaded, same, imatrix, Remarks(quiet=True))
             if plan.size <= output.target_size.in_bytes(chooser.weight_count):
                 return plan
-        return build_plan(model.loaded, chooser.choose(output, remarks), imatrix, remarks)
+        return build_plan(model.loaded, chooser.choose(output, self._remarks), imatrix, self._remarks)
 
-    def _earlier_choice(
-        self, earlier: TypeRecord | None, output: OutputSpec, imatrix: Imatrix | None
-    ) -> dict[str, Type]:
+    def _earlier_choice(self, old: TypeRecord | None, output: OutputSpec, imatrix: Imatrix | None) -> dict[str, Type]:
         """The types in a size's files, if they were chosen from what they would be chosen from now."""
-        if not earlier or earlier.is_outdated or earlier.imatrix != (imatrix.digest if imatrix else ""):
+        if not old or old.is_outdated or old.imatrix != (imatrix.digest if imatrix else ""):
             return {}
-        was = Variant(None, earlier.options).output()
-        gains_sensitivities = imatrix and imatrix.sensitivities and not earlier.used_sensitivities
+        was = output_of(old.options)
+        gains_sensitivities = imatrix and imatrix.sensitivities and not old.used_sensitivities
         if (was.target_size, was.types) != (output.target_size, output.types) or gains_sensitivities:
             return {}
-        try:
-            return {name: each.type for name, each in read_model(self.folder / earlier.files[0].path).tensors.items()}
-        except InputError:  # it was uploaded and deleted, or is damaged
-            return {}
+        files = model_at(self.folder / old.first_path)
+        return {name: each.type for name, each in files.tensors.items()} if files else {}
 
-    def _placed(self, plan: Plan, key: str, prefix: str, variant: Variant, steps: Mapping[str, Step]) -> Plan:
-        """A listed type keeps its name. One of several files gets a folder of its own."""
-        stem, size = self.manifest.stem, variant.output().target_size
-        records = self.manifest.records | {each: step.record for each, step in steps.items()}
-        labels = {each: names.label_in(record.files[0].path, stem) for each, record in records.items()}
-        is_renamed = key in records and records[key].options["type"] != variant.options["type"] and variant.name
-        type_name = variant.output().outtype.upper() if variant.options["type"] != "auto" else plan.outtype.upper()
+    def _label(self, plan: Plan, key: str, variant: Variant, output: OutputSpec) -> str:
+        """What follows the stem in its name. A listed type keeps that, but for a variant whose type changes."""
+        records = self.manifest.records | {each: step.record for each, step in self._steps.items()}
+        labels = {each: names.label_in(record.first_path, self.manifest.stem) for each, record in records.items()}
+        if key in records and (not variant.name or records[key].options["type"] == variant.options["type"]):
+            return labels[key]
+        size, type_name = output.target_size, (plan.outtype if output.outtype == "auto" else output.outtype).upper()
         if size or type_name == "MIXED":
-            weights = max(1, sum(prod(tensor.shape) for tensor in plan.tensors))
+            weights = max(1, plan.weight_count)
             bits = 8 * (size.in_bytes(weights) if size else plan.size) / weights
             type_name = names.nearest_type_name(min(bits, 16), labels.values())
-        name = variant.name or ("mixed" if plan.outtype == "mixed" else None)
-        label = labels[key] if key in labels and not is_renamed else names.label_of(name, type_name, size)
-        folder = self.folder / label if plan.files[0].path != plan.path else self.folder
-        return move_plan(plan, folder / f"{prefix}{stem}-{label}.gguf")
+        return names.label_of(variant.name or ("mixed" if plan.outtype == "mixed" else None), type_name, size)
 
     def _record(self, plan: Plan, variant: Variant, model: SourceModel, imatrix: Imatrix | None) -> TypeRecord:
-        types, keys = {tensor.type for tensor in plan.tensors}, plain_keys(plan.keys)
+        types, member = {tensor.type for tensor in plan.tensors}, self.source.member
         revisions = {type_.name: revision_of(type_, is_guided=bool(plan.imatrix_digest)) for type_ in types}
         stored = (weight.exact_type for weight in model.loaded.model.weights.values())
         return TypeRecord(
             options=variant.options,
             files=[FileRecord(path=self._relative(file.path), size=file.size, sha256="") for file in plan.files],
             bits_per_weight=round(bits_per_weight(plan.tensors), 4),
-            weights=sum(prod(tensor.shape) for tensor in plan.tensors),
-            is_requantised=bool(self.source.member) and not set(stored) <= {*FLOAT_TYPES, Type.I32},
+            weights=plan.weight_count,
+            is_requantised=bool(member) and not set(stored) <= {*FLOAT_TYPES, Type.I32},
             imatrix=plan.imatrix_digest,
             used_sensitivities=bool(imatrix and imatrix.sensitivities),
             encoders={name: revision for name, revision in sorted(revisions.items()) if revision},
-            source_keys=self.manifest.types[self.source.member].source_keys
-            if self.source.member
-            else model.keys_digest,
+            source_keys=self.manifest.types[member].source_keys if member else model.keys_digest,
             warnings=self.source.public(model.remarks.warnings),
-            runs_in_b9222=runs_in_b9222(keys, types),
+            runs_in_b9222=runs_in_b9222(plain_keys(plan.keys), types),
             has_nvfp4=Type.NVFP4 in types,
         )
 
@@ -329,24 +258,23 @@ class Decider:
 
     def _reason_to_make(self, key: str, old: TypeRecord, new: TypeRecord, plan: Plan) -> str:
         """Empty if the tensors in its files are those that the plan would write."""
-        if key in self.state.damaged:
-            return f"{self.state.damaged[key]} has changed since it was made"
-        if key in self.state.absent:
+        if key in self.damaged:
+            return f"{self.damaged[key]} has changed since it was made"
+        if key in self.absent:
             return f"{absent_files(old.files, self.folder)[0].path} is missing"
         found = {name: (each.type, each.shape) for name, each in read_model(old.paths(self.folder)[0]).tensors.items()}
         planned = {tensor.name: (tensor.type, tensor.shape) for tensor in plan.tensors}
         retyped = [name for name in found | planned if found.get(name) != planned.get(name)]
-        was_split_so = Variant(None, old.options).output().split == Variant(None, new.options).output().split
+        has_other_limits = output_of(old.options).split != output_of(new.options).split
+        drops_imatrix = "imatrix" in self.source.request.release.unset
         reasons = {
             f"{len(retyped)} tensors change their type, or come or go": retyped,
             "there is an importance matrix now": new.imatrix and not old.imatrix,
             "the importance matrix has changed": new.imatrix and old.imatrix not in ("", new.imatrix),
-            "it is wanted without an importance matrix": old.imatrix
-            and not new.imatrix
-            and "imatrix" in self.source.request.release.unset,
+            "it is wanted without an importance matrix": old.imatrix and not new.imatrix and drops_imatrix,
             "moe2gguf now converts this model differently": old.is_outdated and not self.source.member,
             "it was made from a quantised file": old.is_requantised and not new.is_requantised,
-            "it is split in another way": not was_split_so and _sizes(old) != _sizes(new),
+            "it is split in another way": has_other_limits and _split_sizes(old) != _split_sizes(new),
             "it is for another runtime": kind_of(old.options) != kind_of(new.options) and not retyped,
         }
         if not any(reasons.values()):
@@ -359,11 +287,11 @@ class Decider:
         ]
         return "; ".join([*(reason for reason, holds in reasons.items() if holds), *changes])
 
-    def _check_outputs(self, steps: Sequence[Step]) -> None:
+    def _check_outputs(self) -> None:
         """Nothing is overwritten that is not the release's, nor by another of its types."""
         ours = {*(file.path for file in self.manifest.files), *self.manifest.retired}
-        owners = {matrix.path.lower(): "the importance matrix" for matrix in self.manifest.matrices}
-        for step in sorted(steps, key=lambda step: step.action == "make"):
+        owners = {matrix.path.lower(): "the importance matrix" for matrix in self.manifest.imatrices}
+        for step in sorted(self._steps.values(), key=lambda step: step.action == "make"):
             paths, name = [file.path for file in step.record.files], step.key.upper()
             for path in paths:
                 if (owner := owners.setdefault(path.lower(), name)) != name:
@@ -383,8 +311,8 @@ class Decider:
 
 def edit_step(key: str, record: TypeRecord, manifest: Manifest, folder: Path, scratch: Path, remarks: Remarks) -> Step:
     """Give a type all of the release's changes of keys. That needs no source."""
-    file, own = read_file_with_keys(folder / record.files[0].path), Remarks(quiet=True)
-    spec = key_spec(manifest.keys | manifest.edits, scratch, is_projector=key.startswith(PROJECTOR_PREFIX))
+    file, own = read_file_with_keys(folder / record.first_path), Remarks(quiet=True)
+    spec = key_spec(manifest.changes, scratch, is_projector=key.startswith(PROJECTOR_PREFIX))
     spec = replace(spec, remove_key=tuple(each for each in spec.remove_key if each in file.keys))
     keys = edited_keys(file.typed_keys, spec, own)
     remarks.take_over(own)
@@ -397,7 +325,7 @@ def _step_to_keys(key: str, record: TypeRecord, file: GgufFile, keys: TypedKeys,
     if not (changed := changed_keys(file.typed_keys, keys)):
         return Step(key, "keep", record)
     plan = replace(plan_edit(file, keys, remarks), keys=keys)
-    record.files = [FileRecord(path=record.files[0].path, size=plan.size, sha256=""), *record.files[1:]]
+    record.files = [FileRecord(path=record.first_path, size=plan.size, sha256=""), *record.files[1:]]
     record.runs_in_b9222 &= runs_in_b9222(plain_keys(keys), ())
     if record.quality and not gives_the_same_logits(file.typed_keys, keys):
         record.quality = None
@@ -407,11 +335,11 @@ def _step_to_keys(key: str, record: TypeRecord, file: GgufFile, keys: TypedKeys,
 
 
 def outgrows_its_size(step: Step, earlier: TypeRecord) -> bool:
-    size = Variant(None, step.record.options).output().target_size
-    return size is not None and step.record.size > max(earlier.size, size.in_bytes(earlier.weights))
+    size = output_of(step.record.options).target_size if step.record.size > earlier.size else None
+    return size is not None and step.record.size > size.in_bytes(earlier.weights)
 
 
-def _sizes(record: TypeRecord) -> list[int]:
+def _split_sizes(record: TypeRecord) -> list[int]:
     return [file.size for file in record.files] if len(record.files) > 1 else []
 
 

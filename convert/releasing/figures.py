@@ -13,7 +13,7 @@ from convert.model.checkpoint import Runnable
 from convert.pipeline.evaluator import Evaluator, runnable_source
 from convert.releasing.card import PLOT
 from convert.releasing.folder import absent_files, is_someone_elses
-from convert.releasing.manifest import DRAFT_PREFIX, EvaluationRecord, Manifest, QualityRecord
+from convert.releasing.manifest import EvaluationRecord, Manifest, QualityRecord
 from convert.releasing.source import Source
 from convert.remarks import Remarks
 from convert.specs.values import Text
@@ -53,15 +53,14 @@ class Figures:
         """Of a matrix from elsewhere, only the names of the texts are known."""
         digests = set(map(digest_of, self._source.request.calibration.calibrate))
         names = set(given.texts) if (given := self._source.given_imatrix) else set()
-        for matrix in () if self._source.is_new else self._manifest.matrices:
+        for matrix in () if self._source.is_new else self._manifest.imatrices:
             digests.update(matrix.text_digests)
             names.update(() if matrix.text_digests else matrix.texts)
         return text.name in names or (bool(digests) and digest_of(text) in digests)
 
     def measure(self, progress: OnProgress | None) -> None:
         """The types that are in the folder, and have no figures for these tokens and this reference."""
-        manifest = self._manifest
-        types = {key: each for key, each in manifest.types.items() if not key.startswith(DRAFT_PREFIX)}
+        manifest, types = self._manifest, self._manifest.models
         present = (key for key, record in types.items() if not absent_files(record.files, self._folder))
         models = {key: read_model(types[key].paths(self._folder)[0]) for key in present}
         if not models:
@@ -73,32 +72,25 @@ class Figures:
         config = self._source.main.loaded.origin.settings_digest
         facts = (evaluator.chunks.shape, name, evaluator.flags, config)
         key = hashlib.sha256(repr(facts).encode() + evaluator.chunks.tobytes()).hexdigest()
-        earlier = manifest.evaluation
-        due = {
-            each: model
-            for each, model in models.items()
-            if not (earlier and earlier.key == key and types[each].quality)
-        }
-        if due:
+        is_same_measure = manifest.evaluation and manifest.evaluation.key == key
+        if due := {each: model for each, model in models.items() if not (is_same_measure and types[each].quality)}:
             of_source, qualities, _ = evaluator.measure(list(due.values()), Path(tempfile.gettempdir()))
-            scored, perplexity = len(of_source.losses), of_source.perplexity.value
-            # Figures share a table only if they share the text and the reference, which the perplexity shows.
-            is_comparable = earlier and math.isclose(earlier.source_perplexity, perplexity, rel_tol=1e-5)
-            if not (earlier and is_comparable and earlier.scored_tokens == scored):
+            evaluation = EvaluationRecord(
+                key=key,
+                texts=[text.name for text in self._texts],
+                scored_tokens=len(of_source.losses),
+                source_perplexity=of_source.perplexity.value,
+                reference=name,
+                config=config,
+                is_calibration_text=bool(self._repeated),
+            )
+            if not _are_comparable(manifest.evaluation, evaluation):
                 for record in types.values():
                     record.quality = None
             by_path = {each.path: QualityRecord.model_validate(asdict(each)) for each in qualities}
             for each, model in due.items():
                 types[each].quality = by_path.get(model.path.absolute())
-            manifest.evaluation = EvaluationRecord(
-                key=key,
-                texts=[text.name for text in self._texts],
-                scored_tokens=scored,
-                source_perplexity=perplexity,
-                reference=name,
-                config=config,
-                is_calibration_text=bool(self._repeated),
-            )
+            manifest.evaluation = evaluation
         self._remarks.take_over(conversion.remarks)
         if self._source.request.release.overwrite and is_someone_elses(PLOT, manifest, self._folder):
             (self._folder / PLOT).unlink()
@@ -109,3 +101,10 @@ class Figures:
         if member := self._source.member:
             return models.get(member) or read_model(self._source.path), f"the {member.upper()} file"
         return read_model(self._source.path), "the source"
+
+
+def _are_comparable(old: EvaluationRecord | None, new: EvaluationRecord) -> bool:
+    """Figures share a table only if they share the text and the reference, which the perplexity shows."""
+    if not old or old.scored_tokens != new.scored_tokens:
+        return False
+    return math.isclose(old.source_perplexity, new.source_perplexity, rel_tol=1e-5)

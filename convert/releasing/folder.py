@@ -3,22 +3,27 @@
 import hashlib
 import json
 import shlex
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from convert.checks.plot import draw_plot
+from convert.containers.imatrix import Imatrix, read_imatrix, write_merged
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError
 from convert.extras import Extra
 from convert.fileio import sha256_of
-from convert.partial import discard_partial, holds_work, write_if_changed
-from convert.releasing import card, readme
-from convert.releasing.manifest import VERSION, FileRecord, Manifest
+from convert.partial import discard_partial, holds_work, whole_file, write_if_changed
+from convert.plan.destination import free_path
+from convert.releasing import card
+from convert.releasing.manifest import VERSION, FileRecord, ImatrixRecord, Manifest
 from convert.releasing.migration import migrate
+from convert.releasing.names import imatrix_name
 from convert.remarks import Remarks
 from convert.version import __version__
 
@@ -61,10 +66,10 @@ def _settle_pending(manifest: Manifest, folder: Path) -> None:
     manifest.pending = {}
 
 
-def read_release(folder: Path) -> Manifest:
+def require_release(folder: Path) -> Path:
     if not (folder / MANIFEST).exists():
         raise InputError(f"{folder} is a folder without {MANIFEST}, so it is no release. Give a GGUF file instead.")
-    return read_manifest(folder)
+    return folder
 
 
 def release_that_lists(path: Path) -> Path | None:
@@ -100,6 +105,9 @@ def is_someone_elses(name: str, manifest: Manifest, folder: Path) -> bool:
     if name == card.PLOT and path.is_file() and _PLOT_MARK.encode() in path.read_bytes():
         return False
     return path.exists() and (not path.is_file() or sha256_of(path) != manifest.side_files.get(name))
+
+
+# Writing the manifest, and what is rendered from it
 
 
 def save(manifest: Manifest, folder: Path, remarks: Remarks) -> None:
@@ -149,17 +157,17 @@ def _write_card(manifest: Manifest, folder: Path, remarks: Remarks, *, has_plot:
     path, front_matter = folder / CARD, card.front_matter_of(manifest)
     text = card.card_text(manifest, has_plot=has_plot).encode(errors="replace").decode()  # names need not be UTF-8
     if not is_someone_elses(CARD, manifest, folder):
-        new = readme.new_readme(front_matter, text).encode()
+        new = card.new_readme(front_matter, text).encode()
         write_if_changed(path, new)
         manifest.side_files[CARD] = hashlib.sha256(new).hexdigest()
-    elif updated := readme.updated_readme(
+    elif updated := card.update_readme(
         path.read_bytes().decode(errors="surrogateescape"), manifest.front_matter, front_matter, text
     ):
         write_if_changed(path, updated.encode(errors="surrogateescape"))
     else:
         remarks.note(
             f"{path} has been edited, so it is left as it is; to have the table of files kept up to date in it, "
-            f"add the lines {readme.BEGIN} and {readme.END}"
+            f"add the lines {card.BEGIN} and {card.END}"
         )
         return
     manifest.front_matter = front_matter
@@ -172,6 +180,9 @@ def copy_licences(files: Mapping[str, Path], manifest: Manifest, folder: Path) -
             write_if_changed(folder / name, source.read_bytes())
         if (folder / name).is_file() and sha256_of(folder / name) == sha256_of(source):
             manifest.side_files[name] = sha256_of(source)
+
+
+# What else the folder holds
 
 
 def checksum_problems(manifest: Manifest, folder: Path, threads: int) -> Iterator[str]:
@@ -197,21 +208,17 @@ def remove_empty_partials(folder: Path) -> None:
             discard_partial(path.with_suffix(""))
 
 
-def leftovers(manifest: Manifest, folder: Path) -> list[str]:
+def leftovers(manifest: Manifest, folder: Path) -> Iterator[str]:
     """A sentence on each kind of file that does not belong to the release."""
     ours = {folder / path for path in (*(file.path for file in manifest.files), *manifest.retired)}
-    kinds = {
-        "unfinished work is left in {}; the upload command leaves it out. Finish it, or delete it": _partial_folders(
-            folder
-        ),
-        "the release no longer has {}; the upload command leaves that out, and it can be deleted": [
-            folder / path for path in manifest.retired
-        ],
-        "an upload would take {}, which the release does not list": sorted(
-            {*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - ours
-        ),
-    }
-    return [sentence.format(_some(paths, folder)) for sentence, paths in kinds.items() if paths]
+    if paths := _partial_folders(folder):
+        names = _some(paths, folder)
+        yield f"unfinished work is left in {names}; the upload command leaves it out. Finish it, or delete it"
+    if paths := [folder / path for path in manifest.retired]:
+        names = _some(paths, folder)
+        yield f"the release no longer has {names}; the upload command leaves that out, and it can be deleted"
+    if paths := sorted({*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - ours):
+        yield f"an upload would take {_some(paths, folder)}, which the release does not list"
 
 
 def _some(paths: list[Path], folder: Path) -> str:
@@ -221,3 +228,86 @@ def _some(paths: list[Path], folder: Path) -> str:
 
 def _partial_folders(folder: Path) -> list[Path]:
     return sorted(path for pattern in ("*.partial", "*/*.partial") for path in folder.glob(pattern) if path.is_dir())
+
+
+# The importance matrix, which lies in the folder
+
+
+@dataclass(frozen=True)
+class PlacedImatrix:
+    imatrix: Imatrix  # with the path of its place in the folder, since each file that uses it records that name
+    given: Imatrix | None = None  # if it is yet to be copied there
+    text_digests: tuple[str, ...] = ()
+
+    @property
+    def disk_needed(self) -> int:
+        return 0 if self.imatrix.path.exists() else 4 * sum(entry.size for entry in self.imatrix.entries.values())
+
+    def add_to(self, manifest: Manifest) -> None:
+        imatrix, earlier = self.imatrix, manifest.imatrix
+        if self.given and not imatrix.path.exists():
+            with whole_file(imatrix.path) as part:
+                if self.given.parts:
+                    write_merged(part, self.given)
+                else:
+                    shutil.copyfile(self.given.path, part)
+        is_the_same = earlier is not None and earlier.digest == imatrix.digest
+        manifest.imatrix = ImatrixRecord(
+            path=imatrix.path.name,
+            size=imatrix.path.stat().st_size,
+            sha256=sha256_of(imatrix.path),
+            digest=imatrix.digest,
+            texts=list(imatrix.texts),
+            tokens=imatrix.tokens,
+            text_digests=list(self.text_digests or (earlier.text_digests if earlier and is_the_same else ())),
+        )
+        others = [*manifest.earlier_imatrices, *filter(None, [earlier])]
+        manifest.earlier_imatrices = [each for each in others if each.path != imatrix.path.name]
+
+
+def place_imatrix(given: Imatrix, manifest: Manifest, folder: Path, name: str = "") -> PlacedImatrix:
+    """Find a given matrix its place. It replaces no file, since hours may have gone into an earlier matrix."""
+    if given.parts:
+        name = f"{manifest.stem}-imatrix.gguf"
+    elif not name:
+        name = given.path.name if given.path.absolute().parent == folder else imatrix_name(given.path.name)
+    path = folder / next((each.path for each in manifest.imatrices if each.digest == given.digest), name)
+    with_digest = path.with_stem(f"{path.stem}-{given.digest[:8]}")
+    for each in (path, with_digest, free_path(with_digest)):
+        if each.name not in SIDE_FILES and (not each.exists() or _holds(each, given)):
+            break
+    return PlacedImatrix(replace(given, path=each, parts=()), given)
+
+
+def _holds(path: Path, imatrix: Imatrix) -> bool:
+    found = _imatrix_at(path)
+    return found is not None and (found.digest, found.sensitivities) == (imatrix.digest, imatrix.sensitivities)
+
+
+def _imatrix_at(path: Path) -> Imatrix | None:
+    with suppress(InputError):
+        return read_imatrix(path) if path.is_file() else None
+    return None
+
+
+def outside_imatrix(manifest: Manifest, folder: Path, remarks: Remarks) -> PlacedImatrix | None:
+    """It keeps its name, which the files that it has served record."""
+    if (path := manifest.outside_imatrix) and path.is_file():
+        return place_imatrix(read_imatrix(path), manifest, folder, path.name)
+    if path:
+        remarks.note(f"this release was made with {path}, which is not there; give --imatrix to use it again")
+    return None
+
+
+def confirm_imatrices(manifest: Manifest, folder: Path, but_for: Path | None = None) -> bool:
+    """Refuse one that has changed, unless it has only gained sensitivities. Return whether any has."""
+    changed = damaged_files((each for each in manifest.imatrices if folder / each.path != but_for), folder, threads=1)
+    for record in (each for each in manifest.imatrices if each in changed):
+        path = folder / record.path
+        if not (found := _imatrix_at(path)) or found.digest != record.digest:
+            raise UsageError(
+                f"{path} has changed since it became this release's importance matrix. Restore or delete it, or give "
+                "it with --imatrix."
+            )
+        record.size, record.sha256 = path.stat().st_size, sha256_of(path)
+    return bool(changed)

@@ -69,7 +69,7 @@ def merge_changes(manifest: Manifest, given: Changes, *, is_edit: bool, as_edits
 
     A `release` command may be older than an `edit`, so what it merely repeats does not undo that.
     """
-    before = manifest.keys | manifest.edits
+    before = manifest.changes
     new = {key: change for key, change in given.items() if before.get(key) != change}
     if not is_edit:
         new = {key: change for key, change in new.items() if manifest.keys.get(key) != change}

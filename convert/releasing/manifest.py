@@ -1,15 +1,24 @@
 """The contents of manifest.json: a release's settings, and what each of its files was made from. No path is local."""
 
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from convert.containers.gguf_model import ModelFiles, read_model
+from convert.errors import InputError
 
 VERSION = 2
 DRAFT_PREFIX, PROJECTOR_PREFIX = "mtp-", "mmproj-"  # of the keys of `Manifest.records`
 
 Options = dict[str, Any]  # as keywords of hf2gguf, with the contents of a file in place of its path
 PROJECTOR: Options = {"type": "auto", "mmproj": True}
+
+
+def is_companion(key: str) -> bool:
+    """Whether a key of `Manifest.records` is that of a draft or a projector."""
+    return key.startswith((DRAFT_PREFIX, PROJECTOR_PREFIX))
 
 
 class _Record(BaseModel):
@@ -29,7 +38,7 @@ class FileRecord(_Record):
         return path
 
 
-class MatrixRecord(FileRecord):
+class ImatrixRecord(FileRecord):
     digest: str  # of its entries
     texts: list[str] = []
     tokens: int = 0
@@ -107,6 +116,11 @@ class TypeRecord(_Record):
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def first_path(self) -> str:
+        """Of the file that holds the keys, and through which the others are loaded."""
+        return self.files[0].path
+
     def paths(self, folder: Path) -> list[Path]:
         return [folder / file.path for file in self.files]
 
@@ -130,8 +144,8 @@ class Manifest(_Record):
     types: dict[str, TypeRecord] = {}
     projectors: dict[str, TypeRecord] = {}
     pending: dict[str, TypeRecord] = {}  # whose files are taking their names
-    imatrix: MatrixRecord | None = None
-    earlier_imatrices: list[MatrixRecord] = []  # that some type still rests on
+    imatrix: ImatrixRecord | None = None
+    earlier_imatrices: list[ImatrixRecord] = []  # that some type still rests on
     evaluation: EvaluationRecord | None = None
     retired: list[str] = []  # the paths of files that were ours, and are no longer listed
 
@@ -151,16 +165,25 @@ class Manifest(_Record):
         return self.types | {PROJECTOR_PREFIX + key: record for key, record in self.projectors.items()}
 
     @property
-    def matrices(self) -> list[MatrixRecord]:
+    def models(self) -> dict[str, TypeRecord]:
+        """The types without the drafts."""
+        return {key: record for key, record in self.types.items() if not is_companion(key)}
+
+    @property
+    def changes(self) -> Changes:
+        return self.keys | self.edits
+
+    @property
+    def imatrices(self) -> list[ImatrixRecord]:
         return [*self.earlier_imatrices, *filter(None, [self.imatrix])]
 
     @property
     def files(self) -> list[FileRecord]:
-        return [*(file for record in self.records.values() for file in record.files), *self.matrices]
+        return [*(file for record in self.records.values() for file in record.files), *self.imatrices]
 
     @property
     def title(self) -> str:
-        change = (self.keys | self.edits).get("general.name")
+        change = self.changes.get("general.name")
         return change.value if change and isinstance(change.value, str) else self.source.rpartition("/")[2]
 
     def put(self, key: str, record: TypeRecord | None) -> None:
@@ -172,3 +195,14 @@ class Manifest(_Record):
             table[key] = record
         else:
             table.pop(key, None)
+
+    def drop_imatrix(self) -> None:
+        """It stays listed for as long as a type rests on it."""
+        self.earlier_imatrices, self.imatrix = self.imatrices, None
+
+
+def model_at(path: Path) -> ModelFiles | None:
+    """None for a type that was uploaded and deleted, or is damaged."""
+    with suppress(InputError):
+        return read_model(path)
+    return None

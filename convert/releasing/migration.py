@@ -4,22 +4,22 @@ Release 0.1.0 wrote only some of its fields. It kept no checksum of the source, 
 and listed a type before it had hashed it.
 """
 
-import re
 from contextlib import suppress
 from functools import reduce
 from math import prod
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from gguf import Keys
 
-from convert.containers.gguf_model import ModelFiles, read_model
+from convert.containers.gguf_file import unsplit_name
+from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import read_imatrix
 from convert.containers.jsonfile import read_object
 from convert.errors import ConvertError
 from convert.fileio import sha256_of, user_path
 from convert.model import general
-from convert.releasing import readme
+from convert.model.front_matter import split_front_matter
 from convert.releasing.keys import collect_changes, followed_by, is_without_effect_on_logits
 from convert.releasing.manifest import (
     DRAFT_PREFIX,
@@ -29,14 +29,15 @@ from convert.releasing.manifest import (
     Changes,
     EvaluationRecord,
     FileRecord,
+    ImatrixRecord,
     Manifest,
-    MatrixRecord,
     Options,
     QualityRecord,
     TypeRecord,
+    model_at,
 )
-from convert.releasing.privacy import without_folders
-from convert.releasing.variants import KEPT_OPTIONS, kept_options
+from convert.releasing.names import without_folders
+from convert.releasing.variants import KEPT_OPTIONS, OF_ALL_TYPES, kept_options
 from convert.specs import values
 from convert.specs.values import weighted_paths
 from convert.targets.target import runs_in_b9222
@@ -46,7 +47,7 @@ from tokenizer.chat_templates import read_template_override
 
 # The revisions of the encoders in the last release that wrote version 1. In release 0.1.0 all were 0.
 _ENCODERS = dict.fromkeys(("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"), 1)
-_GUIDED_ENCODERS = _ENCODERS | dict.fromkeys(("Q4_1", "Q5_0", "Q5_1", "Q3_K"), 1)
+_IMATRIX_ENCODERS = _ENCODERS | dict.fromkeys(("Q4_1", "Q5_0", "Q5_1", "Q3_K"), 1)
 _NO_CHANGES: Options = {"model_name": None, "metadata": {}, "chat_template": {}, "override_kv": {}, "remove_key": []}
 
 
@@ -54,8 +55,10 @@ def migrate(old: dict[str, Any], folder: Path) -> Manifest:
     """Raise KeyError, TypeError or ValueError if it is damaged."""
     entries = old["types"] | {f"{PROJECTOR_PREFIX}{key}": each for key, each in old.get("projectors", {}).items()}
     edits = [collect_changes(**_NO_CHANGES | each) for each in old.get("edits", [])]
-    models = {key: model for key, entry in entries.items() if (model := _model_at(folder / entry["files"][0]["path"]))}
+    models = {key: model for key, entry in entries.items() if (model := model_at(folder / entry["files"][0]["path"]))}
     latest = [old["options"], *(entry["options"] for entry in reversed(old["types"].values()))]
+    # A later run of that release forgot options that hold for all types.
+    shared = {key: each[key] for each in reversed(latest) for key in OF_ALL_TYPES if key in each}
     manifest = Manifest(
         tool_version=old["tool_version"],
         source=old["source"],
@@ -63,7 +66,7 @@ def migrate(old: dict[str, Any], folder: Path) -> Manifest:
         source_stamp=old["source_digest"],
         adapters=_adapters(next((each["lora"] for each in latest if each.get("lora")), [])),
         stem=_stem(old["types"]),
-        options=_options(reduce(lambda later, earlier: _inherited(earlier) | later, latest)),
+        options=_options(shared | latest[0]),
         keys=collect_changes(**_NO_CHANGES | old["keys"]) if old.get("keys") else _keys_by_path(latest, models),
         edits=reduce(followed_by, edits, {}),
         run_flags=old.get("run_flags", []),
@@ -82,24 +85,12 @@ def migrate(old: dict[str, Any], folder: Path) -> Manifest:
     return manifest
 
 
-def _model_at(path: Path) -> ModelFiles | None:
-    with suppress(ConvertError):
-        return read_model(path)
-    return None
-
-
 def _stem(types: dict[str, Any]) -> str:
     for key, entry in reversed(types.items()):
-        name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(entry["files"][0]["path"]).name)
+        name = unsplit_name(Path(entry["files"][0]["path"]))
         label = key.removeprefix(DRAFT_PREFIX).replace(":", "-").upper()
         return name.removeprefix(DRAFT_PREFIX * key.startswith(DRAFT_PREFIX)).removesuffix(f"-{label}")
     return ""
-
-
-def _inherited(options: Options) -> Options:
-    """What a later run of that release forgot, though it holds for all types."""
-    keys = ("tokenizer_pre", "mistral_format", "tensor_parallel", "context", "tokens")
-    return {key: options[key] for key in keys if key in options}
 
 
 def _options(old: Options) -> Options:
@@ -120,7 +111,7 @@ def _adapters(given: Any) -> list[AdapterRecord]:
 
 def _keys_by_path(latest: list[Options], models: dict[str, ModelFiles]) -> Changes:
     """The template and the metadata are taken from a GGUF file where possible, since their own may have changed."""
-    options = reduce(lambda later, earlier: earlier | later, latest)
+    options = {key: value for each in reversed(latest) for key, value in each.items()}
     keys = next((model.keys for model in reversed(models.values())), {})
     metadata: Any = options.get("metadata") or {}
     if isinstance(metadata, str):
@@ -137,17 +128,17 @@ def _keys_by_path(latest: list[Options], models: dict[str, ModelFiles]) -> Chang
 
 def _front_matter(folder: Path) -> dict[str, Any]:
     path = folder / "README.md"
-    return (readme.front_matter_in(path.read_text(errors="replace")) if path.is_file() else None) or {}
+    return (split_front_matter(path.read_text(errors="replace"))[0] if path.is_file() else None) or {}
 
 
 def _add_matrix(manifest: Manifest, old: dict[str, Any], latest: list[Options], folder: Path) -> None:
     if file := old.get("imatrix"):
         digests = (entry.get("imatrix_digest") for entry in reversed(old["types"].values()))
-        manifest.imatrix = MatrixRecord(**file, digest=next(filter(None, digests), ""))
+        manifest.imatrix = ImatrixRecord(**file, digest=next(filter(None, digests), ""))
         with suppress(ConvertError, OSError):
             if sha256_of(folder / manifest.imatrix.path) == file["sha256"]:
                 found = read_imatrix(folder / manifest.imatrix.path)
-                manifest.imatrix = MatrixRecord(**file, digest=found.digest, texts=[*found.texts], tokens=found.tokens)
+                manifest.imatrix = ImatrixRecord(**file, digest=found.digest, texts=[*found.texts], tokens=found.tokens)
     elif paths := [user_path(each["imatrix"]) for each in latest if each.get("imatrix")]:
         manifest.outside_imatrix = paths[0]
 
@@ -173,22 +164,19 @@ def _record(
         imatrix = "unknown"
         with suppress(ConvertError, OSError):
             imatrix = read_imatrix(user_path(entry["options"]["imatrix"])).digest
-    size = sum(file.size for file in records)
-    types = {tensor.type for tensor in model.tensors.values()} if model else set()
+    size, tensors = sum(file.size for file in records), model.tensors.values() if model else ()
     return TypeRecord(
         options=options,
         files=records,
         bits_per_weight=entry["bits_per_weight"],
-        weights=sum(prod(each.shape) for each in model.tensors.values())
-        if model
-        else 8 * size // entry["bits_per_weight"],
+        weights=sum(prod(each.shape) for each in tensors) if model else 8 * size // entry["bits_per_weight"],
         source_checksum=entry.get("source_checksum"),
         imatrix=imatrix or "",
         used_sensitivities=True,
-        encoders=(_GUIDED_ENCODERS if imatrix else _ENCODERS) if entry.get("plan") else {},
+        encoders=(_IMATRIX_ENCODERS if imatrix else _ENCODERS) if entry.get("plan") else {},
         has_old_keys=done < edit_count,
         warnings=[without_folders(warning) for warning in entry["warnings"]],
-        runs_in_b9222=bool(model and runs_in_b9222(model.keys, types)),
+        runs_in_b9222=bool(model and runs_in_b9222(model.keys, {each.type for each in tensors})),
         has_nvfp4=name == "nvfp4",
     )
 

@@ -1,4 +1,4 @@
-"""Names that llama.cpp's `-hf REPO:TAG` and the Hub resolve rightly.
+"""Names that llama.cpp's `-hf REPO:TAG` and the Hub resolve rightly, and that betray no local folder.
 
 The Hub labels a file by the last type name in its own. llama.cpp takes the first file in which TAG stands between dots,
 dashes or slashes, and older builds need those only after it. So a name ends in a type name, and whatever tells it from
@@ -9,8 +9,9 @@ case, so the plain type is also listed first.
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
+from convert.containers.gguf_file import unsplit_name
 from convert.plan.destination import harmless_name
 from convert.specs.values import TargetSize
 from convert.tensor_types import FILE_TYPES
@@ -44,6 +45,7 @@ _BITS = {
 _NEAR = 0.1  # a type that another file is named after gives way to one that is off by at most this share
 _TYPE_WORD = re.compile(rf"(?<![^-._])({'|'.join(FILE_TYPES)}|FP16|FP32|FP8)(?![^-.])", re.IGNORECASE)
 _NO_MODEL = re.compile(r"imatrix|mmproj|(mtp|dflash|eagle3|dspark)(?=-|$)")  # llama.cpp passes over such names
+_FOLDERS = re.compile(r"(?<![\w/:.])(?:~|\.\.?|[A-Za-z]:)?(?:[/\\][^\s/\\:]+)+[/\\](?=[^\s/\\])")
 _LONGEST_STEM, _LONGEST_REPOSITORY = 120, 96
 
 
@@ -51,7 +53,7 @@ def stem_of(words: Iterable[str]) -> str:
     """From the model's name and those of its adapters. A type in it, as in Model-BF16, would answer to that tag."""
     stem = harmless_name("-".join(words)).removesuffix(".gguf")
     stem = re.sub(r"[-._]*-[-._]*", "-", _TYPE_WORD.sub("", stem))[:_LONGEST_STEM].strip("-._")
-    return _NO_MODEL.sub(lambda match: match[0].upper(), stem) or "Model"
+    return _as_a_model(stem) or "Model"
 
 
 def label_of(name: str | None, type_name: str, size: TargetSize | None) -> str:
@@ -61,7 +63,11 @@ def label_of(name: str | None, type_name: str, size: TargetSize | None) -> str:
     if size and name == size.label:
         name = "max" + (name if size.is_per_weight else name.upper().replace("IB", "iB"))
     word = name.rpartition(":")[2].replace("-", "_")
-    return f"{_NO_MODEL.sub(lambda match: match[0].upper(), word)}_{type_name}"
+    return f"{_as_a_model(word)}_{type_name}"
+
+
+def _as_a_model(name: str) -> str:
+    return _NO_MODEL.sub(lambda match: match[0].upper(), name)
 
 
 def nearest_type_name(bits: float, labels: Collection[str]) -> str:
@@ -73,7 +79,7 @@ def nearest_type_name(bits: float, labels: Collection[str]) -> str:
 
 def label_in(path: str, stem: str) -> str:
     """Of a file that is there."""
-    name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(path).name)
+    name = unsplit_name(Path(path))
     return name.partition(f"{stem}-")[2] or name.rpartition("-")[2]
 
 
@@ -99,3 +105,11 @@ def repository_name(title: str) -> str:
     plain = unicodedata.normalize("NFKD", title).encode("ascii", errors="ignore").decode()
     name = re.sub(r"[.-]{2,}", "-", re.sub(r"[^\w.]", "-", plain))
     return (name[: _LONGEST_REPOSITORY - len("-GGUF")].strip("-.") or "Model") + "-GGUF"
+
+
+def without_folders(message: str, inputs: Iterable[Path] = ()) -> str:
+    """Each path is cut to its last name. One that holds spaces or is relative is found only among `inputs`."""
+    folders = {str(folder) for path in inputs for each in (path, path.absolute()) for folder in each.parents}
+    for folder in sorted(folders - {".", "/"}, key=len, reverse=True):
+        message = re.sub(rf"(?<![\w/]){re.escape(folder)}[/\\]", "", message)
+    return _FOLDERS.sub("", message)

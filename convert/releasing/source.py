@@ -4,32 +4,36 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
+
+from gguf import GGUFValue
 
 from arch.projectors import is_projector
 from convert.checks.llama import flags_in_keys
 from convert.containers.gguf_file import split_paths
-from convert.containers.gguf_model import ModelFiles, read_model
+from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import Imatrix
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import LocalFile
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import sha256_of, user_path
 from convert.lora.adapter import read_adapter
-from convert.model.front_matter import front_matter_in_keys, is_public_name, read_front_matter
+from convert.model import general
+from convert.model.front_matter import front_matter_in_keys, is_public_name, names_a_local_path, read_front_matter
 from convert.model.model import LoadedModel
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
+from convert.plan.fingerprint import code_digest
 from convert.plan.imatrix import blank_entries
 from convert.plan.plan import Plan
 from convert.plan.types import free_matrices
 from convert.releasing.folder import MANIFEST, hashes_of
 from convert.releasing.keys import changes_of, key_spec, keys_digest, merge_changes, updated_warnings
-from convert.releasing.manifest import AdapterRecord, Manifest, Options, TypeRecord
-from convert.releasing.privacy import without_folders, without_local_keys
+from convert.releasing.manifest import AdapterRecord, Manifest, Options, TypeRecord, model_at
+from convert.releasing.names import stem_of, without_folders
+from convert.releasing.variants import OF_ALL_TYPES
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.store import LICENCE_FILES
@@ -43,6 +47,7 @@ from convert.write.chunks import checksum_of_source, has_tensors_of, pieces_of
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there
 _MOST_LICENCE_BYTES = 2**22
+_ELSEWHERE = "choose another --outdir, or add --replace-source to make every type again"
 
 
 @dataclass(frozen=True)
@@ -59,20 +64,12 @@ class Source:
     """Opening it merges the command's changes of keys into the manifest."""
 
     def __init__(
-        self,
-        conversion: Conversion,
-        name: str | Path,
-        manifest: Manifest,
-        folder: Path,
-        scratch: Path,
-        *,
-        dry_run: bool,
+        self, conversion: Conversion, name: str | Path, manifest: Manifest, folder: Path, scratch: Path, dry_run: bool
     ) -> None:
         self._conversion, self._manifest, self._folder, self._scratch = conversion, manifest, folder, scratch
         self.request, self.remarks = conversion.request, conversion.remarks
         self.path, self._threads = user_path(name), thread_count(conversion.threads)
         self._models: dict[tuple[object, ...], SourceModel] = {}
-        self._checksums: dict[tuple[tuple[str, bool], ...], str] = {}
         self.is_new = conversion.request.release.replace_source or not manifest.source
         self.checkpoint: Checkpoint | None = None
         self.member: str | None = None  # the type whose file the source is
@@ -83,20 +80,25 @@ class Source:
         else:
             self.adapters = [_adapter_record(*each) for each in conversion.request.model.lora]
             self._require_same_adapters()
-            # The revision belongs to the id on the Hub, and not to a copy of its files.
-            revision = manifest.options.get("revision") if name == manifest.source and not self.path.exists() else None
-            opener = self.conversion({"revision": conversion.request.source.revision or revision})
-            # A first dry run downloads no weights. A later one needs the files that the manifest knows.
-            self.checkpoint = opener.open_checkpoint(name, headers_only=dry_run and self.is_new)
-            if not self.is_new:  # its folder may have been renamed since
-                self.checkpoint = replace(self.checkpoint, former_name=manifest.source)
+            self.checkpoint = self._open_checkpoint(name, dry_run=dry_run)
         merge_changes(manifest, changes_of(conversion.request.keys), is_edit=False, as_edits=self.member is not None)
         self.main = self.model(manifest.options)
         if self.is_new:
             manifest.source, manifest.source_revision = self.main.loaded.origin.model_id, None
+            adapters = [each.name for each in self.adapters if "general.name" not in manifest.keys]
+            manifest.stem = stem_of([manifest.title, *adapters])
         self.given_imatrix = conversion.read_imatrix()
         self.inputs = [*self.main.loaded.origin.inputs, *self.request.types.files, *self.request.keys.files]
         self.inputs += local_files([*self.request.calibration.calibrate, *self.request.release.evaluate])
+
+    def _open_checkpoint(self, name: str | Path, *, dry_run: bool) -> Checkpoint:
+        # The revision belongs to the id on the Hub, and not to a copy of its files.
+        is_same_id = name == self._manifest.source and not self.path.exists()
+        revision = self.request.source.revision or (self._manifest.options.get("revision") if is_same_id else None)
+        # A first dry run downloads no weights. A later one needs the files that the manifest knows.
+        checkpoint = self.conversion({"revision": revision}).open_checkpoint(name, headers_only=dry_run and self.is_new)
+        # Its folder may have been renamed since.
+        return checkpoint if self.is_new else replace(checkpoint, former_name=self._manifest.source)
 
     @property
     def run_flags(self) -> list[str]:
@@ -110,11 +112,9 @@ class Source:
 
     def conversion(self, options: Options | None = None, remarks: Remarks | None = None) -> Conversion:
         """With the release's settings and its latest keys, and then `options`."""
-        given = self.request.given
-        own = {key: given.get(key) for key in ("lora", "remote", "device", "calibrate", "scheduler")}
-        keys = ("tokenizer_pre", "mistral_format", "tensor_parallel", "context", "tokens")
-        own |= {key: self._manifest.options.get(key) for key in keys} | (options or {})
-        spec = key_spec(self._manifest.keys | self._manifest.edits, self._scratch)
+        own = {key: self.request.given.get(key) for key in ("lora", "remote", "device", "calibrate", "scheduler")}
+        own |= {key: self._manifest.options.get(key) for key in OF_ALL_TYPES} | (options or {})
+        spec = key_spec(self._manifest.changes, self._scratch)
         request = replace(Request.parse(own), keys=spec)
         return replace(self._conversion, request=request, remarks=remarks or self.remarks)
 
@@ -125,7 +125,7 @@ class Source:
             self._models[kind] = self._load(options)
         return self._models[kind]
 
-    def companion(self, options: Options, name: str) -> SourceModel | None:
+    def has_companion(self, options: Options, name: str) -> bool:
         """A projector or a draft that cannot be converted does not hold up the text model's release."""
         try:
             with public_errors():
@@ -133,17 +133,17 @@ class Source:
             replace(model.remarks, strict=self.remarks.strict).refuse_if_strict()
         except (InputError, UsageError) as error:
             self.remarks.note(f"the release has no {name}: {error}")
-            return None
-        return model
+            return False
+        return True
 
     def _load(self, options: Options) -> SourceModel:
         manifest, remarks, is_tower = self._manifest, Remarks(quiet=True), bool(options.get("mmproj"))
         conversion = self.conversion({key: options.get(key) for key in ("mtp", "target")}, remarks)
-        first, then = ({}, manifest.keys | manifest.edits) if self.member else (manifest.keys, manifest.edits)
+        first, then = ({}, manifest.changes) if self.member else (manifest.keys, manifest.edits)
         keys = key_spec(first, self._scratch, is_projector=is_tower)
         conversion = replace(conversion, request=replace(conversion.request, keys=keys))
         if not self.checkpoint:
-            loaded = without_local_keys(_load_gguf(conversion, self.path))
+            loaded = _without_local_keys(_load_gguf(conversion, self.path))
         else:
             loaded = (conversion.load_projector if is_tower else conversion.load_checkpoint)(self.checkpoint)
         digest = keys_digest(loaded.model, len(remarks.warnings))
@@ -159,12 +159,12 @@ class Source:
         return [without_folders(message, [*self.inputs, self._scratch / MANIFEST]) for message in messages]
 
     def describe(self) -> None:
-        """Tell the manifest what the card says of the source. One of the release's own files knows nothing new."""
+        """Record the source in the manifest. One of the release's own files knows nothing new."""
         manifest, origin, remarks = self._manifest, self.main.loaded.origin, self.remarks
         if self.member:
             return
         manifest.source_revision = origin.revision or manifest.source_revision
-        manifest.adapters, manifest.source_stamp = self.adapters, self.main.stamp
+        manifest.adapters, manifest.source_stamp, manifest.code_stamp = self.adapters, self.main.stamp, code_digest()
         notes = [note for model in self._models.values() for note in model.remarks.notes]
         manifest.caveats = self.public(list(dict.fromkeys(filter(_NAMES_A_RUNTIME.search, notes))))
         manifest.run_flags = self.run_flags
@@ -187,7 +187,43 @@ class Source:
         is_text = (path for path in paths if path.is_file() and path.stat().st_size <= _MOST_LICENCE_BYTES)
         return {path.name: path for path in is_text if path.name.isprintable()}
 
-    def gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
+    def confirm(self) -> None:
+        """Refuse other weights than the release's. Mark what has gone out of date though the weights are the same."""
+        manifest = self._manifest
+        if self.member or self.is_new:
+            return
+        if self._computes_otherwise():
+            for record in manifest.types.values():
+                record.quality = None
+        has_same_files = self.main.stamp == manifest.source_stamp
+        if has_same_files and manifest.code_stamp == code_digest():
+            return
+        own = [record for record in (manifest.records | manifest.unfinished).values() if self.makes(record.options)]
+        for kind in sorted({kind_of(record.options) for record in own}):
+            records = [record for record in own if kind_of(record.options) == kind]
+            is_same, path = self._gives_the_values_of(records), records[0].first_path
+            if has_same_files:  # so moe2gguf has changed
+                for record in records:
+                    record.is_outdated |= is_same is False
+            elif is_same is None:
+                raise UsageError(
+                    f"only a file can show that the release in {self._folder} is of this source. Download {path}, give "
+                    f"its own source, {_ELSEWHERE}."
+                )
+            elif not is_same:
+                raise UsageError(
+                    f"the source has other weights than {path}, of the release in {self._folder}, was made from. Give "
+                    f"its own source, {_ELSEWHERE}."
+                )
+
+    def _computes_otherwise(self) -> bool:
+        """Than when the figures were measured. Without a warning, any change of the config shows in the files' keys."""
+        manifest, config = self._manifest, self.main.loaded.origin.settings_digest
+        has_other_config = manifest.evaluation and config and manifest.evaluation.config not in ("", config)
+        has_warnings = manifest.warnings or self.main.remarks.warnings
+        return self.run_flags != manifest.run_flags or bool(has_other_config and has_warnings)
+
+    def _gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
         """Read the weights, to see whether these types of one model were made from them. None if nothing can tell."""
         self.remarks.note("reading the weights, to see that they are the same though files have changed")
         try:
@@ -195,33 +231,30 @@ class Source:
                 loaded = self.model(records[0].options).loaded
         except InputError:  # it has no such draft or tower
             return False
-        present = list(self._present(records))
+        present = [(record, files) for record in records if (files := model_at(self._folder / record.first_path))]
         if checksums := {record.source_checksum for record in records} - {None}:
-            # Types that keep 4-bit codes read other values than those that decode them.
             outputs = [*(_output_like(files, loaded) for _, files in present), OutputSpec("f32"), OutputSpec("auto")]
-            return any(self._checksum(self._plan(loaded, output)) in checksums for output in outputs)
-        for _, files in sorted(present, key=lambda each: -each[0].bits_per_weight):  # only the bytes can tell
-            plan = self._plan(loaded, _output_like(files, loaded))
-            skipped = {each.name for each in plan.tensors if bits_per_weight(each.type) < 8 and not each.is_lossless}
-            return has_tensors_of(plan, files, skipped, self._threads)
-        return None
+            return not checksums.isdisjoint(self._checksums(loaded, outputs))
+        if not present:
+            return None
+        _, files = max(present, key=lambda each: each[0].bits_per_weight)  # only the bytes can tell
+        plan = self._plan(loaded, _output_like(files, loaded))
+        skipped = {each.name for each in plan.tensors if bits_per_weight(each.type) < 8 and not each.is_lossless}
+        return has_tensors_of(plan, files, skipped, self._threads)
 
-    def _present(self, records: Sequence[TypeRecord]) -> Iterator[tuple[TypeRecord, ModelFiles]]:
-        for record in records:
-            with suppress(InputError):
-                yield record, read_model(self._folder / record.files[0].path)
+    def _checksums(self, loaded: LoadedModel, outputs: Sequence[OutputSpec]) -> Iterator[str]:
+        """One for each way of reading: types that keep 4-bit codes read other values than those that decode them."""
+        seen = []
+        for plan in (self._plan(loaded, output) for output in outputs):
+            if (reading := [(tensor.name, tensor.is_lossless) for tensor in plan.tensors]) not in seen:
+                seen.append(reading)
+                yield checksum_text(checksum_of_source(plan, pieces_of(plan), self._threads))
 
     def _plan(self, loaded: LoadedModel, output: OutputSpec) -> Plan:
         """One that is never written."""
         imatrix = Imatrix(Path(), blank_entries(loaded.model), (), 0, "")
         output = replace(output, outfile=self._scratch / "unwritten.gguf", allow_requantize=True)
         return build_plan(loaded, output, imatrix, Remarks(quiet=True))
-
-    def _checksum(self, plan: Plan) -> str:
-        reading = tuple((tensor.name, tensor.is_lossless) for tensor in plan.tensors)
-        if reading not in self._checksums:
-            self._checksums[reading] = checksum_text(checksum_of_source(plan, pieces_of(plan), self._threads))
-        return self._checksums[reading]
 
     def _find_member(self) -> str | None:
         """The type whose very files these are, wherever they lie."""
@@ -250,14 +283,11 @@ class Source:
             wanted = " ".join(f"--lora .../{each.name}={each.scale:g}" for each in recorded)
             raise UsageError(
                 f"the release in {self._folder} was made {f'with {wanted}' if recorded else 'without --lora'}, and "
-                f"this run would make it another model. Give the same adapters, or {ELSEWHERE}."
+                f"this run would make it another model. Give the same adapters, or {_ELSEWHERE}."
             )
 
 
-ELSEWHERE = "choose another --outdir, or add --replace-source to make every type again"
-
-
-def kind_of(options: Options) -> tuple[object, ...]:
+def kind_of(options: Options) -> tuple[bool, str, str]:
     """Equal for the types that are made from the same model."""
     return options.get("mmproj", False), options.get("mtp", "omit"), options.get("target", "llama.cpp")
 
@@ -267,10 +297,8 @@ def checksum_text(checksum: int) -> str:
 
 
 def _output_like(files: ModelFiles, loaded: LoadedModel) -> OutputSpec:
-    types = {
-        each.name: files.tensors[each.name].type for each in free_matrices(loaded.model) if each.name in files.tensors
-    }
-    return OutputSpec(chosen_types={name: type_ for name, type_ in types.items() if type_ in ENCODABLE})
+    tensors = (files.tensors[each.name] for each in free_matrices(loaded.model) if each.name in files.tensors)
+    return OutputSpec(chosen_types={each.name: each.type for each in tensors if each.type in ENCODABLE})
 
 
 def _adapter_record(folder: Path, scale: float) -> AdapterRecord:
@@ -291,13 +319,13 @@ def _front_matter(card: Mapping[str, Any], source_id: str, adapters_bases: Seque
 
     stated = card.get("base_model")
     bases = [each for each in (stated if isinstance(stated, list) else [stated]) if is_hub_id(each)]
-    relation = (
-        "merge" if len(bases) > 1 else "quantized" if card.get("base_model_relation") == "quantized" else "finetune"
-    )
+    relation = "quantized" if card.get("base_model_relation") == "quantized" else "finetune"
     if is_on_the_hub(source_id):
         bases, relation = [source_id], "quantized"
     elif trained_on := list(filter(is_on_the_hub, adapters_bases)):
         bases, relation = trained_on[:1], "finetune"
+    elif len(bases) > 1:
+        relation = "merge"
     if adapters_bases and relation == "quantized":
         relation = "finetune"
     lineage = {"base_model": bases[0] if len(bases) == 1 else bases, "base_model_relation": relation} if bases else {}
@@ -328,3 +356,16 @@ def _refuse_options_for_checkpoints(request: Request) -> None:
                 raise UsageError(
                     f"{flag_of(keyword)} is for a checkpoint, and the source is a GGUF file. Leave it out."
                 )
+
+
+def _without_local_keys(loaded: LoadedModel) -> LoadedModel:
+    """Other converters write the paths of a base model, of data and of an importance matrix into a GGUF file."""
+    keys = dict(loaded.model.typed_keys)
+    for key, typed in loaded.model.typed_keys.items():
+        if key.startswith("quantize.imatrix.") and isinstance(typed.value, str):
+            keys[key] = GGUFValue(PureWindowsPath(typed.value).name, typed.type)
+        elif (field := general.field_of(key)) and key not in loaded.model.pinned_keys:
+            texts = typed.value if isinstance(typed.value, list) else [typed.value]
+            if any(isinstance(text, str) and names_a_local_path(text) for text in texts):
+                keys = {each: keys[each] for each in keys if general.field_of(each) != field}
+    return replace(loaded, model=replace(loaded.model, typed_keys=keys))

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from convert.errors import UsageError
-from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX, Manifest, Options
-from convert.specs import GgufSpec, ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
+from convert.releasing.manifest import DRAFT_PREFIX, Manifest, Options, is_companion
+from convert.specs import ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
 from convert.specs.option import flag_of, options_of, parse_spec
 from convert.targets import target_of
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 
-DEFAULT_TYPES = ("bf16", "q8_0", "q4_k_m")
-
+_DEFAULT_TYPES = ("bf16", "q8_0", "q4_k_m")
 _HUB_FILE_LIMIT = 50 * 10**9
 _MOST_CONFIG_BYTES = 2**20
 _SUFFIXES: dict[str, Options] = {"pure": {"pure": True}, **{name: {"recipe": name} for name in values.RECIPES}}
@@ -26,6 +25,7 @@ _OWN_OPTIONS = {  # what a variant can set
 }
 _OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize")
 _OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens")
+OF_ALL_TYPES = tuple(key for key in _OF_THE_RELEASE if key != "revision")  # which is that of a Hub id alone
 KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "base_model", "repo")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,49}")
 
@@ -52,23 +52,19 @@ class Variant:
         name = key.removeprefix(DRAFT_PREFIX)
         return cls(None if _is_a_type(name) else name, options)
 
-    def output(self) -> OutputSpec:
-        options, type_ = dict(self.options), self.options["type"]
-        if entries := options.get("tensor_type_file"):
-            patterns = values.type_patterns(entries, "--tensor-type-file")
-            options["tensor_type_file"] = [values.TypeFile(Path("the release's types"), patterns)]
-        split = parse_spec(SplitSpec, options)
-        target = target_of(Request(model=parse_spec(ModelSpec, options), split=split))
-        if target.loads_splits and "split_max_size" not in options:
-            split = replace(split, split_max_size=_HUB_FILE_LIMIT)
-        size = values.target_size(type_, "--types") if values.is_size(type_) else None
-        return OutputSpec(
-            "auto" if size else type_,
-            parse_spec(TypeSpec, options),
-            split,
-            allow_requantize=parse_spec(GgufSpec, options).allow_requantize,
-            target_size=size,
-        )
+
+def output_of(options: Options) -> OutputSpec:
+    options, type_ = dict(options), options["type"]
+    if entries := options.get("tensor_type_file"):
+        patterns = values.type_patterns(entries, "--tensor-type-file")
+        options["tensor_type_file"] = [values.TypeFile(Path("the release's types"), patterns)]
+    split = parse_spec(SplitSpec, options)
+    target = target_of(Request(model=parse_spec(ModelSpec, options), split=split))
+    if target.loads_splits and "split_max_size" not in options:
+        split = replace(split, split_max_size=_HUB_FILE_LIMIT)
+    size = values.target_size(type_, "--types") if values.is_size(type_) else None
+    types, requantize = parse_spec(TypeSpec, options), bool(options.get("allow_requantize"))
+    return OutputSpec("auto" if size else type_, types, split, allow_requantize=requantize, target_size=size)
 
 
 def kept_options(keywords: Mapping[str, Any]) -> Options:
@@ -82,7 +78,7 @@ def kept_options(keywords: Mapping[str, Any]) -> Options:
     return given | {key: values.hub_id(given[key], flag_of(key)) for key in ("base_model", "repo") if key in given}
 
 
-def merged(earlier: Options, given: Options, unset: Iterable[str] = ()) -> Options:
+def merge_options(earlier: Options, given: Options, unset: Iterable[str] = ()) -> Options:
     dropped = set(unset)
     if unknown := dropped - {*KEPT_OPTIONS, "imatrix"}:
         choices = ", ".join(key.replace("_", "-") for key in (*KEPT_OPTIONS, "imatrix"))
@@ -93,45 +89,49 @@ def merged(earlier: Options, given: Options, unset: Iterable[str] = ()) -> Optio
 
 
 def variants_of(types: str | Iterable[str] | None, request: Request, manifest: Manifest) -> list[Variant]:
-    """Those that the run names. Without any, a first run gets the default ones.
-
-    A later run gets the release's own if it has options that would change them. A type that is listed has its earlier
-    options, and a new one those of the release. The command's go on top of either.
-    """
+    """A type that is listed has its earlier options, and a new one those of the release. The command's go on top."""
     given = {key: value for key, value in kept_options(request.given).items() if key in _OF_A_TYPE}
     unset, prefix = request.release.unset, Variant(None, given).prefix
     defined = _read_config(request.release.config) if request.release.config else {}
     listed = {key: record.options for key, record in (manifest.types | manifest.unfinished).items()}
-    words = types.split(",") if isinstance(types, str) else types or ()
-    names = [_canonical(word.strip().lower()) for word in words if word.strip()]
-    if types is not None and not names:
-        raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
-    named = set(names)
-    if defined.keys().isdisjoint(names):
-        names += defined
+    named = _names_in(types)
+    names = [*named, *defined] if defined.keys().isdisjoint(named) else named
     if not names and not listed:
-        names = list(DEFAULT_TYPES)
+        names = list(_DEFAULT_TYPES)
     elif not names and (given or unset or request.types.imatrix or request.calibration.calibrate):
-        names = [key for key in listed if not key.startswith(DRAFT_PREFIX)]
+        names = [key for key in listed if not is_companion(key)]  # these options may change them
 
-    wishes = {name: defined.get(name) or _wish(name, listed.get(prefix + name)) for name in names}
-    has_mix = any(_is_mix(each["type"]) for each in (*wishes.values(), *listed.values()))
+    own = {name: defined.get(name) or _options_in_name(name, listed.get(prefix + name)) for name in names}
+    has_mix = any(_is_mix(each["type"]) for each in (*own.values(), *listed.values()))
     defaults = {key: value for key, value in manifest.options.items() if key in _OF_A_TYPE}
     variants = []
-    for name, wish in wishes.items():
-        # Among other types, the options that shape a quantised mix apply only to the types below 8 bits.
-        left_out = {*(() if _is_mix(wish["type"]) else _SHAPING), *(("recipe", "pure") * values.is_size(wish["type"]))}
-        earlier = _without(defaults, left_out)
-        if prefix + name in listed and name not in defined:
-            earlier = listed[prefix + name]
+    for name, options in own.items():
+        idle = _idle_options(options["type"])
+        is_listed = prefix + name in listed and name not in defined
+        earlier = listed[prefix + name] if is_listed else _without(defaults, idle)
         try:
-            options = merged(merged(earlier, _without(given, left_out if has_mix else ()), unset), wish)
-            variants.append(Variant(None if _is_a_type(name) else name, options, name in named))
-            variants[-1].output()
+            current = merge_options(earlier, _without(given, idle) if has_mix else given, unset)
+            variants.append(Variant(None if _is_a_type(name) else name, merge_options(current, options), name in named))
+            output_of(variants[-1].options)  # for its refusals
         except UsageError as error:
             place = f"{request.release.config}: variant {name}: " if name in defined else ""
             raise UsageError(f"{place}{error}") from None
     return variants
+
+
+def _names_in(types: str | Iterable[str] | None) -> list[str]:
+    words = types.split(",") if isinstance(types, str) else types or ()
+    names = [_canonical(word.strip().lower()) for word in words if word.strip()]
+    if types is not None and not names:
+        raise UsageError("--types is empty. Give some, such as bf16,q8_0,q4_k_m.")
+    return names
+
+
+def _idle_options(type_: str) -> tuple[str, ...]:
+    """Among several types, those that shape a mix apply only below 8 bits, and a size chooses its own mix."""
+    if values.is_size(type_):
+        return "recipe", "pure"
+    return () if type_ in PRESETS else _SHAPING
 
 
 def _without(options: Options, keys: Iterable[str]) -> Options:
@@ -146,8 +146,7 @@ def _canonical(name: str) -> str:
     return name
 
 
-def _wish(name: str, listed: Options | None) -> Options:
-    """The options that a name stands for."""
+def _options_in_name(name: str, listed: Options | None) -> Options:
     type_, colon, suffix = name.partition(":")
     if not colon:
         return {"type": listed["type"] if listed else name}
@@ -180,12 +179,7 @@ def _read_config(path: Path) -> dict[str, dict[str, Any]]:
         )
     names = [name.lower() for name in tables]
     for name in names:
-        if (
-            not _NAME.fullmatch(name)
-            or _is_a_type(name)
-            or name.startswith((DRAFT_PREFIX, PROJECTOR_PREFIX))
-            or names.count(name) > 1
-        ):
+        if not _NAME.fullmatch(name) or _is_a_type(name) or is_companion(name) or names.count(name) > 1:
             raise UsageError(
                 f"{path}: a variant cannot be called {name!r:.60}. Give it a name of its own, of letters, digits, "
                 "dots, dashes and underscores."
