@@ -50,10 +50,25 @@ def test_what_cannot_be_matched_is_refused(key):
         PatternTable({key: 1}, 0, "here")
 
 
-def test_work_is_bounded(monkeypatch):
-    monkeypatch.setattr("convert.lora.config._WORK_AT_FIRST", 100_000)
+@pytest.mark.filterwarnings("ignore:Possible nested set")
+@pytest.mark.parametrize("key", ["ab{e}", "(?:ab){e<=1}", "[[:alpha:]]", "[^[:digit:]]", r"a\N{DIGIT ONE}", "ab{,}"])
+def test_what_only_the_regex_package_knows_means_what_it_means_to_re(key):
+    table = PatternTable({key: True}, False, "here")
+    for path in [*PATHS, "ab{e}", "ab{e<=1}", ":]", "a]", "x]"]:
+        assert table.value_for(path) == bool(re.match(rf"(.*\.)?({key})$", path)), path
+
+
+def test_exponential_backtracking_is_given_up(monkeypatch):
+    """No machine tries 2**200 ways in the time allowed, and a slow one only gives up after fewer."""
+    monkeypatch.setattr("convert.lora.config._SECONDS_AT_FIRST", 0.05)
     with pytest.raises(InputError, match="too much work"):
-        PatternTable({"(((((.?){99}){99}){99}){99}){99}": 1}, 0, "here").value_for("model.layers.0.mlp.up_proj")
+        PatternTable({r"(.|.)*\d": 1}, 0, "here").value_for("a" * 200)
+
+
+@pytest.mark.parametrize("key", ["(((((.?){99}){99}){99}){99}){99}", "(" * 40 + "a" + ")+" * 40, "a{4000000000}"])
+def test_repeats_that_would_fill_the_memory_are_refused_before_they_are_compiled(key):
+    with pytest.raises(InputError, match="too much work"):
+        PatternTable({key: 1}, 0, "here")
 
 
 def match_large_tables():
@@ -66,12 +81,9 @@ def match_large_tables():
     table = PatternTable({rf"layers\.{number}\..*(up|down)_proj": number for number in range(768)}, None, "here")
     assert [table.value_for(f"model.layers.{number}.mlp.up_proj") for number in range(768)] == list(range(768))
 
-    backtracking = [r"(.*)*\d", r"(\w+\.?)+\d", r"(.|.)*\d", ".*" * 30 + r"\d", r"(\w+\.?)+"]
-    assert PatternTable({key: key for key in backtracking}, None, "here").value_for(paths[-1]) == backtracking[-1]
 
-
-def test_large_tables_and_backtracking_do_not_hang():
-    """They take a few seconds. Trying every key on every module, or backtracking, would take days."""
+def test_large_tables_do_not_hang():
+    """They take a few seconds. Trying every key on every module would take hours."""
     subprocess.run(
         [sys.executable, "-c", f"from {__name__} import match_large_tables; match_large_tables()"],
         env=ENVIRONMENT,
