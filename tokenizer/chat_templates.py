@@ -8,7 +8,7 @@ from gguf import Keys
 
 from tokenizer.files import damaged, is_present, read_json, read_text
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.settings import Settings
+from tokenizer.source import Settings
 
 _EMPTY_BOS = '{% set bos_token = "" %}\n'  # the line break after a block is not rendered
 

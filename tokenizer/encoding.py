@@ -8,7 +8,7 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from tokenizer.bpe import encoder_of
-from tokenizer.formats.sentencepiece_model import SPACE
+from tokenizer.formats.spm import SPACE
 from tokenizer.implied import WHOLE_WORD_NAMES
 from tokenizer.split_rules import LLAMA3, RULE_SETS, WITH_NEXT
 
@@ -36,7 +36,7 @@ class Encoder:
         if scores := keys.get(Keys.Tokenizer.SCORES):
             pairs = _pairs_by_score(of_types(TokenType.NORMAL), self._ids, scores)
         else:
-            pairs = _pairs_of_merges(keys.get(Keys.Tokenizer.MERGES, ()))
+            pairs = (merge.partition(" ")[::2] for merge in keys.get(Keys.Tokenizer.MERGES, ()))
         model = {
             "type": "BPE",
             "vocab": self._ids,
@@ -44,8 +44,8 @@ class Encoder:
             "byte_fallback": not self._is_byte_level,
             "ignore_merges": pre in WHOLE_WORD_NAMES,
         }
-        steps = _byte_level_steps((rules or LLAMA3).patterns) if self._is_byte_level else None
-        document: dict[str, Any] = {"version": "1.0", "added_tokens": [], "pre_tokenizer": steps, "model": model}
+        splitting = _byte_level_pre_tokenizer((rules or LLAMA3).patterns) if self._is_byte_level else None
+        document: dict[str, Any] = {"version": "1.0", "added_tokens": [], "pre_tokenizer": splitting, "model": model}
         self._bpe = encoder_of(Tokenizer.from_str(json.dumps(document)))
 
     def __call__(self, text: str, parse_special: bool) -> list[int]:
@@ -67,12 +67,6 @@ def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
     return re.compile(f"({alternatives})")
 
 
-def _pairs_of_merges(merges: Sequence[str]) -> Iterator[tuple[str, str]]:
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        yield left, right
-
-
 def _pairs_by_score(
     tokens: Sequence[str], ids: Mapping[str, int], scores: Sequence[float]
 ) -> Iterator[tuple[str, str]]:
@@ -81,7 +75,7 @@ def _pairs_by_score(
         yield from ((token[:cut], token[cut:]) for cut in range(1, len(token)))
 
 
-def _byte_level_steps(patterns: Sequence[str]) -> dict[str, Any]:
+def _byte_level_pre_tokenizer(patterns: Sequence[str]) -> dict[str, Any]:
     splits = [
         {
             "type": "Split",

@@ -8,14 +8,12 @@ from typing import Any
 from tokenizer.chat_templates import read_chat_templates, without_bos_token
 from tokenizer.files import MAX_VOCABULARY_SIZE, is_present
 from tokenizer.findings import Findings, TokenizerError
-from tokenizer.formats.sentencepiece_model import read_sentencepiece_model
-from tokenizer.formats.tekken import read_tekken
-from tokenizer.formats.tiktoken_model import read_hunyuan_tiktoken, read_tiktoken_model
+from tokenizer.formats.spm import read_sentencepiece_model
+from tokenizer.formats.tiktoken import read_hunyuan_tiktoken, read_tekken, read_tiktoken_model
 from tokenizer.formats.tokenizer_json import read_tokenizer_json
 from tokenizer.formats.vocab_merges import read_vocab_and_merges
-from tokenizer.settings import read_settings
-from tokenizer.source import ByteLevelBpe, LineBpe
-from tokenizer.special_tokens import choose_special_tokens
+from tokenizer.source import ByteLevelBpe, LineBpe, read_settings
+from tokenizer.stopping import choose_special_tokens
 from tokenizer.token_table import build_token_table, drop_pad_past_embedding
 from tokenizer.vocabulary import Vocabulary
 

@@ -1,6 +1,6 @@
-"""The split rules that llama.cpp has built in, spelt as publishers spell them.
+"""The split rules (pre-tokenizers) that llama.cpp has built in, spelt as publishers spell them.
 
-llama.cpp reads no regex from a GGUF file: `tokenizer.ggml.pre` names one of these sets.
+llama.cpp reads no regex from a GGUF file: `tokenizer.ggml.pre` names one of these sets (`llama_vocab_pre_type`).
 """
 
 import re
@@ -199,6 +199,24 @@ RULE_SETS = (
     *(YOUTU, YOUTU_WITH_ALL_HANGUL, FLINT, LAGUNA, COHERE, AFMOE, EXAONE_MOE),
 )
 
+# The names that older runtimes lack, each with the nearest that they have.
+LACKING_IN_B9222 = {
+    "tekken-num3": "tekken",
+    "flint": "deepseek-v3",
+    "laguna": "qwen2",
+    "inkling2": "gpt-4o",
+    "cohere2moe": "tiny_aya",
+    "hy_v4": "deepseek-v3",
+    "mellum2": "smollm",
+}
+LACKING_IN_OLLAMA = {
+    **LACKING_IN_B9222,
+    **dict.fromkeys(("youtu", "tiny_aya", "cohere2moe"), "gpt-4o"),
+    **dict.fromkeys(("exaone-moe", "solar-open"), "qwen2"),
+}
+# The publisher lists no merges, and converters derive different lists that tokenise alike.
+WITH_DERIVED_MERGES = ("kimi-k2",)
+
 _EQUIVALENT_SPELLINGS = {
     "\r": r"\r",
     "\n": r"\n",
@@ -225,24 +243,3 @@ def _usual_spelling(pattern: str) -> str:
 def find_rule_set(patterns: Sequence[str]) -> RuleSet | None:
     wanted = tuple(map(_usual_spelling, patterns))
     return next((rules for rules in RULE_SETS if rules.patterns == wanted), None)
-
-
-# What runtimes do with the split rules that `tokenizer.ggml.pre` names.
-
-# Each name with the nearest that the runtime has.
-LACKING_IN_B9222 = {
-    "tekken-num3": "tekken",
-    "flint": "deepseek-v3",
-    "laguna": "qwen2",
-    "inkling2": "gpt-4o",
-    "cohere2moe": "tiny_aya",
-    "hy_v4": "deepseek-v3",
-    "mellum2": "smollm",
-}
-LACKING_IN_OLLAMA = {
-    **LACKING_IN_B9222,
-    **dict.fromkeys(("youtu", "tiny_aya", "cohere2moe"), "gpt-4o"),
-    **dict.fromkeys(("exaone-moe", "solar-open"), "qwen2"),
-}
-# The publisher lists no merges, and converters derive different lists that tokenise alike.
-WITH_DERIVED_MERGES = ("kimi-k2",)

@@ -9,8 +9,7 @@ from gguf import TokenType
 
 from tokenizer.files import damaged
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.settings import Settings
-from tokenizer.source import Addition, LineBpe, Source
+from tokenizer.source import Addition, LineBpe, Settings, Source
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
 _SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
@@ -53,6 +52,33 @@ def build_token_table(source: Source, settings: Settings, size: int, findings: F
         else:
             table.put_placeholder(token_id, f"[PAD{token_id}]", TokenType.UNUSED)
     return table
+
+
+def drop_pad_past_embedding(
+    source: Source, settings: Settings, size: int, findings: Findings
+) -> tuple[Source, Settings]:
+    """Drop a pad token that was added for training without a row in the embedding. No prompt or answer holds one."""
+    dropped = _pads_past_embedding(source, settings, size)
+    if not dropped:
+        return source, settings
+    for text, token_id in dropped:
+        findings.notes.append(
+            f"the pad token {quote(text)} is left out: its id {quote(token_id)} is past the embedding's {size} rows"
+        )
+    texts, ids = {text for text, _ in dropped}, {token_id for _, token_id in dropped}
+    source = replace(
+        source,
+        ids={text: token_id for text, token_id in source.ids.items() if (text, token_id) not in dropped},
+        types={token_id: kind for token_id, kind in source.types.items() if token_id not in ids},
+        additions=[each for each in source.additions if (each.token.content, each.id) not in dropped],
+        roles={role: token_id for role, token_id in source.roles.items() if token_id not in ids},
+    )
+    settings = replace(
+        settings,
+        additions=[each for each in settings.additions if (each.token.content, each.id) not in dropped],
+        special_texts=[text for text in settings.special_texts if text not in texts],
+    )
+    return source, settings
 
 
 def _current_additions(source: Source, settings: Settings, findings: Findings) -> list[Addition]:
@@ -146,35 +172,6 @@ def _remove_unstorable(table: TokenTable, path: Path, findings: Findings) -> Non
         findings.warnings.append(
             f"llama.cpp cannot hold a token with a NUL character, so {examples(texts)} of {path.name} became padding"
         )
-
-
-# Drops a pad token that was added for training without a row in the embedding. No prompt or answer holds one.
-
-
-def drop_pad_past_embedding(
-    source: Source, settings: Settings, size: int, findings: Findings
-) -> tuple[Source, Settings]:
-    dropped = _pads_past_embedding(source, settings, size)
-    if not dropped:
-        return source, settings
-    for text, token_id in dropped:
-        findings.notes.append(
-            f"the pad token {quote(text)} is left out: its id {quote(token_id)} is past the embedding's {size} rows"
-        )
-    texts, ids = {text for text, _ in dropped}, {token_id for _, token_id in dropped}
-    source = replace(
-        source,
-        ids={text: token_id for text, token_id in source.ids.items() if (text, token_id) not in dropped},
-        types={token_id: kind for token_id, kind in source.types.items() if token_id not in ids},
-        additions=[each for each in source.additions if (each.token.content, each.id) not in dropped],
-        roles={role: token_id for role, token_id in source.roles.items() if token_id not in ids},
-    )
-    settings = replace(
-        settings,
-        additions=[each for each in settings.additions if (each.token.content, each.id) not in dropped],
-        special_texts=[text for text in settings.special_texts if text not in texts],
-    )
-    return source, settings
 
 
 def _pads_past_embedding(source: Source, settings: Settings, size: int) -> list[tuple[str, int]]:

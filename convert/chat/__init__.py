@@ -7,7 +7,6 @@ from datetime import date
 from typing import Any, NamedTuple
 
 # The date that a template is told. It is never today's, so that no result depends on the day.
-
 SAMPLE_DAY = date(2087, 11, 23)
 MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -16,6 +15,21 @@ MONTHS = (
 DIRECTIVE = re.compile(r"%-?.", re.DOTALL)
 
 _ON_EVERY_SYSTEM = "aAcfHIjMpSUwWxX"
+
+SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "SystemText", "FirstQuestion", "FirstAnswer", "SecondQuestion"
+_ROLES = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant", FOLLOW_UP: "user"}
+# transformers' names for the special tokens that a file need not have, and GGUF's.
+_OPTIONAL_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
+_CONTINUATION = "ContinueHere"
+
+
+class ChatTemplateError(Exception):
+    """The template does not render."""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
 
 
 def fields_of(day: date) -> dict[str, str]:
@@ -42,28 +56,8 @@ def format_day(day: date, format_: str) -> str:
     return DIRECTIVE.sub(lambda match: fields.get(match[0], ""), format_)
 
 
-# Chat templates, rendered as transformers renders them, but in bounded time and memory.
-
-SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "SystemText", "FirstQuestion", "FirstAnswer", "SecondQuestion"
-_ROLES = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant", FOLLOW_UP: "user"}
-# transformers' names for the special tokens that a file need not have, and GGUF's.
-_OPTIONAL_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
-_CONTINUATION = "ContinueHere"
-
-
-class ChatTemplateError(Exception):
-    """The template does not render."""
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
-
-
-def token_text(keys: Mapping[str, Any], role: str) -> str:
-    """The text of the token in a role such as `bos`, or nothing."""
-    tokens, index = keys.get("tokenizer.ggml.tokens"), keys.get(f"tokenizer.ggml.{role}_token_id")
-    return str(tokens[index]) if isinstance(tokens, list) and type(index) is int and 0 <= index < len(tokens) else ""
+def _sample_clock(format_: str) -> str:
+    return format_day(SAMPLE_DAY, format_)
 
 
 def render(template: str, keys: Mapping[str, Any], *turns: str) -> str:
@@ -71,8 +65,10 @@ def render(template: str, keys: Mapping[str, Any], *turns: str) -> str:
     return ChatTemplate(template, keys).prompt(Message(_ROLES[turn], turn) for turn in turns)
 
 
-def _sample_clock(format_: str) -> str:
-    return format_day(SAMPLE_DAY, format_)
+def token_text(keys: Mapping[str, Any], role: str) -> str:
+    """The text of the token in a role such as `bos`, or nothing."""
+    tokens, index = keys.get("tokenizer.ggml.tokens"), keys.get(f"tokenizer.ggml.{role}_token_id")
+    return str(tokens[index]) if isinstance(tokens, list) and type(index) is int and 0 <= index < len(tokens) else ""
 
 
 class ChatTemplate:

@@ -1,6 +1,8 @@
-"""transformers' Jinja environment, in which each step is paid for from a budget.
+"""transformers' Jinja environment, in which each operation is paid for from a budget.
 
-Jinja's own sandbox keeps a template from Python's internals, but bounds neither time nor memory.
+Jinja's own sandbox keeps a template from Python's internals, but bounds neither time nor memory. Work is counted and
+not timed, so a template passes or fails alike on every machine. The unit is about one character of text. Whatever can
+cost more than reading its operands is priced before it runs.
 """
 
 import copy
@@ -20,12 +22,11 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.utils import Namespace
 
-# What a template's values and operations cost, in a unit of about one character of text.
-#
-# Work is counted and not timed, so a template passes or fails alike on every machine. Whatever can cost more than
-# reading its operands is priced before it runs.
+MAX_SOURCE_CHARACTERS = 1_000_000
+MAX_CODE_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest real chat templates have 15,000
+MAX_PROMPT_CHARACTERS = 1_000_000
 
-STEP = 16  # an item of a list, or a node of the template
+_ITEM = 16  # an item of a list, or a node of the template
 _DEEPEST_VALUE = 32
 _LIST_ITERATOR: type = type(iter([]))
 
@@ -39,112 +40,20 @@ _LINEAR = {
 }
 _SCANNING = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
 _QUADRATIC = {"decode", "encode", "fromkeys", "round", "striptags", "sum", "unescape", "unique", "urlize", "wordwrap"}
-
-
-class LimitError(Exception):
-    """The template wants more time or memory than any sane one does."""
-
-
-def size_of(value: object, largest: float = math.inf) -> int:
-    """About the length of a value when it is printed. A part counts as often as it occurs.
-
-    What a template has built is first measured against a `largest`, since it may have any number of parts.
-    """
-    size, pending = 0, [(value, 0)]
-    while pending:
-        each, depth = pending.pop()
-        size += STEP
-        if isinstance(each, str | bytes):
-            size += len(each)
-        elif isinstance(each, int):
-            size += each.bit_length() ** 2 // 64  # as the time to divide or print it grows
-        elif isinstance(each, range):
-            size += len(each) * max(STEP, size_of(max(abs(each.start), abs(each.stop))) - STEP)
-        else:
-            pending += ((part, depth + 1) for part in _parts(each))
-        if size + STEP * len(pending) > largest or depth > _DEEPEST_VALUE:
-            raise LimitError("it builds a value that is too large")
-    return size
-
-
-def _parts(value: Any) -> Iterable[object]:
-    if isinstance(value, Namespace):
-        value = value._Namespace__attrs
-    if isinstance(value, Mapping):
-        return [*value, *value.values()]
-    if isinstance(value, LoopContext):
-        return [range(value.length)]
-    if isinstance(value, MethodType):
-        return [value.__self__]
-    if isinstance(value, _LIST_ITERATOR):
-        return list(copy.copy(value))  # type: ignore[call-overload,no-any-return]
-    return value if isinstance(value, Collection) else ()
-
-
-def operator_cost(operator: str, left: Any, right: Any) -> int:
-    """The price of arithmetic, beyond reading its operands."""
-    if operator == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
-        return (left.bit_length() * max(right, 0)) ** 2 // 64
-    if operator == "*":
-        for repeated, times in ((left, right), (right, left)):
-            if isinstance(repeated, Sequence) and isinstance(times, int):
-                return (size_of(repeated) - STEP) * max(times, 0)
-    if operator == "%" and isinstance(left, str | bytes):
-        return _printf_cost(str(left), right if isinstance(right, tuple) else (right,))
-    return 0
-
-
-def call_cost(name: str, operands: Sequence[Any]) -> int:
-    """The price of a filter or a method, beyond reading its operands. The first of those is what it works on."""
-    if name in _LINEAR or not operands:
-        return 0
-    subject, *arguments = operands
-    size, others = size_of(subject), [size_of(each) - STEP for each in arguments]
-    if name == "format":
-        return _printf_cost(str(subject), arguments)
-    if name == "join":
-        items = len(subject) if isinstance(subject, Collection) else size // STEP
-        return items * (STEP + sum(others))
-    if name == "replace" and isinstance(subject, str) and len(arguments) == 2:
-        texts = list(map(str, arguments))  # in either order, since a filter takes them by name too
-        return max(subject.count(old) * len(new) for old, new in (texts, texts[::-1]))
-    if name in _SCANNING:
-        return size * sum(others)
-    # Any argument may be a width or a text that is repeated for each part of the subject.
-    growth = sum(others) + _numbers(arguments)
-    return (size + growth) ** 2 if name in _QUADRATIC else size * (2 * STEP + growth)
-
-
-def widths_in(specification: str) -> int:
-    """The most that the numbers in a format's specification can pad a value to."""
-    return sum(map(int, re.findall(r"\d+", specification)))
-
-
-def _printf_cost(format_: str, arguments: Sequence[object]) -> int:
-    specifications = " ".join(re.findall(r"[%)][-+ #.*\d]*", format_))
-    starred = _numbers(arguments) if "*" in specifications else 0
-    return format_.count("%") * size_of(arguments) + widths_in(specifications) + starred
-
-
-def _numbers(values: Iterable[object]) -> int:
-    return sum(abs(value) for value in values if isinstance(value, int))
-
-
-# transformers' Jinja environment, in which each step is paid for from a budget.
-
-MAX_SOURCE_CHARACTERS = 1_000_000
-MAX_CODE_TOKENS = 25_000  # compiling takes up to 7 kB for each; the largest real chat templates have 15,000
-MAX_PROMPT_CHARACTERS = 1_000_000
 _BUDGET = 32_000_000  # for one prompt
 _TOTAL_BUDGET = 8 * _BUDGET  # for all prompts of a template
 _LARGEST_VALUE = 2_000_000
 # What each character of a user's conversation adds to those. Templates look at all messages again for each one.
 _COPIES, _BUDGET_BY_CHARACTER, _BUDGET_BY_MESSAGE = 8, 128, 8
-_CALL = 8 * STEP
-_LONG_BRANCH = 64 * STEP
+_CALL = 8 * _ITEM
+_LONG_BRANCH = 64 * _ITEM
 # Jinja's compiler writes out every variable in scope for each of these.
 _COPYING_THE_SCOPE = (nodes.Block, nodes.Include, nodes.Import, nodes.FromImport)
 _REPEATABLE = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
+
+
+class LimitError(Exception):
+    """The template wants more time or memory than any sane one does."""
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -207,11 +116,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return True
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        self.spend(operator_cost(operator, self._read(left), self._read(right)))
+        self.spend(_operator_cost(operator, self._read(left), self._read(right)))
         return self._read(super().call_binop(context, operator, left, right))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        self.spend(4 * STEP)  # filters come here once for each item and attribute
+        self.spend(4 * _ITEM)  # filters come here once for each item and attribute
         return super().getitem(obj, self._read(argument))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,11 +134,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         method = wrapped if hasattr(wrapped, "__self__") else function  # Jinja wraps `format`
         name, owner = getattr(method, "__name__", "dict").lower(), self._read(getattr(method, "__self__", None))
         if isinstance(owner, str) and name in ("format", "format_map"):
-            _Rehearsal(self).vformat(str(owner), args, args[0] if args and name == "format_map" else named)
+            _PayingFormatter(self).vformat(str(owner), args, args[0] if args and name == "format_map" else named)
         elif name in ("join", "fromkeys"):  # they work on their argument, as the filter does
-            self.spend(call_cost(name, [*args, owner]))
+            self.spend(_call_cost(name, [*args, owner]))
         elif owner is not None:
-            self.spend(call_cost(name, [owner, *args, *named.values()]))
+            self.spend(_call_cost(name, [owner, *args, *named.values()]))
 
     def _read(self, value: Any) -> Any:
         self.spend(self.size_of(value))
@@ -247,7 +156,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         def priced(*args: Any, **kwargs: Any) -> Any:
             operands = [*args[start:], *kwargs.values()]
             self.spend(_CALL + self.size_of([operands, list(kwargs)]))
-            self.spend(call_cost(name, operands))
+            self.spend(_call_cost(name, operands))
             result = function(*args, **kwargs)
             if isinstance(result, Iterator) and not isinstance(result, LoopContext):
                 result = iter([self._read(item) for item in result])  # a generator's size could not be known
@@ -263,7 +172,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self._names.add(node.name)
         self._branches += isinstance(node, nodes.If | nodes.CondExpr)
         costs = {id(child): self._meter(child) for child in node.iter_child_nodes()}
-        cost = STEP + sum(costs.values())
+        cost = _ITEM + sum(costs.values())
         if isinstance(node, nodes.TemplateData):
             return cost + len(node.data)
         if isinstance(node, nodes.Const):
@@ -319,7 +228,7 @@ class _Syntax(Extension):
             yield token
 
 
-class _Rehearsal(SandboxedFormatter):
+class _PayingFormatter(SandboxedFormatter):
     """Pays for each field of `str.format`, whose width may come from another field."""
 
     def __init__(self, sandbox: Sandbox) -> None:
@@ -332,7 +241,7 @@ class _Rehearsal(SandboxedFormatter):
         return value, key
 
     def format_field(self, value: Any, format_spec: str) -> Any:
-        self._sandbox.spend(widths_in(format_spec))
+        self._sandbox.spend(_widths_in(format_spec))
         return super().format_field(value, format_spec)
 
 
@@ -364,3 +273,88 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def size_of(value: object, largest: float = math.inf) -> int:
+    """About the length of a value when it is printed. A part counts as often as it occurs.
+
+    What a template has built is first measured against a `largest`, since it may have any number of parts.
+    """
+    size, pending = 0, [(value, 0)]
+    while pending:
+        each, depth = pending.pop()
+        size += _ITEM
+        if isinstance(each, str | bytes):
+            size += len(each)
+        elif isinstance(each, int):
+            size += each.bit_length() ** 2 // 64  # as the time to divide or print it grows
+        elif isinstance(each, range):
+            size += len(each) * max(_ITEM, size_of(max(abs(each.start), abs(each.stop))) - _ITEM)
+        else:
+            pending += ((part, depth + 1) for part in _parts(each))
+        if size + _ITEM * len(pending) > largest or depth > _DEEPEST_VALUE:
+            raise LimitError("it builds a value that is too large")
+    return size
+
+
+def _parts(value: Any) -> Iterable[object]:
+    if isinstance(value, Namespace):
+        value = value._Namespace__attrs
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    if isinstance(value, LoopContext):
+        return [range(value.length)]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, _LIST_ITERATOR):
+        return list(copy.copy(value))  # type: ignore[call-overload,no-any-return]
+    return value if isinstance(value, Collection) else ()
+
+
+def _operator_cost(operator: str, left: Any, right: Any) -> int:
+    """The price of arithmetic, beyond reading its operands."""
+    if operator == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
+        return (left.bit_length() * max(right, 0)) ** 2 // 64
+    if operator == "*":
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, Sequence) and isinstance(times, int):
+                return (size_of(repeated) - _ITEM) * max(times, 0)
+    if operator == "%" and isinstance(left, str | bytes):
+        return _printf_cost(str(left), right if isinstance(right, tuple) else (right,))
+    return 0
+
+
+def _call_cost(name: str, operands: Sequence[Any]) -> int:
+    """The price of a filter or a method, beyond reading its operands. The first of those is what it works on."""
+    if name in _LINEAR or not operands:
+        return 0
+    subject, *arguments = operands
+    size, others = size_of(subject), [size_of(each) - _ITEM for each in arguments]
+    if name == "format":
+        return _printf_cost(str(subject), arguments)
+    if name == "join":
+        items = len(subject) if isinstance(subject, Collection) else size // _ITEM
+        return items * (_ITEM + sum(others))
+    if name == "replace" and isinstance(subject, str) and len(arguments) == 2:
+        texts = list(map(str, arguments))  # in either order, since a filter takes them by name too
+        return max(subject.count(old) * len(new) for old, new in (texts, texts[::-1]))
+    if name in _SCANNING:
+        return size * sum(others)
+    # Any argument may be a width or a text that is repeated for each part of the subject.
+    growth = sum(others) + _numbers(arguments)
+    return (size + growth) ** 2 if name in _QUADRATIC else size * (2 * _ITEM + growth)
+
+
+def _widths_in(specification: str) -> int:
+    """The most that the numbers in a format's specification can pad a value to."""
+    return sum(map(int, re.findall(r"\d+", specification)))
+
+
+def _printf_cost(format_: str, arguments: Sequence[object]) -> int:
+    specifications = " ".join(re.findall(r"[%)][-+ #.*\d]*", format_))
+    starred = _numbers(arguments) if "*" in specifications else 0
+    return format_.count("%") * size_of(arguments) + _widths_in(specifications) + starred
+
+
+def _numbers(values: Iterable[object]) -> int:
+    return sum(abs(value) for value in values if isinstance(value, int))

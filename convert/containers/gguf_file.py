@@ -1,4 +1,7 @@
-"""The header of a GGUF file. `gguf.GGUFReader` needs many seconds for a large vocabulary, and trusts its input."""
+"""The header of a GGUF file, the names of a split's files, and what to say of a file that cannot be read.
+
+`gguf.GGUFReader` needs many seconds for a large vocabulary, and trusts its input.
+"""
 
 import re
 import shlex
@@ -17,22 +20,34 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
-from convert.containers.gguf_packing import NUMBER_FORMATS, STRAY_BYTES, StoredValue, aligned
+from convert.containers.gguf_packing import LENGTH, NUMBER_FORMATS, STRAY_BYTES, StoredValue, aligned
 from convert.containers.stored import LocalFile, read_bytes, read_start
 from convert.errors import InputError
 from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
+MAGIC = b"GGUF"
+
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 MAX_HEADER_BYTES = 400_000_000
-_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 MAX_ITEMS = 2**23  # in all arrays together; the largest vocabularies need a fifth of that
 MAX_ENTRIES = 2**18  # keys, tensors and inner arrays together
 MAX_NESTING = 32
 _MAX_ALIGNMENT = 2**24
 _VERSIONS = (2, 3)
+_SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _KINDS = {int(kind): kind for kind in Kind}
 _READ_AHEAD = 2**20
-_LENGTH = struct.Struct("<Q")
+# GGML, GGMF, GGJT and GGLA, whose magic numbers are little-endian.
+_FORERUNNERS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
+_ARCHIVES = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"7z\xbc\xaf": "7-Zip"}
+# As in NAME.gguf.part1of2, NAME.gguf-split-a, NAME.gguf.001, and split(1)'s xaa.
+_PART_NAME = re.compile(r"(?P<stem>.*?)(?P<counter>\d+|[a-z]{1,2})(?P<end>([-_]?of[-_]?(?P<total>\d+))?(\.gguf)?)")
+_PLAINLY_A_PART = re.compile(r".*\.gguf([-._](part|split)[-._]?(\d.*|[a-z]|a[a-z])|\.\d{3})")
+
+# Types that ggml has dropped, by their numbers.
+_REPACKED = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
+_BITNET_TYPE = 36
+_IK_TYPES = (range(97, 100), range(133, 400))
 
 
 @dataclass(frozen=True)
@@ -91,37 +106,12 @@ class GgufFile:
         return self.claims_to_be_split and has_all
 
 
-def unsplit_name(path: Path) -> str:
-    """The file's name without its place in a split, and without `.gguf`."""
-    match = _SPLIT_NAME.fullmatch(path.name)
-    return match[1] if match else re.sub(r"(?i)\.gguf$", "", path.name)
-
-
-def split_paths(path: Path) -> list[Path]:
-    """All files of the model that this one belongs to. They need not exist. A whole file may have kept such a name."""
-    paths = paths_by_name(path)
-    if len(paths) > 1 and [each for each in paths if each.exists()] == [path]:
-        with suppress(InputError):  # whoever reads the file reports that
-            file = read_gguf(path)
-            if file.has_stale_split_keys or not file.claims_to_be_split:
-                return [path]
-    return paths
-
-
-def paths_by_name(path: Path) -> list[Path]:
-    match = _SPLIT_NAME.fullmatch(path.name)
-    if not match or not int(match[3]):
-        return [path]
-    stem, _, total = match.groups()
-    return [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in range(1, int(total) + 1)]
-
-
 def read_gguf(path: Path) -> GgufFile:
     file = LocalFile(path)
     start = read_start(file)
     try:
         if not start.startswith(MAGIC):
-            raise not_gguf(path, start)
+            raise _not_gguf(path, start)
         header = _read_header(file, start)
     except InputError:
         refuse_byte_part(path)
@@ -195,7 +185,7 @@ class _Cursor:
         shape = tuple(reversed([self.number("<Q") for _ in range(axes)])) or (1,)  # as ggml takes a scalar
         number, offset = self.number("<I"), self.number("<Q")
         if number not in TYPES_BY_NUMBER:
-            raise unknown_type(self._file.name, name, number)
+            raise _unknown_type(self._file.name, name, number)
         type_ = TYPES_BY_NUMBER[number]
         self.require(shape[-1] % block_size(type_) == 0, f"the rows of {name:.100} are no whole blocks")
         return name, type_, shape, offset
@@ -221,7 +211,7 @@ class _Cursor:
     def _texts(self, count: int) -> list[str]:
         """A vocabulary has half a million, so this loop makes few calls."""
         texts, data, end = [], self._data, self.position
-        length_at, last_length = _LENGTH.unpack_from, -1  # the last place where a whole length has been read
+        length_at, last_length = LENGTH.unpack_from, -1  # the last place where a whole length has been read
         for _ in range(count):
             if end > last_length:
                 self._read_up_to(end + 8)
@@ -257,23 +247,32 @@ class _Cursor:
             self._data += read_bytes(self._file, len(self._data), ahead - len(self._data))
 
 
-# Why a file that was given as a GGUF file cannot be read as one, and what helps.
-
-MAGIC = b"GGUF"
-# GGML, GGMF, GGJT and GGLA, whose magic numbers are little-endian.
-_FORERUNNERS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
-_ARCHIVES = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"7z\xbc\xaf": "7-Zip"}
-# As in NAME.gguf.part1of2, NAME.gguf-split-a, NAME.gguf.001, and split(1)'s xaa.
-_PART_NAME = re.compile(r"(?P<stem>.*?)(?P<counter>\d+|[a-z]{1,2})(?P<end>([-_]?of[-_]?(?P<total>\d+))?(\.gguf)?)")
-_PLAINLY_A_PART = re.compile(r".*\.gguf([-._](part|split)[-._]?(\d.*|[a-z]|a[a-z])|\.\d{3})")
-
-# Types that ggml has dropped, by their numbers.
-_REPACKED = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"}
-_BITNET_TYPE = 36
-_IK_TYPES = (range(97, 100), range(133, 400))
+def unsplit_name(path: Path) -> str:
+    """The file's name without its place in a split, and without `.gguf`."""
+    match = _SPLIT_NAME.fullmatch(path.name)
+    return match[1] if match else re.sub(r"(?i)\.gguf$", "", path.name)
 
 
-def not_gguf(path: Path, start: bytes) -> InputError:
+def split_paths(path: Path) -> list[Path]:
+    """All files of the model that this one belongs to. They need not exist. A whole file may have kept such a name."""
+    paths = paths_by_name(path)
+    if len(paths) > 1 and [each for each in paths if each.exists()] == [path]:
+        with suppress(InputError):  # whoever reads the file reports that
+            file = read_gguf(path)
+            if file.has_stale_split_keys or not file.claims_to_be_split:
+                return [path]
+    return paths
+
+
+def paths_by_name(path: Path) -> list[Path]:
+    match = _SPLIT_NAME.fullmatch(path.name)
+    if not match or not int(match[3]):
+        return [path]
+    stem, _, total = match.groups()
+    return [path.with_name(f"{stem}-{number:05}-of-{total}.gguf") for number in range(1, int(total) + 1)]
+
+
+def _not_gguf(path: Path, start: bytes) -> InputError:
     """`start` is the file's first bytes."""
     if start.startswith(_FORERUNNERS):
         return InputError(
@@ -291,7 +290,7 @@ def not_gguf(path: Path, start: bytes) -> InputError:
     return InputError(f"{path} is not a GGUF file. Check the path.")
 
 
-def unknown_type(file_name: str, tensor: str, number: int) -> InputError:
+def _unknown_type(file_name: str, tensor: str, number: int) -> InputError:
     found, other = f"{file_name}: {tensor:.100} has type {number}", "or convert the checkpoint with hf2gguf"
     if name := _REPACKED.get(number):
         return InputError(

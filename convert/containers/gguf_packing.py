@@ -1,4 +1,6 @@
-"""The bytes of a GGUF header.
+"""The values of GGUF keys, and the bytes of a GGUF header.
+
+An array's value is a list, and each item of an array of arrays is a typed value itself.
 
 `gguf.GGUFWriter` writes only to a file that it truncates, and is slow on the half million strings of a large
 vocabulary. The plan needs these bytes in memory, so they are packed here.
@@ -19,8 +21,6 @@ from gguf import GGUFValueType as Kind
 from arch.base.output import Int32, Uint64s, Value
 from arch.repack import Shape
 
-# The values of GGUF keys. An array's value is a list, and each item of an array of arrays is a typed value itself.
-
 # As struct and numpy spell them.
 NUMBER_FORMATS = {
     Kind.UINT8: "<B",
@@ -37,6 +37,10 @@ NUMBER_FORMATS = {
 }
 STRAY_BYTES = "surrogateescape"  # a string need not be UTF-8
 
+_PREAMBLE = struct.Struct("<IIQQ")
+LENGTH = struct.Struct("<Q")
+_STRINGS_PER_JOIN = 4096  # bytes.join takes 80 bytes for each piece
+
 
 @dataclass
 class StoredValue(GGUFValue):
@@ -46,22 +50,6 @@ class StoredValue(GGUFValue):
     """
 
     packed: bytes = field(default=b"", init=False, repr=False)
-
-
-def json_value(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
-    if isinstance(value, GGUFValue):
-        return json_value(value.value)
-    if isinstance(value, list):
-        return list(map(json_value, value))
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-# The bytes of a GGUF header.
-
-_PREAMBLE = struct.Struct("<IIQQ")
-_LENGTH = struct.Struct("<Q")
-_STRINGS_PER_JOIN = 4096  # bytes.join takes 80 bytes for each piece
 
 
 class Tensor(Protocol):
@@ -75,6 +63,15 @@ class Tensor(Protocol):
     def shape(self) -> Shape: ...
     @property
     def size(self) -> int: ...
+
+
+def json_value(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become strings."""
+    if isinstance(value, GGUFValue):
+        return json_value(value.value)
+    if isinstance(value, list):
+        return list(map(json_value, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def typed_keys(metadata: Mapping[str, Value | GGUFValue]) -> dict[str, GGUFValue]:
@@ -131,7 +128,7 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
 
 def _string(text: str) -> bytes:
     encoded = text.encode("utf-8", STRAY_BYTES)
-    return _LENGTH.pack(len(encoded)) + encoded
+    return LENGTH.pack(len(encoded)) + encoded
 
 
 def _value(typed: GGUFValue) -> Iterator[bytes]:
@@ -149,6 +146,6 @@ def _items(items: Sequence[Any], kind: Kind) -> Iterator[bytes]:
     elif kind == Kind.STRING:
         for start in range(0, len(items), _STRINGS_PER_JOIN):
             encoded = [str.encode(text, "utf-8", STRAY_BYTES) for text in items[start : start + _STRINGS_PER_JOIN]]
-            yield b"".join(chain.from_iterable(zip(map(_LENGTH.pack, map(len, encoded)), encoded, strict=True)))
+            yield b"".join(chain.from_iterable(zip(map(LENGTH.pack, map(len, encoded)), encoded, strict=True)))
     else:
         yield np.array(items, NUMBER_FORMATS[kind]).tobytes()

@@ -1,6 +1,7 @@
-"""llama-imatrix's files, GGUF and legacy: for each matrix, how large the inputs to each of its columns were.
+"""The imatrix (importance matrix): for each weight matrix, the mean square of the inputs to each of its columns.
 
-The values stay on disk. They are checked once here, and each chunk reads its own row.
+llama-imatrix's files are read in both formats, GGUF and legacy, and written as GGUF. The values stay on disk. They are
+checked once here, and each piece of the writer's work reads its own row.
 """
 
 import hashlib
@@ -14,19 +15,18 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from gguf import GGMLQuantizationType as Type
 
 from arch.base.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
-from convert.containers.gguf_file import GgufFile, read_gguf
+from convert.containers.gguf_file import MAGIC, GgufFile, read_gguf
 from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
 
 CALIBRATION_PREFIX = "moe2gguf.calibration."
-SENSITIVITY_PREFIX, SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
+_SENSITIVITY_PREFIX, _SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
 SAMPLE_PREFIX, SAMPLE_VERSION = "moe2gguf.weight_sample.", 1
 SAMPLE_SIZE = 16  # weights of each tensor
 FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
@@ -148,6 +148,17 @@ class Imatrix:
     @property
     def name(self) -> str:
         return ",".join(each.path.name for each in self.parts or [self]).encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class Sums:
+    """What one tensor's inputs were."""
+
+    squares: Array  # [matrices, columns]
+    counts: Array  # of tokens: one for each expert, or one for all matrices
+
+
+Entries = Callable[[], Iterable[tuple[str, Sums]]]
 
 
 def read_imatrices(paths: Iterable[Path]) -> Imatrix:
@@ -273,7 +284,7 @@ class _Cursor:
 
 
 def _is_gguf(file: LocalFile) -> bool:
-    return file.size >= 4 and read_bytes(file, 0, 4) == b"GGUF"
+    return file.size >= 4 and read_bytes(file, 0, 4) == MAGIC
 
 
 def _read_legacy(cursor: _Cursor) -> Imatrix:
@@ -293,9 +304,7 @@ def _read_gguf(cursor: _Cursor) -> Imatrix:
     cursor.require(is_gguf_imatrix(header) or not header.tensors, "it is a model")
     tensors = {}
     for tensor in (each for each in header.tensors if each.name.endswith((".in_sum2", ".counts"))):
-        cursor.require(
-            tensor.type == GGMLQuantizationType.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values"
-        )
+        cursor.require(tensor.type == Type.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values")
         cursor.require(tensor.offset + tensor.size <= cursor.file.size, "it ends too early")
         tensors[tensor.name] = Entry(cursor.file, tensor.offset, prod(tensor.shape), (1,))
     entries = {}
@@ -310,7 +319,7 @@ def _read_gguf(cursor: _Cursor) -> Imatrix:
 
     keys = header.keys
     chunk_count, chunk_size = (_count(keys.get(f"imatrix.{key}")) for key in ("chunk_count", "chunk_size"))
-    sensitivities = _by_tensor(cursor, keys, SENSITIVITY_PREFIX, SENSITIVITY_VERSION, 1)
+    sensitivities = _by_tensor(cursor, keys, _SENSITIVITY_PREFIX, _SENSITIVITY_VERSION, 1)
     cursor.require(all(0 < value < inf for (value,) in sensitivities.values()), "its sensitivities are odd")
     own = {key.removeprefix(CALIBRATION_PREFIX): keys[key] for key in keys if key.startswith(CALIBRATION_PREFIX)}
     return Imatrix(
@@ -354,20 +363,6 @@ def _are_sums(values: Array) -> bool:
     return bool(values.min() >= 0 and np.isfinite(values.max()))
 
 
-# An importance matrix as a GGUF file, laid out as llama-imatrix lays out its own.
-
-
-@dataclass(frozen=True)
-class Sums:
-    """What one tensor's inputs were."""
-
-    squares: Array  # [matrices, columns]
-    counts: Array  # of tokens: one for each expert, or one for all matrices
-
-
-Entries = Callable[[], Iterable[tuple[str, Sums]]]
-
-
 @dataclass(frozen=True)
 class _Tensor:
     name: str
@@ -387,7 +382,7 @@ def text_digest(chunks: Array) -> str:
 
 
 def write_imatrix(path: Path, keys: Metadata, entries: Entries) -> None:
-    """`entries` is called twice, so that they never have to be in memory together."""
+    """`entries` is called twice, so that they never have to be in memory together. The layout is llama-imatrix's."""
     tensors = [_Tensor(name, values.shape, values.nbytes) for name, values in _arrays(entries)]
     header, offsets = pack_header(pack_entries(keys), tensors)
     with path.open("wb") as file:
@@ -408,8 +403,8 @@ def write_merged(path: Path, imatrix: Imatrix) -> None:
 
 
 def sensitivity_keys(found: Mapping[str, float]) -> Metadata:
-    own: Metadata = {"version": SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
-    return {SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
+    own: Metadata = {"version": _SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
+    return {_SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
 
 
 def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:

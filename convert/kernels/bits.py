@@ -1,6 +1,7 @@
-"""Scalar building blocks that LLVM can vectorise: bit casts and 16-bit float conversions.
+"""What kernels are made with: the decorators that compile them, bit casts, and 16-bit float conversions.
 
-numba widens integer arithmetic to 64 bits, so results are cast back to keep the lanes narrow.
+LLVM can vectorise all of these. numba widens integer arithmetic to 64 bits, so results are cast back to keep the lanes
+narrow.
 """
 
 import zlib
@@ -19,10 +20,17 @@ from numba.extending import intrinsic, overload
 
 from convert.collector import collector_paused
 
-# numba's cache of compiled kernels, made harmless: what cannot be loaded or saved is compiled again.
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+MAGNITUDE = np.uint32(0x7FFFFFFF)
+# Kernels allocate nothing, so they do without numba's runtime, which is slow to start.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_SOURCE_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
 
 
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]  # numba has no type information
+    """numba's cache of compiled kernels, made harmless: what cannot be loaded or saved is compiled again."""
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
             # The public method would first load all of numba's compiler, which takes longer than importing it.
@@ -37,27 +45,13 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]  # numba has no type
             super().save_overload(sig, data)
 
 
-def enable_cache(dispatcher: Any) -> None:
-    with suppress(RuntimeError):  # there is no writable folder for it
-        dispatcher._cache = _ForgivingCache(dispatcher.py_func)
-
-
-# Scalar building blocks that LLVM can vectorise: bit casts and 16-bit float conversions.
-
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-
-MAGNITUDE = np.uint32(0x7FFFFFFF)
-# Kernels allocate nothing, so they do without numba's runtime, which is slow to start.
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_SOURCE_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))))
-
-
 def kernel(function: FunctionT) -> FunctionT:
     """Compile a function that runs without the GIL."""
     # numba's cache goes by this name and by the function's own file, and would miss a change in a helper's.
     function.__qualname__ += f"_{_SOURCE_CHECKSUM:08x}"
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-    enable_cache(dispatcher)
+    with suppress(RuntimeError):  # there is no writable folder for it
+        dispatcher._cache = _ForgivingCache(dispatcher.py_func)
     dispatcher.compile = collector_paused()(dispatcher.compile)
     return cast(FunctionT, dispatcher)
 

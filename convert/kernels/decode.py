@@ -1,4 +1,7 @@
-"""Small number formats to F32, in two flat passes: codes to values, then values times scales."""
+"""The codes of quantised checkpoints (FP8, FP4, NF4, packed integers) to F32, or straight into ggml's blocks.
+
+Decoding takes two flat passes: codes to values, then values times scales.
+"""
 
 from typing import Any
 
@@ -53,21 +56,21 @@ def from_integers(codes: Array, out: Array) -> None:
 
 
 @kernel
-def from_bit_streams(streams: Array, bits: int, out: Array) -> None:
+def from_bit_streams(packed: Array, bits: int, out: Array) -> None:
     """Each row of bytes is a row of codes of up to 8 bits, lowest bit first. The row may end in padding."""
     places, columns, mask = load(_PLACES, 0, 8), out.shape[1], (1 << bits) - 1
     shifts, nothing = places * bits, places * 0
     for row in range(len(out)):
-        stream, column, byte = streams[row], 0, 0
+        source, column, byte = packed[row], 0, 0
         # Eight codes fill `bits` bytes, which one load of eight bytes covers.
-        while column + 8 <= columns and byte + 8 <= stream.size:
-            word = largest_lane(view(load(stream, byte, 8), np.uint64))
+        while column + 8 <= columns and byte + 8 <= source.size:
+            word = largest_lane(view(load(source, byte, 8), np.uint64))
             codes = astype((nothing | word) >> shifts, np.int32) & mask
             store(out, row * columns + column, astype(codes, np.float32))
             column, byte = column + 8, byte + bits
         for rest in range(column, columns):
             byte, shift = divmod(rest * bits, 8)
-            pair = np.int64(stream[byte]) | np.int64(stream[min(byte + 1, stream.size - 1)]) << 8
+            pair = np.int64(source[byte]) | np.int64(source[min(byte + 1, source.size - 1)]) << 8
             out[row, rest] = pair >> shift & mask
 
 
@@ -120,9 +123,6 @@ def scale_columns(values: Array, scales: Array, zeros: Array, groups: Array) -> 
             row_values[column] = (row_values[column] - row_zeros[group]) * row_scales[group]
 
 
-# Codes that pick from a table of levels, as those of bitsandbytes do.
-
-
 def _pick_typer(typing: Any, table: Any, indices: Any) -> Any:
     """Lane i is `table[indices[i]]`. LLVM makes one shuffle of this where the CPU has one."""
 
@@ -141,7 +141,7 @@ _pick: Any = intrinsic(_pick_typer)
 
 @kernel
 def look_up_pairs(pairs: Array, tables: Array, block: int, out: Array) -> None:
-    """Two codes a byte, the higher nibble first. Each `block` of codes, a multiple of 16, has a table of 16."""
+    """bitsandbytes' pairs, the higher nibble first. Each `block` of codes, a multiple of 16, has a table of 16."""
     for number in range(tables.size // 16):
         table = load(tables, 16 * number, 16)
         for start in range(number * block, (number + 1) * block, 16):
@@ -166,13 +166,9 @@ def from_nested(codes: Array, levels: Array, scales: Array, block: int, skipped:
             out[index] = levels[codes[index]] * scales[number] + offset
 
 
-# 4-bit codes from checkpoints' order into ggml's blocks, without passing through floats.
-#
-# Checkpoints put codes 2j and 2j+1 in byte j. In a group of n, ggml puts codes j and j + n/2 there.
-
-
 @inline
 def _zipped(low_half: Any, high_half: Any) -> Any:
+    """Checkpoints put codes 2j and 2j+1 in byte j. In a group of n, ggml puts codes j and j + n/2 there."""
     low, high = astype(low_half, np.uint16), astype(high_half, np.uint16)
     even = (low & 0x0F) | ((high & 0x0F) << 4)
     odd = (low >> 4) | (high & 0xF0)
@@ -191,7 +187,7 @@ def to_blocks_of_32(pairs: Array, scales: Array, out: Array) -> None:
 
 @kernel
 def to_nvfp4(pairs: Array, scales: Array, out: Array) -> None:
-    """Each block is four scale bytes, then four groups of 8 bytes."""
+    """Each block is four scale bytes, then four groups of 8 bytes (`block_nvfp4`)."""
     for block in range(scales.size // 4):
         store(out, 36 * block, load(scales, 4 * block, 4))
         for group in range(4):

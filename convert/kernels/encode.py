@@ -1,4 +1,4 @@
-"""Float rows to the bytes of a ggml type."""
+"""Float rows to the bytes of any ggml type. Q8_0 (`block_q8_0`) needs no search, and is encoded here."""
 
 import math
 from collections.abc import Callable
@@ -17,13 +17,43 @@ from convert.kernels.blocks.encoder import encode_blocks, overflow_of
 from convert.kernels.simd import astype, largest_lane, load, on_stack, store, view
 from convert.tensor_types import Encoder, facts_of
 
-# Q8_0: an F16 scale and 32 signed bytes per block.
-
+# Q8_0: an F16 scale and 32 signed bytes for each block.
 _BLOCK = 32
 _BLOCK_BYTES = 34
 _TILE = 64
 _SIGN = np.uint32(0x80000000)
 _JUST_UNDER_HALF = np.float32(0.49999997).view(np.uint32)
+
+_F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
+_BF16_OVERFLOW = 2.0**128 - 2.0**119
+
+
+def encode(rows: Array, type_: Type, scratch: Scratch, imatrix_row: Array | None = None) -> Array:
+    """`imatrix_row` has a value for each column. Types of 8 bits and more have no use for it."""
+    if facts_of(type_).encoder is Encoder.BLOCKS:
+        out, peak = encode_blocks(rows.reshape(-1), type_, imatrix_row, scratch)
+        _check(peak, overflow_of(type_), type_)
+        return out
+    encoder = _KERNELS[type_]
+    values = out = rows.reshape(-1)
+    if values.dtype == encoder.dtype:
+        peak = floats.peak(values)
+    else:
+        block, block_bytes = GGML_QUANT_SIZES[type_]
+        if block > 1 and values.dtype == F16:  # block kernels take BF16 or F32
+            values = floats.widened(values, scratch)
+        out = scratch.empty((values.size // block * block_bytes // encoder.dtype.itemsize,), encoder.dtype)
+        peak = encoder.kernel(values, out)
+    _check(peak, encoder.overflow, type_)
+    return out
+
+
+def _check(peak: float, overflow: float, type_: Type) -> None:
+    if not math.isfinite(peak):
+        kind = "NaN" if math.isnan(peak) else "infinity"
+        raise UnwritableValueError(f"holds {kind}. The checkpoint is damaged: download or save it again")
+    if peak >= overflow:
+        raise OverflowingValueError(peak, type_.name)
 
 
 @inline
@@ -44,7 +74,7 @@ def _store_rounded(out: Array, start: int, scaled: Any) -> None:
 
 @kernel
 def to_q8_0(values: Array, out: Array) -> Any:
-    """Encode BF16 or F32 with the bytes of ggml's reference, and return the largest magnitude."""
+    """Encode BF16 or F32 with the bytes of ggml's `quantize_row_q8_0_ref`, and return the largest magnitude."""
     largest = np.uint32(0)
     peaks = on_stack(_TILE, np.uint32)
     inverses = on_stack(_TILE, np.float32)
@@ -72,12 +102,6 @@ def to_q8_0(values: Array, out: Array) -> Any:
     return float_from_bits(largest)
 
 
-# Float rows to the bytes of a ggml type.
-
-F16_OVERFLOW = 65520.0  # the least magnitude that rounds to infinity
-_BF16_OVERFLOW = 2.0**128 - 2.0**119
-
-
 @dataclass(frozen=True)
 class _Kernel:
     kernel: Callable[[Array, Array], float]
@@ -87,39 +111,7 @@ class _Kernel:
 
 _KERNELS = {
     Type.F32: _Kernel(floats.to_f32, F32, math.inf),
-    Type.F16: _Kernel(floats.to_f16, F16, F16_OVERFLOW),
+    Type.F16: _Kernel(floats.to_f16, F16, _F16_OVERFLOW),
     Type.BF16: _Kernel(floats.to_bf16, BF16, _BF16_OVERFLOW),
-    Type.Q8_0: _Kernel(to_q8_0, np.dtype(np.uint8), 127 * F16_OVERFLOW),
+    Type.Q8_0: _Kernel(to_q8_0, np.dtype(np.uint8), 127 * _F16_OVERFLOW),
 }
-
-
-def encode(rows: Array, type_: Type, scratch: Scratch, importance: Array | None = None) -> Array:
-    """`importance` has a value for each column. Types of 8 bits and more have no use for it."""
-    if facts_of(type_).encoder is Encoder.BLOCKS:
-        return _encode_by_search(rows, type_, scratch, importance)
-    encoder = _KERNELS[type_]
-    values = out = rows.reshape(-1)
-    if values.dtype == encoder.dtype:
-        peak = floats.peak(values)
-    else:
-        block, block_bytes = GGML_QUANT_SIZES[type_]
-        if block > 1 and values.dtype == F16:  # block kernels take BF16 or F32
-            values = floats.widened(values, scratch)
-        out = scratch.empty((values.size // block * block_bytes // encoder.dtype.itemsize,), encoder.dtype)
-        peak = encoder.kernel(values, out)
-    _check(peak, encoder.overflow, type_)
-    return out
-
-
-def _encode_by_search(rows: Array, type_: Type, scratch: Scratch, importance: Array | None) -> Array:
-    out, peak = encode_blocks(rows.reshape(-1), type_, importance, scratch)
-    _check(peak, overflow_of(type_), type_)
-    return out
-
-
-def _check(peak: float, overflow: float, type_: Type) -> None:
-    if not math.isfinite(peak):
-        kind = "NaN" if math.isnan(peak) else "infinity"
-        raise UnwritableValueError(f"holds {kind}. The checkpoint is damaged: download or save it again")
-    if peak >= overflow:
-        raise OverflowingValueError(peak, type_.name)

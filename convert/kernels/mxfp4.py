@@ -1,4 +1,4 @@
-"""MXFP4: a power of two and 32 four-bit floats per block."""
+"""The MXFP4 encoder (`block_mxfp4`): an E8M0 power of two and 32 E2M1 floats for each block."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def _inverse_scale(exponent: Any) -> Any:
 
 
 @kernel
-def to_mxfp4(values: Array, guide: Array, out: Array) -> None:
+def to_mxfp4(values: Array, imatrix: Array, out: Array) -> None:
     """ggml's scale puts a block's peak between 4 and 8, and clips it to 6. Twice that is taken where it errs less."""
     gains = on_stack(_HALF, np.float32)
     column = 0
@@ -54,11 +54,11 @@ def to_mxfp4(values: Array, guide: Array, out: Array) -> None:
         peak = largest_lane(maximum(view(low, np.uint32) & MAGNITUDE, view(high, np.uint32) & MAGNITUDE))
         exponent = max(np.int64(peak >> 23) - 2, 0)
         inverse = _inverse_scale(exponent)
-        low_gain = _gain_of_doubling(low * inverse) * load(guide, column, _HALF)
-        store(gains, 0, low_gain + _gain_of_doubling(high * inverse) * load(guide, column + _HALF, _HALF))
+        low_gain = _gain_of_doubling(low * inverse) * load(imatrix, column, _HALF)
+        store(gains, 0, low_gain + _gain_of_doubling(high * inverse) * load(imatrix, column + _HALF, _HALF))
         store(gains, 0, load(gains, 0, 4) + load(gains, 4, 4) + (load(gains, 8, 4) + load(gains, 12, 4)))
         exponent += gains[0] + gains[1] + (gains[2] + gains[3]) > 0
         inverse = _inverse_scale(exponent)
         out[block * _BLOCK_BYTES] = exponent
         store(out, block * _BLOCK_BYTES + 1, astype(_codes(low * inverse) | (_codes(high * inverse) << 4), np.uint8))
-        column = column + _BLOCK if column + _BLOCK < guide.size else 0
+        column = column + _BLOCK if column + _BLOCK < imatrix.size else 0

@@ -249,8 +249,8 @@ def transpose_8x8(typing: Any, source: Any, start: Any, stride: Any, target: Any
     rounds = {1: (0, 8, 2, 10, 4, 12, 6, 14), 2: (0, 1, 8, 9, 4, 5, 12, 13), 4: (0, 1, 2, 3, 8, 9, 10, 11)}
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def addresses(array_type: Any, array: Any, first: Any, step: Any) -> list[Any]:
-            indices = (builder.add(first, builder.mul(step, step.type(number))) for number in range(8))
+        def addresses(array_type: Any, array: Any, first: Any, pitch: Any) -> list[Any]:
+            indices = (builder.add(first, builder.mul(pitch, pitch.type(number))) for number in range(8))
             return [_address(context, builder, array_type, array, index, row) for index in indices]
 
         rows = [builder.load(address, align=1) for address in addresses(source, *values[:3])]

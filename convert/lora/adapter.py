@@ -1,4 +1,4 @@
-"""An adapter's folder, read from headers alone."""
+"""A PEFT LoRA or DoRA adapter's folder, read from headers alone."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,12 +56,14 @@ class Target:
     def experts(self) -> int:
         return self.a.shape[0] // self.rank
 
-    def factors(self, expert: int) -> tuple[Repacker, Repacker]:
-        """B and A of one matrix."""
-        if self.experts == 1:
-            return self.b, self.a
-        first = expert * self.rank
-        return self.b.slice(1, expert, self.b.shape[1], self.experts), self.a.slice(0, first, first + self.rank)
+    def factors(self, expert: int, *, flip: bool) -> tuple[Repacker, Repacker]:
+        """B and A of one matrix or, with `flip`, the factors of its transpose."""
+        b: Repacker = self.b
+        a: Repacker = self.a
+        if self.experts > 1:
+            b = b.slice(1, expert, b.shape[1], self.experts)
+            a = a.slice(0, expert * self.rank, (expert + 1) * self.rank)
+        return (a.transpose(), b.transpose()) if flip else (b, a)
 
 
 @dataclass(frozen=True)

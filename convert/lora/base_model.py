@@ -17,6 +17,7 @@ from convert.lora.export import MERGE_INSTEAD
 from convert.lora.merge import is_trained_whole
 from convert.lora.names import EMBEDDING, HEAD, plain_name
 from convert.remarks import Remarks
+from convert.sources.adapters import ADAPTER_CONFIG
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.derived import have_same_values
 from convert.sources.shards import read_tensors
@@ -100,6 +101,6 @@ class BaseModel:
 
 def _open(source: str | Path) -> Checkpoint:
     folder = user_path(source)
-    if (folder / "adapter_config.json").exists() and (folder / "config.json").exists():  # a copy beside the adapter
+    if (folder / ADAPTER_CONFIG).exists() and (folder / "config.json").exists():  # a copy beside the adapter
         return Checkpoint(Store(folder), read_object(folder / "config.json"))
     return open_checkpoint(source, headers_only=True)

@@ -58,7 +58,7 @@ def _require_same_tensors(first: Adapter, other: Adapter, keys: set[str], fix: s
 
 
 def slerp_shares(adapters: Sequence[Adapter], weights: Sequence[float]) -> list[float]:
-    """Each step of the fold stays in the adapters' span, so their dot products give the whole result."""
+    """SLERP, folded over the adapters. Each round stays in their span, so their dot products give the result."""
     gram, basis = _dot_products(adapters), np.eye(len(adapters))
     shares, so_far = basis[0], weights[0]
     for number, weight in enumerate(weights[1:], 1):

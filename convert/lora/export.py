@@ -1,4 +1,4 @@
-"""An adapter's factors, repacked as the tensors that they change are."""
+"""An adapter's factors as llama.cpp's `llama_adapter_lora` takes them: repacked as the tensors that they change are."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ from convert.arrays import F32, Array, Scratch
 from convert.errors import InputError
 from convert.lora.placement import Update
 from convert.remarks import Remarks
+from convert.rows import RowReader
 
 MERGE_INSTEAD = "Merge the adapter into the model instead, with `hf2gguf --lora`."
 
@@ -69,39 +70,39 @@ def _scaled_by_expert(factor: Repacker, scales: Sequence[float]) -> Repacker:
     return Concat(tuple(factor.slice(0, expert, expert + 1).scale(scale) for expert, scale in enumerate(scales)))
 
 
-def _rows_and_column_order(step: Repacker) -> tuple[Repacker, Sequence[int] | None]:
-    """The steps that B goes through, and the order that A's columns take after them."""
-    if isinstance(step, Take) and step.axis == len(step.shape) - 1:
-        return step.of, step.indices
-    if isinstance(step, Reshape) and len(step.shape) == 1:  # a matrix of one row, written as a vector
-        return step.of, None
-    return step, None
+def _rows_and_column_order(node: Repacker) -> tuple[Repacker, Sequence[int] | None]:
+    """The nodes that B goes through, and the order that A's columns take after them."""
+    if isinstance(node, Take) and node.axis == len(node.shape) - 1:
+        return node.of, node.indices
+    if isinstance(node, Reshape) and len(node.shape) == 1:  # a matrix of one row, written as a vector
+        return node.of, None
+    return node, None
 
 
-def _keeps_columns(step: Repacker) -> bool:
-    if isinstance(step, Map):
-        return step.function == "multiply"
-    if isinstance(step, Take | Concat):
-        return step.axis < len(step.shape) - 1
-    return isinstance(step, Source) or (isinstance(step, Reshape) and step.shape[-1] == step.of.shape[-1])
+def _keeps_columns(node: Repacker) -> bool:
+    if isinstance(node, Map):
+        return node.function == "multiply"
+    if isinstance(node, Take | Concat):
+        return node.axis < len(node.shape) - 1
+    return isinstance(node, Source) or (isinstance(node, Reshape) and node.shape[-1] == node.of.shape[-1])
 
 
-def _factors(step: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
+def _factors(node: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
     """Return B, whose rows are repacked as the weight's are, and A, which each matrix takes from its rows."""
-    *leading, height, columns = step.shape
-    owners = [_update_of_matrix(step, matrix * height, by_source) for matrix in range(prod(leading))]
-    rank = max(update.right.shape[0] for source in step.sources() for update in by_source.get(source.name, ()))
+    *leading, height, columns = node.shape
+    owners = [_update_of_matrix(node, matrix * height, by_source) for matrix in range(prod(leading))]
+    rank = max(update.right.shape[0] for source in node.sources() for update in by_source.get(source.name, ()))
     if not any(owners):
         return None
     rights = [_padded(owner.right, 0, rank) if owner else zeros(rank, columns) for owner in owners]
-    return _as_left_factor(step, by_source, rank), stack(rights).reshape(*leading, rank, columns)
+    return _as_left_factor(node, by_source, rank), stack(rights).reshape(*leading, rank, columns)
 
 
-def _update_of_matrix(step: Repacker, first_row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
+def _update_of_matrix(node: Repacker, first_row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
     """Where gate and up are written as one matrix, its first and last rows come from two sources."""
-    first = _update_of_row(step, first_row, by_source)
-    if isinstance(step, Concat) and step.axis == len(step.shape) - 2:
-        last = _update_of_row(step, first_row + step.shape[-2] - 1, by_source)
+    first = _update_of_row(node, first_row, by_source)
+    if isinstance(node, Concat) and node.axis == len(node.shape) - 2:
+        last = _update_of_row(node, first_row + node.shape[-2] - 1, by_source)
         if first and last and first.right != last.right:
             raise InputError(
                 f"llama.cpp joins {first.rows.weight} and {last.rows.weight}, so it cannot give each factors of its "
@@ -111,34 +112,32 @@ def _update_of_matrix(step: Repacker, first_row: int, by_source: Mapping[str, li
     return first
 
 
-def _update_of_row(step: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
-    from convert.rows import RowReader
-
+def _update_of_row(node: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
     found: list[Update] = []
 
     def load(name: str, start: int, stop: int) -> Array:
         found.extend(each for each in by_source.get(name, ()) if each.rows.start <= start < each.rows.stop)
-        return np.zeros((stop - start, step.shape[-1]), F32)
+        return np.zeros((stop - start, node.shape[-1]), F32)
 
-    RowReader(load, Scratch()).rows(step, np.array([row]))
+    RowReader(load, Scratch()).rows(node, np.array([row]))
     return found[0] if found else None
 
 
-def _as_left_factor(step: Repacker, by_source: Mapping[str, list[Update]], rank: int) -> Repacker:
-    """The same steps, on sources that are `rank` wide."""
-    if isinstance(step, Concat):
-        return replace(step, parts=tuple(_as_left_factor(part, by_source, rank) for part in step.parts))
-    if isinstance(step, Reshape):
-        return Reshape(_as_left_factor(step.of, by_source, rank), (*step.shape[:-1], rank))
-    if isinstance(step, Take | Map):
-        return replace(step, of=_as_left_factor(step.of, by_source, rank))
-    (source,) = step.sources()
-    pieces, position = [], 0
+def _as_left_factor(node: Repacker, by_source: Mapping[str, list[Update]], rank: int) -> Repacker:
+    """The same nodes, on sources that are `rank` wide."""
+    if isinstance(node, Concat):
+        return replace(node, parts=tuple(_as_left_factor(part, by_source, rank) for part in node.parts))
+    if isinstance(node, Reshape):
+        return Reshape(_as_left_factor(node.of, by_source, rank), (*node.shape[:-1], rank))
+    if isinstance(node, Take | Map):
+        return replace(node, of=_as_left_factor(node.of, by_source, rank))
+    (source,) = node.sources()
+    parts, position = [], 0
     for update in sorted(by_source.get(source.name, ()), key=lambda update: update.rows.start):
-        pieces += [zeros(update.rows.start - position, rank), _padded(update.left.scale(update.scale), 1, rank)]
+        parts += [zeros(update.rows.start - position, rank), _padded(update.left.scale(update.scale), 1, rank)]
         position = update.rows.stop
-    pieces.append(zeros(prod(source.shape[:-1]) - position, rank))
-    return Concat(tuple(piece for piece in pieces if piece.shape[0])).reshape(*source.shape[:-1], rank)
+    parts.append(zeros(prod(source.shape[:-1]) - position, rank))
+    return Concat(tuple(part for part in parts if part.shape[0])).reshape(*source.shape[:-1], rank)
 
 
 def _padded(factor: Repacker, axis: int, rank: int) -> Repacker:

@@ -1,4 +1,4 @@
-"""Adapters merged into a checkpoint's weights as those are read."""
+"""LoRA and DoRA adapters, merged into a checkpoint's weights as those are read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from convert.lora.names import EMBEDDING, HEAD, plain_name, split_prefix
 from convert.lora.placement import Placement, Update, misfit, without_left_out_modules
 from convert.remarks import Remarks
 from convert.sources.derived import WrappedWeight, have_same_values, read_rows
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, shapes_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,24 +44,40 @@ class SavedWeight(WrappedWeight):
         return self.replaced.prefers_f16
 
 
-def _apply(update: Update, values: Array, first_row: int, scratch: Scratch) -> None:
-    from convert.kernels.floats import widened
-    from convert.kernels.low_rank import add_product
+def merge_adapters(
+    weights: dict[str, Weight],
+    adapters: Scaled,
+    family: Family[DecoderConfig],
+    remarks: Remarks,
+    mtp: Mtp = Mtp.KEEP,
+) -> None:
+    """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn.
 
-    def read(factor: Repacker, start: int, count: int) -> Array:
-        return widened(read_rows(factor, update.weights, start, start + count, scratch), scratch)
-
-    left, right = read(update.left, first_row, len(values)), read(update.right, 0, update.right.shape[0])
-    if update.magnitude is None:
-        add_product(values, left, right, np.float32(update.scale * update.strength))
-        return
-    adapted = values.copy()
-    add_product(adapted, left, right, np.float32(update.scale))
-    magnitudes = read(update.magnitude, 0, 1)[0, first_row : first_row + len(values)]
-    with np.errstate(all="ignore"):  # the encoder reports what is not finite
-        adapted *= (update.strength * magnitudes / np.linalg.norm(adapted, axis=1))[:, None]
-        values *= 1 - update.strength
-        values += adapted
+    PEFT runs factors beside a tied embedding or head, and so changes only that one. The pair is then untied.
+    """
+    adapters = [(without_left_out_modules(each, family, weights, mtp, remarks), scale) for each, scale in adapters]
+    unscaled = [adapter for adapter, _ in adapters]
+    aliases = Aliases(family, shapes_of(weights))
+    embedding, head = (aliases.stored_name(name) or name for name in (EMBEDDING, HEAD))
+    stored = [weights[name] for name in (embedding, head) if name in weights]
+    is_tied = family.config.tie_word_embeddings and _are_one_tensor(stored, unscaled)
+    if is_tied:
+        weights[head] = weights[embedding] = stored[0]
+    _replace_saved(weights, unscaled, family, {embedding, head} if is_tied else set())
+    placement = Placement(family, shapes_of(weights))
+    updates: dict[str, list[Update]] = {}
+    for adapter, strength in adapters:
+        for update in placement.updates(adapter):
+            if strength:
+                updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
+        if strength != 1 and adapter.config.modules_to_save:
+            remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
+    for name, listed in updates.items():
+        weights[name] = MergedWeight(weights[name].stored, weights[name], tuple(listed))
+    if is_tied and weights[head] is weights[embedding]:
+        del weights[head]
+    elif is_tied:
+        remarks.note("an adapter changes the tied embedding or output head, so the file holds each on its own")
 
 
 def resized_config(config: Mapping[str, Any], adapters: Sequence[Adapter]) -> dict[str, Any]:
@@ -80,42 +96,6 @@ def resized_config(config: Mapping[str, Any], adapters: Sequence[Adapter]) -> di
     return {**config, "text_config": {**text, **change}} if isinstance(text, dict) else {**config, **change}
 
 
-def merge_adapters(
-    weights: dict[str, Weight],
-    adapters: Scaled,
-    family: Family[DecoderConfig],
-    remarks: Remarks,
-    mtp: Mtp = Mtp.KEEP,
-) -> None:
-    """Change `weights`. Whole tensors are replaced first; then each adapter's factors apply in turn.
-
-    PEFT runs factors beside a tied embedding or head, and so changes only that one. The pair is then untied.
-    """
-    adapters = [(without_left_out_modules(each, family, weights, mtp, remarks), scale) for each, scale in adapters]
-    unscaled = [adapter for adapter, _ in adapters]
-    aliases = Aliases(family, {name: weight.shape for name, weight in weights.items()})
-    embedding, head = (aliases.stored_name(name) or name for name in (EMBEDDING, HEAD))
-    stored = [weights[name] for name in (embedding, head) if name in weights]
-    is_tied = family.config.tie_word_embeddings and _are_one_tensor(stored, unscaled)
-    if is_tied:
-        weights[head] = weights[embedding] = stored[0]
-    _replace_saved(weights, unscaled, family, {embedding, head} if is_tied else set())
-    placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
-    updates: dict[str, list[Update]] = {}
-    for adapter, strength in adapters:
-        for update in placement.updates(adapter):
-            if strength:
-                updates.setdefault(update.rows.weight, []).append(replace(update, strength=strength))
-        if strength != 1 and adapter.config.modules_to_save:
-            remarks.note(f"the modules that {adapter.folder} saves whole are not scaled by {strength:g}")
-    for name, listed in updates.items():
-        weights[name] = MergedWeight(weights[name].stored, weights[name], tuple(listed))
-    if is_tied and weights[head] is weights[embedding]:
-        del weights[head]
-    elif is_tied:
-        remarks.note("an adapter changes the tied embedding or output head, so the file holds each on its own")
-
-
 def _are_one_tensor(stored: Sequence[Weight], adapters: Sequence[Adapter]) -> bool:
     """Where both of a tied pair are stored, transformers ties them only if they are equal."""
     # Comparing them takes time, and matters only where one is replaced.
@@ -131,7 +111,7 @@ def is_trained_whole(adapter: Adapter, name: str) -> bool:
 def _replace_saved(
     weights: dict[str, Weight], adapters: Sequence[Adapter], family: Family[DecoderConfig], tied: set[str]
 ) -> None:
-    placement = Placement(family, {name: weight.shape for name, weight in weights.items()})
+    placement = Placement(family, shapes_of(weights))
     trained_by: dict[str, Adapter] = {}
     for adapter in adapters:
         for name, key in adapter.saved.items():
@@ -152,3 +132,23 @@ def _replace_saved(
                 trained_by[stored] = adapter
             if stored in tied and (not is_trained or adapter.config.ensure_weight_tying):
                 weights |= dict.fromkeys(tied - trained_by.keys(), saved)
+
+
+def _apply(update: Update, values: Array, first_row: int, scratch: Scratch) -> None:
+    """LoRA adds scale * B @ A. DoRA (weight-decomposed LoRA) then gives each row the length that it has learnt."""
+    from convert.kernels.floats import add_product, widened
+
+    def read(factor: Repacker, start: int, count: int) -> Array:
+        return widened(read_rows(factor, update.weights, start, start + count, scratch), scratch)
+
+    left, right = read(update.left, first_row, len(values)), read(update.right, 0, update.right.shape[0])
+    if update.magnitude is None:
+        add_product(values, left, right, np.float32(update.scale * update.strength))
+        return
+    adapted = values.copy()
+    add_product(adapted, left, right, np.float32(update.scale))
+    magnitudes = read(update.magnitude, 0, 1)[0, first_row : first_row + len(values)]
+    with np.errstate(all="ignore"):  # the encoder reports what is not finite
+        adapted *= (update.strength * magnitudes / np.linalg.norm(adapted, axis=1))[:, None]
+        values *= 1 - update.strength
+        values += adapted

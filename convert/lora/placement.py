@@ -1,4 +1,4 @@
-"""Which rows of a checkpoint each of an adapter's tensors changes.
+"""Which rows of a checkpoint each of an adapter's tensors changes, and which lie on modules that the file leaves out.
 
 Adapters use transformers' names and layouts in memory, and a checkpoint's may differ in both.
 """
@@ -19,6 +19,11 @@ from convert.lora.names import plain_name
 from convert.remarks import Remarks
 from convert.sources.expert_matrices import Rows, expert_matrices, matrices_in
 from convert.sources.weights import Weight
+
+_MTP = "multi-token prediction"
+_MTP_MODULE = re.compile(r"model\.mtp[._]|model\.layers\.(\d{1,9})\.")
+_MTP_MARKER = re.compile(r"model\.layers\.(\d{1,9})\.(eh_proj|enorm|hnorm|shared_head)\.")
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Placement:
                 raise misfit(adapter, target.name, f"does not fit a tensor of {list(shape)}")
             flip = target.is_embedding or (len(shape) == 3 and is_interleaved_transposed(stored))
             for number in range(target.experts):
-                yield Rows(stored, number * shape[-2], (number + 1) * shape[-2]), *_factors(target, number, flip=flip)
+                yield Rows(stored, number * shape[-2], (number + 1) * shape[-2]), *target.factors(number, flip=flip)
         elif expert:
             yield from self._on_experts(adapter, target, expert)
         else:
@@ -110,7 +115,7 @@ class Placement:
         height = target.a.shape[1] if flip else target.b.shape[0]
         for single, part in matrices_in(target.name, expert, (target.experts, height, shape[1])):
             number, start = divmod(part.start, height)
-            left, right = _factors(target, number, flip=flip)
+            left, right = target.factors(number, flip=flip)
             yield self._rows(adapter, target.name, single), left.slice(0, start, start + part.stop - part.start), right
 
     def _rows(self, adapter: Adapter, name: str, expert: ExpertName) -> Rows:
@@ -125,19 +130,6 @@ def misfit(adapter: Adapter, name: str, problem: str) -> InputError:
 
 def _identity(name: ExpertName) -> tuple[str, int | None, str]:
     return name.layer, name.number, name.projection
-
-
-def _factors(target: Target, expert: int, *, flip: bool) -> tuple[Repacker, Repacker]:
-    b, a = target.factors(expert)
-    return (a.transpose(), b.transpose()) if flip else (b, a)
-
-
-# An adapter's tensors on modules of the text model that the GGUF file leaves out.
-
-_MTP = "multi-token prediction"
-_MTP_MODULE = re.compile(r"model\.mtp[._]|model\.layers\.(\d{1,9})\.")
-_MTP_MARKER = re.compile(r"model\.layers\.(\d{1,9})\.(eh_proj|enorm|hnorm|shared_head)\.")
-_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 
 
 def without_left_out_modules(

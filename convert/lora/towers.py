@@ -15,7 +15,7 @@ from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.derived import repacked, restored
 from convert.sources.expert_matrices import Rows
-from convert.sources.weights import PlainWeight, Weight
+from convert.sources.weights import PlainWeight, Weight, shapes_of
 
 
 def read_tower_adapters(
@@ -40,12 +40,12 @@ def _as_a_matrix(key: str, weight: Weight) -> Weight:
 
 def restore_and_merge(weights: Mapping[str, Weight], tower: AnyTower, adapters: Scaled) -> dict[str, Weight]:
     """The weights as transformers holds them. An adapter may know them so, or as the checkpoint stores them."""
-    recipes = tower.restore({name: weight.shape for name, weight in weights.items()})
-    rearranged = {source.name for recipe in recipes.values() for source in recipe.sources()}
+    repackers = tower.restore(shapes_of(weights))
+    rearranged = {source.name for repacker in repackers.values() for source in repacker.sources()}
     merged = dict(weights)
     for adapter, strength in adapters:
         _merge(merged, tower, adapter, strength, lambda name: name in rearranged)
-    merged = restored(merged, recipes)
+    merged = restored(merged, repackers)
     for adapter, strength in adapters:
         _merge(merged, tower, adapter, strength, lambda name: name not in rearranged)
     return merged

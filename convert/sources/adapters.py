@@ -1,4 +1,4 @@
-"""An adapter that a source holds: its files, and the base model that it names."""
+"""LoRA in a source: an adapter's files and the base model that it names, or layers left inside a saved model."""
 
 import re
 from collections import defaultdict
@@ -17,6 +17,8 @@ from convert.sources.weights import PlainWeight
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_LORA_TENSOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector|a|b)(\..*)?")
 
 
 def holds_an_adapter(store: Store) -> bool:
@@ -44,11 +46,6 @@ def open_base(adapter: Store, *, remote: bool, headers_only: bool) -> Store:
     if not isinstance(revision, str) or user_path(base).is_dir() or not HUB_ID.fullmatch(base):
         revision = None
     return open_store(base, revision, remote=remote, headers_only=headers_only)
-
-
-# LoRA layers that were left inside a model when it was saved.
-
-_LORA_TENSOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector|a|b)(\..*)?")
 
 
 def without_lora_layers(tensors: dict[str, StoredTensor], remarks: Remarks) -> dict[str, StoredTensor]:

@@ -1,6 +1,7 @@
-"""A checkpoint: its config, and its weights by name."""
+"""A checkpoint: its config, and its weights under transformers' names and layouts, also from Mistral's or MLX's."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,15 @@ from arch.base.family import Family
 from arch.base.output import Remark
 from arch.base.scope import Inventory
 from arch.errors import ArchError
-from arch.layouts import mistral
+from arch.layouts import mistral, mlx
 from arch.layouts.mistral_params import config_from_params
 from arch.matching.binding import bind
 from arch.matching.naming import plain_names
 from arch.registry.choice import config_by_class, load_family_despite_biases
 from arch.registry.wrappers import with_text_model
+from convert.arrays import Scratch
 from convert.containers.jsonfile import read_object
+from convert.containers.safetensors_file import saving_library
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
@@ -25,12 +28,11 @@ from convert.sources.adapters import ADAPTER_CONFIG, holds_an_adapter, open_base
 from convert.sources.derived import restored
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
-from convert.sources.layouts import from_mistral, from_mlx
 from convert.sources.locate import open_store
 from convert.sources.shard_choice import named_weights
 from convert.sources.shards import join_ranks, read_ranks, read_tensors
 from convert.sources.store import Store
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, shapes_of
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,11 @@ class Checkpoint:
         if family is None:
             return assembled[0], files
         weights = join_ranks(assembled, family) if tensor_parallel else assembled[0]
-        if recipes := family.restore({name: weight.shape for name, weight in weights.items()}):
-            weights = restored(weights, recipes)
+        if repackers := family.restore(shapes_of(weights)):
+            weights = restored(weights, repackers)
         if is_mistral:
-            return from_mistral(weights, family), files
-        return from_mlx(weights, family, remarks), files
+            return restored(weights, mistral.restore(shapes_of(weights), family.config.head_size)), files
+        return _from_mlx(weights, family, remarks), files
 
     def fits_its_config(self) -> bool:
         """Whether the config converts and, where the weights can be read, describes them."""
@@ -118,7 +120,7 @@ class Checkpoint:
             family, _ = load_family_despite_biases(self.config)
             with suppress(InputError):
                 weights, _ = self.read_weights(Remarks(quiet=True), family)
-                bind(family, {name: weight.shape for name, weight in weights.items()})
+                bind(family, shapes_of(weights))
         except ArchError:
             return False
         return True
@@ -185,7 +187,7 @@ def _with_text_model(checkpoint: Checkpoint) -> Checkpoint:
     def read_inventory() -> Inventory:
         with suppress(InputError):  # a job that needs the weights will say what is wrong with them
             weights, _ = checkpoint.read_weights(Remarks(quiet=True), None)
-            return {name: weight.shape for name, weight in weights.items()}
+            return shapes_of(weights)
         return {}
 
     config, remarks = with_text_model(checkpoint.config, read_inventory)
@@ -215,3 +217,38 @@ def _without_base(source: str | Path, reason: str) -> InputError:
 def _holds_a_model(store: Store) -> bool:
     has_weights = any(re.match(r"(pytorch_model|model|consolidated)[-.]", name) for name in store.names())
     return (store.has("config.json") or store.has("params.json")) and bool(has_weights or named_weights(store))
+
+
+def _from_mlx(weights: Mapping[str, Weight], family: Family[DecoderConfig], remarks: Remarks) -> dict[str, Weight]:
+    """The weights as transformers would save them. Those that MLX has not touched stay as they are."""
+    shapes = shapes_of(weights)
+    repackers = dict(mlx.restore(shapes))
+    if repackers:
+        remarks.note(f"{len(repackers):,} tensors, such as {min(repackers)}, are restored from MLX's layout")
+    if mlx.may_hide_shifted_norms(shapes) and _are_norms_shifted(weights, remarks):
+        repackers |= mlx.unshifted_norms(shapes)
+    biases, warnings = mlx.dropped_routing_biases(family.model_types, shapes)
+    remarks.add(warnings)
+    return restored(weights, {**repackers, **biases})
+
+
+def _are_norms_shifted(weights: Mapping[str, Weight], remarks: Remarks) -> bool:
+    """For a checkpoint that may be only half way back from MLX. transformers stores these norms around 0."""
+    norm = weights[mlx.FIRST_NORM]
+    is_mlx_file = norm.stored.file.name.endswith(".safetensors") and saving_library(norm.stored.file) == "mlx"
+    has_mlx_names = norm.stored.name.startswith("language_model.model.") or any(
+        ".switch_mlp." in name for name in weights
+    )
+    if not (is_mlx_file or has_mlx_names) or not _lies_around_one(norm):
+        return False
+    signs = "the checkpoint has passed through MLX, which adds 1 to the norms, but its conv1d is not in MLX's layout"
+    if is_mlx_file:
+        remarks.warn(f"{signs}; the norms lie around 1, so that 1 is taken off: check the model's answers")
+    else:
+        remarks.warn(f"{signs}; if the norms still have that 1, the file is garbage: convert MLX's own files")
+    return is_mlx_file
+
+
+def _lies_around_one(norm: Weight) -> bool:
+    norm.check()
+    return 0 not in norm.shape and bool(norm.f32_rows(0, 1, Scratch()).mean() > 0.5)

@@ -9,13 +9,11 @@ from gguf import GGMLQuantizationType as Type
 from arch.repack import Repacker, Shape, Source, Take
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
-from convert.rows import row_ranges
+from convert.rows import RowReader, row_ranges
 from convert.sources.weights import FLOAT_DTYPES, Blocks, Weight
 
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
-    from convert.rows import RowReader
-
     reader = RowReader(lambda name, first, last: weights[name].rows(first, last, scratch), scratch)
     return reader.rows(repacker, np.arange(start, stop))
 
@@ -74,8 +72,6 @@ class ReorderedWeight(RepackedWeight):
         return self.base.block_factor
 
     def blocks(self, start: int, stop: int, scratch: Scratch) -> Blocks:
-        from convert.rows import RowReader
-
         read: list[Blocks] = []
 
         def load(name: str, first: int, last: int) -> Array:
@@ -86,8 +82,12 @@ class ReorderedWeight(RepackedWeight):
         return Blocks(rows, all(each.is_exact for each in read))
 
 
-def _only_reorders_rows(recipe: Repacker) -> bool:
-    return isinstance(recipe, Take) and isinstance(recipe.of, Source) and (recipe.axis, len(recipe.shape)) == (1, 3)
+def _only_reorders_rows(repacker: Repacker) -> bool:
+    return (
+        isinstance(repacker, Take)
+        and isinstance(repacker.of, Source)
+        and (repacker.axis, len(repacker.shape)) == (1, 3)
+    )
 
 
 def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
@@ -96,17 +96,17 @@ def repacked(repacker: Repacker, inputs: Mapping[str, Weight]) -> Weight:
     return RepackedWeight(first.stored, first, repacker, own)
 
 
-def restored(weights: Mapping[str, Weight], recipes: Mapping[str, Repacker]) -> dict[str, Weight]:
-    """The weights with those that the recipes make, in place of those that they are made from."""
-    used = {source.name for recipe in recipes.values() for source in recipe.sources()}
+def restored(weights: Mapping[str, Weight], repackers: Mapping[str, Repacker]) -> dict[str, Weight]:
+    """The weights with those that the repackers make, in place of those that they are made from."""
+    used = {source.name for repacker in repackers.values() for source in repacker.sources()}
     result = {name: weight for name, weight in weights.items() if name not in used}
-    for name, recipe in recipes.items():
-        inputs = {source.name: weights[source.name] for source in recipe.sources()}
+    for name, repacker in repackers.items():
+        inputs = {source.name: weights[source.name] for source in repacker.sources()}
         first = next(iter((inputs or weights).values()))  # a constant takes the format of any weight
         if name in result:
             raise InputError(f"{name} is stored twice, once as {first.stored.name}. Remove the stale one.")
-        kind = ReorderedWeight if _only_reorders_rows(recipe) else RepackedWeight
-        result[name] = first if isinstance(recipe, Source) else kind(first.stored, first, recipe, inputs)
+        kind = ReorderedWeight if _only_reorders_rows(repacker) else RepackedWeight
+        result[name] = first if isinstance(repacker, Source) else kind(first.stored, first, repacker, inputs)
     return result
 
 

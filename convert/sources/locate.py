@@ -1,4 +1,4 @@
-"""Which store a source names: a folder, or a model on the Hub."""
+"""Which store a source names: a folder, or a model on the Hub by its id or by a URL copied from a browser."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,13 @@ from convert.errors import InputError, StorageError, UsageError
 from convert.fileio import user_path
 from convert.remarks import logger
 from convert.sources.store import Store
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+_SCHEME = re.compile(r"https?://", re.IGNORECASE)
+_HUB_HOST = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
+_PAGE = re.compile(r"(?P<kind>tree|commits?|blob|resolve|raw)/(?P<revision>refs/pr/\d+|[^/]+)/?(?P<path>.*)")
+_NOT_MODELS = {"datasets": "a dataset", "spaces": "a Space", "collections": "a collection", "papers": "a paper"}
 
 
 def open_store(source: str | Path, revision: str | None, *, remote: bool, headers_only: bool) -> Store:
@@ -32,8 +39,8 @@ def _open_on_hub(repo_id: str, revision: str | None, *, remote: bool, headers_on
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     from convert.sources.hub.download import HubStore, find_cached, list_commit
+    from convert.sources.hub.http import UnreachableError
     from convert.sources.hub.remote import RemoteStore
-    from convert.sources.hub.retries import UnreachableError
 
     if remote and HF_HUB_OFFLINE:
         raise UsageError("--remote needs the network, but HF_HUB_OFFLINE is set. Leave out one of them.")
@@ -57,16 +64,6 @@ def _open_on_hub(repo_id: str, revision: str | None, *, remote: bool, headers_on
         raise StorageError(f"{repo_id} is neither a folder nor in the cache. Unset HF_HUB_OFFLINE to download it.")
     cached.require_config()
     return cached
-
-
-# A model's address on the Hub, as it is copied from a browser.
-
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-
-_SCHEME = re.compile(r"https?://", re.IGNORECASE)
-_HUB_HOST = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
-_PAGE = re.compile(r"(?P<kind>tree|commits?|blob|resolve|raw)/(?P<revision>refs/pr/\d+|[^/]+)/?(?P<path>.*)")
-_NOT_MODELS = {"datasets": "a dataset", "spaces": "a Space", "collections": "a collection", "papers": "a paper"}
 
 
 def is_url(text: str) -> bool:

@@ -1,4 +1,7 @@
-"""The tensors in a checkpoint's shards, which must agree with their index and with each other."""
+"""The tensors in a checkpoint's shards, which must agree with their index and with each other.
+
+After tensor-parallel training each shard is a rank, which holds a slice of every tensor. Those are joined here.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +25,8 @@ from convert.sources.derived import WrappedWeight, repacked
 from convert.sources.shard_choice import MAX_TENSORS, open_ranks, open_shards
 from convert.sources.store import Store
 from convert.sources.weights import Weight
+
+_SPLIT_BY_INPUT = {"o_proj", "down_proj", "w2", "output_linear"}
 
 
 def read_tensors(
@@ -79,11 +84,6 @@ def _disagreement(index_name: str, index: dict[str, str], shard_of: dict[str, st
     )
 
 
-# Checkpoints saved by tensor-parallel training, in which each shard holds a slice of every tensor.
-
-_SPLIT_BY_INPUT = {"o_proj", "down_proj", "w2", "output_linear"}
-
-
 @dataclass(frozen=True, slots=True)
 class ReplicatedWeight(WrappedWeight):
     """The copies are compared as they are read."""
@@ -109,15 +109,15 @@ def join_ranks(ranks: Sequence[Mapping[str, Weight]], family: Family[DecoderConf
     for rank in ranks:
         for name, weight in rank.items():
             slices.setdefault(name, []).append(weight)
-    expected = expected_shapes(family, {name: pieces[0].shape for name, pieces in slices.items()})
-    return {name: _join(name, pieces, expected.get(name)) for name, pieces in slices.items()}
+    expected = expected_shapes(family, {name: parts[0].shape for name, parts in slices.items()})
+    return {name: _join(name, parts, expected.get(name)) for name, parts in slices.items()}
 
 
-def _join(name: str, pieces: list[Weight], expected: Shape | None) -> Weight:
-    first, *others = pieces
+def _join(name: str, parts: list[Weight], expected: Shape | None) -> Weight:
+    first, *others = parts
     if not others:
         return first
-    shapes = [piece.shape for piece in pieces]
+    shapes = [part.shape for part in parts]
     if set(shapes) == {expected} or (len(set(shapes)) == 1 and expected is None):
         return ReplicatedWeight(first.stored, first, tuple(others))
     expert = parse_expert_name(name)
@@ -129,7 +129,7 @@ def _join(name: str, pieces: list[Weight], expected: Shape | None) -> Weight:
     if not all(shapes) or len(other_axes) > 1:
         listed = ", ".join(str(list(shape)) for shape in shapes)
         raise InputError(f"the slices of {name} cannot be joined: {listed}. Use the shards of one training step.")
-    for piece in others:
-        piece.check()
-    inputs = {str(rank): piece for rank, piece in enumerate(pieces)}
-    return repacked(Concat(tuple(Source(rank, piece.shape) for rank, piece in inputs.items()), axis), inputs)
+    for part in others:
+        part.check()
+    inputs = {str(rank): part for rank, part in enumerate(parts)}
+    return repacked(Concat(tuple(Source(rank, part.shape) for rank, part in inputs.items()), axis), inputs)

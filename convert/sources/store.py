@@ -11,6 +11,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json"
 _LICENCE_WORDS = ("LICENSE", "LICENCE", "NOTICE", "COPYING", "USE_POLICY", "THIRD_PARTY")
 LICENCE_FILES = [f"*{case(word)}*" for word in _LICENCE_WORDS for case in (str.upper, str.title, str.lower)]
 
+_INPUT_PATTERNS = ("*.json", "*.md", "*.safetensors", "*.bin", "*.pt", "*.pth", *TOKENIZER_FILES)
+
 
 class Store:
     """A local folder. Subclasses keep the small files in `folder` and fetch the weights from elsewhere."""
@@ -59,11 +61,7 @@ class Store:
         return self.open([name])[0]
 
 
-# The files of a source that no output may overwrite.
-
-_PATTERNS = ("*.json", "*.md", "*.safetensors", "*.bin", "*.pt", "*.pth", *TOKENIZER_FILES)
-
-
 def input_paths(folders: Iterable[Path], files: Iterable[WeightFile]) -> list[Path]:
-    found = [path for folder in folders for pattern in _PATTERNS for path in folder.glob(pattern)]
+    """The files of a source that no output may overwrite."""
+    found = [path for folder in folders for pattern in _INPUT_PATTERNS for path in folder.glob(pattern)]
     return found + [file.path for file in files if isinstance(file, LocalFile)]

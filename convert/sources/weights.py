@@ -91,6 +91,10 @@ class PlainWeight(Weight):
             return rows.astype(F32)
 
 
+def shapes_of(weights: Mapping[str, Weight]) -> dict[str, Shape]:
+    return {name: weight.shape for name, weight in weights.items()}
+
+
 def tensors_of(part: object) -> Iterator[StoredTensor]:
     """The stored tensors behind a weight of any format: codes, scales, and those of the weights that it wraps."""
     if isinstance(part, StoredTensor):

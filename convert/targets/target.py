@@ -1,6 +1,6 @@
 """What a target can change in a model, and the two targets that are llama.cpp itself."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gguf import GGMLQuantizationType as Type
@@ -75,8 +75,7 @@ class Compat(Target):
     def adapt(self, family: Family[DecoderConfig], description: Description, remarks: Remarks) -> Description:
         architecture = description.architecture
         runtime = runtime_of(architecture)
-        pattern = description.keys.get(f"{architecture}.attention.sliding_window_pattern")
-        if (period := runtime.b9222_window_period) and isinstance(pattern, list) and not _repeats(pattern, period):
+        if period := _broken_swa_period(architecture, description.keys):
             remarks.warn(
                 f"layer_types do not repeat {period - 1} sliding and 1 full, as --target {self.name} assumes; a "
                 "current llama.cpp computes this file correctly"
@@ -109,10 +108,9 @@ def runs_in_b9222(keys: Mapping[str, Any], types: Collection[Type]) -> bool:
     """Whether that build is known to compute a model's file as a current one does."""
     architecture = str(keys.get(Keys.General.ARCHITECTURE))
     runtime = runtime_of(architecture)
-    pattern, period = keys.get(f"{architecture}.attention.sliding_window_pattern"), runtime.b9222_window_period
     obstacles = (
         runtime.older_family,
-        period and isinstance(pattern, list) and not _repeats(pattern, period),
+        _broken_swa_period(architecture, keys),
         keys.get(f"{architecture}.nextn_predict_layers"),
         keys.get(Keys.Tokenizer.PRE) in LACKING_IN_B9222,
         {Type.NVFP4, Q2_0, F8_E4M3} & set(types),
@@ -120,5 +118,11 @@ def runs_in_b9222(keys: Mapping[str, Any], types: Collection[Type]) -> bool:
     return bool(runtime.in_b9222) and not any(obstacles)
 
 
-def _repeats(is_sliding: Sequence[object], period: int) -> bool:
-    return all(sliding == ((index + 1) % period != 0) for index, sliding in enumerate(is_sliding))
+def _broken_swa_period(architecture: str, keys: Mapping[str, Any]) -> int | None:
+    """The period of sliding-window (SWA) layers that b9222 assumes, if these keys have another pattern."""
+    period = runtime_of(architecture).b9222_window_period
+    pattern = keys.get(f"{architecture}.attention.sliding_window_pattern")
+    if not period or not isinstance(pattern, list):
+        return None
+    repeats = all(sliding == ((index + 1) % period != 0) for index, sliding in enumerate(pattern))
+    return None if repeats else period

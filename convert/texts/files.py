@@ -1,4 +1,4 @@
-"""What a file of text holds: plain text or the records of a data set, from JSON, parquet or gzip. All is streamed."""
+"""What a file of text holds: plain text or the records of a data set, from JSON, parquet or gzip, read in blocks."""
 
 import gzip
 import io
@@ -59,11 +59,11 @@ def contents(file: File) -> Iterator[PlainText | Iterator[Record]]:
         raise InputError(f"{file.name} is in Arrow's format. Save the data set with `to_parquet` or `to_json`.")
     try:
         with file.open() as stored:
-            stream: Any = gzip.GzipFile(fileobj=stored) if _starts_with(stored, _GZIP_MAGIC) else stored
-            if suffix == ".parquet" or _starts_with(stream, _PARQUET_MAGIC):
-                yield _parquet_records(stream, file.name)
+            binary: Any = gzip.GzipFile(fileobj=stored) if _starts_with(stored, _GZIP_MAGIC) else stored
+            if suffix == ".parquet" or _starts_with(binary, _PARQUET_MAGIC):
+                yield _parquet_records(binary, file.name)
                 return
-            blocks = _blocks(stream, file.name)
+            blocks = _blocks(binary, file.name)
             first = next(blocks, "")
             if suffix in _JSON_SUFFIXES or (suffix != ".txt" and _START_OF_RECORDS.match(first)):
                 yield _JsonReader(chain([first], blocks), file.name).records()
@@ -75,14 +75,14 @@ def contents(file: File) -> Iterator[PlainText | Iterator[Record]]:
         raise InputError(f"{file.name} is a damaged gzip file ({error}). Download or pack it again.") from None
 
 
-def _starts_with(stream: BinaryIO, magic: bytes) -> bool:
-    start = stream.read(len(magic))
-    stream.seek(0)
+def _starts_with(binary: BinaryIO, magic: bytes) -> bool:
+    start = binary.read(len(magic))
+    binary.seek(0)
     return start == magic
 
 
-def _blocks(stream: BinaryIO, name: str) -> Iterator[str]:
-    with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+def _blocks(binary: BinaryIO, name: str) -> Iterator[str]:
+    with io.TextIOWrapper(binary, encoding="utf-8-sig") as text:
         while block := text.read(BLOCK):
             if "\0" in block:
                 raise InputError(f"{name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
@@ -92,7 +92,7 @@ def _blocks(stream: BinaryIO, name: str) -> Iterator[str]:
 
 
 class _JsonReader:
-    """JSONL or a JSON array, one record at a time. Libraries that stream JSON tell no lines, and bound no record."""
+    """JSONL or a JSON array, one record at a time. Incremental parsers tell no lines, and bound no record."""
 
     def __init__(self, blocks: Iterator[str], name: str) -> None:
         self._blocks, self._name = blocks, name
@@ -184,14 +184,14 @@ def _check_size(characters: int, place: str) -> None:
         raise InputError(f"{place} is longer than {MAX_RECORD_CHARACTERS:,} characters. Split or remove it.")
 
 
-def _parquet_records(stream: BinaryIO, name: str) -> Iterator[Record]:
+def _parquet_records(binary: BinaryIO, name: str) -> Iterator[Record]:
     if not find_spec("pyarrow"):
         raise UsageError(f"reading {name} needs pyarrow. Run `pip install pyarrow`.")
     from pyarrow import ArrowException, parquet
 
     try:
         # Without a buffer, a whole row group would be read for its first row.
-        table = parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER, pre_buffer=False)
+        table = parquet.ParquetFile(binary, buffer_size=_PARQUET_BUFFER, pre_buffer=False)
         columns = [column for column in table.schema_arrow.names if column.lower() in FIELDS]
         if not columns:
             raise InputError(f"{name} {no_text_in(table.schema_arrow.names)}")

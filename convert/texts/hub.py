@@ -16,14 +16,13 @@ from huggingface_hub import HfApi, constants
 from convert.errors import InputError, StorageError
 from convert.remarks import Remarks
 from convert.sources.hub import http
-from convert.sources.hub.retries import RefusedError, UnreachableError, retrying
-from convert.sources.hub.waiting import Stop, Watch
+from convert.sources.hub.http import RefusedError, UnreachableError
+from convert.sources.hub.waiting import Stop
 from convert.specs.values import Dataset
 from convert.texts.files import DATA_SUFFIXES, File, suffix_of
 
 _BLOCK = 2**20  # bytes that are asked for at once
 _MOST_WITHOUT_RANGES = 2**26
-_LISTING_RETRIES = 5
 _NOT_DATA = ("config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
 # The words by which the `datasets` library tells a split from a path.
 _TRAINING_SPLITS = ("train|training",)
@@ -46,12 +45,10 @@ def list_dataset(dataset: Dataset) -> tuple[str, list[str]]:
     """The commit that its revision stands for now, and the files of that."""
     if constants.HF_HUB_OFFLINE:
         raise StorageError(f"{dataset} needs the network. Unset HF_HUB_OFFLINE, or give a local file.")
-    stop, seconds = Stop(), http.TIMEOUT_SECONDS[1]
-    ask = partial(HfApi().dataset_info, dataset.repo_id, revision=dataset.revision or "main", timeout=seconds)
-    pauses = http.BACKOFF_SECONDS[:_LISTING_RETRIES]
+    ask = partial(HfApi().dataset_info, dataset.repo_id, revision=dataset.revision or "main")
     try:
         with _refusals(dataset):
-            info = retrying(str(dataset), lambda: Watch(seconds).run(ask, stop), pauses, stop)
+            info = http.ask_hub(str(dataset), ask)
     except (ValueError, TypeError, KeyError):  # a proxy's page, for example
         info = None
     if not info or not info.sha or info.siblings is None:

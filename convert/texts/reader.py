@@ -1,4 +1,4 @@
-"""One text as token ids."""
+"""One text as token ids, whether it is plain or a data set's records."""
 
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +23,8 @@ Encode = Callable[[str, bool], list[int]]  # a text, and whether special tokens 
 _UP_TO_LAST_WORD = re.compile(r".*\w(?=\s)", re.DOTALL)
 _LEAD = "1"  # stands for the text before a piece, so that the piece does not count as the start of one
 
+_A_FEW = 20  # empty conversations
+
 
 def files_of(text: Text, remarks: Remarks, for_calibrating: bool) -> list[files.File]:
     if not text.dataset:
@@ -40,7 +42,7 @@ class Reader:
     ) -> None:
         self.name = str(text)
         self._parts, self._encode, self._bos = parts, encode, bos
-        self.records = RecordRenderer(self.name, keys)
+        self.records = _RecordRenderer(self.name, keys)
         self.is_plain = False
         self._tokens = 0
 
@@ -95,13 +97,8 @@ def _pieces(blocks: Iterator[str], dropped_end: str) -> Iterator[str]:
         yield text
 
 
-# The records of one data set as texts, with the model's chat template for those that are conversations.
-
-_A_FEW = 20  # empty conversations
-
-
-class RecordRenderer:
-    """It counts what it skips."""
+class _RecordRenderer:
+    """The records of one data set as texts, conversations through the chat template. It counts what it skips."""
 
     def __init__(self, name: str, keys: Mapping[str, Any]) -> None:
         self._name, self._keys = name, keys

@@ -1,4 +1,4 @@
-"""The steps that tokenizer.json puts around its model: normalizers, pre-tokenizers, post-processors."""
+"""The parts of tokenizer.json that we use: its model, and the normalizers, pre-tokenizers and post-processors."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -60,6 +60,53 @@ class Step(Schema):
 
     def describe(self) -> str:
         return json.dumps(self.model_dump(exclude_unset=True), ensure_ascii=False)[:2000]
+
+
+class NumberedToken(AddedToken):
+    id: int
+
+
+class BpeModel(Schema):
+    type: str = "BPE"
+    vocab: Any = None  # These two are too large to check through a schema.
+    merges: Any = None
+    dropout: float = 0.0
+    unk_token: str | None = None
+    continuing_subword_prefix: str = ""
+    end_of_word_suffix: str = ""
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _Padding(Schema):
+    pad_token: str | None = None
+
+
+class Document(Schema):
+    model: BpeModel
+    added_tokens: tuple[NumberedToken, ...] = ()
+    normalizer: Step | None = None
+    pre_tokenizer: Step | None = None
+    post_processor: Step | None = None
+    padding: _Padding | None = None
+
+
+@dataclass(frozen=True)
+class BpeFile:
+    path: Path
+    model: BpeModel
+    ids: dict[str, int]
+    merges: list[str]
+    added: dict[str, NumberedToken]
+    normalizers: list[Step]
+    pre_tokenizers: list[Step]
+
+
+def unsupported(path: Path, problem: str) -> TokenizerError:
+    return TokenizerError(
+        f"{path}: {problem}. Only byte-level BPE and SentencePiece-style BPE can be converted; "
+        "check that this is the model's own tokenizer."
+    )
 
 
 def flatten(step: Step | None) -> Iterator[Step]:
@@ -135,53 +182,3 @@ def _template_ids(step: Step, path: Path) -> tuple[list[int], list[int]]:
         else:
             raise damaged(path, f"the post_processor uses {quote(item.SpecialToken.id)} but gives it no id")
     return before, after
-
-
-# The parts of tokenizer.json that we use.
-
-
-class NumberedToken(AddedToken):
-    id: int
-
-
-class BpeModel(Schema):
-    type: str = "BPE"
-    vocab: Any = None  # These two are too large to check through a schema.
-    merges: Any = None
-    dropout: float = 0.0
-    unk_token: str | None = None
-    continuing_subword_prefix: str = ""
-    end_of_word_suffix: str = ""
-    byte_fallback: bool = False
-    ignore_merges: bool = False
-
-
-class _Padding(Schema):
-    pad_token: str | None = None
-
-
-class Document(Schema):
-    model: BpeModel
-    added_tokens: tuple[NumberedToken, ...] = ()
-    normalizer: Step | None = None
-    pre_tokenizer: Step | None = None
-    post_processor: Step | None = None
-    padding: _Padding | None = None
-
-
-@dataclass(frozen=True)
-class BpeFile:
-    path: Path
-    model: BpeModel
-    ids: dict[str, int]
-    merges: list[str]
-    added: dict[str, NumberedToken]
-    normalizers: list[Step]
-    pre_tokenizers: list[Step]
-
-
-def unsupported(path: Path, problem: str) -> TokenizerError:
-    return TokenizerError(
-        f"{path}: {problem}. Only byte-level BPE and SentencePiece-style BPE can be converted; "
-        "check that this is the model's own tokenizer."
-    )

@@ -4,8 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizer.bpe import BYTE_LETTERS, checked_ids, checked_merges
-from tokenizer.byte_level import ByteLevelModel, express_byte_level
+from tokenizer.bpe import BYTE_LETTERS, ByteLevelModel, checked_ids, checked_merges, express_byte_level
 from tokenizer.files import parse_json, read_bytes
 from tokenizer.findings import Findings, examples, quote
 from tokenizer.formats.pipeline import (
@@ -19,9 +18,8 @@ from tokenizer.formats.pipeline import (
     surrounding_ids,
     unsupported,
 )
-from tokenizer.formats.sentencepiece_style import read_sentencepiece_style
-from tokenizer.settings import Settings
-from tokenizer.source import Addition, ByteLevelBpe, Source
+from tokenizer.formats.spm import read_sentencepiece_style
+from tokenizer.source import Addition, ByteLevelBpe, Settings, Source
 from tokenizer.split_rules import TEKKEN
 
 _BYTES_IN_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))

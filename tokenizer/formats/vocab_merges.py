@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from tokenizer.bpe import checked_ids, checked_merges, products
-from tokenizer.byte_level import ByteLevelModel, express_byte_level
+from tokenizer.bpe import ByteLevelModel, checked_ids, checked_merges, express_byte_level, products
 from tokenizer.files import read_json, read_text
 from tokenizer.findings import Findings, examples, quote
 from tokenizer.formats.pipeline import report_normalizers
-from tokenizer.settings import Settings
-from tokenizer.source import Source
+from tokenizer.source import Settings, Source
 from tokenizer.split_rules import GPT2, QWEN2, QWEN35
 
 # Each class's split rules and normalizers.

@@ -1,4 +1,9 @@
-"""The codebooks of IQ1, IQ2 and IQ3, and the search for points, signs and scales."""
+"""The codebooks of the I-quants, and the search for one sub-block's points, signs and scale.
+
+ggml calls a codebook a grid (`iq2xxs_grid`, `iq3s_grid`, `iq1s_grid`). A point of it gives each of 4 or 8 weights a
+code, and a code stands for a level. Rounding the weights one by one gives a cell, which is seldom a point. So a table
+lists the points nearest to each cell, as ggml's `kneighbors_q2xs` does.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +12,7 @@ import numpy as np
 from convert.arrays import Array
 from convert.kernels.bits import inline
 from convert.kernels.blocks import record
-from convert.kernels.blocks.record import NUMBER_BIT, SHIFT_BIT
-from convert.kernels.blocks.search import inverse
-from convert.kernels.blocks.tile import BLOCK, LANES, nearest, row, set_row, transpose
+from convert.kernels.blocks.tile import LANES, SUPER_BLOCK, inverse, nearest, row, set_row, transpose
 from convert.kernels.simd import (
     Pointer,
     astype,
@@ -26,60 +29,31 @@ from convert.kernels.simd import (
     where,
 )
 
-# A codebook's shape, and the table that names the few points worth trying for any weights.
-#
-# A point gives each of its weights a code, and a code stands for a level. Rounding the weights one by one gives a cell,
-# which is seldom a point. The table lists the points nearest to each cell.
-
 NO_SIGNS = 0  # the levels have their own
 FREE_SIGNS = 1  # the levels are magnitudes, and each weight has a sign
-EVEN_SIGNS = 2  # likewise, but an even number of each eight weights is negative
+EVEN_SIGNS = 2  # likewise, but an even number of each eight weights is negative (`ksigns_iq2xs`)
+
+_FETCHED = 8  # candidates that are fetched together
+BUFFER = _FETCHED * LANES  # words in each of a workspace's small buffers
+
+_CANDIDATES = 8  # for each point. More gain less than trying further scales does
+
+_ABOVE_CODES = -(1 << record.NUMBER_BIT)
 
 
 class Codebook(NamedTuple):
-    """A weight is its level times its group's scale, which is an odd multiple of its block's F16 unit."""
+    """A weight is its level times its sub-block's scale, which is the super-block's `d` times an odd number."""
 
     dimensions: int  # weights in a point
-    group: int  # weights that share a scale
-    multiples: int  # how many odd ones there are
+    sub_block: int  # weights that share a scale
+    sub_scales: int  # how many of those odd numbers there are
     signs: int
     highest_code: int
     lowest_level: float
-    step: float  # from one level to the next
-    longer_last_step: float = 0.0  # by this much
-    shift: float = 0.0  # all levels move up or down by this
+    spacing: float  # from one level to the next
+    wider_last_spacing: float = 0.0  # by this much
+    shift: float = 0.0  # all levels move up or down by this (`IQ1S_DELTA`)
     shift_span: int = 0  # weights that move the same way
-
-
-def nearest_points(codes: Array, count: int) -> Array:
-    """For each cell, the `count` nearest of the points whose `codes` are given, the nearest first.
-
-    A point is one word: its codes in the lowest 16 bits, and then its number.
-    """
-    points, dimensions = codes.shape
-    every_code = np.arange(codes.max() + 1)
-    distances = np.square(codes.T[:, None] - every_code[:, None]).astype(np.int32)  # [dimension, code, point]
-    # The number in the lowest digits settles ties, so that every CPU makes the same table.
-    first_half = _sums(distances[: dimensions // 2]) * points + np.arange(points, dtype=np.int32)
-    second_half = _sums(distances[dimensions // 2 :]) * points
-    nearest = [np.sort(np.partition(each + second_half, count)[:, :count]) % points for each in first_half]
-    words = (codes << 16 // dimensions * np.arange(dimensions)).sum(axis=1) | np.arange(points) << NUMBER_BIT
-    table: Array = words.astype(np.int32)[np.concatenate(nearest)]
-    return table
-
-
-def _sums(distances: Array) -> Array:
-    """For every choice of one code in each dimension. The first dimension changes most slowly."""
-    total: Array = distances[0]
-    for each in distances[1:]:
-        total = (total[:, None] + each).reshape(-1, total.shape[-1])
-    return total
-
-
-# The points that suit one group at a given scale.
-
-FETCHED = 8  # candidates that are fetched together
-BUFFER = FETCHED * LANES  # words in each of a workspace's small buffers
 
 
 class Workspace(NamedTuple):
@@ -103,6 +77,31 @@ class Sums(NamedTuple):
 
     products: Any  # of levels and values
     squares: Any  # of levels
+
+
+def nearest_points(codes: Array, count: int) -> Array:
+    """For each cell, the `count` nearest of the points whose `codes` are given, the nearest first.
+
+    A point is one word: its codes in the lowest 16 bits, and then its number.
+    """
+    points, dimensions = codes.shape
+    every_code = np.arange(codes.max() + 1)
+    distances = np.square(codes.T[:, None] - every_code[:, None]).astype(np.int32)  # [dimension, code, point]
+    # The number in the lowest digits settles ties, so that every CPU makes the same table.
+    first_half = _sums(distances[: dimensions // 2]) * points + np.arange(points, dtype=np.int32)
+    second_half = _sums(distances[dimensions // 2 :]) * points
+    nearest = [np.sort(np.partition(each + second_half, count)[:, :count]) % points for each in first_half]
+    words = (codes << 16 // dimensions * np.arange(dimensions)).sum(axis=1) | np.arange(points) << record.NUMBER_BIT
+    table: Array = words.astype(np.int32)[np.concatenate(nearest)]
+    return table
+
+
+def _sums(distances: Array) -> Array:
+    """For every choice of one code in each dimension. The first dimension changes most slowly."""
+    total: Array = distances[0]
+    for each in distances[1:]:
+        total = (total[:, None] + each).reshape(-1, total.shape[-1])
+    return total
 
 
 @inline
@@ -134,11 +133,11 @@ def _best_candidate(work: Workspace, book: Codebook, count: int) -> Any:
     bits = 2 if book.dimensions == 8 else 4
     best, least = row(work.cells, 0), full(LANES, np.inf)
     for rank in range(0, count, 4):
-        if rank % FETCHED == 0:
+        if rank % _FETCHED == 0:
             for lane in range(LANES):
-                store(work.fetched, lane * FETCHED, load(work.table, work.cells[lane] + rank, FETCHED))
-            transpose(work.fetched, 0, work.candidates, 0, LANES, FETCHED)
-        at = rank % FETCHED
+                store(work.fetched, lane * _FETCHED, load(work.table, work.cells[lane] + rank, _FETCHED))
+            transpose(work.fetched, 0, work.candidates, 0, LANES, _FETCHED)
+        at = rank % _FETCHED
         first = second = third = fourth = full(LANES, 0)  # four at a time fill the registers
         for dimension in range(book.dimensions):
             mask = ((1 << bits) - 1) << (bits * dimension)
@@ -158,11 +157,11 @@ def _best_candidate(work: Workspace, book: Codebook, count: int) -> Any:
 def _add_sums(sums: Sums, work: Workspace, book: Codebook, first: int, point: Any, lowest: float) -> Sums:
     bits = 2 if book.dimensions == 8 else 4
     products, squares = sums
-    step, last_step = full(LANES, book.step), full(LANES, book.step + book.longer_last_step)
-    start, last_start = full(LANES, lowest), full(LANES, lowest - book.longer_last_step * (book.highest_code - 1))
+    spacing, last_spacing = full(LANES, book.spacing), full(LANES, book.spacing + book.wider_last_spacing)
+    start, last_start = full(LANES, lowest), full(LANES, lowest - book.wider_last_spacing * (book.highest_code - 1))
     for dimension in range(book.dimensions):
         code = astype(point >> bits * dimension & (1 << bits) - 1, np.float32)
-        level = maximum(multiply_add(code, step, start), multiply_add(code, last_step, last_start))
+        level = maximum(multiply_add(code, spacing, start), multiply_add(code, last_spacing, last_start))
         weighted = level * row(work.weights, first + dimension)
         products = multiply_add(weighted, row(work.values, first + dimension), products)
         squares = multiply_add(weighted, level, squares)
@@ -170,29 +169,29 @@ def _add_sums(sums: Sums, work: Workspace, book: Codebook, first: int, point: An
 
 
 @inline
-def relative_error(sums: Sums, scale: Any) -> Any:
+def _relative_error(sums: Sums, scale: Any) -> Any:
     """The weighted squared error, less that of zeros."""
     return (sums.squares * scale - sums.products * 2) * scale
 
 
 @inline
 def choose_points(work: Workspace, book: Codebook, first: int, scale: Any, count: int, points: Pointer) -> Sums:
-    """Fill `points` with a row for each point of the group. Each is the best of `count` candidates."""
-    slope, span = inverse(scale) / book.step, book.shift_span or book.group
+    """Fill `points` with a row for each point of the sub-block. Each is the best of `count` candidates."""
+    slope, span = inverse(scale) / book.spacing, book.shift_span or book.sub_block
     total = Sums(full(LANES, 0), full(LANES, 0))
     points_in_span, done = span // book.dimensions, 0
-    for start in range(first, first + book.group, span):
+    for start in range(first, first + book.sub_block, span):
         best, least = total, full(LANES, np.inf)
         for is_down in range(2 if book.shift_span else 1):
             lowest = book.lowest_level + (-book.shift if is_down else book.shift)
             sums = Sums(full(LANES, 0), full(LANES, 0))
             for number in range(points_in_span):
-                _find_cells(work, book, start + number * book.dimensions, slope, full(LANES, -lowest / book.step))
+                _find_cells(work, book, start + number * book.dimensions, slope, full(LANES, -lowest / book.spacing))
                 point = _best_candidate(work, book, count)
                 sums = _add_sums(sums, work, book, start + number * book.dimensions, point, lowest)
-                set_row(work.shifted, number, point | is_down << SHIFT_BIT)
-            is_better = less(relative_error(sums, scale), least)
-            least = minimum(relative_error(sums, scale), least)
+                set_row(work.shifted, number, point | is_down << record.SHIFT_BIT)
+            is_better = less(_relative_error(sums, scale), least)
+            least = minimum(_relative_error(sums, scale), least)
             best = Sums(where(is_better, sums.products, best.products), where(is_better, sums.squares, best.squares))
             for number in range(points_in_span):
                 set_row(points, done + number, where(is_better, row(work.shifted, number), row(points, done + number)))
@@ -201,16 +200,11 @@ def choose_points(work: Workspace, book: Codebook, first: int, scale: Any, count
     return total
 
 
-# The scale that suits one group: first any, and then one that its block can store.
-
-_CANDIDATES = 8  # for each point. More gain less than trying further scales does
-
-
 @inline
 def free_scale(work: Workspace, book: Codebook, first: int, trials: Array) -> Any:
-    """Each trial starts from a share of the group's root mean square plus a share of its peak, and is then fitted."""
+    """Each trial starts from a share of the sub-block's root mean square plus a share of its peak, and is fitted."""
     weight = energy = peak = full(LANES, 0)
-    for number in range(first, first + book.group):
+    for number in range(first, first + book.sub_block):
         value = row(work.values, number)
         weight = weight + row(work.weights, number)
         energy = multiply_add(row(work.weights, number) * value, value, energy)
@@ -221,29 +215,24 @@ def free_scale(work: Workspace, book: Codebook, first: int, trials: Array) -> An
         start = typical * trials[number, 0] + peak * trials[number, 1]
         sums = choose_points(work, book, first, start, _CANDIDATES, work.tried)
         scale = maximum(sums.products / sums.squares, 0)
-        error = relative_error(sums, scale)
+        error = _relative_error(sums, scale)
         best = where(less(error, least), scale, best)
         least = minimum(error, least)
     return best
 
 
 @inline
-def best_multiple(work: Workspace, book: Codebook, first: int, scale: Any, unit: Any, count: int) -> Any:
-    """Among the `count` odd multiples of `unit` that lie around `scale`."""
-    start = nearest((scale / unit - count) * 0.5, full(LANES, 0), full(LANES, book.multiples - count))
+def best_sub_scale(work: Workspace, book: Codebook, first: int, scale: Any, d: Any, count: int) -> Any:
+    """The best of the `count` sub-block scales that, times `d`, lie around `scale`."""
+    start = nearest((scale / d - count) * 0.5, full(LANES, 0), full(LANES, book.sub_scales - count))
     best, least = full(LANES, 1), full(LANES, np.inf)
-    for step in range(count):
-        multiple = (start + step) * 2 + 1
-        sums = choose_points(work, book, first, multiple * unit, _CANDIDATES, work.tried)
-        error = relative_error(sums, multiple * unit)
-        best = where(less(error, least), multiple, best)
+    for number in range(count):
+        sub_scale = (start + number) * 2 + 1
+        sums = choose_points(work, book, first, sub_scale * d, _CANDIDATES, work.tried)
+        error = _relative_error(sums, sub_scale * d)
+        best = where(less(error, least), sub_scale, best)
         least = minimum(error, least)
     return best
-
-
-# The signs that IQ2 and IQ3 store apart from their points.
-
-_ABOVE_CODES = -(1 << record.NUMBER_BIT)
 
 
 @inline
@@ -276,7 +265,7 @@ def take_signs(work: Workspace, book: Codebook, first: int) -> Any:
 @inline
 def record_signs(signs: Pointer, book: Codebook, out: Pointer) -> None:
     """They take the place of the points' codes. `signs` has a row for each eight weights."""
-    for number in range(BLOCK // book.dimensions):
+    for number in range(SUPER_BLOCK // book.dimensions):
         first = number * book.dimensions
         own = row(signs, first // 8) >> first % 8
         set_row(out, record.CODES + number, row(out, record.CODES + number) & _ABOVE_CODES | own)

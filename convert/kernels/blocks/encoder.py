@@ -1,4 +1,4 @@
-"""From float rows to blocks, by whichever search their type takes."""
+"""From float rows and their row of the imatrix (ggml's `quant_weights`) to blocks, by the search of their type."""
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -7,12 +7,14 @@ from convert.arrays import F32, Array, Scratch
 from convert.kernels import floats, mxfp4
 from convert.kernels.bits import kernel
 from convert.kernels.blocks import i_quants, k_quants
-from convert.kernels.blocks.batch import SOURCE_KINDS, Batch
-from convert.kernels.blocks.packing import OVERRUN, moves_of
-from convert.kernels.blocks.tile import BLOCK, LANES, TILE
+from convert.kernels.blocks.record import OVERRUN, moves_of
+from convert.kernels.blocks.tile import LANES, SOURCE_KINDS, SUPER_BLOCK, TILE, Batch
 from convert.tensor_types import row_size
 
 _FORMATS: dict[Type, k_quants.Format | i_quants.Format] = {**k_quants.FORMATS, **i_quants.FORMATS}
+
+_LEAST_SHARE = np.float32(1e-10)  # of the greatest: a column that the text never used still gets a sensible value
+_UNIFORM = np.ones(SUPER_BLOCK + TILE, F32)
 
 
 def overflow_of(type_: Type) -> float:
@@ -20,43 +22,37 @@ def overflow_of(type_: Type) -> float:
     return mxfp4.OVERFLOW if type_ == Type.MXFP4 else _FORMATS[type_].overflow
 
 
-def encode_blocks(values: Array, type_: Type, importance: Array | None, scratch: Scratch) -> tuple[Array, float]:
+def encode_blocks(values: Array, type_: Type, imatrix_row: Array | None, scratch: Scratch) -> tuple[Array, float]:
     """The bytes, and the largest magnitude. They mean nothing if that is not below the type's overflow."""
-    guide, is_uniform = guide_from(importance, scratch)
-    size, block_bytes = row_size(type_, values.size), row_size(type_, BLOCK)
-    out = scratch.empty((size + LANES * block_bytes + OVERRUN,), np.uint8)
+    imatrix, is_uniform = _normalised_imatrix(imatrix_row, scratch)
+    size, super_block_bytes = row_size(type_, values.size), row_size(type_, SUPER_BLOCK)
+    out = scratch.empty((size + LANES * super_block_bytes + OVERRUN,), np.uint8)
     if type_ == Type.MXFP4:
-        mxfp4.to_mxfp4(floats.widened(values, scratch), guide[:-TILE], out)
+        mxfp4.to_mxfp4(floats.widened(values, scratch), imatrix[:-TILE], out)
         return out[:size], floats.peak(values)
     source, kind = values.view(np.uint8), SOURCE_KINDS[values.dtype]
-    batch = Batch(source, kind, values.size, guide, moves_of(type_), block_bytes, out)
+    batch = Batch(source, kind, values.size, imatrix, moves_of(type_), super_block_bytes, out)
     return out[:size], _FORMATS[type_].quantise(batch, is_uniform=is_uniform)
 
 
-# An importance matrix's row, as the searches take it.
-
-_LEAST_IMPORTANCE = np.float32(1e-10)  # of the greatest: a column that the text never used still gets a sensible value
-_UNIFORM = np.ones(BLOCK + TILE, F32)
-
-
-def guide_from(importance: Array | None, scratch: Scratch) -> tuple[Array, bool]:
-    """Positive weights of at most 1, which go on for one tile after the row's end, and whether they are all alike."""
-    if importance is None:
+def _normalised_imatrix(row: Array | None, scratch: Scratch) -> tuple[Array, bool]:
+    """A row of the imatrix as positive shares of at most 1, going on for one more tile, and whether all are alike."""
+    if row is None:
         return _UNIFORM, True
-    guide = scratch.empty((importance.size + TILE,), F32)
-    return guide, _normalise(importance, guide)
+    imatrix = scratch.empty((row.size + TILE,), F32)
+    return imatrix, _normalise(row, imatrix)
 
 
 @kernel
-def _normalise(importance: Array, guide: Array) -> bool:
-    least = greatest = importance[0]
-    for column in range(importance.size):
-        value = importance[column]
+def _normalise(row: Array, imatrix: Array) -> bool:
+    least = greatest = row[0]
+    for column in range(row.size):
+        value = row[column]
         least = value if value < least else least
         greatest = value if value > greatest else greatest
-    for column in range(importance.size):
-        share = importance[column] / greatest
-        guide[column] = share if share > _LEAST_IMPORTANCE else _LEAST_IMPORTANCE
-    for column in range(importance.size, guide.size):
-        guide[column] = guide[column - importance.size]
+    for column in range(row.size):
+        share = row[column] / greatest
+        imatrix[column] = share if share > _LEAST_SHARE else _LEAST_SHARE
+    for column in range(row.size, imatrix.size):
+        imatrix[column] = imatrix[column - row.size]
     return bool(least == greatest)

@@ -1,4 +1,7 @@
-"""IQ1, IQ2 and IQ3, whose weights are stored 4 or 8 at a time as a point of a codebook."""
+"""The I-quants IQ1, IQ2 and IQ3 (`block_iq1_s` to `block_iq3_s`): each 4 or 8 weights are a point of a codebook.
+
+IQ4_NL and IQ4_XS have no codebook, and are encoded with the K-quants.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +14,6 @@ from gguf import quants
 from convert.arrays import F32, Array
 from convert.kernels.bits import float_from_bits, inline, kernel
 from convert.kernels.blocks import record
-from convert.kernels.blocks.batch import Batch, load_tile, store_tile, tile_count
 from convert.kernels.blocks.codebook import (
     BUFFER,
     EVEN_SIGNS,
@@ -19,25 +21,28 @@ from convert.kernels.blocks.codebook import (
     NO_SIGNS,
     Codebook,
     Workspace,
-    best_multiple,
+    best_sub_scale,
     choose_points,
     free_scale,
     nearest_points,
     record_signs,
     take_signs,
 )
-from convert.kernels.blocks.record import RECORD
-from convert.kernels.blocks.search import inverse
+from convert.kernels.blocks.record import RECORD, store_tile
 from convert.kernels.blocks.tile import (
-    BLOCK,
     LANES,
     LARGEST_HALF,
     SMALLEST_HALF,
+    SUPER_BLOCK,
     TILE,
+    Batch,
     half_bits,
+    inverse,
+    load_tile,
     nearest_half,
     row,
     set_row,
+    tile_count,
 )
 from convert.kernels.simd import (
     Pointer,
@@ -53,62 +58,121 @@ from convert.kernels.simd import (
     where,
 )
 
-# The kernel for codebooks: weights to points, signs and scales, tile by tile.
-
-_ROW_FOR_EACH_OCTET = BLOCK // 8 * LANES
-_MOST_LOST = 0.3  # of a block's energy. Beyond it the points say so little that larger ones would only add noise
+_ROW_FOR_EACH_OCTET = SUPER_BLOCK // 8 * LANES
+_MOST_LOST = 0.3  # of a super-block's energy. Beyond it the points say so little that larger ones would only add noise
 
 
 class Effort(NamedTuple):
-    multiples: int  # that each group tries, around the scale that it would like
+    sub_scales: int  # that each sub-block tries, around the scale that it would like
     last_candidates: int  # for each point, once the scale is chosen
     emphasis: float = 0.7  # how much more a value of typical size weighs than zero
     unshrinking: float = 0.0  # the share of what least squares takes from the weights' size that is given back
 
 
-@inline
-def _emphasise(work: Workspace, emphasis: float) -> None:
-    """Weigh large values more. Plain least squares shrinks them, which costs a model more than the error shows."""
-    energy = full(LANES, 0)
-    for number in range(BLOCK):
-        energy = multiply_add(row(work.values, number), row(work.values, number), energy)
-    factor = inverse(square_root(energy / BLOCK)) * emphasis
-    for number in range(BLOCK):
-        weight = row(work.weights, number) * (magnitude(row(work.values, number)) * factor + 1)
-        set_row(work.weights, number, weight)
-        set_row(work.roots, number, square_root(weight))
+@dataclass(frozen=True)
+class Format:
+    """A type's codebook, and the effort of its search."""
+
+    points: Any  # gguf's class for the type, which lists them
+    book: Codebook
+    # Each trial of a sub-block's scale puts its root mean square, or its peak, at one of these levels.
+    typical_levels: tuple[float, ...]
+    peak_levels: tuple[float, ...]
+    effort: Effort
+
+    overflow = LARGEST_HALF
+
+    def quantise(self, batch: Batch, *, is_uniform: bool) -> float:
+        return float(quantise(batch, self.book, self._table, self._trials, self.effort))
+
+    @cached_property
+    def _table(self) -> Array:
+        self.points.init_grid()
+        codes = np.searchsorted(self.points.grid_map, self.points.grid.reshape(self.points.grid_shape))
+        return nearest_points(codes, self.effort.last_candidates)
+
+    @cached_property
+    def _trials(self) -> Array:
+        shares = [(1 / level, 0) for level in self.typical_levels] + [(0, 1 / level) for level in self.peak_levels]
+        return np.array(shares, F32)
 
 
-@inline
-def _unit(work: Workspace, book: Codebook, trials: Array, scales: Pointer) -> Any:
-    """Fill `scales` with those that the groups would like, and return the unit whose multiples reach the largest."""
-    largest = full(LANES, 0)
-    for group in range(BLOCK // book.group):
-        set_row(scales, group, free_scale(work, book, group * book.group, trials))
-        largest = maximum(row(scales, group), largest)
-    return maximum(nearest_half(largest / (2 * book.multiples - 1)), SMALLEST_HALF)
+_IQ1 = Codebook(
+    dimensions=8,
+    sub_block=32,
+    sub_scales=8,
+    signs=NO_SIGNS,
+    highest_code=2,
+    lowest_level=-1.0,
+    spacing=1.0,
+    shift=0.125,
+    shift_span=32,
+)
+_IQ2 = Codebook(
+    dimensions=8,
+    sub_block=16,
+    sub_scales=16,
+    signs=EVEN_SIGNS,
+    highest_code=2,
+    lowest_level=1.0,
+    spacing=2.125,
+    wider_last_spacing=0.125,
+)
+_IQ3 = Codebook(
+    dimensions=4, sub_block=32, sub_scales=16, signs=FREE_SIGNS, highest_code=7, lowest_level=1.0, spacing=2.0
+)
 
-
-@inline
-def _record_groups(work: Workspace, book: Codebook, effort: Effort, scales: Pointer, unit: Any, out: Pointer) -> None:
-    """Choose each group's multiple and points, and then the unit that fits them all best."""
-    products = squares = full(LANES, 0)
-    for group in range(BLOCK // book.group):
-        first = group * book.group
-        multiple = best_multiple(work, book, first, row(scales, group), unit, effort.multiples)
-        set_row(out, record.SCALES + group, astype(multiple, np.int32) >> 1)
-        points = pointer(out, (record.CODES + first // book.dimensions) * LANES)
-        sums = choose_points(work, book, first, multiple * unit, effort.last_candidates, points)
-        products = products + sums.products * multiple
-        squares = squares + sums.squares * multiple * multiple
-    energy = full(LANES, 0)
-    for number in range(BLOCK):
-        energy = multiply_add(row(work.weights, number) * row(work.values, number), row(work.values, number), energy)
-    fitted = products / squares
-    lost = maximum(full(LANES, 1) - fitted * products / energy, 0)
-    fitted = where(less(lost, _MOST_LOST), fitted * (lost * effort.unshrinking + 1), fitted)
-    is_too_small = less(fitted, 0.75 * SMALLEST_HALF)  # rounding it up would hardly beat zeros
-    set_row(out, record.SCALE_UNIT, half_bits(where(is_too_small, full(LANES, 0), nearest_half(fitted))))
+FORMATS = {
+    Type.IQ1_S: Format(
+        quants.IQ1_S,
+        _IQ1,
+        typical_levels=(0.7,),
+        peak_levels=(1.3,),
+        effort=Effort(sub_scales=2, last_candidates=16),
+    ),
+    Type.IQ1_M: Format(
+        quants.IQ1_S,
+        _IQ1._replace(sub_block=16, shift_span=8),
+        typical_levels=(0.7,),
+        peak_levels=(1.3,),
+        effort=Effort(sub_scales=2, last_candidates=16, unshrinking=0.5),
+    ),
+    Type.IQ2_XXS: Format(
+        quants.IQ2_XXS,
+        _IQ2._replace(sub_block=32),
+        typical_levels=(2.7, 3.3),
+        peak_levels=(4.8, 5.8),
+        effort=Effort(sub_scales=5, last_candidates=24),
+    ),
+    Type.IQ2_XS: Format(
+        quants.IQ2_XS,
+        _IQ2,
+        typical_levels=(2.7, 3.3),
+        peak_levels=(4.8, 5.8),
+        effort=Effort(sub_scales=5, last_candidates=24),
+    ),
+    Type.IQ2_S: Format(
+        quants.IQ2_S,
+        _IQ2._replace(signs=FREE_SIGNS),
+        typical_levels=(2.9,),
+        peak_levels=(5.0, 6.0),
+        effort=Effort(sub_scales=3, last_candidates=16),
+    ),
+    Type.IQ3_XXS: Format(
+        quants.IQ3_XXS,
+        _IQ3._replace(signs=EVEN_SIGNS, wider_last_spacing=0.5),
+        typical_levels=(6.3, 7.8),
+        peak_levels=(14.0, 17.0),
+        effort=Effort(sub_scales=7, last_candidates=24),
+    ),
+    Type.IQ3_S: Format(
+        quants.IQ3_S,
+        _IQ3,
+        typical_levels=(6.7,),
+        peak_levels=(14.5, 17.5),
+        effort=Effort(sub_scales=5, last_candidates=16),
+    ),
+}
 
 
 @kernel
@@ -135,114 +199,54 @@ def quantise(batch: Batch, book: Codebook, table: Array, trials: Array, effort: 
         peak = max(peak, load_tile(batch, tile, spare, work.values, work.weights))
         _emphasise(work, effort.emphasis)
         if book.signs != NO_SIGNS:
-            for octet in range(BLOCK // 8):
+            for octet in range(SUPER_BLOCK // 8):
                 set_row(signs, octet, take_signs(work, book, 8 * octet))
-        _record_groups(work, book, effort, scales, _unit(work, book, trials, scales), out)
+        _record_sub_blocks(work, book, effort, scales, _fit_d(work, book, trials, scales), out)
         record_signs(signs, book, out)
         store_tile(batch, tile, out, spare)
     return float_from_bits(peak)
 
 
-# Each type that stores points: its codebook, and the effort of its search.
+@inline
+def _emphasise(work: Workspace, emphasis: float) -> None:
+    """Weigh large values more. Plain least squares shrinks them, which costs a model more than the error shows."""
+    energy = full(LANES, 0)
+    for number in range(SUPER_BLOCK):
+        energy = multiply_add(row(work.values, number), row(work.values, number), energy)
+    factor = inverse(square_root(energy / SUPER_BLOCK)) * emphasis
+    for number in range(SUPER_BLOCK):
+        weight = row(work.weights, number) * (magnitude(row(work.values, number)) * factor + 1)
+        set_row(work.weights, number, weight)
+        set_row(work.roots, number, square_root(weight))
 
 
-@dataclass(frozen=True)
-class Format:
-    points: Any  # gguf's class for the type, which lists them
-    book: Codebook
-    # Each trial of a group's scale puts its root mean square, or its peak, at one of these levels.
-    typical_levels: tuple[float, ...]
-    peak_levels: tuple[float, ...]
-    effort: Effort
-
-    overflow = LARGEST_HALF
-
-    def quantise(self, batch: Batch, *, is_uniform: bool) -> float:
-        return float(quantise(batch, self.book, self._table, self._trials, self.effort))
-
-    @cached_property
-    def _table(self) -> Array:
-        self.points.init_grid()
-        codes = np.searchsorted(self.points.grid_map, self.points.grid.reshape(self.points.grid_shape))
-        return nearest_points(codes, self.effort.last_candidates)
-
-    @cached_property
-    def _trials(self) -> Array:
-        shares = [(1 / level, 0) for level in self.typical_levels] + [(0, 1 / level) for level in self.peak_levels]
-        return np.array(shares, F32)
+@inline
+def _fit_d(work: Workspace, book: Codebook, trials: Array, scales: Pointer) -> Any:
+    """Fill `scales` with those that the sub-blocks would like, and return the `d` whose multiples reach the largest."""
+    largest = full(LANES, 0)
+    for sub_block in range(SUPER_BLOCK // book.sub_block):
+        set_row(scales, sub_block, free_scale(work, book, sub_block * book.sub_block, trials))
+        largest = maximum(row(scales, sub_block), largest)
+    return maximum(nearest_half(largest / (2 * book.sub_scales - 1)), SMALLEST_HALF)
 
 
-_IQ1 = Codebook(
-    dimensions=8,
-    group=32,
-    multiples=8,
-    signs=NO_SIGNS,
-    highest_code=2,
-    lowest_level=-1.0,
-    step=1.0,
-    shift=0.125,
-    shift_span=32,
-)
-_IQ2 = Codebook(
-    dimensions=8,
-    group=16,
-    multiples=16,
-    signs=EVEN_SIGNS,
-    highest_code=2,
-    lowest_level=1.0,
-    step=2.125,
-    longer_last_step=0.125,
-)
-_IQ3 = Codebook(dimensions=4, group=32, multiples=16, signs=FREE_SIGNS, highest_code=7, lowest_level=1.0, step=2.0)
-
-FORMATS = {
-    Type.IQ1_S: Format(
-        quants.IQ1_S,
-        _IQ1,
-        typical_levels=(0.7,),
-        peak_levels=(1.3,),
-        effort=Effort(multiples=2, last_candidates=16),
-    ),
-    Type.IQ1_M: Format(
-        quants.IQ1_S,
-        _IQ1._replace(group=16, shift_span=8),
-        typical_levels=(0.7,),
-        peak_levels=(1.3,),
-        effort=Effort(multiples=2, last_candidates=16, unshrinking=0.5),
-    ),
-    Type.IQ2_XXS: Format(
-        quants.IQ2_XXS,
-        _IQ2._replace(group=32),
-        typical_levels=(2.7, 3.3),
-        peak_levels=(4.8, 5.8),
-        effort=Effort(multiples=5, last_candidates=24),
-    ),
-    Type.IQ2_XS: Format(
-        quants.IQ2_XS,
-        _IQ2,
-        typical_levels=(2.7, 3.3),
-        peak_levels=(4.8, 5.8),
-        effort=Effort(multiples=5, last_candidates=24),
-    ),
-    Type.IQ2_S: Format(
-        quants.IQ2_S,
-        _IQ2._replace(signs=FREE_SIGNS),
-        typical_levels=(2.9,),
-        peak_levels=(5.0, 6.0),
-        effort=Effort(multiples=3, last_candidates=16),
-    ),
-    Type.IQ3_XXS: Format(
-        quants.IQ3_XXS,
-        _IQ3._replace(signs=EVEN_SIGNS, longer_last_step=0.5),
-        typical_levels=(6.3, 7.8),
-        peak_levels=(14.0, 17.0),
-        effort=Effort(multiples=7, last_candidates=24),
-    ),
-    Type.IQ3_S: Format(
-        quants.IQ3_S,
-        _IQ3,
-        typical_levels=(6.7,),
-        peak_levels=(14.5, 17.5),
-        effort=Effort(multiples=5, last_candidates=16),
-    ),
-}
+@inline
+def _record_sub_blocks(work: Workspace, book: Codebook, effort: Effort, scales: Pointer, d: Any, out: Pointer) -> None:
+    """Choose each sub-block's scale and points, and then the `d` that fits them all best."""
+    products = squares = full(LANES, 0)
+    for sub_block in range(SUPER_BLOCK // book.sub_block):
+        first = sub_block * book.sub_block
+        sub_scale = best_sub_scale(work, book, first, row(scales, sub_block), d, effort.sub_scales)
+        set_row(out, record.SCALES + sub_block, astype(sub_scale, np.int32) >> 1)
+        points = pointer(out, (record.CODES + first // book.dimensions) * LANES)
+        sums = choose_points(work, book, first, sub_scale * d, effort.last_candidates, points)
+        products = products + sums.products * sub_scale
+        squares = squares + sums.squares * sub_scale * sub_scale
+    energy = full(LANES, 0)
+    for number in range(SUPER_BLOCK):
+        energy = multiply_add(row(work.weights, number) * row(work.values, number), row(work.values, number), energy)
+    fitted = products / squares
+    lost = maximum(full(LANES, 1) - fitted * products / energy, 0)
+    fitted = where(less(lost, _MOST_LOST), fitted * (lost * effort.unshrinking + 1), fitted)
+    is_too_small = less(fitted, 0.75 * SMALLEST_HALF)  # rounding it up would hardly beat zeros
+    set_row(out, record.D, half_bits(where(is_too_small, full(LANES, 0), nearest_half(fitted))))

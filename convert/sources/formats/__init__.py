@@ -29,11 +29,11 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
             weight_name, weight = found
             is_also_stored_plain = weight_name != name and weight_name in tensors
             if weight_name in weights or is_also_stored_plain:
-                raise companions.conflict(tensor, weight_name)
+                raise InputError(f"{weight_name} is stored twice, once as {tensor.name}. Remove the stale one.")
             weights[weight_name] = weight
             companions.used.add(name)
     weights |= leftovers.settle(tensors, companions, settings, remarks)
-    leftovers.fold(weights, tensors, companions)
+    leftovers.fold_input_scales(weights, tensors, companions)
     if settings.method and not weights and not any(may_be_codes(*each) for each in tensors.items()):
         leftovers.refuse_codes_without_scales(tensors)
         remarks.note(

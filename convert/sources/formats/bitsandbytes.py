@@ -29,7 +29,7 @@ from convert.sources.weights import FLOAT_DTYPES, Weight
 
 _STATE = ".quant_state.bitsandbytes__"
 _MAX_STATE_BYTES = 4096
-_INT8_STEP = np.float32(1 / 127)
+_INT8_SCALE = np.float32(1 / 127)
 _SAVE_AGAIN = "Save the model again with save_pretrained, or convert the unquantised model."
 
 
@@ -121,20 +121,15 @@ class LlmInt8Weight(Weight):
     peaks: StoredTensor  # of each row
     layout: StoredTensor | None
 
-    @property
-    def format(self) -> str:
-        return "int8"
-
-    @property
-    def prefers_f16(self) -> bool:
-        return True  # the library quantises from F16
+    format = "int8"
+    prefers_f16 = True  # the library quantises from F16
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         if self.layout and any(read_bytes(self.layout.file, self.layout.offset, self.layout.size)):
             raise InputError(f"{self.layout.name} is not 0: {unreadable('LLM.int8 in the tiled layout of a GPU')}")
         values = read_codes(self.stored, start, stop, scratch)
         apply_scales(values, read_scales(self.peaks, start, stop, scratch), self.shape[-1])
-        values *= _INT8_STEP
+        values *= _INT8_SCALE
         return values
 
 

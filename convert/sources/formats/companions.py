@@ -53,10 +53,6 @@ class Companions:
             expect(column_groups, ("I32", "I64"), (columns,), codes)
         return column_groups
 
-    @staticmethod
-    def conflict(codes: StoredTensor, name: str) -> InputError:
-        return InputError(f"{name} is stored twice, once as {codes.name}. Remove the stale one.")
-
 
 def _scale_names(name: str) -> tuple[str, ...]:
     """The scale of the weight `name`, as any producer calls it."""
@@ -139,7 +135,7 @@ def apply_scales(
 def apply_group_scales(
     values: Array, scales: Array, zeros: Array | float, group: int, column_groups: StoredTensor | None, scratch: Scratch
 ) -> Array:
-    """Columns form consecutive groups, unless a `g_idx` tensor assigns them."""
+    """Columns form consecutive groups, unless a `g_idx` tensor assigns them, as under GPTQ's act-order."""
     from convert.kernels.decode import scale_columns
 
     if column_groups is None:

@@ -1,4 +1,7 @@
-"""MXFP4 and NVFP4: E2M1 codes, two a byte with the lower nibble first, and a one-byte scale per group."""
+"""MXFP4 and NVFP4 checkpoints: E2M1 codes, two a byte with the lower nibble first, and a one-byte scale per group.
+
+ggml's `block_mxfp4` and `block_nvfp4` hold the same codes, so they can be repacked without loss.
+"""
 
 from dataclasses import dataclass, replace
 from math import prod
@@ -56,13 +59,8 @@ class _Fp4Weight(Weight):
 
 @dataclass(frozen=True, slots=True)
 class Mxfp4Weight(_Fp4Weight):
-    @property
-    def format(self) -> str:
-        return "MXFP4"
-
-    @property
-    def exact_type(self) -> Type:
-        return Type.MXFP4
+    format = "MXFP4"
+    exact_type = Type.MXFP4
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         scales = read_scales(self.scales, start, stop, scratch)
@@ -109,13 +107,11 @@ class Nvfp4Weight(_Fp4Weight):
     global_scale: GlobalScale | None
     has_input_scale: bool = False
 
+    format = "NVFP4"
+
     @property
     def has_4_bit_inputs(self) -> bool:
         return self.has_input_scale
-
-    @property
-    def format(self) -> str:
-        return "NVFP4"
 
     @property
     def exact_type(self) -> Type | None:
@@ -157,10 +153,10 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
     group = _NV_GROUP if scales.dtype == "F8_E4M3" else MX_GROUP
     if 2 * pairs % group:
         raise mismatch(scales, codes, f"whole groups of {group}")
-    grid = (*leading, 2 * pairs // group)
-    if scales.shape == (prod(grid), 1):  # as ModelOpt holds them before an export
-        scales = replace(scales, shape=grid)
-    expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), grid, codes)
+    scales_shape = (*leading, 2 * pairs // group)
+    if scales.shape == (prod(scales_shape), 1):  # as ModelOpt holds them before an export
+        scales = replace(scales, shape=scales_shape)
+    expect(scales, ("F8_E4M3", *EXPONENT_DTYPES), scales_shape, codes)
     if group == MX_GROUP:
         return Mxfp4Weight(codes, scales)
     module = name.removesuffix(".weight")

@@ -22,7 +22,7 @@ _READ_BYTES = 2**21
 _MAPPED_BYTES = 2**22
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
 _NAMES = {"gptq": "GPTQ", "awq": "AWQ", "auto-round": "AutoRound"}
-# GPTQModel spreads 5 to 7 bits over planes, where AutoRound packs a stream.
+# GPTQModel spreads 5 to 7 bits over planes, where AutoRound packs them end to end.
 _WIDTHS = {"gptq": (2, 3, 4, 8), "awq": (4,), "auto-round": (2, 3, 4, 5, 6, 7, 8)}
 
 
@@ -50,11 +50,11 @@ class ColumnarWeight(Weight):
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         band_weights = _BAND_WEIGHTS * 4 // max(4, self.bits)
         height = 32 * max(1, band_weights // self.shape[1] // 32)  # so that a band holds whole words at any width
-        pieces = []
+        parts = []
         for first in range(start - start % height, stop, height):
             band = _shared_band(self, first, min(first + height, self.shape[0]))
-            pieces.append(band.rows(max(start, first) - first, min(stop, first + height) - first, scratch))
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            parts.append(band.rows(max(start, first) - first, min(stop, first + height) - first, scratch))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class _Band:
@@ -101,7 +101,7 @@ class _Band:
         return zeros
 
 
-_shared_band = lru_cache(maxsize=2)(_Band)  # chunks start in order, so few bands are in demand at once
+_shared_band = lru_cache(maxsize=2)(_Band)  # pieces start in order, so few bands are in demand at once
 
 
 def _columns(tensor: StoredTensor, wanted: slice) -> Array:
@@ -111,10 +111,10 @@ def _columns(tensor: StoredTensor, wanted: slice) -> Array:
     size = prod(shape) * dtype.itemsize
     # malloc would keep freed bands in each thread's arena, whereas a mapping goes back to the system.
     out = np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _MAPPED_BYTES else None)
-    scratch, step = Scratch(), max(1, _READ_BYTES // (tensor.columns * dtype.itemsize))
-    for start in range(0, height, step):
+    scratch, stride = Scratch(), max(1, _READ_BYTES // (tensor.columns * dtype.itemsize))
+    for start in range(0, height, stride):
         scratch.release()
-        out[:, start : start + step] = tensor.rows(start, min(start + step, height), scratch)[:, wanted].T
+        out[:, start : start + stride] = tensor.rows(start, min(start + stride, height), scratch)[:, wanted].T
     return out
 
 

@@ -1,4 +1,4 @@
-"""Scales and other companions that no codes have claimed."""
+"""Scales and other companions that no codes have claimed: stale ones, those of cast codes, and those of inputs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -64,6 +64,36 @@ def settle(
             remarks.note(f"left out {len(names):,} tensors ({kind}), such as {min(names)}")
         companions.used |= names
     return weights
+
+
+@dataclass(frozen=True, slots=True)
+class _SmoothedWeight(WrappedWeight):
+    """ModelOpt's AWQ and SmoothQuant multiply a layer's input by a vector, which is the same as scaling its columns."""
+
+    factors: StoredTensor
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        values = self.base.f32_rows(start, stop, scratch)
+        with np.errstate(all="ignore"):  # the encoder reports what is not finite
+            values *= read_scales(self.factors, 0, 1, scratch)
+        return values
+
+
+def fold_input_scales(weights: dict[str, Weight], tensors: Mapping[str, StoredTensor], companions: Companions) -> None:
+    """Fold each `pre_quant_scale` into its weight, which must be among the quantised `weights`."""
+    for name, factors in tensors.items():
+        if not name.endswith("pre_quant_scale"):
+            continue
+        owner = name.rpartition(".")[0].removesuffix(".input_quantizer") + ".weight"
+        if owner not in weights:
+            raise InputError(
+                f"{factors.name} scales the input of a layer that is not quantised, and it cannot be told whether "
+                "the weight includes it. Convert the original checkpoint, or remove the tensor if the weight does."
+            )
+        weight = weights[owner]
+        expect(factors, SCALE_DTYPES, weight.shape[-1:], weight.stored)
+        weights[owner] = _SmoothedWeight(weight.stored, weight, factors)
+        companions.used.add(name)
 
 
 def _float_owner(name: str, tensors: Mapping[str, StoredTensor]) -> str | None:
@@ -151,34 +181,3 @@ def _values(tensor: StoredTensor, start: int, count: int) -> Array:
     if dtype == F32:
         return values
     return (values.astype(np.uint32) << (16 if dtype == BF16 else 23)).view(F32)
-
-
-# ModelOpt's AWQ and SmoothQuant multiply a layer's input by a vector, which is the same as scaling its columns.
-
-
-@dataclass(frozen=True, slots=True)
-class SmoothedWeight(WrappedWeight):
-    factors: StoredTensor
-
-    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        values = self.base.f32_rows(start, stop, scratch)
-        with np.errstate(all="ignore"):  # the encoder reports what is not finite
-            values *= read_scales(self.factors, 0, 1, scratch)
-        return values
-
-
-def fold(weights: dict[str, Weight], tensors: Mapping[str, StoredTensor], companions: Companions) -> None:
-    """Fold each `pre_quant_scale` into its weight, which must be among the quantised `weights`."""
-    for name, factors in tensors.items():
-        if not name.endswith("pre_quant_scale"):
-            continue
-        owner = name.rpartition(".")[0].removesuffix(".input_quantizer") + ".weight"
-        if owner not in weights:
-            raise InputError(
-                f"{factors.name} scales the input of a layer that is not quantised, and it cannot be told whether "
-                "the weight includes it. Convert the original checkpoint, or remove the tensor if the weight does."
-            )
-        weight = weights[owner]
-        expect(factors, SCALE_DTYPES, weight.shape[-1:], weight.stored)
-        weights[owner] = SmoothedWeight(weight.stored, weight, factors)
-        companions.used.add(name)

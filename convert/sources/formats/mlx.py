@@ -1,4 +1,4 @@
-"""MLX: each row is a stream of codes in U32 words, with a scale for each group, and a bias too in its affine mode."""
+"""MLX: a row's codes lie end to end in U32 words, with a scale for each group, and a bias too in its affine mode."""
 
 from dataclasses import dataclass, replace
 from math import prod

@@ -1,4 +1,4 @@
-"""The packed integers of compressed-tensors: each row is a stream of codes, offset to be unsigned, in I32 words."""
+"""compressed-tensors' `pack-quantized` int4 and the like: a row's codes, made unsigned, lie end to end in I32 words."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -112,11 +112,11 @@ def unpack_rows(words: Array, bits: int, columns: int, scratch: Scratch) -> Arra
     """The first `columns` codes of each row of words, as F32."""
     from convert.kernels.decode import from_bit_streams, from_integers, from_uint4_pairs
 
-    streams, values = words.view(np.uint8), scratch.empty((len(words), columns), F32)
-    if bits in (4, 8) and columns * bits == 8 * streams.shape[1]:
-        (from_uint4_pairs if bits == 4 else from_integers)(streams.reshape(-1), values.reshape(-1))
+    packed, values = words.view(np.uint8), scratch.empty((len(words), columns), F32)
+    if bits in (4, 8) and columns * bits == 8 * packed.shape[1]:
+        (from_uint4_pairs if bits == 4 else from_integers)(packed.reshape(-1), values.reshape(-1))
     else:
-        from_bit_streams(streams, bits, values)
+        from_bit_streams(packed, bits, values)
     return values
 
 

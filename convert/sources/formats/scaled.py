@@ -27,6 +27,8 @@ from convert.sources.weights import Weight
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 
+_KEYS, _VALUES = "k_proj.weight", "v_proj.weight"
+
 
 @dataclass(frozen=True, slots=True)
 class ScaledWeight(Weight):
@@ -58,6 +60,22 @@ class ScaledWeight(Weight):
         return apply_scales(values, scales, self.block[1], zeros, scale_rows - first)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Values(ScaledWeight):
+    """A head's keys do not fill their last block, so its first values share that block, and take the keys' scale."""
+
+    keys: ScaledWeight
+
+    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
+        heads, columns = self.shape[0] // self.height, self.scales.columns
+        tables = [read_scales(each, 0, each.shape[0], scratch) for each in (self.keys.scales, self.scales)]
+        by_head = np.concatenate([table.reshape(heads, -1, columns) for table in tables], axis=1)
+        head, row = np.divmod(np.arange(start, stop), self.height)
+        scale_rows = head * by_head.shape[1] + (self.keys.height + row) // self.block[0]
+        codes = read_codes(self.stored, start, stop, scratch)
+        return apply_scales(codes, by_head.reshape(-1, columns), self.block[1], rows=scale_rows)
+
+
 def is_int8(name: str, codes: StoredTensor, companions: Companions) -> bool:
     """Pairs of 4-bit floats are stored as I8 too, but their scales are bytes."""
     scales = companions.find_scale(name) if codes.dtype == "I8" else None
@@ -74,18 +92,18 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
         raise mismatch(scales, codes, f"a scale per tensor, per row, per group or per {blocks} block")
     height, block = layout
     columns = ceil_div(codes.columns, block[1])
-    grid = (prod(scales.shape) // columns, columns)
+    scales_shape = (prod(scales.shape) // columns, columns)
     zero_points = companions.take(f"{name}_zero_point")
     if codes.dtype in FP8_DTYPES:  # its zero points, which some producers store, are zeros
         zero_points = None
     elif zero_points or settings.needs_zero_points:
         zero_points = companions.require(codes, f"{name}_zero_point")
         expect(zero_points, ("I8", *FP8_DTYPES, *SCALE_DTYPES), scales.shape, codes)
-        zero_points = replace(zero_points, shape=grid)
+        zero_points = replace(zero_points, shape=scales_shape)
     column_groups = None
     if block[0] == 1:
         column_groups = companions.take_column_groups(f"{name}_g_idx", codes.columns, codes)
-    return ScaledWeight(codes, replace(scales, shape=grid), height, block, zero_points, column_groups)
+    return ScaledWeight(codes, replace(scales, shape=scales_shape), height, block, zero_points, column_groups)
 
 
 def _layout(
@@ -98,11 +116,14 @@ def _layout(
         return every_row, (every_row, columns)
     if list(scales.shape[: len(experts)]) != experts:
         return None
-    grid = scales.shape[len(experts) :]
-    grid += (1,) * (2 - len(grid))  # a scalar or a vector counts as a column
+    scales_shape = scales.shape[len(experts) :]
+    scales_shape += (1,) * (2 - len(scales_shape))  # a scalar or a vector counts as a column
     squares = []
-    if len(grid) == 4 and grid[1::2] == (1, 1):  # ModelOpt keeps the axes within a block, and calls its side a group
-        grid, squares = grid[::2], [(size, size) for size in settings.groups]
+    if len(scales_shape) == 4 and scales_shape[1::2] == (
+        1,
+        1,
+    ):  # ModelOpt keeps the axes within a block, and calls its side a group
+        scales_shape, squares = scales_shape[::2], [(size, size) for size in settings.groups]
     groups = [*settings.groups, *settings.module_groups, *([MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
     # Fusing gate and up may have joined two matrices that were scaled apart.
     for parts in (1, 2) if "gate_up" in name and rows % 2 == 0 else (1,):
@@ -115,35 +136,15 @@ def _layout(
             *((1, size) for size in groups),
         ]
         for block in blocks:
-            if grid == (parts * ceil_div(height, block[0]), ceil_div(columns, block[1])):
+            if scales_shape == (parts * ceil_div(height, block[0]), ceil_div(columns, block[1])):
                 return height, block
     return None
-
-
-# FP8 keys and values that were scaled as one matrix for each head, and then stored apart, as Xiaomi's are.
-#
-# A head's keys do not fill their last block, so its first values share that block, whose scale is among the keys'.
-
-_KEYS, _VALUES = "k_proj.weight", "v_proj.weight"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Values(ScaledWeight):
-    keys: ScaledWeight
-
-    def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
-        heads, columns = self.shape[0] // self.height, self.scales.columns
-        tables = [read_scales(each, 0, each.shape[0], scratch) for each in (self.keys.scales, self.scales)]
-        by_head = np.concatenate([table.reshape(heads, -1, columns) for table in tables], axis=1)
-        head, row = np.divmod(np.arange(start, stop), self.height)
-        scale_rows = head * by_head.shape[1] + (self.keys.height + row) // self.block[0]
-        codes = read_codes(self.stored, start, stop, scratch)
-        return apply_scales(codes, by_head.reshape(-1, columns), self.block[1], rows=scale_rows)
 
 
 def assemble_joined_heads(
     tensors: Mapping[str, StoredTensor], companions: Companions, settings: Settings, remarks: Remarks
 ) -> dict[str, Weight]:
+    """FP8 keys and values that were scaled as one matrix for each head, and then stored apart, as Xiaomi's are."""
     weights: dict[str, Weight] = {}
     if settings.head_size and settings.blocks:
         for name in tensors:
@@ -175,9 +176,9 @@ def _pair(name: str, companions: Companions, head_size: int, block: tuple[int, i
         return
     value_size, columns = values.shape[0] // heads, ceil_div(keys.columns, block[1])
     key_blocks, all_blocks = ceil_div(head_size, block[0]), ceil_div(head_size + value_size, block[0])
-    grids = (heads * key_blocks, columns), (heads * (all_blocks - key_blocks), columns)
+    shapes = (heads * key_blocks, columns), (heads * (all_blocks - key_blocks), columns)
     is_usual = heads * key_blocks == ceil_div(keys.shape[0], block[0])
-    if (key_scales.shape, value_scales.shape) == grids and not is_usual:
+    if (key_scales.shape, value_scales.shape) == shapes and not is_usual:
         scaled_keys = ScaledWeight(keys, key_scales, head_size, block)
         yield name, scaled_keys
         yield values_name, _Values(values, value_scales, value_size, block, keys=scaled_keys)

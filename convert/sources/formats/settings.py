@@ -1,4 +1,4 @@
-"""What the readers of quantised formats need to know from a checkpoint's config files."""
+"""A checkpoint's `quantization_config`: what the readers of formats need from it, and which schemes cannot be read."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,23 @@ from convert.errors import InputError
 _FACTS = ("method", "blocks", "groups", "needs_zero_points", "zeros_are_decremented", "zeros_borrow")
 _USUAL_BLOCK = (128, 128)
 _MLX_BITS, _MLX_GROUP = 4, 64  # its defaults
+
+_METHODS = (
+    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"),
+    *("gptq", "awq", "auto-round", "bitsandbytes", "mlx"),
+)
+_MODELOPT_ALGORITHMS = (
+    *("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "W8A16", "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"),
+    *("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
+)
+_METHODS_BY_SIDE_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
+_NUMBER_TYPES = (*(("int", bits) for bits in range(1, 9)), ("float", 4), ("float", 8))
+# Their tensors have the dtypes of MXFP4's, but mean something else.
+_LIKE_MXFP4 = re.compile(r"mx_?int|e5m3|nvfp4_v2")
+
+Block = tuple[Width, Width]
+GroupSize = Annotated[int, Field(ge=-1)]  # -1 is a whole row
 
 
 @dataclass(frozen=True)
@@ -47,94 +64,6 @@ class Settings:
         facts = {name: getattr(self, name) for name in _FACTS}
         # Only AutoRound's layout can change, in a file beside config.json, while the six stay as they are.
         return facts | {"is_awq": self.is_awq} if self.method == "auto-round" else facts
-
-
-def read_settings(config: Mapping[str, Any], folder: Path) -> Settings:
-    section = find_section(config, folder)
-    if section is None:
-        return Settings()
-    method = method_of(section)
-    if key := rotation_key(section):  # then not even floats are the plain weights
-        raise InputError(
-            f"the weights are quantised with {method:.100} with rotations ({key}), which cannot be read. "
-            f"Convert the original checkpoint. If the rotations were undone, remove {key}."
-        )
-    return replace(
-        _settings(method, section),
-        mlx=_mlx_modules(config),
-        is_weight_only="W4A16" in str(section).upper(),
-        head_size=_size(config.get("head_dim"), 0),
-    )
-
-
-def unreadable(scheme: str) -> str:
-    return (
-        f"the weights are quantised with {scheme:.100}, which cannot be read. Convert the original checkpoint, or one "
-        "in FP8, int8, int4, MXFP4, NVFP4, GPTQ, AWQ, AutoRound, bitsandbytes or MLX's formats."
-    )
-
-
-def _settings(method: str, section: Mapping[str, Any]) -> Settings:
-    if not is_known(method):
-        return Settings(method, refusal=unreadable(method))
-    try:
-        declared = Declared.parse(section)
-    except ArchError as error:
-        return Settings(method, refusal=str(error))
-    numbers, layout, scheme = declared.numbers, declared.layout(method), declared.unreadable(method)
-    integers = [each for each in numbers if each.type == "int"]
-    sizes = [declared.group_size, *(each.group_size for each in numbers)]
-    module_sizes = [each.group_size for each in declared.overrides]
-    blocks = [declared.weight_block_size, *(each.block_structure for each in numbers), *sizes, *module_sizes]
-    return Settings(
-        method=method,
-        blocks=tuple(block for block in blocks if isinstance(block, tuple)),
-        groups=tuple(size for size in sizes if isinstance(size, int) and size > 0),
-        needs_zero_points=bool(integers) and not any(each.symmetric for each in integers),
-        zeros_are_decremented=method in ("gptq", "auto-round") and layout == "gptq",
-        zeros_borrow="gptqmodel" in str(declared.meta.get("quantizer")),
-        is_awq=layout == "gemm",
-        module_groups=tuple(sorted({size for size in module_sizes if isinstance(size, int) and size > 0})),
-        widths=tuple(sorted({each.num_bits for each in integers})),
-        rounds_to_four_bits=declared.rounds_to_four_bits,
-        refusal=scheme and unreadable(scheme),
-    )
-
-
-def _mlx_modules(config: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-    """MLX goes by `quantization`, even where `quantization_config` names another method."""
-    for section in sections(config, "quantization", "quantization_config"):
-        if isinstance(section, Mapping) and "bits" in section:
-            modules = {name: each for name, each in section.items() if isinstance(each, Mapping)} | {"": section}
-            return {
-                name: (_size(each.get("bits"), _MLX_BITS), _size(each.get("group_size"), _MLX_GROUP))
-                for name, each in modules.items()
-            }
-    return {}
-
-
-def _size(value: object, default: int) -> int:
-    return value if isinstance(value, int) and value > 0 else default
-
-
-# The quantisation section of a checkpoint's config files, and which of the schemes that it names can be read.
-
-_METHODS = (
-    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"),
-    *("gptq", "awq", "auto-round", "bitsandbytes", "mlx"),
-)
-_MODELOPT_ALGORITHMS = (
-    *("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "W8A16", "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"),
-    *("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
-)
-_METHODS_BY_SIDE_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-_LAYOUTS = {"gptq": ("gptq", "gptq_v2"), "awq": ("gemm",)}
-_NUMBER_TYPES = (*(("int", bits) for bits in range(1, 9)), ("float", 4), ("float", 8))
-# Their tensors have the dtypes of MXFP4's, but mean something else.
-_LIKE_MXFP4 = re.compile(r"mx_?int|e5m3|nvfp4_v2")
-
-Block = tuple[Width, Width]
-GroupSize = Annotated[int, Field(ge=-1)]  # -1 is a whole row
 
 
 class Numbers(Section):
@@ -225,8 +154,33 @@ class Declared(Section):
         return f"{method} {odd[0]}" if odd else ""
 
 
-def find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
-    for section in sections(config, "quantization_config", "compression_config", "quantization"):
+def read_settings(config: Mapping[str, Any], folder: Path) -> Settings:
+    section = _find_section(config, folder)
+    if section is None:
+        return Settings()
+    method = _method_of(section)
+    if key := _rotation_key(section):  # then not even floats are the plain weights
+        raise InputError(
+            f"the weights are quantised with {method:.100} with rotations ({key}), which cannot be read. "
+            f"Convert the original checkpoint. If the rotations were undone, remove {key}."
+        )
+    return replace(
+        _settings(method, section),
+        mlx=_mlx_modules(config),
+        is_weight_only="W4A16" in str(section).upper(),
+        head_size=_size(config.get("head_dim"), 0),
+    )
+
+
+def unreadable(scheme: str) -> str:
+    return (
+        f"the weights are quantised with {scheme:.100}, which cannot be read. Convert the original checkpoint, or one "
+        "in FP8, int8, int4, MXFP4, NVFP4, GPTQ, AWQ, AutoRound, bitsandbytes or MLX's formats."
+    )
+
+
+def _find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
+    for section in _sections(config, "quantization_config", "compression_config", "quantization"):
         if not isinstance(section, Mapping):
             raise InputError("config.json: quantization_config must be a JSON object. Correct the config.")
         inner = section.get("quantization")
@@ -241,13 +195,13 @@ def find_section(config: Mapping[str, Any], folder: Path) -> Mapping[str, Any] |
     return None
 
 
-def sections(config: Mapping[str, Any], *keys: str) -> list[Any]:
+def _sections(config: Mapping[str, Any], *keys: str) -> list[Any]:
     """What is set under these keys, in the config itself or in its `text_config`."""
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, Mapping)]
     return [holder[key] for key in keys for holder in holders if holder.get(key)]
 
 
-def method_of(section: Mapping[str, Any]) -> str:
+def _method_of(section: Mapping[str, Any]) -> str:
     if method := section.get("quant_method"):
         return str(method).lower().removeprefix("intel/").replace("auto_round", "auto-round")
     if section.get("quant_algo"):
@@ -257,11 +211,7 @@ def method_of(section: Mapping[str, Any]) -> str:
     return "mlx" if "bits" in section else "a scheme with no quant_method"
 
 
-def is_known(method: str) -> bool:
-    return method in _METHODS
-
-
-def rotation_key(section: Mapping[str, Any]) -> str | None:
+def _rotation_key(section: Mapping[str, Any]) -> str | None:
     """The key, if any, which says that activations are rotated as the model runs."""
     transforms = section.get("transform_config")
     if isinstance(transforms, Mapping) and transforms.get("config_groups"):
@@ -269,3 +219,46 @@ def rotation_key(section: Mapping[str, Any]) -> str | None:
     if re.search("rotation|quarot", str(section.get("algo_config"))):  # Quark's
         return "algo_config"
     return next((key for key in ("rotation_config", "spinquant_config", "hadamard_config") if section.get(key)), None)
+
+
+def _settings(method: str, section: Mapping[str, Any]) -> Settings:
+    if method not in _METHODS:
+        return Settings(method, refusal=unreadable(method))
+    try:
+        declared = Declared.parse(section)
+    except ArchError as error:
+        return Settings(method, refusal=str(error))
+    numbers, layout, scheme = declared.numbers, declared.layout(method), declared.unreadable(method)
+    integers = [each for each in numbers if each.type == "int"]
+    sizes = [declared.group_size, *(each.group_size for each in numbers)]
+    module_sizes = [each.group_size for each in declared.overrides]
+    blocks = [declared.weight_block_size, *(each.block_structure for each in numbers), *sizes, *module_sizes]
+    return Settings(
+        method=method,
+        blocks=tuple(block for block in blocks if isinstance(block, tuple)),
+        groups=tuple(size for size in sizes if isinstance(size, int) and size > 0),
+        needs_zero_points=bool(integers) and not any(each.symmetric for each in integers),
+        zeros_are_decremented=method in ("gptq", "auto-round") and layout == "gptq",
+        zeros_borrow="gptqmodel" in str(declared.meta.get("quantizer")),
+        is_awq=layout == "gemm",
+        module_groups=tuple(sorted({size for size in module_sizes if isinstance(size, int) and size > 0})),
+        widths=tuple(sorted({each.num_bits for each in integers})),
+        rounds_to_four_bits=declared.rounds_to_four_bits,
+        refusal=scheme and unreadable(scheme),
+    )
+
+
+def _mlx_modules(config: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    """MLX goes by `quantization`, even where `quantization_config` names another method."""
+    for section in _sections(config, "quantization", "quantization_config"):
+        if isinstance(section, Mapping) and "bits" in section:
+            modules = {name: each for name, each in section.items() if isinstance(each, Mapping)} | {"": section}
+            return {
+                name: (_size(each.get("bits"), _MLX_BITS), _size(each.get("group_size"), _MLX_GROUP))
+                for name, each in modules.items()
+            }
+    return {}
+
+
+def _size(value: object, default: int) -> int:
+    return value if isinstance(value, int) and value > 0 else default

@@ -1,4 +1,4 @@
-"""Checkpoints on the Hugging Face Hub, which huggingface_hub lists and downloads."""
+"""Checkpoints on the Hugging Face Hub, which huggingface_hub lists, downloads and caches."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,14 @@ from convert.containers.stored import WeightFile
 from convert.errors import ConvertError, InputError, StorageError
 from convert.remarks import Remarks
 from convert.sources.hub import http
-from convert.sources.hub.retries import RefusedError, retrying
-from convert.sources.hub.waiting import Stop, Watch
+from convert.sources.hub.http import RefusedError, retrying
+from convert.sources.hub.waiting import Stop
 from convert.sources.pooling import MODULE_FILES
 from convert.sources.shard_choice import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
 from convert.sources.store import LICENCE_FILES, WEIGHT_SUFFIXES, Store
 from tokenizer import TOKENIZER_FILES
 
-SMALL_FILES = [
+_SMALL_FILES = [
     "*config.json",
     "params.json",
     "*.index.json",
@@ -30,7 +30,9 @@ SMALL_FILES = [
     *MODULE_FILES,
     *TOKENIZER_FILES,
 ]
-_LISTING_RETRIES = 5  # fewer than later, since no work is at stake yet
+
+_CONFIGS = ("config.json", "params.json", "adapter_config.json")
+_NUMBERED = re.compile(r"([^/]*)-\d{5}-of-(\d{5})(\.\w+)")
 
 
 @dataclass(frozen=True)
@@ -99,16 +101,58 @@ class HubStore(ListedStore):
             _download(self.model_id, name, self.revision)
 
 
+class CachedStore(ListedStore):
+    """A model as the cache has it, for when the Hub cannot be reached.
+
+    It also lists the weights that the cache lacks, so that opening them can say why they are missing.
+    """
+
+    def __init__(self, repo_id: str, folder: Path) -> None:
+        cached = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        super().__init__(Listing(repo_id, folder.name, sorted(cached | _expected_weights(folder, cached))), folder)
+
+    def open(self, names: Sequence[str]) -> list[WeightFile]:
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise self._partly_cached(missing)
+        return super().open(names)
+
+    def require_config(self) -> None:
+        if not any(map(self.has, _CONFIGS)):
+            raise self._partly_cached(_CONFIGS[:1])
+
+    def is_whole(self) -> bool:
+        try:
+            self.require_config()
+            open_shards(self, Remarks(quiet=True))
+        except ConvertError:
+            return False
+        return True
+
+    def _partly_cached(self, missing: Sequence[str]) -> ConvertError:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        problem = f"{self.model_id} is only partly in the cache, which lacks {missing[0]}{more}"
+        if constants.HF_HUB_OFFLINE:
+            return InputError(f"{problem}. Unset HF_HUB_OFFLINE, and run the command again.")
+        return StorageError(f"{problem}, and the Hub cannot be reached. Run the command again when it can.")
+
+
 def list_commit(repo_id: str, revision: str | None, *, patient: bool) -> Listing:
     """The commit that a revision stands for now. Unless `patient`, there is one short try."""
-    stop, seconds = Stop(), http.TIMEOUT_SECONDS[1] if patient else min(http.TIMEOUT_SECONDS)
-    ask = partial(HfApi().model_info, repo_id, revision=revision or "main", timeout=seconds)
-    pauses = http.BACKOFF_SECONDS[:_LISTING_RETRIES] if patient else ()
+    ask = partial(HfApi().model_info, repo_id, revision=revision or "main")
     with hub_errors(repo_id):
-        info = retrying(f"{constants.ENDPOINT}/{repo_id}", lambda: Watch(seconds).run(ask, stop), pauses, stop)
+        info = http.ask_hub(f"{constants.ENDPOINT}/{repo_id}", ask, patient=patient)
         if not re.fullmatch(r"[0-9a-f]{40,64}", info.sha or "") or info.siblings is None:
             raise StorageError(f"{constants.ENDPOINT} did not name a commit of {repo_id}. Check HF_ENDPOINT.")
         return Listing(repo_id, str(info.sha), sorted(str(sibling.rfilename) for sibling in info.siblings))
+
+
+def find_cached(repo_id: str, revision: str | None) -> CachedStore | None:
+    try:
+        # With no pattern to match, the library accepts a snapshot that lacks files.
+        folder = snapshot_download(repo_id, revision=revision, local_files_only=True, allow_patterns=[])
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return None
+    return CachedStore(repo_id, Path(folder))
 
 
 def _download(repo_id: str, name: str, revision: str | None) -> Path:
@@ -155,55 +199,8 @@ def _is_plain_name(name: str) -> bool:
 def _is_small_file(name: str) -> bool:
     depth = len(PureWindowsPath(name).parts)
     return _is_plain_name(name) and any(
-        depth == pattern.count("/") + 1 and PurePosixPath(name).match(pattern) for pattern in SMALL_FILES
+        depth == pattern.count("/") + 1 and PurePosixPath(name).match(pattern) for pattern in _SMALL_FILES
     )
-
-
-# A Hub model as the cache has it, for when the Hub cannot be reached.
-
-_CONFIGS = ("config.json", "params.json", "adapter_config.json")
-_NUMBERED = re.compile(r"([^/]*)-\d{5}-of-(\d{5})(\.\w+)")
-
-
-class CachedStore(ListedStore):
-    """It also lists the weights that the cache lacks, so that opening them can say why they are missing."""
-
-    def __init__(self, repo_id: str, folder: Path) -> None:
-        cached = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        super().__init__(Listing(repo_id, folder.name, sorted(cached | _expected_weights(folder, cached))), folder)
-
-    def open(self, names: Sequence[str]) -> list[WeightFile]:
-        if missing := [name for name in names if not (self.folder / name).is_file()]:
-            raise self._partly_cached(missing)
-        return super().open(names)
-
-    def require_config(self) -> None:
-        if not any(map(self.has, _CONFIGS)):
-            raise self._partly_cached(_CONFIGS[:1])
-
-    def is_whole(self) -> bool:
-        try:
-            self.require_config()
-            open_shards(self, Remarks(quiet=True))
-        except ConvertError:
-            return False
-        return True
-
-    def _partly_cached(self, missing: Sequence[str]) -> ConvertError:
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        problem = f"{self.model_id} is only partly in the cache, which lacks {missing[0]}{more}"
-        if constants.HF_HUB_OFFLINE:
-            return InputError(f"{problem}. Unset HF_HUB_OFFLINE, and run the command again.")
-        return StorageError(f"{problem}, and the Hub cannot be reached. Run the command again when it can.")
-
-
-def find_cached(repo_id: str, revision: str | None) -> CachedStore | None:
-    try:
-        # With no pattern to match, the library accepts a snapshot that lacks files.
-        folder = snapshot_download(repo_id, revision=revision, local_files_only=True, allow_patterns=[])
-    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
-        return None
-    return CachedStore(repo_id, Path(folder))
 
 
 def _expected_weights(folder: Path, cached: set[str]) -> set[str]:

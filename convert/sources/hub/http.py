@@ -1,9 +1,14 @@
-"""Requests for a file on the Hub, through huggingface_hub's session. The token stays with the endpoint's origin."""
+"""Requests to the Hub through huggingface_hub's session: whole files, ranges, and retries of transient failures.
+
+The token stays with the endpoint's origin.
+"""
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
@@ -12,15 +17,45 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]  # public, but in no __all__
 
 from convert.errors import StorageError
-from convert.sources.hub.retries import PASSING_STATUSES, RefusedError, TransientError, failure_of, retrying
-from convert.sources.hub.waiting import Sink, Stop, Watch
+from convert.remarks import logger
+from convert.sources.hub.waiting import DeadlineError, Sink, Stop, Watch
 from convert.version import __version__
 
 T = TypeVar("T")
 
+_LONGEST_PAUSE = 300  # the window of the Hub's quotas
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, *range(520, 525))
+_PAUSE_WORTH_A_NOTE = 10
+
 TIMEOUT_SECONDS = (10, 30)  # to connect, and for a reply to make progress
 BACKOFF_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 16)
+_LISTING_RETRIES = 5  # fewer than later, since no work is at stake yet
 _MAX_REDIRECTS = 10
+
+
+class RefusedError(Exception):
+    """An answer that asking again would not change."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status = status
+        self.hub_code = headers.get("X-Error-Code", "")
+
+
+class TransientError(Exception):
+    """A failure that another try may mend, after the pause that the server asks for."""
+
+    def __init__(self, reason: str, pause: float = 0) -> None:
+        super().__init__(reason)
+        self.pause = pause
+
+
+class UnreachableError(StorageError):
+    """Every try has failed."""
+
+    def __init__(self, subject: str, reason: str) -> None:
+        super().__init__(f"{subject}: {reason}. Check the connection, and run the same command again to continue.")
+        self.reason = reason
 
 
 class Resource:
@@ -89,8 +124,8 @@ class Resource:
         for _ in range(_MAX_REDIRECTS):
             with self._send("HEAD", address, {}) as response:
                 response.read()  # there is no body, but only this frees the connection for the next request
-            if response.status_code in PASSING_STATUSES:
-                raise failure_of(response)
+            if response.status_code in _TRANSIENT_STATUSES:
+                raise _failure_of(response)
             if not response.has_redirect_location:
                 return address  # a refusal will show again when the bytes are asked for
             address = urljoin(address, response.headers["Location"])
@@ -106,7 +141,7 @@ class Resource:
                     yield response
                     return
             if not response.has_redirect_location:
-                raise failure_of(response)
+                raise _failure_of(response)
             address = urljoin(address, response.headers["Location"])
         raise TransientError("too many redirects")
 
@@ -168,6 +203,83 @@ class _Transfer:
         if int(response.headers.get("Content-Length", length)) != length:
             raise TransientError("the reply is not as long as its range")
         return size, length
+
+
+def ask_hub(subject: str, request: Callable[..., T], *, patient: bool = True) -> T:
+    """Call a method of `HfApi` that takes a `timeout`. Unless `patient`, there is one short try."""
+    stop, seconds = Stop(), TIMEOUT_SECONDS[1] if patient else min(TIMEOUT_SECONDS)
+    pauses = BACKOFF_SECONDS[:_LISTING_RETRIES] if patient else ()
+    return retrying(subject, lambda: Watch(seconds).run(partial(request, timeout=seconds), stop), pauses, stop)
+
+
+def retrying(subject: str, attempt: Callable[[], T], pauses: Sequence[float], stop: Stop) -> T:
+    remaining = iter(pauses)
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            failure = _understood(error)
+            if failure is None:
+                raise
+        if isinstance(failure, RefusedError):
+            raise failure
+        if (pause := next(remaining, None)) is None:
+            raise UnreachableError(subject, f"{failure}, after {len(pauses) + 1} tries" if pauses else str(failure))
+        if failure.pause >= _PAUSE_WORTH_A_NOTE:
+            logger.info("%s: %s; waiting %.0f s, as the server asks", subject, failure, failure.pause)
+        else:
+            logger.debug("%s: %s; trying again", subject, failure)
+        stop.sleep(max(pause, failure.pause))
+
+
+def _failure_of(response: Any) -> TransientError | RefusedError:
+    status, headers = response.status_code, response.headers
+    if status in _TRANSIENT_STATUSES:
+        return TransientError(f"HTTP {status}", _requested_pause(status, headers))
+    return RefusedError(status, headers)
+
+
+def _requested_pause(status: int, headers: Mapping[str, str]) -> float:
+    """Seconds, from Retry-After or from the Hub's RateLimit header."""
+    asked = headers.get("Retry-After", "").strip()
+    seconds = 0.0
+    if re.fullmatch(r"[0-9]+", asked):
+        seconds = float(asked)
+    elif until := _date(asked):
+        # By the server's own clock, since ours may be wrong.
+        seconds = (until - (_date(headers.get("Date", "")) or datetime.now(UTC))).total_seconds()
+    elif status == 429 and (match := re.search(r"\bt=([0-9]+)", headers.get("RateLimit", ""))):
+        seconds = float(match[1])
+    return max(0, min(seconds, _LONGEST_PAUSE))
+
+
+def _date(text: str) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(text)
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return None
+
+
+def _understood(error: BaseException) -> TransientError | RefusedError | None:
+    """What an error says of the network, if anything. The libraries' own messages can quote a signed address."""
+    for cause in _causes(error):
+        if isinstance(cause, TransientError | RefusedError):
+            return cause
+        if isinstance(cause, DeadlineError):
+            return TransientError("the reply stalls or is too slow")
+        if (response := getattr(cause, "response", None)) is not None:
+            return _failure_of(response)
+        # By name, since huggingface_hub's client is httpx or httpx2, depending on its version.
+        if any(kind.__name__ == "RequestError" for kind in type(cause).__mro__):
+            detail = ": its certificate is not trusted" if "CERTIFICATE_VERIFY_FAILED" in str(cause) else ""
+            return TransientError(f"the connection failed ({type(cause).__name__}){detail}")
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _watched(work: Callable[[Watch], T], stop: Stop) -> T:

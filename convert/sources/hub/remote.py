@@ -13,8 +13,7 @@ from convert.containers.stored import WeightFile
 from convert.errors import InputError, StorageError
 from convert.fileio import scratch_folder
 from convert.sources.hub.download import ListedStore, Listing, hub_errors
-from convert.sources.hub.http import Resource
-from convert.sources.hub.retries import RefusedError
+from convert.sources.hub.http import RefusedError, Resource
 from convert.sources.hub.spool import SpooledFile, Windows
 from convert.sources.hub.waiting import Sink, Stop, in_batches
 from convert.sources.shard_choice import MAX_INDEX_BYTES

@@ -18,22 +18,28 @@ from convert.containers.stored import StoredTensor, WeightFile
 from convert.remarks import logger
 from convert.sources.hub.waiting import POLL_SECONDS, Sink, Stop, in_background
 
-# The large ranges in which a remote checkpoint is fetched.
-
 SPAN_BYTES = 2**25
 _GAPS_PER_SPAN = 4  # fetching an unwanted quarter of a span beats another request
+
+_SPANS_AHEAD = 5
+_RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor
+_BYTES_BETWEEN_WAKINGS = 2**20
+
+_SMALL_WINDOW = 2**15
+_LARGE_WINDOW = 2**24
+_LARGEST_SAMPLE = 2**19
 
 
 @dataclass(eq=False, slots=True)
 class Span:
-    """Neighbouring tensors, or a piece of a large one. A *step* is a stage of the work, such as one output tensor."""
+    """Neighbouring tensors, or a part of a large one. A *stage* of the work is one output tensor, say."""
 
     file: WeightFile
     start: int
     stop: int
     rank: int  # in the order of first use
-    first_step: int
-    last_step: int
+    first_stage: int
+    last_stage: int
 
     @property
     def size(self) -> int:
@@ -41,35 +47,28 @@ class Span:
 
 
 def plan_spans(uses: Iterable[tuple[int, StoredTensor]]) -> list[Span]:
-    """Spans that cover the tensors, in the order of first use. `uses` are steps and tensors in the order of reading."""
-    pieces: dict[WeightFile, list[Span]] = {}
-    for rank, (step, tensor) in enumerate(uses):
+    """Spans that cover the tensors, in the order of first use. `uses` are stages and tensors as they are read."""
+    parts: dict[WeightFile, list[Span]] = {}
+    for rank, (stage, tensor) in enumerate(uses):
         end = tensor.offset + tensor.size
         for start in range(tensor.offset, end, SPAN_BYTES):
-            piece = Span(tensor.file, start, min(start + SPAN_BYTES, end), rank, step, step)
-            pieces.setdefault(tensor.file, []).append(piece)
-    spans = [span for of_file in pieces.values() for span in _joined(of_file)]
+            part = Span(tensor.file, start, min(start + SPAN_BYTES, end), rank, stage, stage)
+            parts.setdefault(tensor.file, []).append(part)
+    spans = [span for of_file in parts.values() for span in _joined(of_file)]
     return sorted(spans, key=lambda span: (span.rank, span.start))
 
 
-def _joined(pieces: list[Span]) -> Iterator[Span]:
-    span, *others = sorted(pieces, key=lambda piece: piece.start)
-    for piece in others:
-        if piece.stop - span.start > SPAN_BYTES or piece.start - span.stop > SPAN_BYTES // _GAPS_PER_SPAN:
+def _joined(parts: list[Span]) -> Iterator[Span]:
+    span, *others = sorted(parts, key=lambda part: part.start)
+    for part in others:
+        if part.stop - span.start > SPAN_BYTES or part.start - span.stop > SPAN_BYTES // _GAPS_PER_SPAN:
             yield span
-            span = piece
+            span = part
         else:
-            span.stop, span.rank = max(span.stop, piece.stop), min(span.rank, piece.rank)
-            span.first_step = min(span.first_step, piece.first_step)
-            span.last_step = max(span.last_step, piece.last_step)
+            span.stop, span.rank = max(span.stop, part.stop), min(span.rank, part.rank)
+            span.first_stage = min(span.first_stage, part.first_stage)
+            span.last_stage = max(span.last_stage, part.last_stage)
     yield span
-
-
-# Spans of remote files, fetched ahead of the reads and held in a temporary file until their last use.
-
-_SPANS_AHEAD = 5
-_RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor
-_BYTES_BETWEEN_WAKINGS = 2**20
 
 
 class SpooledFile(ABC):
@@ -96,9 +95,9 @@ class _Slot:
 
 
 class Spool:
-    def __init__(self, planned: Sequence[Span], descriptor: int, room: int, step: Callable[[], int]) -> None:
-        """`room` is the most bytes that the file may take, and `step` tells the earliest step that is unfinished."""
-        self._planned, self._descriptor, self._step = planned, descriptor, step
+    def __init__(self, planned: Sequence[Span], descriptor: int, room: int, stage: Callable[[], int]) -> None:
+        """`room` is the most bytes that the file may take, and `stage` tells the earliest stage that is unfinished."""
+        self._planned, self._descriptor, self._stage = planned, descriptor, stage
         self._numbers = {span: number for number, span in enumerate(planned)}
         self._by_file: dict[object, list[Span]] = {}
         for span in sorted(planned, key=lambda span: span.start):
@@ -169,11 +168,11 @@ class Spool:
         return True
 
     def _spent_span(self) -> Span | None:
-        """One that is past its last step or, within a tensor of any size, one that the reads have gone through."""
-        step, recent = self._step(), list(self._held)[-_RECENT_SPANS:]
+        """One that is past its last stage or, within a tensor of any size, one that the reads have gone through."""
+        stage, recent = self._stage(), list(self._held)[-_RECENT_SPANS:]
         for span, slot in self._held.items():
-            is_read = span.first_step == span.last_step and slot.read >= span.size and span not in recent
-            if slot.filled == span.size and (span.last_step < step or is_read):
+            is_read = span.first_stage == span.last_stage and slot.read >= span.size and span not in recent
+            if slot.filled == span.size and (span.last_stage < stage or is_read):
                 return span
         return None
 
@@ -186,25 +185,18 @@ class Spool:
         with self._changed:
             self._changed.notify_all()
 
-    def _append(self, slot: _Slot, piece: bytes) -> None:
+    def _append(self, slot: _Slot, part: bytes) -> None:
         with self._changed:
             self._stop.check()
-            fileio.write_at(self._descriptor, memoryview(piece), slot.offset + slot.filled)
-            slot.filled += len(piece)
-            if slot.filled % _BYTES_BETWEEN_WAKINGS < len(piece):
+            fileio.write_at(self._descriptor, memoryview(part), slot.offset + slot.filled)
+            slot.filled += len(part)
+            if slot.filled % _BYTES_BETWEEN_WAKINGS < len(part):
                 self._changed.notify_all()
 
     def _note_lack_of_room(self) -> None:
         if not self._has_run_out:
             self._has_run_out = True
             logger.info("the output's disk cannot also hold a layer of the source, so reading takes many more requests")
-
-
-# Remote reads while planning, which checks a few small tensors, or compares two large ones from start to end.
-
-_SMALL_WINDOW = 2**15
-_LARGE_WINDOW = 2**24
-_LARGEST_SAMPLE = 2**19
 
 
 @dataclass(frozen=True)
@@ -215,7 +207,10 @@ class _Window:
 
 
 class Windows:
-    """A read fetches what follows it too, and the last few such windows stay in memory."""
+    """Reads while planning, which checks a few small tensors, or compares two large ones from start to end.
+
+    A read fetches what follows it too, and the last few such windows stay in memory.
+    """
 
     def __init__(self) -> None:
         self._windows: deque[_Window] = deque(maxlen=3)

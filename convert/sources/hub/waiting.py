@@ -14,7 +14,7 @@ T = TypeVar("T")
 Sink = Callable[[bytes], object]
 
 POLL_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
-LEAST_PROGRESS = 2**18  # the bytes that earn a reply a new deadline
+_LEAST_PROGRESS = 2**18  # the bytes that earn a reply a new deadline
 
 
 class StoppedError(Exception):
@@ -70,7 +70,7 @@ class Watch:
                 raise StoppedError
             sink(piece)
             self._received += len(piece)
-            if self._received >= LEAST_PROGRESS:
+            if self._received >= _LEAST_PROGRESS:
                 self._received, self._deadline = 0, time.monotonic() + self._seconds
 
 

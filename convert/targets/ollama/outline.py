@@ -1,4 +1,4 @@
-"""A chat template reduced to the text around each message, which is learnt from sample prompts."""
+"""A chat template reduced to the text around each message, which is learnt from sample conversations."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,8 +18,6 @@ from convert.chat import (
     token_text,
 )
 
-# Sample conversations, and the prompts that a chat template gives for them.
-
 Conversation = tuple[Message, ...]
 
 DATE_MARK = "\ufdd0"  # no character of any text; a pair of them holds the name of a part of the date
@@ -27,6 +25,23 @@ YESTERDAY = "yesterday"
 # Each of its fields begins with another character than SAMPLE_DAY's, and no two are written alike.
 _OTHER_DAY = date(1994, 3, 5)
 _ROLES = {"u": "user", "a": "assistant", "s": "system"}
+
+# What was printed last. An `opening` message is one before the user has spoken.
+STATES = ("start", "opening system", "opening assistant", "system", "user", "assistant")
+BETWEEN_MERGED = "\n\n"  # as Ollama joins messages
+END_OF_REASONING = "</think>"
+# The characters that a template may strip from an end of a message. Unicode has no space past U+3000.
+STRIPPED = {"nothing": "", "newlines": "\n", "spaces": "".join(filter(str.isspace, map(chr, range(0x3001))))}
+
+# For a role and whether it ends the conversation: a sample, and the place of that message.
+_TRIM_SAMPLES = {
+    ("system", False): ("su", 0),
+    ("system", True): ("us", 1),
+    ("user", False): ("uau", 0),
+    ("user", True): ("u", 0),
+    ("assistant", False): ("uau", 1),
+    ("assistant", True): ("ua", 1),
+}
 
 
 def conversation(initials: str) -> Conversation:
@@ -113,26 +128,6 @@ def _mark_dates(text: str, other: str) -> str | None:
         else:
             return None
     return "".join(pieces)
-
-
-# A chat template reduced to the text around each message, which is learnt from sample prompts.
-
-# What was printed last. An `opening` message is one before the user has spoken.
-STATES = ("start", "opening system", "opening assistant", "system", "user", "assistant")
-BETWEEN_MERGED = "\n\n"  # as Ollama joins messages
-END_OF_REASONING = "</think>"
-# The characters that a template may strip from an end of a message. Unicode has no space past U+3000.
-STRIPPED = {"nothing": "", "newlines": "\n", "spaces": "".join(filter(str.isspace, map(chr, range(0x3001))))}
-
-# For a role and whether it ends the conversation: a sample, and the place of that message.
-_TRIM_SAMPLES = {
-    ("system", False): ("su", 0),
-    ("system", True): ("us", 1),
-    ("user", False): ("uau", 0),
-    ("user", True): ("u", 0),
-    ("assistant", False): ("uau", 1),
-    ("assistant", True): ("ua", 1),
-}
 
 
 class Systems(Enum):

@@ -1,23 +1,71 @@
-"""A tokenizer.json that stands for a SentencePiece model: spaces are U+2581, and bytes are the fallback."""
+"""SentencePiece BPE, llama.cpp's `LLAMA_VOCAB_TYPE_SPM`: spaces are U+2581, and bytes are the fallback."""
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gguf import TokenType
 
 from tokenizer.bpe import BYTE_LETTERS, products, unreachable_tokens
+from tokenizer.files import damaged, read_bytes
 from tokenizer.findings import Findings, TokenizerError, examples, quote
 from tokenizer.formats.pipeline import BpeFile, Step, report_normalizers, unsupported
-from tokenizer.formats.sentencepiece_model import SPACE, as_raw_text, byte_token_types, report_extra_spaces
-from tokenizer.settings import Settings
-from tokenizer.source import LineBpe, SentencePieceBpe, Source
+from tokenizer.source import LineBpe, SentencePieceBpe, Settings, Source
+
+SPACE = "\u2581"
+_MARKER = re.compile(r"<.+>|\[.+\]")  # Like <|user|> or [INST]: not found in ordinary text.
 
 _ALTERNATIVE = re.compile(r"(?:\\.|[^\\|])+", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
+# llama.cpp's chat parser looks for these in the generated text, where a control token does not show.
+_MARKUP = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+
+
+def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
+    """tokenizer.model, or Mistral's tokenizer.model.v3 and the like."""
+    model = _parse_model(path)
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    _check_options(trainer, normalizer, path, findings)
+
+    ids: dict[str, int] = {}
+    scores: dict[int, float] = {}
+    types: dict[int, TokenType] = {}
+    for token_id, piece in enumerate(model.pieces):
+        text, kind = piece.piece, TokenType(piece.type)  # GGUF numbers the types as SentencePiece does.
+        if not isinstance(text, str) or math.isnan(piece.score):  # protobuf gives bytes for invalid UTF-8.
+            raise damaged(path, f"piece {token_id} is malformed")
+        if kind is TokenType.USER_DEFINED:
+            text = _as_raw_text(text)
+        if ids.setdefault(text, token_id) != token_id:
+            raise damaged(path, f"the piece {quote(text)} appears twice")
+        scores[token_id] = piece.score
+        if kind is not TokenType.NORMAL:
+            types[token_id] = kind
+    byte_types = _byte_token_types(ids, path)
+    if any(kind is TokenType.BYTE and index not in byte_types for index, kind in types.items()):
+        raise damaged(path, "a byte piece is not spelt like <0x41>")
+
+    add_space_prefix = normalizer.add_dummy_prefix if settings.add_prefix_space is None else settings.add_prefix_space
+    if add_space_prefix:
+        user_defined = [model.pieces[index].piece for index, kind in types.items() if kind is TokenType.USER_DEFINED]
+        _report_extra_spaces(user_defined, path, findings, space_after_special=settings.space_after_special)
+
+    roles = {"unknown": trainer.unk_id, "bos": trainer.bos_id, "eos": trainer.eos_id, "padding": trainer.pad_id}
+    return Source(
+        path,
+        SentencePieceBpe(scores, add_space_prefix),
+        ids,
+        types | byte_types,
+        roles={role: token_id for role, token_id in roles.items() if 0 <= token_id < len(ids)},
+        add_bos_by_default=True,
+    )
+
 
 def read_sentencepiece_style(file: BpeFile, settings: Settings, findings: Findings) -> Source:
+    """A tokenizer.json that stands for a SentencePiece model."""
     _refuse_byte_level_vocabulary(file)
     user_defined = [piece for step in file.pre_tokenizers for piece in _isolated_pieces(step, file)]
     add_space_prefix = _read_space_handling(file, findings)
@@ -25,15 +73,15 @@ def read_sentencepiece_style(file: BpeFile, settings: Settings, findings: Findin
         add_space_prefix = settings.add_prefix_space  # That class rebuilds its steps from the flag.
     if add_space_prefix:
         _note_extra_spaces(file, findings)
-        report_extra_spaces(user_defined, file.path, findings, space_after_special=True)
+        _report_extra_spaces(user_defined, file.path, findings, space_after_special=True)
 
-    types = byte_token_types(file.ids, file.path)
+    types = _byte_token_types(file.ids, file.path)
     names = {"bos": "<s>", "eos": "</s>", "unknown": file.model.unk_token}
     roles = {role: file.ids[text] for role, text in names.items() if text is not None and text in file.ids}
     if "unknown" in roles:
         types[roles["unknown"]] = TokenType.UNKNOWN
     types = {file.ids[piece]: TokenType.USER_DEFINED for piece in user_defined} | types
-    raw_texts = {piece: as_raw_text(piece) for piece in user_defined if as_raw_text(piece) not in file.ids}
+    raw_texts = {piece: _as_raw_text(piece) for piece in user_defined if _as_raw_text(piece) not in file.ids}
     ids = {raw_texts.get(text, text): token_id for text, token_id in file.ids.items()} if raw_texts else file.ids
 
     if file.model.ignore_merges and (words := list(_unreachable(file, types))):
@@ -41,10 +89,69 @@ def read_sentencepiece_style(file: BpeFile, settings: Settings, findings: Findin
             f"llama.cpp will not apply the ignore_merges of {file.path.name}, which keeps {examples(words)} whole"
         )
     if settings.model_type.startswith("gemma4") and file.merges and not add_space_prefix:
-        algorithm = express_line_bpe(file.path, file.ids, file.merges, file.added, findings)
+        algorithm = _express_line_bpe(file, findings)
         return Source(file.path, algorithm, ids, types, roles=roles)
-    scores = _scores(file, types, findings)
+    scores = _scores_from_merges(file, types, findings)
     return Source(file.path, SentencePieceBpe(scores, add_space_prefix), ids, types, roles=roles)
+
+
+def _as_raw_text(piece: str) -> str:
+    """llama.cpp looks for user-defined pieces in the raw text, before it marks the spaces."""
+    return piece.replace(SPACE, " ")
+
+
+def _byte_token_types(ids: dict[str, int], path: Path) -> dict[int, TokenType]:
+    try:
+        return {ids[f"<0x{byte:02X}>"]: TokenType.BYTE for byte in range(256)}
+    except KeyError as error:
+        raise TokenizerError(
+            f"{path} has no byte token {error}, so llama.cpp would fail on any character outside "
+            "the vocabulary. Use a tokenizer with byte fallback."
+        ) from None
+
+
+def _report_extra_spaces(
+    user_defined: Sequence[str], path: Path, findings: Findings, *, space_after_special: bool
+) -> None:
+    """llama.cpp puts the space prefix after every token that it matches whole, not only at the start."""
+    if ordinary := [text for text in user_defined if not _MARKER.fullmatch(text)]:
+        findings.warnings.append(
+            f"llama.cpp will add a space after these user-defined pieces of {path.name}: {examples(ordinary)}"
+        )
+    elif user_defined or not space_after_special:
+        findings.notes.append("unlike this tokenizer, llama.cpp adds a space after each special token")
+
+
+def _parse_model(path: Path) -> Any:
+    # Only the message itself shows the user-defined pieces and the options; SentencePieceProcessor hides them.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    unreadable = damaged(path, "it is truncated, or is not a SentencePiece model")
+    try:
+        model = ModelProto.FromString(read_bytes(path))
+    except DecodeError:
+        raise unreadable from None
+    if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):  # Both follow the pieces.
+        raise unreadable
+    return model
+
+
+def _check_options(trainer: Any, normalizer: Any, path: Path, findings: Findings) -> None:
+    if trainer.model_type != trainer.BPE:
+        raise TokenizerError(
+            f"{path} is not a BPE model (it may be Unigram), and only BPE can be converted. "
+            "Check that this is the model's own tokenizer."
+        )
+    if trainer.treat_whitespace_as_suffix or not normalizer.escape_whitespaces:
+        raise TokenizerError(
+            f"{path} does not start words with {SPACE}, as llama.cpp assumes (treat_whitespace_as_suffix, "
+            "escape_whitespaces). Check that this is the model's own tokenizer."
+        )
+    if normalizer.precompiled_charsmap:
+        findings.warnings.append(f"llama.cpp will not apply the normalization rules of {path.name}")
+    if normalizer.remove_extra_whitespaces:
+        findings.warnings.append(f"llama.cpp will not apply the remove_extra_whitespaces of {path.name}")
 
 
 def _refuse_byte_level_vocabulary(file: BpeFile) -> None:
@@ -71,7 +178,7 @@ def _unreachable(file: BpeFile, types: dict[int, TokenType]) -> dict[str, int]:
     return {token: pieces for token, pieces in unreachable if token not in file.added and file.ids[token] not in types}
 
 
-def _scores(file: BpeFile, types: dict[int, TokenType], findings: Findings) -> dict[int, float]:
+def _scores_from_merges(file: BpeFile, types: dict[int, TokenType], findings: Findings) -> dict[int, float]:
     # llama.cpp joins any two neighbours that spell a token, best score first. That is BPE by rank,
     # except for a token whose two halves the source leaves apart.
     if apart := [token for token, pieces in _unreachable(file, types).items() if pieces == 2]:
@@ -150,23 +257,17 @@ def _note_extra_spaces(file: BpeFile, findings: Findings) -> None:
             )
 
 
-# Gemma 4's tokenizer: BPE by rank over whole lines, with spaces as U+2581 and bytes as a fallback.
-
-# llama.cpp's chat parser looks for these in the generated text, where a control token does not show.
-_MARKUP = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
-
-
-def express_line_bpe(
-    path: Path, ids: dict[str, int], merges: list[str], added: Collection[str], findings: Findings
-) -> LineBpe:
-    with_breaks = [merge for merge in merges if "\n" in merge]
+def _express_line_bpe(file: BpeFile, findings: Findings) -> LineBpe:
+    """Gemma 4's tokenizer: BPE by rank over whole lines, with spaces as U+2581 and bytes as a fallback."""
+    path = file.path
+    with_breaks = [merge for merge in file.merges if "\n" in merge]
     if crossing := [token for token in products(with_breaks) if token.strip("\n")]:
         findings.warnings.append(
             f"{path.name} merges line breaks with other text, but llama.cpp will not form {examples(crossing)}"
         )
     # llama.cpp takes a run of line breaks whole if that is a token.
-    runs = {token: token_id for token, token_id in ids.items() if not token.strip("\n")}
+    runs = {token: token_id for token, token_id in file.ids.items() if not token.strip("\n")}
     merges_of_runs = [merge for merge in with_breaks if not merge.strip("\n ")]
-    if unmerged := [token for token in unreachable_tokens(runs, merges_of_runs) if token not in added]:
+    if unmerged := [token for token in unreachable_tokens(runs, merges_of_runs) if token not in file.added]:
         findings.warnings.append(f"llama.cpp will form tokens that no merge in {path.name} makes: {examples(unmerged)}")
-    return LineBpe(merges, visible=_MARKUP)
+    return LineBpe(file.merges, visible=_MARKUP)
