@@ -73,7 +73,7 @@ def with_uncovered_raised(
     remarks: Remarks,
 ) -> list[PlannedTensor]:
     """Give a larger type to the few tensors that need an entry and have none, unless the user has `named` theirs."""
-    has_layers = any(layer_of(each.name) >= 0 and not is_mtp(each.name, model.own_keys) for each in tensors)
+    has_layers = any(layer_of(each.name) >= 0 and not _is_mtp(each.name, model.own_keys) for each in tensors)
     if imatrix and has_layers and not any(_find(each.name, each.shape, imatrix) for each in tensors):
         raise InputError(f"--imatrix {imatrix.path} names no tensor of this model. Use one made from this model.")
     searched = filter(_is_searched, tensors)
@@ -89,7 +89,7 @@ def with_uncovered_raised(
     return [raised.get(each.name, each) for each in tensors]
 
 
-def is_mtp(name: str, own_keys: Mapping[str, Any]) -> bool:
+def _is_mtp(name: str, own_keys: Mapping[str, Any]) -> bool:
     """Whether a tensor is in a multi-token-prediction layer, which neither we nor llama-imatrix calibrate."""
     layers, drafting = own_keys.get("block_count"), own_keys.get("nextn_predict_layers")
     return isinstance(layers, int) and isinstance(drafting, int) and layer_of(name) >= layers - drafting
@@ -150,7 +150,7 @@ def _require_few(
     named: Collection[str],
 ) -> None:
     """Refuse, unless these tensors may take a larger type without being asked."""
-    in_the_way = [each for each in uncovered if each.name in named or not is_mtp(each.name, model.own_keys)]
+    in_the_way = [each for each in uncovered if each.name in named or not _is_mtp(each.name, model.own_keys)]
     is_few = _weight_count(in_the_way) <= _MOST_UNCOVERED * _weight_count(tensors)
     if not in_the_way or (imatrix and is_few and not any(each.name in named for each in in_the_way)):
         return

@@ -20,9 +20,10 @@ from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
+from convert.plan.fingerprint import code_digest
 from convert.plan.sizing import type_file_contents, type_file_path
 from convert.releasing import folder as folders
-from convert.releasing.decide import Decider, Step, edit_step, outgrows_its_size
+from convert.releasing.decide import Decider, Step, confirm_source, edit_step, outgrows_its_size
 from convert.releasing.figures import Figures
 from convert.releasing.folder import PlacedImatrix
 from convert.releasing.keys import changes_of, merge_changes
@@ -75,7 +76,7 @@ class Build:
             remarks.take_over(source.main.remarks)
             figures = Figures(source, manifest, folder) if request.release.evaluate else None
             remarks.refuse_if_strict()
-            source.confirm()
+            confirm_source(source, manifest, folder)
             decider = Decider(manifest, source, folder, scratch, self.threads)
 
             has_sizes = any(is_size(each.options["type"]) for each in variants)
@@ -226,6 +227,8 @@ class Build:
             if placed:
                 placed.add_to(manifest)
             source.describe()
+            if not source.member:
+                manifest.code_stamp = code_digest()
             self._announce(making)
             for step in making:
                 if step.plan and step.model and is_size(step.record.options["type"]):

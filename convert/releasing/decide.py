@@ -15,6 +15,7 @@ from convert.model.edits import changed_keys, edited_keys
 from convert.model.model import TypedKeys, plain_keys
 from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
+from convert.plan.fingerprint import code_digest
 from convert.plan.plan import Plan
 from convert.plan.sizing import TypeChooser, type_file_path
 from convert.plan.splits import move_plan
@@ -31,7 +32,7 @@ from convert.releasing.manifest import (
     is_companion,
     model_at,
 )
-from convert.releasing.source import Source, SourceModel, kind_of
+from convert.releasing.source import ELSEWHERE, Source, SourceModel, kind_of
 from convert.releasing.variants import Variant, output_of
 from convert.remarks import Remarks
 from convert.result import bits_per_weight
@@ -56,6 +57,43 @@ class Step:
     model: SourceModel | None = None  # to make it
     reason: str = ""  # why an earlier file is replaced
     is_asked: bool = False
+
+
+def confirm_source(source: Source, manifest: Manifest, folder: Path) -> None:
+    """Refuse other weights than the release's. Mark what has gone out of date though the weights are the same."""
+    if source.member or source.is_new:
+        return
+    if _computes_otherwise(source, manifest):
+        for record in manifest.types.values():
+            record.quality = None
+    has_same_files = source.main.stamp == manifest.source_stamp
+    if has_same_files and manifest.code_stamp == code_digest():
+        return
+    own = [record for record in (manifest.records | manifest.unfinished).values() if source.makes(record.options)]
+    for kind in sorted({kind_of(record.options) for record in own}):
+        records = [record for record in own if kind_of(record.options) == kind]
+        is_same, path = source.gives_the_values_of(records), records[0].first_path
+        if has_same_files:  # so moe2gguf has changed
+            for record in records:
+                record.is_outdated |= is_same is False
+        elif is_same is None:
+            raise UsageError(
+                f"only a file can show that the release in {folder} is of this source. Download {path}, give "
+                f"its own source, {ELSEWHERE}."
+            )
+        elif not is_same:
+            raise UsageError(
+                f"the source has other weights than {path}, of the release in {folder}, was made from. Give "
+                f"its own source, {ELSEWHERE}."
+            )
+
+
+def _computes_otherwise(source: Source, manifest: Manifest) -> bool:
+    """Than when the figures were measured. Without a warning, any change of the config shows in the files' keys."""
+    config = source.main.loaded.origin.settings_digest
+    has_other_config = manifest.evaluation and config and manifest.evaluation.config not in ("", config)
+    has_warnings = manifest.warnings or source.main.remarks.warnings
+    return source.run_flags != manifest.run_flags or bool(has_other_config and has_warnings)
 
 
 class Decider:

@@ -25,7 +25,6 @@ from convert.model.front_matter import front_matter_in_keys, is_public_name, nam
 from convert.model.model import LoadedModel
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
-from convert.plan.fingerprint import code_digest
 from convert.plan.imatrix import blank_entries
 from convert.plan.plan import Plan
 from convert.plan.types import free_matrices
@@ -47,7 +46,7 @@ from convert.write.chunks import checksum_of_source, has_tensors_of, pieces_of
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there
 _MOST_LICENCE_BYTES = 2**22
-_ELSEWHERE = "choose another --outdir, or add --replace-source to make every type again"
+ELSEWHERE = "choose another --outdir, or add --replace-source to make every type again"
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ class Source:
         if self.member:
             return
         manifest.source_revision = origin.revision or manifest.source_revision
-        manifest.adapters, manifest.source_stamp, manifest.code_stamp = self.adapters, self.main.stamp, code_digest()
+        manifest.adapters, manifest.source_stamp = self.adapters, self.main.stamp
         notes = [note for model in self._models.values() for note in model.remarks.notes]
         manifest.caveats = self.public(list(dict.fromkeys(filter(_NAMES_A_RUNTIME.search, notes))))
         manifest.run_flags = self.run_flags
@@ -187,43 +186,7 @@ class Source:
         is_text = (path for path in paths if path.is_file() and path.stat().st_size <= _MOST_LICENCE_BYTES)
         return {path.name: path for path in is_text if path.name.isprintable()}
 
-    def confirm(self) -> None:
-        """Refuse other weights than the release's. Mark what has gone out of date though the weights are the same."""
-        manifest = self._manifest
-        if self.member or self.is_new:
-            return
-        if self._computes_otherwise():
-            for record in manifest.types.values():
-                record.quality = None
-        has_same_files = self.main.stamp == manifest.source_stamp
-        if has_same_files and manifest.code_stamp == code_digest():
-            return
-        own = [record for record in (manifest.records | manifest.unfinished).values() if self.makes(record.options)]
-        for kind in sorted({kind_of(record.options) for record in own}):
-            records = [record for record in own if kind_of(record.options) == kind]
-            is_same, path = self._gives_the_values_of(records), records[0].first_path
-            if has_same_files:  # so moe2gguf has changed
-                for record in records:
-                    record.is_outdated |= is_same is False
-            elif is_same is None:
-                raise UsageError(
-                    f"only a file can show that the release in {self._folder} is of this source. Download {path}, give "
-                    f"its own source, {_ELSEWHERE}."
-                )
-            elif not is_same:
-                raise UsageError(
-                    f"the source has other weights than {path}, of the release in {self._folder}, was made from. Give "
-                    f"its own source, {_ELSEWHERE}."
-                )
-
-    def _computes_otherwise(self) -> bool:
-        """Than when the figures were measured. Without a warning, any change of the config shows in the files' keys."""
-        manifest, config = self._manifest, self.main.loaded.origin.settings_digest
-        has_other_config = manifest.evaluation and config and manifest.evaluation.config not in ("", config)
-        has_warnings = manifest.warnings or self.main.remarks.warnings
-        return self.run_flags != manifest.run_flags or bool(has_other_config and has_warnings)
-
-    def _gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
+    def gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
         """Read the weights, to see whether these types of one model were made from them. None if nothing can tell."""
         self.remarks.note("reading the weights, to see that they are the same though files have changed")
         try:
@@ -283,7 +246,7 @@ class Source:
             wanted = " ".join(f"--lora .../{each.name}={each.scale:g}" for each in recorded)
             raise UsageError(
                 f"the release in {self._folder} was made {f'with {wanted}' if recorded else 'without --lora'}, and "
-                f"this run would make it another model. Give the same adapters, or {_ELSEWHERE}."
+                f"this run would make it another model. Give the same adapters, or {ELSEWHERE}."
             )
 
 
