@@ -103,9 +103,9 @@ def facts_of(type_: Type) -> TensorType:
     return _TABLE.get(type_, TensorType())
 
 
-def revision_of(type_: Type, *, is_guided: bool) -> int:
+def revision_of(type_: Type, *, has_imatrix: bool) -> int:
     facts = facts_of(type_)
-    return facts.revision + (facts.imatrix_revision if is_guided else 0)
+    return facts.revision + (facts.imatrix_revision if has_imatrix else 0)
 
 
 def block_size(type_: Type) -> int:

@@ -1,7 +1,6 @@
 """Reads a checkpoint's tokenizer files into one plain vocabulary value, as llama.cpp needs it."""
 
 from tokenizer.findings import TokenizerError
-from tokenizer.load import TOKENIZER_FILES, load_vocabulary
-from tokenizer.vocabulary import Vocabulary
+from tokenizer.vocabulary import TOKENIZER_FILES, Vocabulary, load_vocabulary
 
 __all__ = ["TOKENIZER_FILES", "TokenizerError", "Vocabulary", "load_vocabulary"]

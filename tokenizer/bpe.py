@@ -14,9 +14,8 @@ from typing import Any
 
 from tokenizer.files import damaged
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.implied import OTHER_EFFECTS, WHOLE_WORD_NAMES
 from tokenizer.source import ByteLevelBpe
-from tokenizer.split_rules import DEEPSEEK_V2, GPT4O, LLAMA3, RuleSet
+from tokenizer.split_rules import DEEPSEEK_V2, GPT4O, LLAMA3, OTHER_EFFECTS, WHOLE_WORD_NAMES, RuleSet
 
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHER_BYTES = sorted(set(range(256)).difference(_PRINTABLE_BYTES))

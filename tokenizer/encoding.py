@@ -9,8 +9,7 @@ from gguf import Keys, TokenType
 
 from tokenizer.bpe import encoder_of
 from tokenizer.formats.spm import SPACE
-from tokenizer.implied import WHOLE_WORD_NAMES
-from tokenizer.split_rules import LLAMA3, RULE_SETS, WITH_NEXT
+from tokenizer.split_rules import LLAMA3, RULE_SETS, WHOLE_WORD_NAMES, WITH_NEXT
 
 
 class Encoder:

@@ -1,17 +1,98 @@
-"""Reads files as people keep them, and turns every way of being malformed into a TokenizerError."""
+"""Reads files as people keep them, and turns every way of being malformed into a TokenizerError.
+
+The product's one JSON reader is here, with limits that bound time and memory.
+"""
 
 import codecs
+import json
+import re
+from dataclasses import dataclass
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tokenizer.findings import TokenizerError, quote
-from tokenizer.jsonfile import Limits, parse_object, read_limited, refuse_lfs_pointer
 
 MAX_VOCABULARY_SIZE = 1 << 22  # Sixteen times the largest published vocabulary.
 MAX_FILE_BYTES = 256 << 20  # The largest published tokenizer.json files are under 40 MB.
+
+MAX_DEPTH = 64
+_CONTAINERS = {dict, list}
+_CHECK_THE_FILE = "Check that it is the right file."
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_BACKSLASH_OR_SURROGATE_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]")
+
+
+@dataclass(frozen=True)
+class Limits:
+    values: int
+    depth: int = MAX_DEPTH
+    allows_lone_surrogates: bool = True
+    """Python writes them for a path that is not UTF-8, but GGUF cannot store them."""
+
+
 JSON_LIMITS = Limits(values=8 * MAX_VOCABULARY_SIZE, depth=200, allows_lone_surrogates=False)
+
+
+def refuse_lfs_pointer(name: str, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise TokenizerError(
+            f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it again."
+        )
+
+
+def require_file(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise TokenizerError(f"{path} is a link to a missing file. Download it again, or copy the folder with `cp -L`.")
+    if not path.exists():
+        raise TokenizerError(f"{path} is missing. Download it, or correct a path that does not exist.")
+    if not path.is_file():
+        raise TokenizerError(f"{path} is not a regular file. Put the real file there.")
+
+
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    require_file(path)
+    if path.stat().st_size > max_bytes:
+        raise TokenizerError(f"{path} is larger than the limit of {max_bytes:,} bytes. {_CHECK_THE_FILE}")
+    return path.read_bytes()
+
+
+def parse_object(data: bytes, name: str, limits: Limits) -> dict[str, Any]:
+    """Parse a JSON object in UTF-8, UTF-16 or UTF-32. It may have a BOM, NaN and Infinity."""
+    refuse_lfs_pointer(name, data)
+    # Counted on the bytes: parsing is what takes the memory.
+    if sum(map(data.count, b",[{")) > limits.values:
+        raise TokenizerError(f"{name} is past the limit of {limits.values:,} JSON values. {_CHECK_THE_FILE}")
+    too_deep = TokenizerError(f"{name} is nested past the depth limit of {limits.depth}. {_CHECK_THE_FILE}")
+    try:
+        text = data.decode(json.detect_encoding(data))
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise TokenizerError(f"{name} is not valid JSON ({error}). Correct it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise TokenizerError(f"{name} must hold a JSON object. Correct it, or download it again.")
+    if _is_deeper(value, limits.depth):
+        raise too_deep
+    if not limits.allows_lone_surrogates and _has_lone_surrogate(text):
+        raise TokenizerError(f"{name} has half of a surrogate pair, which is no character. Correct its \\u escapes.")
+    return value
+
+
+def _is_deeper(value: dict[str, Any], depth: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(depth):
+        children = list(chain.from_iterable([each.values() if type(each) is dict else each for each in level]))
+        level = list(compress(children, map(_CONTAINERS.__contains__, map(type, children))))
+    return bool(level)
+
+
+def _has_lone_surrogate(text: str) -> bool:
+    # The first search spares most files the copy.
+    return bool(_SURROGATE.search(text) and _SURROGATE.search(_BACKSLASH_OR_SURROGATE_PAIR.sub("", text)))
 
 
 def damaged(path: Path, problem: str) -> TokenizerError:

@@ -199,6 +199,22 @@ RULE_SETS = (
     *(YOUTU, YOUTU_WITH_ALL_HANGUL, FLINT, LAGUNA, COHERE, AFMOE, EXAONE_MOE),
 )
 
+WHOLE_WORD_NAMES = (
+    *("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "jina-v5-nano", "lfm2", "minicpm5"),
+    *("glm4", "glm5", "tekken", "tekken-num3", "pixtral", "youtu", "inkling2", "granite-embed-multi-97m"),
+    "nemotron-3.5-embed",
+)
+"""The names of split rules under which a piece that is itself a token is taken unmerged (`ignore_merges`)."""
+
+OTHER_EFFECTS = {
+    **dict.fromkeys(
+        ("gemma4", "granite-embed-multi-311m", "mmbert", "sarvam-moe", "domyn-small"),
+        "write spaces as \u2581, which a byte-level vocabulary does not",
+    ),
+    **dict.fromkeys(("jina-v2-de", "jina-v2-es", "jina-v2-code"), "drop the spaces before <mask>"),
+}
+"""What else the name of a split rule makes llama.cpp do."""
+
 # The names that older runtimes lack, each with the nearest that they have.
 LACKING_IN_B9222 = {
     "tekken-num3": "tekken",

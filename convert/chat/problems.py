@@ -7,8 +7,7 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from convert.chat import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate, ChatTemplateError, render
-from tokenizer.implied import model_name_problem
-from tokenizer.stopping import STOP_ROLES, stop_texts
+from tokenizer.special_tokens import STOP_ROLES, model_name_problem, stop_texts
 
 _TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE
 

@@ -16,9 +16,8 @@ from convert.arrays import Array, Scratch
 from convert.containers.gguf_decoding import INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
-from convert.rows import CHUNK_WEIGHTS, row_ranges
-from convert.sources.derived import read_rows
-from convert.sources.weights import Weight
+from convert.rows import PIECE_WEIGHTS, row_ranges
+from convert.sources.weights import Weight, read_rows
 from convert.tensor_types import block_size
 from convert.threads import OnProgress
 
@@ -145,7 +144,7 @@ class ValueChecker:
 
 def _in_pieces(tensor: GgufTensor) -> GgufTensor:
     """The same bytes in rows of one block, if its own rows are too long or its matrices too many to go by."""
-    if tensor.shape[-1] <= CHUNK_WEIGHTS and prod(tensor.shape[:-2]) <= _MOST_MATRICES:
+    if tensor.shape[-1] <= PIECE_WEIGHTS and prod(tensor.shape[:-2]) <= _MOST_MATRICES:
         return tensor
     block = block_size(tensor.type)
     return replace(tensor, shape=(prod(tensor.shape) // block, block))

@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from convert.errors import UsageError
 from convert.specs import OPTIONS, SPECS
-from convert.specs.option import Option, flag_of, options_of
+from convert.specs.declaration import Option, flag_of, options_of
 
 Command = Callable[..., None]
 Keywords = dict[str, Any]  # as the Python calls take them

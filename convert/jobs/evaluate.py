@@ -22,7 +22,7 @@ from convert.pipeline.evaluator import Evaluator, Quality, runnable_source
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.specs import EvaluateKeywords, takes_options, values
-from convert.specs.option import flag_of
+from convert.specs.declaration import flag_of
 from convert.specs.values import Paths, local_files, texts
 from convert.threads import OnProgress
 

@@ -15,8 +15,7 @@ from convert.result import Written
 from convert.sources.adapters import ADAPTER_WEIGHTS, open_adapter_file, read_adapter_tensors
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.formats.settings import read_settings
-from convert.sources.shard_choice import NAMED_WEIGHTS
-from convert.sources.shards import read_tensors
+from convert.sources.shards import NAMED_WEIGHTS, read_tensors
 from convert.sources.store import WEIGHT_SUFFIXES
 from convert.sources.weights import Weight
 from convert.threads import OnProgress, thread_count

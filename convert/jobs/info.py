@@ -35,13 +35,12 @@ from convert.plan.splits import lay_out
 from convert.plan.types import assign_types
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.sources.shard_choice import open_shards
-from convert.sources.shards import read_tensors
+from convert.sources.shards import open_shards, read_tensors
 from convert.sources.weights import PlainWeight, Weight
 from convert.specs import PROJECTOR_OUTTYPES, OutputSpec, Request, SplitSpec
 from convert.specs.values import strings
 from tokenizer import TokenizerError
-from tokenizer.stopping import ignored_stop_texts
+from tokenizer.special_tokens import ignored_stop_texts
 
 _SHOWN_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k")
 _ROUTED = re.compile(

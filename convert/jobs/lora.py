@@ -17,10 +17,8 @@ from convert.containers.gguf_packing import pack_entries, typed_keys
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora import combine
-from convert.lora.adapter import Adapter, is_same_adapter, read_adapter
-from convert.lora.base_model import BaseModel
-from convert.lora.export import MERGE_INSTEAD, exported_factors
-from convert.lora.names import EMBEDDING, HEAD, plain_name
+from convert.lora.adapter import EMBEDDING, HEAD, Adapter, is_same_adapter, plain_name, read_adapter
+from convert.lora.export import MERGE_INSTEAD, BaseModel, exported_factors
 from convert.lora.placement import Placement, without_left_out_modules
 from convert.markdown import code_span
 from convert.model.edits import edited_keys
@@ -36,7 +34,7 @@ from convert.sources.adapters import holds_an_adapter
 from convert.sources.store import Store, input_paths
 from convert.sources.weights import Weight
 from convert.specs import KeySpec, SplitSpec
-from convert.specs.option import parse_spec
+from convert.specs.declaration import parse_spec
 from convert.specs.values import Scalar, WeightedPath, weighted_path
 from convert.tensor_types import fitted
 from convert.threads import OnProgress, thread_count

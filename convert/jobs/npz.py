@@ -25,10 +25,9 @@ from convert.remarks import Remarks
 from convert.result import Written
 from convert.rows import row_ranges
 from convert.sources.checkpoint import open_checkpoint
-from convert.sources.derived import repacked
 from convert.sources.expert_matrices import expert_matrices
 from convert.sources.store import input_paths
-from convert.sources.weights import INDEX_DTYPES, Weight
+from convert.sources.weights import INDEX_DTYPES, Weight, repacked
 from convert.threads import OnProgress
 
 _TYPES = {"float16": Type.F16, "float32": Type.F32}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
+from numba import extending  # unlike `numba.extending`, this waits while another thread imports numba
 
 from convert.arrays import Array
 from convert.kernels.bits import from_half, inline, kernel
@@ -56,7 +56,7 @@ def from_integers(codes: Array, out: Array) -> None:
 
 
 @kernel
-def from_bit_streams(packed: Array, bits: int, out: Array) -> None:
+def from_packed_bits(packed: Array, bits: int, out: Array) -> None:
     """Each row of bytes is a row of codes of up to 8 bits, lowest bit first. The row may end in padding."""
     places, columns, mask = load(_PLACES, 0, 8), out.shape[1], (1 << bits) - 1
     shifts, nothing = places * bits, places * 0
@@ -136,7 +136,7 @@ def _pick_typer(typing: Any, table: Any, indices: Any) -> Any:
     return table(table, indices), emit
 
 
-_pick: Any = intrinsic(_pick_typer)
+_pick: Any = extending.intrinsic(_pick_typer)
 
 
 @kernel

@@ -22,7 +22,7 @@ from arch.repack import Repacker, Source, Transpose, zeros
 from convert.arrays import BF16, F16, Array, Scratch, as_bytes
 from convert.layerwise.collector import Observer
 from convert.model.model import Model
-from convert.rows import CHUNK_WEIGHTS, RowReader, row_ranges
+from convert.rows import PIECE_WEIGHTS, RowReader, row_ranges
 
 HEAD_WEIGHTS_AT_ONCE = 2**24
 _AS_TORCH = {BF16: torch.bfloat16, F16: torch.float16}
@@ -73,7 +73,7 @@ class Parameters:
             self._read(recipe, rows, out.view(len(rows), -1))
 
     def _read(self, recipe: Repacker, rows: Array, matrix: torch.Tensor) -> None:
-        step = max(1, CHUNK_WEIGHTS // matrix.shape[1])
+        step = max(1, PIECE_WEIGHTS // matrix.shape[1])
 
         def read_run(start: int) -> Array:
             scratch = self._scratch()

@@ -1,4 +1,4 @@
-"""A PEFT LoRA or DoRA adapter's folder, read from headers alone."""
+"""A PEFT LoRA or DoRA adapter, read from headers alone, and its modules' names, whatever wrapped the model."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from arch.matching.naming import without_training_wrappers
+from arch.matching.naming import outer_and_inner, without_training_wrappers
 from arch.repack import Repacker, Source
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile, read_bytes
 from convert.errors import InputError
 from convert.lora.config import AdapterConfig, Scaling, parse_adapter_config
-from convert.lora.names import part_beside_the_text_model, split_prefix
 from convert.remarks import Remarks
 from convert.sources.adapters import (
     ADAPTER_CONFIG,
@@ -32,6 +31,14 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.mo
 _COMPARED_BYTES = 2**22
 
 Selection = Callable[[Mapping[str, Weight]], dict[str, Weight]]
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+_TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merge")
+_PATH_TO_DECODER = re.compile(r"(.*?)(?<![^.])(layers\.\d|embed_tokens\b|lm_head\b)")
+# Not `score`: an adapter with that was trained to classify, and is refused.
+_VALUE_HEADS = ("v_head", "value_head", "reward_head", "critic_head")
 
 
 @dataclass(frozen=True)
@@ -232,3 +239,25 @@ def _parameter(wrapped: str, factors: Mapping[str, object], targeted: set[str]) 
 def _ends_with_any(name: str, endings: set[str]) -> bool:
     parts = name.split(".")
     return any(".".join(parts[start:]) in endings for start in range(len(parts)))
+
+
+def split_prefix(name: str) -> tuple[str, str]:
+    """What leads to the text model, and the name within it."""
+    name = without_training_wrappers(name)
+    path = _PATH_TO_DECODER.match(name)
+    is_to_text = path and not _TOWER.search(path[1]) and "mtp" not in path[1]
+    return outer_and_inner(name, path[1] if path and is_to_text else "")
+
+
+def plain_name(name: str) -> str:
+    """As a text-only model has it: `model.layers.0...` or `lm_head.weight`."""
+    inner = split_prefix(name)[1]
+    return inner if inner.partition(".")[0] == "lm_head" else f"model.{inner}"
+
+
+def part_beside_the_text_model(name: str) -> str | None:
+    """What the name belongs to, if that is something which no GGUF file of ours holds."""
+    outermost = split_prefix(name)[1].partition(".")[0]
+    if outermost in _VALUE_HEADS:
+        return "a value head"
+    return "vision and other non-text parts" if _TOWER.search(outermost) else None

@@ -12,8 +12,7 @@ from convert.arrays import Array, Scratch
 from convert.errors import InputError, UsageError
 from convert.lora.adapter import KEY_PREFIX, Adapter, Target
 from convert.rows import row_ranges
-from convert.sources.derived import WrappedWeight, repacked
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, WrappedWeight, repacked
 
 _PARALLEL = 0.9995  # the cosine past which the angle is too small to divide by
 _TARGET_KEYS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")

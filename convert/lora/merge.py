@@ -12,12 +12,10 @@ from arch.matching.binding import Aliases, Mtp
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
 from convert.errors import InputError
-from convert.lora.adapter import Adapter, Scaled
-from convert.lora.names import EMBEDDING, HEAD, plain_name, split_prefix
+from convert.lora.adapter import EMBEDDING, HEAD, Adapter, Scaled, plain_name, split_prefix
 from convert.lora.placement import Placement, Update, misfit, without_left_out_modules
 from convert.remarks import Remarks
-from convert.sources.derived import WrappedWeight, have_same_values, read_rows
-from convert.sources.weights import Weight, shapes_of
+from convert.sources.weights import Weight, WrappedWeight, have_same_values, read_rows, shapes_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,7 @@ from arch.matching.binding import Aliases, Mtp
 from arch.matching.expert_names import ExpertName, is_interleaved_transposed, parse_expert_name
 from arch.repack import Repacker, Shape, Source
 from convert.errors import InputError
-from convert.lora.adapter import Adapter, Target, report_left_out
-from convert.lora.names import plain_name
+from convert.lora.adapter import Adapter, Target, plain_name, report_left_out
 from convert.remarks import Remarks
 from convert.sources.expert_matrices import Rows, expert_matrices, matrices_in
 from convert.sources.weights import Weight

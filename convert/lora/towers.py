@@ -13,9 +13,8 @@ from convert.lora.merge import MergedWeight, SavedWeight
 from convert.lora.placement import Update, misfit
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.sources.derived import repacked, restored
 from convert.sources.expert_matrices import Rows
-from convert.sources.weights import PlainWeight, Weight, shapes_of
+from convert.sources.weights import PlainWeight, Weight, repacked, restored, shapes_of
 
 
 def read_tower_adapters(

@@ -32,15 +32,14 @@ from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.model.model import Kind, LoadedModel, Model, Origin
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
-from convert.sources.derived import is_all_zeros, read_rows
 from convert.sources.formats.settings import read_settings
 from convert.sources.pooling import read_pooling
 from convert.sources.store import input_paths
-from convert.sources.weights import INDEX_DTYPES, Weight
+from convert.sources.weights import INDEX_DTYPES, Weight, is_all_zeros, read_rows
 from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
 from tokenizer import TokenizerError, Vocabulary, load_vocabulary
-from tokenizer.implied import model_name_problem
+from tokenizer.special_tokens import model_name_problem
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ class _Loader:
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
-        return LoadedModel(model, origin, modelfile_settings, bound.has_unused_mtp and family.mtp_layout() is not None)
+        return LoadedModel(model, origin, modelfile_settings, bound.has_unused_mtp and _knows_mtp(family))
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""
@@ -175,6 +174,14 @@ class _Loader:
         if self._scaled:
             merge_adapters(weights, self._scaled, family, remarks, mtp)
         return bind_weights(family, weights, mtp, remarks, unless_biases_are_zero), files + of_adapters
+
+
+def _knows_mtp(family: Family[DecoderConfig]) -> bool:
+    """Whether asking for a draft gives one, or else a refusal that names the cause in this model's config."""
+    try:
+        return family.mtp_layout() is not None
+    except ArchError:
+        return True
 
 
 def checkpoint_origin(

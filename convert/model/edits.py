@@ -18,7 +18,7 @@ from convert.remarks import Remarks
 from convert.specs import KeySpec
 from convert.specs.values import TYPE_WORDS, Scalar
 from tokenizer.chat_templates import read_template_override, template_keys
-from tokenizer.implied import model_name_problem
+from tokenizer.special_tokens import model_name_problem
 
 _INTEGERS = (Kind.UINT32, Kind.INT32, Kind.UINT64, Kind.INT64, Kind.UINT8, Kind.INT8, Kind.UINT16, Kind.INT16)
 _FLOATS = (Kind.FLOAT32, Kind.FLOAT64)

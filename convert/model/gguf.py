@@ -26,7 +26,7 @@ from convert.model.general import printable
 from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.model.model import LoadedModel, Model, Origin
 from convert.remarks import Remarks
-from convert.rows import CHUNK_WEIGHTS
+from convert.rows import PIECE_WEIGHTS
 from convert.sources.store import Store
 from convert.sources.weights import Blocks, Weight
 from convert.specs import KeySpec
@@ -259,7 +259,7 @@ def _handy_shape(tensor: GgufTensor) -> Shape:
     if not tensor.size:
         return tensor.shape
     columns = tensor.shape[-1]
-    if columns > CHUNK_WEIGHTS:
+    if columns > PIECE_WEIGHTS:
         columns = max(gcd(columns, _CUT_ROW_WEIGHTS), block_size(tensor.type))
     elif prod(tensor.shape[:-2]) <= _MOST_MATRICES:
         return tensor.shape

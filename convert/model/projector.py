@@ -11,17 +11,15 @@ from arch.towers.tower import AnyTower
 from convert.chat.problems import tokens_of
 from convert.containers.gguf_packing import typed_keys
 from convert.errors import InputError
-from convert.lora.adapter import read_adapter
-from convert.lora.names import part_beside_the_text_model
+from convert.lora.adapter import part_beside_the_text_model, read_adapter
 from convert.lora.towers import read_tower_adapters, restore_and_merge
 from convert.model import general
 from convert.model.checkpoint import checkpoint_origin, load_checkpoint
 from convert.model.model import Kind, LoadedModel, Model
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
-from convert.sources.derived import WrappedWeight
 from convert.sources.towers import open_audio, open_tower, read_tower_weights
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, WrappedWeight
 from convert.specs import ModelSpec, Request
 from convert.targets import target_of
 

@@ -45,7 +45,7 @@ def fingerprint_of(
 
 def _encoder_versions(encoded: set[tuple[Type, bool]]) -> str:
     """Empty for our own encoders as release 0.1.0 had them."""
-    revisions = {(type_, revision_of(type_, is_guided=with_imatrix)) for type_, with_imatrix in encoded}
+    revisions = {(type_, revision_of(type_, has_imatrix=with_imatrix)) for type_, with_imatrix in encoded}
     return "".join(f" {type_.name}/{revision}" for type_, revision in sorted(revisions) if revision)
 
 

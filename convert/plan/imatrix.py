@@ -18,8 +18,7 @@ from convert.model.model import Model
 from convert.plan.plan import PlannedTensor
 from convert.plan.presets import EMBEDDINGS, layer_of, needs_imatrix
 from convert.remarks import Remarks
-from convert.sources.derived import read_rows
-from convert.sources.weights import FLOAT_DTYPES
+from convert.sources.weights import FLOAT_DTYPES, read_rows
 from convert.tensor_types import bits_per_weight, fitted
 
 IMATRIX_PREFIX = "quantize.imatrix."

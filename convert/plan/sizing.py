@@ -31,8 +31,7 @@ from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.presets import Proportions, is_left_unquantised, is_q8_0_or_better, layer_of
 from convert.plan.types import free_matrices
 from convert.remarks import Remarks
-from convert.sources.derived import read_rows
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, read_rows
 from convert.specs import OutputSpec
 from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_size, facts_of
 from convert.units import format_size

@@ -20,7 +20,6 @@ from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
-from convert.plan.fingerprint import code_digest
 from convert.plan.sizing import type_file_contents, type_file_path
 from convert.releasing import folder as folders
 from convert.releasing.decide import Decider, Step, confirm_source, edit_step, outgrows_its_size
@@ -228,7 +227,7 @@ class Build:
                 placed.add_to(manifest)
             source.describe()
             if not source.member:
-                manifest.code_stamp = code_digest()
+                manifest.code_stamp = source.main.code_stamp
             self._announce(making)
             for step in making:
                 if step.plan and step.model and is_size(step.record.options["type"]):

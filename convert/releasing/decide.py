@@ -15,7 +15,6 @@ from convert.model.edits import changed_keys, edited_keys
 from convert.model.model import TypedKeys, plain_keys
 from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
-from convert.plan.fingerprint import code_digest
 from convert.plan.plan import Plan
 from convert.plan.sizing import TypeChooser, type_file_path
 from convert.plan.splits import move_plan
@@ -37,7 +36,7 @@ from convert.releasing.variants import Variant, output_of
 from convert.remarks import Remarks
 from convert.result import bits_per_weight
 from convert.specs import OutputSpec, TypeSpec
-from convert.specs.option import flag_of
+from convert.specs.declaration import flag_of
 from convert.specs.values import is_size
 from convert.targets.target import runs_in_b9222
 from convert.tensor_types import FLOAT_TYPES, PRESETS, revision_of
@@ -67,7 +66,7 @@ def confirm_source(source: Source, manifest: Manifest, folder: Path) -> None:
         for record in manifest.types.values():
             record.quality = None
     has_same_files = source.main.stamp == manifest.source_stamp
-    if has_same_files and manifest.code_stamp == code_digest():
+    if has_same_files and manifest.code_stamp == source.main.code_stamp:
         return
     own = [record for record in (manifest.records | manifest.unfinished).values() if source.makes(record.options)]
     for kind in sorted({kind_of(record.options) for record in own}):
@@ -274,7 +273,7 @@ class Decider:
 
     def _record(self, plan: Plan, variant: Variant, model: SourceModel, imatrix: Imatrix | None) -> TypeRecord:
         types, member = {tensor.type for tensor in plan.tensors}, self.source.member
-        revisions = {type_.name: revision_of(type_, is_guided=bool(plan.imatrix_digest)) for type_ in types}
+        revisions = {type_.name: revision_of(type_, has_imatrix=bool(plan.imatrix_digest)) for type_ in types}
         stored = (weight.exact_type for weight in model.loaded.model.weights.values())
         return TypeRecord(
             options=variant.options,

@@ -18,7 +18,7 @@ from convert.releasing.manifest import Changes, KeyChange, Manifest
 from convert.remarks import Remarks
 from convert.specs import KeySpec
 from tokenizer.chat_templates import read_template_override
-from tokenizer.implied import model_name_problem
+from tokenizer.special_tokens import model_name_problem
 
 # These describe a file's types and splits, and not the model.
 _OF_THE_FILE = ("general.file_type", "general.quantization_version", "general.tensor_extra.", "quantize.", "split.")

@@ -25,6 +25,7 @@ from convert.model.front_matter import front_matter_in_keys, is_public_name, nam
 from convert.model.model import LoadedModel
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
+from convert.plan.fingerprint import code_digest
 from convert.plan.imatrix import blank_entries
 from convert.plan.plan import Plan
 from convert.plan.types import free_matrices
@@ -37,11 +38,11 @@ from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.store import LICENCE_FILES
 from convert.specs import KeySpec, OutputSpec, Request
-from convert.specs.option import flag_of, options_of
+from convert.specs.declaration import flag_of, options_of
 from convert.specs.values import is_hub_id, local_files
 from convert.tensor_types import ENCODABLE, bits_per_weight
 from convert.threads import thread_count
-from convert.write.chunks import checksum_of_source, has_tensors_of, pieces_of
+from convert.write.pieces import checksum_of_source, has_tensors_of, pieces_of
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _NAMES_A_RUNTIME = re.compile(r"llama\.cpp|llama-server|libmtmd")  # such a note says how the files behave there
@@ -57,6 +58,12 @@ class SourceModel:
     remarks: Remarks  # not yet shown
     keys_digest: str  # before the release's edits
     stamp: str
+
+    @property
+    def code_stamp(self) -> str:
+        """The repackers count too, since a plug-in's are no part of our code."""
+        repackers = [output.repacker for output in self.loaded.model.outputs]
+        return hashlib.sha256(f"{code_digest()} {repackers}".encode()).hexdigest()
 
 
 class Source:

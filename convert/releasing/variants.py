@@ -11,7 +11,7 @@ from typing import Any, get_origin
 from convert.errors import UsageError
 from convert.releasing.manifest import DRAFT_PREFIX, Manifest, Options, is_companion
 from convert.specs import ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
-from convert.specs.option import flag_of, options_of, parse_spec
+from convert.specs.declaration import flag_of, options_of, parse_spec
 from convert.targets import target_of
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 

@@ -10,10 +10,9 @@ from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.fileio import user_path
 from convert.remarks import Remarks
-from convert.sources.derived import is_all_zeros
 from convert.sources.locate import HUB_ID, open_store
 from convert.sources.store import Store
-from convert.sources.weights import PlainWeight
+from convert.sources.weights import PlainWeight, is_all_zeros
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

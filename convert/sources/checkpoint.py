@@ -25,14 +25,12 @@ from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.sources.adapters import ADAPTER_CONFIG, holds_an_adapter, open_base, without_lora_layers
-from convert.sources.derived import restored
 from convert.sources.formats import assemble
 from convert.sources.formats.settings import read_settings
 from convert.sources.locate import open_store
-from convert.sources.shard_choice import named_weights
-from convert.sources.shards import join_ranks, read_ranks, read_tensors
+from convert.sources.shards import join_ranks, named_weights, read_ranks, read_tensors
 from convert.sources.store import Store
-from convert.sources.weights import Weight, shapes_of
+from convert.sources.weights import Weight, restored, shapes_of
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from gguf import PoolingType
 from convert.containers.jsonfile import MAX_CONFIG_BYTES, read_object
 from convert.errors import InputError
 from convert.remarks import Remarks
-from tokenizer.jsonfile import read_limited
+from tokenizer.files import read_limited
 
 _MODULE_LIST, _MODULE_CONFIGS = "modules.json", "[0-9]_*/config.json"
 MODULE_FILES = (_MODULE_LIST, _MODULE_CONFIGS)

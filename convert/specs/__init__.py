@@ -18,7 +18,7 @@ from gguf import GGMLQuantizationType as Type
 from arch.matching.binding import Mtp
 from convert.errors import UsageError
 from convert.specs import values
-from convert.specs.option import Switch, option, options_of, parse_spec
+from convert.specs.declaration import Switch, option, options_of, parse_spec
 from convert.specs.values import Paths, Scalar, WeightedPath
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size

@@ -13,8 +13,7 @@ from arch.matching.binding import Mtp
 from arch.runtimes.architectures import runtime_of
 from convert.errors import InputError, UsageError
 from convert.remarks import Remarks
-from convert.sources.derived import WrappedWeight
-from convert.sources.weights import Weight
+from convert.sources.weights import Weight, WrappedWeight
 from convert.specs import Request, SplitSpec
 from convert.tensor_types import F8_E4M3, Q2_0
 from tokenizer.split_rules import LACKING_IN_B9222

@@ -16,8 +16,8 @@ from convert.partial import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, parti
 from convert.plan.plan import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
-from convert.write.chunks import Tally, add_checksums, checksum_of_source, pieces_of
 from convert.write.journal import Journal, Progress, Record
+from convert.write.pieces import Tally, add_checksums, checksum_of_source, pieces_of
 
 
 class Staging:

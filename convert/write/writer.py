@@ -15,7 +15,7 @@ from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.tensor_types import block_size
 from convert.threads import COPYING_THREADS, OnProgress, thread_count
-from convert.write.chunks import Piece, PieceRows, Tally, add_checksums, kernels, needs_kernels, pieces_of
+from convert.write.pieces import Piece, PieceRows, Tally, add_checksums, kernels, needs_kernels, pieces_of
 from convert.write.read_ahead import module_of, module_order, prefetching, reading_ahead
 from convert.write.staging import Staging, open_staging
 

@@ -8,6 +8,8 @@ from arch.registry.choice import load_family
 from fixtures.edit import load_tensors
 from fixtures.families import RECIPES
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def shapes(published):

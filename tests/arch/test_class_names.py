@@ -12,6 +12,8 @@ from convert import hf2gguf
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES
 
+pytestmark = pytest.mark.quick
+
 OWN_CODE = {"AutoModelForCausalLM": "modeling_acme.AcmeForCausalLM"}
 
 

@@ -8,6 +8,8 @@ from arch.matching.binding import describe
 from arch.registry.choice import load_family
 from fixtures.families import RECIPES
 
+pytestmark = pytest.mark.quick
+
 NOT_IN_TRANSFORMERS = {recipe.architecture for recipe in RECIPES.values() if recipe.reference}
 FAMILIES = {
     family.architectures[0]: family

@@ -8,6 +8,8 @@ from arch.families import BY_CLASS, BY_GGUF_ARCHITECTURE, BY_MODEL_TYPE
 from arch.ollama import DIALECTS
 from tests.support.real import ROOT
 
+pytestmark = pytest.mark.quick
+
 BRANDS = ("deepseek", "ernie", "gemma", "glm", "granite", "hunyuan", "kimi", "minimax", "qwen")
 NAMES = {*BY_GGUF_ARCHITECTURE, *BY_CLASS, *BY_MODEL_TYPE, *DIALECTS, *BRANDS}
 # These two also name llama.cpp's programs and a vendor's file format, so only strings and keys count.

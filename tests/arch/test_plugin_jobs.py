@@ -13,6 +13,8 @@ from fixtures.families.llama import GROUPED
 from fixtures.models import Recipe
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
+pytestmark = pytest.mark.quick
+
 RELEASED = Path(__file__).with_name("released_plugin.py").read_text(encoding="utf-8")
 ENTRIES = {"seed-oss": "released:SeedOss", "acme": "released:Acme"}
 

@@ -15,6 +15,8 @@ from fixtures.models import Recipe
 from tests.support.real import ROOT
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
+pytestmark = pytest.mark.quick
+
 PAGE = (ROOT / "docs" / "adding-a-family.md").read_text(encoding="utf-8")
 
 

@@ -15,6 +15,8 @@ from fixtures.listed import expand
 from tests.arch.test_defaults import FAMILIES, NEEDED
 from tests.support.real import REAL_FILES, real_file
 
+pytestmark = pytest.mark.quick
+
 REFERENCES = {recipe.architecture: recipe.reference for recipe in RECIPES.values() if recipe.reference}
 BETAS, TRUNCATE = "beta_fast and beta_slow are 1 and 1", "truncate is false"
 # Folder -> the GGUF architecture, then what its warnings say.

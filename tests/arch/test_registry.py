@@ -1,7 +1,6 @@
 """The choice of a family, and the documented table of them."""
 
 import pkgutil
-import subprocess
 import sys
 from importlib import import_module
 
@@ -16,6 +15,9 @@ from convert import hf2gguf
 from fixtures.families import RECIPES
 from tests.families.model_table import model_table
 from tests.support.real import ROOT
+from tests.support.waiting import run_program
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_documented_table_is_the_registry():
@@ -90,7 +92,7 @@ def imported_families(statement):
         f"{statement};"
         "print(*(name.rpartition('.')[2] for name in sys.modules if name.startswith('arch.families.')))"
     )
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    done = run_program([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     return done.stdout.split()
 
 

@@ -16,6 +16,8 @@ from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.files import read_raw_tensors
 
+pytestmark = pytest.mark.quick
+
 UNKNOWN = {"architectures": ["AcmeForConditionalGeneration"], "model_type": "acme"}
 KIMI_VL = {"architectures": ["KimiVLForConditionalGeneration"], "model_type": "kimi_vl"}
 

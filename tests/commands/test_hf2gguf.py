@@ -50,7 +50,7 @@ def test_q8_0_has_the_bytes_of_gguf(model):
 
 def test_the_same_bytes_at_any_thread_count_and_chunk_size(model, monkeypatch):
     expected = convert(model, "--outtype", "q8_0", "--threads", 1).read_bytes()
-    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 3000)
+    monkeypatch.setattr("convert.write.pieces.PIECE_WEIGHTS", 3000)
     assert convert(model, "--outtype", "q8_0", "--threads", 7).read_bytes() == expected
 
 

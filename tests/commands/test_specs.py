@@ -9,10 +9,12 @@ import pytest
 
 from convert import InputError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release
 from convert.specs import OPTIONS
-from convert.specs.option import flag_of
+from convert.specs.declaration import flag_of
 from fixtures.adapters import write_adapter
 from tests.support.command import run
 from tests.support.real import ROOT
+
+pytestmark = pytest.mark.quick
 
 CALLS = [hf2gguf, gguf2gguf, release, edit, calibrate, evaluate]
 

@@ -12,7 +12,7 @@ from convert import InputError, UsageError, edit, gguf2gguf, hf2gguf
 from tests.support.command import ENVIRONMENT, IO_FAILURE, USAGE, run
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.gguf_bytes import write_gguf
-from tests.support.interrupting import before_writing_chunk, contents
+from tests.support.interrupting import before_writing_piece, contents
 from tests.support.runtime import runtime_logits, tokens
 from tests.support.waiting import run_program
 
@@ -143,7 +143,7 @@ def test_the_old_file_survives_a_full_disk_and_a_kill(file, monkeypatch):
 
     before, tensors = file.read_bytes(), read_raw_tensors(file)
     with monkeypatch.context() as patch:
-        before_writing_chunk(patch, 30, fail)
+        before_writing_piece(patch, 30, fail)
         assert run(file, "--model-name", "New", command="edit").returncode == IO_FAILURE
     assert file.read_bytes() == before
     script = "import convert, os, pathlib, sys; pathlib.Path.replace = lambda *_: os._exit(9); "

@@ -13,7 +13,7 @@ from fixtures.adapters import write_adapter
 from tests.support.command import ENVIRONMENT, IO_FAILURE, run
 from tests.support.files import read_keys, read_raw_tensors
 from tests.support.gguf_bytes import noise, write_gguf
-from tests.support.interrupting import before_writing_chunk
+from tests.support.interrupting import before_writing_piece
 from tests.support.real import llama_program
 from tests.support.runtime import runtime_logits, tokens
 from tests.support.waiting import run_program
@@ -138,7 +138,7 @@ def test_an_interrupted_copy_resumes(file, tmp_path, monkeypatch):
 
     command = (file, "--outfile", tmp_path / "out.gguf", "--json")
     with monkeypatch.context() as patch:
-        before_writing_chunk(patch, 30, fail)
+        before_writing_piece(patch, 30, fail)
         assert run(*command, command="gguf2gguf").returncode == IO_FAILURE
     assert "resuming" in json.loads(run(*command, command="gguf2gguf").stdout)["notes"][0]
     assert (tmp_path / "out.gguf").read_bytes() == file.read_bytes()

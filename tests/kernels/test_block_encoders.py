@@ -23,7 +23,7 @@ REACH = {"Q4_0": 8, "Q4_1": 1, "Q5_0": 16, "Q5_1": 1, "Q2_K": 15, "Q3_K": 128, "
 CODEBOOKS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 REACH |= {"IQ4_NL": 127, "IQ4_XS": 127 * 32, **dict.fromkeys(CODEBOOKS, 1)}
 each_type = pytest.mark.parametrize("type_", [Type[name] for name in REACH], ids=REACH)
-with_and_without_imatrix = pytest.mark.parametrize("is_guided", [False, True], ids=["plain", "imatrix"])
+with_and_without_imatrix = pytest.mark.parametrize("has_imatrix", [False, True], ids=["plain", "imatrix"])
 
 
 def awkward_blocks(seed=0):
@@ -57,9 +57,9 @@ def decoded(data, type_, shape):
     return ggml_decode(data, type_, shape)
 
 
-def assert_no_worse_than_ggml(matrices, type_, is_guided, first_seed=0):
+def assert_no_worse_than_ggml(matrices, type_, has_imatrix, first_seed=0):
     for seed, (name, rows) in enumerate(matrices.items(), first_seed):
-        importance = random_importance(rows.shape[1], seed) if is_guided else None
+        importance = random_importance(rows.shape[1], seed) if has_imatrix else None
         ours, theirs = (
             squared_error(decoded(data, type_, rows.shape), rows, importance)
             for data in (encode(rows, type_, Scratch(), importance), ggml_encode(rows, type_, importance))
@@ -82,14 +82,14 @@ def granite_rows():
 
 @each_type
 @with_and_without_imatrix
-def test_error_on_granite_is_no_worse_than_ggmls(type_, is_guided, granite_rows):
-    assert_no_worse_than_ggml(granite_rows, type_, is_guided)
+def test_error_on_granite_is_no_worse_than_ggmls(type_, has_imatrix, granite_rows):
+    assert_no_worse_than_ggml(granite_rows, type_, has_imatrix)
 
 
 @each_type
 @with_and_without_imatrix
-def test_error_on_awkward_blocks_is_no_worse_than_ggmls(type_, is_guided):
-    assert_no_worse_than_ggml(awkward_blocks(), type_, is_guided)
+def test_error_on_awkward_blocks_is_no_worse_than_ggmls(type_, has_imatrix):
+    assert_no_worse_than_ggml(awkward_blocks(), type_, has_imatrix)
 
 
 @pytest.mark.parametrize("name", ["Q4_1", "Q5_0", "Q5_1", "Q3_K", "IQ4_NL"])
@@ -123,10 +123,10 @@ def test_importance_of_zero_or_of_any_size(type_):
 
 @each_type
 @with_and_without_imatrix
-def test_a_row_does_not_depend_on_its_neighbours(type_, is_guided):
+def test_a_row_does_not_depend_on_its_neighbours(type_, has_imatrix):
     columns = 512 if GGML_QUANT_SIZES[type_][0] == 256 else 96
     rows = np.stack([each[0, :columns] for each in awkward_blocks().values()] * 2)
-    importance = random_importance(columns) if is_guided else None
+    importance = random_importance(columns) if has_imatrix else None
     alone = b"".join(encode(row[None].copy(), type_, Scratch(), importance).tobytes() for row in rows)
     assert encode(rows, type_, Scratch(), importance).tobytes() == alone
 

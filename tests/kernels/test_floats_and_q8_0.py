@@ -84,7 +84,7 @@ def test_every_fp8_code_decodes_as_in_torch(kernel, dtype):
 def test_bit_streams_decode_to_their_codes(bits, columns):
     codes, out = np.random.default_rng(0).integers(0, 2**bits, (3, columns)), np.empty((3, columns), np.float32)
     digits = (codes[..., None] >> np.arange(bits) & 1).reshape(3, -1)
-    decode.from_bit_streams(np.packbits(digits, axis=1, bitorder="little"), bits, out)
+    decode.from_packed_bits(np.packbits(digits, axis=1, bitorder="little"), bits, out)
     np.testing.assert_array_equal(out, codes)
 
 

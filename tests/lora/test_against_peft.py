@@ -73,7 +73,7 @@ def merged_logits(base, tmp_path, *folders, length=48):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_merged_logits_match_peft(kind, published, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)
+    monkeypatch.setattr("convert.write.pieces.PIECE_WEIGHTS", 5000)
     family, settings = KINDS[kind]
     expected = logits_of(write_adapter(published(family), tmp_path / "adapter", **settings))  # as it was trained
     assert nmse(expected[:, :300], logits_of(load_base(published(family)))) > 1e-4

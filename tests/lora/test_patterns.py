@@ -2,7 +2,6 @@
 
 import re
 import resource
-import subprocess
 import sys
 from itertools import product
 
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 from convert import InputError
 from convert.lora.config import PatternTable
 from tests.support.command import ENVIRONMENT
+from tests.support.waiting import run_program
 
 ATOMS = st.sampled_from(["a", "b", "1", ".", r"\.", r"\d", r"\w", "[ab]", "[^.]", "[].]", r"\x61", ".*", "^", "$", "{"])
 REPEATS = ["*", "+", "?", "*?", "{2}", "{1,2}", "{,1}", "{2,}"]
@@ -84,7 +84,7 @@ def match_large_tables():
 
 def test_large_tables_do_not_hang():
     """They take a few seconds. Trying every key on every module would take hours."""
-    subprocess.run(
+    run_program(
         [sys.executable, "-c", f"from {__name__} import match_large_tables; match_large_tables()"],
         env=ENVIRONMENT,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (300, 300)),

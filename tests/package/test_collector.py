@@ -1,7 +1,6 @@
 """Importing leaves the garbage collector alone, and a call leaves it as it was."""
 
 import gc
-import subprocess
 import sys
 from unittest import mock
 
@@ -9,6 +8,7 @@ import pytest
 
 from convert.collector import collector_paused
 from tests.support.command import ENVIRONMENT
+from tests.support.waiting import run_program
 
 
 @pytest.fixture
@@ -51,5 +51,5 @@ for name in ("disable", "enable", "freeze", "unfreeze", "set_threshold", "collec
     setattr(gc, name, lambda *_, name=name: print(name))
 from convert import *
 """
-    done = subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+    done = run_program([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

@@ -8,18 +8,18 @@ from arch.base import config
 from convert.chat import sandbox
 from convert.containers import gguf_file, jsonfile, safetensors_file
 from convert.model import front_matter
-from convert.sources import shard_choice
+from convert.sources import shards
 from fixtures.edit import editing_json
 from tests.support.command import refusal
 from tests.support.real import ROOT
 from tokenizer import files
-from tokenizer.jsonfile import MAX_DEPTH
+from tokenizer.files import MAX_DEPTH
 
 LIMITS = {
     "A safetensors header": [safetensors_file.MAX_HEADER_BYTES, safetensors_file.MAX_HEADER_VALUES],
     "Axes of a tensor": [safetensors_file.MAX_AXES],
-    "Tensors in a checkpoint": [shard_choice.MAX_TENSORS],
-    "An index": [shard_choice.MAX_INDEX_BYTES],
+    "Tensors in a checkpoint": [shards.MAX_TENSORS],
+    "An index": [shards.MAX_INDEX_BYTES],
     "A config file": [jsonfile.MAX_CONFIG_BYTES, jsonfile.MAX_CONFIG_VALUES, MAX_DEPTH],
     "A tokenizer file": [files.MAX_FILE_BYTES, files.JSON_LIMITS.values, files.JSON_LIMITS.depth],
     "A model card's front matter": [front_matter.MAX_FRONT_MATTER],
@@ -74,7 +74,7 @@ def test_the_largest_vocabulary_is_taken(model, monkeypatch):
     def reach(source, settings, size, findings):
         raise ReachedError(size)
 
-    monkeypatch.setattr("tokenizer.load.build_token_table", reach)  # padding it would take seconds
+    monkeypatch.setattr("tokenizer.vocabulary.build_token_table", reach)  # padding it would take seconds
     (limit,) = documented()["Vocabulary"]
     with editing_json(model / "config.json") as document:
         document["vocab_size"] = limit

@@ -105,7 +105,7 @@ def test_the_dry_run_shows_types_bits_and_the_exact_size(model):
 def test_threads_chunks_and_splits_change_no_tensor(preset, model, imatrix, monkeypatch):
     options = ("--outtype", preset, "--imatrix", imatrix)
     expected = read_raw_tensors(convert(model, *options, "--threads", 1))
-    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 15_000)
+    monkeypatch.setattr("convert.write.pieces.PIECE_WEIGHTS", 15_000)
     convert(model, *options, "--threads", 5, "--split-max-tensors", 9, name="split.gguf")
     assert read_raw_tensors(*model.parent.glob("split-*.gguf")) == expected
 

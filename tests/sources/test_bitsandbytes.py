@@ -64,7 +64,7 @@ def test_fused_experts_as_one_parameter(quantise):
 
 
 def test_odd_rows_that_end_inside_bytes(quantise, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 700)
+    monkeypatch.setattr("convert.write.pieces.PIECE_WEIGHTS", 700)
     base = RECIPES["llama"].publish(tmp_path / "base", intermediate_size=67, num_hidden_layers=1)
     folder, twin = quantise(four_bit(double=True), base)
     assert_same_values(convert(folder, "--outtype", "f32"), twin)

@@ -8,7 +8,7 @@ import torch
 
 from fixtures.edit import editing_json, editing_tensors, fuse_experts, load_tensors, save_tensors, stack_experts
 from fixtures.quantised import SCHEMES, block_fp8, int4
-from tests.support.command import convert, refusal, run
+from tests.support.command import convert, refusal, run, run_process
 from tests.support.files import read_keys, read_raw_tensors, read_tensors, read_types
 from tests.support.runtime import MEDIAN_GATES, median_nmse, reference_logits, runtime_logits, tokens
 from tests.support.twins import EXPERT, assert_same_values
@@ -16,7 +16,7 @@ from tests.support.twins import EXPERT, assert_same_values
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_f32_equals_the_twin(scheme, quantise, monkeypatch):
-    monkeypatch.setattr("convert.write.chunks.CHUNK_WEIGHTS", 5000)  # so that chunks end inside blocks
+    monkeypatch.setattr("convert.write.pieces.PIECE_WEIGHTS", 5000)  # so that chunks end inside blocks
     monkeypatch.setattr("convert.sources.formats.gptq._BAND_WEIGHTS", 9000)
     monkeypatch.setattr("convert.sources.formats.gptq._MAPPED_BYTES", 2000)
     folder, twin = quantise(scheme)
@@ -203,3 +203,9 @@ def test_settings_are_found_where_producers_put_them(place, quantise):
         (folder / place).write_text(json.dumps(config.pop("quantization_config")))
     (folder / "config.json").write_text(json.dumps(config))
     assert_same_values(convert(folder, "--outtype", "f32"), twin)
+
+
+def test_threads_may_load_their_first_kernels_at_the_same_time(quantise, tmp_path):
+    """In a new process, NVFP4 has one thread import numba while another asks for one of its modules."""
+    folder, _ = quantise("nvfp4-modelopt")
+    assert run_process(folder, "--outfile", tmp_path / "out.gguf", "--threads", 2).returncode == 0

@@ -27,7 +27,7 @@ def clean_run(model, folder, *options):
     return contents(folder)
 
 
-def before_writing_chunk(patch, number, action):
+def before_writing_piece(patch, number, action):
     """Chunks are counted in file order, so it is the same one however the threads are scheduled."""
     take, write_at = Queue.take, fileio.write_at
     lock, taken, own = threading.Lock(), itertools.count(1), threading.local()
@@ -53,7 +53,7 @@ def interrupt(arguments, error=None, command="hf2gguf"):
         raise error or OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with pytest.MonkeyPatch.context() as patch:
-        before_writing_chunk(patch, 60, fail)
+        before_writing_piece(patch, 60, fail)
         return run(*arguments, command=command)
 
 

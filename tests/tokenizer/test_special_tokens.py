@@ -9,7 +9,7 @@ from fixtures.tokenizers import added_token, write_json
 from tests.tokenizer.builders import configure, convert_to_vocab_and_merges, editing, load, reference
 from tests.tokenizer.publishers import pre_tokenizer_of
 from tokenizer import TokenizerError
-from tokenizer.stopping import STOP_TEXTS
+from tokenizer.special_tokens import STOP_TEXTS
 
 pytestmark = pytest.mark.quick
 

@@ -10,8 +10,8 @@ from tests.tokenizer.builders import editing, load, reference, write_revealing_t
 from tests.tokenizer.publishers import FAMILIES, pre_tokenizer_of
 from tests.tokenizer.runtime import Runtime, encode_with_program, write_gguf
 from tokenizer import TokenizerError
-from tokenizer.implied import WHOLE_WORD_NAMES, model_name_problem
-from tokenizer.split_rules import LACKING_IN_B9222, RULE_SETS
+from tokenizer.special_tokens import model_name_problem
+from tokenizer.split_rules import LACKING_IN_B9222, RULE_SETS, WHOLE_WORD_NAMES
 
 
 def text_with(fragment):

@@ -45,18 +45,18 @@ ENCODED = {
 }
 
 
-def encoded_digest(type_, is_guided):
+def encoded_digest(type_, has_imatrix):
     steps = np.arange(8 * 512)
     rows = ((steps * 2654435761 % 4093 - 2046) * (1 + steps // 32 % 7) / 65536).astype(np.float32).reshape(8, 512)
-    importance = (1 + steps[:512] % 11).astype(np.float32) if is_guided else None
+    importance = (1 + steps[:512] % 11).astype(np.float32) if has_imatrix else None
     return hashlib.sha256(encode(rows, type_, Scratch(), importance).tobytes()).hexdigest()[:12]
 
 
-@pytest.mark.parametrize("is_guided", [False, True], ids=["plain", "imatrix"])
+@pytest.mark.parametrize("has_imatrix", [False, True], ids=["plain", "imatrix"])
 @pytest.mark.parametrize("name", [each.name for each in ENCODABLE])
-def test_an_encoder_whose_bytes_change_has_a_new_revision(name, is_guided):
-    revision = revision_of(Type[name], is_guided=is_guided)
-    assert encoded_digest(Type[name], is_guided) == ENCODED[name][revision][is_guided]
+def test_an_encoder_whose_bytes_change_has_a_new_revision(name, has_imatrix):
+    revision = revision_of(Type[name], has_imatrix=has_imatrix)
+    assert encoded_digest(Type[name], has_imatrix) == ENCODED[name][revision][has_imatrix]
 
 
 @pytest.fixture
@@ -73,15 +73,13 @@ def again(model, tmp_path):
 
 def upgrade(monkeypatch):
     """Any correction changes the source, and with it the digest that a release is stamped with."""
-    for module in ("decide", "build"):
-        monkeypatch.setattr(f"convert.releasing.{module}.code_digest", lambda: "later")
+    monkeypatch.setattr("convert.releasing.source.code_digest", lambda: "later")
 
 
 def test_a_corrected_repacker_remakes_every_type(again, monkeypatch):
     def repack(self, output):
         return replace(output, repacker=output.repacker.scale(2)) if output.name == "output_norm.weight" else output
 
-    upgrade(monkeypatch)
     monkeypatch.setattr(Glm4MoeLite, "repack", repack)
     assert again() == ["BF16", "Q8_0"]
 

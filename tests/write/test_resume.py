@@ -21,7 +21,7 @@ from convert.write.writer import Queue
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.support.command import IO_FAILURE, convert, run, run_process
-from tests.support.interrupting import before_writing_chunk, clean_run, command, contents, interrupt
+from tests.support.interrupting import before_writing_piece, clean_run, command, contents, interrupt
 from tests.support.waiting import WAIT_SECONDS
 
 SPLIT = ("--split-max-tensors", 20)
@@ -176,7 +176,7 @@ def test_ctrl_c_keeps_the_work(model, tmp_path, monkeypatch):
 
     previous = signal.signal(signal.SIGINT, on_interrupt)
     with monkeypatch.context() as patch:
-        before_writing_chunk(patch, 60, press_ctrl_c)
+        before_writing_piece(patch, 60, press_ctrl_c)
         patch.setattr(writer, "wait", lambda *arguments: waiting.set() or futures.wait(*arguments))
         done = run(*command(model, tmp_path / "output", "--threads", 1))
     signal.signal(signal.SIGINT, previous)

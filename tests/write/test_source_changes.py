@@ -8,7 +8,7 @@ import pytest
 from convert import InputError, hf2gguf
 from fixtures.edit import editing_tensors, load_tensors, save_tensors
 from tests.support.command import convert, run
-from tests.support.interrupting import before_writing_chunk, clean_run, command, contents, interrupt
+from tests.support.interrupting import before_writing_piece, clean_run, command, contents, interrupt
 
 SHARD = "model.safetensors"
 FIRST_USED = "model.embed_tokens.weight"
@@ -101,12 +101,12 @@ def test_a_moved_folder_and_another_job(model, tmp_path):
 @pytest.mark.parametrize("name", SAME_TIME)
 def test_the_run_goes_on(name, model, monkeypatch):
     expected = convert(model).read_bytes()
-    before_writing_chunk(monkeypatch, 60, lambda: SAME_TIME[name](model / SHARD))
+    before_writing_piece(monkeypatch, 60, lambda: SAME_TIME[name](model / SHARD))
     assert convert(model, "--threads", 1).read_bytes() == expected
 
 
 def test_a_change_during_the_run_that_keeps_size_and_time(model, tmp_path, monkeypatch):
-    before_writing_chunk(monkeypatch, 60, lambda: change_one_value(FIRST_USED, 5)(model / SHARD))
+    before_writing_piece(monkeypatch, 60, lambda: change_one_value(FIRST_USED, 5)(model / SHARD))
     with pytest.raises(InputError, match="changed during the run"):
         hf2gguf(model, tmp_path / "out.gguf", threads=1)
     assert not (tmp_path / "out.gguf").exists()
@@ -118,7 +118,7 @@ def test_a_run_that_has_to_stop_keeps_its_work(name, model, tmp_path, monkeypatc
     interrupt(arguments)
     with monkeypatch.context() as patch:
         action = HARMLESS.get(name, lambda shard: shard.rename(tmp_path / "away"))
-        before_writing_chunk(patch, 5, lambda: action(shard))
+        before_writing_piece(patch, 5, lambda: action(shard))
         assert "changed during the run" in run(*arguments).stderr
     if not shard.exists():
         (tmp_path / "away").rename(shard)

@@ -12,11 +12,10 @@ from convert.arrays import BF16, F16, F32, Array, Scratch
 from convert.containers.stored import DTYPES, StoredTensor, read_bytes
 from convert.errors import InputError
 from convert.remarks import Remarks
-from convert.sources.derived import WrappedWeight
 from convert.sources.formats import bitsandbytes, scaled
 from convert.sources.formats.companions import EXPONENT_DTYPES, SCALE_DTYPES, Companions, expect, read_scales
 from convert.sources.formats.settings import Settings
-from convert.sources.weights import FLOAT_DTYPES, Weight
+from convert.sources.weights import FLOAT_DTYPES, Weight, WrappedWeight
 
 _RUN_TIME_SCALES = re.compile(
     r"[._]((input|output|activation|k|v|q|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub"

@@ -110,13 +110,13 @@ class PackedWeight(Weight):
 
 def unpack_rows(words: Array, bits: int, columns: int, scratch: Scratch) -> Array:
     """The first `columns` codes of each row of words, as F32."""
-    from convert.kernels.decode import from_bit_streams, from_integers, from_uint4_pairs
+    from convert.kernels.decode import from_integers, from_packed_bits, from_uint4_pairs
 
     packed, values = words.view(np.uint8), scratch.empty((len(words), columns), F32)
     if bits in (4, 8) and columns * bits == 8 * packed.shape[1]:
         (from_uint4_pairs if bits == 4 else from_integers)(packed.reshape(-1), values.reshape(-1))
     else:
-        from_bit_streams(packed, bits, values)
+        from_packed_bits(packed, bits, values)
     return values
 
 

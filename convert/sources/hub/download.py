@@ -17,7 +17,7 @@ from convert.sources.hub import http
 from convert.sources.hub.http import RefusedError, retrying
 from convert.sources.hub.waiting import Stop
 from convert.sources.pooling import MODULE_FILES
-from convert.sources.shard_choice import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
+from convert.sources.shards import MAX_INDEX_BYTES, MAX_TENSORS, open_shards
 from convert.sources.store import LICENCE_FILES, WEIGHT_SUFFIXES, Store
 from tokenizer import TOKENIZER_FILES
 

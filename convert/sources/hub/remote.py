@@ -16,7 +16,7 @@ from convert.sources.hub.download import ListedStore, Listing, hub_errors
 from convert.sources.hub.http import RefusedError, Resource
 from convert.sources.hub.spool import SpooledFile, Windows
 from convert.sources.hub.waiting import Sink, Stop, in_batches
-from convert.sources.shard_choice import MAX_INDEX_BYTES
+from convert.sources.shards import MAX_INDEX_BYTES
 
 _AT_ONCE = 8
 _FIRST_BYTES = 64  # enough to tell the header's length, and what kind of file it is

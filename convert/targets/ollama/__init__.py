@@ -9,8 +9,8 @@ from arch.runtimes.architectures import runtime_of
 from convert.remarks import Remarks
 from convert.targets.ollama.modelfile import chat_settings
 from convert.targets.target import Compat
+from tokenizer.special_tokens import STOP_ROLES
 from tokenizer.split_rules import LACKING_IN_OLLAMA
-from tokenizer.stopping import STOP_ROLES
 
 
 class Ollama(Compat):

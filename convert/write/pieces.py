@@ -28,7 +28,7 @@ from convert.sources.weights import Weight
 from convert.write.read_ahead import reading_ahead
 
 # Each piece holds the GIL for a while, whatever its size. Its size sets the memory that a thread needs.
-CHUNK_WEIGHTS = 2**22
+PIECE_WEIGHTS = 2**22
 
 _DTYPES = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
 _MOST_WIDENED = 2**18
@@ -58,7 +58,7 @@ def pieces_of(plan: Plan, skip: int = 0) -> Iterator[Piece]:
             tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
             row_size = tensor.row_size
             if position + tensor.size > skip:
-                for rows in row_ranges(tensor.shape, CHUNK_WEIGHTS):
+                for rows in row_ranges(tensor.shape, PIECE_WEIGHTS):
                     if position + rows.stop * row_size > skip:
                         before = rows.start * row_size
                         yield Piece(tensor, rows, number, offset + before, position + before)

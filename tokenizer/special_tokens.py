@@ -4,13 +4,12 @@ GGUF has no list of stop ids, so they are spread over the roles that llama.cpp c
 `special_eog_ids`).
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 from gguf import TokenType
 
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.implied import MARKER_TEXTS, STOPS_BY_NAME
 from tokenizer.source import ByteLevelBpe, LineBpe, Settings, Source
 from tokenizer.token_table import TokenTable
 
@@ -53,6 +52,18 @@ _NEVER_STOPS = (
     ("</s>", "<|tool_response>"),
     ("</s>", '<rfl:parameter name="'),
 )
+
+_STOPS_BY_NAME = {"flint": ("<|user|>", "<|observation|>")}
+"""The texts that end generation only under this name of split rules."""
+
+_MARKER_TEXTS = (
+    *("<PRE>", "▁<PRE>", "<SUF>", "▁<SUF>", "<MID>", "▁<MID>", "<PAD>", "[PAD]", "<REPO>", "<reponame>"),
+    *("<fim-prefix>", "<fim-suffix>", "<fim-middle>", "<fim-pad>", "<fim-repo>"),
+    *("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"),
+)
+"""Texts that an ordinary token could have, and that llama.cpp takes for special tokens."""
+
+_PHI3_TOKENS = ("</s>", "<unk>", "<s>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -166,7 +177,7 @@ def _assign_stop_slots(
             "GGUF cannot hold the stop_strings of generation_config.json; "
             f"pass {examples(settings.stop_strings)} as stop strings when generating"
         )
-    if unasked := [text for text in STOPS_BY_NAME.get(pre, ()) if text in table.ids and table.ids[text] not in stops]:
+    if unasked := [text for text in _STOPS_BY_NAME.get(pre, ()) if text in table.ids and table.ids[text] not in stops]:
         findings.warnings.append(
             f"the {pre} split rules also make llama.cpp stop on {examples(unasked)}, which no eos_token_id names"
         )
@@ -176,7 +187,7 @@ def _assign_stop_slots(
 
 def stop_texts(pre: str = "") -> tuple[str, ...]:
     """The texts on which a current llama.cpp stops under these split rules, but for `ignored_stop_texts`."""
-    return (*STOP_TEXTS, *_NEWER_STOP_TEXTS, *STOPS_BY_NAME.get(pre, ()))
+    return (*STOP_TEXTS, *_NEWER_STOP_TEXTS, *_STOPS_BY_NAME.get(pre, ()))
 
 
 def ignored_stop_texts(tokens: Container[str]) -> set[str]:
@@ -206,10 +217,23 @@ def _stop_ids(table: TokenTable, tokenizer_eos: int | None, settings: Settings, 
 
 def _note_ordinary_stop_texts(table: TokenTable, stops: list[int], findings: Findings) -> None:
     never = ignored_stop_texts(table.ids)
-    present = [table.ids[text] for text in (*stop_texts(), *MARKER_TEXTS) if text in table.ids and text not in never]
+    present = [table.ids[text] for text in (*stop_texts(), *_MARKER_TEXTS) if text in table.ids and text not in never]
     ordinary = [index for index in present if table.types[index] == TokenType.NORMAL and index not in stops]
     if ordinary:
         findings.notes.append(
             f"llama.cpp treats {examples([table.tokens[index] for index in ordinary])} as a special "
             "token that may end generation, though it is ordinary text in this vocabulary"
         )
+
+
+def model_name_problem(name: str, tokens: Collection[str]) -> str | None:
+    """What goes wrong if a file with these tokens has this `general.name`."""
+    lowered = name.lower()
+    if "phi-3" in lowered or "phi3" in lowered:
+        missing = [text for text in _PHI3_TOKENS if text not in tokens]
+        effect = f"fail to load it for want of {examples(missing)}" if missing else "drop spaces after special tokens"
+    elif "modern-bert" in lowered and "[MASK]" in tokens:
+        effect = "drop the spaces before [MASK]"
+    else:
+        return None
+    return f"the model's name {quote(name)} makes llama.cpp {effect}; choose another with --model-name"
