@@ -210,7 +210,7 @@ def test_verify_turns_on_flash_attention_where_an_indexer_needs_it(published, tm
 STOPPED_AMONG_THE_LAYERS = """
 import os, sys
 from convert.cli import main
-from convert.streaming.passes import Pass
+from convert.layerwise.passes import Pass
 
 number = int(sys.argv.pop())
 Pass._finish = lambda *_: os.kill(os.getpid(), number)
