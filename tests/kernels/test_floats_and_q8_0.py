@@ -91,7 +91,7 @@ def test_bit_streams_decode_to_their_codes(bits, columns):
 def test_half_conversions_on_a_cpu_without_instructions_for_them(tmp_path):
     program = """
 import numpy as np
-from convert.kernels import bits, floats, levels
+from convert.kernels import bits, decode, floats
 assert bits.to_half is bits._software_half
 halves, wide = np.arange(2**16, dtype=np.uint16).view(np.float16), np.empty(2**16, np.float32)
 floats.to_f32(halves.view(np.int16), wide)
@@ -103,7 +103,7 @@ narrow = np.empty(len(values), np.int16)
 floats.to_f16(values, narrow)
 assert narrow.tobytes() == values.astype(np.float16).tobytes()
 pairs, tables, picked = np.arange(256, dtype=np.uint8), np.arange(128, dtype=np.uint16), np.empty(512, np.uint16)
-levels.look_up_pairs(pairs, tables, 64, picked)
+decode.look_up_pairs(pairs, tables, 64, picked)
 assert (picked == np.stack([pairs >> 4, pairs & 15], 1).ravel() + np.arange(512) // 64 * 16).all()
 """
     environment = ENVIRONMENT | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
