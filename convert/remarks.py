@@ -8,6 +8,11 @@ from arch.base.output import Remark
 from convert.errors import StrictError
 
 logger = logging.getLogger("moe2gguf")
+STATUS = logging.DEBUG + 5  # the level of what a job is doing just now
+
+
+def status(text: str) -> None:
+    logger.log(STATUS, "%s", text)
 
 
 @dataclass

@@ -1,11 +1,15 @@
-"""An importance matrix, measured on a checkpoint."""
+"""An importance matrix and its sensitivities, measured on a checkpoint."""
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from math import prod
+from operator import mul
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,104 +25,157 @@ from convert.containers.imatrix import (
     Imatrix,
     Sums,
     entries_of,
+    read_imatrix,
     sensitivity_keys,
     text_digest,
     write_imatrix,
 )
 from convert.errors import InputError, SourceChangedError
 from convert.layerwise.collector import ImatrixCollector
+from convert.layerwise.costs import describe_costs
 from convert.layerwise.fisher import FisherPass
-from convert.layerwise.passes import Pass, fingerprint_of, streamed
-from convert.layerwise.workspace import VERSION, Workspace
+from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
+from convert.layerwise.passes import Pass, fingerprint_of
 from convert.model.checkpoint import Runnable
-from convert.partial import HeldFolder, locked_folder
+from convert.partial import HeldFolder, locked_folder, partial_folder
 from convert.plan.destination import free_path
 from convert.plan.imatrix import weight_sample
 from convert.remarks import Remarks, logger
 from convert.threads import OnProgress
 
+VERSION = 1  # of the keys that say what a matrix was measured on
 # One figure for each tensor needs less text than one for each column, and the way back holds a whole chunk's attention.
 SENSITIVITY_TOKENS, _SENSITIVITY_CONTEXT = 4096, 512
 _ADVICE = "lower --tokens, or choose another --outfile"
 
 
-def measure(
-    runnable: Runnable,
-    chunks: Array,
-    datasets: Sequence[str],
-    path: Path,
-    *,
-    device: str,
-    threads: int,
-    progress: OnProgress | None,
-    remarks: Remarks,
-) -> None:
-    """Write the matrix to `path`. A file that has that name is moved aside, since hours may have gone into it."""
-    with streamed(runnable, device, threads) as model, locked_folder(path, remarks) as held:
-        os.ftruncate(held.descriptor, 0)  # the folder's own records say how far the work is
-        run = Pass(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
-        layers = range(runnable.family.config.num_hidden_layers)
-        fingerprint = fingerprint_of(runnable, model, chunks)
-        with _resuming(run, held, 2 * _matrix_size(runnable), fingerprint, remarks):
-            run.run(ImatrixCollector(model.parameters.name_of), fingerprint, progress)
-        checksums = {step.layer: step.weights for step in run.workspace.steps}
-        sample = weight_sample(runnable.model)
+class ImatrixPass(Pass):
+    activity = "calibrating"
+    ends_with_head = False
+
+    def sums(self, layer: int) -> Iterator[tuple[str, Sums]]:
+        """Over all the calls of a layer."""
+        arrays: dict[str, Any] = {}
+        for number in (number for number, record in enumerate(self.journal.records) if record.layer == layer):
+            arrays |= {name: arrays.get(name, 0) + each for name, each in self.journal.arrays(number).items()}
+        for name in (name.removesuffix(".squares") for name in arrays if name.endswith(".squares")):
+            yield name, Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"])
+
+
+class Calibration:
+    """The passes that a matrix at `path` still needs. Making this reads no weight."""
+
+    def __init__(
+        self, model: LayerwiseModel, chunks: Array, path: Path, *, with_entries: bool, with_sensitivities: bool
+    ) -> None:
+        self._model, self._chunks, self._path = model, chunks, path
+        self._samples: dict[str, list[float]] = {}
+        self.imatrix_pass, self.fisher_pass = None, None
+        if with_entries:
+            self.imatrix_pass = ImatrixPass(model, chunks, partial_folder(path), _ADVICE, is_durable=True)
+            self.imatrix_pass.observer = ImatrixCollector(model.parameters.name_of, self._is_blank)
+        if with_sensitivities:
+            folder = partial_folder(sensitivity_work(path))
+            self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
+        self.passes: list[Pass] = [each for each in (self.imatrix_pass, self.fisher_pass) if each]
+
+    @property
+    def scratch_size(self) -> int:
+        """The matrix is there twice: in the journal, and as it is written."""
+        shapes = (output.repacker.shape for output in self._model.runnable.model.outputs if output.role is not Role.EMBEDDING)
+        matrix_size = sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)
+        return 2 * matrix_size + sum(each.scratch_size for each in self.passes)
+
+    def costs(self, output_size: int | None) -> str:
+        return describe_costs(self.passes, self.scratch_size, output_size)
+
+    def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks) -> None:
+        """A file that has the matrix's name is moved aside, since hours may have gone into it."""
+        with ExitStack() as stack:
+            held = [stack.enter_context(_holding_folder(each, remarks)) for each in self.passes]
+            present = sum(fileio.allocated_size(path) for each in held for path in each.folder.glob("*.part"))
+            self.passes[0].spill.require_space(self.scratch_size + self._model.fetching_size - present)
+            self._model.load(self._chunks, self._path.parent)
+            self._take_samples(None)
+            for each in self.passes:
+                each.resume(remarks)
+            self._connect(progress)
+            # They go side by side, so that a remote layer is fetched once for both.
+            while self.imatrix_pass and self.imatrix_pass.layers_left:
+                behind = min(self.passes, key=lambda each: len(each.journal.records))
+                behind.run_next_layer()
+                self._take_samples(behind.journal.records[-1].layer)
+            if self.imatrix_pass:
+                self._publish_entries(self.imatrix_pass, held[0], datasets, remarks)
+            if self.fisher_pass:
+                keys = read_gguf(self._path).keys | sensitivity_keys(self.fisher_pass.sensitivities(self._is_blank))
+                _publish(held[-1], self._path, keys, entries_of(read_imatrix(self._path)))
+
+    def _connect(self, progress: OnProgress | None) -> None:
+        if progress and len(self.passes) > 1:
+            done = {each: len(each.journal.records) / each.record_count for each in self.passes}
+
+            def report(own: Pass, within: int, of: int) -> None:
+                done[own] = within / of
+                progress(round(sum(each.work * done[each] for each in done)), sum(each.work for each in done))
+
+            for each in self.passes:
+                each.progress = partial(report, each)
+        else:
+            self.passes[0].progress = progress
+        self.passes[0].report(0)
+
+    def _take_samples(self, layer: int | None) -> None:
+        """Of a layer, or of what lies outside them, while a remote checkpoint has that on disk."""
+        prefix = "token_embd." if layer is None else f"blk.{layer}."
+        self._sample(lambda name: name.startswith(prefix))
+
+    def _sample(self, is_wanted: Callable[[str], bool]) -> None:
+        model = self._model.runnable.model
+        outputs = tuple(each for each in model.outputs if is_wanted(each.name) and each.name not in self._samples)
+        self._samples |= weight_sample(replace(model, outputs=outputs))
+
+    def _is_blank(self, name: str) -> bool:
+        """Zeros, as in experts that have been erased, need neither importances nor a sensitivity."""
+        self._sample(name.__eq__)
+        return not any(self._samples.get(name, [1]))
+
+    def _publish_entries(self, run: ImatrixPass, held: HeldFolder, datasets: Sequence[str], remarks: Remarks) -> None:
+        path, runnable, layers = self._path, self._model.runnable, range(self._model.layer_count)
+        checksums = {record.layer: record.weights for record in run.journal.records}
+        self._sample(lambda _: True)
+        sampled = [output.name for output in runnable.model.outputs if output.name in self._samples]
         keys: Metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": list(datasets),
-            "imatrix.chunk_count": len(chunks),
-            "imatrix.chunk_size": chunks.shape[1],
+            "imatrix.chunk_count": len(self._chunks),
+            "imatrix.chunk_size": self._chunks.shape[1],
             f"{CALIBRATION_PREFIX}version": VERSION,
-            f"{CALIBRATION_PREFIX}text": text_digest(chunks),
-            f"{CALIBRATION_PREFIX}fingerprint": fingerprint,
+            f"{CALIBRATION_PREFIX}text": text_digest(self._chunks),
+            f"{CALIBRATION_PREFIX}fingerprint": run.fingerprint,
             f"{CALIBRATION_PREFIX}weights": _digest(map(checksums.__getitem__, layers)),
+            **({f"{CALIBRATION_PREFIX}commit": runnable.origin.stamp} if self._model.fetching_size else {}),
             f"{SAMPLE_PREFIX}version": SAMPLE_VERSION,
-            f"{SAMPLE_PREFIX}tensors": list(sample),
-            f"{SAMPLE_PREFIX}values": [value for values in sample.values() for value in values],
+            f"{SAMPLE_PREFIX}tensors": sampled,
+            f"{SAMPLE_PREFIX}values": [value for name in sampled for value in self._samples[name]],
         }
-
-        def entries() -> Iterator[tuple[str, Sums]]:
-            for layer in layers:
-                yield from run.sums(layer).items()
-
         if path.exists():
             aside = free_path(path.with_stem(f"{path.stem}-earlier"))
             path.rename(aside)
             remarks.note(f"the earlier {path.name} was made from other text or weights, and is now {aside.name}")
-        _publish(held, path, keys, entries)
+        _publish(held, path, keys, lambda: (entry for layer in layers for entry in run.sums(layer)))
+        run.journal.continue_from([])
 
 
 def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, threads: int) -> bool:
     """Whether a matrix of ours comes from these very layers and, given `chunks`, from those and all else as it is."""
     logger.info("reading the weights, to see whether %s was made from them", imatrix.path)
-    with streamed(runnable, "cpu", threads) as model:
-        if chunks is not None and imatrix.calibration.get("fingerprint") != fingerprint_of(runnable, model, chunks):
+    with opened(runnable, "cpu", threads, is_exact=True) as model:
+        model.fetched.folder = imatrix.path.parent
+        model.fetch(OUTSIDE)
+        if chunks is not None and imatrix.calibration.get("fingerprint") != fingerprint_of(model, chunks):
             return False
-        layers = range(runnable.family.config.num_hidden_layers)
-        return imatrix.calibration.get("weights") == _digest(map(model.layer_checksum, layers))
-
-
-def add_sensitivities(
-    runnable: Runnable,
-    chunks: Array,
-    imatrix: Imatrix,
-    *,
-    device: str,
-    threads: int,
-    progress: OnProgress | None,
-    remarks: Remarks,
-) -> None:
-    """Write the matrix that `measure` has made again, with what each tensor's error costs."""
-    spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // min(chunks.shape[1], _SENSITIVITY_CONTEXT)))
-    chunks = chunks[np.unique(spread.round().astype(int)), :_SENSITIVITY_CONTEXT]
-    with streamed(runnable, device, threads) as model, locked_folder(sensitivity_work(imatrix.path), remarks) as held:
-        os.ftruncate(held.descriptor, 0)
-        run = FisherPass(runnable, model, chunks, Workspace(held.folder, _ADVICE, is_durable=True))
-        fingerprint = fingerprint_of(runnable, model, chunks)
-        with _resuming(run, held, imatrix.path.stat().st_size, fingerprint, remarks):
-            found = run.sensitivities(fingerprint, progress)
-        keys = read_gguf(imatrix.path).keys | sensitivity_keys(found)
-        _publish(held, imatrix.path, keys, entries_of(imatrix))
+        return imatrix.calibration.get("weights") == _digest(map(model.read_checksum, range(model.layer_count)))
 
 
 def sensitivity_work(path: Path) -> Path:
@@ -126,20 +183,23 @@ def sensitivity_work(path: Path) -> Path:
     return path.with_name(f"{path.name}.sensitivity")
 
 
+def _few_of(chunks: Array) -> Array:
+    spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // min(chunks.shape[1], _SENSITIVITY_CONTEXT)))
+    return chunks[np.unique(spread.round().astype(int)), :_SENSITIVITY_CONTEXT]
+
+
 @contextmanager
-def _resuming(run: Pass, held: HeldFolder, output_size: int, fingerprint: str, remarks: Remarks) -> Iterator[None]:
-    """Take up an earlier run's steps, and leave this one's behind if another run can use them."""
-    try:
-        run.resume(fingerprint, remarks)
-        present = sum(map(fileio.allocated_size, held.folder.glob("*.part")))
-        run.workspace.require_space(run.scratch_size() + output_size - present)
-        yield
-    except InputError as error:
-        if not isinstance(error, SourceChangedError):  # whose bytes may still be the same
-            run.workspace.continue_from([])  # another run could get no further
-        raise
-    finally:
-        held.is_kept = bool(run.workspace.steps)
+def _holding_folder(run: Pass, remarks: Remarks) -> Iterator[HeldFolder]:
+    """It stays behind if another run can use what it holds."""
+    with locked_folder(run.spill.folder.with_suffix(""), remarks) as held:
+        os.ftruncate(held.descriptor, 0)  # the pass's own journal says how far the work is
+        try:
+            yield held
+            held.is_kept = False
+        except BaseException as error:
+            is_final = isinstance(error, InputError) and not isinstance(error, SourceChangedError)
+            held.is_kept = not is_final and any(held.folder.glob("step-*.part"))  # a changed file may come back
+            raise
 
 
 def _publish(held: HeldFolder, path: Path, keys: Metadata, entries: Entries) -> None:
@@ -148,13 +208,7 @@ def _publish(held: HeldFolder, path: Path, keys: Metadata, entries: Entries) -> 
     fileio.sync_file(whole)
     whole.replace(path)
     fileio.sync_folder(path.parent)
-    held.is_kept = False
 
 
-def _digest(checksums: Iterator[str]) -> str:
+def _digest(checksums: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(checksums).encode()).hexdigest()
-
-
-def _matrix_size(runnable: Runnable) -> int:
-    shapes = (output.repacker.shape for output in runnable.model.outputs if output.role is not Role.EMBEDDING)
-    return sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)

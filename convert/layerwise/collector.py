@@ -1,8 +1,8 @@
 """The imatrix: the sums of the squares of each matrix's inputs, taken from the products that a layer computes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,64 +14,39 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from arch.base.output import Feed, Output, Role
 from arch.repack import origins
-from convert.arrays import Array
+from convert.arrays import F32, Array
 from convert.containers.imatrix import Sums
 from convert.errors import InputError
+from convert.layerwise.observer import Observer
 from convert.plan.imatrix import has_inputs
 
 _aten = torch.ops.aten
 # Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
 _COPIES = (_aten._to_copy, _aten.clone)  # as where a router casts its weights
+_PLAIN = (torch.Tensor, torch.nn.Parameter)  # other kinds may have no storage
 _QUERIES = ("attn_q", "attn_q_b")
-
-
-class Observer:
-    """It is told what a layer does, and keeps nothing."""
-
-    @contextmanager
-    def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
-        """`outputs` are the GGUF tensors that the layer's parameters make."""
-        yield
-
-    def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
-        """From now on, this memory holds this parameter, or one expert's part of it."""
-
-    def forget(self, values: torch.Tensor) -> None:
-        pass
-
-    def watch_table(self, name: str, rows: torch.Tensor) -> None:
-        """These rows of an embedding are about to be looked up."""
-
-    def see_attention(self, weights: torch.Tensor) -> None:
-        pass
-
-    def see_gradient(self, name: str, values: torch.Tensor, gradient: torch.Tensor, *, is_table: bool = False) -> None:
-        """Of one expert's part of a parameter, or of some rows of the head. It may change `gradient`."""
-
-    def sums(self) -> dict[str, Sums]:
-        """Of the layer that was observed last, by the names of GGUF tensors."""
-        return {}
 
 
 @dataclass
 class _Tally:
-    """The inputs of one parameter, which may be a stack of matrices."""
+    """The inputs of one parameter, which may be a stack of matrices. The sums stay on the device."""
 
-    squares: Array  # [matrices, columns]
+    squares: torch.Tensor  # [matrices, columns]
     counts: Array  # [matrices]
     matrix_size: int = 0
     column_stride: int = 1
 
+    @classmethod
+    def empty(cls, matrices: int, columns: int, like: torch.Tensor) -> "_Tally":
+        dtype = torch.float32 if like.is_mps else torch.float64  # MPS has no F64
+        return cls(like.new_zeros(matrices, columns, dtype=dtype), np.zeros(matrices))
+
     def add(self, first: int, inputs: torch.Tensor) -> None:
-        """`inputs` are [matrices, tokens, columns]."""
-        matrices = slice(first, first + len(inputs))
-        self.squares[matrices] += inputs.square().sum(dim=1).cpu().numpy()
-        self.counts[matrices] += inputs.shape[1]
-
-
-def _empty_tally(matrices: int, columns: int, matrix_size: int = 0, column_stride: int = 1) -> _Tally:
-    return _Tally(np.zeros((matrices, columns)), np.zeros(matrices), matrix_size, column_stride)
+        """`inputs` are [chunks, matrices, tokens, columns]."""
+        chunks, count, tokens, _ = inputs.shape
+        self.squares[first : first + count] += inputs.to(torch.float32, copy=True).square_().sum(dim=2).sum(dim=0)
+        self.counts[first : first + count] += chunks * tokens
 
 
 class _Products(TorchDispatchMode):
@@ -83,16 +58,19 @@ class _Products(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in _PRODUCTS:
             *_, left, right = (each for each in args if isinstance(each, torch.Tensor))
-            self._collector.see_product(left, right, result)
-            self._collector.see_product(right.mT, left.mT, result.mT)
+            if self._collector.watches(right):
+                self._collector.see_product(left, right, result)
+            if self._collector.watches(left):
+                self._collector.see_product(right.mT, left.mT, result.mT)
         elif func.overloadpacket in _COPIES:
             self._collector.see_copy(args[0], result)
         return result
 
 
 class ImatrixCollector(Observer):
-    def __init__(self, name_of: Mapping[str, str]) -> None:
-        self._name_of = name_of  # the skeleton's names, by plain name
+    def __init__(self, name_of: Mapping[str, str], is_blank: Callable[[str], bool]) -> None:
+        """`name_of` has the skeleton's names by plain name. A GGUF tensor that `is_blank` needs no importances."""
+        self._name_of, self._is_blank = name_of, is_blank
         # By the storage itself: its address may go to another tensor once it is freed.
         self._watched: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int, int, int]] = WeakKeyDictionary()
         self._outputs: Sequence[Output] = ()
@@ -114,44 +92,48 @@ class ImatrixCollector(Observer):
     def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
         self._watched[values.untyped_storage()] = name, values.numel(), expert, experts
 
-    def forget(self, values: torch.Tensor) -> None:
-        self._watched.pop(values.untyped_storage(), None)
-
     def see_attention(self, weights: torch.Tensor) -> None:
-        if self._latent:
+        if self._latent and not self.is_repeating:
             self._latent.see_attention(weights)
 
+    def watches(self, matrix: torch.Tensor) -> bool:
+        return not self.is_repeating and matrix.untyped_storage() in self._watched
+
     def see_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
-        watched = self._watched.get(original.untyped_storage())
+        watched = self._watched.get(original.untyped_storage()) if type(original) in _PLAIN else None
         if watched and copy.numel() == watched[1] and copy.stride() == original.stride():
             self._watched[copy.untyped_storage()] = watched
 
     def see_product(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
         """result = inputs @ matrix, perhaps for a stack of them."""
-        if not (watched := self._watched.get(matrix.untyped_storage())):
-            return
-        name, size, expert, experts = watched
+        name, size, expert, experts = self._watched[matrix.untyped_storage()]
         columns, matrix_size = matrix.shape[-2], prod(matrix.shape[-2:])
         stacked = len(matrix) if matrix.ndim == 3 and matrix.stride(0) else 1
         if stacked * matrix_size != size:
             return
         if name not in self._tallies:
-            self._tallies[name] = _empty_tally(experts * stacked, columns, matrix_size, matrix.stride(-2))
+            self._tallies[name] = replace(_Tally.empty(experts * stacked, columns, inputs), matrix_size=matrix_size, column_stride=matrix.stride(-2))
         if name in self._normalised:
             inputs = torch.rms_norm(inputs, [columns])
-        self._tallies[name].add(expert * stacked, inputs.reshape(stacked, -1, columns))
+        self._tallies[name].add(expert * stacked, inputs.reshape(1, stacked, -1, columns))
         if self._latent:
             self._latent.see_product(name, inputs, result)
 
-    def sums(self) -> dict[str, Sums]:
+    def results(self) -> dict[str, Array]:
+        """For each GGUF tensor, its `.squares` and its `.counts`."""
+        for tally in self._tallies.values():
+            tally.squares = tally.squares.cpu()
         absorbed = self._latent.tallies if self._latent else {}
-        found = {}
+        found: dict[str, Array] = {}
         for output in self._outputs:
-            tally = absorbed.get(output.name)
-            if sums := Sums(tally.squares, tally.counts[:1]) if tally else self._traced(output):
-                found[output.name] = Sums(sums.squares * output.feed_scale**2, sums.counts)
-            if has_inputs(output) and not (sums and sums.squares.any()):
-                raise _unmeasured(output.name, is_zero=bool(sums and sums.counts.any()))
+            own = absorbed.get(output.name)
+            sums = Sums(own.squares.cpu().numpy(), own.counts[:1]) if own else self._traced(output)
+            if sums:
+                with np.errstate(over="ignore"):
+                    found[f"{output.name}.squares"] = (sums.squares * output.feed_scale**2).astype(F32)
+                found[f"{output.name}.counts"] = sums.counts
+            if has_inputs(output) and not (sums and (sums.squares.any() or self._is_blank(output.name))):
+                raise _unmeasured(output.name, is_zero=bool(sums))
         return found
 
     def _traced(self, output: Output) -> Sums | None:
@@ -164,7 +146,8 @@ class ImatrixCollector(Observer):
             if tally := self._tallies.get(self._name_of.get(plain, "")):
                 matrix, column = elements // tally.matrix_size, elements // tally.column_stride % tally.squares.shape[1]
                 # Groups of rows with inputs of their own are averaged: llama-quantize takes one row for a matrix.
-                squares[places] = tally.squares[matrix, column] if matrices > 1 else tally.squares.mean(axis=0)[column]
+                measured = tally.squares.numpy()
+                squares[places] = measured[matrix, column] if matrices > 1 else measured.mean(axis=0)[column]
                 counts[places // columns] = tally.counts[matrix]
         if not counts.any():
             return None
@@ -182,24 +165,28 @@ class _LatentAttention:
         self._query_name, self._expansion_name = (
             name_of[each.sources()[0].name] for each in (queries, self._values.repacker)
         )
-        self.tallies = {
-            each.name: _empty_tally(each.repacker.shape[0], each.repacker.shape[2])
-            for each in (self._keys, self._values)
-        }
+        self.tallies: dict[str, _Tally] = {}
         self._latents: torch.Tensor | None = None
 
     def see_product(self, name: str, inputs: torch.Tensor, result: torch.Tensor) -> None:
         if name == self._expansion_name:
-            self._latents = inputs.reshape(-1, inputs.shape[-1])
+            self._latents = inputs
         elif name == self._query_name:
             heads, _, columns = self._keys.repacker.shape
-            queries = result.reshape(-1, heads, result.shape[-1] // heads)[..., :columns]
-            self.tallies[self._keys.name].add(0, queries.transpose(0, 1))
+            queries = result.reshape(1, -1, heads, result.shape[-1] // heads)[..., :columns]
+            self._add(self._keys, queries.transpose(1, 2))
 
     def see_attention(self, weights: torch.Tensor) -> None:
-        """`weights` are [1, heads, queries, keys]."""
         if self._latents is not None:
-            self.tallies[self._values.name].add(0, weights[0] @ self._latents.to(weights.dtype))
+            chunks, heads, queries, keys = weights.shape
+            latents = self._latents.reshape(chunks, -1, self._latents.shape[-1])[:, :keys]
+            attended = weights.reshape(chunks, -1, keys).to(latents.dtype) @ latents
+            self._add(self._values, attended.view(chunks, heads, queries, -1))
+
+    def _add(self, output: Output, inputs: torch.Tensor) -> None:
+        if output.name not in self.tallies:
+            self.tallies[output.name] = _Tally.empty(inputs.shape[1], inputs.shape[3], inputs)
+        self.tallies[output.name].add(0, inputs)
 
 
 def _unmeasured(name: str, *, is_zero: bool) -> InputError:

@@ -1,64 +1,58 @@
-"""Routed experts, run one at a time for many chunks together.
-
-Each chunk runs its layer in a greenlet, which pauses where the layer calls its experts. So attention sees one chunk at
-a time, while each expert is read once for a whole group of chunks.
-"""
+"""A layer's routed experts. Each is read once, and runs on all the tokens of the text that chose it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from greenlet import getcurrent, greenlet
 
-from convert.layerwise.collector import Observer
-from convert.layerwise.cpu import return_freed_memory
+from convert.layerwise.device import Device
+from convert.layerwise.observer import Observer
 from convert.layerwise.parameters import Parameters, names_under, put
+from convert.layerwise.spill import Rows, Spill
 
-_TOKENS_AT_ONCE = 2048  # through one expert
+Report = Callable[[float], None]  # the share of the work that is done
 
 
-@dataclass(frozen=True)
-class _Call:
-    experts: "Experts"
+class Routing(NamedTuple):
+    """What a layer hands to its experts, for one batch."""
+
     hidden: torch.Tensor  # [tokens, width]
     chosen: torch.Tensor  # [tokens, experts used]
     weights: torch.Tensor
 
 
-def run_together(runs: Iterable[Callable[[], None]], observer: Observer) -> None:
-    """Run each to its end, with their calls of experts joined."""
-    started: list[greenlet] = []
-    try:
-        paused = []
-        for each in map(greenlet, runs):
-            started.append(each)
-            if call := each.switch():
-                paused.append((each, call))
-        while paused:
-            results = paused[0][1].experts.compute([call for _, call in paused], observer)
-            waiting, paused = [each for each, _ in paused], []
-            for each in waiting:
-                if call := each.switch(results.pop(0)):
-                    paused.append((each, call))
-    finally:
-        for each in started:  # after an error, nothing else would free those that are paused
-            each.throw()
+@dataclass(frozen=True)
+class Routed:
+    """The same for the whole text."""
+
+    hidden: Rows
+    chosen: torch.Tensor
+    weights: torch.Tensor
+
+    @classmethod
+    def empty(cls, like: Routing, tokens: int, dtype: torch.dtype, spill: Spill) -> "Routed":
+        shape = (tokens, like.chosen.shape[1])
+        hidden = spill.rows(tokens, like.hidden.shape[1], dtype)
+        return cls(hidden, like.chosen.new_empty(shape), like.weights.new_empty(shape, dtype=torch.float32))
+
+    def put(self, tokens: slice, routing: Routing) -> None:
+        self.hidden.put(tokens, routing.hidden)
+        self.chosen[tokens], self.weights[tokens] = routing.chosen, routing.weights
 
 
 class Experts:
-    """Stands in for the `forward` of a module of experts. The module's own then runs, holding one expert."""
+    """Stands in for the `forward` of a module of experts, and lets `answer` say what they give."""
 
-    def __init__(self, skeleton: Any, path: str, parameters: Parameters) -> None:
-        self._skeleton, self._parameters = skeleton, parameters
-        module = skeleton.get_submodule(path)
-        self._count: int = module.num_experts
-        self._forward = module.forward
-        under = {name: skeleton.get_parameter(name) for name in names_under(path, parameters.recipes)}
+    def __init__(
+        self, skeleton: Any, path: str, parameters: Parameters, answer: Callable[[Routing], torch.Tensor]
+    ) -> None:
+        self._skeleton, self._path, self._parameters, self._answer = skeleton, path, parameters, answer
+        self._module = module = skeleton.get_submodule(path)
+        self._forward, self._count = module.forward, int(module.num_experts)
+        under = {name: skeleton.get_parameter(name) for name in names_under(path, parameters.repackers)}
         self.stacks = {name: parameter for name, parameter in under.items() if parameter.ndim > 1}
         self._takes_routing = len(inspect.signature(module.forward).parameters) > 1
         if self._takes_routing:
@@ -70,105 +64,79 @@ class Experts:
     def __call__(self, hidden: torch.Tensor, *routing: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
         chosen, weights = (*routing, *named.values())
         flat = hidden.reshape(-1, hidden.shape[-1])
-        call = _Call(self, flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))
-        result: torch.Tensor = getcurrent().parent.switch(call)
-        return result.view(hidden.shape)
+        return self._answer(Routing(flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))).view_as(hidden)
 
     def _route_sparsely(self, block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For a block that would send every token through every expert, scaled by a score that is mostly zero."""
         hidden = hidden.reshape(-1, hidden.shape[-1])
         scores, logits = block.router(hidden)
         weights, chosen = scores.topk(block.top_k)
-        return block.shared_expert(hidden) + self(hidden, chosen, weights), logits
+        return self(hidden, chosen, weights) + block.shared_expert(hidden), logits
 
-    def compute(self, calls: Sequence[_Call], observer: Observer) -> list[torch.Tensor]:
-        hidden = torch.cat([call.hidden for call in calls])
-        chosen = torch.cat([call.chosen for call in calls])
-        weights = torch.cat([call.weights for call in calls])
-        total = _ExpertsFunction.apply(hidden, weights, chosen, self, observer)  # type: ignore[no-untyped-call]
-        return [
-            part.clone() if part.requires_grad else part for part in total.split([len(each.hidden) for each in calls])
-        ]
-
-    def mixture(
-        self, hidden: torch.Tensor, weights: torch.Tensor, chosen: torch.Tensor, observer: Observer
-    ) -> torch.Tensor:
-        total = torch.zeros_like(hidden)
-        for tokens, slots in self._batches(chosen, observer):
-            total.index_add_(0, tokens, self._one_expert(hidden[tokens], weights[tokens, slots, None]))
+    def outputs(self, routed: Routed, device: Device, spill: Spill, observer: Observer, report: Report) -> Rows:
+        """For each token, the weighted sum of what its experts give."""
+        total = spill.rows(len(routed.chosen), routed.hidden.width, torch.float32)
+        for tokens, slots, _ in self._visits(routed, device, observer, report):
+            total.add(tokens, self._run_one(routed.hidden.take(tokens), routed.weights[tokens, slots, None]))
         return total
 
-    def input_gradients(
-        self,
-        hidden: torch.Tensor,
-        weights: torch.Tensor,
-        chosen: torch.Tensor,
-        observer: Observer,
-        gradient: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Of `hidden` and `weights`. The observer gets those of each expert's own."""
-        of_hidden, of_weights = torch.zeros_like(hidden), torch.zeros_like(weights)
-        for tokens, slots in self._batches(chosen, observer):
-            own = {name: self._skeleton.get_parameter(name).requires_grad_() for name in self.stacks}
-            inputs = hidden[tokens].requires_grad_(), weights[tokens, slots, None].requires_grad_()
+    def gradients(
+        self, routed: Routed, of_outputs: Rows, device: Device, spill: Spill, observer: Observer, report: Report
+    ) -> tuple[Rows, torch.Tensor]:
+        """Those of the hidden states and of the routing weights. The observer gets those of each expert's own."""
+        of_hidden = spill.rows(len(routed.chosen), routed.hidden.width, torch.float32)
+        of_weights = torch.zeros_like(routed.weights)
+        for tokens, slots, own in self._visits(routed, device, Observer(), report):
+            inputs = [routed.hidden.take(tokens), routed.weights[tokens, slots, None], *own.values()]
             with torch.enable_grad():
-                result = self._one_expert(*inputs)
-            found = torch.autograd.grad(result, [*inputs, *own.values()], gradient[tokens], materialize_grads=True)
-            of_hidden.index_add_(0, tokens, found[0])
+                result = self._run_one(*[each.requires_grad_() for each in inputs][:2])
+            found = torch.autograd.grad(result, inputs, of_outputs.take(tokens), materialize_grads=True)
+            of_hidden.add(tokens, found[0])
             of_weights[tokens, slots] = found[1][:, 0]
-            for (name, values), each in zip(own.items(), found[2:], strict=True):
-                observer.see_gradient(name, values, each.contiguous())
-            return_freed_memory()
+            for (name, values), gradient in zip(own.items(), found[2:], strict=True):
+                observer.see_gradient(name, values, gradient)
         return of_hidden, of_weights
 
-    def _batches(self, chosen: torch.Tensor, observer: Observer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Tokens that chose the expert which is loaded meanwhile, and as which of their choices."""
-        used = [number for number in chosen.unique().tolist() if number < self._count]  # any other means none
-        for number in self._each_loaded(used, chosen.device, observer):
-            tokens, slots = torch.where(chosen == number)
-            yield from zip(tokens.split(_TOKENS_AT_ONCE), slots.split(_TOKENS_AT_ONCE), strict=True)
+    def _visits(
+        self, routed: Routed, device: Device, observer: Observer, report: Report
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]]]:
+        """Tokens that chose the expert which the module holds meanwhile, as which of their choices, and its weights."""
+        flat, used = routed.chosen.flatten(), routed.chosen.shape[1]
+        counts = torch.bincount(flat, minlength=self._count).tolist()
+        choices = flat.argsort(stable=True).split(counts)
+        numbers = [number for number in range(self._count) if counts[number]]  # a higher number means no expert
+        loading = self._parameters.each_expert([*self.stacks], numbers, self._count, device.place, routed.hidden.dtype)
+        try:
+            for position, (number, parts) in enumerate(zip(numbers, loading, strict=True)):
+                report(position / len(numbers))
+                for name, values in parts.items():
+                    put(self._skeleton, name, values)
+                    observer.watch(name, values, number, self._count)
+                own = {name: self._skeleton.get_parameter(name) for name in parts}
+                for some in choices[number].split(device.batch_tokens):
+                    yield some // used, some % used, own
+        finally:
+            for name, stack in self.stacks.items():
+                put(self._skeleton, name, stack)
 
-    def _one_expert(self, hidden: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        first = torch.zeros_like(weights, dtype=torch.long)
-        result: torch.Tensor = (
-            self._forward(hidden, first, weights) if self._takes_routing else self._forward(hidden * weights)
-        )
-        return result.view(hidden.shape)
-
-    def _each_loaded(self, numbers: Sequence[int], device: torch.device, observer: Observer) -> Iterator[int]:
-        buffers = {
-            name: torch.empty(len(stack) // self._count, *stack.shape[1:], device=device)
-            for name, stack in self.stacks.items()
-        }
-        for name, buffer in buffers.items():
-            put(self._skeleton, name, buffer)
-        for number in numbers:
-            for name, buffer in buffers.items():
-                height = prod(buffer.shape[:-1])
-                self._parameters.read_rows(name, np.arange(number * height, (number + 1) * height), buffer)
-                observer.watch(name, buffer, number, self._count)
-            yield number
-        for name, stack in self.stacks.items():
-            observer.forget(buffers[name])
-            put(self._skeleton, name, stack)
+    def _run_one(self, hidden: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The expert that the module holds, as its number 0. The result is in F32."""
+        module = self._module
+        if hasattr(module, "has_gate"):
+            # transformers' common form of experts. Its own loop would make the host wait for the device.
+            inner = _linear(module, "gate_up_proj" if module.has_gate else "up_proj", hidden)
+            result = _linear(module, "down_proj", module._apply_gate(inner) if module.has_gate else module.act_fn(inner))
+            if getattr(module, "has_post_expert_norm", False):
+                result = module._apply_post_expert_norm(result, 0)
+            return result * weights
+        if self._takes_routing:
+            result = self._forward(hidden, torch.zeros_like(weights, dtype=torch.long), weights.to(hidden.dtype))
+        else:
+            result = self._forward((hidden * weights).to(hidden.dtype))
+        return result.view(hidden.shape).float()
 
 
-class _ExpertsFunction(torch.autograd.Function):
-    """It loads each expert again for the way back, where autograd would hold them all."""
-
-    @staticmethod
-    def forward(
-        context: Any,
-        hidden: torch.Tensor,
-        weights: torch.Tensor,
-        chosen: torch.Tensor,
-        experts: Experts,
-        observer: Observer,
-    ) -> torch.Tensor:
-        context.experts = experts
-        context.arguments = (hidden.detach(), weights.detach(), chosen, observer)
-        return experts.mixture(hidden, weights, chosen, observer)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *context.experts.input_gradients(*context.arguments, gradients[0]), None, None, None
+def _linear(module: Any, name: str, inputs: torch.Tensor) -> torch.Tensor:
+    matrix = getattr(module, name).squeeze(0)
+    result: torch.Tensor = inputs @ (matrix if module.is_transposed else matrix.T)
+    return result + getattr(module, f"{name}_bias") if module.has_bias else result

@@ -4,66 +4,68 @@ Small, independent errors in weights raise the KL divergence by half of each err
 weight's gradient. A quantiser's errors are about as large as a fixed share of their row, so each squared gradient is
 weighed by its row's mean square.
 
-The chunks go through all layers, and then their gradients go back through them. Each step back runs its layer again
-from the states on disk, and leaves the gradients of those states on disk.
+The chunks go through all layers, and then their gradients go back through them. On the way back each layer runs again,
+with the outputs that its experts gave on the way there. So the experts are read once in each direction.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from arch.base.output import Output, Role
 from arch.repack import origins
-from convert.arrays import F32, Array
+from convert.arrays import Array
 from convert.errors import InputError
-from convert.layerwise.collector import Observer
-from convert.layerwise.cpu import return_freed_memory
-from convert.layerwise.experts import run_together
-from convert.layerwise.model import History, State
-from convert.layerwise.passes import Pass, load_state, packed_state
-from convert.layerwise.workspace import VERSION, StateWriter, Step
+from convert.layerwise.device import return_freed_memory
+from convert.layerwise.experts import Experts, Routed, Routing
+from convert.layerwise.model import HEAD, History, State
+from convert.layerwise.observer import Observer
+from convert.layerwise.passes import Pass, fingerprint_of
+from convert.layerwise.spill import Batches, Rows, tensors_in
 from convert.plan.types import free_matrices
-from convert.threads import OnProgress
+from convert.remarks import status
 
 LOGITS_AT_ONCE = 2**24
-# A group of chunks shares two readings of a layer's experts. It grows until autograd holds this many bytes for it.
-GROUP_BYTES = {"cpu": 3e8}
-_GROUP_BYTES_ON_ACCELERATORS = 6e9
-_HEAD = -1  # in place of a layer's number
-_SAMPLES = 2**18  # elements of a GGUF tensor, which is enough to meet every row and column of its parameter
+_VALUES_AT_ONCE = 2**22  # of a gradient, as it is squared in F32
+# Random signs are drawn once, and used round and round. This is a prime, so no two tokens get the same.
+_SIGNS = 2**24 - 3
+_OF_EXPERTS = "-experts"  # ends the keys of their outputs
 
-
-Pending = dict[int, list[torch.Tensor | None]]  # by the step that made a state: the gradient of each of its tensors
+Pending = dict[int, list[torch.Tensor | None]]  # by the call that made a state: the gradient of each of its tensors
 
 
 @dataclass
 class _Margins:
     """One parameter's costs, summed along each of its last two axes. A GGUF tensor may take only a part of either."""
 
-    rows: Array
-    columns: Array
+    rows: torch.Tensor
+    columns: torch.Tensor
 
     def total_of(self, elements: Array) -> float:
         """Of the rows and columns that these flat indices lie in."""
-        rows, columns = np.divmod(elements, len(self.columns))
-        of_rows, of_columns = self.rows[np.unique(rows % len(self.rows))], self.columns[np.unique(columns)]
-        return float(of_rows.sum() * of_columns.sum() / (self.rows.sum() or 1))
+        by_row, by_column = (each.cpu().double().numpy() for each in (self.rows, self.columns))
+        rows, columns = np.divmod(elements, len(by_column))
+        of_rows, of_columns = by_row[np.unique(rows % len(by_row))], by_column[np.unique(columns)]
+        return float(of_rows.sum() * of_columns.sum() / (by_row.sum() or 1))
 
 
 class FisherCollector(Observer):
+    """The sums stay on the device until they are taken."""
+
     def __init__(self, name_of: Mapping[str, str]) -> None:
         self._name_of = name_of  # the skeleton's names, by plain name
         self._margins: dict[str, _Margins] = {}
         self._transposed: set[str] = set()
+        self._head_mean_squares: torch.Tensor | None = None
+        self.of_head: torch.Tensor | float = 0.0
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
@@ -86,30 +88,36 @@ class FisherCollector(Observer):
         if values.grad is not None:
             self.see_gradient(name, values, values.grad, is_table=is_table)
         values.grad = None
-        return_freed_memory()
 
     @torch.no_grad()
     def see_gradient(self, name: str, values: torch.Tensor, gradient: torch.Tensor, *, is_table: bool = False) -> None:
-        axis = -2 if name in self._transposed else -1
-        mean_squares = torch.linalg.vector_norm(values, dim=axis, keepdim=True).square() / values.shape[axis]
-        costs = gradient.square_().mul_(mean_squares / 2).reshape(-1, *gradient.shape[-2:])
+        values, gradient = (each.reshape(-1, *each.shape[-2:]) for each in (values, gradient))
+        if name in self._transposed:
+            columns, rows = _costs(values.mT, gradient.mT)
+        else:
+            rows, columns = _costs(values, gradient)
         if is_table:  # each call sees other rows
-            costs = costs.sum().reshape(1, 1, 1)
-        rows, columns = (costs.sum(dim=axes).cpu().numpy().astype(np.float64) for axes in ((0, 2), (0, 1)))
-        margins = self._margins.setdefault(name, _Margins(np.zeros_like(rows), np.zeros_like(columns)))
-        margins.rows += rows
-        margins.columns += columns
+            rows = columns = rows.sum().view(1)
+        if earlier := self._margins.get(name):
+            rows, columns = rows + earlier.rows, columns + earlier.columns
+        self._margins[name] = _Margins(rows, columns)
 
-    def take_total(self, name: str) -> float:
-        """Of a parameter."""
-        return float(self._margins.pop(name).rows.sum()) if name in self._margins else 0.0
+    @torch.no_grad()
+    def see_head_gradient(self, head: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
+        """The products of the inputs with each other give the squared gradient of each row, without forming it."""
+        if self._head_mean_squares is None:
+            blocks = head.split(max(1, _VALUES_AT_ONCE // head.shape[1]))
+            self._head_mean_squares = torch.cat([_mean_squares(block) for block in blocks])
+        products = (inputs @ inputs.T).to(gradient.dtype)
+        by_row = (products @ gradient).mul_(gradient).sum(dim=0, dtype=torch.float32)
+        self.of_head += by_row @ self._head_mean_squares / 2
 
     def take_totals(self, outputs: Sequence[Output]) -> dict[str, float]:
         """Of the GGUF tensors whose parameters have had gradients since the last call."""
         totals = {}
         for output in outputs:
             if any(self._name_of.get(source.name) in self._margins for source in output.repacker.sources()):
-                elements = np.random.default_rng(0).integers(prod(output.repacker.shape), size=_SAMPLES)
+                elements = np.random.default_rng(0).integers(prod(output.repacker.shape), size=_sample_size(output))
                 found: dict[str, list[Array]] = {}
                 for plain, _, own in origins(output.repacker, elements):
                     found.setdefault(self._name_of.get(plain, ""), []).append(own)
@@ -121,23 +129,50 @@ class FisherCollector(Observer):
         return totals
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    """One chunk's part in a step back."""
+def _sample_size(output: Output) -> int:
+    """With this many, hardly a row or column of its parameter is missed."""
+    *leading, rows, columns = 1, 1, *output.repacker.shape
+    is_stack = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
+    return 12 * max(rows if is_stack else prod(leading) * rows, columns, prod(leading) * columns * (not is_stack))
 
+
+def _mean_squares(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.float32, copy=True).square_().mean(dim=-1)
+
+
+def _costs(values: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of a stack of matrices: by row, and by column."""
+    height = max(1, _VALUES_AT_ONCE // values[:, 0].numel()) if values.is_cpu else values.shape[1]
+    by_row, by_column = [], values.new_zeros(values.shape[2], dtype=torch.float32)
+    for block, own in zip(values.split(height, dim=1), gradient.split(height, dim=1), strict=True):
+        costs = own.to(torch.float32, copy=True).square_().mul_(_mean_squares(block)[..., None] / 2)
+        by_row.append(costs.sum(dim=(0, 2)))
+        by_column += costs.sum(dim=(0, 1))
+    return torch.cat(by_row), by_column
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """One batch's part in the way back through a layer."""
+
+    tokens: slice
     ids: Array
     leaves: History  # they collect the gradients
-    history: History  # copies, which a layer may change in place
     pending: Pending
 
-    @classmethod
-    def of(cls, ids: Array, history: History, pending: Pending) -> "_Chunk":
-        leaves = tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), history)
-        return cls(ids, leaves, tree_map_only(torch.Tensor, torch.clone, leaves), pending)
+    def history(self) -> History:
+        """Copies, which a layer may change in place."""
+        copies: History = tree_map_only(torch.Tensor, torch.clone, self.leaves)
+        return copies
+
+    def with_gradients(self, state: State, number: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The tensors that the call of this number has made, each with its gradient."""
+        pairs = zip(tensors_in(state), self.pending.pop(number), strict=True)
+        return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None and tensor.requires_grad]
 
     def with_new_gradients(self) -> Pending:
         for number, state in self.leaves.items():
-            new = [tensor.grad for tensor in _tensors(state)]
+            new = [tensor.grad for tensor in tensors_in(state)]
             old = self.pending.get(number, [None] * len(new))
             self.pending[number] = [
                 b if a is None else a if b is None else a + b for a, b in zip(old, new, strict=True)
@@ -146,35 +181,41 @@ class _Chunk:
 
 
 class FisherPass(Pass):
-    keeps_every_state = True
+    activity, goes_back = "measuring sensitivities", True
 
     @property
-    def step_count(self) -> int:
-        return 2 * self.layer_steps + 1
+    def record_count(self) -> int:
+        return 2 * self.model.call_count + 1
 
-    def scratch_size(self) -> int:
-        state_size = self.chunks.size * self.streams * self.runnable.family.config.hidden_size * F32.itemsize
-        return int((self.layer_steps + 2) * state_size)
+    @property
+    def _kept_size(self) -> int:
+        of_experts = len(self.model.experts) * self._hidden_size * self.model.dtype.itemsize // 4
+        return (self.model.call_count + 2) * self._state_size + of_experts
 
-    def sensitivities(self, fingerprint: str, progress: OnProgress | None) -> dict[str, float]:
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.model, self.chunks) + _OF_EXPERTS
+
+    def _keeps(self, key: str, number: int, layer: int) -> bool:
+        return True
+
+    def _keep_experts_output(self, output: torch.Tensor, number: int, kept: dict[str, Batches]) -> None:
+        key = f"{number}{_OF_EXPERTS}"
+        kept.setdefault(key, self.journal.new_states(key, self.batch_count)).append(output.to(self.model.dtype))
+
+    def sensitivities(self, is_blank: Callable[[str], bool]) -> dict[str, float]:
         """For each matrix, the KL divergence that errors as large as its weights would cause, were it proportional."""
-        if _HEAD not in self._layers():
-            self.run(Observer(), fingerprint, progress)
-            self._step_back(len(self.workspace.steps), _HEAD, fingerprint)
-        turn = self._layers().index(_HEAD)
-        for number in reversed(range(2 * turn + 1 - len(self.workspace.steps))):
-            self._step_back(number, self._layers()[number], fingerprint)
-            if progress:
-                progress(len(self.workspace.steps) * len(self.chunks), self.step_count * len(self.chunks))
+        while self.layers_left:
+            self.run_next_layer()
+        while len(self.journal.records) < self.record_count:
+            self._go_back(self.record_count - 1 - len(self.journal.records))
         totals: Counter[str] = Counter()
-        for number in range(turn, len(self.workspace.steps)):
-            totals.update(
-                {name: total.item() / self.chunks.size for name, total in self.workspace.arrays(number).items()}
-            )
-        expected = [each.name for each in free_matrices(self.runnable.model) if self._has_gradient(each)]
-        if lacking := [name for name in expected if not 0 < totals[name] < np.inf]:
+        for number in range(self.model.call_count, self.record_count):
+            totals.update({name: total.item() / self.chunks.size for name, total in self.journal.arrays(number).items()})
+        expected = [each.name for each in free_matrices(self.model.runnable.model) if self._has_gradient(each)]
+        if lacking := [name for name in expected if not 0 < totals[name] < np.inf and not is_blank(name)]:
             raise InputError(
-                f"{self.runnable.origin.folder}: the sensitivity of {lacking[0]} is {totals[lacking[0]]:g}, and "
+                f"{self.model.runnable.origin.folder}: the sensitivity of {lacking[0]} is {totals[lacking[0]]:g}, and "
                 f"{len(lacking)} tensors have none. Weights in or after them are zero or damaged: check the "
                 "checkpoint. The importance matrix itself is finished, and --imatrix takes it as it is."
             )
@@ -182,100 +223,112 @@ class FisherPass(Pass):
 
     def _has_gradient(self, output: Output) -> bool:
         """An indexer only chooses what to attend to, a compressor waits for a whole window, and padding is constant."""
-        ratios = self.runnable.model.own_keys.get("attention.compress_ratios", ())
+        ratios = self.model.runnable.model.own_keys.get("attention.compress_ratios", ())
         is_idle = "compressor" in output.name and self.chunks.shape[1] < max(ratios, default=0)
         return "indexer" not in output.name and not is_idle and bool(output.repacker.sources())
 
-    def _layers(self) -> list[int]:
-        return [step.layer for step in self.workspace.steps]
-
-    def _step_back(self, number: int, layer: int, fingerprint: str) -> None:
+    def _go_back(self, number: int) -> None:
+        """Through the call of this number. The one after the last layer is the head."""
+        model, records = self.model, self.journal.records
+        layer = records[number].layer if number < model.call_count else HEAD
+        place = "the output head" if layer == HEAD else f"back through layer {number + 1} of {model.call_count}"
+        status(f"{self.activity}: {place}")
+        model.fetch(layer, *([records[number - 1].layer] if number else []))
         return_freed_memory()
-        steps, gradients = self.workspace.steps, FisherCollector(self.model.parameters.name_of)
-        with self.workspace.writing_states() as writer, self.model.differentiating(gradients):
-            if layer == _HEAD:
-                totals = self._through_head(self._chunks_at(number, is_first=True), gradients, writer)
+        collector = FisherCollector(model.parameters.name_of)
+        pending = self.journal.new_states(str(len(records)), self.batch_count)
+        with model.watched_by(collector):
+            if layer == HEAD:
+                self._back_through_head(collector, pending)
             else:
-                with self.model.holding(layer, gradients):
-                    self._through_layer(number, self._chunks_at(number), gradients, writer)
-                totals = gradients.take_totals(self.model.parameters.outputs)
-        states = {each: checksum for each, checksum in steps[-1].states.items() if int(each) < number - 1}
-        weights = self.model.layer_checksum(_HEAD) if layer == _HEAD else steps[number].weights
-        step = Step(VERSION, fingerprint, layer, weights, states | {str(len(steps)): writer.checksum})
-        self.workspace.finish_step(step, {name: np.array(total) for name, total in totals.items()})
+                with model.holding(layer, collector):
+                    self._back_through_layer(number, model.experts.get(layer), collector, pending)
+        totals = collector.take_totals(model.parameters.outputs)
+        if layer == HEAD:
+            heads = [output.name for output in model.runnable.model.outputs if output.role is Role.OUTPUT]
+            totals[next(iter(heads), "token_embd.weight")] = float(collector.of_head)
+        needed = {*map(str, range(number - 1)), *(f"{each}{_OF_EXPERTS}" for each in range(number))}
+        kept = {key: each for key, each in self.journal.states.items() if key in needed}
+        self.report(1)
+        arrays = {name: np.array(total) for name, total in totals.items()}
+        self.commit(layer, arrays, kept | {str(len(records)): pending})
 
-    def _chunks_at(self, number: int, *, is_first: bool = False) -> Iterator[_Chunk]:
-        gradients = None if is_first else self.workspace.states(len(self.workspace.steps) - 1)
-        for ids, history in zip(self.chunks, self.histories(number), strict=False):
-            yield _Chunk.of(ids, history, load_state(next(gradients), self.model.device) if gradients else {})
+    def _batches_back(self, number: int) -> Iterator[_Batch]:
+        is_first = number == self.model.call_count
+        pending = iter(self.journal.states[str(len(self.journal.records) - 1)])
+        for tokens, ids, history in self.batches(number):
+            leaves = tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), history)
+            yield _Batch(tokens, ids, leaves, {} if is_first else next(pending))
 
-    def _through_head(
-        self, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
-    ) -> dict[str, float]:
-        generator = torch.Generator().manual_seed(0)
-        step = max(1, LOGITS_AT_ONCE // self.model.vocabulary_size)
-        for chunk in chunks:
-            for start in range(0, len(chunk.ids), step):
-                history = tree_map_only(torch.Tensor, torch.clone, chunk.leaves)
-                logits = self.model.logits_tensor(chunk.ids, history, slice(start, start + step))
-                logits.backward(_probe(logits, generator))
-            writer.append(packed_state(chunk.with_new_gradients()))
-        heads = [output.name for output in self.runnable.model.outputs if output.role is Role.OUTPUT]
-        of_head = {next(iter(heads), "token_embd.weight"): gradients.take_total(self.model.head_name)}
-        return gradients.take_totals(self.model.parameters.outputs) | of_head
+    def _back_through_head(self, collector: FisherCollector, pending: Batches) -> None:
+        model, context = self.model, self.chunks.shape[1]
+        vocabulary_size = model.parameters.repackers[model.head.name].shape[0]
+        probes = _Probes(self.chunks.size * vocabulary_size, model.device.place)
+        length = max(1, LOGITS_AT_ONCE // vocabulary_size)
+        with model.holding_head(), torch.enable_grad():
+            for batch in self._batches_back(model.call_count):
+                for chunk, start in np.ndindex(len(batch.ids), -(-context // length)):
+                    self.report_part((batch.tokens.start + chunk * context + start * length) / self.chunks.size)
+                    logits = model.logits(batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length))
+                    logits.backward(probes.next(logits))
+                pending.append(batch.with_new_gradients())
 
-    def _through_layer(
-        self, number: int, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
+    def _back_through_layer(
+        self, number: int, experts: Experts | None, collector: FisherCollector, pending: Batches
     ) -> None:
-        while writer.count < len(self.chunks):
-            self._through_group(number, chunks, gradients, writer)
+        of_hidden, of_weights = self._back_through_experts(number, experts, collector) if experts else (None, None)
+        outputs = iter(self.journal.states.get(f"{number}{_OF_EXPERTS}", ()))
+        for batch in self._batches_back(number):
+            pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def _through_group(
-        self, number: int, chunks: Iterator[_Chunk], gradients: FisherCollector, writer: StateWriter
-    ) -> None:
-        group, outputs = self._run_group(chunks, gradients)
-        pairs = [
-            (tensor, gradient)
-            for chunk, state in zip(group, outputs, strict=True)
-            for tensor, gradient in zip(_tensors(state), chunk.pending.pop(number), strict=True)
-            if gradient is not None and tensor.requires_grad
-        ]
-        return_freed_memory()
-        torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
-        for chunk in group:
-            writer.append(packed_state(chunk.with_new_gradients()))
+            def answer(routing: Routing, tokens: slice = batch.tokens, pairs: list[Any] = pairs) -> torch.Tensor:
+                assert of_hidden and of_weights is not None
+                pairs += [(routing.hidden, of_hidden.take(tokens)), (routing.weights, of_weights[tokens])]
+                return next(outputs).float()
 
-    def _run_group(self, chunks: Iterator[_Chunk], gradients: FisherCollector) -> tuple[list[_Chunk], list[State]]:
-        group: list[_Chunk] = []
-        outputs: dict[int, State] = {}
-        held: dict[int, int] = {}
-        budget = GROUP_BYTES.get(self.model.device.type, _GROUP_BYTES_ON_ACCELERATORS)
+            with torch.enable_grad():
+                state = self.model.run_layer(batch.ids, batch.history(), answer)
+            pairs = [pair for pair in pairs if pair[0].requires_grad] + batch.with_gradients(state, number)
+            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+            pending.append(batch.with_new_gradients())
 
-        def count(tensor: torch.Tensor) -> torch.Tensor:
-            if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
-                held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+    def _back_through_experts(
+        self, number: int, experts: Experts, collector: FisherCollector
+    ) -> tuple[Rows, torch.Tensor]:
+        """The gradients of their inputs. Finding those of their outputs takes only what follows them in the layer."""
+        model, routed, of_outputs = self.model, None, None
+        for batch, output in zip(self._batches_back(number), self.journal.states[f"{number}{_OF_EXPERTS}"], strict=True):
+            self.report_part(0.3 * batch.tokens.start / self.chunks.size)
+            leaf, routings = output.float().requires_grad_(), []
 
-        def runs() -> Iterator[Callable[[], None]]:
-            while sum(held.values()) < budget and (following := list(islice(chunks, 1))):
-                return_freed_memory()
-                keep = partial(outputs.__setitem__, len(group))
-                group.extend(following)
-                yield partial(self.model.run_layer, group[-1].ids, group[-1].history, keep)
+            def answer(routing: Routing, leaf: torch.Tensor = leaf, routings: list[Routing] = routings) -> torch.Tensor:
+                routings.append(routing)
+                torch.set_grad_enabled(True)
+                return leaf.clone()
 
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            run_together(runs(), gradients)
-        return group, [outputs[number] for number in range(len(group))]
-
-
-def _tensors(state: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+            with torch.no_grad():
+                state = model.run_layer(batch.ids, batch.history(), answer)
+            tensors, gradients = zip(*batch.with_gradients(state, number), strict=True)
+            routed = routed or Routed.empty(routings[0], self.chunks.size, model.dtype, self.spill)
+            routed.put(batch.tokens, routings[0])
+            of_outputs = of_outputs or self.spill.rows(self.chunks.size, leaf.shape[1], torch.float32)
+            of_outputs.put(batch.tokens, torch.autograd.grad(tensors, leaf, gradients)[0])
+        assert routed and of_outputs
+        return experts.gradients(routed, of_outputs, model.device, self.spill, collector, self.report_experts)
 
 
-@torch.no_grad()
-def _probe(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """A random gradient whose covariance is the curvature of KL divergence. A sampled token's would vary far more."""
-    probabilities = logits.softmax(-1)
-    probe = torch.randint(2, logits.shape, generator=generator, dtype=logits.dtype).to(logits.device)
-    probe.mul_(2).sub_(1).mul_(probabilities.sqrt())
-    return probe.sub_(probabilities.mul_(probe.sum(-1, keepdim=True)))
+class _Probes:
+    """Random gradients whose covariance is the curvature of KL divergence. A sampled token's would vary far more."""
+
+    def __init__(self, count: int, place: torch.device) -> None:
+        signs = torch.randint(2, (min(count, _SIGNS),), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+        self._signs, self._used = (2 * signs - 1).to(place), 0
+
+    @torch.no_grad()
+    def next(self, logits: torch.Tensor) -> torch.Tensor:
+        rounds = -(-logits.numel() // len(self._signs))
+        signs = self._signs.roll(-self._used).repeat(rounds)[: logits.numel()]
+        self._used = (self._used + logits.numel()) % len(self._signs)
+        probabilities = logits.softmax(-1)
+        probe = probabilities.sqrt().mul_(signs.view_as(logits))
+        return probe.addcmul_(probabilities, probe.sum(-1, keepdim=True), value=-1)

@@ -6,9 +6,12 @@ from pathlib import Path
 from convert.arrays import Array
 from convert.fileio import scratch_folder
 from convert.layerwise.collector import Observer
-from convert.layerwise.passes import Pass, streamed
+from convert.layerwise.passes import Pass
+from convert.layerwise.model import opened
 from convert.layerwise.workspace import Workspace
 from convert.model.checkpoint import Runnable
+from convert.layerwise.costs import describe_costs
+from convert.remarks import logger
 from convert.threads import OnProgress
 
 
@@ -25,11 +28,13 @@ def streamed_logits(
     progress: OnProgress | None = None,
 ) -> Iterator[Array]:
     """Of these positions of each chunk. The caller needs `reserved` bytes in `scratch` for itself."""
-    with (
-        scratch_folder(scratch) as folder,
-        streamed(runnable, device, threads) as model,
-    ):
-        run = Pass(runnable, model, chunks, Workspace(folder, advice, is_durable=False))
-        run.workspace.require_space(run.scratch_size() + reserved)
-        run.run(Observer(), None, progress)
+    with scratch_folder(scratch) as folder, opened(runnable, device, threads, is_exact=True) as model:
+        run = Pass(model, chunks, folder, advice, is_durable=False)
+        run.spill.require_space(run.scratch_size + model.fetching_size + reserved)
+        logger.info("%s", describe_costs([run], run.scratch_size + reserved, None))
+        model.load(chunks, folder)
+        run.progress = progress
+        run.report(0)
+        while run.layers_left:
+            run.run_next_layer()
         yield from run.logits(positions)

@@ -1,17 +1,13 @@
-"""The parameters of transformers' model, decoded from a checkpoint's weights when they are needed.
+"""The parameters of the skeleton, decoded from a checkpoint's weights when they are needed."""
 
-Embeddings and the output head are too large to hold, so they are read as far as each call needs them.
-"""
-
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, wait
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
@@ -19,102 +15,123 @@ from arch.matching.binding import Aliases
 from arch.matching.in_memory import in_memory
 from arch.matching.naming import plain_names
 from arch.repack import Repacker, Source, Transpose, zeros
-from convert.arrays import BF16, F16, Array, Scratch, as_bytes
-from convert.layerwise.collector import Observer
+from convert.arrays import BF16, F16, Array
+from convert.containers.stored import StoredTensor
+from convert.layerwise.reading import Reading, WeightReader
 from convert.model.model import Model
-from convert.rows import PIECE_WEIGHTS, RowReader, row_ranges
+from convert.plan.types import free_matrices
+from convert.sources.weights import tensors_of
 
-HEAD_WEIGHTS_AT_ONCE = 2**24
+# In a model with smaller matrices than this, products take too little of the time for BF16 to gain much.
+LEAST_WEIGHTS_FOR_BF16 = 2**20
 _AS_TORCH = {BF16: torch.bfloat16, F16: torch.float16}
+_EXPERTS_IN_FLIGHT = {"cpu": 2}
+_EXPERTS_IN_FLIGHT_TO_AN_ACCELERATOR = 4
 
 
 class Parameters:
-    """Names are those of the skeleton's `state_dict`."""
+    """Names are those of the skeleton's `state_dict`. Only the caller's thread touches the device, as MPS needs it."""
 
     def __init__(self, skeleton: Any, family: Family[DecoderConfig], model: Model, pool: Executor) -> None:
-        self._weights, self._pool, self._local = model.weights, pool, threading.local()
+        self._weights, self._reader = model.weights, WeightReader(model.weights, pool)
         tensors = skeleton.state_dict(keep_vars=True)
         self.name_of = plain_names(tensors).stored  # by plain name, for the text model
-        shapes = {plain: tuple(tensors[name].shape) for plain, name in self.name_of.items()}
-        head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        shapes = {plain: self._shapes[name] for plain, name in self.name_of.items()}
         solved = in_memory(family, shapes, model.outputs)
         self.outputs = solved.outputs
 
         aliases = Aliases(family, {name: weight.shape for name, weight in model.weights.items()})
-        self.recipes: dict[str, Repacker] = {}
+        self.repackers: dict[str, Repacker] = {}
         for plain, name in self.name_of.items():
             if plain in solved.parameters:
-                self.recipes[name] = solved.parameters[plain]
+                self.repackers[name] = solved.parameters[plain]
             elif stored := aliases.stored_name(plain):  # such as integers that the file holds as keys
-                self.recipes[name] = Source(stored, model.weights[stored].shape)
+                self.repackers[name] = Source(stored, model.weights[stored].shape)
             elif plain.endswith("bias"):  # which was left out for being all zeros
-                self.recipes[name] = zeros(*shapes[plain])
+                self.repackers[name] = zeros(*shapes[plain])
+        head, embedding = skeleton.get_output_embeddings().weight, skeleton.get_input_embeddings().weight
         if head is embedding:
             twins = [name for name, tensor in tensors.items() if tensor is embedding]
-            known = next(self.recipes[name] for name in twins if name in self.recipes)
-            self.recipes = dict.fromkeys(twins, known) | self.recipes
+            known = next(self.repackers[name] for name in twins if name in self.repackers)
+            self.repackers = dict.fromkeys(twins, known) | self.repackers
 
-    def read(self, name: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """The whole parameter, in the shape and type of `like`."""
-        values = torch.empty(like.shape, dtype=like.dtype, device=device)
-        self.read_rows(name, np.arange(prod(self.recipes[name].shape[:-1])), values)
-        return values
+        free = {output.name for output in free_matrices(model)}
+        sources = (source for output in self.outputs if output.name in free for source in output.repacker.sources())
+        self.quantisable = {self.name_of[source.name] for source in sources}  # routers and norms are not
 
-    def read_rows(self, name: str, rows: Array, out: torch.Tensor) -> None:
-        """Rows are counted over all axes but the last."""
-        if not out.numel():
-            return
-        recipe = self.recipes[name]
-        if isinstance(recipe, Transpose) and np.array_equal(rows, rows[0] + np.arange(recipe.shape[-2])):
-            # One whole matrix. Each thread would read all of it for its few rows, so they share out its columns.
-            width, number = recipe.shape[-1], rows[0] // len(rows)
-            self._read(recipe.of, number * width + np.arange(width), out.view(len(rows), width).T)
-        else:
-            self._read(recipe, rows, out.view(len(rows), -1))
+    def matrix_shapes(self, names: Iterable[str]) -> list[tuple[int, ...]]:
+        return [self._shapes[name][-2:] for name in names if name in self.quantisable]
 
-    def _read(self, recipe: Repacker, rows: Array, matrix: torch.Tensor) -> None:
-        step = max(1, PIECE_WEIGHTS // matrix.shape[1])
-
-        def read_run(start: int) -> Array:
-            scratch = self._scratch()
-            reader = RowReader(lambda source, first, last: self._weights[source].rows(first, last, scratch), scratch)
-            return reader.rows(recipe, rows[start : start + step])
-
-        def fill_run(start: int) -> None:
-            """It leaves torch out, which would start a team of threads for each of ours."""
-            from convert.kernels.floats import widened
-
-            values = read_run(start)
-            wide = widened(values, self._local.scratch) if values.dtype in _AS_TORCH else values
-            matrix[start : start + step].numpy()[...] = wide
-
-        starts = range(0, len(rows), step)
-        if matrix.is_cpu:
-            list(self._pool.map(fill_run, starts))
-            return
-        # Only this thread touches the device, since torch's MPS backend can crash if several do.
-        for start, values in zip(starts, self._pool.map(lambda start: read_run(start).copy(), starts), strict=True):
-            tensor = torch.from_numpy(values)  # 16 bits cross to the device faster than 32
-            matrix[start : start + step].copy_(tensor.view(_AS_TORCH.get(values.dtype, tensor.dtype)).to(matrix.device))
+    def stored_tensors(self, names: Iterable[str]) -> list[StoredTensor]:
+        weights = (self._weights[source.name] for name in names for source in self.repackers[name].sources())
+        return list(dict.fromkeys(tensors_of(tuple(weights))))
 
     def checksum(self, names: Iterable[str]) -> str:
-        """Of every value of the weights that these parameters are made from."""
+        """Of every value of the weights that these are made from. What has been read since `forget_digests` counts."""
+        return self._reader.checksum(self.repackers[name] for name in names)
 
-        def of_run(run: tuple[str, range]) -> bytes:
-            source, rows = run
-            return xxhash.xxh3_64_digest(as_bytes(self._weights[source].rows(rows.start, rows.stop, self._scratch())))
+    def forget_digests(self) -> None:
+        self._reader.forget_digests()
 
-        digest = xxhash.xxh3_128()
-        for name in names:
-            sources = dict.fromkeys(source.name for source in self.recipes[name].sources())
-            runs = [(source, rows) for source in sources for rows in row_ranges(self._weights[source].shape)]
-            digest.update(b"".join(self._pool.map(of_run, runs)))
-        return digest.hexdigest()
+    def read(self, name: str, place: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The whole parameter, by default in the narrowest type that holds it exactly."""
+        return self._arrived(name, self._start(name, 0, 1), 1, place, dtype)
 
-    def _scratch(self) -> Scratch:
-        scratch: Scratch = vars(self._local).setdefault("scratch", Scratch())
-        scratch.release()
-        return scratch
+    def pick(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        """Rows of a table, in the narrowest type that holds them exactly."""
+        return _as_tensor(self._reader.pick(self.repackers[name], rows.cpu().numpy())).to(rows.device)
+
+    def each_expert(
+        self, names: Sequence[str], numbers: Sequence[int], count: int, place: torch.device, dtype: torch.dtype
+    ) -> Iterator[dict[str, torch.Tensor]]:
+        """Their parts of stacks of `count` experts, each valid until the next. The following ones are read meanwhile."""
+        depth = _EXPERTS_IN_FLIGHT.get(place.type, _EXPERTS_IN_FLIGHT_TO_AN_ACCELERATOR)
+        buffers = [{name: self._buffer(name, count, place) for name in names} for _ in numbers[:depth]]
+        in_flight: deque[dict[str, Reading]] = deque()
+        try:
+            for position in range(len(numbers)):
+                for ahead in range(position + len(in_flight), min(position + depth, len(numbers))):
+                    own = buffers[ahead % depth]
+                    in_flight.append({name: self._start(name, numbers[ahead], count, own[name]) for name in names})
+                yield {name: self._arrived(name, each, count, place, dtype) for name, each in in_flight[0].items()}
+                in_flight.popleft()
+        finally:
+            wait(task for readings in in_flight for reading in readings.values() for task in reading.tasks)
+
+    def _as_read(self, name: str) -> Repacker:
+        """torch transposes far faster than the repackers do."""
+        repacker = self.repackers[name]
+        return repacker.of if self._is_transposed(name) and isinstance(repacker, Transpose) else repacker
+
+    def _is_transposed(self, name: str) -> bool:
+        return isinstance(self.repackers[name], Transpose) and self.repackers[name].shape == self._shapes[name]
+
+    def _buffer(self, name: str, count: int, place: torch.device) -> Array:
+        repacker = self._as_read(name)
+        dtype = self._reader.dtype_of(repacker)
+        size = prod(repacker.shape) // count * dtype.itemsize
+        memory = torch.empty(size, dtype=torch.uint8, pin_memory=place.type == "cuda")
+        return memory.numpy().view(dtype).reshape(-1, repacker.shape[-1])
+
+    def _start(self, name: str, number: int, count: int, out: Array | None = None) -> Reading:
+        repacker = self._as_read(name)
+        height = prod(repacker.shape[:-1]) // count
+        return self._reader.start(repacker, range(number * height, (number + 1) * height), out)
+
+    def _arrived(
+        self, name: str, reading: Reading, count: int, place: torch.device, dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        values = _as_tensor(reading.result()).to(place)  # 16 bits cross to a device faster than 32
+        if self._is_transposed(name):
+            values = values.view(-1, *self._as_read(name).shape[-2:]).mT
+        shape = self._shapes[name]
+        return values.to(dtype).contiguous().view((shape[0] // count, *shape[1:]) if shape else ())
+
+
+def _as_tensor(values: Array) -> torch.Tensor:
+    tensor = torch.from_numpy(values)
+    return tensor.view(_AS_TORCH.get(values.dtype, tensor.dtype))
 
 
 def put(root: torch.nn.Module, name: str, values: torch.Tensor) -> None:
@@ -127,77 +144,3 @@ def put(root: torch.nn.Module, name: str, values: torch.Tensor) -> None:
 
 def names_under(prefix: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(f"{prefix}.")]
-
-
-def look_up_on_demand(
-    embedding: Any, name: str, parameters: Parameters, device: torch.device, observer: Callable[[], Observer]
-) -> None:
-    """The module's own `forward` runs, on a table of just the rows that it is asked for."""
-    forward, width = embedding.forward, embedding.weight.shape[1]
-    blank = torch.zeros((), device=device).expand(embedding.weight.shape)  # for code that asks about its device
-
-    def look_up(ids: torch.Tensor) -> Any:
-        rows, positions = ids.unique(return_inverse=True)
-        table = torch.empty(len(rows), width, device=device)
-        parameters.read_rows(name, rows.cpu().numpy(), table)
-        put(embedding, "weight", table)
-        observer().watch_table(name, embedding.weight)
-        values = forward(positions)
-        put(embedding, "weight", blank)
-        return values
-
-    put(embedding, "weight", blank)
-    embedding.forward, embedding.padding_idx = look_up, None
-
-
-class Head:
-    """Stands in for the output head's `forward`. It gives logits for `positions` alone."""
-
-    def __init__(
-        self, linear: Any, name: str, parameters: Parameters, device: torch.device, observer: Callable[[], Observer]
-    ) -> None:
-        self.positions = slice(None)
-        self.name = name
-        self._linear, self._parameters, self._observer = linear, parameters, observer
-        put(linear, "weight", torch.zeros((), device=device).expand(linear.weight.shape))
-        linear.forward = self
-
-    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = _HeadFunction.apply(hidden[:, self.positions], self)  # type: ignore[no-untyped-call]
-        return logits if self._linear.bias is None else logits + self._linear.bias
-
-    def product(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = hidden.new_empty(*hidden.shape[:-1], self._parameters.recipes[self.name].shape[0])
-        for tokens, block in self._blocks(hidden):
-            logits[..., tokens] = hidden @ block.T
-        return logits
-
-    def hidden_gradient(self, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros_like(hidden)
-        inputs = hidden.flatten(0, -2)
-        for tokens, block in self._blocks(hidden):
-            total += gradient[..., tokens] @ block
-            own = gradient[..., tokens].flatten(0, -2).T @ inputs
-            self._observer().see_gradient(self.name, block, own, is_table=True)
-        return total
-
-    def _blocks(self, like: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-        tokens, width = self._parameters.recipes[self.name].shape
-        block = like.new_empty(min(tokens, max(1, HEAD_WEIGHTS_AT_ONCE // width)), width)
-        for start in range(0, tokens, len(block)):
-            rows = np.arange(start, min(start + len(block), tokens))
-            self._parameters.read_rows(self.name, rows, block[: len(rows)])
-            yield slice(start, start + len(rows)), block[: len(rows)]
-
-
-class _HeadFunction(torch.autograd.Function):
-    """It reads the head again for the way back, where autograd would hold all of it."""
-
-    @staticmethod
-    def forward(context: Any, hidden: torch.Tensor, head: Head) -> torch.Tensor:
-        context.head, context.hidden = head, hidden.detach()
-        return head.product(hidden)
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return context.head.hidden_gradient(context.hidden, gradients[0]), None

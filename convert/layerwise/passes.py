@@ -1,231 +1,227 @@
-"""All chunks through one layer, and then through the next, with their states on disk in between."""
+"""The layer pass: the whole text through one layer, and then through the next.
+
+    for each layer:
+        run each batch of chunks up to the experts, and spill their inputs and routing
+        for each expert: read it once, gather its tokens, run it, and add its output
+        finish the layer for each batch, and commit the states to the journal
+"""
 
 import hashlib
-import io
-import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from arch.errors import ArchError
-from arch.runtimes.architectures import runtime_of
 from convert.arrays import F32, Array
-from convert.collector import collector_paused
-from convert.containers.imatrix import Sums
-from convert.errors import ConvertError, InputError, StorageError
-from convert.layerwise.attention import attention_in_blocks
-from convert.layerwise.collector import Observer
-from convert.layerwise.cpu import fast_products, return_freed_memory
-from convert.layerwise.experts import run_together
-from convert.layerwise.model import History, State, StreamedModel
-from convert.layerwise.skeleton import require_class, usable_device
-from convert.layerwise.workspace import VERSION, StateWriter, Step, Workspace
-from convert.model.checkpoint import Runnable
-from convert.remarks import Remarks, logger
+from convert.errors import InputError
+from convert.layerwise.device import return_freed_memory
+from convert.layerwise.experts import Routed, Routing
+from convert.layerwise.journal import VERSION, Journal, Record
+from convert.layerwise.model import HEAD, OUTSIDE, History, LayerwiseModel, State, Stopped
+from convert.layerwise.observer import Observer
+from convert.layerwise.spill import Batches, Spill, copy_of, tensors_in
+from convert.plan.fingerprint import code_digest
+from convert.remarks import Remarks, logger, status
 from convert.threads import OnProgress
 
-# A group of chunks shares one reading of a layer's experts. These are its most tokens, and the bytes for their states.
-GROUP_LIMITS = {"cpu": (8192, 2.5e9)}
-_GROUP_LIMITS_ON_ACCELERATORS = (32768, 6e9)
-_MOST_READERS = 16  # threads that decode weights, each with buffers of its own
-_OUT_OF_MEMORY = re.compile(r"allocate memory|out of memory|ALLOC_FAILED")
+# How far a layer with experts has come when they begin, and when they end.
+_BEFORE_EXPERTS, _AFTER_EXPERTS = 0.35, 0.9
 
 
-@contextmanager
-def streamed(runnable: Runnable, device: str, threads: int) -> Iterator[StreamedModel]:
-    """The model, with torch set up for it until the block ends."""
-    require_class(runnable.family)
-    place = usable_device(device)
-    earlier_threads = torch.get_num_threads()
-    earlier_verbosity = transformers.logging.get_verbosity()
-    torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()
-    try:
-        with ThreadPoolExecutor(min(threads, _MOST_READERS)) as pool, torch.no_grad(), _named_errors(runnable):
-            with collector_paused():
-                model = StreamedModel(runnable.family, runnable.config, runnable.model, place, pool)
-            with fast_products(place):
-                yield model
-    finally:
-        torch.set_num_threads(earlier_threads)
-        transformers.logging.set_verbosity(earlier_verbosity)
-        return_freed_memory()
-
-
-@contextmanager
-def _named_errors(runnable: Runnable) -> Iterator[None]:
-    try:
-        yield
-    except (ConvertError, ArchError, OSError):
-        raise
-    except Exception as error:  # transformers raises whatever its layers do
-        reason = " ".join(str(error).split())
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
-            raise StorageError(
-                f"there is too little memory for one layer ({reason:.200}). Free some, or use another --device."
-            ) from None
-        raise InputError(
-            f"transformers {transformers.__version__} cannot run {runnable.origin.folder} ({type(error).__name__}: "
-            f"{reason:.300}). Check that it loads this model, or upgrade it."
-        ) from error
-
-
-def fingerprint_of(runnable: Runnable, model: StreamedModel, chunks: Array) -> str:
+def fingerprint_of(model: LayerwiseModel, chunks: Array) -> str:
     """Of all that decides the result of a pass, but for the weights of the layers."""
-    outside = model.parameters.checksum(model.names_outside_layers)
-    facts = [runnable.origin.settings_digest, outside, chunks.shape, transformers.__version__]
+    facts = [model.runnable.origin.settings_digest, model.checksum(OUTSIDE), chunks.shape, transformers.__version__]
     return hashlib.sha256(repr(facts).encode() + chunks.tobytes()).hexdigest()
 
 
-@dataclass(frozen=True)
 class Pass:
-    """One run of chunks through a model."""
+    """One run of chunks through a model. If it `is_durable`, a later one can resume it."""
 
-    runnable: Runnable
-    model: StreamedModel
-    chunks: Array
-    workspace: Workspace
+    activity = "running the source"
+    ends_with_head, goes_back = True, False
 
-    keeps_every_state: ClassVar[bool] = False
+    def __init__(self, model: LayerwiseModel, chunks: Array, folder: Path, advice: str, *, is_durable: bool) -> None:
+        self.model, self.chunks, self._is_durable = model, chunks, is_durable
+        self.progress: OnProgress | None = None
+        self.observer = Observer()
+        self._batch_size = model.batch_size(chunks.shape[1])
+        is_in_memory = self._kept_size + self._passing_size <= model.device.state_bytes
+        self.spill = Spill(folder, model.device.place, is_in_memory, advice)
+        self.journal = Journal(self.spill, is_durable=is_durable)
+
+    # Its sizes.
 
     @property
-    def step_count(self) -> int:
-        return self.layer_steps
+    def record_count(self) -> int:
+        """When it has ended."""
+        return self.model.call_count
 
     @property
-    def layer_steps(self) -> int:
-        keys, runtime = self.runnable.model.own_keys, runtime_of(self.runnable.model.architecture)
-        repeated = runtime.repeated_layers(keys.__getitem__) if runtime.repeated_layers else 0
-        return self.runnable.family.config.num_hidden_layers + repeated
+    def work(self) -> int:
+        """In tokens that go one way through the layers. There and back takes about four times as long."""
+        return int(self.chunks.size * (4 if self.goes_back else 1))
 
+    @property
     def scratch_size(self) -> int:
-        """Of the states that lie on disk together. What layers hand on besides them is checked as it shows."""
-        config = self.runnable.family.config
-        kept = sum(map(self.model.keeps_input, range(config.num_hidden_layers)))
-        files = 2 + kept * self.layer_steps // config.num_hidden_layers
-        return int(files * self.chunks.size * self.streams * config.hidden_size * F32.itemsize)
+        """Of the files that lie on disk together. What layers hand on besides hidden states is checked as it shows."""
+        if self.spill.is_in_memory:
+            return self._kept_size if self._is_durable else 0
+        return self._kept_size + self._passing_size
 
     @property
-    def streams(self) -> int:
-        return int(self.runnable.model.own_keys.get("hyper_connection.count", 1))
+    def _hidden_size(self) -> int:
+        """Of one residual stream for all tokens, in bytes."""
+        return int(self.chunks.size * self.model.runnable.family.config.hidden_size * F32.itemsize)
 
     @property
-    def _group_size(self) -> int:
-        """In chunks. A paused token holds about four copies of its streams, and six other hidden states."""
-        most_tokens, budget = GROUP_LIMITS.get(self.model.device.type, _GROUP_LIMITS_ON_ACCELERATORS)
-        token_size = (4 * self.streams + 6) * self.runnable.family.config.hidden_size * F32.itemsize
-        return max(1, min(most_tokens, int(budget / token_size)) // int(self.chunks.shape[1]))
+    def _state_size(self) -> int:
+        return int(self.model.runnable.model.own_keys.get("hyper_connection.count", 1)) * self._hidden_size
 
-    def resume(self, fingerprint: str, remarks: Remarks) -> None:
+    @property
+    def _kept_size(self) -> int:
+        model = self.model
+        kept_inputs = sum(map(model.keeps_input, range(model.layer_count))) * model.call_count // model.layer_count
+        return (2 + kept_inputs) * self._state_size
+
+    @property
+    def _passing_size(self) -> int:
+        """Within a layer: what attention and a shared expert gave, and the routed experts' inputs and outputs."""
+        return 4 * self._hidden_size if self.model.experts else 0
+
+    # Resuming.
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.model, self.chunks) if self._is_durable else ""
+
+    @cached_property
+    def _stamp(self) -> str:
+        return f"{self.model.runnable.origin.stamp} {code_digest()}" if self._is_durable else ""
+
+    def resume(self, remarks: Remarks) -> None:
         """Keep an earlier run's layers if the text, the settings and every value that they used are unchanged."""
-        steps = self.workspace.recorded_steps()
-        is_same = all((step.version, step.fingerprint) == (VERSION, fingerprint) for step in steps)
-        if steps and is_same:
+        records = self.journal.earlier_records()
+        is_same = {(each.version, each.fingerprint) for each in records} <= {(VERSION, self.fingerprint)}
+        unsure = [each for each in records if each.stamp != self._stamp]
+        if is_same and unsure:
             logger.info("reading the finished layers' weights, to see that they are unchanged")
-        is_same = is_same and all(step.weights == self.model.layer_checksum(step.layer) for step in steps)
-        if steps and is_same and self.workspace.has_states_of(steps[-1]):
-            remarks.note(f"resuming after layer {len(steps)} of {self.step_count}")
-        elif steps:
+        is_same = is_same and all(each.weights == self.model.read_checksum(each.layer) for each in unsure)
+        if self.journal.continue_from(records if is_same else []) and is_same and records:
+            self._batch_size = records[-1].batch
+            remarks.note(f"resuming after layer {len(records)} of {self.record_count}")
+        elif records:
             remarks.note("starting over: the model, the text or the unfinished work has changed since the last run")
-            steps = []
-        self.workspace.continue_from(steps)
 
-    def run(self, observer: Observer, fingerprint: str | None, progress: OnProgress | None) -> None:
-        """Run the layers that are left. With a `fingerprint`, a later run can resume."""
-        total = self.step_count * len(self.chunks)
+    # The way through the layers.
 
-        def report(finished_chunks: int) -> None:
-            if progress:
-                progress(len(self.workspace.steps) * len(self.chunks) + finished_chunks, total)
+    @property
+    def layers_left(self) -> int:
+        return max(0, self.model.call_count - len(self.journal.records))
 
-        report(0)
-        return_freed_memory()  # of an earlier pass
-        with attention_in_blocks(observer):
-            while (
-                layer := self.model.next_layer(self.chunks[0], next(self.histories(len(self.workspace.steps))))
-            ) is not None:
-                with self.workspace.writing_states() as writer, self.model.holding(layer, observer):
-                    self._run_layer(layer, observer, writer, report)
-                self._finish(layer, observer.sums(), writer.checksum, fingerprint)
+    def run_next_layer(self) -> None:
+        model, number = self.model, len(self.journal.records)
+        status(f"{self.activity}: layer {number + 1} of {model.call_count}")
+        layer = model.next_layer(*next(self.batches(number))[1:])
+        following = [layer + 1] if layer + 1 < model.layer_count else [HEAD] * self.ends_with_head
+        model.fetch(layer, *following)
+        return_freed_memory()
+        states = self.journal.new_states(str(number), self.batch_count)
+        kept = {key: each for key, each in self.journal.states.items() if self._keeps(key, number, layer)}
+        is_finite = torch.ones((), dtype=torch.bool, device=model.device.place)
+        with model.holding(layer, self.observer):
+            for state in self._through_layer(number, layer, kept):
+                is_finite &= tensors_in(state[0])[0].sum().isfinite()
+                states.append(state)
+        if not is_finite:
+            raise not_finite(model, f"the hidden states after layer {layer}")
+        self.report(1)
+        self.commit(layer, self.observer.results(), kept | {str(number): states})
+
+    def _through_layer(self, number: int, layer: int, kept: dict[str, Batches]) -> Iterator[State]:
+        model, experts, routed = self.model, self.model.experts.get(layer), None
+        notes = Batches(self.spill, "notes", self.batch_count)
+        for tokens, ids, history in self.batches(number):
+            self.report_part((_BEFORE_EXPERTS if experts else 1) * tokens.start / self.chunks.size)
+            if not isinstance(outcome := model.start_layer(ids, history), Stopped):
+                yield outcome
+                continue
+            routed = routed or Routed.empty(outcome.routing, self.chunks.size, model.dtype, self.spill)
+            routed.put(tokens, outcome.routing)
+            notes.append(outcome.notes)
+        if not (experts and routed):
+            return
+        outputs = experts.outputs(routed, model.device, self.spill, self.observer, self.report_experts)
+        del routed
+        for (tokens, ids, history), own_notes in zip(self.batches(number), notes, strict=True):
+            self.report_part(_AFTER_EXPERTS + (1 - _AFTER_EXPERTS) * tokens.start / self.chunks.size)
+            own = outputs.take(tokens)
+            self._keep_experts_output(own, number, kept)
+
+            def answer(_: Routing, own: torch.Tensor = own) -> torch.Tensor:
+                self.observer.is_repeating = False
+                return own
+
+            self.observer.is_repeating = True
+            yield model.run_layer(ids, history, answer, own_notes)
+
+    def _keeps(self, key: str, number: int, layer: int) -> bool:
+        """Whether these states are needed after the call of a layer that has this number."""
+        return key != str(number - 1) or self.model.keeps_input(layer)
+
+    def _keep_experts_output(self, output: torch.Tensor, number: int, kept: dict[str, Batches]) -> None:
+        """Only a way back needs it."""
+
+    def commit(self, layer: int, arrays: dict[str, Array], states: dict[str, Batches]) -> None:
+        for name, values in arrays.items():
+            if values.ndim and not np.isfinite(values).all():
+                raise not_finite(self.model, f"the inputs of {name.rpartition('.')[0]}")
+        weights = self.model.checksum(layer) if self._is_durable else ""
+        self.journal.commit(Record(self.fingerprint, layer, weights, self._stamp, self._batch_size), arrays, states)
+
+    @property
+    def batch_count(self) -> int:
+        return -(-len(self.chunks) // self._batch_size)
+
+    def batches(self, number: int) -> Iterator[tuple[slice, Array, History]]:
+        """For each: its tokens' places in the text, its chunks, and its states as the call of this number gets them."""
+        layers, context = [record.layer for record in self.journal.records], self.chunks.shape[1]
+        earlier = [each for each in range(number) if each == number - 1 or self.model.keeps_input(layers[each + 1])]
+        states = {each: iter(self.journal.states[str(each)]) for each in earlier}
+        for start in range(0, len(self.chunks), self._batch_size):
+            ids = self.chunks[start : start + self._batch_size]
+            history = {each: next(values) for each, values in states.items()}
+            yield slice(start * context, start * context + ids.size), ids, history
 
     def logits(self, positions: slice) -> Iterator[Array]:
-        """Of each chunk, after `run`."""
-        for ids, history in zip(self.chunks, self.histories(len(self.workspace.steps)), strict=False):
-            yield self.model.logits(ids, history, positions)
+        """Of each chunk, after the last layer."""
+        status(f"{self.activity}: the output head")
+        self.model.fetch(HEAD)
+        with self.model.holding_head():
+            for _, ids, history in self.batches(self.model.call_count):
+                for chunk in range(len(ids)):
+                    yield self.model.logits(ids, copy_of(history), chunk, positions).cpu().numpy()
 
-    def sums(self, layer: int) -> dict[str, Sums]:
-        """Over all the steps that ran a layer."""
-        arrays: dict[str, Any] = {}
-        steps_of_layer = (number for number, step in enumerate(self.workspace.steps) if step.layer == layer)
-        for number in steps_of_layer:
-            arrays |= {name: arrays.get(name, 0) + each for name, each in self.workspace.arrays(number).items()}
-        names = [name.removesuffix(".squares") for name in arrays if name.endswith(".squares")]
-        return {name: Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"]) for name in names}
+    # Progress, which is counted in chunks times layers.
 
-    def _run_layer(self, layer: int, observer: Observer, writer: StateWriter, report: Callable[[int], None]) -> None:
-        def keep(state: State) -> None:
-            writer.append(self._packed(state, layer))
-            if writer.count == 1:
-                self.workspace.require_space(writer.size * (len(self.chunks) - 1))
+    def report(self, share: float) -> None:
+        """Of the layer that is under way."""
+        if self.progress:
+            count = len(self.chunks)
+            self.progress(int((len(self.journal.records) + share) * count), self.record_count * count)
 
-        runs = (
-            partial(self.model.run_layer, *each, keep)
-            for each in zip(self.chunks, self.histories(len(self.workspace.steps)), strict=False)
-        )
-        while writer.count < len(self.chunks):
-            run_together(islice(runs, self._group_size), observer)
-            report(writer.count)
+    def report_part(self, share: float) -> None:
+        if self.batch_count > 1:
+            self.report(share)
 
-    def _finish(self, layer: int, sums: dict[str, Sums], checksum: str, fingerprint: str | None) -> None:
-        steps = self.workspace.steps
-        states = dict(steps[-1].states) if steps else {}
-        if not self.keeps_every_state and not self.model.keeps_input(layer):
-            states.pop(str(len(steps) - 1), None)
-        states[str(len(steps))] = checksum
-        arrays: dict[str, Array] = {}
-        for name, each in sums.items():
-            with np.errstate(over="ignore"):
-                arrays |= {f"{name}.squares": each.squares.astype(F32), f"{name}.counts": each.counts}
-            if not np.isfinite(arrays[f"{name}.squares"]).all():
-                raise self._not_finite(f"the inputs of {name}")
-        weights = self.model.layer_checksum(layer) if fingerprint else ""
-        self.workspace.finish_step(Step(VERSION, fingerprint or "", layer, weights, states), arrays)
-
-    def histories(self, step: int) -> Iterator[History]:
-        """Of each chunk, as this step gets them."""
-        steps = self.workspace.steps
-        numbers = [each for each in range(step) if each == step - 1 or self.model.keeps_input(steps[each + 1].layer)]
-        files = {number: self.workspace.states(number) for number in numbers}
-        for _ in self.chunks:
-            yield {number: load_state(next(file), self.model.device) for number, file in files.items()}
-
-    def _packed(self, state: State, layer: int) -> memoryview:
-        if not tree_leaves(state[0])[0].isfinite().all():
-            raise self._not_finite(f"the hidden states after layer {layer}")
-        return packed_state(state)
-
-    def _not_finite(self, subject: str) -> InputError:
-        return InputError(
-            f"{self.runnable.origin.folder}: {subject} hold NaN or infinity. The checkpoint is damaged: download or "
-            "save it again."
-        )
+    def report_experts(self, share: float) -> None:
+        self.report_part(_BEFORE_EXPERTS + (_AFTER_EXPERTS - _BEFORE_EXPERTS) * share)
 
 
-def packed_state(state: object) -> memoryview:
-    buffer = io.BytesIO()
-    # A view would bring along all the memory that it lies in.
-    torch.save(tree_map_only(torch.Tensor, lambda tensor: tensor.to("cpu", copy=True), state), buffer)
-    return buffer.getbuffer()
-
-
-def load_state(packed: io.BytesIO, device: torch.device) -> Any:
-    return torch.load(packed, map_location=device, weights_only=True)
+def not_finite(model: LayerwiseModel, subject: str) -> InputError:
+    return InputError(
+        f"{model.runnable.origin.folder}: {subject} hold NaN or infinity. The checkpoint is damaged: download or save "
+        "it again."
+    )

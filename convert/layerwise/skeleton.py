@@ -37,16 +37,6 @@ def require_class(family: Family[DecoderConfig]) -> None:
     _model_class(family, None)
 
 
-def usable_device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.ones(1, device=device).item()
-    except Exception as error:  # each backend fails in its own way
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"--device {name} cannot be used ({reason:.200}). Give another, such as cpu.") from None
-    return device
-
-
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: copy.deepcopy(value) for key, value in config.items() if key not in _LEFT_OUT}
 

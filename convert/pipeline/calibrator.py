@@ -1,10 +1,10 @@
 """An importance matrix for a job: measured now, or found finished."""
 
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from gguf import Keys
 
@@ -28,11 +28,14 @@ from convert.partial import discard_partial
 from convert.pipeline.conversion import Conversion
 from convert.plan import destination
 from convert.plan.imatrix import blank_entries, tensors_with_other_weights
-from convert.remarks import Remarks
+from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import Request, TextSpec
 from convert.texts.chunks import read_chunks
 from convert.threads import OnProgress, thread_count
+
+if TYPE_CHECKING:
+    from convert.layerwise.calibration import Calibration
 
 
 def check_calibration_options(
@@ -45,7 +48,6 @@ def check_calibration_options(
         return
     excluded = {
         "--imatrix": request.types.imatrix,
-        "--remote": request.source.remote,
         "--mtp": request.model.mtp is Mtp.ONLY,
         **(flags or {}),
     }
@@ -103,15 +105,21 @@ class Calibrator:
             return destination.free_path(usual.with_stem(f"{usual.stem}-{text_digest(self.chunks)[:8]}"), outputs)
         return usual
 
-    def stand_in(self, path: Path, *, has_sizes: bool) -> Imatrix:
+    def stand_in(self, path: Path, *, has_sizes: bool, output_size: int = 0) -> Imatrix:
         """For a dry run: the matrix of this text if it is there already, and else the expected one."""
-        imatrix = self._likely_match(path) or self.expected(path)
-        if has_sizes and not imatrix.sensitivities:
+        found = self._likely_match(path)
+        with self._work_for(path, found, with_sensitivities=has_sizes) as work:
+            if work:
+                self._conversion.remarks.note(work.costs(output_size))
+        if has_sizes and not (found and found.sensitivities):
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
-        return imatrix
+        return found or self.expected(path)
 
-    def run(self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool) -> Imatrix:
-        from convert.layerwise.calibration import SENSITIVITY_TOKENS, add_sensitivities, measure, sensitivity_work
+    def run(
+        self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool, output_size: int | None = 0
+    ) -> Imatrix:
+        """`output_size` is that of the model that is written afterwards: 0 if it is unknown, and None without one."""
+        from convert.layerwise.calibration import sensitivity_work
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.files])
@@ -119,23 +127,34 @@ class Calibrator:
             raise UsageError(
                 f"the output {path} would overwrite a file that is no importance matrix. Choose another --outfile."
             )
-        settings: dict[str, Any] = {"device": self._request.text.device, "threads": self._threads, "remarks": remarks}
-        # The way there and back takes about four times as long for each token, and has fewer of them.
-        backward_units = 4 * min(self.chunks.size, SENSITIVITY_TOKENS) if with_sensitivities else 0
-        units = (self.chunks.size, backward_units)
-        if self._is_finished(path):
+        finished = read_imatrix(path) if self._is_finished(path) else None
+        if finished:
             remarks.note(f"kept {path}, which was made from the same weights and text")
             discard_partial(path)
-        else:
-            measure(self.runnable, self.chunks, self._datasets, path, progress=_stage(progress, units, 0), **settings)
-        imatrix = read_imatrix(path)
-        if imatrix.sensitivities:
+        if finished and finished.sensitivities:
             discard_partial(sensitivity_work(path))
-        elif with_sensitivities:
-            add_sensitivities(self.runnable, self.chunks, imatrix, progress=_stage(progress, units, 1), **settings)
-            imatrix = read_imatrix(path)
+        with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
+            if work:
+                logger.info("%s", work.costs(output_size))
+                work.run(self._datasets, progress, remarks)
+        imatrix = read_imatrix(path)
         _report_coverage(tokens_by_expert(imatrix), remarks)
         return imatrix
+
+    @contextmanager
+    def _work_for(
+        self, path: Path, finished: Imatrix | None, *, with_sensitivities: bool
+    ) -> Iterator["Calibration | None"]:
+        from convert.layerwise.calibration import Calibration
+        from convert.layerwise.model import opened
+
+        with_sensitivities &= not (finished and finished.sensitivities)
+        if finished and not with_sensitivities:
+            yield None
+            return
+        chunks = self.chunks
+        with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
+            yield Calibration(model, chunks, path, with_entries=not finished, with_sensitivities=with_sensitivities)
 
     @property
     def _datasets(self) -> tuple[str, ...]:
@@ -146,28 +165,27 @@ class Calibrator:
         with suppress(InputError):
             if path.is_file() and read_gguf(path).keys.get(f"{CALIBRATION_PREFIX}text") == text_digest(self.chunks):
                 imatrix = read_imatrix(path)
-                return None if tensors_with_other_weights(imatrix, self.runnable.model) else imatrix
+                if self._is_of_this_commit(imatrix) or not tensors_with_other_weights(imatrix, self.runnable.model):
+                    return imatrix
         return None
 
     def _is_finished(self, path: Path) -> bool:
         from convert.layerwise.calibration import was_measured_on
 
         if path not in self._verdicts and (imatrix := self._likely_match(path)):
-            self._verdicts[path] = was_measured_on(imatrix, self.runnable, self.chunks, self._threads)
+            is_known = self._is_of_this_commit(imatrix)
+            self._verdicts[path] = is_known or was_measured_on(imatrix, self.runnable, self.chunks, self._threads)
         return self._verdicts.get(path, False)
+
+    def _is_of_this_commit(self, imatrix: Imatrix) -> bool:
+        """A commit on the Hub does not change, so its weights need not be fetched to be known again."""
+        return imatrix.calibration.get("commit") == self.runnable.origin.stamp
 
 
 def _is_another_gguf_file(path: Path) -> bool:
     with suppress(InputError):
         return path.is_file() and not is_gguf_imatrix(read_gguf(path))
     return False
-
-
-def _stage(progress: OnProgress | None, units: tuple[int, int], number: int) -> OnProgress | None:
-    """The progress of one of two stages, as a part of the whole."""
-    if not progress or not units[1]:
-        return progress
-    return lambda done, total: progress(sum(units[:number]) + units[number] * done // total, sum(units))
 
 
 def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:

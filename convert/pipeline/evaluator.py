@@ -131,7 +131,8 @@ class Evaluator:
 
 
 def runnable_source(checkpoint: Checkpoint, conversion: Conversion, split_rules: str | None) -> Runnable:
-    from convert.layerwise.skeleton import require_class, usable_device
+    from convert.layerwise.device import usable_device
+    from convert.layerwise.skeleton import require_class
 
     usable_device(conversion.request.text.device)
     of_the_source = Remarks(quiet=True)

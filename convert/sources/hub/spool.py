@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from convert import fileio
 from convert.containers.stored import StoredTensor, WeightFile
@@ -71,13 +72,19 @@ def _joined(parts: list[Span]) -> Iterator[Span]:
     yield span
 
 
+class Holder(Protocol):
+    """It has parts of remote files on disk."""
+
+    def read_into(self, file: "SpooledFile", buffer: memoryview, offset: int) -> None: ...
+
+
 class SpooledFile(ABC):
     """A file that costs a request for each range. While it has a spool, it reads through that."""
 
     name: str
     size: int
     stamp: str
-    spool: "Spool | None" = None
+    spool: "Holder | None" = None
 
     @abstractmethod
     def fetch(self, wanted: range, sink: Sink, stop: Stop) -> None:
