@@ -93,8 +93,12 @@ class _LazyMask(torch.Tensor):
         return mask
 
     def block(self, queries: range, keys: int | None) -> torch.Tensor:
-        part = {"q_length": len(queries), "q_offset": self.settings["q_offset"] + queries.start}
-        return eager_mask(**self.settings | part | {"kv_length": keys or self.settings["kv_length"]})
+        part: dict[str, Any] = self.settings | {
+            "q_length": len(queries),
+            "kv_length": keys or self.settings["kv_length"],
+        }
+        part["q_offset"] += queries.start
+        return eager_mask(**part)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

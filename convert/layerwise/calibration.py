@@ -7,9 +7,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
-from operator import mul
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +81,9 @@ class Calibration:
     @property
     def scratch_size(self) -> int:
         """The matrix is there twice: in the journal, and as it is written."""
-        shapes = (output.repacker.shape for output in self._model.runnable.model.outputs if output.role is not Role.EMBEDDING)
+        shapes = (
+            output.repacker.shape for output in self._model.runnable.model.outputs if output.role is not Role.EMBEDDING
+        )
         matrix_size = sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)
         return 2 * matrix_size + sum(each.scratch_size for each in self.passes)
 

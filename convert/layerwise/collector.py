@@ -112,7 +112,11 @@ class ImatrixCollector(Observer):
         if stacked * matrix_size != size:
             return
         if name not in self._tallies:
-            self._tallies[name] = replace(_Tally.empty(experts * stacked, columns, inputs), matrix_size=matrix_size, column_stride=matrix.stride(-2))
+            self._tallies[name] = replace(
+                _Tally.empty(experts * stacked, columns, inputs),
+                matrix_size=matrix_size,
+                column_stride=matrix.stride(-2),
+            )
         if name in self._normalised:
             inputs = torch.rms_norm(inputs, [columns])
         self._tallies[name].add(expert * stacked, inputs.reshape(1, stacked, -1, columns))

@@ -31,7 +31,9 @@ def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | Non
     if traffic:
         disk = max(scratch_size + model.fetching_size, _disk_to_convert(model, scratch_size, output_size))
         extent = "beside the GGUF files" if output_size == 0 else "in all"
-        text += f"; the run fetches about {format_size(traffic)}, and needs at most {format_size(disk)} of disk {extent}"
+        text += (
+            f"; the run fetches about {format_size(traffic)}, and needs at most {format_size(disk)} of disk {extent}"
+        )
     if model.device.is_cpu and torch.cuda.is_available():
         text += "; --device auto would use the GPU"
     return text

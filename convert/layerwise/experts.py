@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,23 +23,24 @@ class Routing(NamedTuple):
     weights: torch.Tensor
 
 
-@dataclass(frozen=True)
 class Routed:
-    """The same for the whole text."""
+    """The same for the whole text, put together batch by batch."""
 
-    hidden: Rows
-    chosen: torch.Tensor
-    weights: torch.Tensor
-
-    @classmethod
-    def empty(cls, like: Routing, tokens: int, dtype: torch.dtype, spill: Spill) -> "Routed":
-        shape = (tokens, like.chosen.shape[1])
-        hidden = spill.rows(tokens, like.hidden.shape[1], dtype)
-        return cls(hidden, like.chosen.new_empty(shape), like.weights.new_empty(shape, dtype=torch.float32))
+    def __init__(self, tokens: int, dtype: torch.dtype, spill: Spill) -> None:
+        self.hidden = spill.rows(tokens, dtype)
+        self._routings: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def put(self, tokens: slice, routing: Routing) -> None:
         self.hidden.put(tokens, routing.hidden)
-        self.chosen[tokens], self.weights[tokens] = routing.chosen, routing.weights
+        self._routings.append((routing.chosen.clone(), routing.weights.to(torch.float32, copy=True)))
+
+    @cached_property
+    def chosen(self) -> torch.Tensor:
+        return torch.cat([chosen for chosen, _ in self._routings])
+
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        return torch.cat([weights for _, weights in self._routings])
 
 
 class Experts:
@@ -64,7 +64,9 @@ class Experts:
     def __call__(self, hidden: torch.Tensor, *routing: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
         chosen, weights = (*routing, *named.values())
         flat = hidden.reshape(-1, hidden.shape[-1])
-        return self._answer(Routing(flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))).view_as(hidden)
+        return self._answer(Routing(flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))).view_as(
+            hidden
+        )
 
     def _route_sparsely(self, block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For a block that would send every token through every expert, scaled by a score that is mostly zero."""
@@ -75,7 +77,7 @@ class Experts:
 
     def outputs(self, routed: Routed, device: Device, spill: Spill, observer: Observer, report: Report) -> Rows:
         """For each token, the weighted sum of what its experts give."""
-        total = spill.rows(len(routed.chosen), routed.hidden.width, torch.float32)
+        total = spill.rows(len(routed.chosen), torch.float32)
         for tokens, slots, _ in self._visits(routed, device, observer, report):
             total.add(tokens, self._run_one(routed.hidden.take(tokens), routed.weights[tokens, slots, None]))
         return total
@@ -84,7 +86,7 @@ class Experts:
         self, routed: Routed, of_outputs: Rows, device: Device, spill: Spill, observer: Observer, report: Report
     ) -> tuple[Rows, torch.Tensor]:
         """Those of the hidden states and of the routing weights. The observer gets those of each expert's own."""
-        of_hidden = spill.rows(len(routed.chosen), routed.hidden.width, torch.float32)
+        of_hidden = spill.rows(len(routed.chosen), torch.float32)
         of_weights = torch.zeros_like(routed.weights)
         for tokens, slots, own in self._visits(routed, device, Observer(), report):
             inputs = [routed.hidden.take(tokens), routed.weights[tokens, slots, None], *own.values()]
@@ -125,15 +127,17 @@ class Experts:
         if hasattr(module, "has_gate"):
             # transformers' common form of experts. Its own loop would make the host wait for the device.
             inner = _linear(module, "gate_up_proj" if module.has_gate else "up_proj", hidden)
-            result = _linear(module, "down_proj", module._apply_gate(inner) if module.has_gate else module.act_fn(inner))
+            result = _linear(
+                module, "down_proj", module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+            )
             if getattr(module, "has_post_expert_norm", False):
                 result = module._apply_post_expert_norm(result, 0)
-            return result * weights
+            return torch.mul(result, weights)
         if self._takes_routing:
             result = self._forward(hidden, torch.zeros_like(weights, dtype=torch.long), weights.to(hidden.dtype))
         else:
             result = self._forward((hidden * weights).to(hidden.dtype))
-        return result.view(hidden.shape).float()
+        return torch.reshape(result, hidden.shape).float()
 
 
 def _linear(module: Any, name: str, inputs: torch.Tensor) -> torch.Tensor:

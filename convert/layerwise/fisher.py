@@ -11,10 +11,9 @@ with the outputs that its experts gave on the way there. So the experts are read
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +27,7 @@ from convert.layerwise.device import return_freed_memory
 from convert.layerwise.experts import Experts, Routed, Routing
 from convert.layerwise.model import HEAD, History, State
 from convert.layerwise.observer import Observer
-from convert.layerwise.passes import Pass, fingerprint_of
+from convert.layerwise.passes import BEFORE_EXPERTS, Pass, fingerprint_of
 from convert.layerwise.spill import Batches, Rows, tensors_in
 from convert.plan.types import free_matrices
 from convert.remarks import status
@@ -159,6 +158,13 @@ class _Batch:
     ids: Array
     leaves: History  # they collect the gradients
     pending: Pending
+    of_experts: torch.Tensor  # what they gave on the way there
+    routings: list[Routing] = field(default_factory=list)
+
+    def answer(self, routing: Routing) -> torch.Tensor:
+        self.routings.append(routing)
+        torch.set_grad_enabled(True)
+        return self.of_experts.clone()
 
     def history(self) -> History:
         """Copies, which a layer may change in place."""
@@ -168,7 +174,7 @@ class _Batch:
     def with_gradients(self, state: State, number: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """The tensors that the call of this number has made, each with its gradient."""
         pairs = zip(tensors_in(state), self.pending.pop(number), strict=True)
-        return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None and tensor.requires_grad]
+        return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
 
     def with_new_gradients(self) -> Pending:
         for number, state in self.leaves.items():
@@ -211,7 +217,9 @@ class FisherPass(Pass):
             self._go_back(self.record_count - 1 - len(self.journal.records))
         totals: Counter[str] = Counter()
         for number in range(self.model.call_count, self.record_count):
-            totals.update({name: total.item() / self.chunks.size for name, total in self.journal.arrays(number).items()})
+            totals.update(
+                {name: total.item() / self.chunks.size for name, total in self.journal.arrays(number).items()}
+            )
         expected = [each.name for each in free_matrices(self.model.runnable.model) if self._has_gradient(each)]
         if lacking := [name for name in expected if not 0 < totals[name] < np.inf and not is_blank(name)]:
             raise InputError(
@@ -242,7 +250,7 @@ class FisherPass(Pass):
                 self._back_through_head(collector, pending)
             else:
                 with model.holding(layer, collector):
-                    self._back_through_layer(number, model.experts.get(layer), collector, pending)
+                    self._back_through_layer(number, layer, collector, pending)
         totals = collector.take_totals(model.parameters.outputs)
         if layer == HEAD:
             heads = [output.name for output in model.runnable.model.outputs if output.role is Role.OUTPUT]
@@ -256,9 +264,10 @@ class FisherPass(Pass):
     def _batches_back(self, number: int) -> Iterator[_Batch]:
         is_first = number == self.model.call_count
         pending = iter(self.journal.states[str(len(self.journal.records) - 1)])
+        outputs = iter(self.journal.states.get(f"{number}{_OF_EXPERTS}", ()))
         for tokens, ids, history in self.batches(number):
             leaves = tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), history)
-            yield _Batch(tokens, ids, leaves, {} if is_first else next(pending))
+            yield _Batch(tokens, ids, leaves, {} if is_first else next(pending), next(outputs, torch.empty(0)).float())
 
     def _back_through_head(self, collector: FisherCollector, pending: Batches) -> None:
         model, context = self.model, self.chunks.shape[1]
@@ -269,26 +278,23 @@ class FisherPass(Pass):
             for batch in self._batches_back(model.call_count):
                 for chunk, start in np.ndindex(len(batch.ids), -(-context // length)):
                     self.report_part((batch.tokens.start + chunk * context + start * length) / self.chunks.size)
-                    logits = model.logits(batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length))
+                    logits = model.logits(
+                        batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length)
+                    )
                     logits.backward(probes.next(logits))
                 pending.append(batch.with_new_gradients())
 
-    def _back_through_layer(
-        self, number: int, experts: Experts | None, collector: FisherCollector, pending: Batches
-    ) -> None:
-        of_hidden, of_weights = self._back_through_experts(number, experts, collector) if experts else (None, None)
-        outputs = iter(self.journal.states.get(f"{number}{_OF_EXPERTS}", ()))
+    def _back_through_layer(self, number: int, layer: int, collector: FisherCollector, pending: Batches) -> None:
+        experts = self.model.experts.get(layer)
+        of_inputs = self._back_through_experts(number, experts, collector) if experts else None
         for batch in self._batches_back(number):
-            pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-            def answer(routing: Routing, tokens: slice = batch.tokens, pairs: list[Any] = pairs) -> torch.Tensor:
-                assert of_hidden and of_weights is not None
-                pairs += [(routing.hidden, of_hidden.take(tokens)), (routing.weights, of_weights[tokens])]
-                return next(outputs).float()
-
             with torch.enable_grad():
-                state = self.model.run_layer(batch.ids, batch.history(), answer)
-            pairs = [pair for pair in pairs if pair[0].requires_grad] + batch.with_gradients(state, number)
+                state = self.model.run_layer(batch.ids, batch.history(), batch.answer)
+            pairs = batch.with_gradients(state, number)
+            if of_inputs:
+                (routing,), (of_hidden, of_weights) = batch.routings, of_inputs
+                pairs += [(routing.hidden, of_hidden.take(batch.tokens)), (routing.weights, of_weights[batch.tokens])]
+            pairs = [(tensor, gradient) for tensor, gradient in pairs if tensor.requires_grad]
             torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
             pending.append(batch.with_new_gradients())
 
@@ -296,25 +302,19 @@ class FisherPass(Pass):
         self, number: int, experts: Experts, collector: FisherCollector
     ) -> tuple[Rows, torch.Tensor]:
         """The gradients of their inputs. Finding those of their outputs takes only what follows them in the layer."""
-        model, routed, of_outputs = self.model, None, None
-        for batch, output in zip(self._batches_back(number), self.journal.states[f"{number}{_OF_EXPERTS}"], strict=True):
-            self.report_part(0.3 * batch.tokens.start / self.chunks.size)
-            leaf, routings = output.float().requires_grad_(), []
-
-            def answer(routing: Routing, leaf: torch.Tensor = leaf, routings: list[Routing] = routings) -> torch.Tensor:
-                routings.append(routing)
-                torch.set_grad_enabled(True)
-                return leaf.clone()
-
-            with torch.no_grad():
-                state = model.run_layer(batch.ids, batch.history(), answer)
-            tensors, gradients = zip(*batch.with_gradients(state, number), strict=True)
-            routed = routed or Routed.empty(routings[0], self.chunks.size, model.dtype, self.spill)
-            routed.put(batch.tokens, routings[0])
-            of_outputs = of_outputs or self.spill.rows(self.chunks.size, leaf.shape[1], torch.float32)
-            of_outputs.put(batch.tokens, torch.autograd.grad(tensors, leaf, gradients)[0])
-        assert routed and of_outputs
-        return experts.gradients(routed, of_outputs, model.device, self.spill, collector, self.report_experts)
+        routed = Routed(self.chunks.size, self.model.dtype, self.spill)
+        of_outputs = self.spill.rows(self.chunks.size, torch.float32)
+        for batch in self._batches_back(number):
+            self.report_part(BEFORE_EXPERTS * batch.tokens.start / self.chunks.size)
+            output = batch.of_experts.requires_grad_()
+            with torch.no_grad():  # until the experts answer
+                state = self.model.run_layer(batch.ids, batch.history(), batch.answer)
+            tensors, gradients = zip(
+                *(pair for pair in batch.with_gradients(state, number) if pair[0].requires_grad), strict=True
+            )
+            routed.put(batch.tokens, *batch.routings)
+            of_outputs.put(batch.tokens, torch.autograd.grad(tensors, output, gradients)[0])
+        return experts.gradients(routed, of_outputs, self.model.device, self.spill, collector, self.report_experts)
 
 
 class _Probes:

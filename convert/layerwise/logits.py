@@ -5,12 +5,10 @@ from pathlib import Path
 
 from convert.arrays import Array
 from convert.fileio import scratch_folder
-from convert.layerwise.collector import Observer
-from convert.layerwise.passes import Pass
-from convert.layerwise.model import opened
-from convert.layerwise.workspace import Workspace
-from convert.model.checkpoint import Runnable
 from convert.layerwise.costs import describe_costs
+from convert.layerwise.model import opened
+from convert.layerwise.passes import Pass
+from convert.model.checkpoint import Runnable
 from convert.remarks import logger
 from convert.threads import OnProgress
 

@@ -6,13 +6,16 @@ attention then computes nothing, and returns what it gave the first time.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import pairwise
 from math import prod
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -23,6 +26,7 @@ from arch.errors import ArchError
 from arch.runtimes.architectures import runtime_of
 from convert.arrays import Array
 from convert.collector import collector_paused
+from convert.containers.stored import StoredTensor
 from convert.errors import ConvertError, InputError, StorageError
 from convert.layerwise.attention import attention_in_blocks
 from convert.layerwise.device import Device, computing_on, usable_device
@@ -35,10 +39,6 @@ from convert.layerwise.tables import Head, Table
 from convert.model.checkpoint import Runnable
 from convert.remarks import status
 from convert.sources.hub.held import HeldTensors, is_remote
-from convert.containers.stored import StoredTensor
-from collections import defaultdict
-from itertools import pairwise
-from pathlib import Path
 
 Shared = dict[str, dict[Any, Any]]  # what layers have put into the dictionaries that they are handed
 State = tuple[Any, Shared]  # with what a layer returned for one batch
@@ -112,7 +112,7 @@ class LayerwiseModel:
         for number, layer in enumerate(self._layers):
             layer.forward = partial(self._call_layer, number, layer.forward)
         self.head, self._tables = self._stand_in_for_tables()
-        self._read_on_demand = {each.name for each in (self.head, *self._tables)}
+        self._read_on_demand = {self.head.name, *(table.name for table in self._tables)}
         in_layers = set(names_under(self._layers_path, self.parameters.repackers)) - self._read_on_demand
         self._matrices = self.parameters.matrix_shapes(in_layers)
         is_large = max(map(prod, self._matrices), default=0) >= LEAST_WEIGHTS_FOR_BF16
@@ -188,7 +188,7 @@ class LayerwiseModel:
         return self.checksum(layer)
 
     def load(self, chunks: Array, scratch: Path) -> None:
-        """Read what every layer needs to run on these chunks. The layers of a remote checkpoint will lie in `scratch`."""
+        """Read what every layer needs to run on these chunks. Remote layers will lie in `scratch`."""
         self.fetched.folder = scratch
         self.fetch(OUTSIDE)
         outside = self.names_in(OUTSIDE)

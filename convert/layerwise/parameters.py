@@ -6,7 +6,6 @@ from concurrent.futures import Executor, wait
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 
 from arch.base.config import DecoderConfig
@@ -85,7 +84,7 @@ class Parameters:
     def each_expert(
         self, names: Sequence[str], numbers: Sequence[int], count: int, place: torch.device, dtype: torch.dtype
     ) -> Iterator[dict[str, torch.Tensor]]:
-        """Their parts of stacks of `count` experts, each valid until the next. The following ones are read meanwhile."""
+        """Their parts of stacks of `count` experts. Each is valid until the next, which is read meanwhile."""
         depth = _EXPERTS_IN_FLIGHT.get(place.type, _EXPERTS_IN_FLIGHT_TO_AN_ACCELERATOR)
         buffers = [{name: self._buffer(name, count, place) for name in names} for _ in numbers[:depth]]
         in_flight: deque[dict[str, Reading]] = deque()

@@ -1,9 +1,9 @@
 """The layer pass: the whole text through one layer, and then through the next.
 
-    for each layer:
-        run each batch of chunks up to the experts, and spill their inputs and routing
-        for each expert: read it once, gather its tokens, run it, and add its output
-        finish the layer for each batch, and commit the states to the journal
+for each layer:
+    run each batch of chunks up to the experts, and spill their inputs and routing
+    for each expert: read it once, gather its tokens, run it, and add its output
+    finish the layer for each batch, and commit the states to the journal
 """
 
 import hashlib
@@ -28,7 +28,7 @@ from convert.remarks import Remarks, logger, status
 from convert.threads import OnProgress
 
 # How far a layer with experts has come when they begin, and when they end.
-_BEFORE_EXPERTS, _AFTER_EXPERTS = 0.35, 0.9
+BEFORE_EXPERTS, _AFTER_EXPERTS = 0.35, 0.9
 
 
 def fingerprint_of(model: LayerwiseModel, chunks: Array) -> str:
@@ -141,17 +141,18 @@ class Pass:
         self.commit(layer, self.observer.results(), kept | {str(number): states})
 
     def _through_layer(self, number: int, layer: int, kept: dict[str, Batches]) -> Iterator[State]:
-        model, experts, routed = self.model, self.model.experts.get(layer), None
+        model, experts = self.model, self.model.experts.get(layer)
+        routed = Routed(self.chunks.size, model.dtype, self.spill)
         notes = Batches(self.spill, "notes", self.batch_count)
         for tokens, ids, history in self.batches(number):
-            self.report_part((_BEFORE_EXPERTS if experts else 1) * tokens.start / self.chunks.size)
-            if not isinstance(outcome := model.start_layer(ids, history), Stopped):
+            self.report_part((BEFORE_EXPERTS if experts else 1) * tokens.start / self.chunks.size)
+            outcome = model.start_layer(ids, history)
+            if isinstance(outcome, Stopped):
+                routed.put(tokens, outcome.routing)
+                notes.append(outcome.notes)
+            else:
                 yield outcome
-                continue
-            routed = routed or Routed.empty(outcome.routing, self.chunks.size, model.dtype, self.spill)
-            routed.put(tokens, outcome.routing)
-            notes.append(outcome.notes)
-        if not (experts and routed):
+        if not experts:
             return
         outputs = experts.outputs(routed, model.device, self.spill, self.observer, self.report_experts)
         del routed
@@ -217,7 +218,7 @@ class Pass:
             self.report(share)
 
     def report_experts(self, share: float) -> None:
-        self.report_part(_BEFORE_EXPERTS + (_AFTER_EXPERTS - _BEFORE_EXPERTS) * share)
+        self.report_part(BEFORE_EXPERTS + (_AFTER_EXPERTS - BEFORE_EXPERTS) * share)
 
 
 def not_finite(model: LayerwiseModel, subject: str) -> InputError:

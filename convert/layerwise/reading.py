@@ -125,7 +125,9 @@ class WeightReader:
         def load(name: str, start: int, stop: int) -> Array:
             every = self._ranges(name)
             first, last = (bisect_right(every, row, key=lambda each: each.start) for row in (start, stop - 1))
-            parts = [whole(name, each)[max(0, start - each.start) : stop - each.start] for each in every[first - 1 : last]]
+            parts = [
+                whole(name, each)[max(0, start - each.start) : stop - each.start] for each in every[first - 1 : last]
+            ]
             return np.concatenate(parts)
 
         scratch = Scratch()

@@ -9,7 +9,7 @@ import transformers
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
-from convert.errors import InputError, UsageError
+from convert.errors import InputError
 
 # Keys about how the weights are stored, and about what training wanted besides the logits.
 _LEFT_OUT = (

@@ -2,7 +2,6 @@
 
 import io
 import mmap
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,27 +28,17 @@ class Spill:
     def require_space(self, needed: int) -> None:
         require_space(self.folder, f"scratch files in {self.folder.parent}", needed, self.advice)
 
-    def rows(self, tokens: int, width: int, dtype: torch.dtype) -> "Rows":
-        """They start as zeros."""
-        if self.is_in_memory:
-            return Rows(torch.zeros(tokens, width, dtype=dtype, device=self.place), self.place)
-        size = tokens * width * dtype.itemsize
-        self.require_space(size)
-        with tempfile.TemporaryFile(dir=self.folder, buffering=0) as file:
-            # A mapped page for which the disk has no room would kill the process, so all are allocated first.
-            if not fileio.reserve(file.fileno(), 0, size):
-                for start in range(0, size, 2**24):
-                    fileio.write_at(file.fileno(), memoryview(bytes(min(2**24, size - start))), start)
-            mapping = mmap.mmap(file.fileno(), size)
-        return Rows(torch.frombuffer(mapping, dtype=dtype).view(tokens, width), self.place, mapping)
+    def rows(self, tokens: int, dtype: torch.dtype) -> "Rows":
+        return Rows(self, tokens, dtype)
 
 
 class Rows:
-    """A row for each token, which experts take and add to in any order."""
+    """A row for each token, which experts take and add to in any order. They start as zeros, as wide as the first."""
 
-    def __init__(self, values: torch.Tensor, place: torch.device, mapping: mmap.mmap | None = None) -> None:
-        self._values, self._place, self._mapping = values, place, mapping
-        self.width, self.dtype = values.shape[1], values.dtype
+    def __init__(self, spill: Spill, tokens: int, dtype: torch.dtype) -> None:
+        self._spill, self._place, self._tokens, self.dtype = spill, spill.place, tokens, dtype
+        self._values = torch.empty(0)
+        self._mapping: mmap.mmap | None = None
 
     def take(self, tokens: torch.Tensor | slice) -> torch.Tensor:
         if isinstance(tokens, slice):
@@ -60,12 +49,30 @@ class Rows:
         return taken
 
     def put(self, tokens: slice, values: torch.Tensor) -> None:
+        self._allocate(values.shape[1])
         self._values[tokens] = values
         self._unmap_pages()
 
     def add(self, tokens: torch.Tensor, values: torch.Tensor) -> None:
+        self._allocate(values.shape[1])
         self._values.index_add_(0, tokens.to(self._values.device), values.to(self._values))
         self._unmap_pages()
+
+    def _allocate(self, width: int) -> None:
+        if self._values.numel():
+            return
+        if self._spill.is_in_memory:
+            self._values = torch.zeros(self._tokens, width, dtype=self.dtype, device=self._place)
+            return
+        size = self._tokens * width * self.dtype.itemsize
+        self._spill.require_space(size)
+        with tempfile.TemporaryFile(dir=self._spill.folder, buffering=0) as file:
+            # A mapped page for which the disk has no room would kill the process, so all are allocated first.
+            if not fileio.reserve(file.fileno(), 0, size):
+                for start in range(0, size, 2**24):
+                    fileio.write_at(file.fileno(), memoryview(bytes(min(2**24, size - start))), start)
+            self._mapping = mmap.mmap(file.fileno(), size)
+        self._values = torch.frombuffer(self._mapping, dtype=self.dtype).view(self._tokens, width)
 
     def _unmap_pages(self) -> None:
         """They stay in the page cache, and no longer count as our memory."""

@@ -1,12 +1,10 @@
-"""Groups of remote tensors, such as layers, fetched whole into temporary files for work that reads them in any order."""
+"""Groups of remote tensors, such as layers, fetched into temporary files for work that reads them in any order."""
 
-import os
 import tempfile
 import threading
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
