@@ -42,7 +42,7 @@ class RowReader:
 
     def run(self, node: Repacker, rows: range) -> Array:
         """Like `rows`, but for successive rows, which often need just one read."""
-        if found := _source_run(node, rows.start, len(rows)):
+        if found := source_run(node, rows.start, len(rows)):
             name, first = found
             return self._load(name, first, first + len(rows))
         return self.rows(node, np.arange(rows.start, rows.stop))
@@ -167,7 +167,7 @@ def _runs(values: Array) -> list[tuple[int, int]]:
     return list(pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]))
 
 
-def _source_run(node: Repacker, start: int, count: int) -> tuple[str, int] | None:
+def source_run(node: Repacker, start: int, count: int) -> tuple[str, int] | None:
     """The source and its first row if these rows are a run of one source's, which is the common case.
 
     Plain integers find that several times faster than the interpreter's arrays, and all threads wait for either.
@@ -175,7 +175,7 @@ def _source_run(node: Repacker, start: int, count: int) -> tuple[str, int] | Non
     if isinstance(node, Source):
         return node.name, start
     if isinstance(node, Reshape) and node.shape[-1] == node.of.shape[-1]:
-        return _source_run(node.of, start, count)
+        return source_run(node.of, start, count)
     if not isinstance(node, Concat | Take) or node.axis == len(node.shape) - 1:
         return None
     rows_per_index = prod(node.shape[node.axis + 1 : -1])
@@ -191,4 +191,4 @@ def _source_run(node: Repacker, start: int, count: int) -> tuple[str, int] | Non
     else:
         return None
     first = outer * part.shape[node.axis] * rows_per_index + within
-    return _source_run(part, first, count) if count <= room else None
+    return source_run(part, first, count) if count <= room else None
