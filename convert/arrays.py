@@ -21,6 +21,13 @@ def as_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
+def as_f32(values: Array) -> Array:
+    """For a few values, which are not worth importing the kernels for."""
+    if values.dtype == BF16:
+        return (values.astype(np.uint32) << 16).view(F32)
+    return (values.view(np.float16) if values.dtype == F16 else values).astype(F32)
+
+
 class Scratch:
     """One thread's buffers. Reusing them spares the page faults of fresh memory."""
 

@@ -19,7 +19,7 @@ OLDEST = {
 class Extra(Enum):
     """An extra of this package, and the modules that it brings."""
 
-    TRANSFORMERS = ("torch", "transformers", "greenlet")
+    TRANSFORMERS = ("torch", "transformers")
     LLAMA = ("llama_cpp",)
     PLOT = ("matplotlib",)
 

@@ -1,7 +1,8 @@
 """Warnings and notes: logged as they arise, and kept for the result."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from arch.base.output import Remark
@@ -9,10 +10,17 @@ from convert.errors import StrictError
 
 logger = logging.getLogger("moe2gguf")
 STATUS = logging.DEBUG + 5  # the level of what a job is doing just now
+DOWNLOADING = "downloading"
 
 
-def status(text: str) -> None:
-    logger.log(STATUS, "%s", text)
+@contextmanager
+def doing(activity: str) -> Iterator[None]:
+    """Name the work of a block, for whoever waits for it."""
+    logger.log(STATUS, "%s", activity, extra={"has_ended": False})
+    try:
+        yield
+    finally:
+        logger.log(STATUS, "finished %s", activity, extra={"has_ended": True})
 
 
 @dataclass

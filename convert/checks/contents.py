@@ -17,6 +17,7 @@ from convert.containers.gguf_model import ModelFiles, inventory_problems, loadin
 from convert.containers.gguf_packing import aligned
 from convert.errors import InputError
 from convert.model.model import Model
+from convert.remarks import doing
 from convert.tensor_types import ACTIVATION_TYPES
 from convert.threads import OnProgress
 
@@ -33,6 +34,7 @@ def verdict(name: str, problems: Iterable[str]) -> Check:
     return Check(name, "fail" if details else "pass", details)
 
 
+@doing("verifying")
 def failed_checks(paths: Sequence[Path], threads: int) -> list[Check]:
     """What `verify` finds without a source, for a model's files under any names."""
     files, problems = open_model(paths)

@@ -1,6 +1,7 @@
 """Real llama.cpp, in a process of its own."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -103,7 +104,9 @@ def running(
     # -P keeps the current folder, which may be a checkpoint's, off the import path.
     command = [sys.executable, "-P", str(Path(__file__).with_name("llama_process.py"))]
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+        # Threads that spin while they wait lose most of their time beside one busy process.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment)
         try:
             llama = Llama(process, log)
             llama.bos = llama.ask(settings)

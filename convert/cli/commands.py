@@ -10,7 +10,7 @@ import convert
 from arch.registry.choice import supported_architectures
 from convert import specs
 from convert.cli import reports
-from convert.cli.console import print_json, progress_of, reporting, require_output
+from convert.cli.console import print_json, reporting, require_output
 from convert.cli.options import LACKING_FLAGS, CommandList, Keywords, command_class, with_options
 from convert.errors import InputError, UsageError
 from convert.tensor_types import OUTTYPES
@@ -80,7 +80,7 @@ def hf2gguf(
 ) -> None:
     """Convert a Hugging Face checkpoint to GGUF."""
     started = time.monotonic()
-    with reporting(verbose=verbose) as progress, progress_of("calibrating", in_bytes=False) as calibration_progress:
+    with reporting(verbose=verbose) as display:
         result = convert.hf2gguf(
             model,
             outfile,
@@ -89,8 +89,8 @@ def hf2gguf(
             mmproj=mmproj,
             dry_run=dry_run,
             threads=threads,
-            progress=progress,
-            calibration_progress=calibration_progress,
+            progress=display.progress(),
+            calibration_progress=display.progress("calibrating", in_bytes=False),
             **options,
         )
     if as_json:
@@ -118,9 +118,9 @@ def gguf2gguf(
 ) -> None:
     """Split, merge, quantise or dequantise a GGUF model."""
     started = time.monotonic()
-    with reporting(verbose=verbose) as progress:
+    with reporting(verbose=verbose) as display:
         result = convert.gguf2gguf(
-            file, outfile, outtype=outtype, dry_run=dry_run, threads=threads, progress=progress, **options
+            file, outfile, outtype=outtype, dry_run=dry_run, threads=threads, progress=display.progress(), **options
         )
     if as_json:
         print_json(result)
@@ -138,8 +138,8 @@ def edit(
     as_json: AsJson = False,
 ) -> None:
     """Change the metadata of a GGUF model, and no tensor."""
-    with reporting(activity="copying") as progress:
-        result = convert.edit(file, dry_run=dry_run, threads=threads, progress=progress, **options)
+    with reporting() as display:
+        result = convert.edit(file, dry_run=dry_run, threads=threads, progress=display.progress("copying"), **options)
     (print_json if as_json else reports.print_edit)(result)
 
 
@@ -157,9 +157,15 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Measure an importance matrix on a checkpoint."""
-    with reporting(activity="calibrating", in_bytes=False) as progress:
+    with reporting() as display:
         result = convert.calibrate(
-            model, text, outfile, sensitivity=sensitivity, threads=threads, progress=progress, **options
+            model,
+            text,
+            outfile,
+            sensitivity=sensitivity,
+            threads=threads,
+            progress=display.progress("calibrating", in_bytes=False),
+            **options,
         )
     (print_json if as_json else reports.print_calibration)(result)
 
@@ -177,9 +183,16 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure how far GGUF files are from their source."""
-    with reporting(activity="evaluating", in_bytes=False) as progress:
+    with reporting() as display:
         result = convert.evaluate(
-            files, source, text, plot=plot, scratch=scratch, threads=threads, progress=progress, **options
+            files,
+            source,
+            text,
+            plot=plot,
+            scratch=scratch,
+            threads=threads,
+            progress=display.progress("evaluating", in_bytes=False),
+            **options,
         )
     (print_json if as_json else reports.print_evaluation)(result)
     if result.failed:
@@ -200,7 +213,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check a GGUF model before publishing it."""
-    with reporting(activity="checking") as progress:
+    with reporting() as display:
         result = convert.verify(
             file,
             source,
@@ -209,7 +222,7 @@ def verify(
             logits=logits,
             layers=layers,
             threads=threads,
-            progress=progress,
+            progress=display.progress("checking"),
         )
     (print_json if as_json else reports.print_verification)(result)
     if not result.ok:
@@ -232,20 +245,16 @@ def release(
     verbose: Verbose = False,
 ) -> None:
     """Make verified GGUF files, checksums and a model card."""
-    with (
-        reporting(verbose=verbose) as progress,
-        progress_of("calibrating", in_bytes=False) as calibration_progress,
-        progress_of("evaluating", in_bytes=False) as evaluation_progress,
-    ):
+    with reporting(verbose=verbose) as display:
         result = convert.release(
             source,
             outdir,
             types=",".join(types) if types else None,
             dry_run=dry_run,
             threads=threads,
-            progress=progress,
-            calibration_progress=calibration_progress,
-            evaluation_progress=evaluation_progress,
+            progress=display.progress(),
+            calibration_progress=display.progress("calibrating", in_bytes=False),
+            evaluation_progress=display.progress("evaluating", in_bytes=False),
             **options,
         )
     if as_json:
@@ -299,7 +308,7 @@ def lora2gguf(
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", hidden=True)] = False,
 ) -> None:
     """Convert a LoRA adapter to a GGUF adapter."""
-    with reporting(verbose=verbose) as progress:
+    with reporting(verbose=verbose) as display:
         result = convert.lora2gguf(
             adapter,
             base,
@@ -309,7 +318,7 @@ def lora2gguf(
             dry_run=dry_run,
             trust_remote_code=trust_remote_code,
             threads=threads,
-            progress=progress,
+            progress=display.progress(),
             **options,
         )
     if as_json:
@@ -329,7 +338,7 @@ def lora_merge(
     as_json: AsJson = False,
 ) -> None:
     """Merge LoRA adapters of one base model into one adapter."""
-    with reporting() as progress:
+    with reporting() as display:
         result = convert.merge_loras(
             adapter,
             output,
@@ -337,7 +346,7 @@ def lora_merge(
             reference_index=reference_index,
             base_model=base_model,
             threads=threads,
-            progress=progress,
+            progress=display.progress(),
         )
     (print_json if as_json else reports.print_written)(result)
 
@@ -359,9 +368,9 @@ def experts(
     source, output = source or merge_hf_path, output or split_hf_path
     if not source or not output:
         raise UsageError(f"give the source and the output: experts {layout} SOURCE OUTPUT.")
-    with reporting() as progress:
+    with reporting() as display:
         result = convert.rewrite_experts(
-            layout, source, output, max_shard_size=max_shard_size, threads=threads, progress=progress
+            layout, source, output, max_shard_size=max_shard_size, threads=threads, progress=display.progress()
         )
     (print_json if as_json else reports.print_written)(result)
 
@@ -376,6 +385,6 @@ def hf2npz(
     as_json: AsJson = False,
 ) -> None:
     """Export a checkpoint's tensors to one NumPy file."""
-    with reporting() as progress:
-        result = convert.hf2npz(source, outfile, dtype=dtype, progress=progress, **options)
+    with reporting() as display:
+        result = convert.hf2npz(source, outfile, dtype=dtype, progress=display.progress(), **options)
     (print_json if as_json else reports.print_written)(result)

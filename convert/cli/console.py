@@ -6,7 +6,6 @@ A closed or full one cannot stop a conversion, and text from a checkpoint cannot
 import io
 import json
 import logging
-import math
 import os
 import re
 import shlex
@@ -16,14 +15,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from typer import Exit
 
 from convert.errors import StorageError
-from convert.remarks import logger
+from convert.remarks import DOWNLOADING, STATUS, logger
 from convert.threads import OnProgress
 from convert.units import format_size
 
@@ -33,24 +32,24 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 _STRAY_BYTES = range(0xDC80, 0xDD00)
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
-_SECONDS_BETWEEN_LINES = 10
+_LONGEST_SILENCE = 2.5  # seconds
 
 
 @contextmanager
-def reporting(*, verbose: bool = False, activity: str = "writing", in_bytes: bool = True) -> Iterator[OnProgress]:
-    """Show what is logged, and yield the function that shows progress."""
-    handler = _Handler()
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+def reporting(*, verbose: bool = False) -> Iterator["Display"]:
+    """Show what is logged, and yield what shows progress."""
+    display = _TerminalDisplay() if sys.stderr.isatty() else Display()
+    logger.addHandler(display)
+    logger.setLevel(logging.DEBUG if verbose else STATUS)
     try:
-        with progress_of(activity, in_bytes=in_bytes) as progress:
-            yield progress
+        with display.running():
+            yield display
     except KeyboardInterrupt as interrupt:
         print("interrupted: run the same command again to continue", file=sys.stderr)
         number = interrupt.args[0] if interrupt.args else signal.SIGINT
         raise Exit(128 + number) from None
     finally:
-        logger.removeHandler(handler)
+        logger.removeHandler(display)
 
 
 @contextmanager
@@ -67,12 +66,6 @@ def signals_as_interrupts() -> Iterator[None]:
                 signal.signal(number, interrupt)
                 handlers.callback(signal.signal, number, signal.SIG_DFL)
         yield
-
-
-@contextmanager
-def progress_of(activity: str, *, in_bytes: bool) -> Iterator[OnProgress]:
-    with ExitStack() as stack:
-        yield _Bar(stack, activity, in_bytes) if sys.stderr.isatty() else _Lines(activity, in_bytes)
 
 
 def print_json(result: Any) -> None:
@@ -151,53 +144,147 @@ def _escape(match: re.Match[str]) -> str:
     return f"\\x{code & 0xFF:02x}" if code in _STRAY_BYTES else match[0].encode("unicode_escape").decode()
 
 
-class _Handler(logging.Handler):
+@dataclass
+class _Phase:
+    """Work whose progress can be counted."""
+
+    activity: str
+    in_bytes: bool
+    total: int
+    done: int
+    done_at_first: int
+    began: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        share = f"{self.done / max(1, self.total):4.0%}"
+        if self.done <= self.done_at_first:
+            return share
+        rate = (self.done - self.done_at_first) / max(time.monotonic() - self.began, 1e-3)
+        amounts = f"  {format_size(self.done)}  {format_size(rate)}/s" if self.in_bytes else ""
+        return f"{share}{amounts}  {timedelta(seconds=round((self.total - self.done) / rate))} left"
+
+
+class Display(logging.Handler):
+    """Messages, and between them what the job is doing and how far it has come. No wait is silent for long."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._phase: _Phase | None = None
+        self._activities: list[str] = []  # that have begun, and not ended
+        self._last_output = time.monotonic()
+
+    def progress(self, activity: str = "writing", *, in_bytes: bool = True) -> OnProgress:
+        has_ended = False
+
+        def report(done: int, total: int) -> None:
+            nonlocal has_ended
+            if has_ended and done == total:
+                return
+            if not (phase := self._phase) or phase.activity != activity:
+                phase = self._phase = _Phase(activity, in_bytes, total, done, done)
+                self._begin(phase)
+            phase.done, phase.total, has_ended = done, total, done == total
+            if has_ended:
+                self._phase = None
+                self._end(phase)
+
+        return report
+
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, since the progress bar redirects it.
-        sys.stderr.write(f"{_PREFIXES.get(record.levelno, '')}{printable_lines(record.getMessage())}\n")
+        if record.levelno != STATUS:
+            self._print(f"{_PREFIXES.get(record.levelno, '')}{printable_lines(record.getMessage())}")
+        elif not vars(record)["has_ended"]:
+            self._activities = [*self._activities, record.getMessage()]
+        else:
+            self._activities = self._activities[:-1]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        has_ended = threading.Event()
+
+        def keep_showing() -> None:
+            while not has_ended.wait(0.2):
+                self._refresh()
+
+        thread = threading.Thread(target=keep_showing, name="display", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
+
+    @property
+    def _state(self) -> str:
+        phase, activities = self._phase, self._activities
+        activity = activities[-1] if activities else phase.activity if phase else "preparing"
+        return f"{activity}  {phase}" if phase else activity
+
+    def _print(self, line: str) -> None:
+        self._last_output = time.monotonic()
+        sys.stderr.write(f"{line}\n")  # it is looked up each time, since the progress bar redirects it
+
+    def _begin(self, phase: _Phase) -> None:
+        self._print(f"{phase.activity} {format_size(phase.total)} of tensors" if phase.in_bytes else phase.activity)
+
+    def _end(self, phase: _Phase) -> None:
+        if phase.done > phase.done_at_first:
+            self._print(str(phase))
+
+    def _refresh(self) -> None:
+        if time.monotonic() - self._last_output >= _LONGEST_SILENCE:
+            self._print(f"working: {self._state}")
 
 
-class _Bar:
-    def __init__(self, stack: ExitStack, activity: str, in_bytes: bool) -> None:
-        from rich import console, progress
+class _TerminalDisplay(Display):
+    """One line that changes in place. It appears once there is a wait, and gives way to the Hub's own bars."""
 
-        self._stack, self._in_bytes = stack, in_bytes
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            *((progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (activity,)),
-            progress.TimeRemainingColumn(),
-            speed_estimate_period=30 if in_bytes else math.inf,  # minutes can pass between two reports of a layer
-            console=console.Console(stderr=True, soft_wrap=True),
-            transient=True,
-            redirect_stdout=False,
+    def __init__(self) -> None:
+        super().__init__()
+        self._live: Any = None
+        self._showing = threading.Lock()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with super().running():
+                yield
+        finally:
+            self._hide()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        super().emit(record)
+        if DOWNLOADING in self._activities:
+            self._hide()
+
+    def _begin(self, phase: _Phase) -> None:
+        self._refresh()
+
+    def _end(self, phase: _Phase) -> None:
+        pass
+
+    def _refresh(self) -> None:
+        is_due = self._live or self._phase or time.monotonic() - self._last_output >= 1
+        if is_due and DOWNLOADING not in self._activities:
+            self._show(self._phase)
+
+    def _show(self, phase: _Phase | None) -> None:
+        from rich import console, live, progress_bar, table, text
+
+        row = table.Table.grid(padding=(0, 2))
+        row.add_row(
+            progress_bar.ProgressBar(phase.total if phase else None, phase.done if phase else 0, 30),
+            text.Text(self._state),
         )
+        with self._showing:
+            if not self._live:
+                terminal = console.Console(stderr=True, soft_wrap=True)
+                self._live = live.Live(console=terminal, transient=True, redirect_stdout=False, auto_refresh=False)
+                self._live.start()
+            self._live.update(row, refresh=True)
 
-    def __call__(self, done: int, total: int) -> None:
-        if not self._bar.tasks:
-            self._stack.enter_context(self._bar).add_task("", total=total, completed=done)
-        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        if done == total:  # another bar may follow
-            self._bar.stop()
-
-
-class _Lines:
-    def __init__(self, activity: str, in_bytes: bool) -> None:
-        self._activity, self._in_bytes = activity, in_bytes
-        self._first: tuple[float, int] | None = None
-        self._last_time = 0.0
-
-    def __call__(self, done: int, total: int) -> None:
-        now = time.monotonic()
-        if self._first is None:
-            self._first, self._last_time = (now, done), now
-            print(
-                f"{self._activity} {format_size(total)} of tensors" if self._in_bytes else self._activity,
-                file=sys.stderr,
-            )
-        elif done > self._first[1] and (done == total or now - self._last_time >= _SECONDS_BETWEEN_LINES):
-            self._last_time = now
-            rate = (done - self._first[1]) / max(now - self._first[0], 1e-3)
-            left = timedelta(seconds=round((total - done) / rate))
-            amounts = f"  {format_size(done)}  {format_size(rate)}/s" if self._in_bytes else ""
-            print(f"{done / total:4.0%}{amounts}  {left} left", file=sys.stderr)
+    def _hide(self) -> None:
+        with self._showing:
+            if self._live:
+                self._live.stop()
+            self._live = None

@@ -59,7 +59,7 @@ def calibrate(
         path = destination.output_path(outfile, origin.output_folder, calibrator.default_name, "imatrix", remarks)
         if path.name == calibrator.default_name and Path(outfile or "").name != path.name:
             path = calibrator.path_in(path.parent)
-        imatrix = calibrator.run(path, progress, with_sensitivities=sensitivity)
+        imatrix = calibrator.run(path, progress, with_sensitivities=sensitivity, output_size=None)
     counts = tokens_by_expert(imatrix)
     return Calibration(
         path=path.absolute(),

@@ -119,7 +119,7 @@ def _models(files: Paths, remarks: Remarks) -> list[ModelFiles]:
 
 
 def _gguf_source(source: str | Path, options: Mapping[str, Any]) -> ModelFiles:
-    for keyword in ("lora", "revision", "mistral_format", "tensor_parallel"):
+    for keyword in ("lora", "remote", "revision", "mistral_format", "tensor_parallel"):
         if options.get(keyword):
             raise UsageError(f"{flag_of(keyword)} is for a checkpoint, and --source is a GGUF file.")
     return read_model(values.existing_file(source, "--source"))

@@ -19,6 +19,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from convert.collector import collector_paused
+from convert.remarks import doing
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -52,7 +53,7 @@ def kernel(function: FunctionT) -> FunctionT:
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
     with suppress(RuntimeError):  # there is no writable folder for it
         dispatcher._cache = _ForgivingCache(dispatcher.py_func)
-    dispatcher.compile = collector_paused()(dispatcher.compile)
+    dispatcher.compile = doing("compiling, which only the first run needs")(collector_paused()(dispatcher.compile))
     return cast(FunctionT, dispatcher)
 
 

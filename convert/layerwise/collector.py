@@ -17,13 +17,11 @@ from arch.repack import origins
 from convert.arrays import F32, Array
 from convert.containers.imatrix import Sums
 from convert.errors import InputError
+from convert.layerwise.device import PRODUCTS
 from convert.layerwise.observer import Observer
 from convert.plan.imatrix import has_inputs
 
-_aten = torch.ops.aten
-# Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
-_PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
-_COPIES = (_aten._to_copy, _aten.clone)  # as where a router casts its weights
+_COPIES = (torch.ops.aten._to_copy, torch.ops.aten.clone)  # as where a router casts its weights
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # other kinds may have no storage
 _QUERIES = ("attn_q", "attn_q_b")
 
@@ -56,7 +54,7 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in _PRODUCTS:
+        if func.overloadpacket in PRODUCTS:
             *_, left, right = (each for each in args if isinstance(each, torch.Tensor))
             if self._collector.watches(right):
                 self._collector.see_product(left, right, result)

@@ -4,7 +4,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convert.errors import UsageError
+
+_aten = torch.ops.aten
+# Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
+PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
 
 CPU_STATE_BYTES = 4 * 10**8
 CPU_BATCH_TOKENS = 2048
@@ -56,11 +60,11 @@ def usable_device(name: str) -> Device:
 
 
 @contextmanager
-def computing_on(device: Device, threads: int) -> Iterator[None]:
+def computing(threads: int) -> Iterator[None]:
     earlier_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with _sleeping_while_idle(), fast_products(device.place), torch.no_grad():
+        with _sleeping_while_idle(), FastProducts(), torch.no_grad():
             yield
     finally:
         torch.set_num_threads(earlier_threads)
@@ -85,16 +89,21 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def fast_products(place: torch.device) -> AbstractContextManager[Any]:
-    """With AVX-512, large products go through oneDNN. torch gives F32 to MKL, which is half as fast on AMD's."""
-    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    is_faster = place.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return _ThroughOneDnn() if has_onednn and is_faster else nullcontext()  # type: ignore[no-untyped-call]
+class FastProducts(TorchDispatchMode):
+    """With AVX-512, large products go through oneDNN. torch gives F32 to MKL, which is half as fast on AMD's.
 
+    It also takes a product of F32 with BF16, as where a model multiplies by a linear layer's weight itself.
+    """
 
-class _ThroughOneDnn(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        self._prefers_onednn = has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.mm.default and _suits_onednn(*args):
+        if func.overloadpacket in PRODUCTS and len({each.dtype for each in args}) > 1:
+            args = [each.float() for each in args]
+        if func is _aten.mm.default and self._prefers_onednn and _suits_onednn(*args):
             return _product(*args)
         return func(*args, **(kwargs or {}))
 

@@ -30,7 +30,7 @@ from convert.layerwise.observer import Observer
 from convert.layerwise.passes import BEFORE_EXPERTS, Pass, fingerprint_of
 from convert.layerwise.spill import Batches, Rows, tensors_in
 from convert.plan.types import free_matrices
-from convert.remarks import status
+from convert.remarks import doing
 
 LOGITS_AT_ONCE = 2**24
 _VALUES_AT_ONCE = 2**22  # of a gradient, as it is squared in F32
@@ -213,8 +213,11 @@ class FisherPass(Pass):
         """For each matrix, the KL divergence that errors as large as its weights would cause, were it proportional."""
         while self.layers_left:
             self.run_next_layer()
-        while len(self.journal.records) < self.record_count:
-            self._go_back(self.record_count - 1 - len(self.journal.records))
+        count = self.model.call_count
+        for number in reversed(range(self.record_count - len(self.journal.records))):
+            place = f"back through layer {number + 1} of {count}" if number < count else "the output head"
+            with doing(f"{self.activity}, {place}"):
+                self._go_back(number)
         totals: Counter[str] = Counter()
         for number in range(self.model.call_count, self.record_count):
             totals.update(
@@ -239,8 +242,6 @@ class FisherPass(Pass):
         """Through the call of this number. The one after the last layer is the head."""
         model, records = self.model, self.journal.records
         layer = records[number].layer if number < model.call_count else HEAD
-        place = "the output head" if layer == HEAD else f"back through layer {number + 1} of {model.call_count}"
-        status(f"{self.activity}: {place}")
         model.fetch(layer, *([records[number - 1].layer] if number else []))
         return_freed_memory()
         collector = FisherCollector(model.parameters.name_of)

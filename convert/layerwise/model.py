@@ -29,7 +29,7 @@ from convert.collector import collector_paused
 from convert.containers.stored import StoredTensor
 from convert.errors import ConvertError, InputError, StorageError
 from convert.layerwise.attention import attention_in_blocks
-from convert.layerwise.device import Device, computing_on, usable_device
+from convert.layerwise.device import Device, computing, usable_device
 from convert.layerwise.experts import Experts, Routing
 from convert.layerwise.observer import Observer
 from convert.layerwise.parameters import LEAST_WEIGHTS_FOR_BF16, Parameters, names_under, put
@@ -37,7 +37,7 @@ from convert.layerwise.skeleton import build_skeleton
 from convert.layerwise.spill import copy_of
 from convert.layerwise.tables import Head, Table
 from convert.model.checkpoint import Runnable
-from convert.remarks import status
+from convert.remarks import doing
 from convert.sources.hub.held import HeldTensors, is_remote
 
 Shared = dict[str, dict[Any, Any]]  # what layers have put into the dictionaries that they are handed
@@ -86,7 +86,7 @@ def opened(runnable: Runnable, device_name: str, threads: int, *, is_exact: bool
         stack.callback(transformers.logging.set_verbosity, earlier_verbosity)
         transformers.logging.set_verbosity_error()
         pool = stack.enter_context(ThreadPoolExecutor(min(threads, _MOST_READERS), "reader"))
-        stack.enter_context(computing_on(device, threads))
+        stack.enter_context(computing(threads))
         stack.enter_context(_named_errors(runnable))
         with collector_paused():
             model = LayerwiseModel(runnable, device, pool, is_exact=is_exact)
@@ -183,10 +183,11 @@ class LayerwiseModel:
     def read_checksum(self, layer: int) -> str:
         """Of a layer that does not run."""
         if layer not in self._checksums:
-            status(f"reading the weights: layer {layer + 1} of {self.layer_count}")
             self.fetch(layer)
-        return self.checksum(layer)
+        with doing(f"reading the weights, layer {layer + 1} of {self.layer_count}"):
+            return self.checksum(layer)
 
+    @doing("reading the embedding")
     def load(self, chunks: Array, scratch: Path) -> None:
         """Read what every layer needs to run on these chunks. Remote layers will lie in `scratch`."""
         self.fetched.folder = scratch

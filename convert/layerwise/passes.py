@@ -24,7 +24,7 @@ from convert.layerwise.model import HEAD, OUTSIDE, History, LayerwiseModel, Stat
 from convert.layerwise.observer import Observer
 from convert.layerwise.spill import Batches, Spill, copy_of, tensors_in
 from convert.plan.fingerprint import code_digest
-from convert.remarks import Remarks, logger, status
+from convert.remarks import Remarks, doing, logger
 from convert.threads import OnProgress
 
 # How far a layer with experts has come when they begin, and when they end.
@@ -122,8 +122,12 @@ class Pass:
         return max(0, self.model.call_count - len(self.journal.records))
 
     def run_next_layer(self) -> None:
-        model, number = self.model, len(self.journal.records)
-        status(f"{self.activity}: layer {number + 1} of {model.call_count}")
+        number = len(self.journal.records)
+        with doing(f"{self.activity}, layer {number + 1} of {self.model.call_count}"):
+            self._run_layer(number)
+
+    def _run_layer(self, number: int) -> None:
+        model = self.model
         layer = model.next_layer(*next(self.batches(number))[1:])
         following = [layer + 1] if layer + 1 < model.layer_count else [HEAD] * self.ends_with_head
         model.fetch(layer, *following)
@@ -198,9 +202,8 @@ class Pass:
 
     def logits(self, positions: slice) -> Iterator[Array]:
         """Of each chunk, after the last layer."""
-        status(f"{self.activity}: the output head")
         self.model.fetch(HEAD)
-        with self.model.holding_head():
+        with doing(f"{self.activity}, the output head"), self.model.holding_head():
             for _, ids, history in self.batches(self.model.call_count):
                 for chunk in range(len(ids)):
                     yield self.model.logits(ids, copy_of(history), chunk, positions).cpu().numpy()

@@ -91,7 +91,9 @@ class Calibrator:
         return read_chunks(given, encoder, keys, text, self._conversion.remarks, for_calibrating=True)
 
     def expected(self, path: Path) -> Imatrix:
-        """A matrix with the entries that `run` will give and no values, to plan with."""
+        """To plan with: the matrix at `path` if it looks like this one, or else its entries without their values."""
+        if found := self._likely_match(path):
+            return found
         entries = blank_entries(self.runnable.model)
         return Imatrix(path, entries, self._datasets, len(self.chunks), digest="unmeasured", tokens=self.chunks.size)
 
@@ -113,7 +115,7 @@ class Calibrator:
                 self._conversion.remarks.note(work.costs(output_size))
         if has_sizes and not (found and found.sensitivities):
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
-        return found or self.expected(path)
+        return self.expected(path)
 
     def run(
         self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool, output_size: int | None = 0

@@ -20,7 +20,7 @@ from convert.errors import InputError
 from convert.model.checkpoint import Runnable, load_runnable
 from convert.partial import require_space
 from convert.pipeline.conversion import Conversion
-from convert.remarks import Remarks
+from convert.remarks import Remarks, doing
 from convert.sources.checkpoint import Checkpoint
 from convert.specs.values import Text
 from convert.texts.chunks import read_chunks
@@ -118,7 +118,8 @@ class Evaluator:
 
     def _logits(self, model: ModelFiles, stage: int) -> Iterator[Array]:
         first = divergence.scored_positions(self._spec.context).start
-        with _running(model, self._spec.context, self._threads, self.flags) as runtime:
+        activity = doing(f"evaluating, file {stage} of {self._stages - 1}" if stage else "running the source")
+        with activity, _running(model, self._spec.context, self._threads, self.flags) as runtime:
             for number, ids in enumerate(self.chunks):
                 self._report(stage, number / len(self.chunks))
                 yield runtime.logits(ids.tolist(), first)

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.base.output import Metadata, Output, Role
 from arch.repack import Shape, Source
-from convert.arrays import Scratch
+from convert.arrays import Scratch, as_f32
 from convert.containers.imatrix import SAMPLE_SIZE, Entry, Imatrix, stacked_experts
 from convert.errors import InputError, UnwritableValueError, UsageError
 from convert.model.model import Model
@@ -229,12 +229,10 @@ def _is_quantised(source: Source, model: Model) -> bool:
 
 def _sample_of(output: Output, model: Model) -> list[float]:
     """Spread over the first row and the last."""
-    from convert.kernels.floats import widened
-
     scratch, (*leading, columns) = Scratch(), output.repacker.shape
     places = np.linspace(0, columns - 1, SAMPLE_SIZE // 2).astype(int)
     try:
         rows = [read_rows(output.repacker, model.weights, row, row + 1, scratch) for row in (0, prod(leading) - 1)]
     except UnwritableValueError:  # whoever reads all of the tensor names it
         return [0.0] * SAMPLE_SIZE
-    return [float(value) for row in rows for value in widened(row, scratch)[0, places]]
+    return [float(value) for row in rows for value in as_f32(row[0, places])]

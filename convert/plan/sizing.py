@@ -30,7 +30,7 @@ from convert.plan.imatrix import entry_for
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.presets import Proportions, is_left_unquantised, is_q8_0_or_better, layer_of
 from convert.plan.types import free_matrices
-from convert.remarks import Remarks
+from convert.remarks import Remarks, doing
 from convert.sources.weights import Weight, read_rows
 from convert.specs import OutputSpec
 from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_size, facts_of
@@ -134,6 +134,7 @@ class TypeChooser:
         return self._model.has_types and kept.type not in FLOAT_TYPES and not self._output.allow_requantize
 
     @cached_property
+    @doing("choosing types")
     def _costs(self) -> list[dict[Type, float]]:
         """For each item, the KL divergence that each type is expected to add."""
         measured = self._imatrix.sensitivities if self._imatrix else {}
@@ -156,6 +157,7 @@ class TypeChooser:
         except UnwritableValueError:  # the writer names the damaged tensor
             return {type_: 4 ** -bits_per_weight(type_) for type_ in item.sizes}
 
+    @doing("choosing types")
     def _cheapest(self, budget: int) -> dict[str, Type]:
         costs = self._costs
         if sum(map(_size_beside_exact, self._items)) <= budget:

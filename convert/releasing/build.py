@@ -154,7 +154,8 @@ class Build:
         if source.checkpoint and self.request.calibration.calibrate:
             calibrator = Calibrator(source.conversion(), source.checkpoint, manifest.stem)
             path = calibrator.path_in(folder, dry_run=self.dry_run)
-            placed = PlacedImatrix(calibrator.stand_in(path, has_sizes=has_sizes and self.dry_run))
+            expected = calibrator.stand_in(path, has_sizes=has_sizes) if self.dry_run else calibrator.expected(path)
+            placed = PlacedImatrix(expected)
         elif source.given_imatrix:
             placed = folders.place_imatrix(source.given_imatrix, manifest, folder)
         folders.confirm_imatrices(manifest, folder, but_for=placed.imatrix.path if placed and placed.given else None)

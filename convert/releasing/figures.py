@@ -31,8 +31,8 @@ class Figures:
         self._texts, self._remarks = source.request.release.evaluate, source.remarks
         # The source's warnings have been shown.
         self._conversion = conversion = source.conversion(remarks=Remarks(quiet=True))
-        if source.request.source.remote or source.request.given.get("mtp") == "only":
-            raise UsageError("--evaluate excludes --remote and --mtp. Leave out one of them.")
+        if source.request.given.get("mtp") == "only":
+            raise UsageError("--evaluate and --mtp exclude each other. Give one of them.")
         if is_someone_elses(PLOT, manifest, folder) and not source.request.release.overwrite:
             raise UsageError(f"{folder / PLOT} is not from --evaluate, which would overwrite it. Move it.")
         require_extras("--evaluate", *([Extra.TRANSFORMERS] if source.checkpoint else []), Extra.LLAMA, Extra.PLOT)

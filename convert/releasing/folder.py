@@ -24,7 +24,7 @@ from convert.releasing import card
 from convert.releasing.manifest import VERSION, FileRecord, ImatrixRecord, Manifest
 from convert.releasing.migration import migrate
 from convert.releasing.names import imatrix_name
-from convert.remarks import Remarks
+from convert.remarks import Remarks, doing
 from convert.version import __version__
 
 MANIFEST, CARD, SUMS = "manifest.json", "README.md", "SHA256SUMS"
@@ -94,6 +94,7 @@ def damaged_files(files: Iterable[FileRecord], folder: Path, threads: int) -> li
     return [file for path, file in present.items() if hashes.get(path) != file.sha256]
 
 
+@doing("computing checksums")
 def hashes_of(paths: Iterable[Path], threads: int) -> list[str]:
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(sha256_of, paths))

@@ -158,7 +158,9 @@ class TextSpec:
     heading: ClassVar[str] = "Running on text"
     context: int = option(512, "The tokens in a chunk of text. Default: 512.", int, "N")
     tokens: int | None = option(None, "Use at most this many tokens. Default: all.", int, "N")
-    device: str = option("cpu", "The torch device that runs a checkpoint, such as cuda.", str, "NAME")
+    device: str = option(
+        "cpu", "The torch device that runs a checkpoint, such as cuda; auto takes any GPU.", str, "NAME"
+    )
 
     def __post_init__(self) -> None:
         if self.context < _SHORTEST_CONTEXT:
@@ -283,6 +285,7 @@ class Request:
 
 
 class EvaluateKeywords(TypedDict, total=False):
+    remote: bool
     revision: str | None
     mistral_format: bool
     tensor_parallel: bool
@@ -323,7 +326,6 @@ class _Output(EditKeywords, total=False):
 
 
 class _OfCheckpoint(_Output, CalibrateKeywords, total=False):
-    remote: bool
     mtp: Literal["omit", "keep", "only"]
     target: str
     calibrate: Paths

@@ -12,7 +12,7 @@ from gguf import Keys
 
 from convert.arrays import Array
 from convert.errors import InputError
-from convert.remarks import Remarks
+from convert.remarks import Remarks, doing
 from convert.specs import TextSpec
 from convert.specs.values import Text
 
@@ -29,6 +29,7 @@ _MANY_COPIES = 8
 _LONGEST_PASSAGE, _LONGEST_PHRASE = 4096, 16
 
 
+@doing("reading the text")
 def read_chunks(
     texts: Sequence[Text],
     encode: "Encode",

@@ -1,6 +1,5 @@
 """`calibrate` and `hf2gguf --calibrate`: the file, its coverage, resuming and refusals."""
 
-import gc
 import json
 import os
 import re
@@ -13,11 +12,9 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from greenlet import greenlet
 
 from convert import InputError, StorageError, UsageError, calibrate, evaluate, hf2gguf, verify
-from convert.layerwise.parameters import Parameters
-from convert.layerwise.passes import streamed
+from convert.layerwise.model import opened
 from convert.model.checkpoint import load_runnable
 from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
@@ -102,18 +99,6 @@ def test_progress_counts_every_layer_of_every_chunk(published, text, outfile):
     reports = []
     calibrate(published("inkling-2-loop"), text, outfile, context=CONTEXT, progress=lambda *each: reports.append(each))
     assert reports == [(done, 32) for done in range(0, 33, 4)]  # four stored layers, of which two run three times
-
-
-def test_an_expert_is_read_once_for_many_chunks_and_never_with_the_others(model, text, outfile, monkeypatch):
-    reads, read_rows = [], Parameters.read_rows
-    monkeypatch.setattr(
-        Parameters, "read_rows", lambda *each: reads.append((each[1], each[2][0], each[3].shape)) or read_rows(*each)
-    )
-    calibrate(model, text, outfile, context=CONTEXT)
-    of_layers = [read for read in reads if ".layers." in read[0]]
-    assert len(of_layers) == len(set(of_layers))
-    assert {shape[0] for name, _, shape in of_layers if ".experts." in name} == {1}
-    assert not any("lm_head" in name and shape[0] > 300 for name, _, shape in reads)
 
 
 def test_a_kill_costs_only_the_unfinished_layer(model, text, outfile, whole):
@@ -297,11 +282,10 @@ def test_a_shard_that_is_touched_during_the_run_costs_no_finished_layer(model, t
     assert outfile.read_bytes() == whole
 
 
-def test_a_lack_of_memory_is_named_and_frees_the_paused_chunks(model, text, outfile, monkeypatch):
-    monkeypatch.setattr("convert.layerwise.experts.Experts.compute", lambda *_: torch.empty(2**50))
+def test_a_lack_of_memory_is_named(model, text, outfile, monkeypatch):
+    monkeypatch.setattr("convert.layerwise.experts.Experts.outputs", lambda *_: torch.empty(2**50))
     with pytest.raises(StorageError, match="too little memory"):
         calibrate(model, text, outfile, context=CONTEXT)
-    assert not any(isinstance(each, greenlet) and each.parent and each for each in gc.get_objects())
 
 
 def test_a_refusal_of_the_conversion_comes_before_the_calibration(model, text, tmp_path):
@@ -309,7 +293,7 @@ def test_a_refusal_of_the_conversion_comes_before_the_calibration(model, text, t
     assert (done.returncode, "calibrating" in done.stderr) == (USAGE, False)
 
 
-@pytest.mark.parametrize("flag", ["--imatrix", "--remote", "--mtp", "--vocab-only"])
+@pytest.mark.parametrize("flag", ["--imatrix", "--mtp", "--vocab-only"])
 def test_options_that_exclude_it(flag, model, text):
     done = run(model, "--calibrate", text, flag, *([text] if flag == "--imatrix" else []))
     assert (done.returncode, flag in done.stderr) == (USAGE, True)
@@ -398,7 +382,7 @@ def test_a_statistic_that_is_zero_is_an_error(zeroed, words, model, text, outfil
 
 
 def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch):
-    monkeypatch.setattr("convert.layerwise.fisher._probe", lambda logits, _: torch.full_like(logits, torch.nan))
+    monkeypatch.setattr("convert.layerwise.fisher._Probes.next", lambda _, logits: torch.full_like(logits, torch.nan))
     with pytest.raises(InputError, match=r"the sensitivity of .* is nan"):
         calibrate(model, text, outfile, context=CONTEXT, sensitivity=True)
 
@@ -406,10 +390,10 @@ def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch
 def test_only_one_thread_copies_to_a_device(model, monkeypatch):
     runnable = load_runnable(open_checkpoint(model), Request(), Remarks())
     threads, from_numpy = [], torch.from_numpy
-    monkeypatch.setattr("convert.layerwise.parameters.PIECE_WEIGHTS", 256)
+    monkeypatch.setattr("convert.rows.PIECE_WEIGHTS", 256)
     monkeypatch.setattr(torch, "from_numpy", lambda each: threads.append(threading.get_ident()) or from_numpy(each))
-    with streamed(runnable, "cpu", 4) as loaded:
-        shape = loaded.parameters.recipes["lm_head.weight"].shape
-        loaded.parameters.read("lm_head.weight", torch.empty(shape), torch.device("meta"))
-    assert len(threads) > 4
-    assert set(threads) == {threading.get_ident()}
+    with opened(runnable, "cpu", 4, is_exact=True) as loaded:
+        device = torch.device("meta")
+        loaded.parameters.read("lm_head.weight", device)
+        list(loaded.parameters.each_expert([*loaded.experts[1].stacks], range(12), 12, device, torch.float32))
+    assert threads == [threading.get_ident()] * 25

@@ -11,8 +11,8 @@ import torch
 
 from arch import ArchError
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
+from convert.layerwise.attention import SCORES_AT_ONCE
 from convert.layerwise.logits import streamed_logits
-from convert.layerwise.passes import GROUP_LIMITS
 from convert.model.checkpoint import load_runnable
 from convert.plan.imatrix import _SAME_INPUT
 from convert.remarks import Remarks
@@ -58,11 +58,13 @@ def assert_same_entries(ours, theirs, tolerance=2e-3):
 def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
     recipe = RECIPES[name]
     chunks = np.reshape(tokens(3 * recipe.length), (3, -1))
-    # So that chunks go in groups, attention and the head in blocks, and products through oneDNN.
-    monkeypatch.setitem(GROUP_LIMITS, "cpu", (2 * recipe.length, 1e9))
-    monkeypatch.setattr("convert.layerwise.attention.SCORES_AT_ONCE", 2 * recipe.length**2)
-    monkeypatch.setattr("convert.layerwise.parameters.HEAD_WEIGHTS_AT_ONCE", 12000)
-    monkeypatch.setattr("convert.layerwise.cpu._LEAST_WEIGHTS", 0)
+    # So that chunks go in batches and through files, attention and the head in blocks, and products through oneDNN.
+    monkeypatch.setattr("convert.layerwise.device.CPU_BATCH_TOKENS", 2 * recipe.length)
+    monkeypatch.setattr("convert.layerwise.device.CPU_STATE_BYTES", 0)
+    monkeypatch.setattr("convert.layerwise.attention.LARGEST_WHOLE_MASK", 0)
+    monkeypatch.setitem(SCORES_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr("convert.layerwise.tables.HEAD_WEIGHTS_AT_ONCE", 12000)
+    monkeypatch.setattr("convert.layerwise.device._LEAST_WEIGHTS", 0)
 
     logits = streamed(published(name), chunks)
 
@@ -75,7 +77,7 @@ def test_the_logits_are_those_of_the_whole_model(name, published, monkeypatch):
 def test_the_matrix_holds_what_llama_cpp_multiplies_by(name, published, tmp_path, monkeypatch):
     folder, length = published(name), RECIPES[name].length
     text = write_letters(tmp_path / "text.txt", 2 * length)
-    monkeypatch.setattr("convert.layerwise.attention.SCORES_AT_ONCE", 2 * length**2)
+    monkeypatch.setitem(SCORES_AT_ONCE, "cpu", 1)
     (path,) = hf2gguf(folder, tmp_path, outtype="f32").paths
 
     ours = read_mean_squares(calibrate(folder, text, tmp_path, context=length, threads=1).path)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from convert.layerwise.cpu import return_freed_memory
+from convert.layerwise.device import return_freed_memory
 
 
 def resident_megabytes():

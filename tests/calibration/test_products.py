@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from convert.layerwise.cpu import fast_products
+from convert.layerwise.device import FastProducts
 from tests.support.runtime import nmse
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +35,7 @@ def test_a_product_and_its_gradients_are_right(rows, order, shapes_met):
     inputs, matrix = (torch.from_numpy(each.copy(order)).requires_grad_() for each in arrays)
     gradient = random_matrix(rows, 1024)
 
-    with fast_products(CPU):
+    with FastProducts():
         result = inputs @ matrix
         result.backward(torch.from_numpy(gradient))
 
@@ -51,7 +50,7 @@ def test_a_product_and_its_gradients_are_right(rows, order, shapes_met):
 def test_any_number_of_tokens_makes_one_of_few_shapes(shapes_met):
     inputs, matrix = torch.ones(2048, 512), torch.ones(512, 512)
 
-    with fast_products(CPU):
+    with FastProducts():
         for rows in range(1, 2049, 13):
             assert (inputs[:rows] @ matrix == 512).all()
 

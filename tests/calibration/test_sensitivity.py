@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from convert import calibrate, hf2gguf
-from convert.layerwise.fisher import GROUP_BYTES
 from fixtures.edit import editing_tensors
 from fixtures.families import IN_TRANSFORMERS, RECIPES
 from tests.calibration.texts import CONTEXT, chunks_of, write_letters
@@ -41,9 +40,9 @@ def divergence_under_noise(model, parameter, rows, chunks, *, is_transposed=Fals
 
 @pytest.mark.parametrize("name", ["glm-4.7-flash", "gpt-oss"])
 def test_they_predict_the_divergence_that_noise_causes(name, published, tmp_path, monkeypatch):
-    monkeypatch.setitem(GROUP_BYTES, "cpu", 1)
+    monkeypatch.setattr("convert.layerwise.device.CPU_BATCH_TOKENS", CONTEXT)
     monkeypatch.setattr("convert.layerwise.fisher.LOGITS_AT_ONCE", 6000)
-    monkeypatch.setattr("convert.layerwise.cpu._LEAST_WEIGHTS", 0)
+    monkeypatch.setattr("convert.layerwise.device._LEAST_WEIGHTS", 0)
     folder, text = published(name), write_letters(tmp_path / "text.txt", 12 * CONTEXT)
     found = sensitivities(calibrate(folder, text, tmp_path, context=CONTEXT, sensitivity=True).path)
 

@@ -107,7 +107,7 @@ def test_it_beats_a_preset_in_llama_cpp_and_calibrates_once(model, tmp_path, mon
     assert "is guessed" in "".join(guessed.notes)
     assert "is guessed" not in "".join(measured.notes)
 
-    monkeypatch.setattr("convert.layerwise.model.StreamedModel.run_layer", None)
+    monkeypatch.setattr("convert.layerwise.model.LayerwiseModel.start_layer", None)
     second = hf2gguf(model, target_size="3M", **options)
     assert types_of(planned(model, "3M", **options)) == types_of(second)
     assert types_of(gguf2gguf(f32, target_size="3M", imatrix=second.imatrix))[UP] == types_of(second)[UP]

@@ -80,7 +80,7 @@ def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeyp
     with pytest.raises(UsageError, match=r"take 1\.3M past its size"):
         edit(folder, override_kv={"general.description": "Long " * 9000})
     edit(folder, override_kv={"general.description": "Long " * 200})  # for which a size leaves room
-    monkeypatch.setattr("convert.layerwise.model.StreamedModel.run_layer", None)
+    monkeypatch.setattr("convert.layerwise.model.LayerwiseModel.start_layer", None)
     later = release(model, folder, types="q4_k_m,1.3M,1.2M")
     assert (later.written, "is guessed" in notes_of(later)) == (later.paths[2:], False)
     assert later.paths[2].stat().st_size <= 1.2e6

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -18,6 +19,11 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 USAGE, BAD_INPUT, IO_FAILURE = 2, 3, 4
 
 
+def without_waits(messages):
+    """Those lines depend on the clock."""
+    return re.sub(r"^working: .*\n", "", messages, flags=re.MULTILINE)
+
+
 def run(*arguments, command="hf2gguf"):
     """A command in this process, which is quick. A traceback fails the test by itself."""
     out, err = io.StringIO(), io.StringIO()
@@ -29,13 +35,14 @@ def run(*arguments, command="hf2gguf"):
         pytest.raises(SystemExit) as exit_,
     ):
         main()
-    return subprocess.CompletedProcess(argv, exit_.value.code, out.getvalue(), err.getvalue())
+    return subprocess.CompletedProcess(argv, exit_.value.code, out.getvalue(), without_waits(err.getvalue()))
 
 
 def run_process(*arguments, env=None, **options):
     command = [*COMMAND, *map(str, arguments)]
     done = run_program(command, env=ENVIRONMENT | (env or {}), capture_output=True, text=True, **options)
     assert "Traceback" not in done.stderr, done.stderr
+    done.stderr = without_waits(done.stderr)
     return done
 
 

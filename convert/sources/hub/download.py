@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile
 from convert.errors import ConvertError, InputError, StorageError
-from convert.remarks import Remarks
+from convert.remarks import DOWNLOADING, Remarks, doing
 from convert.sources.hub import http
 from convert.sources.hub.http import RefusedError, retrying
 from convert.sources.hub.waiting import Stop
@@ -95,6 +95,7 @@ class HubStore(ListedStore):
         self._fetch(names)
         return super().open(names)
 
+    @doing(DOWNLOADING)
     def _fetch(self, names: Sequence[str]) -> None:
         # On this thread: the library gives up a download cleanly at Ctrl-C, but its own pool would finish them all.
         for name in names:
