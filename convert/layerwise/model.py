@@ -85,7 +85,8 @@ def opened(runnable: Runnable, device_name: str, threads: int, *, is_exact: bool
     with ExitStack() as stack:
         stack.callback(transformers.logging.set_verbosity, earlier_verbosity)
         transformers.logging.set_verbosity_error()
-        pool = stack.enter_context(ThreadPoolExecutor(min(threads, _MOST_READERS), "reader"))
+        pool = ThreadPoolExecutor(min(threads, _MOST_READERS), "reader")
+        stack.callback(pool.shutdown, cancel_futures=True)
         stack.enter_context(computing(threads))
         stack.enter_context(_named_errors(runnable))
         with collector_paused():

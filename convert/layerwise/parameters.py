@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor
 from math import prod
 from typing import Any
 
@@ -88,15 +88,12 @@ class Parameters:
         depth = _EXPERTS_IN_FLIGHT.get(place.type, _EXPERTS_IN_FLIGHT_TO_AN_ACCELERATOR)
         buffers = [{name: self._buffer(name, count, place) for name in names} for _ in numbers[:depth]]
         in_flight: deque[dict[str, Reading]] = deque()
-        try:
-            for position in range(len(numbers)):
-                for ahead in range(position + len(in_flight), min(position + depth, len(numbers))):
-                    own = buffers[ahead % depth]
-                    in_flight.append({name: self._start(name, numbers[ahead], count, own[name]) for name in names})
-                yield {name: self._arrived(name, each, count, place, dtype) for name, each in in_flight[0].items()}
-                in_flight.popleft()
-        finally:
-            wait(task for readings in in_flight for reading in readings.values() for task in reading.tasks)
+        for position in range(len(numbers)):
+            for ahead in range(position + len(in_flight), min(position + depth, len(numbers))):
+                own = buffers[ahead % depth]
+                in_flight.append({name: self._start(name, numbers[ahead], count, own[name]) for name in names})
+            yield {name: self._arrived(name, each, count, place, dtype) for name, each in in_flight[0].items()}
+            in_flight.popleft()
 
     def _as_read(self, name: str) -> Repacker:
         """torch transposes far faster than the repackers do."""

@@ -2,10 +2,11 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import xxhash
@@ -28,8 +29,7 @@ class Reading:
     tasks: list[Future[None]]
 
     def result(self) -> Array:
-        for task in self.tasks:
-            task.result()
+        _finish(self.tasks)
         return self.rows
 
 
@@ -91,10 +91,12 @@ class WeightReader:
     def checksum(self, repackers: Iterable[Repacker]) -> str:
         """Of every value of the weights that these are made from. It reads only what has not been read."""
         names = [name for each in repackers for name in dict.fromkeys(source.name for source in each.sources())]
-        ranges = [(name, rows) for name in names for rows in self._ranges(name)]
-        unread = dict.fromkeys((name, rows) for name, rows in ranges if (name, rows.start) not in self._digests)
-        list(self._pool.map(lambda each: self._digest(*each), unread))
-        return xxhash.xxh3_128_hexdigest(b"".join(self._digests[name, rows.start] for name, rows in ranges))
+        tasks = [
+            self._pool.submit(self._digest, name, run) for name in dict.fromkeys(names) for run in self._unread(name)
+        ]
+        _finish(tasks)
+        digests = (self._digests[name, rows.start] for name in names for rows in self._ranges(name))
+        return xxhash.xxh3_128_hexdigest(b"".join(digests))
 
     def forget_digests(self) -> None:
         self._digests.clear()
@@ -133,15 +135,21 @@ class WeightReader:
         scratch = Scratch()
         _store(RowReader(load, scratch).run(repacker, rows), out, scratch)
 
-    def _digest(self, name: str, rows: range) -> None:
-        self._read(name, [rows], self._scratch())
+    def _unread(self, name: str) -> Iterator[list[range]]:
+        """Runs of neighbouring ranges."""
+        for is_read, group in groupby(self._ranges(name), key=lambda rows: (name, rows.start) in self._digests):
+            ranges = [] if is_read else list(group)
+            yield from (ranges[start : start + _RANGES_IN_A_TASK] for start in range(0, len(ranges), _RANGES_IN_A_TASK))
+
+    def _digest(self, name: str, ranges: list[range]) -> None:
+        self._read(name, ranges, self._scratch())
 
     def _read(self, name: str, ranges: list[range], scratch: Scratch) -> Array:
         first = ranges[0].start
         values = self._weights[name].rows(first, ranges[-1].stop, scratch)
         for each in ranges:
             part = values[each.start - first : each.stop - first]
-            self._digests[name, each.start] = xxhash.xxh3_64_digest(as_bytes(part))
+            self._digests[name, each.start] = xxhash.xxh3_64(as_bytes(part)).digest()  # this form lets go of the GIL
         return values
 
     def _scratch(self, destination: Array | None = None) -> Scratch:
@@ -149,6 +157,15 @@ class WeightReader:
         scratch.release()
         scratch.destination = destination
         return scratch
+
+
+def _finish(tasks: list[Future[None]]) -> None:
+    try:
+        for task in tasks:
+            task.result()
+    finally:  # after a failure or Ctrl-C, nobody waits for the rest
+        for task in tasks:
+            task.cancel()
 
 
 def _listed_ranges(shape: Shape) -> list[range]:

@@ -88,7 +88,8 @@ class Head:
         return total
 
     def _blocks(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        height = max(1, HEAD_WEIGHTS_AT_ONCE // self._weight.shape[1])
+        is_ready = self._weight.dtype == self._dtype and not self._weight.is_cpu
+        height = len(self._weight) if is_ready else max(1, HEAD_WEIGHTS_AT_ONCE // self._weight.shape[1])
         for start in range(0, len(self._weight), height):
             yield slice(start, start + height), self._weight[start : start + height].to(self._dtype)
 

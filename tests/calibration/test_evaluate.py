@@ -155,7 +155,7 @@ def test_refusals_come_before_any_work(source, files, text, tmp_path, monkeypatc
     refused(UsageError, "no such file", tmp_path / "absent.gguf")
     refused(UsageError, r"\.png, \.svg, \.pdf", plot=tmp_path / "plot.bmp")
     refused(UsageError, "--lora is for a checkpoint", model=files["f32"], lora=[tmp_path])
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(10_000))
     refused(StorageError, "too little disk space")
 
 
@@ -213,7 +213,7 @@ from convert.cli import main
 from convert.layerwise.passes import Pass
 
 number = int(sys.argv.pop())
-Pass._finish = lambda *_: os.kill(os.getpid(), number)
+Pass.commit = lambda *_: os.kill(os.getpid(), number)
 main()
 """
 
