@@ -30,6 +30,14 @@ class Part:
         """The keys that change when a multi-token-prediction layer follows the others."""
         return {}
 
+    def mtp_settings(self) -> Mapping[str, object]:
+        """Keys of the config with which one more layer of the model is of the same kind as that one."""
+        return {}
+
+    def mtp_fillers(self, layer: Scope) -> Iterable[Output]:
+        """Constants without effect, for what such a layer of the model has and a module may lack."""
+        return ()
+
     def remarks(self) -> Iterable[Remark]:
         return ()
 

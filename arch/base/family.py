@@ -22,6 +22,8 @@ class MtpLayout:
     replacements: Replacements  # the module's other tensors
     # What makes those, if they are not the usual ones. Its `model_tensors` replace the model's own in a draft file.
     around: Part | None = None
+    # Whether it gets the last layer's residual streams, or what the final norm makes of their mean.
+    takes_streams: bool = False
 
 
 class Family(Component, Generic[ConfigT]):

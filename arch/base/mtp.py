@@ -3,8 +3,9 @@
 In llama.cpp, see `n_layer_nextn` and `graph_mtp`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family, MtpLayout
@@ -81,6 +82,24 @@ def find_module(family: Family[DecoderConfig], inventory: Inventory) -> Module:
         f"the checkpoint has no multi-token prediction weights ({prefixes[0]}*); transformers drops them when it "
         "saves a model. Convert without --keep-mtp or --mtp, or take the draft file from the publisher's checkpoint."
     )
+
+
+def with_module_as_layer(family: Family[DecoderConfig], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a model with one more layer, which can run the module's. transformers has none of its own."""
+    text, count = dict(config.get("text_config") or config), family.config.num_hidden_layers
+    for key in ("layer_types", "mlp_layer_types"):
+        if kinds := text.get(key):
+            text[key] = [*kinds[:count], kinds[count - 1]]
+    for part in family.parts():
+        text |= part.mtp_settings()
+    text["num_hidden_layers"] = count + 1
+    return {**config, "text_config": text} if config.get("text_config") else text
+
+
+def fillers(family: Family[DecoderConfig]) -> list[Output]:
+    """For the tensors of that layer which the module may lack."""
+    layer = Scope({}, family.replacement_table(), "", f"blk.{family.config.num_hidden_layers}.")
+    return [output for part in family.parts() for output in part.mtp_fillers(layer)]
 
 
 def _module_tensors(config: DecoderConfig, module: Scope) -> Iterator[Output]:

@@ -215,6 +215,10 @@ class CsaHca(SharedHeadAttention):
     def mtp_metadata(self) -> Metadata:
         return {"attention.compress_ratios": [*self.config.ratios, 0]}
 
+    def mtp_settings(self) -> Mapping[str, object]:
+        kinds = {ratio: kind for kind, ratio in _RATIOS.items()}
+        return {"layer_types": [kinds[ratio] for ratio in (*self.config.ratios, 0)]}
+
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         config = self.config
         ratio = config.ratios[index] if index < config.num_hidden_layers else 0
@@ -329,6 +333,10 @@ class HashRouting(Part):
     def metadata(self) -> Metadata:
         return {"hash_layer_count": self.config.hash_layers}
 
+    def mtp_settings(self) -> Mapping[str, object]:
+        layers = range(self.config.num_hidden_layers + 1)
+        return {"mlp_layer_types": ["hash_moe" if index < self.config.hash_layers else "moe" for index in layers]}
+
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         config = self.config
         if index < config.hash_layers:
@@ -390,7 +398,9 @@ class DeepseekV4(Family[DeepseekV4Config]):
             reason = "llama.cpp's multi-token prediction compresses nothing"
             raise unsupported(f"compress_ratios[{index}]", ratios[index], reason)
         around = MhcMtp(self._streams())
-        return MtpLayout(prefixes=("mtp.0.",), layer="", replacements=around.replacements, around=around)
+        return MtpLayout(
+            prefixes=("mtp.0.",), layer="", replacements=around.replacements, around=around, takes_streams=True
+        )
 
     def metadata(self) -> Metadata:
         return {"feed_forward_length": self.config.moe_intermediate_size, "expert_shared_count": 1}

@@ -69,6 +69,7 @@ class Glm5NextConfig(SharedDsaConfig, KdaConfig, DeepseekMoeConfig, MhcConfig):
     latent_norms_follow_config = True
     prefers_layer_types = True
     pattern_key = "layer_types"
+    full_layer_type = "indexed_attention"
 
     def linear_by_default(self) -> Sequence[int]:
         return self.linear_between(4)
@@ -104,6 +105,9 @@ class PooledIndexer(SharedDsaIndexer):
 
     def _in_mtp_layer(self, layer: Scope) -> bool:
         return True  # the runtime insists
+
+    def _picked_in_mtp_layer(self) -> int:
+        return self.config.index_topk
 
     def metadata(self) -> Metadata:
         return super().metadata() | {

@@ -340,4 +340,4 @@ class Qwen4Moe(Qwen35Moe):
 
     def mtp_layout(self) -> MtpLayout:
         around = GatedMtp(self.config, self._streams(), PartialInterleavedMrope(self.config).theta)
-        return replace(OWN_MODULE, replacements=around.replacements, around=around)
+        return replace(OWN_MODULE, replacements=around.replacements, around=around, takes_streams=True)

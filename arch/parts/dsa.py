@@ -4,8 +4,8 @@ In llama.cpp, see `llama_kv_cache_dsa` and `ggml_lightning_indexer`.
 """
 
 import re
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -17,6 +17,7 @@ from arch.base.output import Metadata, Output, Role
 from arch.base.scope import Scope
 from arch.parts.layers import EVERY_LAYER, layers_of
 from arch.parts.mla import MlaConfig
+from arch.repack import zeros
 
 _SMALLEST_HADAMARD = 64
 _IndexerTypes = list[Literal["full", "shared"]]
@@ -80,6 +81,12 @@ class DsaIndexer(Part):
     def metadata(self) -> Metadata:
         return indexer_keys(self.config.index_n_heads, self.config.index_head_dim, self.config.index_topk)
 
+    def mtp_settings(self) -> Mapping[str, object]:
+        return {"index_topk": self._picked_in_mtp_layer()}
+
+    def _picked_in_mtp_layer(self) -> int:
+        return self.config.max_position_embeddings  # llama.cpp's draft runs no indexer, so it attends to all tokens
+
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index in self.layers:
             yield from self._tensors(layer)
@@ -137,6 +144,13 @@ class SharedDsaIndexer(DsaIndexer):
         # Left out, the runtime would guess them from the context length.
         has_own = [index not in self.config.layers_without_indexer for index in range(self.config.num_hidden_layers)]
         return super().metadata() | {"attention.indexer.types": has_own}
+
+    def mtp_settings(self) -> Mapping[str, object]:
+        kinds = self.config.per_layer(*self.config.indexer_kinds())
+        return {**super().mtp_settings(), "indexer_types": [*kinds, "full"]}
+
+    def mtp_fillers(self, layer: Scope) -> Iterator[Output]:
+        return (replace(output, repacker=zeros(*output.repacker.shape)) for output in self._tensors(layer))
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index == self.config.num_hidden_layers:

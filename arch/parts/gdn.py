@@ -4,7 +4,7 @@ In llama.cpp, see `llm_build_delta_net_base` and `ggml_gated_delta_net`.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
@@ -30,6 +30,7 @@ class HybridConfig(DecoderConfig):
     linear_conv_kernel_dim: Width = 4
 
     pattern_key: ClassVar[str]  # what linear_by_default() reads
+    full_layer_type: ClassVar[_LayerType] = "full_attention"  # as transformers calls the other layers by default
 
     @cached_property
     def linear_layers(self) -> Sequence[int]:
@@ -46,6 +47,12 @@ class HybridConfig(DecoderConfig):
 
     @abstractmethod
     def linear_by_default(self) -> Sequence[int]: ...
+
+    def layer_types_with_mtp(self) -> list[str]:
+        """The module has full attention."""
+        layers = range(self.num_hidden_layers + 1)
+        full = next((kind for kind in self.layer_types or () if kind != "linear_attention"), self.full_layer_type)
+        return ["linear_attention" if index in self.linear_layers else full for index in layers]
 
     def linear_between(self, interval: int) -> list[int]:
         """All layers but the last of each `interval`."""
@@ -132,6 +139,9 @@ class Gdn(Part):
             "ssm.inner_size": value_heads * self._size,
             **self._pattern(self.config.num_hidden_layers),
         }
+
+    def mtp_settings(self) -> Mapping[str, object]:
+        return {"layer_types": self.config.layer_types_with_mtp()}
 
     def mtp_metadata(self) -> Metadata:
         return self._pattern(self.config.num_hidden_layers + 1)

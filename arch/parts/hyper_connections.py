@@ -5,11 +5,13 @@ In llama.cpp, see `build_hc_pre` and `build_hc_post`.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import log
 
 from arch.base.component import Part
 from arch.base.config import Count, DecoderConfig, NonNegative, Width, unsupported
 from arch.base.output import Feed, Metadata, Output, Role
 from arch.base.scope import Scope
+from arch.repack import Constant, zeros
 
 _SITES = ("attn", "ffn")
 _PARAMETERS = ("fn", "base", "scale")
@@ -59,6 +61,17 @@ class Mhc(Part):
         if index < self.config.num_hidden_layers or self.in_mtp:
             for site in _SITES:
                 yield from _mixer(self.config, layer, f"hc_{site}", [streams, streams, streams * streams])
+
+    def mtp_fillers(self, layer: Scope) -> Iterator[Output]:
+        """Equal streams then act as one: a sublayer reads their mean, and its result is added to each."""
+        streams = self.config.hc_mult
+        for output in self.layer_tensors(layer, 0):
+            shape = output.repacker.shape
+            reading = (-log(streams - 1),) * streams  # whose sigmoid is 1 / streams
+            is_bias = output.role is Role.BIAS
+            yield replace(
+                output, repacker=Constant(reading + (0.0,) * (shape[0] - streams)) if is_bias else zeros(*shape)
+            )
 
 
 def _ihc_names(name: str) -> dict[str, tuple[str, ...]]:

@@ -81,6 +81,9 @@ class Kda(Part):
         sizes = {"ssm.conv_kernel": self._kernel, "kda.head_dim": self._size}
         return self._kv_heads(self.config.num_hidden_layers) | sizes
 
+    def mtp_settings(self) -> Mapping[str, object]:
+        return {"layer_types": self.config.layer_types_with_mtp()}
+
     def mtp_metadata(self) -> Metadata:
         return self._kv_heads(self.config.num_hidden_layers + 1)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from arch.base.output import Metadata, Role
+from arch.matching.binding import Mtp
 from convert import fileio
 from convert.arrays import F32, Array
 from convert.containers.gguf_file import read_gguf
@@ -34,6 +36,7 @@ from convert.layerwise.collector import ImatrixCollector
 from convert.layerwise.costs import describe_costs
 from convert.layerwise.fisher import FisherPass
 from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
+from convert.layerwise.mtp import Measured, ModulePass, has_same_module, traffic_to_write
 from convert.layerwise.passes import Pass, fingerprint_of
 from convert.model.checkpoint import Runnable
 from convert.partial import HeldFolder, locked_folder, partial_folder
@@ -65,14 +68,22 @@ class Calibration:
     """The passes that a matrix at `path` still needs. Making this reads no weight."""
 
     def __init__(
-        self, model: LayerwiseModel, chunks: Array, path: Path, *, with_entries: bool, with_sensitivities: bool
+        self,
+        model: LayerwiseModel,
+        chunks: Array,
+        path: Path,
+        remarks: Remarks,
+        *,
+        with_entries: bool,
+        with_sensitivities: bool,
     ) -> None:
         self._model, self._chunks, self._path = model, chunks, path
         self._samples: dict[str, list[float]] = {}
-        self.imatrix_pass, self.fisher_pass = None, None
+        self.imatrix_pass, self.fisher_pass, self._module = None, None, None
         if with_entries:
             self.imatrix_pass = ImatrixPass(model, chunks, partial_folder(path), _ADVICE, is_durable=True)
             self.imatrix_pass.observer = ImatrixCollector(model.parameters.name_of, self._is_blank)
+            self._module = ModulePass.after(self.imatrix_pass, remarks)
         if with_sensitivities:
             folder = partial_folder(sensitivity_work(path))
             self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
@@ -81,14 +92,15 @@ class Calibration:
     @property
     def scratch_size(self) -> int:
         """The matrix is there twice: in the journal, and as it is written."""
-        shapes = (
-            output.repacker.shape for output in self._model.runnable.model.outputs if output.role is not Role.EMBEDDING
-        )
+        outputs = (self._model.runnable.mtp or self._model.runnable).model.outputs
+        shapes = (output.repacker.shape for output in outputs if output.role is not Role.EMBEDDING)
         matrix_size = sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)
         return 2 * matrix_size + sum(each.scratch_size for each in self.passes)
 
-    def costs(self, output_size: int | None) -> str:
-        return describe_costs(self.passes, self.scratch_size, output_size)
+    def costs(self, output_size: int | None, written: Mtp) -> str:
+        mtp_traffic = traffic_to_write(self._model, written) * (output_size is not None)
+        mtp_traffic += self._module.traffic if self._module else 0
+        return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic)
 
     def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks) -> None:
         """A file that has the matrix's name is moved aside, since hours may have gone into it."""
@@ -145,7 +157,9 @@ class Calibration:
         path, runnable, layers = self._path, self._model.runnable, range(self._model.layer_count)
         checksums = {record.layer: record.weights for record in run.journal.records}
         self._sample(lambda _: True)
-        sampled = [output.name for output in runnable.model.outputs if output.name in self._samples]
+        module = self._module.measure(remarks, keeps_last_layer=bool(self.fisher_pass)) if self._module else Measured()
+        self._samples |= module.samples
+        sampled = [output.name for output in (runnable.mtp or runnable).model.outputs if output.name in self._samples]
         keys: Metadata = {
             "general.type": "imatrix",
             "imatrix.datasets": list(datasets),
@@ -156,6 +170,7 @@ class Calibration:
             f"{CALIBRATION_PREFIX}fingerprint": run.fingerprint,
             f"{CALIBRATION_PREFIX}weights": _digest(map(checksums.__getitem__, layers)),
             **({f"{CALIBRATION_PREFIX}commit": runnable.origin.stamp} if self._model.fetching_size else {}),
+            **module.keys,
             f"{SAMPLE_PREFIX}version": SAMPLE_VERSION,
             f"{SAMPLE_PREFIX}tensors": sampled,
             f"{SAMPLE_PREFIX}values": [value for name in sampled for value in self._samples[name]],
@@ -164,7 +179,7 @@ class Calibration:
             aside = free_path(path.with_stem(f"{path.stem}-earlier"))
             path.rename(aside)
             remarks.note(f"the earlier {path.name} was made from other text or weights, and is now {aside.name}")
-        _publish(held, path, keys, lambda: (entry for layer in layers for entry in run.sums(layer)))
+        _publish(held, path, keys, lambda: chain(*map(run.sums, layers), module.entries))
         run.journal.continue_from([])
 
 
@@ -176,7 +191,8 @@ def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, 
         model.fetch(OUTSIDE)
         if chunks is not None and imatrix.calibration.get("fingerprint") != fingerprint_of(model, chunks):
             return False
-        return imatrix.calibration.get("weights") == _digest(map(model.read_checksum, range(model.layer_count)))
+        weights = _digest(map(model.read_checksum, range(model.layer_count)))
+        return imatrix.calibration.get("weights") == weights and has_same_module(imatrix, model)
 
 
 def sensitivity_work(path: Path) -> Path:

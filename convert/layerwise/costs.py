@@ -17,10 +17,10 @@ _BYTES_FROM_DISK, _BYTES_FROM_THE_HUB = 2e9, 1e8  # in a second
 _SPANS_BESIDE_LAYERS = 16  # that the writer holds of a remote checkpoint
 
 
-def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | None) -> str:
+def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | None, mtp_traffic: int = 0) -> str:
     """`output_size` is None if no model is written afterwards, and 0 if its size is not known."""
     model, tokens = passes[0].model, passes[0].chunks.size
-    traffic = _traffic(model, passes, is_converted=output_size is not None)
+    traffic = _traffic(model, passes, is_converted=output_size is not None) + mtp_traffic
     threads = torch.get_num_threads()
     where = f"{threads} thread{'s' * (threads > 1)}" if model.device.is_cpu else str(model.device.place)
     activities = " and ".join(each.activity for each in passes)

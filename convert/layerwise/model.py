@@ -88,7 +88,7 @@ def opened(runnable: Runnable, device_name: str, threads: int, *, is_exact: bool
         pool = ThreadPoolExecutor(min(threads, _MOST_READERS), "reader")
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.enter_context(computing(threads))
-        stack.enter_context(_named_errors(runnable))
+        stack.enter_context(named_errors(runnable))
         with collector_paused():
             model = LayerwiseModel(runnable, device, pool, is_exact=is_exact)
         stack.callback(model.fetched.close)
@@ -97,7 +97,7 @@ def opened(runnable: Runnable, device_name: str, threads: int, *, is_exact: bool
 
 class LayerwiseModel:
     def __init__(self, runnable: Runnable, device: Device, pool: ThreadPoolExecutor, *, is_exact: bool) -> None:
-        self.runnable, self.device = runnable, device
+        self.runnable, self.device, self.pool = runnable, device, pool
         self._skeleton = skeleton = build_skeleton(runnable.family, runnable.config)
         self.parameters = Parameters(skeleton, runnable.family, runnable.model, pool)
         self.fetched = HeldTensors()
@@ -381,7 +381,7 @@ def _no_further_layer(number: int, _: object) -> NoReturn:
 
 
 @contextmanager
-def _named_errors(runnable: Runnable) -> Iterator[None]:
+def named_errors(runnable: Runnable) -> Iterator[None]:
     try:
         yield
     except (ConvertError, ArchError, OSError):

@@ -59,6 +59,10 @@ class Parameters:
         sources = (source for output in self.outputs if output.name in free for source in output.repacker.sources())
         self.quantisable = {self.name_of[source.name] for source in sources}  # routers and norms are not
 
+    def add(self, name: str, repacker: Repacker) -> None:
+        """One that the skeleton lacks."""
+        self.repackers[name], self._shapes[name] = repacker, repacker.shape
+
     def matrix_shapes(self, names: Iterable[str]) -> list[tuple[int, ...]]:
         return [self._shapes[name][-2:] for name in names if name in self.quantisable]
 

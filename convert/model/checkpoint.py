@@ -13,6 +13,7 @@ import gguf
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
+from arch.base.mtp import fillers, with_module_as_layer
 from arch.base.output import Metadata, Output, Role, Uint64s
 from arch.errors import ArchError
 from arch.matching.binding import MTP_REASON, Binding, Mtp, bind, describe, vocabulary_keys
@@ -23,7 +24,7 @@ from convert.chat.problems import template_problems, tokens_of
 from convert.containers.gguf_packing import typed_keys
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile
-from convert.errors import InputError
+from convert.errors import InputError, SourceChangedError
 from convert.lora.adapter import Adapter, Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
@@ -50,6 +51,8 @@ class Runnable:
     origin: Origin
     family: Family[DecoderConfig]
     config: Mapping[str, Any]
+    mtp: "Runnable | None" = None  # the same model with its MTP module as one more layer
+    mtp_problem: str = ""  # why it is None although the checkpoint has a module
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,17 @@ def load_checkpoint(
 
 
 def load_runnable(
-    checkpoint: Checkpoint, request: Request, remarks: Remarks, split_rules: str | None = None
+    checkpoint: Checkpoint,
+    request: Request,
+    remarks: Remarks,
+    split_rules: str | None = None,
+    *,
+    with_mtp: bool = False,
 ) -> Runnable:
     """The text model with the request's adapters and tokenizer, whichever runtime or draft the request is for.
 
-    `split_rules` is the name to fall back on if the tokenizer's own rules are unknown.
+    `split_rules` is the name to fall back on if the tokenizer's own rules are unknown. `with_mtp`, a module that
+    cannot be converted is no error: the note about it is `Runnable.mtp_problem`.
     """
     spec = ModelSpec(lora=request.model.lora, tokenizer_pre=request.model.tokenizer_pre)
     plain = Request(source=request.source, model=spec, keys=KeySpec(chat_template=request.keys.chat_template))
@@ -88,7 +97,18 @@ def load_runnable(
         if not split_rules:
             raise
         return load_runnable(checkpoint, replace(plain, model=replace(spec, tokenizer_pre=split_rules)), remarks)
-    return Runnable(loaded.model, loaded.origin, loader.family, loader.config)
+    runnable = Runnable(loaded.model, loaded.origin, loader.family, loader.config)
+    try:
+        return replace(runnable, mtp=loader.with_module(runnable) if with_mtp else None)
+    except SourceChangedError:
+        raise
+    except (ArchError, InputError) as error:
+        return replace(runnable, mtp_problem=without_mtp_entries(error))
+
+
+def without_mtp_entries(error: Exception) -> str:
+    cause = " ".join(str(error).partition("Convert without")[0].split())  # that advice is for writing the module
+    return f"the importance matrix gets no entries for the MTP module: {cause}"
 
 
 class _Loader:
@@ -103,6 +123,7 @@ class _Loader:
         self._target = target_of(request)
         self._scaled = read_adapters(checkpoint, request.model.lora, remarks)
         self._adapters = [adapter for adapter, _ in self._scaled]
+        self._weights_with_module: Mapping[str, Weight] = {}  # as they are stored, if a module has been left out
         self._kind = Kind.DRAFT if request.model.mtp is Mtp.ONLY else Kind.TEXT
         if vocab_only:
             self._kind = Kind.VOCABULARY
@@ -132,6 +153,21 @@ class _Loader:
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
         return LoadedModel(model, origin, modelfile_settings, bound.has_unused_mtp and _knows_mtp(family))
+
+    def with_module(self, trunk: Runnable) -> Runnable | None:
+        """After `load`, whose model has left the module out."""
+        weights, quiet = dict(self._weights_with_module), Remarks(quiet=True)
+        if not weights:
+            return None
+        if self._scaled:
+            merge_adapters(weights, self._scaled, self.family, quiet, Mtp.ONLY)
+        draft = bind_weights(self.family, weights, Mtp.ONLY, quiet)
+        own = (output for output in draft.outputs if output.name.startswith("blk."))
+        layer = {output.name: output for output in (*fillers(self.family), *own)}
+        outputs = (*trunk.model.outputs, *layer.values())
+        model = replace(trunk.model, outputs=outputs, weights={**draft.weights, **trunk.model.weights})
+        config = with_module_as_layer(self.family, self.config)
+        return Runnable(model, trunk.origin, load_family_despite_biases(config)[0], config)
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""
@@ -171,9 +207,13 @@ class _Loader:
         weights, files = self._checkpoint.read_weights(
             remarks, family, tensor_parallel=self._request.source.tensor_parallel, tower_advice=tower_advice
         )
+        merged = dict(weights)
         if self._scaled:
-            merge_adapters(weights, self._scaled, family, remarks, mtp)
-        return bind_weights(family, weights, mtp, remarks, unless_biases_are_zero), files + of_adapters
+            merge_adapters(merged, self._scaled, family, remarks, mtp)
+        bound = bind_weights(family, merged, mtp, remarks, unless_biases_are_zero)
+        if bound.has_unused_mtp:
+            self._weights_with_module = weights
+        return bound, files + of_adapters
 
 
 def _knows_mtp(family: Family[DecoderConfig]) -> bool:

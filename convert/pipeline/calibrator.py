@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from gguf import Keys
 
-from arch.matching.binding import Mtp
 from convert.arrays import Array
 from convert.checks.imatrix import RareExpert, tokens_by_expert
 from convert.collector import collector_paused
@@ -46,11 +45,7 @@ def check_calibration_options(
         if request.text != TextSpec() and not has_other_text:
             raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
         return
-    excluded = {
-        "--imatrix": request.types.imatrix,
-        "--mtp": request.model.mtp is Mtp.ONLY,
-        **(flags or {}),
-    }
+    excluded = {"--imatrix": request.types.imatrix, **(flags or {})}
     for flag, is_given in excluded.items():
         if is_given:
             raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
@@ -68,7 +63,8 @@ class Calibrator:
         self._threads = thread_count(conversion.threads, limit=None)
         self._verdicts: dict[Path, bool] = {}  # whether a matrix is this very one, which takes a reading to tell
         of_the_source = Remarks(quiet=True)
-        self.runnable: Runnable = load_runnable(checkpoint, self._request, of_the_source)
+        self.runnable: Runnable = load_runnable(checkpoint, self._request, of_the_source, with_mtp=True)
+        self._measured = (self.runnable.mtp or self.runnable).model
         require_class(self.runnable.family)
         for warning in of_the_source.warnings:
             conversion.remarks.warn(warning)
@@ -94,7 +90,7 @@ class Calibrator:
         """To plan with: the matrix at `path` if it looks like this one, or else its entries without their values."""
         if found := self._likely_match(path):
             return found
-        entries = blank_entries(self.runnable.model)
+        entries = blank_entries(self._measured)
         return Imatrix(path, entries, self._datasets, len(self.chunks), digest="unmeasured", tokens=self.chunks.size)
 
     def path_in(self, folder: Path, outputs: Collection[Path] = (), *, dry_run: bool = False) -> Path:
@@ -112,7 +108,7 @@ class Calibrator:
         found = self._likely_match(path)
         with self._work_for(path, found, with_sensitivities=has_sizes) as work:
             if work:
-                self._conversion.remarks.note(work.costs(output_size))
+                self._conversion.remarks.note(work.costs(output_size, self._request.model.mtp))
         if has_sizes and not (found and found.sensitivities):
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
         return self.expected(path)
@@ -137,7 +133,7 @@ class Calibrator:
             discard_partial(sensitivity_work(path))
         with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
-                logger.info("%s", work.costs(output_size))
+                logger.info("%s", work.costs(output_size, self._request.model.mtp))
                 work.run(self._datasets, progress, remarks)
         imatrix = read_imatrix(path)
         _report_coverage(tokens_by_expert(imatrix), remarks)
@@ -154,9 +150,11 @@ class Calibrator:
         if finished and not with_sensitivities:
             yield None
             return
-        chunks = self.chunks
+        chunks, remarks = self.chunks, self._conversion.remarks
         with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
-            yield Calibration(model, chunks, path, with_entries=not finished, with_sensitivities=with_sensitivities)
+            yield Calibration(
+                model, chunks, path, remarks, with_entries=not finished, with_sensitivities=with_sensitivities
+            )
 
     @property
     def _datasets(self) -> tuple[str, ...]:
@@ -167,7 +165,7 @@ class Calibrator:
         with suppress(InputError):
             if path.is_file() and read_gguf(path).keys.get(f"{CALIBRATION_PREFIX}text") == text_digest(self.chunks):
                 imatrix = read_imatrix(path)
-                if self._is_of_this_commit(imatrix) or not tensors_with_other_weights(imatrix, self.runnable.model):
+                if self._is_of_this_commit(imatrix) or not tensors_with_other_weights(imatrix, self._measured):
                     return imatrix
         return None
 

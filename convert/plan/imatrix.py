@@ -34,6 +34,7 @@ _SAME_INPUT = (
 # These may be one matrix in the file, and have a row for each head or group of heads in an imatrix.
 _BY_HEAD = ("attn_k_b", "attn_v_b", "attn_output_a")
 _IN_A_LAYER = re.compile(r"(blk\.\d+)\.(.+)\.weight")
+_MTP_ENDS = re.compile(r"\.nextn\.(?!eh_proj\.)")  # the module's own embedding and head, which go as the model's do
 _NOT_MULTIPLIED = (Role.NORM, Role.BIAS, Role.CONSTANT, Role.INDEX)
 _UNCOVERED_TYPE = Type.Q4_K
 _MOST_UNCOVERED = 0.05  # of the weights. With more at that type, the file would not be the one that was asked for
@@ -42,7 +43,8 @@ _MOST_UNCOVERED = 0.05  # of the weights. With more at that type, the file would
 def has_inputs(output: Output) -> bool:
     """Whether calibrating gives a tensor an entry. A matrix that only pads the model has no source, and gets none."""
     is_matrix = len(output.repacker.shape) > 1 and output.role not in _NOT_MULTIPLIED
-    return is_matrix and output.name.startswith("blk.") and bool(output.repacker.sources())
+    is_in_layer = output.name.startswith("blk.") and not _MTP_ENDS.search(output.name)
+    return is_matrix and is_in_layer and bool(output.repacker.sources())
 
 
 def blank_entries(model: Model) -> dict[str, Entry]:
@@ -89,7 +91,7 @@ def with_uncovered_raised(
 
 
 def _is_mtp(name: str, own_keys: Mapping[str, Any]) -> bool:
-    """Whether a tensor is in a multi-token-prediction layer, which neither we nor llama-imatrix calibrate."""
+    """Whether a tensor is in a multi-token-prediction layer, which many matrices do not cover."""
     layers, drafting = own_keys.get("block_count"), own_keys.get("nextn_predict_layers")
     return isinstance(layers, int) and isinstance(drafting, int) and layer_of(name) >= layers - drafting
 
@@ -187,6 +189,7 @@ def _report_gaps(searched: Sequence[PlannedTensor], remarks: Remarks) -> None:
         remarks.note("--imatrix has no effect: no tensor is encoded in fewer than 8 bits")
     # llama-imatrix never records the embedding, nor by default the head.
     expected = [tensor for tensor in searched if tensor.name not in (*EMBEDDINGS, "output.weight")]
+    expected = [tensor for tensor in expected if not _MTP_ENDS.search(tensor.name)]
     if missing := [tensor.name for tensor in expected if not tensor.importance]:
         remarks.note(f"the imatrix has no entry for {len(missing)} tensors, so they go without: {_some(missing)}")
     if unreached := [f"{tensor.name}[{matrix}]" for tensor in searched for matrix in _unreached(tensor)]:

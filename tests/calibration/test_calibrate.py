@@ -293,7 +293,7 @@ def test_a_refusal_of_the_conversion_comes_before_the_calibration(model, text, t
     assert (done.returncode, "calibrating" in done.stderr) == (USAGE, False)
 
 
-@pytest.mark.parametrize("flag", ["--imatrix", "--mtp", "--vocab-only"])
+@pytest.mark.parametrize("flag", ["--imatrix", "--vocab-only"])
 def test_options_that_exclude_it(flag, model, text):
     done = run(model, "--calibrate", text, flag, *([text] if flag == "--imatrix" else []))
     assert (done.returncode, flag in done.stderr) == (USAGE, True)

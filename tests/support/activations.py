@@ -9,7 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from tests.support.runtime import runtime_logits
+from tests.support.runtime import draft_logits, runtime_logits
 
 
 class Tensor(ctypes.Structure):
@@ -38,8 +38,11 @@ def values_of(tensor, dtype):
     return np.ndarray(shape, dtype, (c_char * size).from_address(tensor.data), strides=strides)
 
 
-def mean_squares_in_llama_cpp(path, chunks, **settings):
-    """By tensor: the mean squares of its inputs as [matrices, columns], and the tokens that each matrix saw."""
+def mean_squares_in_llama_cpp(path, chunks, states=None, **settings):
+    """By tensor: the mean squares of its inputs as [matrices, columns], and the tokens that each matrix saw.
+
+    Given the model's hidden `states` for each chunk, only the MTP layer runs.
+    """
     ggml = ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*"))))
     ggml.ggml_op_name.restype = ctypes.c_char_p
     sums, counts = defaultdict(float), defaultdict(int)
@@ -66,8 +69,11 @@ def mean_squares_in_llama_cpp(path, chunks, **settings):
             counts[name] += np.full(matrices, by_matrix.shape[0] * by_matrix.shape[2])
         return True
 
-    for ids in chunks:
-        runtime_logits(path, list(ids), cb_eval=collect, **settings)
+    for number, ids in enumerate(chunks):
+        if states is None:
+            runtime_logits(path, list(ids), cb_eval=collect, **settings)
+        else:
+            draft_logits(path, list(ids), states[number], cb_eval=collect, **settings)
     return {name: (sums[name] / np.maximum(counts[name], 1)[:, None], counts[name]) for name in sums}
 
 

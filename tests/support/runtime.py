@@ -77,7 +77,7 @@ def runtime_logits(path, ids, step=None, adapter=None, **settings):
     return np.concatenate(rows)
 
 
-def draft_logits(path, ids, states):
+def draft_logits(path, ids, states, **settings):
     """Run only the MTP layer, on tokens and on the hidden states that the model would hand it."""
     with ExitStack() as stack:
         model_params = llama_cpp.llama_model_default_params()
@@ -90,6 +90,8 @@ def draft_logits(path, ids, states):
         params.n_threads = params.n_threads_batch = 1
         params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        for name, value in settings.items():
+            setattr(params, name, value)
         context = llama_cpp.llama_init_from_model(model, params)
         assert context
         stack.callback(llama_cpp.llama_free, context)
@@ -100,7 +102,7 @@ def draft_logits(path, ids, states):
             llama_cpp.llama_batch_ext_set_pos(batch, position, (llama_cpp.llama_pos * 4)(*[position] * 4))
             row = llama_cpp.llama_embd(np.ctypeslib.as_ctypes(state), 1, len(state))
             assert llama_cpp.llama_batch_ext_set_embd_state(batch, position, row)
-        llama_cpp.llama_batch_ext_set_output_logits(batch, len(ids) - 1, True)
+            llama_cpp.llama_batch_ext_set_output_logits(batch, position, True)  # or the experts might skip it
         assert llama_cpp.llama_process(context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch) == 0
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context, -1), (300,)).copy()
 
