@@ -14,6 +14,7 @@ from convert.units import format_size
 # Rough rates, from the machines of docs/benchmarks.md. BF16 doubles that of a CPU.
 _FLOPS_OF_A_THREAD, _FLOPS_OF_AN_ACCELERATOR = 4e10, 6e13
 _BYTES_FROM_DISK, _BYTES_FROM_THE_HUB = 2e9, 1e8  # in a second
+_SAMPLED_BYTES = 2**26  # about what choosing types fetches
 _SPANS_BESIDE_LAYERS = 16  # that the writer holds of a remote checkpoint
 
 
@@ -48,7 +49,9 @@ def _traffic(model: LayerwiseModel, passes: list[Pass], *, is_converted: bool) -
     of_layers = _remote_size(model, range(model.layer_count))
     whole = _remote_size(model, [OUTSIDE]) + of_layers
     of_head = _remote_size(model, [HEAD]) * any(each.ends_with_head for each in passes)
-    return whole * (1 + is_converted) + of_head + of_layers * any(each.goes_back for each in passes)
+    goes_back = any(each.goes_back for each in passes)
+    of_samples = min(whole, _SAMPLED_BYTES) if goes_back and is_converted else 0
+    return whole * (1 + is_converted) + of_head + of_layers * goes_back + of_samples
 
 
 def _disk_to_convert(model: LayerwiseModel, scratch_size: int, output_size: int | None) -> int:

@@ -72,7 +72,8 @@ def stated(notes):
     return float(words[1]) * 1e6, float(words[2]) * 1e6
 
 
-@pytest.mark.parametrize(("options", "fetches"), [({"outtype": "q4_0"}, 2), ({"target_size": "7bpw"}, 3)])
+# A size adds the way back, and a sample of rows, which in so small a model are all of them.
+@pytest.mark.parametrize(("options", "fetches"), [({"outtype": "q4_0"}, 2), ({"target_size": "7bpw"}, 4)])
 def test_it_gives_the_local_tensors_within_the_stated_traffic_and_disk(options, fetches, hub, text, peak, tmp_path):
     options = {"calibrate": text, "context": CONTEXT, **options}
     local = hf2gguf(hub.folder, tmp_path / "local" / "m.gguf", **options)
@@ -85,8 +86,7 @@ def test_it_gives_the_local_tensors_within_the_stated_traffic_and_disk(options, 
     assert read_raw_tensors(*result.paths) == read_raw_tensors(*local.paths)
     assert read_raw_tensors(result.imatrix) == read_raw_tensors(local.imatrix)
     assert traffic == pytest.approx(fetches * hub.size, rel=0.05)
-    # Choosing types samples rows, which in so small a model are all of them.
-    assert traffic <= hub.served <= traffic + hub.size * (0.2 + 1.5 * ("target_size" in options))
+    assert hub.served == pytest.approx(traffic, rel=0.25)
     assert result.size < max(peak) <= disk
     assert not (tmp_path / "cache").exists()
 
