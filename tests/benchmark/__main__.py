@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmark.bench import Bench
-from tests.benchmark.calibrating import calibrating_cases
+from tests.benchmark.calibrating import calibrating_cases, gpu_cases, neighbour_cases
 from tests.benchmark.converting import converting_cases, format_cases
 from tests.benchmark.encoders import encoder_cases
 from tests.benchmark.gguf_files import gguf_cases
@@ -30,6 +30,8 @@ GROUPS = {
     "gguf": gguf_cases,
     "jobs": job_cases,
     "calibrating": calibrating_cases,
+    "neighbour": neighbour_cases,
+    "gpu": gpu_cases,
 }
 
 
@@ -39,6 +41,7 @@ def parse_options():
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
     parser.add_argument("--peer", help="another converter's command; it gets FOLDER --outtype TYPE --outfile FILE")
     parser.add_argument("--native", help="the folder of llama-imatrix and llama-quantize, built for this machine")
+    parser.add_argument("--device", help="an accelerator, such as cuda, for the group gpu")
     parser.add_argument("--data", type=Path, help="keep the checkpoints here, and use them again")
     parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
     parser.add_argument("--rounds", type=int, default=5)
@@ -62,7 +65,9 @@ def main():
     options, are_met = parse_options(), []
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory(dir=options.ram_disk) as ram_disk:
         outfile = Path(ram_disk) / "output" / "out.gguf"
-        bench = Bench(options.data or Path(data), outfile, options.peer, options.native, options.every_baseline)
+        bench = Bench(
+            options.data or Path(data), outfile, options.peer, options.native, options.every_baseline, options.device
+        )
         for name in options.groups:
             are_met.append(run_group(name, bench, options))
             if not options.data:

@@ -14,6 +14,7 @@ class Bench:
     peer: str | None  # another converter's command
     native: str | None  # the folder of llama.cpp's programs, built for this machine
     every_baseline: bool
+    device: str | None  # an accelerator
 
     def checkpoint(self, kind, builder="fixtures.large"):
         folder = self.data / kind

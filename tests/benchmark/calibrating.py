@@ -1,4 +1,4 @@
-"""Calibrating beside llama-imatrix, and its memory with ten times the layers, experts or tokens."""
+"""Calibrating beside llama-imatrix, beside a busy process and on a GPU, and its memory as everything grows."""
 
 import os
 import sys
@@ -8,34 +8,96 @@ from tests.benchmark.measure import Case, conversion, program_of
 from tests.benchmark.texts import write_text
 
 MAX_MEGABYTES = 2000
-TOKENS, CONTEXT = 2048, 512
+TOKENS, CONTEXT, LONG_CONTEXT = 2048, 512, 32768
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROGRAM = (sys.executable, "-m", "convert")
+CORES = len(os.sched_getaffinity(0))
+TINY_MODEL = f"""
+import pathlib, sys
+from fixtures.families import RECIPES
+RECIPES["glm-4.7-flash"].publish(pathlib.Path(sys.argv[1]), max_position_embeddings={LONG_CONTEXT})
+"""
+
+
+def calibrating(bench, name, source, tokens, *options):
+    text = write_text(bench.data / "text.txt", 0)
+    command = [*PROGRAM, "calibrate", source, "--text", text, "--tokens", tokens, "--outfile", bench.outfile, *options]
+    return Case(name, command, max_megabytes=MAX_MEGABYTES, rounds=1)
+
+
+def with_llama_imatrix(bench, tokens):
+    """Its case if it is there, and then ours."""
+    large = bench.checkpoint("bf16")
+    ours = calibrating(bench, f"calibrate, {tokens:,} tokens", large, tokens)
+    if not (path := program_of("llama-imatrix", bench.native)):
+        print("--native names no folder with llama-imatrix, so calibrating is not compared with it")
+        return [ours]
+    whole, options = large.with_suffix(".gguf"), ["-c", CONTEXT, "--chunks", tokens // CONTEXT, "-t", CORES, "--no-ppl"]
+    command = [path, "-m", whole, "-f", bench.data / "text.txt", "-o", bench.outfile, *options]
+    peer = Case(f"llama-imatrix, {tokens:,} tokens", command, rounds=1, preparation=conversion(large, "bf16", whole))
+    return [peer, replace(ours, baseline=peer, max_ratio=0.5)]
+
+
+def evaluating(bench):
+    """Not of BF16, where most of the peak would be the pages of the file that llama.cpp maps."""
+    large = bench.checkpoint("bf16")
+    q4_0 = large.with_name("q4_0.gguf")
+    command = [*PROGRAM, "evaluate", q4_0, "--source", large, "--text", bench.data / "text.txt", "--tokens", TOKENS]
+    return Case("evaluate Q4_0", command, rounds=1, preparation=conversion(large, "q4_0", q4_0))
 
 
 def calibrating_cases(bench):
-    checkpoint, outfile = bench.checkpoint, bench.outfile
-    large = checkpoint("bf16")
-    program, text = (sys.executable, "-m", "convert"), write_text(bench.data / "text.txt", 0)
-    whole, threads = large.with_suffix(".gguf"), str(len(os.sched_getaffinity(0)))
-    preparation, peer = conversion(large, "bf16", whole), None
-    if path := program_of("llama-imatrix", bench.native):
-        options = ["-c", CONTEXT, "--chunks", TOKENS // CONTEXT, "-t", threads, "--no-ppl"]
-        command = [path, "-m", whole, "-f", text, "-o", outfile, *options]
-        yield (peer := Case("llama-imatrix", command, rounds=2, preparation=preparation))
-    else:
-        print("--native names no folder with llama-imatrix, so calibrating is not compared with it")
+    checkpoint, tiny = bench.checkpoint, bench.data / "tiny-mla"
+    yield from with_llama_imatrix(bench, TOKENS)
+    yield from with_llama_imatrix(bench, 4 * TOKENS)
+    yield calibrating(bench, "calibrate --sensitivity", checkpoint("bf16"), 2 * TOKENS, "--sensitivity")
+    yield calibrating(bench, "calibrate, 10 x tokens", checkpoint("bf16"), 10 * TOKENS)
+    yield calibrating(bench, "calibrate, 10 x layers", checkpoint("deep"), TOKENS)
+    yield calibrating(bench, "calibrate, 10 x experts", checkpoint("wide"), TOKENS)
+    yield replace(
+        calibrating(bench, "calibrate, a layer of DeepSeek V3", checkpoint("v3-layer"), 8192), max_megabytes=None
+    )
+    long_context = calibrating(
+        bench, f"calibrate, a context of {LONG_CONTEXT:,}", tiny, LONG_CONTEXT, "--context", LONG_CONTEXT
+    )
+    yield replace(long_context, preparation=[sys.executable, "-c", TINY_MODEL, tiny])
+    yield evaluating(bench)
+    yield (matrix := after_start_up(bench, "Granite, 21,000 tokens", GRANITE, "cpu", 21_000))
+    sensitivities = after_start_up(bench, "Granite's sensitivities", GRANITE, "cpu", 2 * TOKENS, "sensitivity")
+    yield replace(sensitivities, baseline=matrix, max_ratio=1)
 
-    def calibrating(name, folder, tokens=TOKENS, baseline=None):
-        command = [*program, "calibrate", folder, "--text", text, "--tokens", tokens, "--outfile", outfile]
-        return Case(name, command, baseline, baseline and 1, MAX_MEGABYTES, rounds=1)
 
-    yield replace(calibrating("calibrate", large, baseline=peer), rounds=2)
-    both_ways = calibrating("calibrate --sensitivity", large, 2 * TOKENS)
-    yield replace(both_ways, command=[*both_ways.command, "--sensitivity"])
-    yield calibrating("calibrate, 10 x tokens", large, 10 * TOKENS)
-    yield calibrating("calibrate, 10 x layers", checkpoint("deep"))
-    yield calibrating("calibrate, 10 x experts", checkpoint("wide"))
-    yield replace(calibrating("calibrate, a layer of DeepSeek V3", checkpoint("v3-layer"), 8192), max_megabytes=None)
-    # Not with BF16, where most of the peak would be the pages of the file that llama.cpp maps.
-    q4_0 = large.with_name("q4_0.gguf")
-    command = [*program, "evaluate", q4_0, "--source", large, "--text", text, "--tokens", TOKENS]
-    yield Case("evaluate Q4_0", command, rounds=1, preparation=conversion(large, "q4_0", q4_0))
+def neighbour_cases(bench):
+    """A busy process takes one core of those that there are, and may cost a tenth more than that."""
+    small = calibrating(bench, "calibrate, a small model", bench.checkpoint("small"), 8 * TOKENS)
+    for alone in (calibrating(bench, "calibrate", bench.checkpoint("bf16"), 4 * TOKENS), small, evaluating(bench)):
+        command = [sys.executable, "-m", "tests.benchmark.beside_a_busy_process", *alone.command]
+        yield alone
+        yield Case(f"{alone.name}, beside a busy process", command, alone, 1.1 * CORES / max(0.5, CORES - 1), rounds=1)
+
+
+def gpu_cases(bench):
+    if not bench.device:
+        return
+    layer = bench.checkpoint("v3-layer")
+    matrix = after_start_up(bench, "a layer of DeepSeek V3, 131,072 tokens", layer, bench.device, 131_072)
+    sensitivities = after_start_up(bench, "its sensitivities", layer, bench.device, 2 * TOKENS, "sensitivity")
+    yield replace(matrix, max_seconds=5, rounds=3)
+    yield replace(sensitivities, max_seconds=8, rounds=3)
+
+
+def after_start_up(bench, name, source, device, tokens, *more):
+    text = write_text(bench.data / "long-text.txt", 0)
+    text.write_text(text.read_text() * 6)
+    command = [
+        sys.executable,
+        "-m",
+        "tests.benchmark.after_start_up",
+        source,
+        text,
+        bench.outfile,
+        device,
+        tokens,
+        *more,
+    ]
+    return Case(name, command, times_itself=True, rounds=1)
