@@ -35,6 +35,9 @@ class Family(Component, Generic[ConfigT]):
     config_type: ClassVar[type[DecoderConfig]]
     # One family declares this for all that share its GGUF architecture. Read it through `runtime_of`.
     runtime: ClassVar[Runtime] = Runtime()
+    # Where transformers has no class: `module:function`, which builds the model in torch from the config and the
+    # architecture's GGUF keys. It is only named here, so that converting never imports torch.
+    own_model: ClassVar[str] = ""
 
     layer_prefix: ClassVar[str] = "model.layers.{}."
     # Config keys that llama.cpp can run with only this value. Any other is refused, unless it changes nothing.

@@ -205,7 +205,7 @@ class SharedCompression(SharedHeadAttention):
 
 
 @dataclass(frozen=True)
-class _Table:
+class EngramTable:
     layer: int
     rows: int
     head_rows: list[int]
@@ -243,7 +243,7 @@ class Engram(Part):
         if sum(config.engram_num_embeddings) > MOST_ROWS:
             reason = f"llama.cpp can index {MOST_ROWS:,} rows for all layers together"
             raise unsupported("engram_num_embeddings", config.engram_num_embeddings, reason)
-        for table in self._tables:
+        for table in self.tables:
             if table.rows < sum(table.head_rows):
                 reason = f"engram_vocab_size and the heads need {sum(table.head_rows)} rows in layer {table.layer}"
                 raise unsupported("engram_num_embeddings", config.engram_num_embeddings, reason)
@@ -253,25 +253,25 @@ class Engram(Part):
         return (self.config.engram_max_ngram_size - 1) * self.config.engram_n_heads
 
     @cached_property
-    def _tables(self) -> list[_Table]:
+    def tables(self) -> list[EngramTable]:
         """The heads take consecutive primes in the config's order. llama.cpp needs the order of the layers."""
         config, heads = self.config, self._heads
         primes = primes_from(config.engram_vocab_size, heads * len(config.engram_layer_ids))
         tables = [
-            _Table(layer, config.engram_num_embeddings[number], primes[number * heads : (number + 1) * heads])
+            EngramTable(layer, config.engram_num_embeddings[number], primes[number * heads : (number + 1) * heads])
             for number, layer in enumerate(config.engram_layer_ids)
             if layer < config.num_hidden_layers
         ]
         return sorted(tables, key=lambda table: table.layer)
 
-    def _multipliers(self, layer: int) -> list[int]:
+    def multipliers(self, layer: int) -> list[int]:
         """The multipliers are odd, and so small that a product with a token's id fits 63 bits."""
         bound = (2**63 - 1) // self.config.engram_compressed_vocab_size // 2
         drawn = np.random.default_rng(_SEED_PER_LAYER * layer).integers(bound, size=self.config.engram_max_ngram_size)
         return [2 * int(number) + 1 for number in drawn]
 
     def metadata(self) -> Metadata:
-        config, tables = self.config, self._tables
+        config, tables = self.config, self.tables
         offsets, start = Uint64s(), 0
         for table in tables:
             offsets += accumulate(table.head_rows[:-1], initial=start)
@@ -281,7 +281,7 @@ class Engram(Part):
             "ple.layers": [table.layer for table in tables],
             "ple.ngram_size": config.engram_max_ngram_size,
             "ple.heads_per_ngram": config.engram_n_heads,
-            "ple.layer_multipliers": Uint64s(each for table in tables for each in self._multipliers(table.layer)),
+            "ple.layer_multipliers": Uint64s(each for table in tables for each in self.multipliers(table.layer)),
             "ple.head_offsets": offsets,
             "ple.head_vocab_sizes": Uint64s(rows for table in tables for rows in table.head_rows),
             "engram.pad_token_id": config.engram_pad_token_id,
@@ -307,7 +307,7 @@ class Engram(Part):
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         name_of, width = model.source_name("engram_table.weight").format, self.config.engram_head_dim
-        tables = tuple(Source(name_of(table.layer), (table.rows, width)) for table in self._tables)
+        tables = tuple(Source(name_of(table.layer), (table.rows, width)) for table in self.tables)
         yield Output(TABLE, Role.EMBEDDING, Concat(tables))
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
@@ -350,6 +350,7 @@ def _token_classes(tokens: Sequence[str]) -> list[int]:
 class DeepseekV41(Family[DeepseekV41Config]):
     runtime = Runtime(in_b9222=False, adapters="without_head", varying_tensors=("indexer", "compressor", "engram"))
     config_type = DeepseekV41Config
+    own_model = "arch.modeling.deepseek_v41:build"
     replacements = DeepseekV4.replacements
     required_settings = {
         "scoring_func": "sqrtsoftplus",

@@ -200,6 +200,7 @@ class KimiK3(Family[KimiK3Config]):
         ),
     )
     config_type: ClassVar[type[KimiK3Config]] = KimiK3Config
+    own_model = "arch.modeling.kimi_k3:build"
     required_settings = {"mla_use_nope": True, "moe_layer_freq": 1}
     unread_settings = {"use_grouped_topk": True, "topk_method": "noaux_tc"}
     replacements = {

@@ -16,7 +16,7 @@ from arch.parts.layers import EVERY_LAYER
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.repack import Concat, Repacker, interleaved_order, reorder_heads
 
-_INNER_EPSILON = 1e-6
+INNER_EPSILON = 1e-6  # of the latent norms
 # Up to this rms_norm_eps, the difference from that is lost in F32 rounding.
 LARGEST_HARMLESS_EPSILON = 1e-5
 
@@ -42,7 +42,7 @@ class MlaConfig(DecoderConfig):
         """A norm's input times c acts as its epsilon over c squared, which turns llama.cpp's into transformers'."""
         if self.latent_norms_follow_config or self.rms_norm_eps <= LARGEST_HARMLESS_EPSILON:
             return 1.0
-        return math.sqrt(self.rms_norm_eps / _INNER_EPSILON)
+        return math.sqrt(self.rms_norm_eps / INNER_EPSILON)
 
 
 @dataclass(frozen=True)

@@ -241,6 +241,13 @@ class Rope(Part):
         stretched = min(max((pair - first) / (last - first or 0.001), 0), 1)
         return 1 - stretched + stretched / self.factor
 
+    def frequencies(self) -> list[float]:
+        """In radians for each position, of each pair. Of the scalings, this knows only `COMMON_KINDS`."""
+        plain = [self.theta ** (-2 * pair / self.dimensions) for pair in range(self.dimensions // 2)]
+        if self.kind == "yarn":
+            return [each * self._yarn_speed(pair, self._own_ramp) for pair, each in enumerate(plain)]
+        return [each / self.factor for each in plain] if self.kind == "linear" else plain
+
     def frequency_divisors(self) -> tuple[float, ...]:
         """The tensor rope_freqs, or nothing if the keys say it all."""
         if self.kind == "llama3":

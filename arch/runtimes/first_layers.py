@@ -11,6 +11,8 @@ _PER_LAYER_SUFFIXES = (
 )
 # In a GGUF file.
 _LAYER_COUNTS = ("block_count", "leading_dense_block_count", "hash_layer_count")
+_LAYER_LISTS = ("attention.kv_source_layers", "attention.indexer.source_layers", "ple.layers")
+_PER_NGRAM_LAYER = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
 
 
 def cut_config(config: dict[str, Any], layers: int, total: int | None = None) -> dict[str, Any]:
@@ -41,6 +43,13 @@ def cut_keys(keys: Mapping[str, Any], layers: int) -> dict[str, Any]:
     for key, value in keys.items():
         if key in _LAYER_COUNTS:
             changed[key] = min(value, layers)
+        elif key in _LAYER_LISTS:
+            changed[key] = [index for index in value if index < layers]
+        elif key in _PER_NGRAM_LAYER:
+            kept = sum(index < layers for index in keys["ple.layers"])
+            changed[key] = value[: len(value) // len(keys["ple.layers"]) * kept]
+        elif key == "attention.indexer.candidate_source_layer":
+            changed[key] = value if value < layers else -1
         elif key == "nextn_predict_layers":
             changed[key] = 0
         elif key == "attention.shared_kv_layers":  # counted from the end

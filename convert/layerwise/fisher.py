@@ -131,6 +131,8 @@ class FisherCollector(Observer):
 def _sample_size(output: Output) -> int:
     """With this many, hardly a row or column of its parameter is missed."""
     *leading, rows, columns = 1, 1, *output.repacker.shape
+    if output.role is Role.EMBEDDING:  # its rows have one cost together, and there may be a billion
+        rows = 1
     is_stack = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
     return 12 * max(rows if is_stack else prod(leading) * rows, columns, prod(leading) * columns * (not is_stack))
 

@@ -98,7 +98,7 @@ def opened(runnable: Runnable, device_name: str, threads: int, *, is_exact: bool
 class LayerwiseModel:
     def __init__(self, runnable: Runnable, device: Device, pool: ThreadPoolExecutor, *, is_exact: bool) -> None:
         self.runnable, self.device, self.pool = runnable, device, pool
-        self._skeleton = skeleton = build_skeleton(runnable.family, runnable.config)
+        self._skeleton = skeleton = build_skeleton(runnable)
         self.parameters = Parameters(skeleton, runnable.family, runnable.model, pool)
         self.fetched = HeldTensors()
         self._blanks = dict(skeleton.named_parameters(remove_duplicate=False))
@@ -392,7 +392,8 @@ def named_errors(runnable: Runnable) -> Iterator[None]:
             raise StorageError(
                 f"there is too little memory for one layer ({reason:.200}). Free some, or use another --device."
             ) from None
-        raise InputError(
-            f"transformers {transformers.__version__} cannot run {runnable.origin.folder} ({type(error).__name__}: "
-            f"{reason:.300}). Check that it loads this model, or upgrade it."
-        ) from error
+        failure = f"cannot run {runnable.origin.folder} ({type(error).__name__}: {reason:.300})"
+        if runnable.family.own_model:
+            raise InputError(f"moe2gguf's own layers {failure}. Convert it, and use llama.cpp's tools.") from error
+        advice = "Check that it loads this model, or upgrade it"
+        raise InputError(f"transformers {transformers.__version__} {failure}. {advice}.") from error

@@ -1,7 +1,8 @@
-"""transformers' model of a checkpoint, without its weights."""
+"""A checkpoint's model without its weights: transformers', or the family's own."""
 
 import copy
 from collections.abc import Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from convert.errors import InputError
+from convert.model.checkpoint import Runnable
 
 # Keys about how the weights are stored, and about what training wanted besides the logits.
 _LEFT_OUT = (
@@ -18,8 +20,23 @@ _LEFT_OUT = (
 )
 
 
-def build_skeleton(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
+def build_skeleton(runnable: Runnable) -> Any:
     """Its parameters are on the meta device, which holds no values."""
+    family = runnable.family
+    if family.own_model:
+        with torch.device("meta"):
+            model = resolve_name(family.own_model)(family.config, runnable.model.own_keys)
+    else:
+        model = _from_transformers(family, runnable.config)
+    return model.eval().requires_grad_(False)
+
+
+def require_class(family: Family[DecoderConfig]) -> None:
+    if not family.own_model:
+        _model_class(family, None)
+
+
+def _from_transformers(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
     text = _plain(config.get("text_config") or config) | dict(family.transformers_settings())
     text["tie_word_embeddings"] = family.config.tie_word_embeddings
     model_class = _model_class(family, text.get("model_type"))
@@ -27,14 +44,9 @@ def build_skeleton(family: Family[DecoderConfig], config: Mapping[str, Any]) -> 
         text = (_plain(config) if "text_config" in config else {}) | {"text_config": text}
     own_config = model_class.config_class.from_dict(text)
     with torch.device("meta"):
-        model = model_class._from_config(
+        return model_class._from_config(
             own_config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-    return model.eval().requires_grad_(False)
-
-
-def require_class(family: Family[DecoderConfig]) -> None:
-    _model_class(family, None)
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,14 @@ import torch
 from gguf import GGUFReader
 
 from convert import calibrate
-from fixtures.families import IN_TRANSFORMERS
+from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT
 
 if not torch.cuda.is_available():
     pytest.skip("there is no CUDA device", allow_module_level=True)
 
 
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
+@pytest.mark.parametrize("name", RECIPES)
 def test_the_matrix_is_that_of_the_cpu(name, published, text, tmp_path):
     cpu, cuda = (
         GGUFReader(
