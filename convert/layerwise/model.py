@@ -28,7 +28,7 @@ from convert.arrays import Array
 from convert.collector import collector_paused
 from convert.containers.stored import StoredTensor
 from convert.errors import ConvertError, InputError, StorageError
-from convert.layerwise.attention import attention_in_blocks
+from convert.layerwise.attention import attention_in_blocks, squares_deferred
 from convert.layerwise.device import Device, computing, usable_device
 from convert.layerwise.experts import Experts, Routing
 from convert.layerwise.observer import Observer
@@ -260,7 +260,8 @@ class LayerwiseModel:
     def _forward(self, ids: Array, run: _Run) -> Any:
         self._run = run
         try:
-            return self._skeleton(self._as_ids(ids), use_cache=False)
+            with squares_deferred(ids.shape[1]):
+                return self._skeleton(self._as_ids(ids), use_cache=False)
         except _Ended as end:
             return end.args[0]
         finally:

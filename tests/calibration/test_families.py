@@ -11,7 +11,7 @@ import torch
 
 from arch import ArchError, builtin_family
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
-from convert.layerwise.attention import SCORES_AT_ONCE
+from convert.layerwise.deferred import SCORES_AT_ONCE
 from convert.layerwise.logits import streamed_logits
 from convert.model.checkpoint import load_runnable
 from convert.plan.imatrix import _SAME_INPUT
