@@ -47,6 +47,8 @@ def _attend(
     # No query sees a later key, so those are left out, unless some keys are no tokens or stand in another tensor too.
     others = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor) and each.ndim > 2]
     is_causal = getattr(module, "is_causal", False) and key.shape[2] == length and len(others) == 1
+    if not getattr(module, "is_causal", False):  # such as attention over depth, which is part of the residual stream
+        dtype = query.dtype
     key, value = key.to(dtype), value.to(dtype)
     # Small results that stayed between the blocks' large tensors would keep malloc from reusing those.
     outputs = query.new_empty(chunks, length, heads, value.shape[3])
