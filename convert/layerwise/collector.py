@@ -43,7 +43,8 @@ class _Tally:
     def add(self, first: int, inputs: torch.Tensor) -> None:
         """`inputs` are [chunks, matrices, tokens, columns]."""
         chunks, count, tokens, _ = inputs.shape
-        self.squares[first : first + count] += inputs.to(torch.float32, copy=True).square_().sum(dim=2).sum(dim=0)
+        # torch sums BF16 in F32, and rounds only the result, as finely as the inputs are.
+        self.squares[first : first + count] += inputs.square().sum(dim=2).sum(dim=0, dtype=self.squares.dtype)
         self.counts[first : first + count] += chunks * tokens
 
 

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 SCORES_AT_ONCE = {"cpu": 2**22}
 _SCORES_AT_ONCE_ON_ACCELERATORS = 2**28
+_MOST_QUERIES_ON_A_CPU = 128  # smaller blocks skip more of the keys that lie ahead, and stay in the cache
 _LEAST_QUERIES = 16  # with fewer at once, reading the keys would take most of the time
 
 # The operations that can be deferred, by torch's names.
@@ -38,6 +39,8 @@ Rows = Callable[[slice], torch.Tensor]
 def blocks_of_queries(length: int, row_size: int, device: torch.device) -> list[slice]:
     """`row_size` is the number of values that one query needs."""
     height = max(_LEAST_QUERIES, SCORES_AT_ONCE.get(device.type, _SCORES_AT_ONCE_ON_ACCELERATORS) // row_size)
+    if device.type == "cpu":
+        height = min(height, _MOST_QUERIES_ON_A_CPU)
     return [slice(start, min(start + height, length)) for start in range(0, length, height)]
 
 

@@ -19,7 +19,7 @@ PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
 
 CPU_STATE_BYTES = 4 * 10**8
 CPU_BATCH_TOKENS = 2048
-_CPU_BATCH_VALUES = 2**23
+_CPU_BATCH_VALUES = 2**24
 _ASSUMED_MEMORY = 16 * 10**9  # of an accelerator that does not tell
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**18  # below these, MKL is as fast as oneDNN

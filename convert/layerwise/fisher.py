@@ -285,6 +285,8 @@ class FisherPass(Pass):
                         batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length)
                     )
                     logits.backward(probes.next(logits))
+                    del logits
+                return_freed_memory()
                 pending.append(batch.with_new_gradients())
 
     def _back_through_layer(self, number: int, layer: int, collector: FisherCollector, pending: Batches) -> None:
@@ -299,6 +301,7 @@ class FisherPass(Pass):
                 pairs += [(routing.hidden, of_hidden.take(batch.tokens)), (routing.weights, of_weights[batch.tokens])]
             pairs = [(tensor, gradient) for tensor, gradient in pairs if tensor.requires_grad]
             torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+            return_freed_memory()
             pending.append(batch.with_new_gradients())
 
     def _back_through_experts(

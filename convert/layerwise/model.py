@@ -49,6 +49,7 @@ Notes = tuple[list[Any], Shared]  # what a layer's modules returned before it st
 OUTSIDE, HEAD = -2, -1  # in place of a layer's number: all that lies outside the layers, and the output head
 
 _MOST_READERS = 16  # threads that decode weights, each with buffers of its own
+_GATES_AND_UPS = ("ffn_gate", "ffn_up", "ffn_gate_shexp", "ffn_up_shexp")
 _OUT_OF_MEMORY = re.compile(r"allocate memory|out of memory|ALLOC_FAILED")
 
 
@@ -135,9 +136,9 @@ class LayerwiseModel:
         repeated_layers = runtime_of(model.architecture).repeated_layers
         return self.layer_count + (repeated_layers(model.own_keys.__getitem__) if repeated_layers else 0)
 
-    def batch_size(self, context: int) -> int:
-        """In chunks."""
-        widest = max(map(max, self._matrices), default=1)
+    def batch_size(self, context: int, *, goes_back: bool) -> int:
+        """In chunks. The way back holds all of a layer's activations together."""
+        widest = max(map(max, self._matrices), default=1) * (2 if goes_back else 1)
         return max(1, min(self.device.batch_tokens, self.device.batch_values // widest) // context)
 
     def names_in(self, layer: int) -> list[str]:
@@ -250,7 +251,7 @@ class LayerwiseModel:
 
     def logits(self, ids: Array, history: History, chunk: int, positions: slice) -> torch.Tensor:
         """Of one chunk of a batch, while the head is held. `history` ends with the last layer."""
-        self.head.chosen = slice(chunk, chunk + 1), positions
+        self.head.chosen = chunk, positions
         values: torch.Tensor = self._forward(ids, _Run(history, _no_further_layer)).logits[0]
         return values
 
@@ -337,8 +338,14 @@ class LayerwiseModel:
         """Let those that get quantised anyway multiply in BF16. Return the names of their weights."""
         modules = {f"{path}.weight": module for path, module in self._skeleton.named_modules()}
         narrow = {name for name in names & self.parameters.quantisable if type(modules.get(name)) is torch.nn.Linear}
+        gates_and_ups = [output for output in self.parameters.outputs if output.module in _GATES_AND_UPS]
+        inner = {
+            self.parameters.name_of[source.name] for output in gates_and_ups for source in output.repacker.sources()
+        }
         for name in narrow:
-            modules[name].forward = partial(_narrow_linear, modules[name])
+            # What gate and up give goes only to the down projection, which would narrow it again.
+            result_dtype = self.dtype if name in inner else torch.float32
+            modules[name].forward = partial(_narrow_linear, modules[name], result_dtype)
         return narrow
 
     def _fill_buffers(self) -> None:
@@ -368,8 +375,8 @@ class LayerwiseModel:
         return filled
 
 
-def _narrow_linear(module: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    result = torch.nn.functional.linear(inputs.to(module.weight.dtype), module.weight).float()
+def _narrow_linear(module: torch.nn.Linear, result_dtype: torch.dtype, inputs: torch.Tensor) -> torch.Tensor:
+    result = torch.nn.functional.linear(inputs.to(module.weight.dtype), module.weight).to(result_dtype)
     return result if module.bias is None else result + module.bias
 
 

@@ -9,6 +9,7 @@ for each layer:
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +48,9 @@ class Pass:
         self.model, self.chunks, self._is_durable = model, chunks, is_durable
         self.progress: OnProgress | None = None
         self.observer = Observer()
-        self._batch_size = model.batch_size(chunks.shape[1])
-        is_in_memory = self._kept_size + self._passing_size <= model.device.state_bytes
+        self._batch_size = model.batch_size(chunks.shape[1], goes_back=self.goes_back)
+        head_size = 2 * prod(model.parameters.repackers[model.head.name].shape) if self.ends_with_head else 0
+        is_in_memory = self._kept_size + max(self._passing_size, head_size) <= model.device.state_bytes
         self.spill = Spill(folder, model.device.place, is_in_memory, advice)
         self.journal = Journal(self.spill, is_durable=is_durable)
 

@@ -49,12 +49,12 @@ class Table:
 
 
 class Head:
-    """Stands in for the output head's `forward`. It gives logits only for the `chosen` chunks and positions."""
+    """Stands in for the output head's `forward`. It gives logits only for the `chosen` chunk and positions."""
 
     def __init__(
         self, linear: Any, name: str, parameters: Parameters, place: torch.device, observer: Callable[[], Observer]
     ) -> None:
-        self.name, self.chosen = name, (slice(None), slice(None))
+        self.name, self.chosen = name, (0, slice(None))
         self._linear, self._parameters, self._place, self._observer = linear, parameters, place, observer
         self._weight, self._dtype = torch.empty(0), torch.float32
         put(linear, "weight", torch.zeros((), device=place).expand(linear.weight.shape))
@@ -71,20 +71,20 @@ class Head:
             self._weight = torch.empty(0)
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = _HeadFunction.apply(hidden[self.chosen], self)  # type: ignore[no-untyped-call]
+        logits: torch.Tensor = _HeadFunction.apply(hidden[self.chosen], self)[None]  # type: ignore[no-untyped-call]
         return logits if self._linear.bias is None else logits + self._linear.bias
 
     def product(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits, inputs = hidden.new_empty(*hidden.shape[:-1], len(self._weight)), hidden.to(self._dtype)
+        logits, inputs = hidden.new_empty(len(hidden), len(self._weight)), hidden.to(self._dtype)
         for tokens, block in self._blocks():
-            logits[..., tokens] = inputs @ block.T
+            logits[:, tokens] = inputs @ block.T
         return logits
 
     def hidden_gradient(self, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         total, gradient = torch.zeros_like(hidden), gradient.to(self._dtype)
         for tokens, block in self._blocks():
-            total += gradient[..., tokens] @ block
-        self._observer().see_head_gradient(self._weight, hidden.flatten(0, -2), gradient.flatten(0, -2))
+            total += gradient[:, tokens].contiguous() @ block
+        self._observer().see_head_gradient(self._weight, hidden, gradient)
         return total
 
     def _blocks(self) -> Iterator[tuple[slice, torch.Tensor]]:
