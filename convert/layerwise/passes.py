@@ -51,7 +51,7 @@ class Pass:
         self._batch_size = model.batch_size(chunks.shape[1], goes_back=self.goes_back)
         head_size = 2 * prod(model.parameters.repackers[model.head.name].shape) if self.ends_with_head else 0
         is_in_memory = self._kept_size + max(self._passing_size, head_size) <= model.device.state_bytes
-        self.spill = Spill(folder, model.device.place, is_in_memory, advice)
+        self.spill = Spill(folder, model.device.place, is_in_memory, model.device.state_bytes // 2, advice)
         self.journal = Journal(self.spill, is_durable=is_durable)
 
     # Its sizes.

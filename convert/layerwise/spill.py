@@ -23,6 +23,7 @@ class Spill:
     folder: Path
     place: torch.device
     is_in_memory: bool
+    most_row_bytes: int  # even if the rest does not fit, `Rows` of this size stay in memory: they are used the most
     advice: str  # how to get by with less space, or to put it elsewhere
 
     def require_space(self, needed: int) -> None:
@@ -61,10 +62,10 @@ class Rows:
     def _allocate(self, width: int) -> None:
         if self._values.numel():
             return
-        if self._spill.is_in_memory:
+        size = self._tokens * width * self.dtype.itemsize
+        if self._spill.is_in_memory or size <= self._spill.most_row_bytes:
             self._values = torch.zeros(self._tokens, width, dtype=self.dtype, device=self._place)
             return
-        size = self._tokens * width * self.dtype.itemsize
         self._spill.require_space(size)
         with tempfile.TemporaryFile(dir=self._spill.folder, buffering=0) as file:
             # A mapped page for which the disk has no room would kill the process, so all are allocated first.

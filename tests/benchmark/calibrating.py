@@ -48,10 +48,9 @@ def evaluating(bench):
 
 def calibrating_cases(bench):
     checkpoint, tiny = bench.checkpoint, bench.data / "tiny-mla"
-    yield from with_llama_imatrix(bench, TOKENS)
-    yield from with_llama_imatrix(bench, 4 * TOKENS)
+    for tokens in (TOKENS, 4 * TOKENS, 10 * TOKENS):
+        yield from with_llama_imatrix(bench, tokens)
     yield calibrating(bench, "calibrate --sensitivity", checkpoint("bf16"), 2 * TOKENS, "--sensitivity")
-    yield calibrating(bench, "calibrate, 10 x tokens", checkpoint("bf16"), 10 * TOKENS)
     yield calibrating(bench, "calibrate, 10 x layers", checkpoint("deep"), TOKENS)
     yield calibrating(bench, "calibrate, 10 x experts", checkpoint("wide"), TOKENS)
     yield replace(
