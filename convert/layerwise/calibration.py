@@ -80,13 +80,14 @@ class Calibration:
         self._model, self._chunks, self._path = model, chunks, path
         self._samples: dict[str, list[float]] = {}
         self.imatrix_pass, self.fisher_pass, self._module = None, None, None
-        if with_entries:
-            self.imatrix_pass = ImatrixPass(model, chunks, partial_folder(path), _ADVICE, is_durable=True)
-            self.imatrix_pass.observer = ImatrixCollector(model.parameters.name_of, self._is_blank)
-            self._module = ModulePass.after(self.imatrix_pass, remarks)
         if with_sensitivities:
             folder = partial_folder(sensitivity_work(path))
             self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
+        if with_entries:
+            folder = partial_folder(path)
+            self.imatrix_pass = ImatrixPass(model, chunks, folder, _ADVICE, is_durable=True, beside=self.fisher_pass)
+            self.imatrix_pass.observer = ImatrixCollector(model.parameters.name_of, self._is_blank)
+            self._module = ModulePass.after(self.imatrix_pass, remarks)
         self.passes: list[Pass] = [each for each in (self.imatrix_pass, self.fisher_pass) if each]
 
     @property

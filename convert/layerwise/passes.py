@@ -44,14 +44,25 @@ class Pass:
     activity = "running the source"
     ends_with_head, goes_back = True, False
 
-    def __init__(self, model: LayerwiseModel, chunks: Array, folder: Path, advice: str, *, is_durable: bool) -> None:
+    def __init__(
+        self,
+        model: LayerwiseModel,
+        chunks: Array,
+        folder: Path,
+        advice: str,
+        *,
+        is_durable: bool,
+        beside: "Pass | None" = None,
+    ) -> None:
+        """It shares the device's memory with a pass that runs `beside` it."""
         self.model, self.chunks, self._is_durable = model, chunks, is_durable
         self.progress: OnProgress | None = None
         self.observer = Observer()
         self._batch_size = model.batch_size(chunks.shape[1], goes_back=self.goes_back)
         head_size = 2 * prod(model.parameters.repackers[model.head.name].shape) if self.ends_with_head else 0
-        is_in_memory = self._kept_size + max(self._passing_size, head_size) <= model.device.state_bytes
-        self.spill = Spill(folder, model.device.place, is_in_memory, model.device.state_bytes // 2, advice)
+        budget = model.device.state_bytes - (beside._kept_size if beside and beside.spill.is_in_memory else 0)
+        is_in_memory = self._kept_size + max(self._passing_size, head_size) <= budget
+        self.spill: Spill = Spill(folder, model.device.place, is_in_memory, budget // 2, advice)
         self.journal = Journal(self.spill, is_durable=is_durable)
 
     # Its sizes.
