@@ -22,8 +22,6 @@ from tests.support.activations import read_mean_squares
 from tests.support.command import run
 from tests.support.files import read_keys
 
-OF_PLANNING = 1  # the first rows of the head show that it is not the embedding, and here those are all
-
 
 class Stop(BaseException):
     pass
@@ -79,14 +77,14 @@ def test_sensitivities_read_the_layers_once_each_way_and_the_head_once(
     calibrate(model, text, tmp_path, context=CONTEXT, sensitivity=True)
     found = readings()
     assert max(times for name, times in found.items() if ".layers." in name) == 1 + 2
-    assert found["lm_head.weight"] == OF_PLANNING + 1 + 1  # the matrix needs its checksum
+    assert found["lm_head.weight"] == 1 + 1  # the matrix needs its checksum
 
 
 def test_evaluate_reads_the_head_once(model, text, small_batches, tmp_path, request):
     (path,) = hf2gguf(model, tmp_path, outtype="q8_0").paths
     readings = request.getfixturevalue("readings")
     evaluate(path, model, text, context=CONTEXT)
-    assert readings()["lm_head.weight"] == OF_PLANNING + 1
+    assert readings()["lm_head.weight"] == 1
 
 
 class Waits(TorchDispatchMode):
