@@ -16,6 +16,7 @@ from convert.errors import UsageError
 _aten = torch.ops.aten
 # Every linear layer, `@` and einsum comes down to one of these. Their last two tensors are the factors.
 PRODUCTS = (_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm)
+_PLAIN_PRODUCTS = {each.default for each in PRODUCTS}  # other overloads name the type of their result
 
 CPU_STATE_BYTES = 4 * 10**8
 CPU_BATCH_TOKENS = 2048
@@ -101,7 +102,7 @@ class FastProducts(TorchDispatchMode):
         self._prefers_onednn = has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in PRODUCTS and len({each.dtype for each in args}) > 1:
+        if func in _PLAIN_PRODUCTS and len({each.dtype for each in args}) > 1:
             args = [each.float() for each in args]
         if func is _aten.mm.default and self._prefers_onednn and _suits_onednn(*args):
             return _product(*args)

@@ -56,3 +56,11 @@ def test_any_number_of_tokens_makes_one_of_few_shapes(shapes_met):
 
     assert len(set(shapes_met)) == 20
     assert max(shapes_met) == (2048, 512, 512)
+
+
+def test_factors_of_two_types_are_widened_and_a_named_type_of_the_result_is_left_alone():
+    narrow = torch.ones(4, 4, dtype=torch.bfloat16)
+    with FastProducts():
+        mixed = torch.ones(4, 4) @ narrow
+        named = torch.mm(narrow.to("meta"), narrow.to("meta"), out_dtype=torch.float32)  # as routers do on a GPU
+    assert (mixed.tolist(), mixed.dtype, named.dtype) == ([[4] * 4] * 4, torch.float32, torch.float32)
