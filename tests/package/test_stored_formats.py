@@ -8,12 +8,14 @@ import sys
 import zlib
 
 import gguf
+import numpy as np
 import pytest
 
-from convert import UsageError, edit, hf2gguf, release, verify
+from convert import UsageError, calibrate, edit, hf2gguf, release, verify
 from fixtures.adapters import write_adapter
 from fixtures.edit import editing_tensors
 from tests.calibration.texts import write_letters
+from tests.support.activations import read_mean_squares
 from tests.support.command import convert, run
 from tests.support.files import read_keys
 from tests.support.interrupting import command, contents, interrupt
@@ -199,3 +201,18 @@ def test_a_folder_that_an_earlier_release_made(commit, model, tmp_path):
         assert all(f"| {record['quality']['kl_mean']:.3g} ± " in card for record in old.values())
         measured = release(model, folder, lora=options["lora"], evaluate=text, threads=1)
         assert [each.name for each in measured.types if each.quality] == ["bf16", "f16", "q8_0"]
+
+
+def test_a_matrix_that_an_earlier_release_made_is_kept_and_agrees_with_a_new_one(model, tmp_path):
+    text, options = write_letters(tmp_path / "text.txt", 192), {"context": 48, "sensitivity": True, "threads": 1}
+    old = tmp_path / "old.gguf"
+    release_by("2ebdca7", tmp_path / "code", f"calibrate({str(model)!r}, {str(text)!r}, {str(old)!r}, **{options})")
+    before = old.read_bytes()
+
+    again, new = (calibrate(model, text, path, **options) for path in (old, tmp_path / "new.gguf"))
+
+    assert (again.notes[0][:4], old.read_bytes()) == ("kept", before)
+    found, key = read_mean_squares(new.path), "moe2gguf.sensitivity.values"
+    for name, (means, _) in read_mean_squares(old).items():
+        np.testing.assert_allclose(found[name][0], means, rtol=1e-3, atol=1e-7, err_msg=name)
+    np.testing.assert_allclose(read_keys(new.path)[key], read_keys(old)[key], rtol=1e-3)
