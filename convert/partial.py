@@ -14,6 +14,7 @@ from convert.units import format_size
 
 GROWING_FOLDER = "folder"  # an output that is itself a folder
 WORKERS_FOLDER = "workshop"  # where other machines write
+STATES_FOLDER = "states"  # of the layer pass that rounds with error feedback
 
 
 @contextmanager
@@ -113,7 +114,7 @@ def locked_folder(output: Path, remarks: Remarks | None) -> Iterator[HeldFolder]
 def remove_parts(folder: Path) -> None:
     for part in folder.glob("*.part"):
         part.unlink()
-    for name in (GROWING_FOLDER, WORKERS_FOLDER):
+    for name in (GROWING_FOLDER, WORKERS_FOLDER, STATES_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 

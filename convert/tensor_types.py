@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 
 class _NewerType(IntEnum):
-    """Types of ggml that gguf 0.19 does not name. They are read and moved, and never encoded."""
+    """Types of ggml that gguf 0.19 does not name."""
 
     Q2_0 = 42
     F8_E4M3 = 43
@@ -67,7 +67,7 @@ _TABLE = {
     Type.IQ4_XS: _IQ,
     Type.MXFP4: TensorType(Encoder.BLOCKS),
     Type.Q1_0: TensorType(half_fields=(0,)),
-    Q2_0: TensorType(half_fields=(0,)),
+    Q2_0: TensorType(Encoder.BLOCKS, fallback=Type.Q4_0, half_fields=(0,)),
     Type.TQ1_0: TensorType(half_fields=(52,)),
     Type.TQ2_0: TensorType(half_fields=(64,)),
 }
@@ -94,6 +94,7 @@ _SHORT_OUTTYPES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
 # The value of general.file_type, for each outtype and for each type that `auto` may come to.
 FILE_TYPES = {
     "f32": LlamaFileType.ALL_F32,
+    "q2_0": 41,  # which gguf 0.19 does not name
     "mxfp4": LlamaFileType.MOSTLY_MXFP4_MOE,
     **{name: LlamaFileType[f"MOSTLY_{name.upper()}"] for name in ("f16", "bf16", "q8_0", "nvfp4", *PRESETS)},
 }

@@ -26,7 +26,7 @@ from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
 
 CALIBRATION_PREFIX = "moe2gguf.calibration."
-_SENSITIVITY_PREFIX, _SENSITIVITY_VERSION = "moe2gguf.sensitivity.", 1
+SENSITIVITY_PREFIX, GAIN_PREFIX, _FIGURES_VERSION = "moe2gguf.sensitivity.", "moe2gguf.feedback_gain.", 1
 SAMPLE_PREFIX, SAMPLE_VERSION = "moe2gguf.weight_sample.", 1
 SAMPLE_SIZE = 16  # weights of each tensor
 FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
@@ -141,6 +141,7 @@ class Imatrix:
     tokens: int = 0  # 0 if the file does not say
     # The rest is only in our own files. By tensor: the KL divergence for each unit of its relative squared error.
     sensitivities: Mapping[str, float] = field(default_factory=dict)
+    gains: Mapping[str, float] = field(default_factory=dict)  # the share of that error that error feedback leaves
     weight_sample: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the model that it was measured on
     calibration: Mapping[str, Any] = field(default_factory=dict)  # the keys under CALIBRATION_PREFIX
     parts: tuple["Imatrix", ...] = ()  # if it is merged
@@ -319,8 +320,6 @@ def _read_gguf(cursor: _Cursor) -> Imatrix:
 
     keys = header.keys
     chunk_count, chunk_size = (_count(keys.get(f"imatrix.{key}")) for key in ("chunk_count", "chunk_size"))
-    sensitivities = _by_tensor(cursor, keys, _SENSITIVITY_PREFIX, _SENSITIVITY_VERSION, 1)
-    cursor.require(all(0 < value < inf for (value,) in sensitivities.values()), "its sensitivities are odd")
     own = {key.removeprefix(CALIBRATION_PREFIX): keys[key] for key in keys if key.startswith(CALIBRATION_PREFIX)}
     return Imatrix(
         path=cursor.file.path,
@@ -329,10 +328,17 @@ def _read_gguf(cursor: _Cursor) -> Imatrix:
         chunk_count=chunk_count,
         digest="",
         tokens=chunk_count * chunk_size,
-        sensitivities={name: value for name, (value,) in sensitivities.items()},
+        sensitivities=_figures(cursor, keys, SENSITIVITY_PREFIX, "sensitivities"),
+        gains=_figures(cursor, keys, GAIN_PREFIX, "gains"),
         weight_sample=_by_tensor(cursor, keys, SAMPLE_PREFIX, SAMPLE_VERSION, SAMPLE_SIZE),
         calibration=own,
     )
+
+
+def _figures(cursor: _Cursor, keys: Mapping[str, Any], prefix: str, what: str) -> dict[str, float]:
+    figures = {name: value for name, (value,) in _by_tensor(cursor, keys, prefix, _FIGURES_VERSION, 1).items()}
+    cursor.require(all(0 < value < inf for value in figures.values()), f"its {what} are odd")
+    return figures
 
 
 def _by_tensor(
@@ -399,12 +405,13 @@ def write_merged(path: Path, imatrix: Imatrix) -> None:
         "imatrix.chunk_count": imatrix.chunk_count,
         "imatrix.chunk_size": imatrix.tokens // max(1, imatrix.chunk_count),
     }
-    write_imatrix(path, keys | sensitivity_keys(imatrix.sensitivities), entries_of(imatrix))
+    write_imatrix(path, keys | figure_keys(SENSITIVITY_PREFIX, imatrix.sensitivities), entries_of(imatrix))
 
 
-def sensitivity_keys(found: Mapping[str, float]) -> Metadata:
-    own: Metadata = {"version": _SENSITIVITY_VERSION, "tensors": list(found), "values": list(found.values())}
-    return {_SENSITIVITY_PREFIX + key: value for key, value in own.items() if found}
+def figure_keys(prefix: str, found: Mapping[str, float]) -> Metadata:
+    """Those that give some tensors one figure each."""
+    own: Metadata = {"version": _FIGURES_VERSION, "tensors": list(found), "values": list(found.values())}
+    return {prefix + key: value for key, value in own.items() if found}
 
 
 def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:

@@ -15,7 +15,6 @@ from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.result import Result
-from convert.sources.checkpoint import Checkpoint
 from convert.specs import (
     PROJECTOR_OUTTYPES,
     Gguf2ggufKeywords,
@@ -70,8 +69,12 @@ def hf2gguf(
             loaded = conversion.load_checkpoint(checkpoint, vocab_only=vocab_only, tower_advice=advice)
         if not conversion.request.calibration.calibrate:
             return conversion.convert(loaded, output, imatrix, dry_run=dry_run, checkpoint=checkpoint)
-        imatrix = _calibrated(conversion, checkpoint, loaded, output, calibration_progress, dry_run=dry_run)
-        return replace(conversion.convert(loaded, output, imatrix, dry_run=dry_run), imatrix=imatrix.path.absolute())
+        calibrator = Calibrator(conversion, checkpoint)
+        imatrix = _calibrated(conversion, calibrator, loaded, output, calibration_progress, dry_run=dry_run)
+        return replace(
+            conversion.convert(loaded, output, imatrix, dry_run=dry_run, rounder=calibrator.round),
+            imatrix=imatrix.path.absolute(),
+        )
 
 
 @takes_options
@@ -98,7 +101,7 @@ def gguf2gguf(
 
 def _calibrated(
     conversion: Conversion,
-    checkpoint: Checkpoint,
+    calibrator: Calibrator,
     loaded: LoadedModel,
     output: OutputSpec,
     progress: OnProgress | None,
@@ -106,7 +109,6 @@ def _calibrated(
     dry_run: bool,
 ) -> Imatrix:
     """The matrix beside the output. That is planned first, so that no refusal comes after hours of work."""
-    calibrator = Calibrator(conversion, checkpoint)
     expected = calibrator.expected(Path(calibrator.default_name))
     if output.target_size:
         plan, size = conversion.chooser(loaded, output, expected).size_range(output)

@@ -62,6 +62,11 @@ def inline(function: FunctionT) -> FunctionT:
     return cast(FunctionT, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
 
 
+def in_callers_frame(function: FunctionT) -> FunctionT:
+    """A helper whose `on_stack` memory outlives its own call."""
+    return cast(FunctionT, numba.njit(function, inline="always", **_OPTIONS))
+
+
 def _instruction(result: Any, argument: Any, emit: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
     def typer(context: Any, value: Any) -> Any:
         return result(argument), lambda context, builder, signature, values: emit(builder, values[0])

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import prod
 from pathlib import Path
@@ -20,14 +20,16 @@ from convert.arrays import F32, Array
 from convert.containers.gguf_file import read_gguf
 from convert.containers.imatrix import (
     CALIBRATION_PREFIX,
+    GAIN_PREFIX,
     SAMPLE_PREFIX,
     SAMPLE_VERSION,
+    SENSITIVITY_PREFIX,
     Entries,
     Imatrix,
     Sums,
     entries_of,
+    figure_keys,
     read_imatrix,
-    sensitivity_keys,
     text_digest,
     write_imatrix,
 )
@@ -35,9 +37,11 @@ from convert.errors import InputError, SourceChangedError
 from convert.layerwise.collector import ImatrixCollector
 from convert.layerwise.costs import describe_costs
 from convert.layerwise.fisher import FisherPass
+from convert.layerwise.inputs import InputObserver, Listener
 from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
 from convert.layerwise.mtp import Measured, ModulePass, has_same_module, traffic_to_write
 from convert.layerwise.passes import Pass, fingerprint_of
+from convert.layerwise.rounding.gains import GainMeter
 from convert.model.checkpoint import Runnable
 from convert.partial import HeldFolder, locked_folder, partial_folder
 from convert.plan.destination import free_path
@@ -54,6 +58,12 @@ _ADVICE = "lower --tokens, or choose another --outfile"
 class ImatrixPass(Pass):
     activity = "calibrating"
     ends_with_head = False
+    gain_meter: GainMeter | None = None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Its records hold gains only if it has a meter."""
+        return fingerprint_of(self.model, self.chunks) + "-gains" * bool(self.gain_meter)
 
     def sums(self, layer: int) -> Iterator[tuple[str, Sums]]:
         """Over all the calls of a layer."""
@@ -76,6 +86,7 @@ class Calibration:
         *,
         with_entries: bool,
         with_sensitivities: bool,
+        with_gains: bool,
     ) -> None:
         self._model, self._chunks, self._path = model, chunks, path
         self._samples: dict[str, list[float]] = {}
@@ -83,11 +94,18 @@ class Calibration:
         if with_sensitivities:
             folder = partial_folder(sensitivity_work(path))
             self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
-        if with_entries:
-            folder = partial_folder(path)
+        self._with_entries = with_entries
+        if with_entries or with_gains:
+            folder = partial_folder(path if with_entries else gain_work(path))
             self.imatrix_pass = ImatrixPass(model, chunks, folder, _ADVICE, is_durable=True, beside=self.fisher_pass)
-            self.imatrix_pass.observer = ImatrixCollector(model.parameters.name_of, self._is_blank)
-            self._module = ModulePass.after(self.imatrix_pass, remarks)
+            listeners: list[Listener] = []
+            if with_entries:
+                listeners.append(ImatrixCollector(model.parameters.name_of, self._is_blank))
+                self._module = ModulePass.after(self.imatrix_pass, remarks)
+            if with_gains:
+                self.imatrix_pass.gain_meter = GainMeter(model)
+                listeners.append(self.imatrix_pass.gain_meter)
+            self.imatrix_pass.observer = InputObserver(model.parameters.name_of, listeners)
         self.passes: list[Pass] = [each for each in (self.imatrix_pass, self.fisher_pass) if each]
 
     @property
@@ -119,11 +137,18 @@ class Calibration:
                 behind = min(self.passes, key=lambda each: len(each.journal.records))
                 behind.run_next_layer()
                 self._take_samples(behind.journal.records[-1].layer)
-            if self.imatrix_pass:
-                self._publish_entries(self.imatrix_pass, held[0], datasets, remarks)
+            if run := self.imatrix_pass:
+                gains = figure_keys(GAIN_PREFIX, run.gain_meter.gains(run)) if run.gain_meter else {}
+                if self._with_entries:
+                    self._publish_entries(run, held[0], datasets, gains, remarks)
+                else:
+                    self._extend(held[0], gains)
+                run.journal.continue_from([])
             if self.fisher_pass:
-                keys = read_gguf(self._path).keys | sensitivity_keys(self.fisher_pass.sensitivities(self._is_blank))
-                _publish(held[-1], self._path, keys, entries_of(read_imatrix(self._path)))
+                self._extend(held[-1], figure_keys(SENSITIVITY_PREFIX, self.fisher_pass.sensitivities(self._is_blank)))
+
+    def _extend(self, held: HeldFolder, keys: Metadata) -> None:
+        _publish(held, self._path, read_gguf(self._path).keys | keys, entries_of(read_imatrix(self._path)))
 
     def _connect(self, progress: OnProgress | None) -> None:
         if progress and len(self.passes) > 1:
@@ -154,7 +179,9 @@ class Calibration:
         self._sample(name.__eq__)
         return not any(self._samples.get(name, [1]))
 
-    def _publish_entries(self, run: ImatrixPass, held: HeldFolder, datasets: Sequence[str], remarks: Remarks) -> None:
+    def _publish_entries(
+        self, run: ImatrixPass, held: HeldFolder, datasets: Sequence[str], gains: Metadata, remarks: Remarks
+    ) -> None:
         path, runnable, layers = self._path, self._model.runnable, range(self._model.layer_count)
         checksums = {record.layer: record.weights for record in run.journal.records}
         self._sample(lambda _: True)
@@ -168,10 +195,11 @@ class Calibration:
             "imatrix.chunk_size": self._chunks.shape[1],
             f"{CALIBRATION_PREFIX}version": VERSION,
             f"{CALIBRATION_PREFIX}text": text_digest(self._chunks),
-            f"{CALIBRATION_PREFIX}fingerprint": run.fingerprint,
+            f"{CALIBRATION_PREFIX}fingerprint": fingerprint_of(self._model, self._chunks),
             f"{CALIBRATION_PREFIX}weights": _digest(map(checksums.__getitem__, layers)),
             **({f"{CALIBRATION_PREFIX}commit": runnable.origin.stamp} if self._model.fetching_size else {}),
             **module.keys,
+            **gains,
             f"{SAMPLE_PREFIX}version": SAMPLE_VERSION,
             f"{SAMPLE_PREFIX}tensors": sampled,
             f"{SAMPLE_PREFIX}values": [value for name in sampled for value in self._samples[name]],
@@ -181,7 +209,6 @@ class Calibration:
             path.rename(aside)
             remarks.note(f"the earlier {path.name} was made from other text or weights, and is now {aside.name}")
         _publish(held, path, keys, lambda: chain(*map(run.sums, layers), module.entries))
-        run.journal.continue_from([])
 
 
 def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, threads: int) -> bool:
@@ -199,6 +226,11 @@ def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, 
 def sensitivity_work(path: Path) -> Path:
     """What the partial folder of a matrix's sensitivities is named after."""
     return path.with_name(f"{path.name}.sensitivity")
+
+
+def gain_work(path: Path) -> Path:
+    """Likewise for gains that are added to a finished matrix."""
+    return path.with_name(f"{path.name}.gains")
 
 
 def _few_of(chunks: Array) -> Array:

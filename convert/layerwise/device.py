@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -65,7 +66,7 @@ def computing(threads: int) -> Iterator[None]:
     earlier_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with _sleeping_while_idle(), FastProducts(), torch.no_grad():
+        with _sleeping_while_idle(), FastProducts(), torch.no_grad():  # type: ignore[no-untyped-call]
             yield
     finally:
         torch.set_num_threads(earlier_threads)
@@ -96,17 +97,28 @@ class FastProducts(TorchDispatchMode):
     It also takes a product of F32 with BF16, as where a model multiplies by a linear layer's weight itself.
     """
 
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-        self._prefers_onednn = has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PLAIN_PRODUCTS and len({each.dtype for each in args}) > 1:
             args = [each.float() for each in args]
-        if func is _aten.mm.default and self._prefers_onednn and _suits_onednn(*args):
-            return _product(*args)
+        if func is _aten.mm.default and _suits_onednn(*args):
+            return _onednn_product(*args)
         return func(*args, **(kwargs or {}))
+
+
+def product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """The same for threads of our own, where no dispatch mode holds."""
+    return _onednn_product(inputs, matrix) if _suits_onednn(inputs, matrix) else inputs @ matrix
+
+
+def padded_count(tokens: int) -> int:
+    """Each expert gets another number of tokens, so those are made up to one of four numbers in each doubling."""
+    return tokens + -tokens % max(_SIZE_STEP, 2 ** tokens.bit_length() // 8)
+
+
+@cache
+def _prefers_onednn() -> bool:
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _suits_onednn(inputs: torch.Tensor, matrix: torch.Tensor) -> bool:
@@ -114,14 +126,12 @@ def _suits_onednn(inputs: torch.Tensor, matrix: torch.Tensor) -> bool:
     is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()
     has_round_sizes = all(size % _SIZE_STEP == 0 for size in matrix.shape)
     is_float = matrix.dtype in (torch.float32, torch.bfloat16)
-    return is_large and is_dense and has_round_sizes and is_float and matrix.is_cpu
+    return is_large and is_dense and has_round_sizes and is_float and matrix.is_cpu and _prefers_onednn()
 
 
-def _product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """Each expert gets another number of tokens, so those are made up to one of four numbers in each doubling."""
+def _onednn_product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     rows = len(inputs)
-    step = max(_SIZE_STEP, 2 ** rows.bit_length() // 8)
-    if missing := -rows % step:
+    if missing := padded_count(rows) - rows:
         inputs = torch.nn.functional.pad(inputs, (0, 0, 0, missing))
     result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs, matrix.T, None, "none", [], "")
     return result[:rows]

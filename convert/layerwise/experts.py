@@ -78,8 +78,12 @@ class Experts:
     def outputs(self, routed: Routed, device: Device, spill: Spill, observer: Observer, report: Report) -> Rows:
         """For each token, the weighted sum of what its experts give."""
         total = spill.rows(len(routed.chosen), torch.float32)
+        starts = range(0, len(routed.chosen), device.batch_tokens)
+        observer.begin_experts(routed.hidden.take(slice(start, start + starts.step)) for start in starts)
         for tokens, slots, _ in self._visits(routed, device, observer, report):
-            total.add(tokens, self._run_one(routed.hidden.take(tokens), routed.weights[tokens, slots, None]))
+            weights = observer.routing_weights = routed.weights[tokens, slots, None]
+            total.add(tokens, self._run_one(routed.hidden.take(tokens), weights))
+        observer.routing_weights = None
         return total
 
     def gradients(

@@ -255,6 +255,17 @@ class LayerwiseModel:
         values: torch.Tensor = self._forward(ids, _Run(history, _no_further_layer)).logits[0]
         return values
 
+    def head_inputs(self, ids: Array, history: History) -> torch.Tensor:
+        """[chunks, tokens, width]. `history` ends with the last layer."""
+
+        def stop(_: object, arguments: tuple[torch.Tensor]) -> NoReturn:
+            raise _Ended(arguments[0])
+
+        hook = self._skeleton.get_output_embeddings().register_forward_pre_hook(stop)
+        with hook, attention_in_blocks(Observer(), self.dtype):
+            values: torch.Tensor = self._forward(ids, _Run(history, _no_further_layer))
+        return values
+
     def _as_ids(self, chunks: Array) -> torch.Tensor:
         return torch.tensor(chunks, dtype=torch.long, device=self.device.place)
 

@@ -20,6 +20,7 @@ from convert.containers.imatrix import CALIBRATION_PREFIX, Imatrix, Sums
 from convert.errors import InputError, SourceChangedError
 from convert.layerwise.collector import ImatrixCollector
 from convert.layerwise.device import return_freed_memory
+from convert.layerwise.inputs import InputObserver
 from convert.layerwise.model import History, LayerwiseModel, named_errors
 from convert.layerwise.passes import Pass, not_finite
 from convert.layerwise.spill import Batches, tensors_in
@@ -83,7 +84,8 @@ class ModulePass(Pass):
         self._trunk, self._batch_size, self.spill = trunk, trunk._batch_size, trunk.spill
         self._inputs: Iterable[Any] = ()
         self._samples: dict[str, list[float]] = {}
-        self.observer = ImatrixCollector(model.parameters.name_of, lambda name: not any(self._samples.get(name, ())))
+        collector = ImatrixCollector(model.parameters.name_of, lambda name: not any(self._samples.get(name, ())))
+        self.observer = InputObserver(model.parameters.name_of, [collector])
         trunk.model.fetching_size = max(trunk.model.fetching_size, model.fetching_size)
         self.traffic = sum(tensor.size for tensor in model.remote_tensors[model.last])
 

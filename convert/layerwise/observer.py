@@ -1,6 +1,6 @@
 """What an algorithm gets to see of a layer. The layer pass itself knows no algorithm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ class Observer:
     """This one keeps nothing."""
 
     is_repeating = False  # the layer computes something for the second time, on its way back to the experts
+    routing_weights: torch.Tensor | None = None  # [tokens, 1], while a routed expert runs
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
@@ -21,6 +22,9 @@ class Observer:
 
     def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
         """From now on, this tensor is this parameter, or one expert's part of it."""
+
+    def begin_experts(self, hidden: Iterable[torch.Tensor]) -> None:
+        """The routed experts are about to run. `hidden` is the input of them all, batch by batch."""
 
     def watch_table(self, name: str, rows: torch.Tensor) -> None:
         """These rows of an embedding are about to be looked up."""

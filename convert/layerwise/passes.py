@@ -145,6 +145,7 @@ class Pass:
         following = [layer + 1] if layer + 1 < model.layer_count else [HEAD] * self.ends_with_head
         model.fetch(layer, *following)
         return_freed_memory()
+        self._begin_layer(layer)
         states = self.journal.new_states(str(number), self.batch_count)
         kept = {key: each for key, each in self.journal.states.items() if self._keeps(key, number, layer)}
         is_finite = torch.ones((), dtype=torch.bool, device=model.device.place)
@@ -184,6 +185,9 @@ class Pass:
 
             self.observer.is_repeating = True
             yield model.run_layer(ids, history, answer, own_notes)
+
+    def _begin_layer(self, layer: int) -> None:
+        """Only now is it known which layer comes next."""
 
     def _keeps(self, key: str, number: int, layer: int) -> bool:
         """Whether these states are needed after the call of a layer that has this number."""

@@ -1,6 +1,6 @@
 """An importance matrix for a job: measured now, or found finished."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,7 @@ from convert.sources.checkpoint import Checkpoint
 from convert.specs import Request, TextSpec
 from convert.texts.chunks import read_chunks
 from convert.threads import OnProgress, thread_count
+from convert.write.staging import Staging
 
 if TYPE_CHECKING:
     from convert.layerwise.calibration import Calibration
@@ -117,7 +118,7 @@ class Calibrator:
         self, path: Path, progress: OnProgress | None, *, with_sensitivities: bool, output_size: int | None = 0
     ) -> Imatrix:
         """`output_size` is that of the model that is written afterwards: 0 if it is unknown, and None without one."""
-        from convert.layerwise.calibration import sensitivity_work
+        from convert.layerwise.calibration import gain_work, sensitivity_work
 
         remarks = self._conversion.remarks
         destination.check_replaceable([path], [*self.runnable.origin.inputs, *self._request.calibration.files])
@@ -131,6 +132,8 @@ class Calibrator:
             discard_partial(path)
         if finished and finished.sensitivities:
             discard_partial(sensitivity_work(path))
+        if finished and finished.gains:
+            discard_partial(gain_work(path))
         with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
                 logger.info("%s", work.costs(output_size, self._request.model.mtp))
@@ -139,6 +142,17 @@ class Calibrator:
         _report_coverage(tokens_by_expert(imatrix), remarks)
         return imatrix
 
+    def round(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
+        """The writer's `Rounder`."""
+        from convert.layerwise.model import opened
+        from convert.layerwise.rounding.rounder import RoundingPass
+
+        with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
+            run = RoundingPass(model, self.chunks, stagings)
+            run.run(self._threads, None, progress, self._conversion.remarks)
+            self.errors = list(run.errors_of(stagings[0]))
+            self._conversion.remarks.note("error " + " ".join(f"{e.feedback / e.nearest:.2f}" for e in self.errors))
+
     @contextmanager
     def _work_for(
         self, path: Path, finished: Imatrix | None, *, with_sensitivities: bool
@@ -146,14 +160,21 @@ class Calibrator:
         from convert.layerwise.calibration import Calibration
         from convert.layerwise.model import opened
 
+        with_gains = with_sensitivities and self._request.calibration.has_feedback and not (finished and finished.gains)
         with_sensitivities &= not (finished and finished.sensitivities)
-        if finished and not with_sensitivities:
+        if finished and not (with_sensitivities or with_gains):
             yield None
             return
         chunks, remarks = self.chunks, self._conversion.remarks
         with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
             yield Calibration(
-                model, chunks, path, remarks, with_entries=not finished, with_sensitivities=with_sensitivities
+                model,
+                chunks,
+                path,
+                remarks,
+                with_entries=not finished,
+                with_sensitivities=with_sensitivities,
+                with_gains=with_gains,
             )
 
     @property

@@ -27,7 +27,7 @@ from convert.targets import Description, target_of
 from convert.targets.ollama.modelfile import modelfile_for
 from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging
-from convert.write.writer import threads_for, write_plans
+from convert.write.writer import Rounder, threads_for, write_plans
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ class Conversion:
         *,
         dry_run: bool,
         checkpoint: Checkpoint | None = None,
+        rounder: Rounder | None = None,
     ) -> Result:
         """Plan one output and, unless this is a dry run, write it."""
         if output.target_size:
@@ -119,7 +120,7 @@ class Conversion:
             side_files["tensor_type_file"] = type_file_path(plan), type_file_contents(plan, loaded.model)
             self.check_type_file(plan, loaded)
         if not dry_run:
-            with self.writing([plan]):
+            with self.writing([plan], rounder):
                 pass
             for path, contents in side_files.values():
                 write_if_changed(path, contents)
@@ -133,11 +134,11 @@ class Conversion:
     def chooser(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
         return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))
 
-    def writing(self, plans: Sequence[Plan]) -> AbstractContextManager[list[Staging]]:
+    def writing(self, plans: Sequence[Plan], rounder: Rounder | None = None) -> AbstractContextManager[list[Staging]]:
         """Write plans of one model, here or on the cluster that the request names. The block may still refuse them."""
-        if plans and (address := self.request.run.scheduler):
+        if plans and not any(plan.feedback_digest for plan in plans) and (address := self.request.run.scheduler):
             from convert.write.cluster import write_on_cluster
 
             return write_on_cluster(plans, address, self.threads, self.progress, self.remarks)
         threads = threads_for(plans, self.threads, remote=self.request.source.remote)
-        return write_plans(plans, threads, self.progress, self.remarks)
+        return write_plans(plans, threads, self.progress, self.remarks, rounder)

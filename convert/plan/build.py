@@ -23,12 +23,13 @@ from convert.model.model import LoadedModel, Model, TypedKeys
 from convert.plan import destination
 from convert.plan.imatrix import IMATRIX_PREFIX, imatrix_keys, with_uncovered_raised
 from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.rounding import ROUNDING_PREFIX, feedback_digest, rounding_keys, with_feedback
 from convert.plan.splits import lay_out, planned_file
 from convert.plan.types import assign_types, copy_tensor, named_types, reassign_types, with_scale_factors
 from convert.remarks import Remarks
 from convert.specs import OutputSpec
 from convert.targets.ollama.modelfile import modelfile_for
-from convert.tensor_types import FILE_TYPES, bits_per_weight, block_size, full_outtype
+from convert.tensor_types import FILE_TYPES, Q2_0, bits_per_weight, block_size, full_outtype
 
 _A4_NAMES, _A4_ALLOWED = "general.tensor_extra.name", "general.tensor_extra.prec_a4"
 
@@ -43,6 +44,10 @@ def build_plan(loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None,
     tensors, outtype = assign(model, output, imatrix, remarks)
     named = named_types(model, output.types, Remarks(quiet=True))
     tensors = with_uncovered_raised(tensors, model, output.outtype, named, imatrix, remarks)
+    if not output.is_for_current_builds and any(each.type == Q2_0 and not each.is_lossless for each in tensors):
+        raise UsageError("only a current llama.cpp has the type Q2_0. Name another, or leave out --target.")
+    if output.has_feedback:
+        tensors = with_feedback(tensors, model)
     remarks.refuse_if_strict()
     keys = _keys(model, outtype, output, tensors, imatrix, remarks)
     outtype = output.mix_label or outtype
@@ -70,6 +75,7 @@ def build_plan(loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None,
         architecture=model.architecture,
         outtype=outtype,
         keys=keys,
+        feedback_digest=feedback_digest(imatrix, tensors),
     )
 
 
@@ -83,7 +89,7 @@ def _keys(
 ) -> dict[str, GGUFValue]:
     """The model's keys, with those that tell how it was quantised."""
     keys = dict(model.typed_keys)
-    record = imatrix_keys(imatrix, tensors)
+    record = imatrix_keys(imatrix, tensors) | rounding_keys(imatrix, tensors)
     is_encoded = not all(tensor.is_lossless for tensor in tensors)
     keeps_imatrix_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
     if record or (is_encoded and not keeps_imatrix_tensors):
@@ -91,6 +97,10 @@ def _keys(
         keys = {key: typed for key, typed in keys.items() if key not in stale}
         if stale and not record:
             remarks.note(f"left out the keys {IMATRIX_PREFIX}*, since no tensor that they speak of is kept")
+    if is_encoded and not keeps_imatrix_tensors:
+        keys = {
+            key: typed for key, typed in keys.items() if not key.startswith(ROUNDING_PREFIX) or key in model.pinned_keys
+        }
     if is_encoded or not model.has_types:
         keys = _with_activation_precision(keys, model, tensors)
     facts: Metadata = {}

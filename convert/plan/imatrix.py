@@ -57,11 +57,11 @@ def attach_importance(
     tensors: Sequence[PlannedTensor], imatrix: Imatrix | None, remarks: Remarks
 ) -> list[PlannedTensor]:
     attached = [
-        replace(each, importance=entry_for(each.name, each.shape, imatrix)) if _is_searched(each) else each
+        replace(each, importance=entry_for(each.name, each.shape, imatrix)) if is_searched(each) else each
         for each in tensors
     ]
     if imatrix and tensors:
-        _report_gaps(list(filter(_is_searched, attached)), remarks)
+        _report_gaps(list(filter(is_searched, attached)), remarks)
     return attached
 
 
@@ -74,10 +74,10 @@ def with_uncovered_raised(
     remarks: Remarks,
 ) -> list[PlannedTensor]:
     """Give a larger type to the few tensors that need an entry and have none, unless the user has `named` theirs."""
-    has_layers = any(layer_of(each.name) >= 0 and not _is_mtp(each.name, model.own_keys) for each in tensors)
+    has_layers = any(layer_of(each.name) >= 0 and not is_mtp(each.name, model.own_keys) for each in tensors)
     if imatrix and has_layers and not any(_find(each.name, each.shape, imatrix) for each in tensors):
         raise InputError(f"--imatrix {imatrix.path} names no tensor of this model. Use one made from this model.")
-    searched = filter(_is_searched, tensors)
+    searched = filter(is_searched, tensors)
     uncovered = [each for each in searched if not each.importance and needs_imatrix(each.name, each.type, outtype)]
     if not uncovered:
         return tensors
@@ -90,7 +90,7 @@ def with_uncovered_raised(
     return [raised.get(each.name, each) for each in tensors]
 
 
-def _is_mtp(name: str, own_keys: Mapping[str, Any]) -> bool:
+def is_mtp(name: str, own_keys: Mapping[str, Any]) -> bool:
     """Whether a tensor is in a multi-token-prediction layer, which many matrices do not cover."""
     layers, drafting = own_keys.get("block_count"), own_keys.get("nextn_predict_layers")
     return isinstance(layers, int) and isinstance(drafting, int) and layer_of(name) >= layers - drafting
@@ -139,7 +139,7 @@ def _find(name: str, shape: Shape, imatrix: Imatrix) -> Entry | None:
     return None
 
 
-def _is_searched(tensor: PlannedTensor) -> bool:
+def is_searched(tensor: PlannedTensor) -> bool:
     return not tensor.is_lossless and bits_per_weight(tensor.type) < 8
 
 
@@ -151,7 +151,7 @@ def _require_few(
     named: Collection[str],
 ) -> None:
     """Refuse, unless these tensors may take a larger type without being asked."""
-    in_the_way = [each for each in uncovered if each.name in named or not _is_mtp(each.name, model.own_keys)]
+    in_the_way = [each for each in uncovered if each.name in named or not is_mtp(each.name, model.own_keys)]
     is_few = _weight_count(in_the_way) <= _MOST_UNCOVERED * _weight_count(tensors)
     if not in_the_way or (imatrix and is_few and not any(each.name in named for each in in_the_way)):
         return

@@ -5,12 +5,13 @@ choice within the size is a multiple-choice knapsack problem.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import hypot, prod, sqrt
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from arch.base.output import Role
 from convert.arrays import F32, Array, Scratch
 from convert.containers.gguf_decoding import decode
 from convert.containers.gguf_file import alignment_of
@@ -33,7 +35,7 @@ from convert.plan.types import free_matrices
 from convert.remarks import Remarks, doing
 from convert.sources.weights import Weight, read_rows
 from convert.specs import OutputSpec
-from convert.tensor_types import ENCODABLE, FLOAT_TYPES, bits_per_weight, block_size, facts_of
+from convert.tensor_types import ENCODABLE, FLOAT_TYPES, Q2_0, bits_per_weight, block_size, facts_of
 from convert.units import format_size
 
 _QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
@@ -50,7 +52,10 @@ _BY_KIND = {
 }
 _HEAD, _EMBEDDING = 5.0, 1.0
 _FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count from the last layer back
-_TRUST = 2 / 3  # in a measurement, beside the guess. A few tokens can sway it, and gradients miss flips of experts
+# The share of the guess that any tensor costs, with all columns alike. A few tokens can sway a measurement. And the
+# massive activations of attention sinks can give two columns all of an imatrix's weight, which the encoder then fits
+# almost exactly, while the errors of all others go unseen.
+_LEAST_COST = [0.15, 1.0]
 _CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
 
 # The sample is of all tensors together, so that the time hardly grows with the model.
@@ -64,7 +69,14 @@ _BUCKETS = 4096  # partial choices that are kept, spread evenly over the sizes t
 _PRICE_RANGE, _BISECTIONS = (-120.0, 20.0), 40  # the natural logarithm of the cost of a byte
 
 
-@dataclass(frozen=True)
+class _Error(NamedTuple):
+    """A mean squared error, over the weights' mean square."""
+
+    weighted: float  # by the columns' importance
+    plain: float
+
+
+@dataclass(frozen=True, eq=False)
 class _Item:
     """A matrix whose type is open."""
 
@@ -111,6 +123,8 @@ class TypeChooser:
             if size <= target:
                 break
             budget = min(budget, sum(item.sizes[chosen[item.kept.name]] for item in self._items)) - (size - target)
+        if count := list(chosen.values()).count(Q2_0):
+            remarks.note(f"{count} tensors are Q2_0, which llama.cpp b9222 lacks; --target compat does without it")
         return self._with_types(output, chosen)
 
     def with_types(self, output: OutputSpec, types: Mapping[str, Type]) -> OutputSpec | None:
@@ -120,6 +134,8 @@ class TypeChooser:
 
     def _item(self, kept: PlannedTensor) -> _Item:
         types = [type_ for type_ in _QUANTISED if kept.shape[-1] % block_size(type_) == 0]
+        if Type.Q2_K in types or not self._output.is_for_current_builds:  # the types of super-blocks beat it
+            types = [type_ for type_ in types if type_ != Q2_0]
         if not entry_for(kept.name, kept.shape, self._imatrix):
             types = [type_ for type_ in types if not facts_of(type_).needs_imatrix]
         if is_q8_0_or_better(kept.name, self._proportions):
@@ -138,40 +154,51 @@ class TypeChooser:
     def _costs(self) -> list[dict[Type, float]]:
         """For each item, the KL divergence that each type is expected to add."""
         measured = self._imatrix.sensitivities if self._imatrix else {}
-        sensitivities = _sensitivities_of([each.name for each in free_matrices(self._model)], measured)
-        with ThreadPoolExecutor(self._threads) as pool:
-            errors = pool.map(self._errors_of, self._items)
-            return [
-                {type_: error * sensitivities[item.kept.name] for type_, error in by_type.items()}
-                for item, by_type in zip(self._items, errors, strict=True)
-            ]
+        sensitivities = _sensitivities_of(self._model, measured)
+        gains = self._imatrix.gains if self._imatrix and self._output.has_feedback else {}
 
-    def _errors_of(self, item: _Item) -> dict[Type, float]:
+        def costs_of(item: _Item) -> dict[Type, float]:
+            (sensitivity, guess), gain = sensitivities[item.kept.name], gains.get(item.kept.name)
+            costs = {item.kept.type: 0.0}
+            for type_, error in self._errors_of(item).items():
+                # Feedback gains less where the error is large, since the few levels then cannot follow it.
+                left = min(1, hypot(gain, 1.5 * error.weighted)) if gain else 1
+                costs[type_] = left * (sensitivity * error.weighted + _LEAST_COST[0] * guess * error.plain)
+            return costs
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(costs_of, self._items))
+
+    def _errors_of(self, item: _Item) -> dict[Type, _Error]:
         kept, types = item.kept, list(item.sizes)[1:]
+        if "_exps." in kept.name:  # CUDA has no fast kernel for batches of it
+            types = [type_ for type_ in types if type_ != Type.IQ1_M]
         if not types:
-            return {kept.type: 0}
+            return {}
         try:
             entry = entry_for(kept.name, kept.shape, self._imatrix)
-            sample = _read_sample(kept, entry, self._model.weights, len(self._items))
-            return {kept.type: 0, **_relative_errors(sample, types)}
+            return _relative_errors(_read_sample(kept, entry, self._model.weights, len(self._items)), types)
         except UnwritableValueError:  # the writer names the damaged tensor
-            return {type_: 4 ** -bits_per_weight(type_) for type_ in item.sizes}
+            return {type_: _Error(*[4 ** -bits_per_weight(type_)] * 2) for type_ in types}
 
     @doing("choosing types")
     def _cheapest(self, budget: int) -> dict[str, Type]:
-        costs = self._costs
+        costs = dict(zip(self._items, self._costs, strict=True))
         if sum(map(_size_beside_exact, self._items)) <= budget:
-            costs = [
-                {item.kept.type: 0} if item.is_exact else each for item, each in zip(self._items, costs, strict=True)
-            ]
-        options = [
-            Options(np.array([item.sizes[type_] for type_ in by_type]), np.array(list(by_type.values()), float))
-            for item, by_type in zip(self._items, costs, strict=True)
-        ]
+            costs |= {item: {item.kept.type: 0} for item in self._items if item.is_exact}
+        groups, options = list(_with_one_type(costs)), []
+        for items, types in groups:
+            sizes = [sum(item.sizes[type_] for item in items) for type_ in types]
+            options.append(
+                Options(
+                    np.array(sizes), np.array([sum(costs[item][type_] for item in items) for type_ in types], float)
+                )
+            )
         choice = cheapest_choice(options, max(budget, sum(int(each.sizes.min()) for each in options)))
         return {
-            item.kept.name: list(by_type)[number]
-            for item, by_type, number in zip(self._items, costs, choice, strict=True)
+            item.kept.name: types[number]
+            for (items, types), number in zip(groups, choice, strict=True)
+            for item in items
         }
 
     def _with_types(self, output: OutputSpec, chosen: Mapping[str, Type]) -> OutputSpec:
@@ -210,6 +237,18 @@ class TypeChooser:
         )
 
 
+def _with_one_type(costs: Mapping[_Item, Mapping[Type, float]]) -> Iterator[tuple[list[_Item], list[Type]]]:
+    """Items that share their type, and those that it can be. CUDA fuses gate and up only if they have the same."""
+    pairs: dict[str, list[_Item]] = {}
+    for item in costs:
+        pairs.setdefault(item.kept.name.replace(".ffn_up", ".ffn_gate"), []).append(item)
+    for items in pairs.values():
+        if common := [type_ for type_ in costs[items[0]] if type_ in costs[items[-1]]]:
+            yield items, common
+        else:
+            yield from (([item], list(costs[item])) for item in items)
+
+
 def _size_beside_exact(item: _Item) -> int:
     if item.is_exact:
         return item.sizes[item.kept.type]
@@ -220,21 +259,31 @@ def _size_beside_exact(item: _Item) -> int:
 # How much KL divergence each tensor's relative error causes: as calibration measured it, or else a guess.
 
 
-def _sensitivities_of(names: Sequence[str], measured: Mapping[str, float]) -> dict[str, float]:
+def _sensitivities_of(model: Model, measured: Mapping[str, float]) -> dict[str, tuple[float, float]]:
+    """Each with the guess, on the same scale."""
+    names = [each.name for each in free_matrices(model)]
     layers = 1 + max(map(layer_of, names), default=0)
-    is_tied = "output.weight" not in names
-    guessed = {name: _guess(name, layers, is_tied=is_tied) for name in names}
+    guessed = {name: _guess(name, layers, is_tied="output.weight" not in names) for name in names}
     ratios = [measured[name] / guess for name, guess in guessed.items() if name in measured]
     if not ratios:
-        return guessed
-    scale = median(ratios)
+        return {name: (guess, guess) for name, guess in guessed.items()}
+    scale, routers = (
+        median(ratios),
+        sorted(layer_of(each.name) for each in model.outputs if each.role is Role.EXPERT_DOWN),
+    )
     sensitivities = {}
     for name, guess in guessed.items():
-        if name in measured:
-            sensitivities[name] = measured[name] ** _TRUST * (scale * guess) ** (1 - _TRUST)
-        else:
-            sensitivities[name] = _CAUTION * scale * guess
+        own = measured[name] * _for_flips(name, routers) if name in measured else _CAUTION * scale * guess
+        sensitivities[name] = own, scale * guess
     return sensitivities
+
+
+def _for_flips(name: str, routers: Sequence[int]) -> float:
+    """An error can make a later router choose another expert. No gradient shows that, and it costs as much again."""
+    if name == "output.weight" or not routers:
+        return 1
+    later = len(routers) - bisect_left(routers, layer_of(name) + (".ffn_" in name))
+    return 1 + _LEAST_COST[1] * sqrt(later / len(routers))
 
 
 def _guess(name: str, layers: int, *, is_tied: bool) -> float:
@@ -278,20 +327,21 @@ def _read_sample(
     return [(rows, importance) for rows, importance in sample if rows.any()]
 
 
-def _relative_errors(sample: _Sample, types: Sequence[Type]) -> dict[Type, float]:
-    """The mean squared error, weighted by importance, over the weights' mean square. A type that overflows has none."""
+def _relative_errors(sample: _Sample, types: Sequence[Type]) -> dict[Type, _Error]:
+    """A type that overflows has none."""
     from convert.kernels.encode import encode
 
     rows = np.stack([each for each, _ in sample])
     shares = np.stack([each / each.sum(dtype=np.float64) for _, each in sample])
-    shares /= np.square(rows, dtype=np.float64).mean(axis=2).sum(axis=1, keepdims=True)
+    energies = len(sample) * np.square(rows, dtype=np.float64).mean(axis=2).sum(axis=1, keepdims=True)
     scratch, errors = Scratch(), {}
     for type_ in types:
         scratch.release()
         with suppress(OverflowingValueError):
             encoded = np.concatenate([encode(each, type_, scratch, importance) for each, importance in sample])
             misses = decode(encoded.view(np.uint8).reshape(prod(rows.shape[:2]), -1), type_).reshape(rows.shape) - rows
-            errors[type_] = float((np.square(misses, dtype=np.float64).sum(axis=1) * shares).sum()) / len(sample)
+            by_column = np.square(misses, dtype=np.float64).sum(axis=1) / energies
+            errors[type_] = _Error(float((by_column * shares).sum()), float(by_column.mean(axis=1).sum()))
     return errors
 
 

@@ -181,6 +181,13 @@ class CalibrationSpec:
     calibrate: tuple[values.Text, ...] = option(
         (), "Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", values.texts
     )
+    rounding: str | None = option(
+        None, "feedback, the default with --calibrate, cancels errors; nearest is faster.", str, "NAME", values.rounding
+    )
+
+    @property
+    def has_feedback(self) -> bool:
+        return bool(self.calibrate) and self.rounding != "nearest"
 
     @property
     def files(self) -> list[Path]:
@@ -224,6 +231,8 @@ class OutputSpec:
     allow_requantize: bool = False
     target_size: values.TargetSize | None = None
     chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
+    has_feedback: bool = False  # whether weights are rounded with error feedback
+    is_for_current_builds: bool = True  # of llama.cpp. Other targets lack the newest types
 
     @property
     def mix_label(self) -> str | None:
@@ -278,6 +287,8 @@ class Request:
             outfile,
             allow_requantize=self.gguf.allow_requantize,
             target_size=self.size.target_size,
+            is_for_current_builds=self.model.target == "llama.cpp",
+            has_feedback=self.calibration.has_feedback,
         )
 
 
@@ -329,6 +340,7 @@ class _OfCheckpoint(_Output, CalibrateKeywords, total=False):
     mtp: Literal["omit", "keep", "only"]
     target: str
     calibrate: Paths
+    rounding: Literal["feedback", "nearest"] | None
 
 
 class Hf2ggufKeywords(_OfCheckpoint, total=False):

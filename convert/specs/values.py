@@ -18,6 +18,7 @@ from convert.tensor_types import ENCODABLE
 
 Paths = str | Path | Iterable[str | Path]
 WeightedPath = str | Path | tuple[str | Path, float]
+_ROUNDINGS = ("feedback", "nearest")
 RECIPES = ("moe",)
 
 _HUB_ID = re.compile(r"\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
@@ -110,6 +111,12 @@ def mtp_choice(given: str, flag: str) -> Mtp:
 def recipe(given: str, flag: str) -> str:
     if given.lower() not in RECIPES:
         raise UsageError(f"{flag} {given} is not known. Choose from {', '.join(RECIPES)}.")
+    return given.lower()
+
+
+def rounding(given: str, flag: str) -> str:
+    if given.lower() not in _ROUNDINGS:
+        raise UsageError(f"{flag} {given} is not known. Choose from {', '.join(_ROUNDINGS)}.")
     return given.lower()
 
 

@@ -6,7 +6,7 @@ was given up for lost can do no harm if it goes on.
 
 import pickle
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +16,14 @@ from convert.containers.stored import LocalFile
 from convert.errors import StorageError, UsageError, public_errors
 from convert.plan.plan import Plan
 from convert.remarks import Remarks
+from convert.sources.weights import Weight
 from convert.threads import OnProgress, thread_count
 from convert.version import __version__
 from convert.write.staging import Staging, open_staging
 from convert.write.writer import threads_for, write
 
 _CONNECT_SECONDS = 30
-_RETRIES = 2
+RETRIES = 2
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def write_on_cluster(
 ) -> Iterator[list[Staging]]:
     """The plans are published if the block ends well. `threads` is per task; by default, each worker's cores."""
     own_threads, stagings = thread_count(threads), []
-    with _client(address) as client, ExitStack() as stack:
+    with client_of(address) as client, ExitStack() as stack:
         if not client.nthreads():
             remarks.note(f"the cluster at {address} has no workers yet; waiting for one")
         for plan in plans:
@@ -49,7 +50,7 @@ def write_on_cluster(
 
 
 @contextmanager
-def _client(address: str) -> Iterator[Any]:
+def client_of(address: str) -> Iterator[Any]:
     try:
         import distributed
     except ImportError:
@@ -81,7 +82,7 @@ def _run_tasks(client: Any, staging: Staging, threads: int | None) -> Iterator[i
         if file.tensors and not staging.is_whole(number):
             # As bytes, so that Dask does not search a plan for its own objects.
             job = pickle.dumps(_plan_of_one_file(staging, number))
-            tasks[client.submit(_write_one_file, __version__, job, threads, pure=False, retries=_RETRIES)] = number
+            tasks[client.submit(_write_one_file, __version__, job, threads, pure=False, retries=RETRIES)] = number
             done -= staging.data_sizes[number]
     yield done
     for future in distributed.as_completed(tasks, loop=client.loop):
@@ -105,15 +106,20 @@ def _plan_of_one_file(staging: Staging, number: int) -> Plan:
 
 def _write_one_file(version: str, job: bytes, threads: int | None) -> tuple[str, list[str], int]:
     """On a worker. Return the path of the finished file, any warnings, and the checksum of its source values."""
-    if version != __version__:
-        raise UsageError(f"a worker has moe2gguf {__version__}, and the client {version}. Install the same on all.")
     plan: Plan = pickle.loads(job)
-    files = {weight.stored.file for weight in plan.weights.values()}
-    paths = [plan.path.parent, *(file.path for file in files if isinstance(file, LocalFile))]
-    if unseen := [path for path in paths if not path.exists()]:
-        raise StorageError(f"a worker cannot see {unseen[0]}. Mount the source and output at the same paths on each.")
+    check_worker(version, [plan.path.parent], plan.weights)
     path, remarks = plan.path / uuid.uuid4().hex, Remarks(quiet=True)
     own_plan = replace(plan, path=path, files=(replace(plan.files[0], path=path),))
     with public_errors():
         checksum = write(own_plan, threads_for([own_plan], threads), None, remarks)
     return str(path), remarks.warnings, checksum
+
+
+def check_worker(version: str, folders: Sequence[Path], weights: Mapping[str, Weight]) -> None:
+    """On a worker: that it has the client's version, and sees its files."""
+    if version != __version__:
+        raise UsageError(f"a worker has moe2gguf {__version__}, and the client {version}. Install the same on all.")
+    files = {weight.stored.file for weight in weights.values()}
+    paths = [*folders, *(file.path for file in files if isinstance(file, LocalFile))]
+    if unseen := [path for path in paths if not path.exists()]:
+        raise StorageError(f"a worker cannot see {unseen[0]}. Mount the source and output at the same paths on each.")

@@ -22,7 +22,7 @@ from convert.collector import collector_paused
 from convert.containers.gguf_decoding import is_finite
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
-from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.plan import Placed, Plan, PlannedTensor
 from convert.rows import RowReader, row_ranges
 from convert.sources.weights import Weight
 from convert.write.read_ahead import reading_ahead
@@ -50,19 +50,19 @@ class Piece:
 
 
 def pieces_of(plan: Plan, skip: int = 0) -> Iterator[Piece]:
-    """All pieces in file order, but for those within the first `skip` bytes of tensor data."""
-    position = 0
-    for number, file in enumerate(plan.files):
-        for listed, offset in zip(file.tensors, file.offsets, strict=True):
-            # An importance matrix speaks of the listed rows.
-            tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
-            row_size = tensor.row_size
-            if position + tensor.size > skip:
-                for rows in row_ranges(tensor.shape, PIECE_WEIGHTS):
-                    if position + rows.stop * row_size > skip:
-                        before = rows.start * row_size
-                        yield Piece(tensor, rows, number, offset + before, position + before)
-            position += tensor.size
+    """All pieces in the order of writing, but for those within the first `skip` bytes of tensor data."""
+    for placed in plan.work:
+        if placed.position + placed.tensor.size > skip:
+            yield from (piece for piece in pieces_in(placed) if piece.position + piece.size > skip)
+
+
+def pieces_in(placed: Placed) -> Iterator[Piece]:
+    listed, file, offset, position = placed
+    # An importance matrix speaks of the listed rows.
+    tensor = replace(listed, repacker=listed.worked_as, importance=None) if listed.worked_as else listed
+    row_size = tensor.row_size
+    for rows in row_ranges(tensor.shape, PIECE_WEIGHTS):
+        yield Piece(tensor, rows, file, offset + rows.start * row_size, position + rows.start * row_size)
 
 
 class PieceRows:
@@ -75,24 +75,24 @@ class PieceRows:
         self._sources_read: dict[str, None] = {}
         scratch.release()
         try:
-            self._rows = RowReader(self._load, scratch).run(piece.tensor.repacker, piece.rows)
+            self.values = RowReader(self._load, scratch).run(piece.tensor.repacker, piece.rows)
         except UnwritableValueError as error:
             raise self._with_sources(error) from None
         # It does not depend on the type, so all of a release's files have the same.
-        place = xxhash.xxh3_64_intdigest(f"{piece.tensor.name} {piece.rows.start} {self._rows.dtype.char}".encode())
-        self.checksum = xxhash.xxh3_64(as_bytes(self._rows), seed=place).intdigest()
+        place = xxhash.xxh3_64_intdigest(f"{piece.tensor.name} {piece.rows.start} {self.values.dtype.char}".encode())
+        self.checksum = xxhash.xxh3_64(as_bytes(self.values), seed=place).intdigest()
 
     def encoded(self, piece: Piece) -> Array:
         """In the type of `piece`, which may be that of another plan for the same rows."""
         type_ = piece.tensor.type
         if piece.tensor.is_lossless:
-            return self._rows
-        if type_ in _DTYPES and (plain := _without_kernels(self._rows, type_)) is not None:
+            return self.values
+        if type_ in _DTYPES and (plain := _without_kernels(self.values, type_)) is not None:
             return plain
         try:
             if type_ == Type.I32:
-                return _indices(self._rows)
-            encoded: Array = kernels().encode(self._rows, type_, self._scratch, _importance(piece))
+                return _indices(self.values)
+            encoded: Array = kernels().encode(self.values, type_, self._scratch, importance_of(piece))
         except UnwritableValueError as error:
             raise self._with_sources(error) from None
         return encoded
@@ -158,7 +158,7 @@ def _indices(rows: Array) -> Array:
     return rows.astype(np.int32)
 
 
-def _importance(piece: Piece) -> Array | None:
+def importance_of(piece: Piece) -> Array | None:
     entry, shape = piece.tensor.importance, piece.tensor.shape
     return entry.row(piece.rows.start // shape[-2], shape[-1]) if entry else None
 

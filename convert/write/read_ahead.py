@@ -8,7 +8,6 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -97,11 +96,9 @@ class _Extent(NamedTuple):
 
 
 def _extents(plan: Plan, skip: int) -> Iterator[_Extent]:
-    position = 0
-    for tensor in plan.tensors:
+    for tensor, _, _, position in plan.work:
         if position + tensor.size > skip:
             yield from (extent for extent in _extents_of(tensor, plan, position) if extent.position > skip)
-        position += tensor.size
 
 
 def _extents_of(tensor: PlannedTensor, plan: Plan, position: int) -> Iterator[_Extent]:
@@ -124,8 +121,8 @@ class _ModuleOrder:
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans = plans
         numbers = module_order(plans)
-        self._turns = [[numbers[module_of(tensor.name)] for tensor in plan.tensors] for plan in plans]
-        self._ends = [list(accumulate(tensor.size for tensor in plan.tensors)) for plan in plans]
+        self._turns = [[numbers[module_of(each.tensor.name)] for each in plan.work] for plan in plans]
+        self._ends = [[each.position + each.tensor.size for each in plan.work] for plan in plans]
         self._count = len(numbers)
 
     def current(self, done: Sequence[int]) -> int:
@@ -135,8 +132,8 @@ class _ModuleOrder:
         """Each remote tensor that is still to be read, with its turn."""
         by_turn: dict[int, list[tuple[Plan, PlannedTensor]]] = {}
         for plan, (turns, first) in zip(self._plans, self._unfinished(done), strict=True):
-            for turn, tensor in zip(turns[first:], plan.tensors[first:], strict=True):
-                by_turn.setdefault(turn, []).append((plan, tensor))
+            for turn, placed in zip(turns[first:], plan.work[first:], strict=True):
+                by_turn.setdefault(turn, []).append((plan, placed.tensor))
         for turn in sorted(by_turn):
             weights = (plan.weights[each.name] for plan, tensor in by_turn[turn] for each in tensor.repacker.sources())
             stored = dict.fromkeys(tensors_of(tuple(weights)))

@@ -5,19 +5,30 @@ so an unfinished one is never a GGUF file.
 """
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice, takewhile
 from pathlib import Path
 
 from convert import fileio
+from convert.arrays import Array, as_bytes
 from convert.errors import InputError, SourceChangedError, StrictError
-from convert.partial import GROWING_FOLDER, WORKERS_FOLDER, locked_folder, partial_folder, remove_parts, require_space
+from convert.partial import (
+    GROWING_FOLDER,
+    STATES_FOLDER,
+    WORKERS_FOLDER,
+    locked_folder,
+    partial_folder,
+    remove_parts,
+    require_space,
+)
 from convert.plan.plan import Plan, PlannedFile
 from convert.remarks import Remarks
 from convert.units import format_size
 from convert.write.journal import Journal, Progress, Record
-from convert.write.pieces import Tally, add_checksums, checksum_of_source, pieces_of
+from convert.write.pieces import Piece, Tally, add_checksums, checksum_of_source, pieces_of
 
 
 class Staging:
@@ -25,6 +36,7 @@ class Staging:
         self.plan = plan
         self.folder = folder
         self.workers_folder = folder / WORKERS_FOLDER  # where other machines write
+        self.states_folder = folder / STATES_FOLDER
         self.parts = [folder / f"{number + 1:05}.part" for number in range(len(plan.files))]
         # An output that is a folder grows under its own names, and appears in one rename.
         self._is_folder = plan.path in plan.files[0].path.parents
@@ -118,15 +130,19 @@ class Staging:
         self._advance(Progress(warning=self._warning, checksum=add_checksums(self.done.checksum, checksum)))
         finished.replace(self.parts[number])
 
+    def put(self, piece: Piece, blocks: Array) -> None:
+        """Any thread may call it. The bytes count once they are recorded."""
+        with fileio.opened(self.parts[piece.file], os.O_WRONLY) as descriptor:
+            fileio.write_at(descriptor, as_bytes(blocks), piece.offset)
+
     def record(self, done: Tally) -> None:
         """Make the finished tensor data durable, and only then say so in the journal."""
         if done.size <= self.progress.done:
             return
-        start = 0
-        for part, size in zip(self.parts, self.data_sizes, strict=True):
-            if start < done.size and start + size > self.progress.done:
-                fileio.sync_file(part)
-            start += size
+        first = bisect_right(self.plan.work, self.progress.done, key=lambda each: each.position) - 1
+        new = takewhile(lambda each: each.position < done.size, islice(self.plan.work, first, None))
+        for number in {each.file for each in new}:
+            fileio.sync_file(self.parts[number])
         self._advance(Progress(done.size, warning=self._warning, checksum=done.checksum))
 
     def finish(self) -> list[Path]:
@@ -166,15 +182,17 @@ class Staging:
 
     def _parts_hold(self, progress: Progress) -> bool:
         """Whether the files are as long as the journal implies."""
-        remaining = progress.done
-        for part, file, data_size in zip(self.parts, self.plan.files, self.data_sizes, strict=True):
-            if progress.complete:
-                if not _is_finished(part if part.exists() else file.path, file):
-                    return False
-            elif not part.is_file() or part.stat().st_size < _end_of_data(file, remaining):
-                return False
-            remaining -= data_size
-        return True
+        pairs = zip(self.parts, self.plan.files, strict=True)
+        if progress.complete:
+            return all(_is_finished(part if part.exists() else file.path, file) for part, file in pairs)
+        if not all(part.is_file() for part in self.parts):
+            return False
+        sizes = [part.stat().st_size for part in self.parts]
+        return all(
+            offset + min(tensor.size, progress.done - position) <= sizes[file]
+            for tensor, file, offset, position in self.plan.work
+            if position < progress.done
+        )
 
 
 def _is_finished(path: Path, file: PlannedFile) -> bool:
@@ -182,16 +200,6 @@ def _is_finished(path: Path, file: PlannedFile) -> bool:
         return False
     with path.open("rb") as found:
         return found.read(len(file.header)) == file.header
-
-
-def _end_of_data(file: PlannedFile, count: int) -> int:
-    """The offset at which the first `count` bytes of the file's tensor data end."""
-    end = 0
-    for tensor, offset in zip(file.tensors, file.offsets, strict=True):
-        if count > 0:
-            end = offset + min(count, tensor.size)
-        count -= tensor.size
-    return end
 
 
 def space_to_finish(plan: Plan) -> int:

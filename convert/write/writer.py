@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
@@ -20,6 +20,8 @@ from convert.write.read_ahead import module_of, module_order, prefetching, readi
 from convert.write.staging import Staging, open_staging
 
 Task = dict[int, Piece]  # the same rows of the same tensor, by the number of each plan that still needs them
+# The layer pass. It puts and records the tensors that get error feedback, which come first in a plan's work.
+Rounder = Callable[[Sequence[Staging], OnProgress | None], None]
 
 _SECONDS_BETWEEN_RECORDS = 0.25
 _RESERVED_AT_ONCE = 32 * 2**20
@@ -33,13 +35,16 @@ def write(plan: Plan, threads: int, progress: OnProgress | None, remarks: Remark
 
 @contextmanager
 def write_plans(
-    plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks
+    plans: Sequence[Plan], threads: int, progress: OnProgress | None, remarks: Remarks, rounder: Rounder | None = None
 ) -> Iterator[list[Staging]]:
     """Write plans that share their weights, reading each row once. They are published if the block ends well."""
     with ExitStack() as stack:
         stagings = [stack.enter_context(open_staging(plan, threads, remarks)) for plan in plans]
         if len(plans) > 1:
             require_space(stagings[0].folder, plans[0].path.parent, sum(each.missing_space() for each in stagings))
+        if any(plan.feedback_digest for plan in plans):
+            assert rounder
+            rounder(stagings, progress)
         if stagings:
             _Run(stagings, progress).fill(threads)
         yield stagings

@@ -154,14 +154,19 @@ def _best_candidate(work: Workspace, book: Codebook, count: int) -> Any:
 
 
 @inline
-def _add_sums(sums: Sums, work: Workspace, book: Codebook, first: int, point: Any, lowest: float) -> Sums:
+def level_of(book: Codebook, point: Any, dimension: int, lowest: float) -> Any:
     bits = 2 if book.dimensions == 8 else 4
-    products, squares = sums
     spacing, last_spacing = full(LANES, book.spacing), full(LANES, book.spacing + book.wider_last_spacing)
     start, last_start = full(LANES, lowest), full(LANES, lowest - book.wider_last_spacing * (book.highest_code - 1))
+    code = astype(point >> bits * dimension & (1 << bits) - 1, np.float32)
+    return maximum(multiply_add(code, spacing, start), multiply_add(code, last_spacing, last_start))
+
+
+@inline
+def _add_sums(sums: Sums, work: Workspace, book: Codebook, first: int, point: Any, lowest: float) -> Sums:
+    products, squares = sums
     for dimension in range(book.dimensions):
-        code = astype(point >> bits * dimension & (1 << bits) - 1, np.float32)
-        level = maximum(multiply_add(code, spacing, start), multiply_add(code, last_spacing, last_start))
+        level = level_of(book, point, dimension, lowest)
         weighted = level * row(work.weights, first + dimension)
         products = multiply_add(weighted, row(work.values, first + dimension), products)
         squares = multiply_add(weighted, level, squares)
@@ -175,12 +180,14 @@ def _relative_error(sums: Sums, scale: Any) -> Any:
 
 
 @inline
-def choose_points(work: Workspace, book: Codebook, first: int, scale: Any, count: int, points: Pointer) -> Sums:
-    """Fill `points` with a row for each point of the sub-block. Each is the best of `count` candidates."""
-    slope, span = inverse(scale) / book.spacing, book.shift_span or book.sub_block
+def choose_points(
+    work: Workspace, book: Codebook, first: int, size: int, scale: Any, count: int, points: Pointer
+) -> Sums:
+    """Fill `points` with a row for each point of `size` weights. Each is the best of `count` candidates."""
+    slope, span = inverse(scale) / book.spacing, book.shift_span or size
     total = Sums(full(LANES, 0), full(LANES, 0))
     points_in_span, done = span // book.dimensions, 0
-    for start in range(first, first + book.sub_block, span):
+    for start in range(first, first + size, span):
         best, least = total, full(LANES, np.inf)
         for is_down in range(2 if book.shift_span else 1):
             lowest = book.lowest_level + (-book.shift if is_down else book.shift)
@@ -213,7 +220,7 @@ def free_scale(work: Workspace, book: Codebook, first: int, trials: Array) -> An
     best = least = full(LANES, 0)
     for number in range(len(trials)):
         start = typical * trials[number, 0] + peak * trials[number, 1]
-        sums = choose_points(work, book, first, start, _CANDIDATES, work.tried)
+        sums = choose_points(work, book, first, book.sub_block, start, _CANDIDATES, work.tried)
         scale = maximum(sums.products / sums.squares, 0)
         error = _relative_error(sums, scale)
         best = where(less(error, least), scale, best)
@@ -228,7 +235,7 @@ def best_sub_scale(work: Workspace, book: Codebook, first: int, scale: Any, d: A
     best, least = full(LANES, 1), full(LANES, np.inf)
     for number in range(count):
         sub_scale = (start + number) * 2 + 1
-        sums = choose_points(work, book, first, sub_scale * d, _CANDIDATES, work.tried)
+        sums = choose_points(work, book, first, book.sub_block, sub_scale * d, _CANDIDATES, work.tried)
         error = _relative_error(sums, sub_scale * d)
         best = where(less(error, least), sub_scale, best)
         least = minimum(error, least)

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
 from convert.arrays import F32, Array
-from convert.kernels.bits import float_from_bits, inline, kernel
+from convert.kernels.bits import float_from_bits, in_callers_frame, inline, kernel
 from convert.kernels.blocks import record
 from convert.kernels.blocks.codebook import (
     BUFFER,
@@ -24,10 +24,12 @@ from convert.kernels.blocks.codebook import (
     best_sub_scale,
     choose_points,
     free_scale,
+    level_of,
     nearest_points,
     record_signs,
     take_signs,
 )
+from convert.kernels.blocks.feedback import Feedback, fed, feed, first_column, store_decoded
 from convert.kernels.blocks.record import RECORD, store_tile
 from convert.kernels.blocks.tile import (
     LANES,
@@ -62,6 +64,9 @@ _ROW_FOR_EACH_OCTET = SUPER_BLOCK // 8 * LANES
 _MOST_LOST = 0.3  # of a super-block's energy. Beyond it the points say so little that larger ones would only add noise
 
 
+X = {"emph": 1.0, "d": 1.0}
+
+
 class Effort(NamedTuple):
     sub_scales: int  # that each sub-block tries, around the scale that it would like
     last_candidates: int  # for each point, once the scale is chosen
@@ -84,6 +89,10 @@ class Format:
 
     def quantise(self, batch: Batch, *, is_uniform: bool) -> float:
         return float(quantise(batch, self.book, self._table, self._trials, self.effort))
+
+    def quantise_slab(self, batch: Batch, feedback: Feedback, decoded: Array) -> float:
+        effort = self.effort._replace(sub_scales=self.effort.sub_scales + 2, emphasis=X["emph"], unshrinking=X["d"])
+        return float(quantise_slab(batch, self.book, self._table, self._trials, effort, feedback, decoded))
 
     @cached_property
     def _table(self) -> Array:
@@ -178,7 +187,64 @@ FORMATS = {
 @kernel
 def quantise(batch: Batch, book: Codebook, table: Array, trials: Array, effort: Effort) -> Any:
     """Return the largest magnitude."""
-    work = Workspace(
+    work = _workspace(table)
+    signs, scales = on_stack(_ROW_FOR_EACH_OCTET, np.int32), on_stack(_ROW_FOR_EACH_OCTET, np.float32)
+    spare, out = on_stack(TILE, np.float32), on_stack(RECORD, np.int32)
+    peak = np.uint32(0)
+    for tile in range(tile_count(batch)):
+        peak = max(peak, load_tile(batch, tile, spare, work.values, work.weights))
+        _emphasise(work, effort.emphasis)
+        _take_signs(work, book, 0, SUPER_BLOCK, signs)
+        _record_sub_blocks(work, book, effort, scales, _fit_d(work, book, trials, scales), out)
+        record_signs(signs, book, out)
+        store_tile(batch, tile, out, spare)
+    return float_from_bits(peak)
+
+
+@kernel
+def quantise_slab(
+    batch: Batch, book: Codebook, table: Array, trials: Array, effort: Effort, feedback: Feedback, decoded: Array
+) -> Any:
+    """With error feedback, which goes by points. A sub-block chooses its scale when its turn comes."""
+    work = _workspace(table)
+    signs, scales = on_stack(_ROW_FOR_EACH_OCTET, np.int32), on_stack(_ROW_FOR_EACH_OCTET, np.float32)
+    signed, errors, rounded = on_stack(TILE, np.float32), on_stack(TILE, np.float32), on_stack(TILE, np.float32)
+    spare, out = on_stack(TILE, np.float32), on_stack(RECORD, np.int32)
+    size, span, peak = book.sub_block, book.shift_span or 8, np.uint32(0)
+    for tile in range(tile_count(batch)):
+        peak = max(peak, load_tile(batch, tile, spare, signed, work.weights))
+        _copy(signed, 0, SUPER_BLOCK, work.values)
+        _emphasise(work, effort.emphasis)
+        _take_signs(work, book, 0, SUPER_BLOCK, signs)
+        d = nearest_half(_fit_d(work, book, trials, scales) * effort.unshrinking)
+        for first_turn in range(0, SUPER_BLOCK, size):
+            first = first_column(feedback, first_turn, size)
+            feed(signed, errors, feedback, 0, first_turn, size)
+            _copy(signed, first, size, work.values)
+            _take_signs(work, book, first, size, signs)
+            sub_scale = best_sub_scale(work, book, first, row(scales, first // size), d, effort.sub_scales)
+            set_row(out, record.SCALES + first // size, astype(sub_scale, np.int32) >> 1)
+            for turn in range(first_turn, first_turn + size, span):
+                start = first_column(feedback, turn, span)
+                feed(signed, errors, feedback, first_turn, turn, span)
+                _copy(signed, start, span, work.values)
+                _take_signs(work, book, start, span, signs)
+                points = pointer(out, (record.CODES + start // book.dimensions) * LANES)
+                choose_points(work, book, start, span, sub_scale * d, effort.last_candidates, points)
+                for own in range(turn, turn + span):
+                    column = feedback.order[own]
+                    set_row(rounded, column, _signed_level(book, out, signs, column) * sub_scale * d)
+                    set_row(errors, own, fed(signed, errors, feedback, turn, own) - row(rounded, column))
+        set_row(out, record.D, half_bits(d))
+        record_signs(signs, book, out)
+        store_tile(batch, tile, out, spare)
+        store_decoded(rounded, tile, decoded)
+    return float_from_bits(peak)
+
+
+@in_callers_frame
+def _workspace(table: Array) -> Workspace:
+    return Workspace(
         values=on_stack(TILE, np.float32),
         weights=on_stack(TILE, np.float32),
         roots=on_stack(TILE, np.float32),
@@ -192,19 +258,29 @@ def quantise(batch: Batch, book: Codebook, table: Array, trials: Array, effort: 
         shifted=on_stack(BUFFER, np.int32),
         tried=on_stack(BUFFER, np.int32),
     )
-    signs, scales = on_stack(_ROW_FOR_EACH_OCTET, np.int32), on_stack(_ROW_FOR_EACH_OCTET, np.float32)
-    spare, out = on_stack(TILE, np.float32), on_stack(RECORD, np.int32)
-    peak = np.uint32(0)
-    for tile in range(tile_count(batch)):
-        peak = max(peak, load_tile(batch, tile, spare, work.values, work.weights))
-        _emphasise(work, effort.emphasis)
-        if book.signs != NO_SIGNS:
-            for octet in range(SUPER_BLOCK // 8):
-                set_row(signs, octet, take_signs(work, book, 8 * octet))
-        _record_sub_blocks(work, book, effort, scales, _fit_d(work, book, trials, scales), out)
-        record_signs(signs, book, out)
-        store_tile(batch, tile, out, spare)
-    return float_from_bits(peak)
+
+
+@inline
+def _copy(source: Pointer, first: int, count: int, target: Pointer) -> None:
+    for number in range(first, first + count):
+        set_row(target, number, row(source, number))
+
+
+@inline
+def _take_signs(work: Workspace, book: Codebook, first: int, count: int, signs: Pointer) -> None:
+    if book.signs != NO_SIGNS:
+        for start in range(first, first + count, 8):
+            set_row(signs, start // 8, take_signs(work, book, start))
+
+
+@inline
+def _signed_level(book: Codebook, out: Pointer, signs: Pointer, column: int) -> Any:
+    """Of a weight whose point is in the record."""
+    point = row(out, record.CODES + column // book.dimensions)
+    is_down = astype(point >> record.SHIFT_BIT & 1, np.float32)
+    is_negative = astype(row(signs, column // 8) >> column % 8 & 1, np.float32)
+    level = level_of(book, point, column % book.dimensions, book.lowest_level + book.shift) - is_down * (2 * book.shift)
+    return level - level * is_negative * 2
 
 
 @inline
@@ -239,7 +315,7 @@ def _record_sub_blocks(work: Workspace, book: Codebook, effort: Effort, scales: 
         sub_scale = best_sub_scale(work, book, first, row(scales, sub_block), d, effort.sub_scales)
         set_row(out, record.SCALES + sub_block, astype(sub_scale, np.int32) >> 1)
         points = pointer(out, (record.CODES + first // book.dimensions) * LANES)
-        sums = choose_points(work, book, first, sub_scale * d, effort.last_candidates, points)
+        sums = choose_points(work, book, first, book.sub_block, sub_scale * d, effort.last_candidates, points)
         products = products + sums.products * sub_scale
         squares = squares + sums.squares * sub_scale * sub_scale
     energy = full(LANES, 0)

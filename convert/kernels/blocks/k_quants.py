@@ -1,6 +1,6 @@
 """K-quants (`block_q2_K` to `block_q6_K`), and the other types that round each weight by itself.
 
-Those are the legacy quants (`block_q4_0` to `block_q5_1`) and the two I-quants without a codebook (`block_iq4_nl` and
+Those are the legacy quants (`block_q2_0` to `block_q5_1`) and the two I-quants without a codebook (`block_iq4_nl` and
 `block_iq4_xs`, whose levels are `kvalues_iq4nl`). The kernel fits each sub-block, and then rounds the fitted scales and
 mins to those that the type can store, judged by their true error.
 """
@@ -16,7 +16,17 @@ from gguf.quants import IQ4_NL
 from convert.arrays import F32, Array
 from convert.kernels.bits import float_from_bits, inline, kernel
 from convert.kernels.blocks import record
-from convert.kernels.blocks.levels import Levels, best_fit, curve_through, emphasise, ends, nearest_code, true_error
+from convert.kernels.blocks.feedback import Feedback, fed, feed, first_column, store_decoded
+from convert.kernels.blocks.levels import (
+    Levels,
+    best_fit,
+    curve_through,
+    emphasise,
+    ends,
+    nearest_code,
+    nearest_level,
+    true_error,
+)
 from convert.kernels.blocks.record import RECORD, store_tile
 from convert.kernels.blocks.tile import (
     LANES,
@@ -34,7 +44,20 @@ from convert.kernels.blocks.tile import (
     set_row,
     tile_count,
 )
-from convert.kernels.simd import Pointer, any_lane, astype, full, less, magnitude, maximum, minimum, on_stack, where
+from convert.kernels.simd import (
+    Pointer,
+    any_lane,
+    astype,
+    full,
+    less,
+    magnitude,
+    maximum,
+    minimum,
+    multiply_add,
+    on_stack,
+    where,
+)
+from convert.tensor_types import Q2_0
 
 # Fits and results have a row for each sub-block: first the scales, then the mins. These are their first rows.
 _MINS = 16
@@ -92,8 +115,20 @@ class Format:
         emphasis = search.emphasis or emphasis
         return float(quantise(batch, self.levels, _trials(self.levels, search), emphasis, search.attempts))
 
+    def quantise_slab(self, batch: Batch, feedback: Feedback, decoded: Array) -> float:
+        trials = _trials(self.levels, self.with_imatrix)
+        return float(quantise_slab(batch, self.levels, trials, feedback, decoded, X["emph"], X["first"], X["head"]))
+
+
+X = {"emph": 0.6, "first": 8, "head": 0}
+
 
 FORMATS = {
+    Q2_0: Format(
+        Levels(sub_block=64, lowest=-1, highest=2),
+        plain=Search(trials=8, inward=0.2, outward=1.4),
+        with_imatrix=Search(trials=12, inward=0.4, outward=2),
+    ),
     Type.Q4_0: Format(
         Levels(sub_block=32, lowest=-8, highest=7),
         plain=Search(trials=5, inward=0.7, outward=1),
@@ -165,8 +200,9 @@ def _trials(levels: Levels, search: Search) -> Array:
     spread = np.stack([scattered, even], axis=1) % 1 * (search.inward + search.outward) - search.inward
     plain = [one_level_unused, rounded] if search.favours_symmetry else [rounded, one_level_unused]
     beyond = np.vstack([*plain, spread])
-    if levels.curve:  # its two sides differ, so every other trial turns the sub-block over
-        sides = np.resize([levels.lowest, levels.highest], search.trials)
+    if levels.curve or levels.highest > -levels.lowest > 0:
+        # Its two sides differ, so every other trial turns the sub-block over.
+        sides = np.resize([min(levels.lowest, -2), levels.highest], search.trials)
         beyond[1] = rounded
         return np.stack([0 * sides, sides + beyond[:, 1] * np.sign(sides)], axis=1).astype(F32)
     if levels.lowest < 0:  # there is no min, so the first end stays at zero
@@ -188,13 +224,7 @@ def quantise(batch: Batch, levels: Levels, trials: Array, emphasis: float, attem
         fit_error = full(LANES, 0)
         for sub_block in range(SUPER_BLOCK // levels.sub_block):
             emphasise(values, weights, sub_block * levels.sub_block, levels, emphasis)
-            fit = best_fit(values, weights, sub_block * levels.sub_block, levels, trials)
-            set_row(fits, sub_block, fit.scale)
-            set_row(fits, _MINS + sub_block, fit.min_)
-            set_row(fits, _MEAN_LEVELS + sub_block, fit.mean_level)
-            set_row(fits, _TOTAL_WEIGHTS + sub_block, fit.weight)
-            set_row(fits, _FIT_ERRORS + sub_block, fit.error)
-            fit_error = fit_error + fit.error
+            fit_error = fit_error + _fit(values, weights, sub_block, levels, trials, fits)
         d_and_dmin = full(LANES, 1), full(LANES, 1)
         if levels.highest_sub_scale:
             d_and_dmin = _to_sub_scales(values, weights, levels, fits, fit_error, attempts, tried, chosen)
@@ -204,6 +234,121 @@ def quantise(batch: Batch, levels: Levels, trials: Array, emphasis: float, attem
         _record_factors(levels, chosen, d_and_dmin, out)
         store_tile(batch, tile, out, spare)
     return float_from_bits(peak)
+
+
+@kernel
+def quantise_slab(
+    batch: Batch,
+    levels: Levels,
+    trials: Array,
+    feedback: Feedback,
+    decoded: Array,
+    emphasis: float,
+    first_trials: int,
+    head: int,
+) -> Any:
+    """With error feedback. `d` and `dmin` come from rough fits, and a sub-block is fitted anew when its turn comes."""
+    values, weights, spare = on_stack(TILE, np.float32), on_stack(TILE, np.float32), on_stack(TILE, np.float32)
+    errors, rounded = on_stack(TILE, np.float32), on_stack(TILE, np.float32)
+    chosen, fits, out = on_stack(_FACTORS, np.float32), on_stack(_FITS, np.float32), on_stack(RECORD, np.int32)
+    size, peak = levels.sub_block, np.uint32(0)
+    for tile in range(tile_count(batch)):
+        peak = max(peak, load_tile(batch, tile, spare, values, weights))
+        d_and_dmin = full(LANES, 1), full(LANES, 1)
+        if farthest := levels.lowest_sub_scale or levels.highest_sub_scale:
+            farthest -= head * np.sign(farthest)
+            for sub_block in range(SUPER_BLOCK // size):
+                _fit(values, weights, sub_block, levels, trials[:first_trials], fits)
+            d_and_dmin = (
+                _fit_d(fits, 0, SUPER_BLOCK // size, farthest),
+                _fit_d(fits, _MINS, SUPER_BLOCK // size, farthest),
+            )
+        for turn in range(0, SUPER_BLOCK, size):
+            sub_block = first_column(feedback, turn, size) // size
+            feed(values, errors, feedback, 0, turn, size)
+            emphasise(values, weights, sub_block * size, levels, emphasis)
+            _fit(values, weights, sub_block, levels, trials, fits)
+            best, least = d_and_dmin, full(LANES, np.inf)
+            count = _choice_count(levels)
+            for choice in range(count + 1):  # the last round repeats the best
+                scale, min_ = _storable(values, sub_block, levels, fits, d_and_dmin, choice) if choice < count else best
+                factors = scale * d_and_dmin[0], min_ * d_and_dmin[1]
+                error = _round_in_turn(values, weights, levels, factors, feedback, turn, errors, rounded)
+                is_better = less(error, least)
+                least = minimum(error, least)
+                best = where(is_better, scale, best[0]), where(is_better, min_, best[1])
+            set_row(chosen, sub_block, best[0])
+            set_row(chosen, _MINS + sub_block, best[1])
+        _record_codes(rounded, levels, chosen, d_and_dmin, out)
+        _record_factors(levels, chosen, d_and_dmin, out)
+        store_tile(batch, tile, out, spare)
+        store_decoded(rounded, tile, decoded)
+    return float_from_bits(peak)
+
+
+@inline
+def _round_in_turn(
+    values: Pointer,
+    weights: Pointer,
+    levels: Levels,
+    scale_and_min: Any,
+    feedback: Feedback,
+    first_turn: int,
+    errors: Pointer,
+    rounded: Pointer,
+) -> Any:
+    """Fill a sub-block's `errors` and `rounded` weights, and return its weighted squared error."""
+    scale, min_ = scale_and_min
+    zero, lowest, highest = full(LANES, 0), full(LANES, levels.lowest), full(LANES, levels.highest)
+    slope, total = inverse(scale), zero
+    for turn in range(first_turn, first_turn + levels.sub_block):
+        value, column = fed(values, errors, feedback, first_turn, turn), feedback.order[turn]
+        decoded = nearest_level(zero, (value - min_) * slope, lowest, highest, levels.curve) * scale + min_
+        set_row(rounded, column, decoded)
+        set_row(errors, turn, value - decoded)
+        total = multiply_add((value - decoded) * row(weights, column), value - decoded, total)
+    return total
+
+
+@inline
+def _fit(values: Pointer, weights: Pointer, sub_block: int, levels: Levels, trials: Array, fits: Pointer) -> Any:
+    """Fill the sub-block's rows of `fits`, and return its error."""
+    fit = best_fit(values, weights, sub_block * levels.sub_block, levels, trials)
+    set_row(fits, sub_block, fit.scale)
+    set_row(fits, _MINS + sub_block, fit.min_)
+    set_row(fits, _MEAN_LEVELS + sub_block, fit.mean_level)
+    set_row(fits, _TOTAL_WEIGHTS + sub_block, fit.weight)
+    set_row(fits, _FIT_ERRORS + sub_block, fit.error)
+    return fit.error
+
+
+@inline
+def _choice_count(levels: Levels) -> int:
+    if not levels.highest_sub_scale:
+        return _PLAIN_CHOICES
+    return 2 if levels.lowest < 0 else 4
+
+
+@inline
+def _storable(values: Pointer, sub_block: int, levels: Levels, fits: Pointer, d_and_dmin: Any, choice: int) -> Any:
+    """A scale and a min near the sub-block's fit, as the type stores them."""
+    if levels.highest_sub_scale:
+        return _sub_scale_and_min(sub_block, levels, fits, d_and_dmin, choice)
+    start, stop = ends(values, sub_block * levels.sub_block, levels)
+    return _choice(levels, choice, (row(fits, sub_block), row(fits, _MINS + sub_block)), start, stop)
+
+
+@inline
+def _sub_scale_and_min(sub_block: int, levels: Levels, fits: Pointer, d_and_dmin: Any, choice: int) -> Any:
+    """The choices lie on both sides of the fitted scale, and then of the min that suits it."""
+    d, dmin = d_and_dmin
+    lowest, highest = full(LANES, levels.lowest_sub_scale), full(LANES, levels.highest_sub_scale)
+    # Almost a half down or up, so that rounding gives the integer on that side.
+    scale_nudge = (choice % 2 - 0.5) * 0.999
+    min_nudge = (choice // 2 - 0.5) * 0.999
+    sub_scale = nearest(row(fits, sub_block) * inverse(d) + scale_nudge, lowest, highest)
+    wanted = row(fits, _MINS + sub_block) + (row(fits, sub_block) - sub_scale * d) * row(fits, _MEAN_LEVELS + sub_block)
+    return sub_scale, nearest(wanted * inverse(dmin) + min_nudge, full(LANES, 0), highest)
 
 
 @inline
@@ -269,21 +414,13 @@ def _try_sub_scales(
 ) -> Any:
     """Try the sub-block scales and mins on both sides of each fit. Return the super-block's error."""
     d, dmin = d_and_dmin
-    per_d, per_dmin = inverse(d), inverse(dmin)
-    lowest, highest = full(LANES, levels.lowest_sub_scale), full(LANES, levels.highest_sub_scale)
     total = full(LANES, 0)
     for sub_block in range(SUPER_BLOCK // levels.sub_block):
         best_scale = best_min = full(LANES, 0)
         least = full(LANES, np.inf)
-        for choice in range(2 if levels.lowest < 0 else 4):
-            # Almost a half down or up, so that rounding gives the integer on that side.
-            scale_nudge = (choice % 2 - 0.5) * 0.999
-            min_nudge = (choice // 2 - 0.5) * 0.999
-            sub_scale = nearest(row(fits, sub_block) * per_d + scale_nudge, lowest, highest)
-            scale = sub_scale * d
-            wanted = row(fits, _MINS + sub_block) + (row(fits, sub_block) - scale) * row(fits, _MEAN_LEVELS + sub_block)
-            sub_min = nearest(wanted * per_dmin + min_nudge, full(LANES, 0), highest)
-            error = true_error(values, weights, sub_block * levels.sub_block, levels, scale, sub_min * dmin)
+        for choice in range(_choice_count(levels)):
+            sub_scale, sub_min = _sub_scale_and_min(sub_block, levels, fits, d_and_dmin, choice)
+            error = true_error(values, weights, sub_block * levels.sub_block, levels, sub_scale * d, sub_min * dmin)
             is_better = less(error, least)
             least = minimum(error, least)
             best_scale = where(is_better, sub_scale, best_scale)

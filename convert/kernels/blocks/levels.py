@@ -75,7 +75,7 @@ def nearest_code(value: Any, lowest: Any, highest: Any, curve: Curve | None) -> 
 
 
 @inline
-def _nearest_level(origin: Any, value: Any, lowest: Any, highest: Any, curve: Curve | None) -> Any:
+def nearest_level(origin: Any, value: Any, lowest: Any, highest: Any, curve: Curve | None) -> Any:
     """Less `origin`, which is a whole number."""
     if curve is None:
         return nearest_from(origin, value, lowest, highest)
@@ -129,11 +129,11 @@ def _trial(
     total, mean, squares = spread
     # Levels count from the mean's, or the sums would cancel where one weight outweighs the rest.
     lowest, highest = full(LANES, levels.lowest), full(LANES, levels.highest)
-    centre = _nearest_level(full(LANES, 0), multiply_add(mean, slope, intercept), lowest, highest, levels.curve)
+    centre = nearest_level(full(LANES, 0), multiply_add(mean, slope, intercept), lowest, highest, levels.curve)
     level_sum = level_squares = products = full(LANES, 0)
     for number in range(first, first + levels.sub_block):
         value = row(values, number)
-        level = _nearest_level(centre, multiply_add(value, slope, intercept), lowest, highest, levels.curve)
+        level = nearest_level(centre, multiply_add(value, slope, intercept), lowest, highest, levels.curve)
         weighted = level * row(weights, number)
         level_sum = level_sum + weighted
         level_squares = multiply_add(weighted, level, level_squares)
@@ -192,7 +192,7 @@ def true_error(values: Pointer, weights: Pointer, first: int, levels: Levels, sc
     slope, negated, error = inverse(scale), scale * -1, full(LANES, 0)
     for number in range(first, first + levels.sub_block):
         value = row(values, number) - min_
-        level = _nearest_level(full(LANES, 0), value * slope, lowest, highest, levels.curve)
+        level = nearest_level(full(LANES, 0), value * slope, lowest, highest, levels.curve)
         miss = multiply_add(level, negated, value)
         error = multiply_add(miss * row(weights, number), miss, error)
     return error

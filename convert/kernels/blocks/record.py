@@ -14,6 +14,7 @@ from convert.arrays import Array
 from convert.kernels.bits import inline
 from convert.kernels.blocks.tile import LANES, TILE, Batch, row, set_row, transpose
 from convert.kernels.simd import Pointer, load, pointer, store, view
+from convert.tensor_types import Q2_0
 
 # These are the first rows of each kind.
 # From levels, four codes to a word. From a codebook, a word for each point.
@@ -79,6 +80,7 @@ _Q4_K_FACTORS = [
 ]
 
 _LAYOUTS: dict[Type, list[Array]] = {
+    Q2_0: [_in_turn(4, _SCALES[:4, :16], _CODES[:, :2])],
     Type.Q4_0: _blocks_of_32(),
     Type.Q4_1: _blocks_of_32(_MINS[:8, :16]),
     Type.Q5_0: _blocks_of_32(_CODES[:, 4]),

@@ -6,10 +6,27 @@ import numpy as np
 
 from convert.arrays import Array
 from convert.kernels.bits import MAGNITUDE, float_from_bits, inline, kernel
-from convert.kernels.simd import astype, largest_lane, load, magnitude, maximum, minimum, on_stack, store, view
+from convert.kernels.blocks.feedback import Feedback, fed, feed, first_column, store_decoded
+from convert.kernels.blocks.tile import LANES, SUPER_BLOCK, TILE, Batch, load_tile, row, set_row, tile_count
+from convert.kernels.simd import (
+    astype,
+    full,
+    largest_lane,
+    less,
+    load,
+    magnitude,
+    maximum,
+    minimum,
+    on_stack,
+    store,
+    view,
+    where,
+)
 
 OVERFLOW = 2.0**127  # from here on, a value could round up to infinity
 
+_EXPONENT = 0x7F800000
+_SMALLEST_PEAK = 2.0**-120
 _BLOCK = 32
 _HALF = 16
 _BLOCK_BYTES = 17
@@ -19,7 +36,7 @@ _BLOCK_BYTES = 17
 def _nearest_level(size: Any) -> Any:
     """Of 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
     size = minimum(size, 6.0)
-    power = view(view(maximum(size, 1.0), np.int32) & 0x7F800000, np.float32)
+    power = view(view(maximum(size, 1.0), np.int32) & _EXPONENT, np.float32)
     rounder = power * (1.5 * 2**22)  # a sum with it has no bits left below half of `power`
     return size + rounder - rounder
 
@@ -62,3 +79,30 @@ def to_mxfp4(values: Array, imatrix: Array, out: Array) -> None:
         out[block * _BLOCK_BYTES] = exponent
         store(out, block * _BLOCK_BYTES + 1, astype(_codes(low * inverse) | (_codes(high * inverse) << 4), np.uint8))
         column = column + _BLOCK if column + _BLOCK < imatrix.size else 0
+
+
+@kernel
+def round_slab(batch: Batch, feedback: Feedback, decoded: Array) -> Any:
+    """With error feedback. `to_mxfp4` holds the decoded weights exactly. Return the largest magnitude."""
+    values, weights, spare = on_stack(TILE, np.float32), on_stack(TILE, np.float32), on_stack(TILE, np.float32)
+    errors, rounded = on_stack(TILE, np.float32), on_stack(TILE, np.float32)
+    largest = np.uint32(0)
+    for tile in range(tile_count(batch)):
+        largest = max(largest, load_tile(batch, tile, spare, values, weights))
+        for first_turn in range(0, SUPER_BLOCK, _BLOCK):
+            first = first_column(feedback, first_turn, _BLOCK)
+            feed(values, errors, feedback, 0, first_turn, _BLOCK)
+            peak, gain = full(LANES, _SMALLEST_PEAK), full(LANES, 0)
+            for column in range(first, first + _BLOCK):
+                peak = maximum(magnitude(row(values, column)), peak)
+            scale = view(view(peak, np.int32) & _EXPONENT, np.float32) / 4
+            for column in range(first, first + _BLOCK):
+                gain = gain + _gain_of_doubling(row(values, column) / scale) * row(weights, column)
+            scale = where(less(full(LANES, 0), gain), scale * 2, scale)
+            for turn in range(first_turn, first_turn + _BLOCK):
+                value = fed(values, errors, feedback, first_turn, turn)
+                size = _nearest_level(magnitude(value) / scale) * scale
+                set_row(rounded, feedback.order[turn], where(less(value, 0), size * -1, size))
+                set_row(errors, turn, value - row(rounded, feedback.order[turn]))
+        store_decoded(rounded, tile, decoded)
+    return float_from_bits(largest)

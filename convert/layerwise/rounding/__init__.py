@@ -1,0 +1,1 @@
+"""Rounding with error feedback: covariances from the layer pass, GPTQ, and what it gains for each tensor."""

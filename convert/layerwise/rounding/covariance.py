@@ -1,0 +1,107 @@
+"""The covariance of a matrix's inputs, and the Hessian that GPTQ takes from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from convert.kernels.blocks.tile import SUPER_BLOCK
+from convert.layerwise.device import padded_count, product
+
+# Wider matrices are cut into bands of columns, which feed no errors to each other. That bounds the memory.
+WIDEST_BAND = 8192
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, up to this number
+
+X = dict(clip=8.0, k=0.6, mean=0.1, prior=0.5, tied=0.2)
+
+
+def bands_of(columns: int) -> list[slice]:
+    """Of whole super-blocks, and about equally wide."""
+    width = -(-columns // -(-columns // WIDEST_BAND) // SUPER_BLOCK) * SUPER_BLOCK
+    return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+@dataclass
+class Covariance:
+    """Of the inputs of a stack of matrices. Tokens stay as they are while that takes less room than their sum."""
+
+    columns: int
+    count: int = 0  # of the tokens that the fit may use
+    held_out: list[torch.Tensor] = field(default_factory=list)  # each is [matrices, tokens, columns]
+    pending: list[torch.Tensor] = field(default_factory=list)  # likewise
+    sums: list[torch.Tensor] = field(default_factory=list)  # XᵀX for each band: [matrices, columns, columns]
+
+    def add(self, inputs: torch.Tensor, weights: torch.Tensor | None = None) -> None:
+        """`inputs` are [matrices, tokens, columns], and `weights` [tokens, 1]."""
+        # A few tokens, such as attention sinks, have massive activations that the next norm divides away again.
+        norms = torch.linalg.vector_norm(inputs, dim=2, keepdim=True).float()
+        factors = (X["clip"] * norms.median(dim=1, keepdim=True).values / norms).nan_to_num().clamp(max=1)
+        inputs = inputs * (factors if weights is None else factors * weights).to(inputs.dtype)
+        held = min(inputs.shape[1] // _HELD_OUT_SHARE, _MOST_HELD_OUT - _tokens_in(self.held_out))
+        used = inputs.shape[1] - held
+        self.held_out += [inputs[:, used:].clone()] if held else []
+        self.pending.append(inputs[:, :used])
+        self.count += used
+        if _tokens_in(self.pending) > min(self.columns, WIDEST_BAND):
+            self.fold()
+
+    def fold(self) -> None:
+        """Add the pending tokens to the sums."""
+        if not self.pending:
+            return
+        tokens, self.pending = self.pending, []
+        count = _tokens_in(tokens)
+        tokens.append(tokens[0].new_zeros(len(tokens[0]), padded_count(count) - count, self.columns))
+        for number, band in enumerate(bands_of(self.columns)):
+            inputs = torch.cat([each[..., band] for each in tokens], dim=1).float()
+            squares = inputs.mT @ inputs if len(inputs) > 1 else product(inputs[0].T, inputs[0])[None]
+            if number < len(self.sums):
+                self.sums[number] += squares
+            else:
+                self.sums.append(squares)
+
+    def of_matrix(self, matrix: int, place: torch.device) -> "Covariance":
+        held_out, pending, sums = (
+            [each[matrix : matrix + 1].to(place) for each in tensors]
+            for tensors in (self.held_out, self.pending, self.sums)
+        )
+        return replace(self, held_out=held_out, pending=pending, sums=sums)
+
+
+@dataclass
+class Evidence:
+    """All that is known of one matrix's inputs."""
+
+    own: Covariance
+    prior: Covariance | None = None  # for an expert's gate and up, that of the whole layer. It is folded
+    is_expert: bool = False
+    is_down: bool = False
+    is_looked_up: bool = False  # a head that is the embedding too, where no column can make up for another
+
+    def held_out(self) -> torch.Tensor | None:
+        """[tokens, columns]. An expert without any of its own takes the layer's."""
+        tokens = self.own.held_out or (self.prior.held_out if self.prior else [])
+        return torch.cat(tokens, dim=1)[0].float() if tokens else None
+
+    def hessians(self) -> Iterator[torch.Tensor]:
+        """For each band. The less text there is for each column, the nearer it is to its own diagonal."""
+        self.own.fold()
+        for number, band in enumerate(bands_of(self.own.columns)):
+            width, count = band.stop - band.start, self.own.count
+            parts = [(self.own.sums[number][0], count)] if count else []
+            if self.prior:
+                worth = min(X["prior"] * width, self.prior.count)
+                parts.append((self.prior.sums[number][0], worth))
+                count += worth
+            hessian = parts[0][0].new_zeros(width, width)
+            for sums, tokens in parts:
+                hessian.addcmul_(sums, tokens / count / sums.diagonal().mean().clamp(min=1e-30))
+            damping = X["k"] * (2 if self.is_expert else 1) * (3.5 if self.is_down else 1) * (width / count) ** 0.5
+            variances = hessian.diagonal()
+            floor = (X["mean"] * damping + 8 / count) * variances.median() + 1e-4 + X["tied"] * self.is_looked_up
+            variances.mul_(1 + damping).add_(floor)
+            yield hessian
+
+
+def _tokens_in(tensors: list[torch.Tensor]) -> int:
+    return sum(each.shape[1] for each in tensors)

@@ -1,0 +1,174 @@
+"""The covariance of each GGUF matrix's inputs, handed on as soon as it is complete. None outlives its layer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from arch.base.output import Output, Role
+from arch.repack import origins
+from convert.arrays import Array
+from convert.layerwise.inputs import Inputs, Listener, Multiplied, is_absorbed
+from convert.layerwise.model import LayerwiseModel
+from convert.layerwise.passes import Pass
+from convert.layerwise.rounding.covariance import Covariance, Evidence
+from convert.plan.rounding import head_of
+
+_TOKENS_IN_A_KEY = 4
+
+
+class Matrix(NamedTuple):
+    tensor: str
+    number: int  # of the expert or head
+
+
+@dataclass
+class _Input:
+    """One that several matrices may share, such as gate and up, or q, k and v."""
+
+    parameter: str  # the first that it was seen with. The others add nothing to it
+    columns: torch.Tensor | None  # the parameter's column for each of GGUF's, unless they are the same
+    is_pooled: bool  # one GGUF matrix has the rows of all the parameter's matrices
+    is_routed: bool
+    takes_prior: bool
+    users: dict[int, list[Matrix]] = field(default_factory=dict)  # by the parameter's matrix, until they are handed on
+    first: int = 0  # the matrix that the covariance begins with
+    covariance: Covariance | None = None
+
+
+class Gatherer(Listener):
+    """Statistics are in GGUF's order of columns, since blocks lie along its rows."""
+
+    def __init__(self, name_of: Mapping[str, str], place: torch.device) -> None:
+        """`name_of` has the skeleton's names by plain name. The evidence is put on `place`."""
+        self._name_of, self._place = name_of, place
+        self.begin_layer(())
+
+    def wants(self, matrix: Matrix) -> bool:
+        raise NotImplementedError
+
+    def take(self, evidence: Evidence, matrices: list[Matrix]) -> None:
+        """All of these have this input."""
+        raise NotImplementedError
+
+    def begin_layer(self, outputs: Sequence[Output]) -> None:
+        self._outputs = [each for each in outputs if any(map(self.wants, matrices_of(each.name, each.repacker.shape)))]
+        self._inputs: dict[object, _Input] = {}  # by their key
+        self._seen: set[str] = set()
+        self._prior: Covariance | None = None
+
+    def begin_experts(self, hidden: Iterable[torch.Tensor]) -> None:
+        self._hand_on_all()  # which frees their memory
+        self._inputs = {}
+        if any(output.role is Role.EXPERT for output in self._outputs):
+            for batch in hidden:
+                self._prior = self._prior or Covariance(batch.shape[1])
+                self._prior.add(batch[None])
+        if self._prior:
+            self._prior.fold()
+            self._prior = self._prior.of_matrix(0, self._place)
+
+    def see(self, inputs: Inputs) -> None:
+        if inputs.of.name not in self._seen:
+            self._seen.add(inputs.of.name)
+            self._find_users(inputs)
+        for each in self._inputs.values():
+            if each.parameter == inputs.of.name:
+                self._add(each, inputs)
+
+    def end_layer(self) -> None:
+        self._hand_on_all()
+        for each in self._inputs.values():
+            if each.users and (prior := self._prior_of(each)):  # for the experts that no token chose
+                self.take(
+                    Evidence(Covariance(prior.columns), prior, True), [m for ms in each.users.values() for m in ms]
+                )
+        self.begin_layer(())
+
+    def _add(self, shared: _Input, inputs: Inputs) -> None:
+        if inputs.first != shared.first:
+            self._hand_on(shared)
+            shared.first = inputs.first
+        matrices, tokens, columns = inputs.values.shape[1:]
+        if not tokens or shared.users.keys().isdisjoint(range(inputs.first, inputs.first + matrices)):
+            return
+        values = inputs.values.transpose(0, 1).reshape(matrices, -1, columns)
+        if shared.is_pooled:
+            values = values.transpose(0, 1).reshape(1, -1, columns)
+        if shared.columns is not None:  # the one after the last stands for padding
+            values = torch.nn.functional.pad(values, (0, 1))[..., shared.columns]
+        shared.covariance = shared.covariance or Covariance(values.shape[2])
+        shared.covariance.add(values, inputs.routing_weights)
+
+    def _hand_on_all(self) -> None:
+        for each in self._inputs.values():
+            self._hand_on(each)
+
+    def _hand_on(self, shared: _Input) -> None:
+        covariance, shared.covariance = shared.covariance, None
+        if not covariance:
+            return
+        for matrix in range(len((covariance.pending or covariance.sums)[0])):
+            if users := shared.users.pop(shared.first + matrix, None):
+                own = covariance.of_matrix(matrix, self._place)
+                self.take(Evidence(own, self._prior_of(shared), shared.is_routed), users)
+
+    def _prior_of(self, shared: _Input) -> Covariance | None:
+        return self._prior if shared.takes_prior else None
+
+    def _find_users(self, inputs: Inputs) -> None:
+        """Parameters whose first inputs end in the same tokens have the same input."""
+        of, is_routed = inputs.of, inputs.routing_weights is not None
+        ending = inputs.values[-1, :, -_TOKENS_IN_A_KEY:].float().cpu().numpy().tobytes()
+        for output in self._outputs:
+            if not (traced := self._traced(output, of)):
+                continue
+            matrices, columns = traced
+            is_pooled = len(matrices) == 1 < of.matrices
+            key = (ending, inputs.values.shape, inputs.first, is_routed, is_pooled, columns.tobytes())
+            if key not in self._inputs:
+                is_plain = np.array_equal(columns, np.arange(of.columns))
+                takes_prior = output.role is Role.EXPERT and is_routed and is_plain
+                order = None if is_plain else torch.tensor(columns, device=inputs.values.device)
+                self._inputs[key] = _Input(of.name, order, is_pooled, is_routed, takes_prior)
+            for matrix, own in zip(matrices_of(output.name, output.repacker.shape), matrices.tolist(), strict=True):
+                if own >= 0 and self.wants(matrix):
+                    self._inputs[key].users.setdefault(own, []).append(matrix)
+
+    def _traced(self, output: Output, of: Multiplied) -> tuple[Array, Array] | None:
+        """For each of its matrices the parameter's, or -1, and for each of its columns the parameter's."""
+        *leading, rows, columns = output.repacker.shape
+        if is_absorbed(output):
+            return (np.arange(of.matrices), np.arange(columns)) if output.name == of.name else None
+        matrices, own_columns = np.full(prod(leading), -1), np.full(columns, of.columns)
+        for plain, places, elements in origins(output.repacker, np.arange(len(matrices)) * rows * columns):
+            if self._name_of.get(plain) == of.name:
+                matrices[places] = of.places_of(elements)[0]
+        if matrices.max() < 0:
+            return None
+        first_row = matrices.argmax() * rows * columns + np.arange(columns)
+        for plain, places, elements in origins(output.repacker, first_row):
+            if self._name_of.get(plain) == of.name:
+                own_columns[places] = of.places_of(elements)[1]
+        return matrices, own_columns
+
+
+def head_evidence(run: Pass, place: torch.device) -> Evidence:
+    """After the pass's last layer."""
+    covariance = Covariance(run.model.parameters.repackers[run.model.head.name].shape[-1])
+    for _, ids, history in run.batches(run.model.call_count):
+        covariance.add(run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns))
+    is_tied = head_of(run.model.runnable.model) != "output.weight"
+    return Evidence(covariance.of_matrix(0, place), is_looked_up=is_tied)
+
+
+def place_for_rounding(model: LayerwiseModel) -> torch.device:
+    """Other accelerators take calls from only one thread, or lack the linear algebra."""
+    return model.device.place if model.device.place.type == "cuda" else torch.device("cpu")
+
+
+def matrices_of(name: str, shape: Sequence[int]) -> Iterator[Matrix]:
+    return (Matrix(name, number) for number in range(prod(shape[:-2])))
