@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from convert.jobs.release import Release, ReleaseType, release
     from convert.jobs.verify import Verification, verify
     from convert.pipeline.evaluator import Quality
+    from convert.plan.rounding import LayerError
     from convert.result import Result, TensorInfo, Written
     from convert.version import __version__
 
@@ -29,6 +30,7 @@ __all__ = [
     "Evaluation",
     "InputError",
     "KeyChange",
+    "LayerError",
     "ModelInfo",
     "Quality",
     "RareExpert",
@@ -70,6 +72,7 @@ _HOMES = {
     "jobs.release": ["Release", "ReleaseType", "release"],
     "jobs.verify": ["Verification", "verify"],
     "pipeline.evaluator": ["Quality"],
+    "plan.rounding": ["LayerError"],
     "result": ["Result", "TensorInfo", "Written"],
     "version": ["__version__"],
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from convert.plan.plan import Plan, PlannedTensor
+from convert.plan.rounding import LayerError
 from convert.remarks import Remarks
 
 
@@ -32,6 +33,7 @@ class Result:
     modelfile: Path | None = None  # with the target `ollama`
     imatrix: Path | None = None  # with the option `calibrate`
     tensor_type_file: Path | None = None  # with the option `target_size`; the option of this name replays it
+    layer_errors: tuple[LayerError, ...] = ()  # if this run has rounded with error feedback
 
     @classmethod
     def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from convert.cli.console import print_table, printable, printable_command, printable_lines, require_output
 from convert.containers.imatrix import FEW_TOKENS
+from convert.plan.rounding import LayerError
 from convert.result import Result, TensorInfo, Written, bits_per_weight
 from convert.units import format_size
 
@@ -28,9 +29,19 @@ def print_result(result: Result, seconds: float, *, verbose: bool) -> None:
         print_table([_tensor_row(tensor) for tensor in result.tensors])
     elif result.dry_run or result.tensor_type_file:
         _print_kinds(result.tensors)
+    if result.layer_errors:
+        print_table([("error of outputs", "nearest", "feedback"), *map(_error_row, result.layer_errors)])
     _print_summary(result, seconds)
     if result.dry_run:
         require_output()
+
+
+def _error_row(error: LayerError) -> tuple[str, ...]:
+    return (
+        "output head" if error.layer is None else f"layer {error.layer}",
+        f"{error.nearest:7.2%}",
+        f"{error.feedback:8.2%}",
+    )
 
 
 def _tensor_row(tensor: TensorInfo) -> tuple[str, ...]:

@@ -20,13 +20,14 @@ from gguf import GGMLQuantizationType as Type
 from arch.base.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
-from convert.containers.gguf_file import MAGIC, GgufFile, read_gguf
+from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, read_gguf
 from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
 
 CALIBRATION_PREFIX = "moe2gguf.calibration."
 SENSITIVITY_PREFIX, GAIN_PREFIX, _FIGURES_VERSION = "moe2gguf.sensitivity.", "moe2gguf.feedback_gain.", 1
+ROW_GAIN_PREFIX, _DIRECTIONS = "moe2gguf.row_gain.", ".directions"
 SAMPLE_PREFIX, SAMPLE_VERSION = "moe2gguf.weight_sample.", 1
 SAMPLE_SIZE = 16  # weights of each tensor
 FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
@@ -132,6 +133,20 @@ class _Merged(Entry):
 
 
 @dataclass(frozen=True)
+class Directions:
+    """The directions of a matrix's output in which errors cost most. For the embedding they lie along its rows."""
+
+    stored: GgufTensor
+    gain: float  # the share of the cost that is left once errors are steered out of them
+
+    def read(self) -> Array:
+        """[outputs, directions]"""
+        values = np.empty(self.stored.shape, np.float16)
+        self.stored.file.read_into(as_bytes(values), self.stored.offset)
+        return values.astype(F32)
+
+
+@dataclass(frozen=True)
 class Imatrix:
     path: Path  # of the first, if it is merged from several
     entries: dict[str, Entry]  # by the name of the tensor
@@ -142,6 +157,7 @@ class Imatrix:
     # The rest is only in our own files. By tensor: the KL divergence for each unit of its relative squared error.
     sensitivities: Mapping[str, float] = field(default_factory=dict)
     gains: Mapping[str, float] = field(default_factory=dict)  # the share of that error that error feedback leaves
+    directions: Mapping[str, Directions] | None = None  # None if none were looked for
     weight_sample: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the model that it was measured on
     calibration: Mapping[str, Any] = field(default_factory=dict)  # the keys under CALIBRATION_PREFIX
     parts: tuple["Imatrix", ...] = ()  # if it is merged
@@ -159,7 +175,7 @@ class Sums:
     counts: Array  # of tokens: one for each expert, or one for all matrices
 
 
-Entries = Callable[[], Iterable[tuple[str, Sums]]]
+Entries = Callable[[], Iterable[tuple[str, Sums | Array]]]  # an array holds a tensor's directions
 
 
 def read_imatrices(paths: Iterable[Path]) -> Imatrix:
@@ -330,9 +346,22 @@ def _read_gguf(cursor: _Cursor) -> Imatrix:
         tokens=chunk_count * chunk_size,
         sensitivities=_figures(cursor, keys, SENSITIVITY_PREFIX, "sensitivities"),
         gains=_figures(cursor, keys, GAIN_PREFIX, "gains"),
+        directions=_directions(cursor, header),
         weight_sample=_by_tensor(cursor, keys, SAMPLE_PREFIX, SAMPLE_VERSION, SAMPLE_SIZE),
         calibration=own,
     )
+
+
+def _directions(cursor: _Cursor, header: GgufFile) -> dict[str, Directions] | None:
+    if header.keys.get(f"{ROW_GAIN_PREFIX}version") != _FIGURES_VERSION:
+        return None
+    gains, found = _figures(cursor, header.keys, ROW_GAIN_PREFIX, "gains"), {}
+    for tensor in (each for each in header.tensors if each.name.endswith(_DIRECTIONS)):
+        name, is_whole = tensor.name.removesuffix(_DIRECTIONS), tensor.offset + tensor.size <= cursor.file.size
+        is_sound = is_whole and name in gains and tensor.type == Type.F16 and len(tensor.shape) == 2
+        cursor.require(is_sound, f"{tensor.name} is odd")
+        found[name] = Directions(tensor, gains[name])
+    return found
 
 
 def _figures(cursor: _Cursor, keys: Mapping[str, Any], prefix: str, what: str) -> dict[str, float]:
@@ -374,7 +403,7 @@ class _Tensor:
     name: str
     shape: Shape
     size: int
-    type: Type = Type.F32
+    type: Type
 
 
 def entries_of(imatrix: Imatrix) -> Entries:
@@ -389,7 +418,10 @@ def text_digest(chunks: Array) -> str:
 
 def write_imatrix(path: Path, keys: Metadata, entries: Entries) -> None:
     """`entries` is called twice, so that they never have to be in memory together. The layout is llama-imatrix's."""
-    tensors = [_Tensor(name, values.shape, values.nbytes) for name, values in _arrays(entries)]
+    tensors = [
+        _Tensor(name, values.shape, values.nbytes, Type.F32 if values.dtype == F32 else Type.F16)
+        for name, values in _arrays(entries)
+    ]
     header, offsets = pack_header(pack_entries(keys), tensors)
     with path.open("wb") as file:
         file.write(header)
@@ -416,5 +448,8 @@ def figure_keys(prefix: str, found: Mapping[str, float]) -> Metadata:
 
 def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:
     for name, sums in entries():
+        if not isinstance(sums, Sums):
+            yield name + _DIRECTIONS, sums.astype(np.float16)
+            continue
         yield f"{name}.in_sum2", sums.squares.astype(F32).reshape(len(sums.counts), -1)
         yield f"{name}.counts", sums.counts.astype(F32).reshape(-1, 1)

@@ -120,11 +120,11 @@ def _calibrated(
     check_replaceable(outputs, conversion.request.calibration.files)
     path = calibrator.path_in(plan.path.parent, outputs, dry_run=dry_run)
     if dry_run:
-        return calibrator.stand_in(path, has_sizes=bool(output.target_size), output_size=size)
+        return calibrator.stand_in(path, has_sizes=output.needs_sensitivities, output_size=size)
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())
     if not partial_folder(plan.path).exists():
         require_space(folder, plan.path, size)
-    return calibrator.run(path, progress, with_sensitivities=bool(output.target_size), output_size=size)
+    return calibrator.run(path, progress, with_sensitivities=output.needs_sensitivities, output_size=size)
 
 
 def _check_projector_options(request: Request, output: OutputSpec, *, vocab_only: bool) -> None:

@@ -10,6 +10,7 @@ from convert.fileio import user_path
 from convert.pipeline.calibrator import check_calibration_options
 from convert.pipeline.conversion import Conversion
 from convert.pipeline.evaluator import Quality
+from convert.plan.rounding import LayerError
 from convert.releasing.build import Build
 from convert.releasing.decide import Step
 from convert.releasing.folder import leftovers, upload_command
@@ -27,6 +28,7 @@ class ReleaseType:
     action: Literal["make", "edit", "keep"]  # an edit changes its keys, and copies its tensors
     reason: str  # why it replaces an earlier file; empty if it does not
     quality: Quality | None = None  # if it has been measured
+    layer_errors: tuple[LayerError, ...] = ()  # if this run has rounded it with error feedback
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,18 @@ def release(
         notes=tuple(remarks.notes),
         projector=first_file(PROJECTOR_PREFIX),
         imatrix=outcome.imatrix,
-        types=tuple(_type_of(step, folder) for step in asked),
+        types=tuple(_type_of(step, folder, build) for step in asked),
         disk_needed=outcome.disk_needed,
         dry_run=dry_run,
         draft=first_file(DRAFT_PREFIX),
-        other_types=tuple(_type_of(step, folder) for step in steps if not step.is_asked),
+        other_types=tuple(_type_of(step, folder, build) for step in steps if not step.is_asked),
         source_perplexity=evaluation.source_perplexity if evaluation else None,
     )
 
 
-def _type_of(step: Step, folder: Path) -> ReleaseType:
+def _type_of(step: Step, folder: Path, build: Build) -> ReleaseType:
     record, paths = step.record, tuple(step.record.paths(folder))
     figures = record.quality.model_dump() if record.quality else None
     quality = Quality(paths[0], record.size, record.bits_per_weight, **figures) if figures else None
-    return ReleaseType(step.key, paths, record.size, record.bits_per_weight, step.action, step.reason, quality)
+    errors = tuple(build.layer_errors.get(step.key, ()))
+    return ReleaseType(step.key, paths, record.size, record.bits_per_weight, step.action, step.reason, quality, errors)

@@ -21,6 +21,7 @@ from convert.containers.gguf_file import read_gguf
 from convert.containers.imatrix import (
     CALIBRATION_PREFIX,
     GAIN_PREFIX,
+    ROW_GAIN_PREFIX,
     SAMPLE_PREFIX,
     SAMPLE_VERSION,
     SENSITIVITY_PREFIX,
@@ -41,11 +42,13 @@ from convert.layerwise.inputs import InputObserver, Listener
 from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
 from convert.layerwise.mtp import Measured, ModulePass, has_same_module, traffic_to_write
 from convert.layerwise.passes import Pass, fingerprint_of
+from convert.layerwise.rounding.finder import DIRECTIONS, GAIN
 from convert.layerwise.rounding.gains import GainMeter
 from convert.model.checkpoint import Runnable
 from convert.partial import HeldFolder, locked_folder, partial_folder
 from convert.plan.destination import free_path
 from convert.plan.imatrix import weight_sample
+from convert.plan.rounding import head_of
 from convert.remarks import Remarks, logger
 from convert.threads import OnProgress
 
@@ -87,13 +90,15 @@ class Calibration:
         with_entries: bool,
         with_sensitivities: bool,
         with_gains: bool,
+        with_directions: bool,
     ) -> None:
         self._model, self._chunks, self._path = model, chunks, path
         self._samples: dict[str, list[float]] = {}
         self.imatrix_pass, self.fisher_pass, self._module = None, None, None
-        if with_sensitivities:
+        if with_sensitivities or with_directions:
             folder = partial_folder(sensitivity_work(path))
             self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
+            self.fisher_pass.finds_directions = with_directions
         self._with_entries = with_entries
         if with_entries or with_gains:
             folder = partial_folder(path if with_entries else gain_work(path))
@@ -103,7 +108,7 @@ class Calibration:
                 listeners.append(ImatrixCollector(model.parameters.name_of, self._is_blank))
                 self._module = ModulePass.after(self.imatrix_pass, remarks)
             if with_gains:
-                self.imatrix_pass.gain_meter = GainMeter(model)
+                self.imatrix_pass.gain_meter = GainMeter(self.imatrix_pass)
                 listeners.append(self.imatrix_pass.gain_meter)
             self.imatrix_pass.observer = InputObserver(model.parameters.name_of, listeners)
         self.passes: list[Pass] = [each for each in (self.imatrix_pass, self.fisher_pass) if each]
@@ -145,10 +150,18 @@ class Calibration:
                     self._extend(held[0], gains)
                 run.journal.continue_from([])
             if self.fisher_pass:
-                self._extend(held[-1], figure_keys(SENSITIVITY_PREFIX, self.fisher_pass.sensitivities(self._is_blank)))
+                self._publish_sensitivities(self.fisher_pass, held[-1])
 
-    def _extend(self, held: HeldFolder, keys: Metadata) -> None:
-        _publish(held, self._path, read_gguf(self._path).keys | keys, entries_of(read_imatrix(self._path)))
+    def _publish_sensitivities(self, run: FisherPass, held: HeldFolder) -> None:
+        keys = figure_keys(SENSITIVITY_PREFIX, run.sensitivities(self._is_blank))
+        if run.finds_directions:  # the head is always listed, which shows that they have been looked for
+            gains = {head_of(self._model.runnable.model): 1.0} | {name: each.item() for name, each in run.found(GAIN)}
+            keys |= figure_keys(ROW_GAIN_PREFIX, gains)
+        self._extend(held, keys, lambda: run.found(DIRECTIONS))
+
+    def _extend(self, held: HeldFolder, keys: Metadata, more: Entries = tuple) -> None:
+        entries = entries_of(read_imatrix(self._path))
+        _publish(held, self._path, read_gguf(self._path).keys | keys, lambda: chain(entries(), more()))
 
     def _connect(self, progress: OnProgress | None) -> None:
         if progress and len(self.passes) > 1:

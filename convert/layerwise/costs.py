@@ -14,6 +14,8 @@ from convert.units import format_size
 # Rough rates, from the machines of docs/benchmarks.md. BF16 doubles that of a CPU.
 _FLOPS_OF_A_THREAD, _FLOPS_OF_AN_ACCELERATOR = 4e10, 6e13
 _BYTES_FROM_DISK, _BYTES_FROM_THE_HUB = 2e9, 1e8  # in a second
+_ROUNDED_BY_A_THREAD = 6e7  # weights in a second
+_ROUNDING_PASSES = 2
 _SAMPLED_BYTES = 2**26  # about what choosing types fetches
 _SPANS_BESIDE_LAYERS = 16  # that the writer holds of a remote checkpoint
 
@@ -38,6 +40,18 @@ def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | Non
     if model.device.is_cpu and torch.cuda.is_available():
         text += "; --device auto would use the GPU"
     return text
+
+
+def describe_rounding(run: Pass, weight_count: int) -> str:
+    """It runs the layers once more, takes each input's covariance, and feeds about half a row into each weight."""
+    model, threads = run.model, torch.get_num_threads()
+    feeding = 2 * weight_count * model.runnable.family.config.hidden_size
+    seconds = _ROUNDING_PASSES * _seconds(model, [run], 0) + weight_count / (threads * _ROUNDED_BY_A_THREAD)
+    seconds += feeding / (_FLOPS_OF_A_THREAD * threads if model.device.is_cpu else _FLOPS_OF_AN_ACCELERATOR)
+    return (
+        f"rounding with error feedback takes roughly {_duration(seconds)}, and {format_size(run.scratch_size)} of "
+        "scratch space; --rounding nearest does without"
+    )
 
 
 def _remote_size(model: LayerwiseModel, layers: Iterable[int]) -> int:

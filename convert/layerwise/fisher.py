@@ -10,7 +10,7 @@ with the outputs that its experts gave on the way there. So the experts are read
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
@@ -28,6 +28,7 @@ from convert.layerwise.experts import Experts, Routed, Routing
 from convert.layerwise.model import HEAD, History, State
 from convert.layerwise.observer import Observer
 from convert.layerwise.passes import BEFORE_EXPERTS, Pass, fingerprint_of
+from convert.layerwise.rounding.finder import DIRECTIONS, GAIN, DirectionFinder
 from convert.layerwise.spill import Batches, Rows, tensors_in
 from convert.plan.types import free_matrices
 from convert.remarks import doing
@@ -59,12 +60,13 @@ class _Margins:
 class FisherCollector(Observer):
     """The sums stay on the device until they are taken."""
 
-    def __init__(self, name_of: Mapping[str, str]) -> None:
+    def __init__(self, name_of: Mapping[str, str], finder: DirectionFinder | None) -> None:
         self._name_of = name_of  # the skeleton's names, by plain name
         self._margins: dict[str, _Margins] = {}
         self._transposed: set[str] = set()
         self._head_mean_squares: torch.Tensor | None = None
         self.of_head: torch.Tensor | float = 0.0
+        self.finder = finder
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
@@ -85,6 +87,8 @@ class FisherCollector(Observer):
 
     def _take_gradient(self, name: str, values: torch.Tensor, is_table: bool = False) -> None:
         if values.grad is not None:
+            if is_table and self.finder:
+                self.finder.see(name, values.grad)
             self.see_gradient(name, values, values.grad, is_table=is_table)
         values.grad = None
 
@@ -190,6 +194,7 @@ class _Batch:
 
 class FisherPass(Pass):
     activity, goes_back = "measuring sensitivities", True
+    finds_directions = False
 
     @property
     def record_count(self) -> int:
@@ -202,7 +207,7 @@ class FisherPass(Pass):
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.model, self.chunks) + _OF_EXPERTS
+        return fingerprint_of(self.model, self.chunks) + _OF_EXPERTS + DIRECTIONS * self.finds_directions
 
     def _keeps(self, key: str, number: int, layer: int) -> bool:
         return True
@@ -222,8 +227,9 @@ class FisherPass(Pass):
                 self._go_back(number)
         totals: Counter[str] = Counter()
         for number in range(self.model.call_count, self.record_count):
+            own = self.journal.arrays(number).items()
             totals.update(
-                {name: total.item() / self.chunks.size for name, total in self.journal.arrays(number).items()}
+                {name: total.item() / self.chunks.size for name, total in own if not name.endswith((DIRECTIONS, GAIN))}
             )
         expected = [each.name for each in free_matrices(self.model.runnable.model) if self._has_gradient(each)]
         if lacking := [name for name in expected if not 0 < totals[name] < np.inf and not is_blank(name)]:
@@ -233,6 +239,15 @@ class FisherPass(Pass):
                 "checkpoint. The importance matrix itself is finished, and --imatrix takes it as it is."
             )
         return {name: total for name, total in totals.items() if 0 < total < np.inf}
+
+    def found(self, suffix: str) -> Iterator[tuple[str, Array]]:
+        """Once it has ended: the tensors' directions, or their gains. Of a repeated layer, those of its last call."""
+        seen = set()
+        for number in range(self.model.call_count, self.record_count):
+            for name, values in self.journal.arrays(number).items():
+                if name.endswith(suffix) and name not in seen:
+                    seen.add(name)
+                    yield name.removesuffix(suffix), values
 
     def _has_gradient(self, output: Output) -> bool:
         """An indexer only chooses what to attend to, a compressor waits for a whole window, and padding is constant."""
@@ -246,7 +261,7 @@ class FisherPass(Pass):
         layer = records[number].layer if number < model.call_count else HEAD
         model.fetch(layer, *([records[number - 1].layer] if number else []))
         return_freed_memory()
-        collector = FisherCollector(model.parameters.name_of)
+        collector = FisherCollector(model.parameters.name_of, DirectionFinder(model) if self.finds_directions else None)
         pending = self.journal.new_states(str(len(records)), self.batch_count)
         with model.watched_by(collector):
             if layer == HEAD:
@@ -262,6 +277,7 @@ class FisherPass(Pass):
         kept = {key: each for key, each in self.journal.states.items() if key in needed}
         self.report(1)
         arrays = {name: np.array(total) for name, total in totals.items()}
+        arrays |= collector.finder.results() if collector.finder else {}
         self.commit(layer, arrays, kept | {str(len(records)): pending})
 
     def _batches_back(self, number: int) -> Iterator[_Batch]:
@@ -293,7 +309,7 @@ class FisherPass(Pass):
         experts = self.model.experts.get(layer)
         of_inputs = self._back_through_experts(number, experts, collector) if experts else None
         for batch in self._batches_back(number):
-            with torch.enable_grad():
+            with torch.enable_grad(), collector.finder.watching(layer) if collector.finder else nullcontext():
                 state = self.model.run_layer(batch.ids, batch.history(), batch.answer)
             pairs = batch.with_gradients(state, number)
             if of_inputs:
@@ -319,7 +335,10 @@ class FisherPass(Pass):
                 *(pair for pair in batch.with_gradients(state, number) if pair[0].requires_grad), strict=True
             )
             routed.put(batch.tokens, *batch.routings)
-            of_outputs.put(batch.tokens, torch.autograd.grad(tensors, output, gradients)[0])
+            (of_output,) = torch.autograd.grad(tensors, output, gradients)
+            of_outputs.put(batch.tokens, of_output)
+            if collector.finder:
+                collector.finder.see_experts(experts.stacks, of_output)
         return experts.gradients(routed, of_outputs, self.model.device, self.spill, collector, self.report_experts)
 
 

@@ -150,6 +150,11 @@ class LayerwiseModel:
     def outputs_of(self, layer: int) -> list[Output]:
         return [output for output in self.parameters.outputs if output.name.startswith(f"blk.{layer}.")]
 
+    def linear_layers(self, layer: int) -> dict[str, torch.nn.Linear]:
+        """By the names of their weights."""
+        modules = self._layers[layer].named_modules(prefix=f"{self._layers_path}.{layer}")
+        return {f"{path}.weight": module for path, module in modules if isinstance(module, torch.nn.Linear)}
+
     def keeps_input(self, layer: int) -> bool:
         """Whether later layers attend to the state that enters this one."""
         return bool(getattr(self._layers[layer], "is_block_boundary", False))

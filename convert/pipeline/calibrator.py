@@ -1,7 +1,7 @@
 """An importance matrix for a job: measured now, or found finished."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ from convert.partial import discard_partial
 from convert.pipeline.conversion import Conversion
 from convert.plan import destination
 from convert.plan.imatrix import blank_entries, tensors_with_other_weights
+from convert.plan.rounding import LayerError
 from convert.remarks import Remarks, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import Request, TextSpec
@@ -43,6 +44,10 @@ def check_calibration_options(
 ) -> None:
     """`flags` are those of the command's own that exclude --calibrate, and whether each is given."""
     if not request.calibration.calibrate:
+        if request.calibration.rounding == "feedback":
+            raise UsageError(
+                "--rounding feedback needs the text itself, and not only its imatrix. Add --calibrate FILE."
+            )
         if request.text != TextSpec() and not has_other_text:
             raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
         return
@@ -110,6 +115,8 @@ class Calibrator:
         with self._work_for(path, found, with_sensitivities=has_sizes) as work:
             if work:
                 self._conversion.remarks.note(work.costs(output_size, self._request.model.mtp))
+        if self._request.calibration.has_feedback:
+            self._conversion.remarks.note(self._rounding_costs(path))
         if has_sizes and not (found and found.sensitivities):
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
         return self.expected(path)
@@ -130,28 +137,44 @@ class Calibrator:
         if finished:
             remarks.note(f"kept {path}, which was made from the same weights and text")
             discard_partial(path)
-        if finished and finished.sensitivities:
-            discard_partial(sensitivity_work(path))
-        if finished and finished.gains:
-            discard_partial(gain_work(path))
         with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
                 logger.info("%s", work.costs(output_size, self._request.model.mtp))
                 work.run(self._datasets, progress, remarks)
         imatrix = read_imatrix(path)
+        if imatrix.sensitivities:
+            discard_partial(sensitivity_work(path))
+        if imatrix.gains:
+            discard_partial(gain_work(path))
         _report_coverage(tokens_by_expert(imatrix), remarks)
         return imatrix
 
     def round(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
-        """The writer's `Rounder`."""
+        """The writer's `Rounder`. Each staging gets its errors."""
+        from convert.layerwise.model import opened
+        from convert.layerwise.rounding.rounder import RoundingPass
+        from convert.layerwise.rounding.sink import Sink
+        from convert.write.cluster import client_of
+
+        address, remarks = self._request.run.scheduler, self._conversion.remarks
+        with (
+            opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model,
+            client_of(address, remarks) if address else nullcontext() as client,
+        ):
+            sink = Sink(stagings, progress)
+            run = RoundingPass(model, self.chunks, sink.states_folder)
+            logger.info("%s", run.costs())
+            errors = run.run(sink, self._threads, client, remarks)
+        for staging in stagings:
+            staging.layer_errors = errors.get(staging.plan.fingerprint.plan, [])
+            _report_errors(staging.plan.path.name, staging.layer_errors, remarks)
+
+    def _rounding_costs(self, folder: Path) -> str:
         from convert.layerwise.model import opened
         from convert.layerwise.rounding.rounder import RoundingPass
 
         with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
-            run = RoundingPass(model, self.chunks, stagings)
-            run.run(self._threads, None, progress, self._conversion.remarks)
-            self.errors = list(run.errors_of(stagings[0]))
-            self._conversion.remarks.note("error " + " ".join(f"{e.feedback / e.nearest:.2f}" for e in self.errors))
+            return RoundingPass(model, self.chunks, folder).costs()
 
     @contextmanager
     def _work_for(
@@ -160,22 +183,19 @@ class Calibrator:
         from convert.layerwise.calibration import Calibration
         from convert.layerwise.model import opened
 
-        with_gains = with_sensitivities and self._request.calibration.has_feedback and not (finished and finished.gains)
-        with_sensitivities &= not (finished and finished.sensitivities)
-        if finished and not (with_sensitivities or with_gains):
+        has_feedback = with_sensitivities and self._request.calibration.has_feedback
+        missing = {
+            "with_entries": not finished,
+            "with_sensitivities": with_sensitivities and not (finished and finished.sensitivities),
+            "with_gains": has_feedback and not (finished and finished.gains),
+            "with_directions": has_feedback and not (finished and finished.directions is not None),
+        }
+        if not any(missing.values()):
             yield None
             return
         chunks, remarks = self.chunks, self._conversion.remarks
         with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
-            yield Calibration(
-                model,
-                chunks,
-                path,
-                remarks,
-                with_entries=not finished,
-                with_sensitivities=with_sensitivities,
-                with_gains=with_gains,
-            )
+            yield Calibration(model, chunks, path, remarks, **missing)
 
     @property
     def _datasets(self) -> tuple[str, ...]:
@@ -207,6 +227,12 @@ def _is_another_gguf_file(path: Path) -> bool:
     with suppress(InputError):
         return path.is_file() and not is_gguf_imatrix(read_gguf(path))
     return False
+
+
+def _report_errors(name: str, errors: Sequence[LayerError], remarks: Remarks) -> None:
+    if before := sum(each.nearest**2 for each in errors):
+        left = sum(each.feedback**2 for each in errors) / before
+        remarks.note(f"in {name}, error feedback leaves {left:.0%} of the squared error, on tokens that it did not use")
 
 
 def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:

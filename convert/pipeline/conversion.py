@@ -1,7 +1,7 @@
 """What the converting jobs share: opening a source, loading its model, and planning and writing an output."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from convert.partial import write_if_changed
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
+from convert.plan.rounding import LayerError
 from convert.plan.sizing import TypeChooser, type_file_contents, type_file_path
 from convert.remarks import Remarks
 from convert.result import Result
@@ -119,13 +120,14 @@ class Conversion:
         if output.target_size:
             side_files["tensor_type_file"] = type_file_path(plan), type_file_contents(plan, loaded.model)
             self.check_type_file(plan, loaded)
+        errors: Sequence[LayerError] = ()
         if not dry_run:
-            with self.writing([plan], rounder):
-                pass
+            with self.writing([plan], rounder) as (staging,):
+                errors = staging.layer_errors
             for path, contents in side_files.values():
                 write_if_changed(path, contents)
         paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
-        return replace(Result.of(plan, self.remarks, dry_run=dry_run), **paths)
+        return replace(Result.of(plan, self.remarks, dry_run=dry_run), layer_errors=tuple(errors), **paths)
 
     def check_type_file(self, plan: Plan, loaded: LoadedModel) -> None:
         inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.files]
@@ -134,11 +136,20 @@ class Conversion:
     def chooser(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
         return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))
 
-    def writing(self, plans: Sequence[Plan], rounder: Rounder | None = None) -> AbstractContextManager[list[Staging]]:
+    @contextmanager
+    def writing(self, plans: Sequence[Plan], rounder: Rounder | None = None) -> Iterator[list[Staging]]:
         """Write plans of one model, here or on the cluster that the request names. The block may still refuse them."""
-        if plans and not any(plan.feedback_digest for plan in plans) and (address := self.request.run.scheduler):
-            from convert.write.cluster import write_on_cluster
+        address = self.request.run.scheduler
+        # The layer pass writes its files here, and hands only its own jobs to the cluster.
+        local = [plan for plan in plans if plan.feedback_digest or not address]
+        with ExitStack() as stack:
+            threads = threads_for(local, self.threads, remote=self.request.source.remote)
+            stagings = stack.enter_context(write_plans(local, threads, self.progress, self.remarks, rounder))
+            if address and (others := [plan for plan in plans if not plan.feedback_digest]):
+                from convert.write.cluster import write_on_cluster
 
-            return write_on_cluster(plans, address, self.threads, self.progress, self.remarks)
-        threads = threads_for(plans, self.threads, remote=self.request.source.remote)
-        return write_plans(plans, threads, self.progress, self.remarks, rounder)
+                progress = None if local else self.progress
+                stagings = stagings + stack.enter_context(
+                    write_on_cluster(others, address, self.threads, progress, self.remarks)
+                )
+            yield [next(each for each in stagings if each.plan is plan) for plan in plans]

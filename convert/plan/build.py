@@ -47,7 +47,7 @@ def build_plan(loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None,
     if not output.is_for_current_builds and any(each.type == Q2_0 and not each.is_lossless for each in tensors):
         raise UsageError("only a current llama.cpp has the type Q2_0. Name another, or leave out --target.")
     if output.has_feedback:
-        tensors = with_feedback(tensors, model)
+        tensors = with_feedback(tensors, model, imatrix, is_mix=bool(output.mix_label))
     remarks.refuse_if_strict()
     keys = _keys(model, outtype, output, tensors, imatrix, remarks)
     outtype = output.mix_label or outtype

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValue
 
 from arch.repack import Repacker, Shape
-from convert.containers.imatrix import Entry
+from convert.containers.imatrix import Directions, Entry
 from convert.containers.stored import WeightFile
 from convert.plan.fingerprint import Fingerprint, fingerprint_of
 from convert.sources.weights import Weight
@@ -27,7 +27,8 @@ class PlannedTensor:
     is_lossless: bool = False  # the sources' own blocks are moved, and never decoded
     importance: Entry | None = None
     worked_as: Repacker | None = None  # the same values in other rows, where its own are too long or too many
-    feedback_turn: int | None = None  # if it is rounded with error feedback: its layer, or HEAD_TURN
+    feedback_turn: int | None = None  # if it is rounded with error feedback: its layer, or an end's turn
+    directions: Directions | None = None  # if its rows feed errors to each other too
 
     @cached_property
     def shape(self) -> Shape:

@@ -55,7 +55,8 @@ _FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count f
 # The share of the guess that any tensor costs, with all columns alike. A few tokens can sway a measurement. And the
 # massive activations of attention sinks can give two columns all of an imatrix's weight, which the encoder then fits
 # almost exactly, while the errors of all others go unseen.
-_LEAST_COST = [0.15, 1.0]
+_LEAST_COST = 0.1
+_TRUST_IN_GAINS, _COARSENESS = 0.75, 1.5
 _CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
 
 # The sample is of all tensors together, so that the time hardly grows with the model.
@@ -155,15 +156,14 @@ class TypeChooser:
         """For each item, the KL divergence that each type is expected to add."""
         measured = self._imatrix.sensitivities if self._imatrix else {}
         sensitivities = _sensitivities_of(self._model, measured)
-        gains = self._imatrix.gains if self._imatrix and self._output.has_feedback else {}
+        gains = _gains_of(self._imatrix) if self._imatrix and self._output.has_feedback else {}
 
         def costs_of(item: _Item) -> dict[Type, float]:
-            (sensitivity, guess), gain = sensitivities[item.kept.name], gains.get(item.kept.name)
+            (sensitivity, guess), gain = sensitivities[item.kept.name], gains.get(item.kept.name, 1)
             costs = {item.kept.type: 0.0}
             for type_, error in self._errors_of(item).items():
-                # Feedback gains less where the error is large, since the few levels then cannot follow it.
-                left = min(1, hypot(gain, 1.5 * error.weighted)) if gain else 1
-                costs[type_] = left * (sensitivity * error.weighted + _LEAST_COST[0] * guess * error.plain)
+                left = _left_by_feedback(gain, error.weighted)
+                costs[type_] = left * (sensitivity * error.weighted + _LEAST_COST * guess * error.plain)
             return costs
 
         with ThreadPoolExecutor(self._threads) as pool:
@@ -283,7 +283,18 @@ def _for_flips(name: str, routers: Sequence[int]) -> float:
     if name == "output.weight" or not routers:
         return 1
     later = len(routers) - bisect_left(routers, layer_of(name) + (".ffn_" in name))
-    return 1 + _LEAST_COST[1] * sqrt(later / len(routers))
+    return 1 + sqrt(later / len(routers))
+
+
+def _gains_of(imatrix: Imatrix) -> dict[str, float]:
+    """Of feedback between columns and between rows together."""
+    of_rows = {name: each.gain for name, each in (imatrix.directions or {}).items()}
+    return {name: imatrix.gains.get(name, 1) * of_rows.get(name, 1) for name in (*imatrix.gains, *of_rows)}
+
+
+def _left_by_feedback(gain: float, error: float) -> float:
+    """The share of an error's cost. Other text gains less than the measured, and few levels cannot follow feedback."""
+    return min(1, hypot(gain**_TRUST_IN_GAINS, _COARSENESS * error))
 
 
 def _guess(name: str, layers: int, *, is_tied: bool) -> float:

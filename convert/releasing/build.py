@@ -20,6 +20,7 @@ from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
+from convert.plan.rounding import LayerError
 from convert.plan.sizing import type_file_contents, type_file_path
 from convert.releasing import folder as folders
 from convert.releasing.decide import Decider, Step, confirm_source, edit_step, outgrows_its_size
@@ -35,6 +36,7 @@ from convert.targets.ollama.modelfile import modelfile_for
 from convert.texts.chunks import digest_of
 from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging, space_to_finish
+from convert.write.writer import Rounder
 
 # Failing one of these says something about the source, which the file then has right.
 _CHECKS_THAT_WARN = ("unwritten regions",)
@@ -57,6 +59,7 @@ class Build:
         self.threads = thread_count(conversion.threads)
         self._as_read = self._manifest_bytes()
         self.manifest = folders.read_manifest(folder)
+        self.layer_errors: dict[str, Sequence[LayerError]] = {}  # by the key of each type that it has made
 
     def release(
         self,
@@ -78,7 +81,7 @@ class Build:
             confirm_source(source, manifest, folder)
             decider = Decider(manifest, source, folder, scratch, self.threads)
 
-            has_sizes = any(is_size(each.options["type"]) for each in variants)
+            has_sizes = any(decider.output_of(each.options).needs_sensitivities for each in variants)
             calibrator, placed = self._find_imatrix(source, has_sizes=has_sizes)
             # Before calibrating, the steps are decided with a blank matrix: no refusal should come after hours of work.
             own = Remarks(quiet=True, strict=remarks.strict) if calibrator and not self.dry_run else remarks
@@ -97,7 +100,7 @@ class Build:
                     placed = PlacedImatrix(measured, None, tuple(map(digest_of, request.calibration.calibrate)))
                     self._record_new_sensitivities()
                     steps = decider.steps(variants, measured, remarks)
-                self._make(steps, placed, source)
+                self._make(steps, placed, source, calibrator.round if calibrator else None)
                 self._edit(steps)
                 if figures:
                     figures.measure(evaluation_progress)
@@ -207,7 +210,9 @@ class Build:
             folders.confirm_imatrices(stored, self.folder)
             folders.save(stored, self.folder, self.remarks)
 
-    def _make(self, steps: Sequence[Step], placed: PlacedImatrix | None, source: Source) -> None:
+    def _make(
+        self, steps: Sequence[Step], placed: PlacedImatrix | None, source: Source, rounder: Rounder | None
+    ) -> None:
         manifest, making = self.manifest, [step for step in steps if step.action == "make"]
         by_model: dict[int, list[Step]] = {}  # the types of one model are written from one reading of it
         for step in making:
@@ -217,9 +222,12 @@ class Build:
             for number, group in enumerate(by_model.values()):
                 # The caller's progress is that of the first group. The others are a draft and a projector.
                 writer = replace(self.conversion, progress=None) if number else self.conversion
-                stagings = unpublished.enter_context(writer.writing([step.plan for step in group if step.plan]))
+                stagings = unpublished.enter_context(
+                    writer.writing([step.plan for step in group if step.plan], rounder)
+                )
                 for step, staging in zip(group, stagings, strict=True):
                     self._verify_and_hash(step, staging, source)
+                    self.layer_errors[step.key] = staging.layer_errors
             for key in [key for key in manifest.records if source.is_new or key not in {step.key for step in steps}]:
                 manifest.put(key, None)
             if source.is_new:

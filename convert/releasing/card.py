@@ -237,6 +237,12 @@ def _calibration(manifest: Manifest) -> Iterator[str]:
         yield "## Calibration"
         yield "An importance matrix tells the quantiser which weights matter most on real text. The files used these:"
         yield "\n".join(lines)
+    if with_feedback := [key.upper() for key, record in small.items() if record.feedback]:
+        plain = [key.upper() for key, record in small.items() if not record.feedback]
+        yield (
+            f"The weights of {', '.join(with_feedback)} were rounded with error feedback (GPTQ), in which each weight "
+            "makes up for the errors of others on that text. Such files are ordinary GGUF, and run as fast as any."
+        ) + (f" Those of {', '.join(plain)} were each rounded to the nearest value." if plain else "")
 
 
 def _caveats(manifest: Manifest) -> Iterator[str]:

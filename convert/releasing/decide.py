@@ -16,6 +16,7 @@ from convert.model.model import TypedKeys, plain_keys
 from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
+from convert.plan.rounding import FEEDBACK_REVISION
 from convert.plan.sizing import TypeChooser, type_file_path
 from convert.plan.splits import move_plan
 from convert.releasing import names
@@ -27,6 +28,7 @@ from convert.releasing.manifest import (
     PROJECTOR_PREFIX,
     FileRecord,
     Manifest,
+    Options,
     TypeRecord,
     is_companion,
     model_at,
@@ -108,7 +110,12 @@ class Decider:
         # By their keys: the types with a file that has changed, and those that were deleted, wholly or in part.
         self.damaged = {key: file.path for key, record in records.items() for file in record.files if file in changed}
         self.absent = {key for key, record in records.items() if absent_files(record.files, folder)}
+        self._calibration = source.conversion().request.calibration  # with the release's rounding
         self._choosers: list[tuple[object, TypeChooser]] = []
+
+    def output_of(self, options: Options) -> OutputSpec:
+        """As this run would make it."""
+        return replace(output_of(options), has_feedback=self._calibration.has_feedback)
 
     def steps(self, variants: Sequence[Variant], imatrix: Imatrix | None, remarks: Remarks) -> list[Step]:
         """One for each type that the release will have. Without `variants`, all that are there count as asked for."""
@@ -198,7 +205,7 @@ class Decider:
             variant = replace(variant, options=options)
             if (variant.key == member or variant.options["type"] == "auto") and member not in self.absent:
                 return self._with_keys(member, own, None)
-        model, output = self.source.model(variant.options), output_of(variant.options)
+        model, output = self.source.model(variant.options), self.output_of(variant.options)
         imatrix = self._imatrix_for(output, imatrix)
         plan = self._plan(model, output, imatrix, self._earlier(variant.key))
         prefix = PROJECTOR_PREFIX if variant.options.get("mmproj") else variant.prefix
@@ -215,7 +222,17 @@ class Decider:
             if not outgrows_its_size(step, earlier):
                 return step
             reason = "its new keys would take it past its size"
+        if self._lacks_text_for(record):
+            self._remarks.note(
+                f"{key.upper()} is rounded plainly, since error feedback needs the calibration text, which a release "
+                "does not keep; give --calibrate again for a better file of the same size"
+            )
         return Step(key, "make", record, plan, model, reason)
+
+    def _lacks_text_for(self, record: TypeRecord) -> bool:
+        was_calibrated = any(each.digest == record.imatrix and each.text_digests for each in self.manifest.imatrices)
+        is_wanted = self._calibration.rounding != "nearest" and not self._calibration.calibrate
+        return was_calibrated and is_wanted and record.options.get("mtp") != "only"
 
     def _imatrix_for(self, output: OutputSpec, imatrix: Imatrix | None) -> Imatrix | None:
         names_types = replace(output.types, fp8_as_q8=False, pure=False) != TypeSpec()
@@ -236,7 +253,8 @@ class Decider:
         output = replace(output, outfile=self.scratch / "unnamed.gguf")
         if not output.target_size:
             return build_plan(model.loaded, output, imatrix, self._remarks)
-        facts = (id(model), output.types, output.allow_requantize, imatrix and (imatrix.digest, imatrix.sensitivities))
+        figures = imatrix and (imatrix.digest, imatrix.sensitivities, imatrix.gains, imatrix.directions is None)
+        facts = (id(model), output.types, output.allow_requantize, output.is_for_current_builds, figures)
         chooser = next((each for own, each in self._choosers if own == facts), None)
         if not chooser:
             chooser = self.source.conversion().chooser(model.loaded, output, imatrix)
@@ -253,7 +271,12 @@ class Decider:
             return {}
         was = output_of(old.options)
         gains_sensitivities = imatrix and imatrix.sensitivities and not old.used_sensitivities
-        if (was.target_size, was.types) != (output.target_size, output.types) or gains_sensitivities:
+        changes_rounding = self._calibration.calibrate and output.has_feedback != bool(old.feedback)
+        if (
+            (was.target_size, was.types) != (output.target_size, output.types)
+            or gains_sensitivities
+            or changes_rounding
+        ):
             return {}
         files = model_at(self.folder / old.first_path)
         return {name: each.type for name, each in files.tensors.items()} if files else {}
@@ -283,6 +306,7 @@ class Decider:
             is_requantised=bool(member) and not set(stored) <= {*FLOAT_TYPES, Type.I32},
             imatrix=plan.imatrix_digest,
             used_sensitivities=bool(imatrix and imatrix.sensitivities),
+            feedback=FEEDBACK_REVISION if plan.feedback_digest else 0,
             encoders={name: revision for name, revision in sorted(revisions.items()) if revision},
             source_keys=self.manifest.types[member].source_keys if member else model.keys_digest,
             warnings=self.source.public(model.remarks.warnings),
@@ -309,6 +333,8 @@ class Decider:
             "there is an importance matrix now": new.imatrix and not old.imatrix,
             "the importance matrix has changed": new.imatrix and old.imatrix not in ("", new.imatrix),
             "it is wanted without an importance matrix": old.imatrix and not new.imatrix and drops_imatrix,
+            "it is rounded with error feedback now": new.feedback > old.feedback,
+            "it is wanted without error feedback": old.feedback and self._calibration.rounding == "nearest",
             "moe2gguf now converts this model differently": old.is_outdated and not self.source.member,
             "it was made from a quantised file": old.is_requantised and not new.is_requantised,
             "it is split in another way": has_other_limits and _split_sizes(old) != _split_sizes(new),

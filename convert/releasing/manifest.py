@@ -97,6 +97,7 @@ class TypeRecord(_Record):
     is_requantised: bool = False  # that file was quantised
     imatrix: str = ""  # the digest of the matrix, if one was used
     used_sensitivities: bool = False
+    feedback: int = 0  # the revision of rounding with error feedback, or 0 for plain rounding
     encoders: dict[str, int] = {}  # the revision of each type's encoder, unless it is 0
     is_outdated: bool = False  # moe2gguf now gets other values from the same source
 

@@ -12,7 +12,7 @@ from convert.errors import UsageError
 from convert.releasing.manifest import DRAFT_PREFIX, Manifest, Options, is_companion
 from convert.specs import ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
 from convert.specs.declaration import flag_of, options_of, parse_spec
-from convert.targets import target_of
+from convert.targets import Target, target_of
 from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 
 _DEFAULT_TYPES = ("bf16", "q8_0", "q4_k_m")
@@ -24,7 +24,7 @@ _OWN_OPTIONS = {  # what a variant can set
     name: option for name, option in (options_of(TypeSpec) | options_of(SplitSpec)).items() if name != "imatrix"
 }
 _OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize")
-_OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens")
+_OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens", "rounding")
 OF_ALL_TYPES = tuple(key for key in _OF_THE_RELEASE if key != "revision")  # which is that of a Hub id alone
 KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "base_model", "repo")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,49}")
@@ -64,7 +64,14 @@ def output_of(options: Options) -> OutputSpec:
         split = replace(split, split_max_size=_HUB_FILE_LIMIT)
     size = values.target_size(type_, "--types") if values.is_size(type_) else None
     types, requantize = parse_spec(TypeSpec, options), bool(options.get("allow_requantize"))
-    return OutputSpec("auto" if size else type_, types, split, allow_requantize=requantize, target_size=size)
+    return OutputSpec(
+        "auto" if size else type_,
+        types,
+        split,
+        allow_requantize=requantize,
+        target_size=size,
+        is_for_current_builds=target.name == Target.name,
+    )
 
 
 def kept_options(keywords: Mapping[str, Any]) -> Options:

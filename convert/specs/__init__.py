@@ -241,6 +241,11 @@ class OutputSpec:
             return self.target_size.label
         return "mixed" if self.outtype == "auto" and self.types.tensor_type_file else None
 
+    @property
+    def needs_sensitivities(self) -> bool:
+        """To choose its types, or for the directions that feedback takes where it repeats such a choice."""
+        return bool(self.target_size or (self.mix_label and self.has_feedback))
+
     def __post_init__(self) -> None:
         deciding = {"--outtype": self.outtype != "auto", "--recipe": self.types.recipe, "--pure": self.types.pure}
         for flag, is_given in deciding.items():

@@ -32,9 +32,7 @@ def write_on_cluster(
 ) -> Iterator[list[Staging]]:
     """The plans are published if the block ends well. `threads` is per task; by default, each worker's cores."""
     own_threads, stagings = thread_count(threads), []
-    with client_of(address) as client, ExitStack() as stack:
-        if not client.nthreads():
-            remarks.note(f"the cluster at {address} has no workers yet; waiting for one")
+    with client_of(address, remarks) as client, ExitStack() as stack:
         for plan in plans:
             if len(plan.files) == 1:
                 remarks.note("the output is one file, and so one task; add --split-max-size to use several machines")
@@ -50,7 +48,7 @@ def write_on_cluster(
 
 
 @contextmanager
-def client_of(address: str) -> Iterator[Any]:
+def client_of(address: str, remarks: Remarks) -> Iterator[Any]:
     try:
         import distributed
     except ImportError:
@@ -64,6 +62,8 @@ def client_of(address: str) -> Iterator[Any]:
     except OSError:
         raise StorageError(f"no Dask scheduler answers at {address}. Start it, and run the command again.") from None
     with client:
+        if not client.nthreads():
+            remarks.note(f"the cluster at {address} has no workers yet; waiting for one")
         try:
             yield client
         except (distributed.KilledWorker, distributed.CancelledError) as error:

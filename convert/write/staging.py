@@ -6,7 +6,7 @@ so an unfinished one is never a GGUF file.
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice, takewhile
@@ -25,6 +25,7 @@ from convert.partial import (
     require_space,
 )
 from convert.plan.plan import Plan, PlannedFile
+from convert.plan.rounding import LayerError
 from convert.remarks import Remarks
 from convert.units import format_size
 from convert.write.journal import Journal, Progress, Record
@@ -43,6 +44,7 @@ class Staging:
         if self._is_folder:
             self.parts = [folder / GROWING_FOLDER / file.path.relative_to(plan.path) for file in plan.files]
         self.progress = Progress()
+        self.layer_errors: Sequence[LayerError] = ()  # if this run has rounded it with error feedback
         self._by_files = by_files  # each part is then whole or empty
         self._journal = journal
         self._remarks = remarks
@@ -57,6 +59,10 @@ class Staging:
     @property
     def holds_work(self) -> bool:
         return bool(self.progress.done or self.progress.checksum)
+
+    @property
+    def awaits_rounding(self) -> bool:
+        return self.progress.done < self.plan.feedback_size
 
     def resume_or_begin(self, threads: int) -> None:
         record = self._journal.read()

@@ -42,7 +42,7 @@ def write_plans(
         stagings = [stack.enter_context(open_staging(plan, threads, remarks)) for plan in plans]
         if len(plans) > 1:
             require_space(stagings[0].folder, plans[0].path.parent, sum(each.missing_space() for each in stagings))
-        if any(plan.feedback_digest for plan in plans):
+        if any(each.awaits_rounding for each in stagings):
             assert rounder
             rounder(stagings, progress)
         if stagings:

@@ -4,6 +4,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import F32, Array, Scratch
+from convert.errors import OverflowingValueError
 from convert.kernels import floats
 from convert.kernels.bits import kernel
 from convert.kernels.blocks import i_quants, k_quants, mxfp4
@@ -37,8 +38,8 @@ def encode_blocks(values: Array, type_: Type, imatrix_row: Array | None, scratch
 
 def encode_slab(
     slab: Array, type_: Type, importances: Array, feedback: Feedback, scratch: Scratch
-) -> tuple[Array, Array] | None:
-    """Rows of at most 256 F32 weights, with error feedback: their bytes and what those decode to. None on overflow."""
+) -> tuple[Array, Array]:
+    """Rows of at most 256 F32 weights, with error feedback: their bytes and what those decode to."""
     rows, columns = slab.shape
     if columns < SUPER_BLOCK:
         slab = np.pad(slab, [(0, 0), (0, SUPER_BLOCK - columns)])
@@ -49,8 +50,10 @@ def encode_slab(
         mxfp4.to_mxfp4(decoded[:rows].reshape(-1), _UNIFORM[:-TILE], batch.out)
     else:
         peak = _FORMATS[type_].quantise_slab(batch, feedback, decoded)
+    if not peak < overflow_of(type_):
+        raise OverflowingValueError(peak, type_.name)
     blocks = batch.out[: rows * batch.super_block_bytes].reshape(rows, -1)
-    return (blocks[:, : row_size(type_, columns)], decoded[:rows, :columns]) if peak < overflow_of(type_) else None
+    return blocks[:, : row_size(type_, columns)], decoded[:rows, :columns]
 
 
 def _batch_of(values: Array, type_: Type, imatrix_row: Array | None, scratch: Scratch) -> tuple[Batch, bool]:

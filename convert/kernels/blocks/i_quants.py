@@ -64,9 +64,6 @@ _ROW_FOR_EACH_OCTET = SUPER_BLOCK // 8 * LANES
 _MOST_LOST = 0.3  # of a super-block's energy. Beyond it the points say so little that larger ones would only add noise
 
 
-X = {"emph": 1.0, "d": 1.0}
-
-
 class Effort(NamedTuple):
     sub_scales: int  # that each sub-block tries, around the scale that it would like
     last_candidates: int  # for each point, once the scale is chosen
@@ -91,7 +88,8 @@ class Format:
         return float(quantise(batch, self.book, self._table, self._trials, self.effort))
 
     def quantise_slab(self, batch: Batch, feedback: Feedback, decoded: Array) -> float:
-        effort = self.effort._replace(sub_scales=self.effort.sub_scales + 2, emphasis=X["emph"], unshrinking=X["d"])
+        # Feedback moves the weights after their scales have been fitted, so more of those are tried.
+        effort = self.effort._replace(sub_scales=self.effort.sub_scales + 2)
         return float(quantise_slab(batch, self.book, self._table, self._trials, effort, feedback, decoded))
 
     @cached_property
@@ -216,7 +214,7 @@ def quantise_slab(
         _copy(signed, 0, SUPER_BLOCK, work.values)
         _emphasise(work, effort.emphasis)
         _take_signs(work, book, 0, SUPER_BLOCK, signs)
-        d = nearest_half(_fit_d(work, book, trials, scales) * effort.unshrinking)
+        d = _fit_d(work, book, trials, scales)
         for first_turn in range(0, SUPER_BLOCK, size):
             first = first_column(feedback, first_turn, size)
             feed(signed, errors, feedback, 0, first_turn, size)

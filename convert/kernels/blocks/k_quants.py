@@ -69,6 +69,7 @@ _FIT_ERRORS = 64
 _PLAIN_CHOICES = 3
 _HARMLESS_ROUNDING = 1.05  # the factor by which F16 may raise a sub-block's error before other numbers are tried
 _MOST_ATTEMPTS = 32
+_ROUGH_TRIALS = 8
 _RETRY_FACTOR = 2  # by which rounding must raise a super-block's error for each further `d` and `dmin` to be tried
 
 _FACTOR_ROWS = 2 * _MINS
@@ -117,10 +118,7 @@ class Format:
 
     def quantise_slab(self, batch: Batch, feedback: Feedback, decoded: Array) -> float:
         trials = _trials(self.levels, self.with_imatrix)
-        return float(quantise_slab(batch, self.levels, trials, feedback, decoded, X["emph"], X["first"], X["head"]))
-
-
-X = {"emph": 0.6, "first": 8, "head": 0}
+        return float(quantise_slab(batch, self.levels, trials, feedback, decoded))
 
 
 FORMATS = {
@@ -237,16 +235,7 @@ def quantise(batch: Batch, levels: Levels, trials: Array, emphasis: float, attem
 
 
 @kernel
-def quantise_slab(
-    batch: Batch,
-    levels: Levels,
-    trials: Array,
-    feedback: Feedback,
-    decoded: Array,
-    emphasis: float,
-    first_trials: int,
-    head: int,
-) -> Any:
+def quantise_slab(batch: Batch, levels: Levels, trials: Array, feedback: Feedback, decoded: Array) -> Any:
     """With error feedback. `d` and `dmin` come from rough fits, and a sub-block is fitted anew when its turn comes."""
     values, weights, spare = on_stack(TILE, np.float32), on_stack(TILE, np.float32), on_stack(TILE, np.float32)
     errors, rounded = on_stack(TILE, np.float32), on_stack(TILE, np.float32)
@@ -256,9 +245,8 @@ def quantise_slab(
         peak = max(peak, load_tile(batch, tile, spare, values, weights))
         d_and_dmin = full(LANES, 1), full(LANES, 1)
         if farthest := levels.lowest_sub_scale or levels.highest_sub_scale:
-            farthest -= head * np.sign(farthest)
             for sub_block in range(SUPER_BLOCK // size):
-                _fit(values, weights, sub_block, levels, trials[:first_trials], fits)
+                _fit(values, weights, sub_block, levels, trials[:_ROUGH_TRIALS], fits)
             d_and_dmin = (
                 _fit_d(fits, 0, SUPER_BLOCK // size, farthest),
                 _fit_d(fits, _MINS, SUPER_BLOCK // size, farthest),
@@ -266,7 +254,7 @@ def quantise_slab(
         for turn in range(0, SUPER_BLOCK, size):
             sub_block = first_column(feedback, turn, size) // size
             feed(values, errors, feedback, 0, turn, size)
-            emphasise(values, weights, sub_block * size, levels, emphasis)
+            emphasise(values, weights, sub_block * size, levels, _IMATRIX_EMPHASIS)
             _fit(values, weights, sub_block, levels, trials, fits)
             best, least = d_and_dmin, full(LANES, np.inf)
             count = _choice_count(levels)

@@ -12,13 +12,26 @@ from convert.layerwise.device import padded_count, product
 WIDEST_BAND = 8192
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, up to this number
 
-X = dict(clip=8.0, k=0.6, mean=0.1, prior=0.5, tied=0.2)
+_ENOUGH_TOKENS = 64  # for each column. More would cost time, and gain under a hundredth
+
+# H's diagonal grows by this share of itself, times the root of the columns for each token. Less would fit one text's
+# quirks. An expert's tokens are much alike, and the inputs of a down projection are sparse, so both need more.
+_DAMPING, _DAMPING_OF_EXPERTS, _DAMPING_OF_DOWN = 0.6, 2.0, 3.5
+# Columns that the text hardly used get a share of the median column: with the damping, and as if of a few more tokens.
+_FLOOR, _FLOOR_TOKENS, _LEAST_FLOOR = 0.1, 8, 1e-6
+_PRIOR_TOKENS = 0.5  # for each column: what the layer's covariance counts for beside an expert's own
+_LOOKUP_SHARE = 0.1  # of the cost of a head that is the embedding too
 
 
 def bands_of(columns: int) -> list[slice]:
     """Of whole super-blocks, and about equally wide."""
     width = -(-columns // -(-columns // WIDEST_BAND) // SUPER_BLOCK) * SUPER_BLOCK
     return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
+
+
+def thinned(inputs: torch.Tensor, text_length: int) -> torch.Tensor:
+    """Of [matrices, tokens, columns] from a text that has more tokens than are of use, an even share."""
+    return inputs[:, :: max(1, text_length // (_ENOUGH_TOKENS * inputs.shape[2]))]
 
 
 @dataclass
@@ -33,10 +46,7 @@ class Covariance:
 
     def add(self, inputs: torch.Tensor, weights: torch.Tensor | None = None) -> None:
         """`inputs` are [matrices, tokens, columns], and `weights` [tokens, 1]."""
-        # A few tokens, such as attention sinks, have massive activations that the next norm divides away again.
-        norms = torch.linalg.vector_norm(inputs, dim=2, keepdim=True).float()
-        factors = (X["clip"] * norms.median(dim=1, keepdim=True).values / norms).nan_to_num().clamp(max=1)
-        inputs = inputs * (factors if weights is None else factors * weights).to(inputs.dtype)
+        inputs = inputs.clone() if weights is None else inputs * weights.to(inputs.dtype)  # a layer may change its own
         held = min(inputs.shape[1] // _HELD_OUT_SHARE, _MOST_HELD_OUT - _tokens_in(self.held_out))
         used = inputs.shape[1] - held
         self.held_out += [inputs[:, used:].clone()] if held else []
@@ -62,7 +72,7 @@ class Covariance:
 
     def of_matrix(self, matrix: int, place: torch.device) -> "Covariance":
         held_out, pending, sums = (
-            [each[matrix : matrix + 1].to(place) for each in tensors]
+            [each[matrix : matrix + 1].to(place, copy=len(each) > 1) for each in tensors]
             for tensors in (self.held_out, self.pending, self.sums)
         )
         return replace(self, held_out=held_out, pending=pending, sums=sums)
@@ -78,6 +88,12 @@ class Evidence:
     is_down: bool = False
     is_looked_up: bool = False  # a head that is the embedding too, where no column can make up for another
 
+    @classmethod
+    def of_directions(cls, directions: torch.Tensor) -> "Evidence":
+        """For the embedding, whose errors cost as if each costly direction and each column were one token."""
+        tokens = torch.cat([directions.T, torch.eye(len(directions), device=directions.device)])[None]
+        return cls(Covariance(len(directions), _ENOUGH_TOKENS * len(directions), held_out=[tokens], pending=[tokens]))
+
     def held_out(self) -> torch.Tensor | None:
         """[tokens, columns]. An expert without any of its own takes the layer's."""
         tokens = self.own.held_out or (self.prior.held_out if self.prior else [])
@@ -90,16 +106,17 @@ class Evidence:
             width, count = band.stop - band.start, self.own.count
             parts = [(self.own.sums[number][0], count)] if count else []
             if self.prior:
-                worth = min(X["prior"] * width, self.prior.count)
+                worth = min(_PRIOR_TOKENS * width, self.prior.count)
                 parts.append((self.prior.sums[number][0], worth))
                 count += worth
             hessian = parts[0][0].new_zeros(width, width)
             for sums, tokens in parts:
                 hessian.addcmul_(sums, tokens / count / sums.diagonal().mean().clamp(min=1e-30))
-            damping = X["k"] * (2 if self.is_expert else 1) * (3.5 if self.is_down else 1) * (width / count) ** 0.5
-            variances = hessian.diagonal()
-            floor = (X["mean"] * damping + 8 / count) * variances.median() + 1e-4 + X["tied"] * self.is_looked_up
-            variances.mul_(1 + damping).add_(floor)
+            damping = _DAMPING * (width / count) ** 0.5
+            damping *= (_DAMPING_OF_EXPERTS if self.is_expert else 1) * (_DAMPING_OF_DOWN if self.is_down else 1)
+            variances = hessian.diagonal()  # their mean is 1
+            floor = (_FLOOR * damping + _FLOOR_TOKENS / count) * variances.median() + _LEAST_FLOOR
+            variances.mul_(1 + damping).add_(floor + _LOOKUP_SHARE * self.is_looked_up)
             yield hessian
 
 

@@ -9,11 +9,10 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import Array, Scratch
 from convert.errors import UnwritableValueError
 from convert.kernels.floats import widened
-from convert.layerwise.model import LayerwiseModel
 from convert.layerwise.passes import Pass
 from convert.layerwise.rounding.covariance import Evidence
+from convert.layerwise.rounding.fit import CHECKED_ROWS, Errors, Fit
 from convert.layerwise.rounding.gatherer import Gatherer, Matrix, head_evidence, place_for_rounding
-from convert.layerwise.rounding.jobs import CHECKED_ROWS, Errors, Fit
 from convert.plan.rounding import head_of
 from convert.plan.types import free_matrices
 from convert.sources.weights import read_rows
@@ -25,21 +24,22 @@ _SUFFIX = ".errors"
 
 
 class GainMeter(Gatherer):
-    def __init__(self, model: LayerwiseModel) -> None:
-        self._model = model.runnable.model
+    def __init__(self, run: Pass) -> None:
+        self._model = run.model.runnable.model
         fitting = (
             each for each in free_matrices(self._model) if each.repacker.shape[-1] % block_size(_TRIED_TYPE) == 0
         )
         self._repackers = {output.name: output.repacker for output in fitting}
         self._errors: dict[str, list[Errors]] = defaultdict(list)
-        super().__init__(model.parameters.name_of, place_for_rounding(model))
+        super().__init__(run.model.parameters.name_of, run.chunks.size, place_for_rounding(run.model))
 
     def wants(self, matrix: Matrix) -> bool:
         repacker = self._repackers.get(matrix.tensor)
         return repacker is not None and matrix.number % -(-prod(repacker.shape[:-2]) // _TRIED_MATRICES) == 0
 
     def take(self, evidence: Evidence, matrices: list[Matrix]) -> None:
-        fit = Fit(evidence)
+        if not (fit := Fit.of(evidence)):
+            return
         for name, number in matrices:
             repacker, scratch = self._repackers[name], Scratch()
             height = repacker.shape[-2]

@@ -14,7 +14,7 @@ from convert.arrays import Array
 from convert.layerwise.inputs import Inputs, Listener, Multiplied, is_absorbed
 from convert.layerwise.model import LayerwiseModel
 from convert.layerwise.passes import Pass
-from convert.layerwise.rounding.covariance import Covariance, Evidence
+from convert.layerwise.rounding.covariance import Covariance, Evidence, thinned
 from convert.plan.rounding import head_of
 
 _TOKENS_IN_A_KEY = 4
@@ -33,6 +33,7 @@ class _Input:
     columns: torch.Tensor | None  # the parameter's column for each of GGUF's, unless they are the same
     is_pooled: bool  # one GGUF matrix has the rows of all the parameter's matrices
     is_routed: bool
+    is_down: bool
     takes_prior: bool
     users: dict[int, list[Matrix]] = field(default_factory=dict)  # by the parameter's matrix, until they are handed on
     first: int = 0  # the matrix that the covariance begins with
@@ -42,9 +43,9 @@ class _Input:
 class Gatherer(Listener):
     """Statistics are in GGUF's order of columns, since blocks lie along its rows."""
 
-    def __init__(self, name_of: Mapping[str, str], place: torch.device) -> None:
+    def __init__(self, name_of: Mapping[str, str], text_length: int, place: torch.device) -> None:
         """`name_of` has the skeleton's names by plain name. The evidence is put on `place`."""
-        self._name_of, self._place = name_of, place
+        self._name_of, self._text_length, self._place = name_of, text_length, place
         self.begin_layer(())
 
     def wants(self, matrix: Matrix) -> bool:
@@ -66,7 +67,7 @@ class Gatherer(Listener):
         if any(output.role is Role.EXPERT for output in self._outputs):
             for batch in hidden:
                 self._prior = self._prior or Covariance(batch.shape[1])
-                self._prior.add(batch[None])
+                self._prior.add(thinned(batch[None], self._text_length))
         if self._prior:
             self._prior.fold()
             self._prior = self._prior.of_matrix(0, self._place)
@@ -96,6 +97,8 @@ class Gatherer(Listener):
         if not tokens or shared.users.keys().isdisjoint(range(inputs.first, inputs.first + matrices)):
             return
         values = inputs.values.transpose(0, 1).reshape(matrices, -1, columns)
+        if not shared.is_routed:
+            values = thinned(values, self._text_length)
         if shared.is_pooled:
             values = values.transpose(0, 1).reshape(1, -1, columns)
         if shared.columns is not None:  # the one after the last stands for padding
@@ -114,7 +117,7 @@ class Gatherer(Listener):
         for matrix in range(len((covariance.pending or covariance.sums)[0])):
             if users := shared.users.pop(shared.first + matrix, None):
                 own = covariance.of_matrix(matrix, self._place)
-                self.take(Evidence(own, self._prior_of(shared), shared.is_routed), users)
+                self.take(Evidence(own, self._prior_of(shared), shared.is_routed, shared.is_down), users)
 
     def _prior_of(self, shared: _Input) -> Covariance | None:
         return self._prior if shared.takes_prior else None
@@ -131,9 +134,10 @@ class Gatherer(Listener):
             key = (ending, inputs.values.shape, inputs.first, is_routed, is_pooled, columns.tobytes())
             if key not in self._inputs:
                 is_plain = np.array_equal(columns, np.arange(of.columns))
+                is_down = output.role in (Role.MLP_DOWN, Role.EXPERT_DOWN)
                 takes_prior = output.role is Role.EXPERT and is_routed and is_plain
                 order = None if is_plain else torch.tensor(columns, device=inputs.values.device)
-                self._inputs[key] = _Input(of.name, order, is_pooled, is_routed, takes_prior)
+                self._inputs[key] = _Input(of.name, order, is_pooled, is_routed, is_down, takes_prior)
             for matrix, own in zip(matrices_of(output.name, output.repacker.shape), matrices.tolist(), strict=True):
                 if own >= 0 and self.wants(matrix):
                     self._inputs[key].users.setdefault(own, []).append(matrix)
@@ -160,7 +164,8 @@ def head_evidence(run: Pass, place: torch.device) -> Evidence:
     """After the pass's last layer."""
     covariance = Covariance(run.model.parameters.repackers[run.model.head.name].shape[-1])
     for _, ids, history in run.batches(run.model.call_count):
-        covariance.add(run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns))
+        inputs = run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns)
+        covariance.add(thinned(inputs, run.chunks.size))
     is_tied = head_of(run.model.runnable.model) != "output.weight"
     return Evidence(covariance.of_matrix(0, place), is_looked_up=is_tied)
 

@@ -21,6 +21,7 @@ from convert.kernels.blocks.encoder import encode_slab
 from convert.kernels.blocks.feedback import GROUPS, Feedback
 from convert.kernels.blocks.tile import SUPER_BLOCK
 from convert.layerwise.device import product
+from convert.tensor_types import row_size
 
 
 @dataclass(frozen=True)
@@ -71,15 +72,16 @@ def slabs_of(hessian: torch.Tensor) -> list[Slab] | None:
     return slabs
 
 
-def round_rows(rows: torch.Tensor, slabs: list[Slab], type_: Type, scratch: Scratch) -> Array | None:
-    """Their bytes, or None if the type cannot hold them."""
-    errors, blocks = torch.empty_like(rows), {}
+def round_rows(rows: torch.Tensor, slabs: list[Slab], type_: Type, scratch: Scratch) -> tuple[Array, torch.Tensor]:
+    """Their bytes, and their errors. Raise UnwritableValueError if the type cannot hold them."""
+    blocks = np.empty((len(rows), row_size(type_, rows.shape[1])), np.uint8)
+    errors, errors_in_turn = torch.empty_like(rows), torch.empty_like(rows)
     for slab in slabs:
         earlier, weights = len(slab.carry), rows[:, slab.columns]
-        wanted = weights + product(errors[:, :earlier], slab.carry)
+        wanted = weights + product(errors_in_turn[:, :earlier], slab.carry)
         scratch.release()
-        if not (encoded := encode_slab(wanted.cpu().numpy(), type_, slab.importances, slab.feedback, scratch)):
-            return None
-        blocks[slab.columns.start], decoded = encoded[0].copy(), torch.from_numpy(encoded[1])
-        errors[:, earlier : earlier + weights.shape[1]] = weights - decoded.to(rows.device)
-    return np.hstack([blocks[first] for first in sorted(blocks)])
+        own, decoded = encode_slab(wanted.cpu().numpy(), type_, slab.importances, slab.feedback, scratch)
+        blocks[:, row_size(type_, slab.columns.start) : row_size(type_, slab.columns.stop)] = own
+        errors[:, slab.columns] = weights - torch.from_numpy(decoded).to(rows.device)
+        errors_in_turn[:, earlier : earlier + weights.shape[1]] = errors[:, slab.columns]
+    return blocks, errors

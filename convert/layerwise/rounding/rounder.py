@@ -1,165 +1,101 @@
-"""The layer pass that writes a plan's tensors with error feedback. One pass serves all the plans of a model."""
+"""The layer pass that writes tensors with error feedback. One pass serves all the plans of a model."""
 
-import threading
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+import shutil
+from math import prod, sqrt
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from convert.arrays import Array
+from convert.layerwise.costs import describe_rounding
 from convert.layerwise.inputs import InputObserver
 from convert.layerwise.model import HEAD, LayerwiseModel
-from convert.layerwise.passes import Pass, fingerprint_of
+from convert.layerwise.passes import Pass
 from convert.layerwise.rounding.covariance import Evidence
-from convert.layerwise.rounding.crew import Crew, crew_of
+from convert.layerwise.rounding.crew import Crew
 from convert.layerwise.rounding.gatherer import Gatherer, Matrix, head_evidence, place_for_rounding
-from convert.layerwise.rounding.jobs import Job, Rounded
-from convert.plan.rounding import HEAD_TURN
+from convert.layerwise.rounding.jobs import Job
+from convert.layerwise.rounding.sink import Sink
+from convert.plan.rounding import EMBEDDING_TURN, HEAD_TURN, LayerError
 from convert.remarks import Remarks, doing
-from convert.threads import OnProgress
-from convert.write.pieces import Tally, add_checksums, pieces_in
-from convert.write.staging import Staging
 from convert.write.writer import Task
 
 ADVICE = "lower --tokens, or write the output elsewhere"
 
 
-@dataclass(frozen=True)
-class LayerError:
-    """The root mean square of the errors of a layer's matrices, each as a share of that matrix's output."""
-
-    layer: int | None  # None for the output head
-    nearest: float
-    feedback: float
-
-
-class _Sink:
-    """The files, as they take the pieces of one turn after the other."""
-
-    def __init__(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
-        self.stagings, self._progress, self._lock = stagings, progress, threading.Lock()
-        self.unfinished = {number for number, each in enumerate(stagings) if each.done.size < each.plan.feedback_size}
-        self.turns: dict[int, list[Any]] = defaultdict(list)
-        for number in sorted(self.unfinished):
-            for placed in stagings[number].plan.work:
-                if placed.tensor.feedback_turn is not None:
-                    self.turns[placed.tensor.feedback_turn].append((number, placed))
-        self._begin()
-
-    def tasks_of(self, turn: int) -> dict[Matrix, list[Task]]:
-        tasks: dict[Matrix, dict[int, Task]] = {}
-        for number, placed in self.turns.get(turn, ()):
-            for piece in pieces_in(placed):
-                matrix = Matrix(piece.tensor.name, piece.rows.start // piece.tensor.shape[-2])
-                tasks.setdefault(matrix, {}).setdefault(piece.rows.start, {})[number] = piece
-        return {matrix: list(by_row.values()) for matrix, by_row in tasks.items()}
-
-    def put(self, rounded: Rounded) -> None:
-        number, piece = rounded.plan, rounded.piece
-        self.stagings[number].put(piece, rounded.blocks)
-        with self._lock:
-            if piece.position >= self.stagings[number].done.size:  # a kill may have come between the two journals
-                new = self._new[number]
-                self._new[number] = Tally(new.size + piece.size, add_checksums(new.checksum, rounded.checksum))
-            self._errors[number][piece.tensor.name].append(rounded.errors)
-
-    def commit(self) -> dict[str, Array]:
-        """Return, by each plan's fingerprint, the mean squared errors of its tensors under both roundings."""
-        found = {}
-        for number, new in self._new.items():
-            staging = self.stagings[number]
-            staging.record(Tally(staging.done.size + new.size, add_checksums(staging.done.checksum, new.checksum)))
-        for number, by_tensor in self._errors.items():
-            sums = [np.sum(sorted(by_tensor[name]), axis=0) for name in sorted(by_tensor)]
-            if shares := [each[1:3] / each[0] for each in sums if each[0]]:
-                found[self.stagings[number].plan.fingerprint.plan] = np.mean(shares, axis=0)
-        self._begin()
-        return found
-
-    def report(self) -> None:
-        if self._progress:
-            with self._lock:
-                done = sum(each.done.size for each in self.stagings) + sum(each.size for each in self._new.values())
-            self._progress(done, sum(each.total for each in self.stagings))
-
-    def _begin(self) -> None:
-        self._new: dict[int, Tally] = defaultdict(Tally)
-        self._errors: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-
-
 class _Rounder(Gatherer):
-    def __init__(self, model: LayerwiseModel, sink: _Sink, crew: Crew, place: torch.device) -> None:
-        self._sink, self._crew = sink, crew
-        self.tasks: dict[Matrix, list[Task]] = {}  # of the layer, until they are started
-        super().__init__(model.parameters.name_of, place)
+    def __init__(self, run: Pass, sink: Sink, crew: Crew) -> None:
+        self.sink, self._crew = sink, crew
+        self.tasks: dict[Matrix, list[Task]] = {}  # of the turn, until they are started
+        super().__init__(run.model.parameters.name_of, run.chunks.size, crew.place)
 
     def wants(self, matrix: Matrix) -> bool:
         return matrix in self.tasks
 
     def take(self, evidence: Evidence | None, matrices: list[Matrix]) -> None:
-        tasks = [task for matrix in matrices for task in self.tasks.pop(matrix)]
-        self._crew.start(Job(evidence, tasks, self._sink.stagings[0].plan.weights))
-        self._sink.report()
+        tasks = [task for matrix in matrices for task in self.tasks.pop(matrix, ())]
+        self._crew.start(Job(evidence, tasks, self.sink.weights_for(tasks)))
+        self.sink.report()
 
     def results(self) -> dict[str, Array]:
         self.end_layer()
-        if self.tasks:
-            self.take(None, list(self.tasks))
+        for matrix in list(self.tasks):  # which no token has reached
+            self.take(None, [matrix])
         self._crew.finish()
-        return self._sink.commit()
+        return self.sink.commit()
+
+    def round_alone(self, turn: int, evidence: Evidence) -> dict[str, Array]:
+        """The embedding or the head."""
+        self.tasks = self.sink.tasks_of(turn)
+        self.take(evidence, list(self.tasks))
+        return self.results()
 
 
 class RoundingPass(Pass):
+    """The model that it runs stays exact, so every layer is fitted to the inputs that the checkpoint gives it."""
+
     activity = "rounding"
-    ends_with_head = False  # it is read piece by piece
+    ends_with_head = False  # which is read piece by piece
+    _rounder: _Rounder  # while it runs
 
-    def __init__(self, model: LayerwiseModel, chunks: Array, stagings: Sequence[Staging]) -> None:
-        self._stagings = stagings
-        first = next(each for each in stagings if each.plan.feedback_digest)
-        super().__init__(model, chunks, first.states_folder, ADVICE, is_durable=True)
+    def __init__(self, model: LayerwiseModel, chunks: Array, folder: Path) -> None:
+        super().__init__(model, chunks, folder, ADVICE, is_durable=True)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint_of(self.model, self.chunks)
+    def costs(self) -> str:
+        return describe_rounding(self, sum(prod(each.repacker.shape) for each in self.model.runnable.model.outputs))
 
-    def run(self, threads: int, client: Any, progress: OnProgress | None, remarks: Remarks) -> None:
-        model, sink = self.model, _Sink(self._stagings, progress)
+    def run(self, sink: Sink, threads: int, client: Any, remarks: Remarks) -> dict[str, list[LayerError]]:
+        """Return each plan's errors, by its fingerprint. `client` is that of a cluster, or None."""
+        model, of_head = self.model, {}
         self.spill.folder.mkdir(exist_ok=True)
-        self.spill.require_space(self.scratch_size + model.fetching_size)
+        sink.require_space(self.scratch_size + model.fetching_size, ADVICE)
         model.load(self.chunks, self.spill.folder)
         self.resume(remarks)
-        passed = {record.layer for record in self.journal.records}
-        if any(
-            placed.position >= self._stagings[number].done.size
-            for turn in passed
-            for number, placed in sink.turns[turn]
-        ):
-            self.journal.continue_from([])  # a file has joined since
-        place = torch.device("cpu") if client else place_for_rounding(model)
-        with crew_of(threads, place, client, sink.put) as crew:
-            self._sink, self._rounder = sink, _Rounder(model, sink, crew, place)
+        if not all(sink.has_recorded(record.layer) for record in self.journal.records):  # a plan has joined since
+            self.journal.continue_from([])
+        with Crew(threads, place_for_rounding(model), client, sink.put) as crew:
+            self._rounder = _Rounder(self, sink, crew)
             self.observer = InputObserver(model.parameters.name_of, [self._rounder])
+            if not sink.has_recorded(EMBEDDING_TURN):
+                with doing(f"{self.activity}, the embedding"):
+                    directions = torch.from_numpy(sink.embedding_directions()).to(crew.place)
+                    self._rounder.round_alone(EMBEDDING_TURN, Evidence.of_directions(directions))
             while self.layers_left:
                 self.run_next_layer()
-            if tasks := sink.tasks_of(HEAD_TURN):
+            if not sink.has_recorded(HEAD_TURN):
                 with doing(f"{self.activity}, the output head"):
                     model.fetch(HEAD)
-                    self._rounder.tasks = tasks
-                    self._rounder.take(head_evidence(self, place), list(tasks))
-                    self._of_head = self._rounder.results()
-
-    _of_head: dict[str, Array] = {}
+                    of_head = self._rounder.round_alone(HEAD_TURN, head_evidence(self, crew.place))
+        by_layer = [(record.layer, self.journal.arrays(number)) for number, record in enumerate(self.journal.records)]
+        errors: dict[str, list[LayerError]] = {}
+        for layer, arrays in [*by_layer, (None, of_head)]:
+            for plan, squares in arrays.items():
+                errors.setdefault(plan, []).append(LayerError(layer, *map(sqrt, squares)))
+        shutil.rmtree(self.spill.folder)
+        return errors
 
     def _begin_layer(self, layer: int) -> None:
+        """A layer that runs several times is fitted to its first call."""
         is_repeated = any(record.layer == layer for record in self.journal.records)
-        self._rounder.tasks = {} if is_repeated else self._sink.tasks_of(layer)
-
-    def errors_of(self, staging: Staging) -> Iterator[LayerError]:
-        layers = [(record.layer, self.journal.arrays(number)) for number, record in enumerate(self.journal.records)]
-        for layer, arrays in [*layers, (None, self._of_head)]:
-            if (squares := arrays.get(staging.plan.fingerprint.plan)) is not None:
-                yield LayerError(layer, *np.sqrt(squares).tolist())
+        self._rounder.tasks = {} if is_repeated else self._rounder.sink.tasks_of(layer)

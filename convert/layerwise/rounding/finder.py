@@ -1,0 +1,92 @@
+"""The costly directions of a layer's matrices, found from the gradients of the Fisher pass."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import numpy as np
+import torch
+
+from arch.base.output import Output, Role
+from arch.repack import origins
+from convert.arrays import Array
+from convert.layerwise.model import LayerwiseModel
+from convert.layerwise.rounding.directions import MOST_ROWS, costly_directions, row_blocks, row_gain
+from convert.layerwise.rounding.gatherer import place_for_rounding
+from convert.plan.rounding import EMBEDDING, head_of
+from convert.plan.types import free_matrices
+from convert.rows import row_ranges
+from convert.write.pieces import PIECE_WEIGHTS
+
+DIRECTIONS, GAIN = ".directions", ".gain"  # they end the names of a journal's arrays
+_MOST_GAIN = 0.95  # above this, feedback between rows is not worth its time
+_FEWEST_TOKENS = 256
+_WITHOUT_GAIN = (Role.MLP, Role.EXPERT, Role.OUTPUT)
+
+
+class DirectionFinder:
+    def __init__(self, model: LayerwiseModel) -> None:
+        self._model, whole = model, model.runnable.model
+        free = {output.name for output in free_matrices(whole)} - {head_of(whole)}
+        self._outputs: dict[str, list[Output]] = defaultdict(list)  # by the one parameter that they are made from
+        for output in model.parameters.outputs:
+            is_plain = len(output.repacker.shape) == 2 or output.role is Role.EXPERT_DOWN
+            if output.name in free and is_plain and output.role not in _WITHOUT_GAIN:
+                names = {model.parameters.name_of[source.name] for source in output.repacker.sources()}
+                if len(names) == 1 and (output.role is not Role.EMBEDDING or output.name == EMBEDDING):
+                    self._outputs[names.pop()].append(output)
+        self._gradients: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    @contextmanager
+    def watching(self, layer: int) -> Iterator[None]:
+        """The linear layers that run in this block will show the gradients of their outputs."""
+
+        def tap(name: str, _module: object, _inputs: object, result: torch.Tensor) -> None:
+            if result.requires_grad:
+                result.register_hook(partial(self.see, name))
+
+        with ExitStack() as hooks:
+            for name, module in self._model.linear_layers(layer).items():
+                hooks.enter_context(module.register_forward_hook(partial(tap, name)))
+            yield
+
+    def see(self, name: str, gradient: torch.Tensor) -> None:
+        """At the output of this parameter."""
+        if name in self._outputs and gradient.shape[-1] <= MOST_ROWS:
+            self._gradients[name].append(gradient.detach().flatten(0, -2).to(torch.bfloat16, copy=True))
+
+    def see_experts(self, names: Iterable[str], gradient: torch.Tensor) -> None:
+        """At the sum of their outputs, which all their down projections share."""
+        for name in names:
+            self.see(name, gradient)
+
+    def results(self) -> dict[str, Array]:
+        found: dict[str, Array] = {}
+        for name, parts in self._gradients.items():
+            gradients = torch.cat(parts).to(place_for_rounding(self._model))
+            if len(gradients) < _FEWEST_TOKENS or not gradients.isfinite().all():
+                continue
+            for output in self._outputs[name]:
+                if (places := _places_of(output, gradients.shape[1])) is None:
+                    continue
+                directions = costly_directions(gradients[:, places])
+                # Rows feed each other only within a piece. The embedding's directions lie along each row.
+                height = (
+                    None if output.name == EMBEDDING else len(next(row_ranges(output.repacker.shape, PIECE_WEIGHTS)))
+                )
+                if directions.numel() and (gain := row_gain(row_blocks(directions[:height]))) < _MOST_GAIN:
+                    found[output.name + DIRECTIONS] = directions.cpu().numpy().astype(np.float16)
+                    found[output.name + GAIN] = np.array(gain)
+        return found
+
+
+def _places_of(output: Output, width: int) -> Array | None:
+    """Where each of its outputs lies in its parameter's, which are `width` wide. None if they are not all there."""
+    rows, columns = output.repacker.shape[-2:]
+    if output.name == EMBEDDING or output.role is Role.EXPERT_DOWN:  # both write the residual stream as it is
+        return np.arange(width) if width == (columns if output.name == EMBEDDING else rows) else None
+    places, source = np.full(rows, -1), output.repacker.sources()[0]
+    for _, own, elements in origins(output.repacker, np.arange(rows) * columns):
+        places[own] = elements // columns
+    return places if source.shape == (width, columns) and places.min() >= 0 else None
