@@ -16,6 +16,7 @@ from convert.arrays import Array, Scratch
 from convert.containers.gguf_decoding import INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
+from convert.plan.rounding import has_feedback
 from convert.rows import PIECE_WEIGHTS, row_ranges
 from convert.sources.weights import Weight, read_rows
 from convert.tensor_types import block_size
@@ -35,6 +36,10 @@ _ELEMENT_TOLERANCES = {
 # Quantised types are compared by row: the error's length over the row's, by the least bits per weight.
 # Zeros would give 1, and an unrelated row 1.4.
 _ROW_TOLERANCES = {8: 0.04, 6: 0.12, 5: 0.2, 4: 0.35, 3: 0.6, 2: 0.8, 0: 0.95}
+# Error feedback moves weights further on purpose, and from one row to another. Under 3 bits a row can then be as far
+# from its source as an unrelated one. A run of rows still holds about all of its source, where others hold none.
+_FEEDBACK_FACTOR, _LEAST_BITS_FOR_ROWS = 2.5, 3
+_RUN_OF_ROWS, _LEAST_SHARE_OF_SOURCE = 16, 0.5
 _SMALLEST_QUANTISED = 1e-4  # below this, F16 scales run out
 
 
@@ -51,7 +56,7 @@ class ValueProblems:
 class ValueChecker:
     def __init__(self, model: ModelFiles, expected: Mapping[str, Repacker], weights: Mapping[str, Weight]) -> None:
         self._model, self._expected, self._weights = model, expected, weights
-        self._own = threading.local()
+        self._own, self._has_feedback = threading.local(), has_feedback(model.keys)
         self._zero_from_the_start: set[str] = set()
         types = model.keys.get(gguf.Keys.Tokenizer.TOKEN_TYPE)
         self._is_ordinary_token = np.array(types if isinstance(types, list) else []) == gguf.TokenType.NORMAL
@@ -122,13 +127,11 @@ class ValueChecker:
         scratch.release()
         source = read_rows(self._expected[tensor.name], self._weights, rows.start, rows.stop, scratch)
         source = source if tensor.type in INTEGERS else widened(source, scratch)
-        error = np.abs(self._decoded(tensor, rows, raw) - source)
+        values = self._decoded(tensor, rows, raw)
         if tensor.type in _ELEMENT_TOLERANCES:
-            is_right = (error <= _ELEMENT_TOLERANCES[tensor.type] * np.abs(source) + 1e-7).all(axis=1)
+            is_right = (np.abs(values - source) <= _ELEMENT_TOLERANCES[tensor.type] * np.abs(source) + 1e-7).all(axis=1)
         else:
-            tolerance = next(each for least, each in _ROW_TOLERANCES.items() if tensor.bits_per_weight >= least)
-            allowed = tolerance * np.linalg.norm(source, axis=1) + _SMALLEST_QUANTISED * tensor.shape[-1] ** 0.5
-            is_right = np.linalg.norm(error, axis=1) <= allowed
+            is_right = _are_near(values, source, tensor.bits_per_weight, has_feedback=self._has_feedback)
         return None if is_right.all() else rows.start + int(is_right.argmin())
 
     def _decoded(self, tensor: GgufTensor, rows: range, raw: Array) -> Array:
@@ -140,6 +143,22 @@ class ValueChecker:
             by_matrix = read_raw_rows(scale, range(1)).view(np.float32)[0]
             values = values * by_matrix[rows.start // tensor.shape[-2]]
         return values
+
+
+def _are_near(values: Array, source: Array, bits: float, *, has_feedback: bool) -> Array:
+    """For each quantised row."""
+    tolerance = next(each for least, each in _ROW_TOLERANCES.items() if bits >= least)
+    errors, lengths = np.linalg.norm(values - source, axis=1), np.linalg.norm(source, axis=1)
+    slack = _SMALLEST_QUANTISED * source.shape[1] ** 0.5
+    is_near: Array = errors <= tolerance * lengths + slack
+    if not has_feedback or bits >= 8 or is_near.all():
+        return is_near
+    allowed = _FEEDBACK_FACTOR * tolerance * np.maximum(lengths, np.sqrt(np.square(lengths).mean())) + slack
+    runs = np.arange(len(source)) * max(1, len(source) // _RUN_OF_ROWS) // len(source)
+    held, whole = (np.bincount(runs, (each * source).sum(axis=1)) for each in (values, source))
+    is_within = (errors <= allowed) | (bits < _LEAST_BITS_FOR_ROWS)
+    is_near |= is_within & (held > _LEAST_SHARE_OF_SOURCE * whole)[runs]
+    return is_near
 
 
 def _in_pieces(tensor: GgufTensor) -> GgufTensor:

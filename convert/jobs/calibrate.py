@@ -51,7 +51,7 @@ def calibrate(
     given = [text] if isinstance(text, str | Path) else list(text)
     if not texts(given, "--text"):
         raise UsageError("calibrating needs text. Give --text FILE.")
-    conversion = Conversion.of({**options, "calibrate": given}, threads, progress)
+    conversion = Conversion.of({**options, "calibrate": given, "rounding": "nearest"}, threads, progress)
     require_extras("calibrate", Extra.TRANSFORMERS)
     with public_errors():
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))

@@ -36,7 +36,7 @@ from convert.containers.imatrix import (
 )
 from convert.errors import InputError, SourceChangedError
 from convert.layerwise.collector import ImatrixCollector
-from convert.layerwise.costs import describe_costs
+from convert.layerwise.costs import describe_costs, remote_size
 from convert.layerwise.fisher import FisherPass
 from convert.layerwise.inputs import InputObserver, Listener
 from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
@@ -121,10 +121,11 @@ class Calibration:
         matrix_size = sum(prod(shape[:-2]) * shape[-1] * F32.itemsize for shape in shapes if len(shape) > 1)
         return 2 * matrix_size + sum(each.scratch_size for each in self.passes)
 
-    def costs(self, output_size: int | None, written: Mtp) -> str:
+    def costs(self, output_size: int | None, written: Mtp, *, has_feedback: bool) -> str:
         mtp_traffic = traffic_to_write(self._model, written) * (output_size is not None)
         mtp_traffic += self._module.traffic if self._module else 0
-        return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic)
+        of_rounding = remote_size(self._model, [OUTSIDE]) * has_feedback  # which runs the embedding before it writes it
+        return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic + of_rounding)
 
     def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks) -> None:
         """A file that has the matrix's name is moved aside, since hours may have gone into it."""

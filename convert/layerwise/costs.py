@@ -20,10 +20,10 @@ _SAMPLED_BYTES = 2**26  # about what choosing types fetches
 _SPANS_BESIDE_LAYERS = 16  # that the writer holds of a remote checkpoint
 
 
-def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | None, mtp_traffic: int = 0) -> str:
+def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | None, more_traffic: int = 0) -> str:
     """`output_size` is None if no model is written afterwards, and 0 if its size is not known."""
     model, tokens = passes[0].model, passes[0].chunks.size
-    traffic = _traffic(model, passes, is_converted=output_size is not None) + mtp_traffic
+    traffic = _traffic(model, passes, is_converted=output_size is not None) + more_traffic
     threads = torch.get_num_threads()
     where = f"{threads} thread{'s' * (threads > 1)}" if model.device.is_cpu else str(model.device.place)
     activities = " and ".join(each.activity for each in passes)
@@ -54,15 +54,15 @@ def describe_rounding(run: Pass, weight_count: int) -> str:
     )
 
 
-def _remote_size(model: LayerwiseModel, layers: Iterable[int]) -> int:
+def remote_size(model: LayerwiseModel, layers: Iterable[int]) -> int:
     return sum(tensor.size for layer in layers for tensor in model.remote_tensors[layer])
 
 
 def _traffic(model: LayerwiseModel, passes: list[Pass], *, is_converted: bool) -> int:
     """All passes share the way there."""
-    of_layers = _remote_size(model, range(model.layer_count))
-    whole = _remote_size(model, [OUTSIDE]) + of_layers
-    of_head = _remote_size(model, [HEAD]) * any(each.ends_with_head for each in passes)
+    of_layers = remote_size(model, range(model.layer_count))
+    whole = remote_size(model, [OUTSIDE]) + of_layers
+    of_head = remote_size(model, [HEAD]) * any(each.ends_with_head for each in passes)
     goes_back = any(each.goes_back for each in passes)
     of_samples = min(whole, _SAMPLED_BYTES) if goes_back and is_converted else 0
     return whole * (1 + is_converted) + of_head + of_layers * goes_back + of_samples
@@ -72,7 +72,7 @@ def _disk_to_convert(model: LayerwiseModel, scratch_size: int, output_size: int 
     """The matrix lies there too, which is less than the scratch space was."""
     if output_size is None:
         return 0
-    whole = _remote_size(model, [OUTSIDE, *range(model.layer_count)])
+    whole = remote_size(model, [OUTSIDE, *range(model.layer_count)])
     return output_size + scratch_size + min(whole, model.fetching_size + _SPANS_BESIDE_LAYERS * SPAN_BYTES)
 
 

@@ -122,7 +122,7 @@ def _prefers_onednn() -> bool:
 
 
 def _suits_onednn(inputs: torch.Tensor, matrix: torch.Tensor) -> bool:
-    is_large = len(inputs) >= _LEAST_ROWS and matrix.numel() >= _LEAST_WEIGHTS
+    is_large = len(inputs) >= _LEAST_ROWS and matrix.numel() >= max(1, _LEAST_WEIGHTS)
     is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()
     has_round_sizes = all(size % _SIZE_STEP == 0 for size in matrix.shape)
     is_float = matrix.dtype in (torch.float32, torch.bfloat16)

@@ -153,7 +153,7 @@ class LayerwiseModel:
     def linear_layers(self, layer: int) -> dict[str, torch.nn.Linear]:
         """By the names of their weights."""
         modules = self._layers[layer].named_modules(prefix=f"{self._layers_path}.{layer}")
-        return {f"{path}.weight": module for path, module in modules if isinstance(module, torch.nn.Linear)}
+        return {f"{path}.weight": module for path, module in modules if type(module) is torch.nn.Linear}
 
     def keeps_input(self, layer: int) -> bool:
         """Whether later layers attend to the state that enters this one."""

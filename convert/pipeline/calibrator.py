@@ -114,7 +114,7 @@ class Calibrator:
         found = self._likely_match(path)
         with self._work_for(path, found, with_sensitivities=has_sizes) as work:
             if work:
-                self._conversion.remarks.note(work.costs(output_size, self._request.model.mtp))
+                self._conversion.remarks.note(self._costs(work, output_size))
         if self._request.calibration.has_feedback:
             self._conversion.remarks.note(self._rounding_costs(path))
         if has_sizes and not (found and found.sensitivities):
@@ -139,7 +139,7 @@ class Calibrator:
             discard_partial(path)
         with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
-                logger.info("%s", work.costs(output_size, self._request.model.mtp))
+                logger.info("%s", self._costs(work, output_size))
                 work.run(self._datasets, progress, remarks)
         imatrix = read_imatrix(path)
         if imatrix.sensitivities:
@@ -168,6 +168,9 @@ class Calibrator:
         for staging in stagings:
             staging.layer_errors = errors.get(staging.plan.fingerprint.plan, [])
             _report_errors(staging.plan.path.name, staging.layer_errors, remarks)
+
+    def _costs(self, work: "Calibration", output_size: int | None) -> str:
+        return work.costs(output_size, self._request.model.mtp, has_feedback=self._request.calibration.has_feedback)
 
     def _rounding_costs(self, folder: Path) -> str:
         from convert.layerwise.model import opened

@@ -11,7 +11,7 @@ from convert.plan.imatrix import is_mtp, is_searched
 from convert.plan.plan import PlannedTensor
 from convert.plan.presets import layer_of
 
-ROUNDING_PREFIX = "moe2gguf.rounding."
+ROUNDING_PREFIX = "quantize.rounding."
 _VERSION = 1  # of those keys
 FEEDBACK_REVISION = 1  # raise it when the rounding's bytes change, so that earlier output is not kept
 EMBEDDING = "token_embd.weight"

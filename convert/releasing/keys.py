@@ -21,14 +21,7 @@ from tokenizer.chat_templates import read_template_override
 from tokenizer.special_tokens import model_name_problem
 
 # These describe a file's types and splits, and not the model.
-_OF_THE_FILE = (
-    ROUNDING_PREFIX,
-    "general.file_type",
-    "general.quantization_version",
-    "general.tensor_extra.",
-    "quantize.",
-    "split.",
-)
+_OF_THE_FILE = ("general.file_type", "general.quantization_version", "general.tensor_extra.", "quantize.", "split.")
 _WITHOUT_EFFECT_ON_LOGITS = (
     *("general.", "quantize.", Keys.Tokenizer.CHAT_TEMPLATE),
     *(Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID, Keys.Tokenizer.PAD_ID),

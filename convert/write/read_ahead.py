@@ -64,7 +64,8 @@ def reading_ahead(plans: Sequence[Plan], done: Callable[[], Sequence[int]], miss
         yield
         return
     order, folder = _ModuleOrder(plans), plans[0].path.parent
-    spans = plan_spans(order.uses(done()))
+    # What the layer pass leaves lies between matrices that it has fetched already.
+    spans = plan_spans(order.uses(done()), joins_gaps=not all(plan.feedback_digest for plan in plans))
     room = shutil.disk_usage(folder).free - missing_space - _DISK_RESERVE
     with (
         tempfile.TemporaryFile(dir=folder, buffering=0) as temporary,

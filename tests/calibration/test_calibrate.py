@@ -231,8 +231,9 @@ def test_llama_quantize_takes_it(name, text, tmp_path):
     assert "IQ2_XS" in read_types(tmp_path / "q.gguf").values()
 
 
-def test_one_command_gives_what_two_give(model, text, tmp_path):
+def test_one_command_that_rounds_plainly_gives_what_two_give(model, text, tmp_path):
     arguments = (model, "--outtype", "q4_0", "--calibrate", text, "--context", CONTEXT, "--outfile", f"{tmp_path}/out/")
+    arguments += ("--rounding", "nearest")
     planned = json.loads(run(*arguments, "--dry-run", "--json").stdout)
     assert not (tmp_path / "out").exists()
 

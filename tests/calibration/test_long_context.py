@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from convert.layerwise.attention import squares_deferred
 from convert.layerwise.collector import ImatrixCollector
 from convert.layerwise.deferred import SCORES_AT_ONCE, Deferred
+from convert.layerwise.inputs import InputObserver
 from convert.layerwise.model import opened
 from convert.layerwise.passes import Pass
 from convert.model.checkpoint import load_runnable
@@ -59,7 +60,9 @@ def matrix_and_logits(runnable, length, folder, chunk_count=1):
     chunks = np.reshape(tokens(chunk_count * length), (chunk_count, length))
     with opened(runnable, "cpu", 1, is_exact=True) as model:
         run, matrix = Pass(model, chunks, folder, "", is_durable=False), {}
-        run.observer = ImatrixCollector(model.parameters.name_of, lambda _: False)
+        run.observer = InputObserver(
+            model.parameters.name_of, [ImatrixCollector(model.parameters.name_of, lambda _: False)]
+        )
         model.load(chunks, folder)
         while run.layers_left:
             run.run_next_layer()

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from convert.arrays import Scratch
 from convert.errors import UnwritableValueError
 from convert.kernels.encode import encode
+from convert.tensor_types import Q2_0
 from tests.support.command import ENVIRONMENT
 from tests.support.quantising import ggml_decode, ggml_encode, random_importance, squared_error
 from tests.support.real import GRANITE, real_model
@@ -172,3 +173,21 @@ np.savez(sys.argv[2], **{{name: encode(rows, Type[name], Scratch()) for name in 
         both = (data, ggml_encode(rows, Type[name]))
         ours, theirs = (squared_error(decoded(each, Type[name], rows.shape), rows) for each in both)
         assert ours <= GATE * theirs, name
+
+
+@with_and_without_imatrix
+def test_q2_0_uses_its_fourth_level_and_comes_near_the_best_scale(has_imatrix):
+    rows = (0.02 * np.random.default_rng(0).standard_t(10, (50, 192))).astype(np.float32)
+    importance = random_importance(192) if has_imatrix else None
+    blocks, shares = rows.reshape(50, 3, 64), (importance.reshape(3, 64) if has_imatrix else 1)
+    scales = np.linspace(-0.08, 0.08, 400)[:, None, None, None]
+    best = (
+        (np.square(np.clip(np.round(blocks / scales), -1, 2) * scales - blocks) * shares).sum(axis=3).min(axis=0).sum()
+    )
+
+    ours, theirs = (
+        squared_error(ggml_decode(each, Q2_0, rows.shape), rows, importance)
+        for each in (encode(rows, Q2_0, Scratch(), importance), ggml_encode(rows, Q2_0))
+    )
+
+    assert ours < min(1.05 * best, 0.4 * theirs)

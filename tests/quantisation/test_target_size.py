@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from convert import gguf2gguf, hf2gguf
+from convert import gguf2gguf, hf2gguf, verify
 from convert.plan.sizing import Options, cheapest_choice
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
@@ -19,7 +19,7 @@ from tests.support.command import USAGE, convert, refusal, run
 from tests.support.files import read_raw_tensors, read_types
 from tests.support.quantising import random_entries, write_gguf_imatrix
 from tests.support.real import llama_program
-from tests.support.runtime import runtime_logits
+from tests.support.runtime import median_nmse, runtime_logits, tokens
 from tests.support.waiting import run_program
 
 UP = "blk.1.ffn_up_exps.weight"
@@ -225,3 +225,38 @@ def test_a_damaged_weight_is_named(model):
 )
 def test_wrong_options_are_refused(options, words, model):
     assert words in refusal(model, *options.split(), code=USAGE)
+
+
+@pytest.mark.parametrize("size", ["2.6bpw", "3bpw", "3.4bpw", "4.2bpw", "5bpw"])
+def test_the_types_suit_cuda(size, model, imatrix):
+    types = types_of(planned(model, size, imatrix=imatrix))
+    ups = {name: type_ for name, type_ in types.items() if ".ffn_up" in name}
+    assert len(ups) == 5
+    assert ups == {name: types[name.replace("_up", "_gate")] for name in ups}
+    assert "IQ1_M" not in {type_ for name, type_ in types.items() if "_exps" in name}
+
+
+def test_rows_that_256_does_not_divide_can_take_q2_0_where_the_target_has_it(tmp_path):
+    model = RECIPES["qwen3-moe"].publish(tmp_path / "model", torch.bfloat16, hidden_size=192, moe_intermediate_size=192)
+
+    result = hf2gguf(model, target_size="3.6bpw")
+
+    assert types_of(result)["blk.0.ffn_up_exps.weight"] == "Q2_0"
+    assert any("Q2_0, which llama.cpp b9222 lacks" in note for note in result.notes)
+    (decoded,) = gguf2gguf(*result.paths, tmp_path / "decoded.gguf", outtype="f32").paths
+    assert median_nmse(*(runtime_logits(path, tokens()) for path in (*result.paths, decoded))) < 1e-2
+    assert verify(*result.paths, model).ok
+    assert "cannot be reached" in refusal(model, "--target-size", "3.6bpw", "--target", "compat", code=USAGE)
+    assert "only a current llama.cpp" in refusal(model, "--tensor-type", "_exps=q2_0", "--target", "compat", code=USAGE)
+
+
+def test_a_massive_activation_does_not_hide_the_errors_of_all_other_columns(model, tmp_path):
+    """The encoder fits that one column almost exactly in any type."""
+    name, entries = "blk.1.ffn_down_shexp.weight", random_entries(hf2gguf(model, dry_run=True).tensors)
+    usual = planned(model, "5bpw", imatrix=write_gguf_imatrix(tmp_path / "usual.gguf", entries))
+    entries[name][..., 7] *= 1e7
+
+    massive = planned(model, "5bpw", imatrix=write_gguf_imatrix(tmp_path / "massive.gguf", entries))
+
+    sizes = [next(each.size for each in result.tensors if each.name == name) for result in (massive, usual)]
+    assert sizes[0] > 0.6 * sizes[1]

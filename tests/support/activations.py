@@ -39,13 +39,24 @@ def values_of(tensor, dtype):
 
 
 def mean_squares_in_llama_cpp(path, chunks, states=None, **settings):
-    """By tensor: the mean squares of its inputs as [matrices, columns], and the tokens that each matrix saw.
+    """By tensor: the mean squares of its inputs as [matrices, columns], and the tokens that each matrix saw."""
+    return {
+        name: (
+            np.stack([np.square(each).sum(axis=0) / max(1, len(each)) for each in inputs]),
+            np.array([*map(len, inputs)]),
+        )
+        for name, inputs in inputs_in_llama_cpp(path, chunks, states, **settings).items()
+    }
+
+
+def inputs_in_llama_cpp(path, chunks, states=None, **settings):
+    """By tensor, for each of its matrices: [tokens, columns].
 
     Given the model's hidden `states` for each chunk, only the MTP layer runs.
     """
     ggml = ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*"))))
     ggml.ggml_op_name.restype = ctypes.c_char_p
-    sums, counts = defaultdict(float), defaultdict(int)
+    products = defaultdict(list)
 
     @llama_cpp.ggml_backend_sched_eval_callback
     def collect(address, is_asking, _):
@@ -57,16 +68,14 @@ def mean_squares_in_llama_cpp(path, chunks, states=None, **settings):
             return True
         weight = node.src[0].contents
         name, matrices, columns = weight.name.decode().split(" ")[0], weight.ne[2], weight.ne[0]
-        squares = np.square(values_of(node.src[1].contents, np.float32), dtype=np.float64)
+        inputs = values_of(node.src[1].contents, np.float32).astype(np.float64)
         if operation == b"MUL_MAT_ID":
             chosen = values_of(node.src[2].contents, np.int32)[0, 0]
-            is_chosen = chosen.reshape(-1) == np.arange(matrices)[:, None]
-            sums[name] += is_chosen @ np.broadcast_to(squares[0], (*chosen.shape, columns)).reshape(-1, columns)
-            counts[name] += is_chosen.sum(axis=1)
+            inputs = np.broadcast_to(inputs[0], (*chosen.shape, columns))
+            products[name].append([inputs[chosen == matrix] for matrix in range(matrices)])
         else:
-            by_matrix = squares.reshape(-1, matrices, *squares.shape[2:])
-            sums[name] += by_matrix.sum(axis=(0, 2))
-            counts[name] += np.full(matrices, by_matrix.shape[0] * by_matrix.shape[2])
+            by_matrix = inputs.reshape(-1, matrices, *inputs.shape[2:]).swapaxes(0, 1)
+            products[name].append(by_matrix.reshape(matrices, -1, columns))
         return True
 
     for number, ids in enumerate(chunks):
@@ -74,7 +83,7 @@ def mean_squares_in_llama_cpp(path, chunks, states=None, **settings):
             runtime_logits(path, list(ids), cb_eval=collect, **settings)
         else:
             draft_logits(path, list(ids), states[number], cb_eval=collect, **settings)
-    return {name: (sums[name] / np.maximum(counts[name], 1)[:, None], counts[name]) for name in sums}
+    return {name: [np.concatenate(parts) for parts in zip(*each, strict=True)] for name, each in products.items()}
 
 
 def read_mean_squares(path):

@@ -21,8 +21,13 @@ def _library():
     return ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*"))))
 
 
+def _byte_shape(shape, type_):
+    """By ggml itself, since gguf lacks the newest types."""
+    return (*shape[:-1], _library().ggml_row_size(int(type_), ctypes.c_int64(shape[-1])))
+
+
 def ggml_decode(data, type_, shape):
-    assert data.size == np.prod(gguf.quant_shape_to_byte_shape(shape, type_))
+    assert data.size == np.prod(_byte_shape(shape, type_))
     values = np.empty(shape, np.float32)
     decode = getattr(_library(), f"dequantize_row_{type_.name.lower().replace('_k', '_K')}")
     decode(np.ascontiguousarray(data).ctypes, values.ctypes, ctypes.c_int64(values.size))
@@ -33,7 +38,7 @@ def ggml_encode(rows, type_, importance=None):
     if importance is None and type_.name in ("IQ1_S", "IQ2_XXS", "IQ2_XS"):  # it would abort
         importance = np.ones(rows.shape[-1], np.float32)
     rows = np.ascontiguousarray(rows, np.float32)
-    out = np.zeros(gguf.quant_shape_to_byte_shape(rows.shape, type_), np.uint8)
+    out = np.zeros(_byte_shape(rows.shape, type_), np.uint8)
     source, target, guide = (None if each is None else each.ctypes for each in (rows, out, importance))
     _library().ggml_quantize_chunk(int(type_), source, target, *map(ctypes.c_int64, (0, *rows.shape)), guide)
     return out

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 REAL_FILES = Path(os.environ.get("MOE2GGUF_REAL_FILES", ROOT.parent / "shared" / "real"))
+SMALL_MLA = Path(os.environ.get("MOE2GGUF_SMALL_MLA", ROOT.parent / "shared" / "models" / "small-mla"))
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,6 +26,13 @@ def real_file(relative):
     if not path.exists():
         skip_or_fail(f"the publisher's file {path} is absent")
     return path
+
+
+def small_mla():
+    """A trained DeepSeek V3 of 31 million weights."""
+    if not SMALL_MLA.exists():
+        skip_or_fail(f"the trained model {SMALL_MLA} is absent")
+    return SMALL_MLA
 
 
 @cache

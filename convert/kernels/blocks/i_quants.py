@@ -61,6 +61,7 @@ from convert.kernels.simd import (
 )
 
 _ROW_FOR_EACH_OCTET = SUPER_BLOCK // 8 * LANES
+_LEAST_D = 0.75 * SMALLEST_HALF  # rounding a smaller one up would hardly beat zeros
 _MOST_LOST = 0.3  # of a super-block's energy. Beyond it the points say so little that larger ones would only add noise
 
 
@@ -193,7 +194,7 @@ def quantise(batch: Batch, book: Codebook, table: Array, trials: Array, effort: 
         peak = max(peak, load_tile(batch, tile, spare, work.values, work.weights))
         _emphasise(work, effort.emphasis)
         _take_signs(work, book, 0, SUPER_BLOCK, signs)
-        _record_sub_blocks(work, book, effort, scales, _fit_d(work, book, trials, scales), out)
+        _record_sub_blocks(work, book, effort, scales, _d_for(_fit_scales(work, book, trials, scales), book), out)
         record_signs(signs, book, out)
         store_tile(batch, tile, out, spare)
     return float_from_bits(peak)
@@ -214,7 +215,9 @@ def quantise_slab(
         _copy(signed, 0, SUPER_BLOCK, work.values)
         _emphasise(work, effort.emphasis)
         _take_signs(work, book, 0, SUPER_BLOCK, signs)
-        d = _fit_d(work, book, trials, scales)
+        largest = _fit_scales(work, book, trials, scales)
+        d = _d_for(largest, book)
+        stored_d = where(less(largest, _LEAST_D), full(LANES, 0), d)
         for first_turn in range(0, SUPER_BLOCK, size):
             first = first_column(feedback, first_turn, size)
             feed(signed, errors, feedback, 0, first_turn, size)
@@ -231,9 +234,9 @@ def quantise_slab(
                 choose_points(work, book, start, span, sub_scale * d, effort.last_candidates, points)
                 for own in range(turn, turn + span):
                     column = feedback.order[own]
-                    set_row(rounded, column, _signed_level(book, out, signs, column) * sub_scale * d)
+                    set_row(rounded, column, _signed_level(book, out, signs, column) * sub_scale * stored_d)
                     set_row(errors, own, fed(signed, errors, feedback, turn, own) - row(rounded, column))
-        set_row(out, record.D, half_bits(d))
+        set_row(out, record.D, half_bits(stored_d))
         record_signs(signs, book, out)
         store_tile(batch, tile, out, spare)
         store_decoded(rounded, tile, decoded)
@@ -295,12 +298,18 @@ def _emphasise(work: Workspace, emphasis: float) -> None:
 
 
 @inline
-def _fit_d(work: Workspace, book: Codebook, trials: Array, scales: Pointer) -> Any:
-    """Fill `scales` with those that the sub-blocks would like, and return the `d` whose multiples reach the largest."""
+def _fit_scales(work: Workspace, book: Codebook, trials: Array, scales: Pointer) -> Any:
+    """Fill `scales` with those that the sub-blocks would like, and return the largest."""
     largest = full(LANES, 0)
     for sub_block in range(SUPER_BLOCK // book.sub_block):
         set_row(scales, sub_block, free_scale(work, book, sub_block * book.sub_block, trials))
         largest = maximum(row(scales, sub_block), largest)
+    return largest
+
+
+@inline
+def _d_for(largest: Any, book: Codebook) -> Any:
+    """The one whose multiples reach this scale."""
     return maximum(nearest_half(largest / (2 * book.sub_scales - 1)), SMALLEST_HALF)
 
 
@@ -322,5 +331,5 @@ def _record_sub_blocks(work: Workspace, book: Codebook, effort: Effort, scales: 
     fitted = products / squares
     lost = maximum(full(LANES, 1) - fitted * products / energy, 0)
     fitted = where(less(lost, _MOST_LOST), fitted * (lost * effort.unshrinking + 1), fitted)
-    is_too_small = less(fitted, 0.75 * SMALLEST_HALF)  # rounding it up would hardly beat zeros
+    is_too_small = less(fitted, _LEAST_D)
     set_row(out, record.D, half_bits(where(is_too_small, full(LANES, 0), nearest_half(fitted))))

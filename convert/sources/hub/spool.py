@@ -47,7 +47,7 @@ class Span:
         return self.stop - self.start
 
 
-def plan_spans(uses: Iterable[tuple[int, StoredTensor]]) -> list[Span]:
+def plan_spans(uses: Iterable[tuple[int, StoredTensor]], *, joins_gaps: bool = True) -> list[Span]:
     """Spans that cover the tensors, in the order of first use. `uses` are stages and tensors as they are read."""
     parts: dict[WeightFile, list[Span]] = {}
     for rank, (stage, tensor) in enumerate(uses):
@@ -55,14 +55,14 @@ def plan_spans(uses: Iterable[tuple[int, StoredTensor]]) -> list[Span]:
         for start in range(tensor.offset, end, SPAN_BYTES):
             part = Span(tensor.file, start, min(start + SPAN_BYTES, end), rank, stage, stage)
             parts.setdefault(tensor.file, []).append(part)
-    spans = [span for of_file in parts.values() for span in _joined(of_file)]
+    spans = [span for of_file in parts.values() for span in _joined(of_file, SPAN_BYTES // _GAPS_PER_SPAN * joins_gaps)]
     return sorted(spans, key=lambda span: (span.rank, span.start))
 
 
-def _joined(parts: list[Span]) -> Iterator[Span]:
+def _joined(parts: list[Span], longest_gap: int) -> Iterator[Span]:
     span, *others = sorted(parts, key=lambda part: part.start)
     for part in others:
-        if part.stop - span.start > SPAN_BYTES or part.start - span.stop > SPAN_BYTES // _GAPS_PER_SPAN:
+        if part.stop - span.start > SPAN_BYTES or part.start - span.stop > longest_gap:
             yield span
             span = part
         else:
