@@ -14,6 +14,7 @@ from tests.benchmark.gguf_files import gguf_cases
 from tests.benchmark.measure import measure, table
 from tests.benchmark.other_jobs import job_cases, planning_cases
 from tests.benchmark.quantising import quantising_cases
+from tests.benchmark.rounding import gpu_rounding_cases, rounding_cases
 from tests.benchmark.surroundings import cold_cases, start_up_cases
 from tests.benchmark.threads import thread_cases
 
@@ -31,7 +32,9 @@ GROUPS = {
     "jobs": job_cases,
     "calibrating": calibrating_cases,
     "neighbour": neighbour_cases,
+    "rounding": rounding_cases,
     "gpu": gpu_cases,
+    "gpu-rounding": gpu_rounding_cases,
 }
 
 
@@ -41,7 +44,7 @@ def parse_options():
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
     parser.add_argument("--peer", help="another converter's command; it gets FOLDER --outtype TYPE --outfile FILE")
     parser.add_argument("--native", help="the folder of llama-imatrix and llama-quantize, built for this machine")
-    parser.add_argument("--device", help="an accelerator, such as cuda, for the group gpu")
+    parser.add_argument("--device", help="an accelerator, such as cuda, for the groups gpu and gpu-rounding")
     parser.add_argument("--data", type=Path, help="keep the checkpoints here, and use them again")
     parser.add_argument("--ram-disk", default="/dev/shm", help="where the output goes")
     parser.add_argument("--rounds", type=int, default=5)

@@ -85,9 +85,14 @@ def gpu_cases(bench):
     yield replace(sensitivities, max_seconds=8, rounds=3)
 
 
-def after_start_up(bench, name, source, device, tokens, *more):
+def long_text(bench):
     text = write_text(bench.data / "long-text.txt", 0)
     text.write_text(text.read_text() * 6)
+    return text
+
+
+def after_start_up(bench, name, source, device, tokens, *more):
+    text = long_text(bench)
     command = [
         sys.executable,
         "-m",

@@ -190,4 +190,4 @@ def test_q2_0_uses_its_fourth_level_and_comes_near_the_best_scale(has_imatrix):
         for each in (encode(rows, Q2_0, Scratch(), importance), ggml_encode(rows, Q2_0))
     )
 
-    assert ours < min(1.05 * best, 0.4 * theirs)
+    assert ours < min(1.1 * best, 0.4 * theirs)

@@ -107,10 +107,11 @@ def test_it_beats_a_preset_in_llama_cpp_and_calibrates_once(model, tmp_path, mon
     assert "is guessed" in "".join(guessed.notes)
     assert "is guessed" not in "".join(measured.notes)
 
-    monkeypatch.setattr("convert.layerwise.model.LayerwiseModel.start_layer", None)
+    monkeypatch.setattr("convert.layerwise.calibration.Calibration.run", None)
     second = hf2gguf(model, target_size="3M", **options)
     assert types_of(planned(model, "3M", **options)) == types_of(second)
-    assert types_of(gguf2gguf(f32, target_size="3M", imatrix=second.imatrix))[UP] == types_of(second)[UP]
+    nearest = planned(model, "3M", rounding="nearest", **options)
+    assert types_of(gguf2gguf(f32, target_size="3M", imatrix=second.imatrix))[UP] == types_of(nearest)[UP]
 
 
 def test_the_choice_is_shown_saved_and_replayed(model, imatrix, tmp_path):
@@ -179,7 +180,10 @@ def test_too_small_a_size_is_refused_with_the_smallest(has_imatrix, model, imatr
     assert ("calibrate" in message) != has_imatrix
     assert "cannot be reached" in refusal(model, "--target-size", smallest - 1, *options, code=USAGE)
     path = convert(model, "--target-size", smallest, *options)
-    assert (path.stat().st_size, read_types(path)[UP]) == (smallest, "IQ1_S" if has_imatrix else "Q2_K")
+    assert path.stat().st_size == smallest
+    assert f"{UP}$={'iq1_s' if has_imatrix else 'q2_k'}" in path.with_suffix(".tensor-types.txt").read_text().replace(
+        "\\", ""
+    )
 
 
 def test_that_refusal_comes_before_calibrating(model, tmp_path):

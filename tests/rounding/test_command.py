@@ -32,7 +32,8 @@ def progress(done, total):
     if done > 0.6 * total:
         os.kill(os.getpid(), signal.SIGKILL)
 
-hf2gguf(*sys.argv[1:3], calibrate=sys.argv[3], context={CONTEXT}, target_size="4bpw", split_max_tensors=20, progress=progress)
+hf2gguf(*sys.argv[1:3], calibrate=sys.argv[3], context={CONTEXT}, target_size="4bpw", split_max_tensors=20,
+        progress=progress)
 """
 
 

@@ -74,6 +74,7 @@ class RoundingPass(Pass):
         self.resume(remarks)
         if not all(sink.has_recorded(record.layer) for record in self.journal.records):  # a plan has joined since
             self.journal.continue_from([])
+        sink.report()
         with Crew(threads, place_for_rounding(model), client, sink.put) as crew:
             self._rounder = _Rounder(self, sink, crew)
             self.observer = InputObserver(model.parameters.name_of, [self._rounder])
