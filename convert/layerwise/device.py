@@ -27,6 +27,7 @@ _ASSUMED_MEMORY = 16 * 10**9  # of an accelerator that does not tell
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**18  # below these, MKL is as fast as oneDNN
 # oneDNN compiles and keeps 2 MB of code for each shape that it meets, so it must meet only a few.
 _SIZE_STEP = 32
+_LEAST_BF16_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,11 @@ def usable_device(name: str) -> Device:
     except Exception as error:  # each backend fails in its own way
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"--device {name} cannot be used ({reason:.200}). Give another, such as cpu.") from None
+    has_bf16 = _has_fast_bf16(place)
     if place.type == "cpu":
-        has_bf16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
         return Device(torch.device("cpu"), CPU_STATE_BYTES, CPU_BATCH_TOKENS, _CPU_BATCH_VALUES, has_bf16)
     is_cuda = place.type == "cuda"
     free, total = torch.cuda.mem_get_info(place) if is_cuda else (_ASSUMED_MEMORY // 2, _ASSUMED_MEMORY)
-    has_bf16 = is_cuda and torch.cuda.get_device_capability(place) >= (8, 0)
     # Batches go by the whole memory, so that results do not depend on what else runs.
     return Device(place, free // 2, total // 10**7, total // 300, has_bf16)
 
@@ -100,14 +100,25 @@ class FastProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _PLAIN_PRODUCTS and len({each.dtype for each in args}) > 1:
             args = [each.float() for each in args]
-        if func is _aten.mm.default and _suits_onednn(*args):
+        if func is _aten.mm.default and _suits_onednn(args[0], args[1], _LEAST_WEIGHTS):
             return _onednn_product(*args)
         return func(*args, **(kwargs or {}))
 
 
 def product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """The same for threads of our own, where no dispatch mode holds."""
-    return _onednn_product(inputs, matrix) if _suits_onednn(inputs, matrix) else inputs @ matrix
+    return _onednn_product(inputs, matrix) if _suits_onednn(inputs, matrix, _LEAST_WEIGHTS // 4) else inputs @ matrix
+
+
+def fast_dtype(like: torch.Tensor) -> torch.dtype:
+    """For products with a square matrix that need little precision. A small one would gain nothing from BF16."""
+    return torch.bfloat16 if len(like) >= _LEAST_BF16_WIDTH and _has_fast_bf16(like.device) else torch.float32
+
+
+def _has_fast_bf16(place: torch.device) -> bool:
+    if place.type == "cpu":
+        return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return place.type == "cuda" and torch.cuda.get_device_capability(place) >= (8, 0)
 
 
 def padded_count(tokens: int) -> int:
@@ -121,8 +132,8 @@ def _prefers_onednn() -> bool:
     return has_onednn and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _suits_onednn(inputs: torch.Tensor, matrix: torch.Tensor) -> bool:
-    is_large = len(inputs) >= _LEAST_ROWS and matrix.numel() >= max(1, _LEAST_WEIGHTS)
+def _suits_onednn(inputs: torch.Tensor, matrix: torch.Tensor, least_weights: int) -> bool:
+    is_large = len(inputs) >= _LEAST_ROWS and matrix.numel() >= max(1, least_weights)
     is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()
     has_round_sizes = all(size % _SIZE_STEP == 0 for size in matrix.shape)
     is_float = matrix.dtype in (torch.float32, torch.bfloat16)

@@ -10,6 +10,7 @@ from convert.layerwise.device import padded_count, product
 
 # Wider matrices are cut into bands of columns, which feed no errors to each other. That bounds the memory.
 WIDEST_BAND = 8192
+_MOST_PENDING = 4096  # tokens
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, up to this number
 
 _ENOUGH_TOKENS = 64  # for each column. More would cost time, and gain under a hundredth
@@ -52,7 +53,7 @@ class Covariance:
         self.held_out += [inputs[:, used:].clone()] if held else []
         self.pending.append(inputs[:, :used])
         self.count += used
-        if _tokens_in(self.pending) > min(self.columns, WIDEST_BAND):
+        if _tokens_in(self.pending) >= min(self.columns, _MOST_PENDING):
             self.fold()
 
     def fold(self) -> None:
@@ -100,11 +101,14 @@ class Evidence:
         return torch.cat(tokens, dim=1)[0].float() if tokens else None
 
     def hessians(self) -> Iterator[torch.Tensor]:
-        """For each band. The less text there is for each column, the nearer it is to its own diagonal."""
+        """For each band. The less text there is for each column, the nearer it is to its own diagonal.
+
+        They use the covariance up.
+        """
         self.own.fold()
         for number, band in enumerate(bands_of(self.own.columns)):
             width, count = band.stop - band.start, self.own.count
-            parts = [(self.own.sums[number][0], count)] if count else []
+            parts = [(self.own.sums.pop(0)[0], count)] if count else []
             if self.prior:
                 worth = min(_PRIOR_TOKENS * width, self.prior.count)
                 parts.append((self.prior.sums[number][0], worth))
@@ -112,6 +116,7 @@ class Evidence:
             hessian = parts[0][0].new_zeros(width, width)
             for sums, tokens in parts:
                 hessian.addcmul_(sums, tokens / count / sums.diagonal().mean().clamp(min=1e-30))
+            del parts, sums
             damping = _DAMPING * (width / count) ** 0.5
             damping *= (_DAMPING_OF_EXPERTS if self.is_expert else 1) * (_DAMPING_OF_DOWN if self.is_down else 1)
             variances = hessian.diagonal()  # their mean is 1

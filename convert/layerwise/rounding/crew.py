@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 
 from convert.errors import public_errors
+from convert.layerwise.device import return_freed_memory
 from convert.layerwise.rounding.covariance import Covariance, bands_of
 from convert.layerwise.rounding.jobs import Job, Rounded
 from convert.threads import thread_count
@@ -55,9 +56,7 @@ class Crew:
         size = sum(_BYTES_FOR_EACH_ENTRY * (band.stop - band.start) ** 2 for band in bands)
         while self._under_way and not self._has_room(size):
             self._under_way.popleft()[0].result()
-        # As many leaders as fit in memory share the cores.
-        cores = min(self._threads, max(1, self._threads * size // _CPU_BYTES))
-        self._under_way.append((self._leaders.submit(self._lead, job, cores), size))
+        self._under_way.append((self._leaders.submit(self._lead, job, size), size))
 
     def finish(self) -> None:
         while self._under_way:
@@ -67,10 +66,13 @@ class Crew:
         taken = sum(own for _, own in self._under_way)
         return len(self._under_way) < self._most_jobs and taken + size <= self._most_bytes
 
-    def _lead(self, job: Job, cores: int) -> None:
-        _use_cores(cores)
+    def _lead(self, job: Job, size: int) -> None:
+        # As many leaders as fit in memory share the cores.
+        _use_cores(min(self._threads, max(1, self._threads * size // _CPU_BYTES)))
         for rounded in self._on_a_worker(job) if self._client else job.run(self._pool):
             self._deliver(rounded)
+        if size > _CPU_BYTES // 2 and self.place.type == "cpu":
+            return_freed_memory()
 
     def _on_a_worker(self, job: Job) -> Iterable[Rounded]:
         prior = job.evidence.prior if job.evidence else None

@@ -5,22 +5,21 @@ columns in their turns, H = M D Mᵀ for a diagonal D and an upper triangle M wi
 the sum of D[k] (e[k] + Σ e[j] M[j, k])² over the columns k, where j runs over the earlier ones. Each column is rounded
 so as to keep its own term small.
 
-A slab is the 256 columns of one super-block. The device carries errors from slab to slab, and the type's kernel feeds
-them within one, since it also has to choose the scales (`convert/kernels/blocks/feedback.py`).
+A slab is the 256 columns of one super-block. H is factorised slab by slab, and the device carries errors from one to
+the next. The type's kernel feeds them within a slab, since it also chooses the scales (`kernels/blocks/feedback.py`).
 """
 
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import F32, Array, Scratch
+from convert.arrays import Array, Scratch
 from convert.kernels.blocks.encoder import encode_slab
 from convert.kernels.blocks.feedback import GROUPS, Feedback
 from convert.kernels.blocks.tile import SUPER_BLOCK
-from convert.layerwise.device import product
+from convert.layerwise.device import fast_dtype, product
 from convert.tensor_types import row_size
 
 
@@ -43,39 +42,44 @@ def turns_of(variances: Array) -> Array:
 
 def slabs_of(hessian: torch.Tensor) -> list[Slab] | None:
     """In their turns. None if H is not positive definite."""
-    order = turns_of(hessian.diagonal().cpu().numpy())
-    backwards = torch.tensor(order[::-1].copy(), device=hessian.device)  # Cholesky's triangle is the lower one
-    triangle, failure = torch.linalg.cholesky_ex(hessian[backwards[:, None], backwards])
-    if failure:
-        return None
-    triangle = triangle.flip(0, 1)
-    importances = triangle.diagonal().square().cpu().numpy()
-    triangle /= triangle.diagonal().clone()
+    turns = turns_of(hessian.diagonal().cpu().numpy())
+    by_slab = np.split(turns, np.flatnonzero(np.diff(turns // SUPER_BLOCK)) + 1)
+    columns = torch.tensor(np.concatenate([np.sort(each) for each in by_slab]), device=hessian.device)
+    factor = torch.empty_like(hessian)  # M √D above the slabs' own squares, filled from the last slab back
+    slabs, end = [], len(turns)
+    for own_turns in reversed(by_slab):
+        start, first = end - len(own_turns), int(own_turns.min())
+        own_columns = slice(first, first + len(own_turns))
+        # What is left of H's columns for this slab, once the later slabs have made up for all that they can.
+        panel = hessian[:, own_columns].index_select(0, columns[:end])
+        panel -= product(factor[:end, end:], factor[start:end, end:].contiguous().T)
+        backwards = torch.tensor(own_turns[::-1] - first, device=hessian.device)  # Cholesky's triangle is the lower one
+        triangle, failure = torch.linalg.cholesky_ex(panel[start:][backwards][:, backwards])
+        if failure:
+            return None
+        identity = torch.eye(len(triangle), device=hessian.device)
+        inverse = torch.linalg.solve_triangular(triangle, identity, upper=False)
+        by_column = inverse[:, backwards.argsort()]
+        factor[:start, start:end] = product(panel[:start], by_column.T)
+        carry = product(factor[:start, start:end], by_column).to(fast_dtype(hessian))
+        slabs.append(_slab(own_columns, own_turns - first, carry, inverse.flip(0, 1).cpu().numpy()))
+        end = start
+    return slabs[::-1]
 
-    slabs, earlier = [], np.empty(0, int)  # the turn of each column of the earlier slabs
-    for number, columns in groupby(order // SUPER_BLOCK):
-        width, first = len(list(columns)), int(number) * SUPER_BLOCK
-        turns = slice(len(earlier), len(earlier) + width)
-        own_order = order[turns] - first
-        by_column = np.argsort(own_order)
-        # The inverse says how the columns that are yet to be rounded best make up for an error.
-        identity = torch.eye(width, device=hessian.device)
-        inverse = torch.linalg.solve_triangular(triangle[turns, turns], identity, upper=True)
-        carry = product(triangle[earlier, turns], inverse[:, by_column])
-        missing = SUPER_BLOCK - width  # a row's last slab may be short, and is then filled up with zeros
-        shares = np.pad(-inverse.T.cpu().numpy(), (0, missing))
-        feedback = Feedback(np.append(own_order, np.arange(width, SUPER_BLOCK)), np.ascontiguousarray(shares, F32))
-        slabs.append(
-            Slab(slice(first, first + width), carry, np.pad(importances[turns][by_column], (0, missing)), feedback)
-        )
-        earlier = np.append(earlier, turns.start + by_column)
-    return slabs
+
+def _slab(columns: slice, order: Array, carry: torch.Tensor, inverse: Array) -> Slab:
+    """`inverse` is that of M √D for the slab, which says how later columns best make up for an error."""
+    missing = SUPER_BLOCK - len(order)  # a row's last slab may be short, and is then filled up with zeros
+    importances = np.pad(inverse.diagonal()[np.argsort(order)] ** -2, (0, missing))
+    shares = np.pad(-inverse.T / inverse.diagonal(), (0, missing))
+    order = np.append(order, np.arange(len(order), SUPER_BLOCK))
+    return Slab(columns, carry, importances, Feedback(order, np.ascontiguousarray(shares)))
 
 
 def round_rows(rows: torch.Tensor, slabs: list[Slab], type_: Type, scratch: Scratch) -> tuple[Array, torch.Tensor]:
     """Their bytes, and their errors. Raise UnwritableValueError if the type cannot hold them."""
     blocks = np.empty((len(rows), row_size(type_, rows.shape[1])), np.uint8)
-    errors, errors_in_turn = torch.empty_like(rows), torch.empty_like(rows)
+    errors, errors_in_turn = torch.empty_like(rows), torch.empty_like(rows, dtype=slabs[0].carry.dtype)
     for slab in slabs:
         earlier, weights = len(slab.carry), rows[:, slab.columns]
         wanted = weights + product(errors_in_turn[:, :earlier], slab.carry)
