@@ -41,7 +41,7 @@ class Crew:
         self._under_way: deque[tuple[Future[None], int]] = deque()  # each with its size
         self._has_ended, self._sending = threading.Event(), threading.Lock()
         self._prior: Covariance | None = None
-        self._sent_prior = None
+        self._sent_prior, self._used_bytes = None, 0
 
     def __enter__(self) -> Self:
         return self
@@ -56,6 +56,10 @@ class Crew:
         size = sum(_BYTES_FOR_EACH_ENTRY * (band.stop - band.start) ** 2 for band in bands)
         while self._under_way and not self._has_room(size):
             self._under_way.popleft()[0].result()
+        self._used_bytes += size * (self.place.type == "cpu")
+        if self._used_bytes > _CPU_BYTES:  # each thread's heap would else keep the most that it has ever held
+            self._used_bytes = 0
+            return_freed_memory()
         self._under_way.append((self._leaders.submit(self._lead, job, size), size))
 
     def finish(self) -> None:
@@ -71,8 +75,6 @@ class Crew:
         _use_cores(min(self._threads, max(1, self._threads * size // _CPU_BYTES)))
         for rounded in self._on_a_worker(job) if self._client else job.run(self._pool):
             self._deliver(rounded)
-        if size > _CPU_BYTES // 2 and self.place.type == "cpu":
-            return_freed_memory()
 
     def _on_a_worker(self, job: Job) -> Iterable[Rounded]:
         prior = job.evidence.prior if job.evidence else None
