@@ -120,7 +120,9 @@ def _calibrated(
     check_replaceable(outputs, conversion.request.calibration.files)
     path = calibrator.path_in(plan.path.parent, outputs, dry_run=dry_run)
     if dry_run:
-        return calibrator.stand_in(path, has_sizes=output.needs_sensitivities, output_size=size)
+        return calibrator.stand_in(
+            path, has_sizes=output.needs_sensitivities, has_small_types=bool(plan.feedback_digest), output_size=size
+        )
     folder = next(folder for folder in path.absolute().parents if folder.is_dir())
     if not partial_folder(plan.path).exists():
         require_space(folder, plan.path, size)

@@ -127,12 +127,12 @@ class Calibration:
         of_rounding = remote_size(self._model, [OUTSIDE]) * has_feedback  # which runs the embedding before it writes it
         return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic + of_rounding)
 
-    def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks) -> None:
+    def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks, reserved: int) -> None:
         """A file that has the matrix's name is moved aside, since hours may have gone into it."""
         with ExitStack() as stack:
             held = [stack.enter_context(_holding_folder(each, remarks)) for each in self.passes]
             present = sum(fileio.allocated_size(path) for each in held for path in each.folder.glob("*.part"))
-            self.passes[0].spill.require_space(self.scratch_size + self._model.fetching_size - present)
+            self.passes[0].spill.require_space(self.scratch_size + self._model.fetching_size + reserved - present)
             self._model.load(self._chunks, self._path.parent)
             self._take_samples(None)
             for each in self.passes:

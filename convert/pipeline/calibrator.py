@@ -109,13 +109,13 @@ class Calibrator:
             return destination.free_path(usual.with_stem(f"{usual.stem}-{text_digest(self.chunks)[:8]}"), outputs)
         return usual
 
-    def stand_in(self, path: Path, *, has_sizes: bool, output_size: int = 0) -> Imatrix:
+    def stand_in(self, path: Path, *, has_sizes: bool, has_small_types: bool, output_size: int = 0) -> Imatrix:
         """For a dry run: the matrix of this text if it is there already, and else the expected one."""
         found = self._likely_match(path)
         with self._work_for(path, found, with_sensitivities=has_sizes) as work:
             if work:
                 self._conversion.remarks.note(self._costs(work, output_size))
-        if self._request.calibration.has_feedback:
+        if self._request.calibration.has_feedback and has_small_types:
             self._conversion.remarks.note(self._rounding_costs(path))
         if has_sizes and not (found and found.sensitivities):
             self._conversion.remarks.note("a dry run does not calibrate, so the real run will choose other types")
@@ -140,7 +140,9 @@ class Calibrator:
         with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
                 logger.info("%s", self._costs(work, output_size))
-                work.run(self._datasets, progress, remarks)
+                # Rounding needs the scratch space again, beside the output.
+                reserved = (output_size or 0) * self._request.calibration.has_feedback
+                work.run(self._datasets, progress, remarks, reserved)
         imatrix = read_imatrix(path)
         if imatrix.sensitivities:
             discard_partial(sensitivity_work(path))

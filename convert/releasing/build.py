@@ -30,9 +30,11 @@ from convert.releasing.keys import changes_of, merge_changes
 from convert.releasing.source import Source, checksum_text
 from convert.releasing.variants import kept_options, merge_options, variants_of
 from convert.remarks import Remarks
+from convert.specs import OutputSpec
 from convert.specs.values import is_size
 from convert.targets import TARGETS, Description
 from convert.targets.ollama.modelfile import modelfile_for
+from convert.tensor_types import PRESETS
 from convert.texts.chunks import digest_of
 from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging, space_to_finish
@@ -81,8 +83,9 @@ class Build:
             confirm_source(source, manifest, folder)
             decider = Decider(manifest, source, folder, scratch, self.threads)
 
-            has_sizes = any(decider.output_of(each.options).needs_sensitivities for each in variants)
-            calibrator, placed = self._find_imatrix(source, has_sizes=has_sizes)
+            outputs = [decider.output_of(each.options) for each in variants]
+            has_sizes = any(each.needs_sensitivities for each in outputs)
+            calibrator, placed = self._find_imatrix(source, outputs)
             # Before calibrating, the steps are decided with a blank matrix: no refusal should come after hours of work.
             own = Remarks(quiet=True, strict=remarks.strict) if calibrator and not self.dry_run else remarks
             steps = decider.steps(variants, placed.imatrix if placed else None, own)
@@ -96,7 +99,9 @@ class Build:
 
             with self._holding(needed):
                 if calibrator and placed:
-                    measured = calibrator.run(placed.imatrix.path, calibration_progress, with_sensitivities=has_sizes)
+                    measured = calibrator.run(
+                        placed.imatrix.path, calibration_progress, with_sensitivities=has_sizes, output_size=needed
+                    )
                     placed = PlacedImatrix(measured, None, tuple(map(digest_of, request.calibration.calibrate)))
                     self._record_new_sensitivities()
                     steps = decider.steps(variants, measured, remarks)
@@ -151,13 +156,20 @@ class Build:
         if sums.exists() and not self._as_read and not self.request.release.overwrite:
             raise UsageError(f"{sums} is not from an earlier release. Move it, or add --overwrite.")
 
-    def _find_imatrix(self, source: Source, *, has_sizes: bool) -> tuple[Calibrator | None, PlacedImatrix | None]:
+    def _find_imatrix(
+        self, source: Source, outputs: Sequence[OutputSpec]
+    ) -> tuple[Calibrator | None, PlacedImatrix | None]:
         """The stand-in for the one to be measured, or the one that is given, or else the release's own."""
         manifest, folder, calibrator, placed = self.manifest, self.folder, None, None
         if source.checkpoint and self.request.calibration.calibrate:
             calibrator = Calibrator(source.conversion(), source.checkpoint, manifest.stem)
             path = calibrator.path_in(folder, dry_run=self.dry_run)
-            expected = calibrator.stand_in(path, has_sizes=has_sizes) if self.dry_run else calibrator.expected(path)
+            if self.dry_run:
+                has_sizes = any(each.needs_sensitivities for each in outputs)
+                has_small_types = has_sizes or any(each.outtype in PRESETS for each in outputs)
+                expected = calibrator.stand_in(path, has_sizes=has_sizes, has_small_types=has_small_types)
+            else:
+                expected = calibrator.expected(path)
             placed = PlacedImatrix(expected)
         elif source.given_imatrix:
             placed = folders.place_imatrix(source.given_imatrix, manifest, folder)

@@ -16,6 +16,7 @@ from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
 from tests.benchmark.quality import write_texts
+from tests.calibration.test_mtp_entries import with_module
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.command import ENVIRONMENT, USAGE, refusal, run
 from tests.support.files import read_keys, read_raw_tensors
@@ -122,6 +123,28 @@ def test_codes_that_the_source_holds_exactly_stay(make, tmp_path):
     ours, exact = read_raw_tensors(*make(model=folder, outtype="q4_0").paths), read_raw_tensors(*hf2gguf(folder).paths)
 
     assert [ours[name] == exact[name] for name in ours if "_exps" in name] == [True] * 6
+
+
+@pytest.mark.parametrize("options", [{}, {"remove_key": "deepseek2.nextn_predict_layers"}], ids=["stated", "hidden"])
+def test_an_mtp_layer_is_rounded_plainly(options, make, published, tmp_path):
+    options = {"model": with_module("deepseek-v3", published, tmp_path), "mtp": "keep", "outtype": "q4_0", **options}
+
+    ours, plain = (
+        read_raw_tensors(*make(f"{each}.gguf", rounding=each, **options).paths) for each in ("feedback", "nearest")
+    )
+
+    layer = next(name for name in ours if ".nextn." in name).partition("nextn")[0]
+    assert {ours[name] == plain[name] for name in ours if name.startswith(layer)} == {True}
+    assert ours["blk.0.attn_q_a.weight"] != plain["blk.0.attn_q_a.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("glm-4.7-flash", "ollama"), ("gpt-oss", "ollama"), ("deepseek-v3.2", "compat")]
+)
+def test_for_other_targets(name, target, make, published):
+    result = make(model=published(name), target=target, target_size="6bpw")
+    assert result.layer_errors
+    assert [check.name for check in verify(*result.paths, published(name)).checks if check.status == "fail"] == []
 
 
 def test_a_saved_choice_of_types_gives_the_same_tensors(make):

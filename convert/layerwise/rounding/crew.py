@@ -37,6 +37,7 @@ class Crew:
         self.place = torch.device("cpu") if client else place  # for the jobs' evidence
         self._most_jobs = _JOBS_FOR_EACH_WORKER * max(1, len(client.nthreads())) if client else threads + 1
         self._most_bytes = torch.cuda.mem_get_info(place)[0] // 4 if self.place.type == "cuda" else _CPU_BYTES
+        torch.linalg.cholesky_ex(torch.eye(1, device=self.place))  # CUDA loads its linear algebra unsafely for threads
         self._leaders, self._pool = ThreadPoolExecutor(self._most_jobs, "leader"), _pool_of(threads)
         self._under_way: deque[tuple[Future[None], int]] = deque()  # each with its size
         self._has_ended, self._sending = threading.Event(), threading.Lock()

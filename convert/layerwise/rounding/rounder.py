@@ -45,8 +45,8 @@ class _Rounder(Gatherer):
         self._crew.finish()
         return self.sink.commit()
 
-    def round_alone(self, turn: int, evidence: Evidence) -> dict[str, Array]:
-        """The embedding or the head."""
+    def round_alone(self, turn: int, evidence: Evidence | None) -> dict[str, Array]:
+        """A turn for which no layer runs."""
         self.tasks = self.sink.tasks_of(turn)
         self.take(evidence, list(self.tasks))
         return self.results()
@@ -84,6 +84,8 @@ class RoundingPass(Pass):
                     self._rounder.round_alone(EMBEDDING_TURN, Evidence.of_directions(directions))
             while self.layers_left:
                 self.run_next_layer()
+            for turn in sink.turns_before(HEAD_TURN):  # of layers that the model does not run
+                self._rounder.round_alone(turn, None)
             if not sink.has_recorded(HEAD_TURN):
                 with doing(f"{self.activity}, the output head"):
                     model.fetch(HEAD)

@@ -39,6 +39,10 @@ class Sink:
     def has_recorded(self, turn: int) -> bool:
         return all(placed.position < self._stagings[number].done.size for number, placed in self._turns[turn])
 
+    def turns_before(self, last: int) -> list[int]:
+        """Those that are yet to be recorded."""
+        return [turn for turn in sorted(self._turns) if turn < last and not self.has_recorded(turn)]
+
     def tasks_of(self, turn: int) -> dict[Matrix, list[Task]]:
         tasks: dict[Matrix, dict[int, Task]] = defaultdict(lambda: defaultdict(dict))
         for number, placed in self._turns[turn]:
