@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from math import ceil
 
 import torch
 
@@ -26,13 +27,15 @@ _LOOKUP_SHARE = 0.1  # of the cost of a head that is the embedding too
 
 def bands_of(columns: int) -> list[slice]:
     """Of whole super-blocks, and about equally wide."""
-    width = -(-columns // -(-columns // WIDEST_BAND) // SUPER_BLOCK) * SUPER_BLOCK
+    count = ceil(columns / WIDEST_BAND)
+    width = ceil(columns / count / SUPER_BLOCK) * SUPER_BLOCK
     return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
 def thinned(inputs: torch.Tensor, text_length: int) -> torch.Tensor:
     """Of [matrices, tokens, columns] from a text that has more tokens than are of use, an even share."""
-    return inputs[:, :: max(1, text_length // (_ENOUGH_TOKENS * inputs.shape[2]))]
+    step = text_length // (_ENOUGH_TOKENS * inputs.shape[2])
+    return inputs[:, :: max(1, (step - 1) | 1)]  # an even step would meet the first token of every chunk
 
 
 @dataclass
