@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from convert.layerwise.device import Device
-from convert.layerwise.observer import Observer
+from convert.layerwise.observer import Observer, RoutedTokens
 from convert.layerwise.parameters import Parameters, names_under, put
 from convert.layerwise.spill import Rows, Spill
 
@@ -81,9 +81,9 @@ class Experts:
         starts = range(0, len(routed.chosen), device.batch_tokens)
         observer.begin_experts(routed.hidden.take(slice(start, start + starts.step)) for start in starts)
         for tokens, slots, _ in self._visits(routed, device, observer, report):
-            weights = observer.routing_weights = routed.weights[tokens, slots, None]
-            total.add(tokens, self._run_one(routed.hidden.take(tokens), weights))
-        observer.routing_weights = None
+            observer.routed = RoutedTokens(tokens, routed.weights[tokens, slots, None])
+            total.add(tokens, self._run_one(routed.hidden.take(tokens), observer.routed.weights))
+        observer.routed = None
         return total
 
     def gradients(

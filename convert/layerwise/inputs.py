@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from arch.base.output import Feed, Output
 from convert.arrays import Array
 from convert.layerwise.device import PRODUCTS
-from convert.layerwise.observer import Observer
+from convert.layerwise.observer import Observer, RoutedTokens
 
 _COPIES = (torch.ops.aten._to_copy, torch.ops.aten.clone)  # as where a router casts its weights
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # other kinds may have no storage
@@ -40,7 +40,7 @@ class Inputs:
     of: Multiplied
     first: int  # of the matrices
     values: torch.Tensor  # [chunks, matrices, tokens, columns]
-    routing_weights: torch.Tensor | None = None  # [tokens, 1], if they are a routed expert's
+    routed: RoutedTokens | None = None  # if they are a routed expert's
 
 
 class Listener:
@@ -128,7 +128,7 @@ class InputObserver(Observer):
         if name in self._normalised:
             inputs = torch.rms_norm(inputs, [columns])
         multiplied = Multiplied(name, experts * stacked, columns, matrix_size, matrix.stride(-2))
-        self._tell(Inputs(multiplied, expert * stacked, inputs.reshape(1, stacked, -1, columns), self.routing_weights))
+        self._tell(Inputs(multiplied, expert * stacked, inputs.reshape(1, stacked, -1, columns), self.routed))
         if self._latent:
             self._tell(self._latent.see_product(name, inputs, result))
 

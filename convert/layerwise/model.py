@@ -405,7 +405,8 @@ def _no_further_layer(number: int, _: object) -> NoReturn:
 
 
 @contextmanager
-def named_errors(runnable: Runnable) -> Iterator[None]:
+def named_errors(runnable: Runnable, *, has_run: bool = False) -> Iterator[None]:
+    """If the model `has_run` before, it is not to blame, and the work so far is worth keeping."""
     try:
         yield
     except (ConvertError, ArchError, OSError):
@@ -416,6 +417,10 @@ def named_errors(runnable: Runnable) -> Iterator[None]:
             raise StorageError(
                 f"there is too little memory for one layer ({reason:.200}). Free some, or use another --device."
             ) from None
+        if has_run:
+            raise StorageError(
+                f"the layer pass has stopped ({type(error).__name__}: {reason:.300}). Run it again to continue."
+            ) from error
         failure = f"cannot run {runnable.origin.folder} ({type(error).__name__}: {reason:.300})"
         if runnable.family.own_model:
             raise InputError(f"moe2gguf's own layers {failure}. Convert it, and use llama.cpp's tools.") from error

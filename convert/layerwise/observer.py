@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +10,16 @@ from arch.base.output import Output
 from convert.arrays import Array
 
 
+class RoutedTokens(NamedTuple):
+    tokens: torch.Tensor  # their places in the text
+    weights: torch.Tensor  # [tokens, 1]
+
+
 class Observer:
     """This one keeps nothing."""
 
     is_repeating = False  # the layer computes something for the second time, on its way back to the experts
-    routing_weights: torch.Tensor | None = None  # [tokens, 1], while a routed expert runs
+    routed: RoutedTokens | None = None  # while a routed expert runs
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:

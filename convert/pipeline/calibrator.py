@@ -153,7 +153,7 @@ class Calibrator:
 
     def round(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
         """The writer's `Rounder`. Each staging gets its errors."""
-        from convert.layerwise.model import opened
+        from convert.layerwise.model import named_errors, opened
         from convert.layerwise.rounding.rounder import RoundingPass
         from convert.layerwise.rounding.sink import Sink
         from convert.write.cluster import client_of
@@ -161,6 +161,7 @@ class Calibrator:
         address, remarks = self._request.run.scheduler, self._conversion.remarks
         with (
             opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model,
+            named_errors(self.runnable, has_run=True),
             client_of(address, remarks) if address else nullcontext() as client,
         ):
             sink = Sink(stagings, progress)

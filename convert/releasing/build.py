@@ -162,7 +162,8 @@ class Build:
         """The stand-in for the one to be measured, or the one that is given, or else the release's own."""
         manifest, folder, calibrator, placed = self.manifest, self.folder, None, None
         if source.checkpoint and self.request.calibration.calibrate:
-            calibrator = Calibrator(source.conversion(), source.checkpoint, manifest.stem)
+            rounding = "feedback" if any(each.has_feedback for each in outputs) else "nearest"
+            calibrator = Calibrator(source.conversion({"rounding": rounding}), source.checkpoint, manifest.stem)
             path = calibrator.path_in(folder, dry_run=self.dry_run)
             if self.dry_run:
                 has_sizes = any(each.needs_sensitivities for each in outputs)

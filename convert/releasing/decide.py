@@ -110,12 +110,12 @@ class Decider:
         # By their keys: the types with a file that has changed, and those that were deleted, wholly or in part.
         self.damaged = {key: file.path for key, record in records.items() for file in record.files if file in changed}
         self.absent = {key for key, record in records.items() if absent_files(record.files, folder)}
-        self._calibration = source.conversion().request.calibration  # with the release's rounding
+        self._has_text = bool(source.request.calibration.calibrate)
         self._choosers: list[tuple[object, TypeChooser]] = []
 
     def output_of(self, options: Options) -> OutputSpec:
         """As this run would make it."""
-        return replace(output_of(options), has_feedback=self._calibration.has_feedback)
+        return replace(output_of(options), has_feedback=self._has_text and not _is_nearest(options))
 
     def steps(self, variants: Sequence[Variant], imatrix: Imatrix | None, remarks: Remarks) -> list[Step]:
         """One for each type that the release will have. Without `variants`, all that are there count as asked for."""
@@ -222,6 +222,12 @@ class Decider:
             if not outgrows_its_size(step, earlier):
                 return step
             reason = "its new keys would take it past its size"
+        is_whole = key not in self.damaged and key not in self.absent
+        if earlier and earlier.feedback and is_whole and not (self._has_text or _is_nearest(record.options)):
+            raise UsageError(
+                f"{key.upper()} would be made again without its error feedback, and so be worse ({reason}). Give "
+                "--calibrate again, or --rounding nearest."
+            )
         if self._lacks_text_for(record):
             self._remarks.note(
                 f"{key.upper()} is rounded plainly, since error feedback needs the calibration text, which a release "
@@ -231,7 +237,7 @@ class Decider:
 
     def _lacks_text_for(self, record: TypeRecord) -> bool:
         was_calibrated = any(each.digest == record.imatrix and each.text_digests for each in self.manifest.imatrices)
-        is_wanted = self._calibration.rounding != "nearest" and not self._calibration.calibrate
+        is_wanted = not (_is_nearest(record.options) or self._has_text)
         return was_calibrated and is_wanted and record.options.get("mtp") != "only"
 
     def _imatrix_for(self, output: OutputSpec, imatrix: Imatrix | None) -> Imatrix | None:
@@ -271,7 +277,7 @@ class Decider:
             return {}
         was = output_of(old.options)
         gains_sensitivities = imatrix and imatrix.sensitivities and not old.used_sensitivities
-        changes_rounding = self._calibration.calibrate and output.has_feedback != bool(old.feedback)
+        changes_rounding = self._has_text and output.has_feedback != bool(old.feedback)
         if (
             (was.target_size, was.types) != (output.target_size, output.types)
             or gains_sensitivities
@@ -334,7 +340,7 @@ class Decider:
             "the importance matrix has changed": new.imatrix and old.imatrix not in ("", new.imatrix),
             "it is wanted without an importance matrix": old.imatrix and not new.imatrix and drops_imatrix,
             "it is rounded with error feedback now": new.feedback > old.feedback,
-            "it is wanted without error feedback": old.feedback and self._calibration.rounding == "nearest",
+            "it is wanted without error feedback": old.feedback and _is_nearest(new.options),
             "moe2gguf now converts this model differently": old.is_outdated and not self.source.member,
             "it was made from a quantised file": old.is_requantised and not new.is_requantised,
             "it is split in another way": has_other_limits and _split_sizes(old) != _split_sizes(new),
@@ -342,7 +348,11 @@ class Decider:
         }
         if not any(reasons.values()):
             has_its_encoders = new.encoders.items() <= old.encoders.items()
-            return "" if has_its_encoders else "moe2gguf encodes one of its types better now"
+            return (
+                ""
+                if has_its_encoders or old.feedback > new.feedback
+                else "moe2gguf encodes one of its types better now"
+            )
         changes = [
             f"it was made {_with(option, old)}, and is now wanted {_with(option, new)}"
             for option in old.options | new.options
@@ -400,6 +410,10 @@ def _step_to_keys(key: str, record: TypeRecord, file: GgufFile, keys: TypedKeys,
 def outgrows_its_size(step: Step, earlier: TypeRecord) -> bool:
     size = output_of(step.record.options).target_size if step.record.size > earlier.size else None
     return size is not None and step.record.size > size.in_bytes(earlier.weights)
+
+
+def _is_nearest(options: Options) -> bool:
+    return str(options.get("rounding")).lower() == "nearest"
 
 
 def _split_sizes(record: TypeRecord) -> list[int]:

@@ -23,8 +23,8 @@ _SHAPING = ("recipe", "tensor_type", "tensor_type_file", "output_tensor_type", "
 _OWN_OPTIONS = {  # what a variant can set
     name: option for name, option in (options_of(TypeSpec) | options_of(SplitSpec)).items() if name != "imatrix"
 }
-_OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize")
-_OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens", "rounding")
+_OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize", "rounding")
+_OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens")
 OF_ALL_TYPES = tuple(key for key in _OF_THE_RELEASE if key != "revision")  # which is that of a Hub id alone
 KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "base_model", "repo")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,49}")

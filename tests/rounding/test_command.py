@@ -10,7 +10,7 @@ import torch
 from distributed import LocalCluster
 from gguf import GGUFReader
 
-from convert import InputError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release, verify
+from convert import InputError, StorageError, UsageError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release, verify
 from convert.layerwise.rounding.jobs import Job
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
@@ -197,6 +197,16 @@ def test_a_stop_anywhere_changes_no_byte(share, loses_states, make, tmp_path):
     assert contents(make()) == contents(make("whole/m.gguf"))
 
 
+def test_a_failing_device_costs_no_finished_layer(make):
+    def progress(done, total):
+        if done > 0.6 * total:
+            raise RuntimeError("CUDA error: unspecified launch failure")
+
+    with pytest.raises(StorageError, match=r"launch failure.*again to continue"):
+        make(progress=progress)
+    assert any(note.startswith("resuming after layer") for note in make().notes)
+
+
 def test_work_from_before_a_norm_was_changed_is_not_kept(make, source, tmp_path):
     model = shutil.copytree(source, tmp_path / "model")
     with pytest.raises(KeyboardInterrupt):
@@ -314,6 +324,17 @@ def test_later_runs_of_a_release(source, text, tmp_path):
     assert set(actions(release(source, folder, rounding="nearest", **calibrating)).values()) == {"make"}
     assert set(actions(release(source, folder, **calibrating)).values()) == {"keep"}
     assert METHOD not in read_keys(first)
+
+
+def test_no_type_loses_its_feedback_unasked(source, text, tmp_path):
+    folder, calibrating = tmp_path / "release", {"calibrate": text, "context": CONTEXT}
+    release(source, folder, types="4bpw", **calibrating)
+    release(source, folder, types="q5_0", rounding="nearest")
+
+    for options in ({"types": "4bpw,q5_0"}, calibrating):
+        assert actions(release(source, folder, **options)) == {"4bpw": "keep", "q5_0": "keep"}
+    with pytest.raises(UsageError, match=r"4BPW would be made again without its error feedback.*Give --calibrate"):
+        release(source, folder, types="4bpw", split_max_tensors=20)
 
 
 def test_a_stopped_release_takes_in_a_further_type(source, text, tmp_path):

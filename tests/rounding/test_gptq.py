@@ -42,7 +42,7 @@ def with_feedback(rows, hessian, type_):
 
 
 def fit_of(tokens, **kind):
-    covariance = Covariance(tokens.shape[1])
+    covariance = Covariance(tokens.shape[1], len(tokens))
     for batch in torch.tensor(tokens).float().split(700):
         covariance.add(batch[None])
     return Fit.of(Evidence(covariance, **kind))
@@ -146,14 +146,42 @@ def test_feedback_that_the_held_out_tokens_speak_against_is_dropped():
 
 def test_the_reported_errors_are_those_of_tokens_that_the_fit_never_saw():
     rows, tokens = weights(32, 256), inputs(640, 256)
-    others = np.vstack([tokens[:600], inputs(40, 256, seed=1)])
+    is_held_out = np.arange(640) // 5 % 16 == 15
+    others = np.where(is_held_out[:, None], inputs(640, 256, seed=1), tokens)
 
     (encoded, errors), (same, _) = (fit_of(each).rounded(rows, Type.Q3_K, None, Scratch()) for each in (tokens, others))
 
     assert (encoded == same).all()
-    assert errors.feedback == pytest.approx(output_error(encoded, Type.Q3_K, rows, tokens[600:]), rel=1e-3)
+    assert errors.feedback == pytest.approx(output_error(encoded, Type.Q3_K, rows, tokens[is_held_out]), rel=1e-3)
     plain = encode(rows, Type.Q3_K, Scratch())
-    assert errors.nearest == pytest.approx(output_error(plain, Type.Q3_K, rows, tokens[600:]), rel=1e-3)
+    assert errors.nearest == pytest.approx(output_error(plain, Type.Q3_K, rows, tokens[is_held_out]), rel=1e-3)
+
+
+def test_an_expert_is_not_judged_on_tokens_that_its_layers_prior_has_seen():
+    """With independent columns there is nothing to gain, but on its own tokens a fit would seem to."""
+    tokens, chosen = torch.randn(1, 512, 1024, generator=torch.Generator().manual_seed(0)), np.arange(0, 512, 3)
+    prior, own = Covariance(1024, 512), Covariance(1024, 512)
+    prior.add(tokens)
+    prior.fold()
+    own.add(tokens[:, chosen], chosen)
+
+    _, errors = Fit.of(Evidence(own, prior, is_expert=True)).rounded(
+        weights(32, 1024), Type.Q4_0, None, Scratch(), (), 0
+    )
+
+    assert errors.feedback > 0.95 * errors.nearest
+
+
+def test_a_very_long_text_is_thinned_evenly_and_still_judged():
+    covariance = Covariance(32, 2**18)
+    for _ in range(2**9):
+        covariance.add(torch.eye(512)[None, :, :32])  # so each column counts the tokens at one place of a chunk
+
+    covariance.fold()
+
+    assert 2048 * 0.9 < covariance.count < 2048 * 1.1
+    assert set(covariance.sums[0][0].diagonal().tolist()) <= {4, 5}
+    assert len(Evidence(covariance).held_out()) == 256
 
 
 @pytest.mark.parametrize("value", [0, np.nan, np.inf])

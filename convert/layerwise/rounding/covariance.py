@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from math import ceil
+from math import ceil, sqrt
 
+import numpy as np
 import torch
 
+from convert.arrays import Array
 from convert.kernels.blocks.tile import SUPER_BLOCK
 from convert.layerwise.device import padded_count, product
 
 # Wider matrices are cut into bands of columns, which feed no errors to each other. That bounds the memory.
 WIDEST_BAND = 8192
 _MOST_PENDING = 4096  # tokens
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, up to this number
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, and this many judge it
+_LONGEST_RUN, _FEWEST_RUNS = 32, 128  # they are kept in runs, since neighbours are much alike
 
 _ENOUGH_TOKENS = 64  # for each column. More would cost time, and gain under a hundredth
 
-# H's diagonal grows by this share of itself, times the root of the columns for each token. Less would fit one text's
+# H's diagonal grows by this share of itself, times √(x + x²) for x columns to a token. Less would fit one text's
 # quirks. An expert's tokens are much alike, and the inputs of a down projection are sparse, so both need more.
 _DAMPING, _DAMPING_OF_EXPERTS, _DAMPING_OF_DOWN = 0.6, 2.0, 3.5
 # Columns that the text hardly used get a share of the median column: with the damping, and as if of a few more tokens.
@@ -32,30 +35,34 @@ def bands_of(columns: int) -> list[slice]:
     return [slice(start, min(start + width, columns)) for start in range(0, columns, width)]
 
 
-def thinned(inputs: torch.Tensor, text_length: int) -> torch.Tensor:
-    """Of [matrices, tokens, columns] from a text that has more tokens than are of use, an even share."""
-    step = text_length // (_ENOUGH_TOKENS * inputs.shape[2])
-    return inputs[:, :: max(1, (step - 1) | 1)]  # an even step would meet the first token of every chunk
-
-
 @dataclass
 class Covariance:
     """Of the inputs of a stack of matrices. Tokens stay as they are while that takes less room than their sum."""
 
     columns: int
+    text_length: int  # in tokens
+    seen: int = 0
     count: int = 0  # of the tokens that the fit may use
     held_out: list[torch.Tensor] = field(default_factory=list)  # each is [matrices, tokens, columns]
     pending: list[torch.Tensor] = field(default_factory=list)  # likewise
     sums: list[torch.Tensor] = field(default_factory=list)  # XᵀX for each band: [matrices, columns, columns]
 
-    def add(self, inputs: torch.Tensor, weights: torch.Tensor | None = None) -> None:
-        """`inputs` are [matrices, tokens, columns], and `weights` [tokens, 1]."""
-        inputs = inputs.clone() if weights is None else inputs * weights.to(inputs.dtype)  # a layer may change its own
-        held = min(inputs.shape[1] // _HELD_OUT_SHARE, _MOST_HELD_OUT - _tokens_in(self.held_out))
-        used = inputs.shape[1] - held
-        self.held_out += [inputs[:, used:].clone()] if held else []
-        self.pending.append(inputs[:, :used])
-        self.count += used
+    def add(self, inputs: torch.Tensor, places: Array | None = None) -> None:
+        """`inputs` are [matrices, tokens, columns]. By default they are the text's next, and else at these `places`."""
+        step = 1
+        if places is None:
+            places, self.seen = self.seen + np.arange(inputs.shape[1]), self.seen + inputs.shape[1]
+            # An even step would meet the first token of every chunk.
+            step = max(1, (self.text_length // (_ENOUGH_TOKENS * self.columns) - 1) | 1)
+        # It goes by the place in the text, so that a layer's covariance lacks all that its experts hold out.
+        run = min(max(1, self.text_length // _FEWEST_RUNS), _LONGEST_RUN)
+        is_held_out = places // run % _HELD_OUT_SHARE == _HELD_OUT_SHARE - 1
+        held = np.flatnonzero(is_held_out)[: _MOST_HELD_OUT - _tokens_in(self.held_out)]
+        used = np.flatnonzero(~is_held_out & (places % step == 0))
+        for kept, tokens in ((self.held_out, held), (self.pending, used)):
+            if len(tokens):
+                kept.append(inputs.index_select(1, torch.from_numpy(tokens).to(inputs.device)))
+        self.count += len(used)
         if _tokens_in(self.pending) >= min(self.columns, _MOST_PENDING):
             self.fold()
 
@@ -73,6 +80,11 @@ class Covariance:
                 self.sums[number] += squares
             else:
                 self.sums.append(squares)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(each.nbytes for each in (*self.held_out, *self.pending, *self.sums))
 
     def of_matrix(self, matrix: int, place: torch.device) -> "Covariance":
         held_out, pending, sums = (
@@ -96,12 +108,14 @@ class Evidence:
     def of_directions(cls, directions: torch.Tensor) -> "Evidence":
         """For the embedding, whose errors cost as if each costly direction and each column were one token."""
         tokens = torch.cat([directions.T, torch.eye(len(directions), device=directions.device)])[None]
-        return cls(Covariance(len(directions), _ENOUGH_TOKENS * len(directions), held_out=[tokens], pending=[tokens]))
+        return cls(
+            Covariance(len(directions), 0, count=_ENOUGH_TOKENS * len(directions), held_out=[tokens], pending=[tokens])
+        )
 
     def held_out(self) -> torch.Tensor | None:
         """[tokens, columns]. An expert without any of its own takes the layer's."""
         tokens = self.own.held_out or (self.prior.held_out if self.prior else [])
-        return torch.cat(tokens, dim=1)[0].float() if tokens else None
+        return torch.cat(tokens, dim=1)[0].float() if tokens and (self.own.count or self.prior) else None
 
     def hessians(self) -> Iterator[torch.Tensor]:
         """For each band. The less text there is for each column, the nearer it is to its own diagonal.
@@ -120,7 +134,7 @@ class Evidence:
             for sums, tokens in parts:
                 hessian.addcmul_(sums, tokens / count / sums.diagonal().mean().clamp(min=1e-30))
             del parts, sums
-            damping = _DAMPING * (width / count) ** 0.5
+            damping = _DAMPING * sqrt(width / count * (1 + width / count))
             damping *= (_DAMPING_OF_EXPERTS if self.is_expert else 1) * (_DAMPING_OF_DOWN if self.is_down else 1)
             variances = hessian.diagonal()  # their mean is 1
             floor = (_FLOOR * damping + _FLOOR_TOKENS / count) * variances.median() + _LEAST_FLOOR

@@ -16,7 +16,7 @@ import torch
 
 from convert.errors import public_errors
 from convert.layerwise.device import return_freed_memory
-from convert.layerwise.rounding.covariance import Covariance, bands_of
+from convert.layerwise.rounding.covariance import Covariance, Evidence, bands_of
 from convert.layerwise.rounding.jobs import Job, Rounded
 from convert.threads import thread_count
 from convert.version import __version__
@@ -24,7 +24,7 @@ from convert.write.cluster import RETRIES, check_worker
 
 _CPU_BYTES = 4 * 10**8  # that the jobs under way may take together, unless there is only one
 _BYTES_FOR_EACH_ENTRY = 16  # of a Hessian: itself, the copies that factorising makes, and tokens that wait
-_JOBS_FOR_EACH_WORKER = 4
+_JOBS_FOR_EACH_WORKER, _MOST_JOBS, _BYTES_ON_THEIR_WAY = 4, 256, 2 * 10**9
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
@@ -35,10 +35,14 @@ class Crew:
         """`client` is that of a cluster, or None. Any thread may `deliver`."""
         self._threads, self._client, self._deliver = threads, client, deliver
         self.place = torch.device("cpu") if client else place  # for the jobs' evidence
-        self._most_jobs = _JOBS_FOR_EACH_WORKER * max(1, len(client.nthreads())) if client else threads + 1
-        self._most_bytes = torch.cuda.mem_get_info(place)[0] // 4 if self.place.type == "cuda" else _CPU_BYTES
+        self._most_jobs, self._most_bytes = self._job_limit(), _BYTES_ON_THEIR_WAY if client else _CPU_BYTES
+        if self.place.type == "cuda":
+            self._most_bytes = torch.cuda.mem_get_info(place)[0] // 4
         torch.linalg.cholesky_ex(torch.eye(1, device=self.place))  # CUDA loads its linear algebra unsafely for threads
-        self._leaders, self._pool = ThreadPoolExecutor(self._most_jobs, "leader"), _pool_of(threads)
+        self._leaders, self._pool = (
+            ThreadPoolExecutor(_MOST_JOBS if client else self._most_jobs, "leader"),
+            _pool_of(threads),
+        )
         self._under_way: deque[tuple[Future[None], int]] = deque()  # each with its size
         self._has_ended, self._sending = threading.Event(), threading.Lock()
         self._prior: Covariance | None = None
@@ -53,8 +57,7 @@ class Crew:
         self._leaders.shutdown(cancel_futures=True)
 
     def start(self, job: Job) -> None:
-        bands = bands_of(job.evidence.own.columns) if job.evidence and not self._client else []
-        size = sum(_BYTES_FOR_EACH_ENTRY * (band.stop - band.start) ** 2 for band in bands)
+        size = self._size_of(job.evidence) if job.evidence else 0
         while self._under_way and not self._has_room(size):
             self._under_way.popleft()[0].result()
         self._used_bytes += size * (self.place.type == "cpu")
@@ -66,6 +69,16 @@ class Crew:
     def finish(self) -> None:
         while self._under_way:
             self._under_way.popleft()[0].result()
+        self._most_jobs = self._job_limit()  # a cluster may have grown
+
+    def _job_limit(self) -> int:
+        return _JOBS_FOR_EACH_WORKER * max(1, len(self._client.nthreads())) if self._client else self._threads + 1
+
+    def _size_of(self, evidence: Evidence) -> int:
+        """What a job takes of this machine's memory."""
+        if self._client:
+            return 2 * evidence.own.size
+        return sum(_BYTES_FOR_EACH_ENTRY * (band.stop - band.start) ** 2 for band in bands_of(evidence.own.columns))
 
     def _has_room(self, size: int) -> bool:
         taken = sum(own for _, own in self._under_way)
@@ -86,8 +99,10 @@ class Crew:
             warnings.filterwarnings("ignore", "Sending large graph")
             if prior and prior is not self._prior:  # all of a layer's experts share it, so it is sent once
                 self._prior, self._sent_prior = prior, self._client.submit(bytes, pickle.dumps(prior), pure=False)
-            arguments = __version__, pickle.dumps(job), prior and self._sent_prior
-            future = self._client.submit(_run_job, *arguments, pure=False, retries=RETRIES)
+            sent_prior = self._sent_prior if prior else None
+            future = self._client.submit(
+                _run_job, __version__, pickle.dumps(job), sent_prior, pure=False, retries=RETRIES
+            )
         job.evidence = None
         while not self._has_ended.is_set():
             with suppress(TimeoutError):

@@ -1,6 +1,7 @@
 """Rounding rows with error feedback, unless tokens that the fit did not use show that plain rounding is as good."""
 
 from collections.abc import Sequence
+from math import sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from convert.layerwise.rounding.directions import RowBlock
 from convert.layerwise.rounding.gptq import Slab, round_rows, slabs_of
 
 CHECKED_ROWS = 32  # all rows have the same inputs, so a few speak for the rest
+_CAUTION = 1.5
 
 
 class Errors(NamedTuple):
@@ -73,7 +75,8 @@ class Fit(NamedTuple):
         outputs = torch.stack([weights[checked], plain_misses, misses[checked]]) @ self.held_out.T
         expected = plain_misses.square().sum(dim=0) @ self.held_out.square().sum(dim=0)
         errors = Errors._make([*outputs.square().sum(dim=(1, 2)).tolist(), float(expected)])
-        if errors.feedback * row_gain < errors.nearest:
+        # Few tokens can favour either by chance.
+        if errors.feedback * row_gain < errors.nearest * (1 - _CAUTION / sqrt(outputs[0].numel())):
             return encoded, errors
         return None, errors._replace(feedback=errors.nearest)
 

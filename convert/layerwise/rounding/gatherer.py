@@ -14,10 +14,11 @@ from convert.arrays import Array
 from convert.layerwise.inputs import Inputs, Listener, Multiplied, is_absorbed
 from convert.layerwise.model import LayerwiseModel
 from convert.layerwise.passes import Pass
-from convert.layerwise.rounding.covariance import Covariance, Evidence, thinned
+from convert.layerwise.rounding.covariance import Covariance, Evidence
 from convert.plan.rounding import head_of
 
 _TOKENS_IN_A_KEY = 4
+_MATRICES_AT_ONCE = 32  # of those that have only the prior
 
 
 class Matrix(NamedTuple):
@@ -66,8 +67,8 @@ class Gatherer(Listener):
         self._inputs = {}
         if any(output.role is Role.EXPERT for output in self._outputs):
             for batch in hidden:
-                self._prior = self._prior or Covariance(batch.shape[1])
-                self._prior.add(thinned(batch[None], self._text_length))
+                self._prior = self._prior or Covariance(batch.shape[1], self._text_length)
+                self._prior.add(batch[None])
         if self._prior:
             self._prior.fold()
             self._prior = self._prior.of_matrix(0, self._place)
@@ -83,10 +84,11 @@ class Gatherer(Listener):
     def end_layer(self) -> None:
         self._hand_on_all()
         for each in self._inputs.values():
-            if each.users and (prior := self._prior_of(each)):  # for the experts that no token chose
-                self.take(
-                    Evidence(Covariance(prior.columns), prior, True), [m for ms in each.users.values() for m in ms]
-                )
+            if prior := self._prior_of(each):
+                unchosen = [matrix for users in each.users.values() for matrix in users]
+                for start in range(0, len(unchosen), _MATRICES_AT_ONCE):
+                    evidence = Evidence(Covariance(prior.columns, self._text_length), prior, is_expert=True)
+                    self.take(evidence, unchosen[start : start + _MATRICES_AT_ONCE])
         self.begin_layer(())
 
     def _add(self, shared: _Input, inputs: Inputs) -> None:
@@ -97,14 +99,15 @@ class Gatherer(Listener):
         if not tokens or shared.users.keys().isdisjoint(range(inputs.first, inputs.first + matrices)):
             return
         values = inputs.values.transpose(0, 1).reshape(matrices, -1, columns)
-        if not shared.is_routed:
-            values = thinned(values, self._text_length)
         if shared.is_pooled:
             values = values.transpose(0, 1).reshape(1, -1, columns)
         if shared.columns is not None:  # the one after the last stands for padding
             values = torch.nn.functional.pad(values, (0, 1))[..., shared.columns]
-        shared.covariance = shared.covariance or Covariance(values.shape[2])
-        shared.covariance.add(values, inputs.routing_weights)
+        shared.covariance = shared.covariance or Covariance(values.shape[2], self._text_length)
+        if routed := inputs.routed:
+            shared.covariance.add(values * routed.weights.to(values.dtype), routed.tokens.cpu().numpy())
+        else:
+            shared.covariance.add(values)
 
     def _hand_on_all(self) -> None:
         for each in self._inputs.values():
@@ -112,9 +115,9 @@ class Gatherer(Listener):
 
     def _hand_on(self, shared: _Input) -> None:
         covariance, shared.covariance = shared.covariance, None
-        if not covariance:
+        if not covariance or not covariance.size:
             return
-        for matrix in range(len((covariance.pending or covariance.sums)[0])):
+        for matrix in range(len((covariance.pending or covariance.sums or covariance.held_out)[0])):
             if users := shared.users.pop(shared.first + matrix, None):
                 own = covariance.of_matrix(matrix, self._place)
                 self.take(Evidence(own, self._prior_of(shared), shared.is_routed, shared.is_down), users)
@@ -124,7 +127,7 @@ class Gatherer(Listener):
 
     def _find_users(self, inputs: Inputs) -> None:
         """Parameters whose first inputs end in the same tokens have the same input."""
-        of, is_routed = inputs.of, inputs.routing_weights is not None
+        of, is_routed = inputs.of, inputs.routed is not None
         ending = inputs.values[-1, :, -_TOKENS_IN_A_KEY:].float().cpu().numpy().tobytes()
         for output in self._outputs:
             if not (traced := self._traced(output, of)):
@@ -162,10 +165,10 @@ class Gatherer(Listener):
 
 def head_evidence(run: Pass, place: torch.device) -> Evidence:
     """After the pass's last layer."""
-    covariance = Covariance(run.model.parameters.repackers[run.model.head.name].shape[-1])
+    covariance = Covariance(run.model.parameters.repackers[run.model.head.name].shape[-1], run.chunks.size)
     for _, ids, history in run.batches(run.model.call_count):
         inputs = run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns)
-        covariance.add(thinned(inputs, run.chunks.size))
+        covariance.add(inputs)
     is_tied = head_of(run.model.runnable.model) != "output.weight"
     return Evidence(covariance.of_matrix(0, place), is_looked_up=is_tied)
 
