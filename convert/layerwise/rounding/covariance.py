@@ -15,6 +15,7 @@ from convert.layerwise.device import padded_count, product
 WIDEST_BAND = 8192
 _MOST_PENDING = 4096  # tokens
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 256  # one token in so many is kept from the fit, and this many judge it
+_FEWEST_HELD_OUT = 8
 _LONGEST_RUN, _FEWEST_RUNS = 32, 128  # they are kept in runs, since neighbours are much alike
 
 _ENOUGH_TOKENS = 64  # for each column. More would cost time, and gain under a hundredth
@@ -113,9 +114,11 @@ class Evidence:
         )
 
     def held_out(self) -> torch.Tensor | None:
-        """[tokens, columns]. An expert without any of its own takes the layer's."""
-        tokens = self.own.held_out or (self.prior.held_out if self.prior else [])
-        return torch.cat(tokens, dim=1)[0].float() if tokens and (self.own.count or self.prior) else None
+        """[tokens, columns], or None if they are too few to judge by. An expert with too few takes the layer's."""
+        for each in (self.own, self.prior):
+            if each and each.count and _tokens_in(each.held_out) >= _FEWEST_HELD_OUT:
+                return torch.cat(each.held_out, dim=1)[0].float()
+        return None
 
     def hessians(self) -> Iterator[torch.Tensor]:
         """For each band. The less text there is for each column, the nearer it is to its own diagonal.
