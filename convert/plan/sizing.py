@@ -75,6 +75,7 @@ class _Error(NamedTuple):
 
     weighted: float  # by the columns' importance
     plain: float
+    of_inputs: float = 0.0  # what rounding the activations adds to the weighted one
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +164,8 @@ class TypeChooser:
             costs = {item.kept.type: 0.0}
             for type_, error in self._errors_of(item).items():
                 left = _left_by_feedback(gain, error.weighted)
-                costs[type_] = left * (sensitivity * error.weighted + _LEAST_COST * guess * error.plain)
+                of_weights = sensitivity * error.weighted + _LEAST_COST * guess * error.plain
+                costs[type_] = left * of_weights + sensitivity * error.of_inputs
             return costs
 
         with ThreadPoolExecutor(self._threads) as pool:
@@ -352,8 +354,20 @@ def _relative_errors(sample: _Sample, types: Sequence[Type]) -> dict[Type, _Erro
             encoded = np.concatenate([encode(each, type_, scratch, importance) for each, importance in sample])
             misses = decode(encoded.view(np.uint8).reshape(prod(rows.shape[:2]), -1), type_).reshape(rows.shape) - rows
             by_column = np.square(misses, dtype=np.float64).sum(axis=1) / energies
-            errors[type_] = _Error(float((by_column * shares).sum()), float(by_column.mean(axis=1).sum()))
+            weighted, plain = float((by_column * shares).sum()), float(by_column.mean(axis=1).sum())
+            errors[type_] = _Error(weighted, plain, _error_of_inputs(shares, type_))
     return errors
+
+
+def _error_of_inputs(shares: Array, type_: Type) -> float:
+    """On a CPU, llama.cpp rounds activations to 8 bits, in blocks of 256 for types of super-blocks and else of 32.
+
+    A column that is far larger than the others sets the step for all of its block.
+    """
+    size = 256 if block_size(type_) == 256 else 32
+    blocks = shares.reshape(len(shares), -1, size)
+    squared_peaks = blocks.max(axis=2) + np.log(size) * blocks.mean(axis=2)
+    return float(size * squared_peaks.sum(axis=1).mean() / (12 * 127**2))
 
 
 # The knapsack: one option for each item, at the least total cost within a budget.

@@ -264,3 +264,11 @@ def test_a_massive_activation_does_not_hide_the_errors_of_all_other_columns(mode
 
     sizes = [next(each.size for each in result.tensors if each.name == name) for result in (massive, usual)]
     assert sizes[0] > 0.6 * sizes[1]
+
+
+def test_large_columns_call_for_a_type_whose_activations_go_by_small_blocks(model, tmp_path):
+    name, entries = "blk.1.attn_kv_a_mqa.weight", random_entries(hf2gguf(model, dry_run=True).tensors)
+    entries[name][..., 7] *= 1e4
+    result = planned(model, "6.5bpw", imatrix=write_gguf_imatrix(tmp_path / "imatrix.gguf", entries))
+    assert types_of(result)[name] in ("Q5_0", "Q5_1", "Q8_0")
+    assert types_of(result)["blk.1.attn_q_a.weight"] in ("Q5_K", "Q6_K", "Q8_0")

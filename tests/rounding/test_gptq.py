@@ -119,7 +119,7 @@ def test_awkward_rows_stay_finite_and_zeros_stay_zero(type_):
     assert not decoded[0].any()
 
 
-@pytest.mark.parametrize("tokens", [16, 64, 256, 4000])
+@pytest.mark.parametrize("tokens", [128, 256, 4000])
 @pytest.mark.parametrize("are_related", [False, True])
 def test_little_text_leans_back_towards_plain_rounding(tokens, are_related):
     rows, both = weights(64, 256), inputs(tokens + 2000, 256)
@@ -132,6 +132,10 @@ def test_little_text_leans_back_towards_plain_rounding(tokens, are_related):
 
     errors = [output_error(each, Type.Q4_K, rows, unseen) for each in (plain if encoded is None else encoded, plain)]
     assert errors[0] <= errors[1] * (0.9 if are_related and tokens >= 256 else 1.02)
+
+
+def test_a_handful_of_tokens_gives_no_fit():
+    assert fit_of(inputs(100, 256)) is None
 
 
 def test_feedback_that_the_held_out_tokens_speak_against_is_dropped():
