@@ -57,6 +57,7 @@ _FIRST_LAYER, _LAST_MLPS = 2.0, (6.0, 2.0)  # factors; those of the MLPs count f
 # almost exactly, while the errors of all others go unseen.
 _LEAST_COST = 0.1
 _TRUST_IN_GAINS, _COARSENESS = 0.75, 1.5
+_SHARE_OF_INPUTS = 0.25  # their errors differ from token to token, so attention averages most of them away
 _CAUTION = 4.0  # for a tensor that has no gradient where others do, such as one that only picks what to attend to
 
 # The sample is of all tensors together, so that the time hardly grows with the model.
@@ -165,7 +166,7 @@ class TypeChooser:
             for type_, error in self._errors_of(item).items():
                 left = _left_by_feedback(gain, error.weighted)
                 of_weights = sensitivity * error.weighted + _LEAST_COST * guess * error.plain
-                costs[type_] = left * of_weights + sensitivity * error.of_inputs
+                costs[type_] = left * of_weights + sensitivity * _SHARE_OF_INPUTS * error.of_inputs
             return costs
 
         with ThreadPoolExecutor(self._threads) as pool:
