@@ -124,7 +124,9 @@ class Calibration:
     def costs(self, output_size: int | None, written: Mtp, *, has_feedback: bool) -> str:
         mtp_traffic = traffic_to_write(self._model, written) * (output_size is not None)
         mtp_traffic += self._module.traffic if self._module else 0
-        of_rounding = remote_size(self._model, [OUTSIDE]) * has_feedback  # which runs the embedding before it writes it
+        of_rounding = remote_size(self._model, [OUTSIDE]) * (
+            has_feedback and written is not Mtp.ONLY
+        )  # which runs the embedding before it writes it
         return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic + of_rounding)
 
     def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks, reserved: int) -> None:

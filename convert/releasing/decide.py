@@ -222,12 +222,6 @@ class Decider:
             if not outgrows_its_size(step, earlier):
                 return step
             reason = "its new keys would take it past its size"
-        is_whole = key not in self.damaged and key not in self.absent
-        if earlier and earlier.feedback and is_whole and not (self._has_text or _is_nearest(record.options)):
-            raise UsageError(
-                f"{key.upper()} would be made again without its error feedback, and so be worse ({reason}). Give "
-                "--calibrate again, or --rounding nearest."
-            )
         if self._lacks_text_for(record):
             self._remarks.note(
                 f"{key.upper()} is rounded plainly, since error feedback needs the calibration text, which a release "

@@ -10,7 +10,7 @@ import torch
 from distributed import LocalCluster
 from gguf import GGUFReader
 
-from convert import InputError, StorageError, UsageError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release, verify
+from convert import InputError, StorageError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release, verify
 from convert.layerwise.rounding.jobs import Job
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
@@ -326,15 +326,15 @@ def test_later_runs_of_a_release(source, text, tmp_path):
     assert METHOD not in read_keys(first)
 
 
-def test_no_type_loses_its_feedback_unasked(source, text, tmp_path):
+def test_no_type_loses_its_feedback_in_silence(source, text, tmp_path):
     folder, calibrating = tmp_path / "release", {"calibrate": text, "context": CONTEXT}
     release(source, folder, types="4bpw", **calibrating)
     release(source, folder, types="q5_0", rounding="nearest")
 
     for options in ({"types": "4bpw,q5_0"}, calibrating):
         assert actions(release(source, folder, **options)) == {"4bpw": "keep", "q5_0": "keep"}
-    with pytest.raises(UsageError, match=r"4BPW would be made again without its error feedback.*Give --calibrate"):
-        release(source, folder, types="4bpw", split_max_tensors=20)
+    split = release(source, folder, types="4bpw", split_max_tensors=20)
+    assert any(note.startswith("4BPW is rounded plainly") for note in split.notes)
 
 
 def test_a_stopped_release_takes_in_a_further_type(source, text, tmp_path):

@@ -41,6 +41,7 @@ ENCODED = {
     "IQ3_S": {1: ("fb791d344778", "13ad5ee81c27")},
     "IQ4_NL": {1: ("2732c7ed00dd", "b27bbc4f33fa")},
     "IQ4_XS": {1: ("d654eff3a135", "404681001e1d")},
+    "Q2_0": {0: ("17fd06523f0d", "a5456b5bc246")},
     "MXFP4": {0: ("8698a76e82a7", "8698a76e82a7")},
 }
 
@@ -53,10 +54,10 @@ def encoded_digest(type_, has_imatrix):
 
 
 @pytest.mark.parametrize("has_imatrix", [False, True], ids=["plain", "imatrix"])
-@pytest.mark.parametrize("name", [each.name for each in ENCODABLE])
-def test_an_encoder_whose_bytes_change_has_a_new_revision(name, has_imatrix):
-    revision = revision_of(Type[name], has_imatrix=has_imatrix)
-    assert encoded_digest(Type[name], has_imatrix) == ENCODED[name][revision][has_imatrix]
+@pytest.mark.parametrize("type_", ENCODABLE, ids=lambda each: each.name)
+def test_an_encoder_whose_bytes_change_has_a_new_revision(type_, has_imatrix):
+    revision = revision_of(type_, has_imatrix=has_imatrix)
+    assert encoded_digest(type_, has_imatrix) == ENCODED[type_.name][revision][has_imatrix]
 
 
 @pytest.fixture

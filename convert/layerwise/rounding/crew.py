@@ -9,7 +9,6 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -104,11 +103,13 @@ class Crew:
                 _run_job, __version__, pickle.dumps(job), sent_prior, pure=False, retries=RETRIES
             )
         job.evidence = None
-        while not self._has_ended.is_set():
-            with suppress(TimeoutError):
-                results: list[Rounded] = future.result(_SECONDS_BETWEEN_LOOKS)
-                return results
-        return []
+        is_done = threading.Event()  # Dask's own timeout can lose a result that arrives with it
+        future.add_done_callback(lambda _: is_done.set())
+        while not is_done.wait(_SECONDS_BETWEEN_LOOKS):
+            if self._has_ended.is_set():
+                return []
+        results: list[Rounded] = future.result()
+        return results
 
 
 def _pool_of(threads: int) -> ThreadPoolExecutor:
