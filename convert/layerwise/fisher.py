@@ -37,6 +37,7 @@ LOGITS_AT_ONCE = 2**24
 _VALUES_AT_ONCE = 2**22  # of a gradient, as it is squared in F32
 # Random signs are drawn once, and used round and round. This is a prime, so no two tokens get the same.
 _SIGNS = 2**24 - 3
+_SINK_SHARE = 32  # one token in so many
 _OF_EXPERTS = "-experts"  # ends the keys of their outputs
 
 Pending = dict[int, list[torch.Tensor | None]]  # by the call that made a state: the gradient of each of its tensors
@@ -205,9 +206,15 @@ class FisherPass(Pass):
         of_experts = len(self.model.experts) * self._hidden_size * self.model.dtype.itemsize // 4
         return (self.model.call_count + 2) * self._state_size + of_experts
 
+    @property
+    def _sink_count(self) -> int:
+        """A chunk's first tokens are attention sinks. Nobody uses their predictions, which can outweigh all others."""
+        return self.chunks.shape[1] // _SINK_SHARE
+
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.model, self.chunks) + _OF_EXPERTS + DIRECTIONS * self.finds_directions
+        own = f"{_OF_EXPERTS}{self._sink_count}{DIRECTIONS * self.finds_directions}"
+        return fingerprint_of(self.model, self.chunks) + own
 
     def _keeps(self, key: str, number: int, layer: int) -> bool:
         return True
@@ -226,11 +233,10 @@ class FisherPass(Pass):
             with doing(f"{self.activity}, {place}"):
                 self._go_back(number)
         totals: Counter[str] = Counter()
+        scored = self.chunks[:, self._sink_count :].size
         for number in range(self.model.call_count, self.record_count):
             own = self.journal.arrays(number).items()
-            totals.update(
-                {name: total.item() / self.chunks.size for name, total in own if not name.endswith((DIRECTIONS, GAIN))}
-            )
+            totals.update({name: total.item() / scored for name, total in own if not name.endswith((DIRECTIONS, GAIN))})
         expected = [each.name for each in free_matrices(self.model.runnable.model) if self._has_gradient(each)]
         if lacking := [name for name in expected if not 0 < totals[name] < np.inf and not is_blank(name)]:
             raise InputError(
@@ -300,8 +306,10 @@ class FisherPass(Pass):
                     logits = model.logits(
                         batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length)
                     )
-                    logits.backward(probes.next(logits))
-                    del logits
+                    probe = probes.next(logits)
+                    probe[..., : max(0, self._sink_count - start * length), :] = 0
+                    logits.backward(probe)
+                    del logits, probe
                 return_freed_memory()
                 pending.append(batch.with_new_gradients())
 
@@ -336,6 +344,9 @@ class FisherPass(Pass):
             )
             routed.put(batch.tokens, *batch.routings)
             (of_output,) = torch.autograd.grad(tensors, output, gradients)
+            # A sink's massive activations lie in a few columns of one expert, which the encoders fit almost exactly.
+            places = torch.arange(len(of_output), device=of_output.device) % self.chunks.shape[1]
+            of_output = of_output * (places >= self._sink_count)[:, None]
             of_outputs.put(batch.tokens, of_output)
             if collector.finder:
                 collector.finder.see_experts(experts.stacks, of_output)

@@ -24,7 +24,14 @@ def sensitivities(path):
     return dict(zip(keys["moe2gguf.sensitivity.tensors"], keys["moe2gguf.sensitivity.values"], strict=True))
 
 
-def divergence_under_noise(model, parameter, rows, chunks, *, is_transposed=False):
+def with_exact_experts_at(model, chunks, sinks):
+    """From now on, the experts give each chunk's first tokens what they give them in the first run."""
+    is_sink, exact = (torch.arange(chunks.numel()) % chunks.shape[1] < sinks)[:, None], {}
+    for module in (module for name, module in model.named_modules() if name.endswith(".experts")):
+        module.register_forward_hook(lambda own, _, output: torch.where(is_sink, exact.setdefault(own, output), output))
+
+
+def divergence_under_noise(model, parameter, rows, chunks, sinks, *, is_transposed=False):
     """KL divergence for each unit of relative squared error, found by adding noise to the whole model's weights."""
     size, found, generator = 1e-5, [], torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -33,13 +40,14 @@ def divergence_under_noise(model, parameter, rows, chunks, *, is_transposed=Fals
         for _ in range(8):
             parameter[rows] = original + size * spread * torch.randn(original.shape, generator=generator)
             noisy = model(chunks).logits.double().log_softmax(-1)
-            found.append((exact.exp() * (exact - noisy)).sum(-1).mean().item() / size**2)
+            found.append((exact.exp() * (exact - noisy)).sum(-1)[:, sinks:].mean().item() / size**2)
         parameter[rows] = original
     return np.median(found)  # now and then the noise flips an expert
 
 
-@pytest.mark.parametrize("name", ["glm-4.7-flash", "gpt-oss"])
-def test_they_predict_the_divergence_that_noise_causes(name, published, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "sinks"), [("glm-4.7-flash", 1), ("gpt-oss", 1), ("glm-4.7-flash", CONTEXT // 2)])
+def test_they_predict_the_divergence_that_noise_causes(name, sinks, published, tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.layerwise.fisher._SINK_SHARE", CONTEXT // sinks)
     monkeypatch.setattr("convert.layerwise.device.CPU_BATCH_TOKENS", CONTEXT)
     monkeypatch.setattr("convert.layerwise.fisher.LOGITS_AT_ONCE", 6000)
     monkeypatch.setattr("convert.layerwise.device._LEAST_WEIGHTS", 0)
@@ -57,9 +65,10 @@ def test_they_predict_the_divergence_that_noise_causes(name, published, tmp_path
         "blk.1.ffn_up_exps.weight": (stack, ups),
         "blk.1.ffn_down_exps.weight": (layer.mlp.experts.down_proj, everything),
     }
+    with_exact_experts_at(model, chunks, sinks)
     for tensor, (parameter, rows) in places.items():
         expected = divergence_under_noise(
-            model, parameter, rows, chunks, is_transposed=is_transposed and "_exps" in tensor
+            model, parameter, rows, chunks, sinks, is_transposed=is_transposed and "_exps" in tensor
         )
         assert found[tensor] == pytest.approx(expected, rel=0.25), tensor
 
