@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from arch.base.memory import Memory
 from arch.base.output import Metadata, Remark
 
 _Family = Any  # arch.base.family builds on this module
@@ -45,6 +46,8 @@ class Runtime:
 
     # llama.cpp applies an adapter to the modules that the parts list, with or without the output head.
     adapters: Literal["with_head", "without_head"] | None = None
+
+    memory: type[Memory] = Memory  # what llama.cpp allocates beside the weights
 
     # llama-quantize. The patterns are searched for in tensors' names.
     unquantised_pattern: str | None = None

@@ -22,6 +22,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family, MtpLayout
+from arch.base.memory import F16, F32, Memory, padded
 from arch.base.mtp import summed_projections
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
@@ -345,9 +346,38 @@ class HashRouting(Part):
             yield layer.copy("exp_probs_b.bias", Role.BIAS, config.n_routed_experts)
 
 
+class DeepseekV4Memory(Memory):
+    """`llama_kv_cache_dsv4`: each layer has a window of latents, and may have compressed ones for the whole context."""
+
+    def window(self, layer: int) -> int:
+        return self.number("attention.sliding_window")
+
+    def cached_values(self, layer: int) -> int:
+        return self.head_length("key", layer)
+
+    def ratio(self, layer: int) -> int:
+        """Zero if the layer compresses nothing itself."""
+        return self.number("attention.compress_ratios", layer)
+
+    def indexed(self, layer: int) -> int:
+        return super().indexed(layer) if self.ratio(layer) == 4 else 0
+
+    def cache(self, layer: int, context: int) -> int:
+        latent, ratio = self.cached_values(layer), self.ratio(layer)
+        compressed = padded(-(-padded(context) // ratio)) if ratio else 0
+        return F16 * (latent * self.cells(layer, context) + (latent + self.indexed(layer)) * compressed)
+
+    def state(self, layer: int) -> int:
+        """The values and scores of the tokens that wait to be compressed. Groups of 4 overlap."""
+        overlap = 4 if self.ratio(layer) == 4 else 1
+        return 2 * F32 * overlap * self.ratio(layer) * (self.cached_values(layer) + self.indexed(layer))
+
+
 @listed
 class DeepseekV4(Family[DeepseekV4Config]):
-    runtime = Runtime(in_b9222=False, adapters="without_head", varying_tensors=("indexer", "compressor"))
+    runtime = Runtime(
+        memory=DeepseekV4Memory, in_b9222=False, adapters="without_head", varying_tensors=("indexer", "compressor")
+    )
     config_type = DeepseekV4Config
     required_settings = {"scoring_func": "sqrtsoftplus", "mlp_bias": False}
     unread_settings = {

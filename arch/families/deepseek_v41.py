@@ -28,6 +28,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import F32
 from arch.base.output import Int32, Metadata, Output, Remark, Role, Uint64s
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
@@ -38,6 +39,7 @@ from arch.families.deepseek_v4 import (
     VISION,
     CompressedRope,
     DeepseekV4,
+    DeepseekV4Memory,
     SharedHeadAttention,
     SharedHeadConfig,
 )
@@ -346,9 +348,31 @@ def _token_classes(tokens: Sequence[str]) -> list[int]:
     return [numbers.setdefault(spelling(token), len(numbers)) for token in tokens]
 
 
+class DeepseekV41Memory(DeepseekV4Memory):
+    """Only some layers compress, and those after them read their cache."""
+
+    def ratio(self, layer: int) -> int:
+        return super().ratio(layer) if self.lists("attention.kv_source_layers", layer) else 0
+
+    def indexed(self, layer: int) -> int:
+        return self.number("attention.indexer.key_length") if self.ratio(layer) else 0
+
+    def state(self, layer: int) -> int:
+        return 2 * F32 * self.ratio(layer) * self.cached_values(layer)
+
+    def scores(self, layer: int) -> int:
+        """The choice of candidates is kept for later layers."""
+        return super().scores(layer) + 3 * F32
+
+
 @listed
 class DeepseekV41(Family[DeepseekV41Config]):
-    runtime = Runtime(in_b9222=False, adapters="without_head", varying_tensors=("indexer", "compressor", "engram"))
+    runtime = Runtime(
+        memory=DeepseekV41Memory,
+        in_b9222=False,
+        adapters="without_head",
+        varying_tensors=("indexer", "compressor", "engram"),
+    )
     config_type = DeepseekV41Config
     own_model = "arch.modeling.deepseek_v41:build"
     replacements = DeepseekV4.replacements

@@ -20,6 +20,7 @@ from arch.base.config import (
     aliased,
 )
 from arch.base.family import Family, MtpLayout
+from arch.base.memory import Memory
 from arch.base.mtp import NEXT_LAYER
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
@@ -132,9 +133,14 @@ class Glm5NextKda(BoundedKda):
         return ()  # this graph normalises queries and keys with transformers' epsilon
 
 
+class Glm5NextMemory(Memory):
+    indexer_rows = 3  # the token's own key, its gate and the pooled key
+
+
 @listed
 class Glm5Next(Family[Glm5NextConfig]):
     runtime = Runtime(
+        memory=Glm5NextMemory,
         in_b9222=False,
         adapters="without_head",
         varying_tensors=("indexer",),

@@ -19,6 +19,7 @@ from arch.base.config import (
     aliased,
 )
 from arch.base.family import Family
+from arch.base.memory import Memory
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
@@ -142,9 +143,14 @@ class InterleavedExperts(RoutedExperts):
         return layer.source(f"{module}.weight", self.count, columns, rows).transpose(), bias
 
 
+class GptOssMemory(Memory):
+    window_period = 2
+
+
 @listed
 class GptOss(Family[GptOssConfig]):
     runtime = Runtime(
+        memory=GptOssMemory,
         in_b9222=True,
         b9222_window_period=2,
         adapters="with_head",

@@ -28,6 +28,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import BATCH, F32, Memory, padded
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Inventory, Scope
@@ -315,9 +316,33 @@ def _uninterleaved_experts(inventory: Inventory) -> dict[str, Repacker]:
     return restored
 
 
+class InklingMemory(Memory):
+    def calls(self, layer: int) -> int:
+        """Each pass through a loop has a cache and a state of its own."""
+        return self.number("loop.count") if self.number("loop.start") <= layer < self.number("loop.end") else 1
+
+    def cached_values(self, layer: int) -> int:
+        return self.calls(layer) * super().cached_values(layer)
+
+    def scores(self, layer: int) -> int:
+        """Its relative bias rules out flash attention, so each head has its scores and their bias."""
+        return super().scores(layer) + F32 * (2 * self.heads(layer) + 1)
+
+    def activations(self, layer: int) -> int:
+        """With the scores of a sliding window, and the bias at each distance."""
+        places = padded(self.window(layer) + BATCH) + self.number("attention.relative_extent")
+        return super().activations(layer) + 2 * self.heads(layer) * places
+
+    def state(self, layer: int) -> int:
+        """The histories of four convolutions, as wide as the widest layer's."""
+        keys = max(self.kv_heads(each) * self.head_length("key", each) for each in self.layers)
+        return F32 * self.calls(layer) * 2 * (keys + self.width) * max(0, self.number("shortconv.l_cache") - 1)
+
+
 @listed
 class Inkling2(Family[Inkling2Config]):
     runtime = Runtime(
+        memory=InklingMemory,
         in_b9222=False,
         in_ollama="absent",
         adapters="with_head",

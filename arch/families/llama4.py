@@ -19,6 +19,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import Memory
 from arch.base.output import Remark, exact_only_up_to
 from arch.base.runtime import Runtime
 from arch.base.scope import Inventory
@@ -134,10 +135,21 @@ class ChunkedAttention(Part):
             yield "attn_scale", _CHUNK - 1
 
 
+class Llama4Memory(Memory):
+    def window(self, layer: int) -> int:
+        """llama.cpp fixes the chunks, unless a window of 0 turns them off."""
+        is_chunked = self.number("attention.sliding_window", default=1) and (layer + 1) % 4
+        return 8192 if is_chunked else 0
+
+
 @listed
 class Llama4(Family[Llama4Config]):
     runtime = Runtime(
-        in_b9222=True, in_ollama="absent", adapters="with_head", needed_keys=("interleave_moe_layer_step",)
+        memory=Llama4Memory,
+        in_b9222=True,
+        in_ollama="absent",
+        adapters="with_head",
+        needed_keys=("interleave_moe_layer_step",),
     )
     config_type = Llama4Config
     required_settings = {"attention_bias": False}

@@ -24,6 +24,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import F32, Memory
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Inventory, Scope, merge
@@ -239,9 +240,22 @@ class MsaIndexer(Part):
             yield layer.copy("indexer.k_norm.weight", Role.NORM, self._size)
 
 
+class MiniMaxM3Memory(Memory):
+    def indexed(self, layer: int) -> int:
+        """The indexer's cache has room for one head of values too, which nothing uses."""
+        keys = super().indexed(layer)
+        return keys and keys + self.head_length("value", layer)
+
+    def scores(self, layer: int) -> int:
+        """Each group of heads has scores and a mask of its own."""
+        return super().scores(layer) + 2 * F32 * self.kv_heads(layer) * bool(self.indexed(layer))
+
+
 @listed
 class MiniMaxM3(Family[MiniMaxM3Config]):
-    runtime = Runtime(in_b9222=False, adapters="with_head", reads_gating=True, varying_tensors=("indexer",))
+    runtime = Runtime(
+        memory=MiniMaxM3Memory, in_b9222=False, adapters="with_head", reads_gating=True, varying_tensors=("indexer",)
+    )
     config_type = MiniMaxM3Config
     required_settings = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
     unread_settings = {

@@ -21,6 +21,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import Memory
 from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope, merge
@@ -107,9 +108,16 @@ class OneNormDecoder(Decoder):
         yield layer.copy("attn_norm.weight", Role.NORM, self.config.hidden_size)
 
 
+class NemotronMemory(Memory):
+    def is_recurrent(self, layer: int) -> bool:
+        """A layer without heads may be an MLP."""
+        return super().is_recurrent(layer) and not self.number("feed_forward_length", layer)
+
+
 @listed
 class NemotronH(Family[NemotronHConfig]):
     runtime = Runtime(
+        memory=NemotronMemory,
         in_b9222=True,
         in_ollama="absent",
         adapters="with_head",

@@ -22,6 +22,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import MtpLayout
+from arch.base.memory import F32, Memory
 from arch.base.mtp import OWN_MODULE, summed_projections
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
@@ -308,9 +309,21 @@ class Qwen4MoeConfig(Qwen35MoeConfig, QsaConfig, NgramConfig):
     hc_lowrank: Width = 320
 
 
+class Qwen4Memory(Memory):
+    indexer_rows = 2  # the token's own key and the pooled one
+
+    def state(self, layer: int) -> int:
+        """The n-gram embedding's convolution is dilated, and runs on every residual stream."""
+        history = max(0, self.number("ple.conv_kernel") - 1) * self.number("ple.ngram_size")
+        has_table = self.lists("ple.layers", layer) and self.is_recurrent(layer)
+        return super().state(layer) + F32 * has_table * history * self.number("hyper_connection.count") * self.width
+
+
 @listed
 class Qwen4Moe(Qwen35Moe):
-    runtime = Runtime(in_b9222=False, adapters="with_head", lacks_norms=True, varying_tensors=("ple_",))
+    runtime = Runtime(
+        memory=Qwen4Memory, in_b9222=False, adapters="with_head", lacks_norms=True, varying_tensors=("ple_",)
+    )
     config_type = Qwen4MoeConfig
     config: Qwen4MoeConfig
     required_settings = {"attention_bias": False, "norm_topk_prob": True, "output_gate_type": "sigmoid"}

@@ -21,6 +21,7 @@ from arch.base.config import (
     unsupported,
 )
 from arch.base.family import Family
+from arch.base.memory import F32, Memory
 from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
@@ -270,9 +271,18 @@ class AffineResiduals(Part):
         return layer.source(f"{module}.bias", self.hidden).times(layer.source(f"{module}.weight", self.hidden))
 
 
+class ZayaMemory(Memory):
+    def state(self, layer: int) -> int:
+        """Each layer keeps the history of CCA's two convolutions, and half of the last token's values."""
+        channels = (self.heads(layer) + self.kv_heads(layer)) * self.head_length("key", layer)
+        values = self.kv_heads(layer) * self.head_length("value", layer)
+        return F32 * (2 * max(0, self.number("ssm.conv_kernel") - 1) * channels + values // 2)
+
+
 @listed
 class Zaya(Family[ZayaConfig]):
     runtime = Runtime(
+        memory=ZayaMemory,
         in_b9222=False,
         in_ollama="absent",
         adapters="with_head",

@@ -1,23 +1,18 @@
 """Publishers' configs are understood, and fit the tensors that they and transformers give."""
 
-import copy
 import json
 
 import pytest
-import torch
-import transformers
 
 from arch.matching.binding import Mtp, bind, describe
-from arch.matching.naming import plain_names
 from arch.registry.choice import load_family
-from fixtures.families import RECIPES
 from fixtures.listed import expand
 from tests.arch.test_defaults import FAMILIES, NEEDED
+from tests.support.full_size import bound_at_full_size
 from tests.support.real import REAL_FILES, real_file
 
 pytestmark = pytest.mark.quick
 
-REFERENCES = {recipe.architecture: recipe.reference for recipe in RECIPES.values() if recipe.reference}
 BETAS, TRUNCATE = "beta_fast and beta_slow are 1 and 1", "truncate is false"
 # Folder -> the GGUF architecture, then what its warnings say.
 CONFIGS = {
@@ -65,6 +60,11 @@ OTHER_WARNINGS = {"XiaomiMiMo--MiMo-V2-Flash": ["sliding_window_size is 128"]}
 OTHERS = sorted({path.name for path in REAL_FILES.glob("configs/*")} - CONFIGS.keys())
 
 
+def default_config(architecture):
+    unset = {"attn_config": {"rope_theta": 1e4}} if architecture == "DbrxForCausalLM" else {}
+    return {"architectures": [architecture], **NEEDED.get(architecture, {}), **unset}
+
+
 def read_config(name):
     return json.loads(real_file(f"configs/{name}/config.json").read_text())
 
@@ -83,25 +83,7 @@ def test_architecture_and_warnings(name):
 
 
 def assert_binds_at_full_size(config):
-    family = load_family(config)
-    model_class = getattr(transformers, family.architectures[0], None) or REFERENCES[family.architectures[0]]
-    text = config.get("text_config", config)
-    with torch.device("meta"):
-        if model_class in REFERENCES.values():
-            model = model_class(config)
-        else:
-            is_wrapper = "text_config" in model_class.config_class.__dataclass_fields__
-            whole = config if "text_config" in config else {"text_config": text}
-            model = model_class(model_class.config_class.from_dict(copy.deepcopy(whole if is_wrapper else text)))
-            saved = model.config.to_dict() | {"architectures": [model_class.__name__]}
-            assert describe(load_family(saved)).metadata == describe(family).metadata
-    shapes = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
-    inventory = {plain: shapes[stored] for plain, stored in plain_names(shapes).stored.items()}
-    restored = family.restore(inventory)
-    used = {source.name for repacker in restored.values() for source in repacker.sources()}
-    inventory = {name: shape for name, shape in inventory.items() if name not in used}
-
-    binding = bind(family, inventory | {name: repacker.shape for name, repacker in restored.items()})
+    _, binding = bound_at_full_size(config)
 
     assert not binding.ignored
     assert max(len(output.name) for output in binding.outputs) < 64  # llama.cpp's limit
@@ -114,8 +96,7 @@ def test_the_full_size_model_that_transformers_builds_binds(name):
 
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_so_does_that_of_its_default_config(architecture):
-    unset = {"attn_config": {"rope_theta": 1e4}} if architecture == "DbrxForCausalLM" else {}
-    assert_binds_at_full_size({"architectures": [architecture], **NEEDED.get(architecture, {}), **unset})
+    assert_binds_at_full_size(default_config(architecture))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_the_declared_support_in_b9222_is_the_documented_one():
 
 def test_an_unknown_architecture_promises_nothing():
     assert runtime_of("mamba") == Runtime()
-    assert not any(vars(Runtime()).values())
+    assert [name for name, value in vars(Runtime()).items() if value] == ["memory"]  # which has the usual rules
 
 
 def test_no_name_belongs_to_two_families():
