@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from convert.jobs.release import Release, ReleaseType, release
     from convert.jobs.verify import Verification, verify
     from convert.pipeline.evaluator import Quality
+    from convert.plan.placement import MemoryUse, Placement
     from convert.plan.rounding import LayerError
     from convert.result import Result, TensorInfo, Written
     from convert.version import __version__
@@ -31,7 +32,9 @@ __all__ = [
     "InputError",
     "KeyChange",
     "LayerError",
+    "MemoryUse",
     "ModelInfo",
+    "Placement",
     "Quality",
     "RareExpert",
     "Release",
@@ -72,6 +75,7 @@ _HOMES = {
     "jobs.release": ["Release", "ReleaseType", "release"],
     "jobs.verify": ["Verification", "verify"],
     "pipeline.evaluator": ["Quality"],
+    "plan.placement": ["MemoryUse", "Placement"],
     "plan.rounding": ["LayerError"],
     "result": ["Result", "TensorInfo", "Written"],
     "version": ["__version__"],

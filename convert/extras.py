@@ -1,6 +1,7 @@
 """The packages that only some jobs need."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from importlib import metadata
 from importlib.util import find_spec
@@ -22,20 +23,32 @@ class Extra(Enum):
     TRANSFORMERS = ("torch", "transformers")
     LLAMA = ("llama_cpp",)
     PLOT = ("matplotlib",)
+    DASK = ("distributed",)
 
     @property
     def is_installed(self) -> bool:
         return all(map(find_spec, self.value))
 
 
-def require_extras(job: str, *extras: Extra) -> None:
-    names = ",".join(extra.name.lower() for extra in extras)
-    advice = f"In moe2gguf's folder run `pip install '.[{names}]'`."
-    for module in (module for extra in extras for module in extra.value):
-        if not find_spec(module):
-            raise UsageError(f"{job} needs {module}. {advice}")
-        if module in OLDEST and (version := _too_old_version(module)):
-            raise UsageError(f"{job} needs {' '.join(OLDEST[module])} or later, and {version} is installed. {advice}")
+def require_extras(needs: Mapping[str, Sequence[Extra]]) -> None:
+    """`needs` has the extras of each job or option. All that is missing is named at once."""
+    problems: list[str] = []
+    lacking: dict[str, None] = {}
+    for job, extras in needs.items():
+        found = {module: (extra, _lack_of(module)) for extra in extras for module in extra.value}
+        lacking |= {extra.name.lower(): None for extra, lack in found.values() if lack}
+        if lacks := [lack for _, lack in found.values() if lack]:
+            problems.append(f"{job} needs {' and '.join(lacks)}")
+    if problems:
+        raise UsageError(f"{'; '.join(problems)}. In moe2gguf's folder run `pip install '.[{','.join(lacking)}]'`.")
+
+
+def _lack_of(module: str) -> str | None:
+    if not find_spec(module):
+        return module
+    if module in OLDEST and (version := _too_old_version(module)):
+        return f"{' '.join(OLDEST[module])} or later, and {version} is installed"
+    return None
 
 
 def _too_old_version(module: str) -> str | None:

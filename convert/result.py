@@ -6,8 +6,11 @@ from math import prod
 from pathlib import Path
 from typing import Self
 
-from convert.plan.plan import Plan, PlannedTensor
+from convert.model.model import plain_keys
+from convert.plan.placement import Placement, Tensor
+from convert.plan.plan import Plan
 from convert.plan.rounding import LayerError
+from convert.plan.running import server_command
 from convert.remarks import Remarks
 
 
@@ -32,12 +35,15 @@ class Result:
     notes: tuple[str, ...]
     modelfile: Path | None = None  # with the target `ollama`
     imatrix: Path | None = None  # with the option `calibrate`
-    tensor_type_file: Path | None = None  # with the option `target_size`; the option of this name replays it
+    tensor_type_file: Path | None = None  # with a size or a machine; the option of this name replays it
     layer_errors: tuple[LayerError, ...] = ()  # if this run has rounded with error feedback
+    placement: Placement | None = None  # with the options `vram` and `ram`
+    run_command: str | None = None  # for a POSIX shell
 
     @classmethod
-    def of(cls, plan: Plan, remarks: Remarks, *, dry_run: bool) -> Self:
+    def of(cls, plan: Plan, remarks: Remarks, placement: Placement | None = None, *, dry_run: bool) -> Self:
         tensors = tuple(TensorInfo(each.name, each.type.name, each.shape, each.size) for each in plan.tensors)
+        names, keys = [each.name for each in tensors], plain_keys(plan.keys)
         return cls(
             **vars(Written.of(plan, remarks)),
             architecture=plan.architecture,
@@ -45,6 +51,8 @@ class Result:
             bits_per_weight=bits_per_weight(tensors),
             dry_run=dry_run,
             tensors=tensors,
+            placement=placement,
+            run_command=server_command(plan.files[0].path, keys, names, remarks.run_flags, placement),
         )
 
 
@@ -63,5 +71,5 @@ class Written:
         return cls(paths, plan.size, tuple(remarks.warnings), tuple(remarks.notes))
 
 
-def bits_per_weight(tensors: Sequence[TensorInfo | PlannedTensor]) -> float:
+def bits_per_weight(tensors: Sequence[Tensor]) -> float:
     return 8 * sum(tensor.size for tensor in tensors) / max(1, sum(prod(tensor.shape) for tensor in tensors))

@@ -103,7 +103,7 @@ def other_weights(
     if "weights" in imatrix.calibration and checkpoint and not request.source.remote:
         # Without a sample there is only the checksum of transformers' parameters, which takes all of them to compute.
         with suppress(UsageError, InputError):
-            require_extras("checking it", Extra.TRANSFORMERS)
+            require_extras({"checking it": [Extra.TRANSFORMERS]})
             from convert.layerwise.calibration import was_measured_on
 
             runnable = load_runnable(checkpoint, request, Remarks(quiet=True))

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,7 +30,6 @@ _PARAMETERS: dict[str, tuple[str, Callable[[str], object]]] = {
     "--flash-attn": ("flash_attn_type", {"auto": -1, "off": 0, "on": 1}.__getitem__),
 }
 _MET_ANYWAY = ("--parallel", "--ctx-size")  # one sequence runs, in a context as long as its text
-_USUAL_BETAS = (32, 1)
 
 
 class LoadError(Exception):
@@ -73,14 +72,6 @@ class Llama:
             return StorageError("llama.cpp was killed, as happens when memory runs out. Free some, and run again.")
         causes = [line.strip() for line in lines if _CAUSE.search(line)]
         return LoadError(f"{causes[0]:.300}" if causes else f"it ended with code {code}, and gave no reason")
-
-
-def flags_in_keys(own_keys: Mapping[str, Any]) -> tuple[str, ...]:
-    """The run flags that a file's own keys call for: llama.cpp reads YaRN's betas for only a few architectures."""
-    fast, slow = (own_keys.get(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
-    if isinstance(fast, float) and isinstance(slow, float) and (fast, slow) != _USUAL_BETAS:
-        return ("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}")
-    return ()
 
 
 def _parameters(flags: Sequence[str]) -> dict[str, object]:

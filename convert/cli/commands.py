@@ -1,5 +1,6 @@
 """The commands: their arguments, and the call that each makes. The options that several share come from `specs`."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,14 +11,14 @@ import convert
 from arch.registry.choice import supported_architectures
 from convert import specs
 from convert.cli import reports
-from convert.cli.console import print_json, reporting, require_output
+from convert.cli.console import print_json, printable, reporting, require_output
 from convert.cli.options import LACKING_FLAGS, CommandList, Keywords, command_class, with_options
 from convert.errors import InputError, UsageError
 from convert.tensor_types import OUTTYPES
 from convert.version import __version__
 
 Checkpoint = Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")]
-Texts = Annotated[list[str], Option(metavar="FILE", help="Plain text, or a data set of conversations. Repeatable.")]
+Texts = Annotated[list[str], Option(metavar="FILE", help="Plain text, a data set, or `builtin`. Repeatable.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, and up to 16 for copying.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor, in a dry run too.")]
@@ -197,6 +198,13 @@ def evaluate(
     (print_json if as_json else reports.print_evaluation)(result)
     if result.failed:
         raise Exit(InputError.exit_code)
+    _require_within_limit([path.name for path in result.over_limit])
+
+
+def _require_within_limit(over_limit: list[str]) -> None:
+    if over_limit:
+        print(f"FAILED: not within --max-kl: {printable(', '.join(over_limit))}", file=sys.stderr)
+        raise Exit(_FAILED)
 
 
 @app.command(cls=command_class("verify model.gguf --source path/to/model"))
@@ -261,10 +269,11 @@ def release(
         print_json(result)
     else:
         (reports.print_release_plan if dry_run else reports.print_release)(result)
+    _require_within_limit([name.upper() for name in result.over_limit])
 
 
 @app.command(cls=command_class("info path/to/model"))
-@with_options(["revision"])
+@with_options(["revision", *specs.MachineKeywords.__annotations__])
 def info(
     options: Keywords,
     source: Annotated[str, Argument(help="A checkpoint's folder, a Hub id, a GGUF file or an importance matrix.")],

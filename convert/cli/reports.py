@@ -8,14 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import unified_diff
 from typing import TYPE_CHECKING, Any
 
+from convert.checks.grades import GRADES, explanation
 from convert.cli.console import print_table, printable, printable_command, printable_lines, require_output
 from convert.containers.imatrix import FEW_TOKENS
+from convert.plan.placement import Placement, shortfall
 from convert.plan.rounding import LayerError
 from convert.result import Result, TensorInfo, Written, bits_per_weight
 from convert.units import format_size
 
 if TYPE_CHECKING:  # importing them would load every job
     from convert import Calibration, Edit, Evaluation, KeyChange, ModelInfo, Quality, Release, Verification
+    from convert.jobs.info import Fit
 
 _CHARACTERS_SHOWN = 100
 _LINES_SHOWN = 40
@@ -31,9 +34,39 @@ def print_result(result: Result, seconds: float, *, verbose: bool) -> None:
         _print_kinds(result.tensors)
     if result.layer_errors:
         print_table([("error of outputs", "nearest", "feedback"), *map(_error_row, result.layer_errors)])
+    if result.placement:
+        _print_placement(result.placement)
     _print_summary(result, seconds)
+    _print_command(result.run_command)
     if result.dry_run:
         require_output()
+
+
+def _print_command(command: str | None) -> None:
+    if command:
+        print(f"Run it with:\n  {printable_command(command)}")
+
+
+def _print_placement(placement: Placement) -> None:
+    labels = {
+        "weights": "weights that every token uses",
+        "experts": "routed experts",
+        "cache": f"cache for {placement.context:,} tokens",
+        "state": "recurrent state",
+        "checkpoints": "the server's checkpoints",
+        "compute_buffer": "compute buffer",
+        "projector": "projector",
+        "reserve": "reserve",
+        "free": "free",
+        "size": "in all",
+    }
+    rows = [["", *(each.name for each in placement.memories)]]
+    for field, label in labels.items():
+        if any(sizes := [getattr(each, field) for each in placement.memories]):
+            rows.append([label, *("-" * (size < 0) + format_size(abs(size)) if size else "" for size in sizes)])
+    print_table(rows, right_aligned=True)
+    if placement.on_disk:
+        print(f"A lookup table of {format_size(placement.on_disk)} stays on the disk, which should be an SSD.")
 
 
 def _error_row(error: LayerError) -> tuple[str, ...]:
@@ -87,6 +120,7 @@ def print_written(result: Result | Written) -> None:
     for path in result.paths:
         print(f"wrote {printable(path)}")
     print(f"{format_size(result.size)} in all")
+    _print_command(result.run_command if isinstance(result, Result) else None)
 
 
 def print_adapter_plan(result: Result) -> None:
@@ -148,8 +182,8 @@ def print_evaluation(result: "Evaluation") -> None:
 
 def _print_qualities(by_name: Mapping[str, "Quality"], source_perplexity: str) -> None:
     rows: list[tuple[str, ...]] = [
-        ("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity"),
-        ("source", *[""] * 5, source_perplexity),
+        ("file", "size", "bits/weight", "mean KL", "99th percentile KL", "top-1 agreement", "perplexity", "grade"),
+        ("source", *[""] * 5, source_perplexity, ""),
     ]
     for name, each in by_name.items():
         rows.append(
@@ -161,9 +195,12 @@ def _print_qualities(by_name: Mapping[str, "Quality"], source_perplexity: str) -
                 f"{each.kl_p99:.3g} ± {each.kl_p99_error:.2g}",
                 f"{each.top1_agreement:.1%} ± {each.top1_agreement_error:.1%}",
                 f"{each.perplexity:.3f} ± {each.perplexity_error:.3f}",
+                each.grade,
             )
         )
     print_table(rows, right_aligned=True)
+    found = {each.grade for each in by_name.values()}
+    print(*(explanation(grade) for grade in GRADES if grade.name in found), sep="\n")
 
 
 def print_verification(result: "Verification") -> None:
@@ -186,7 +223,8 @@ def print_release(result: "Release") -> None:
     _print_companions(result)
     if figures := {each.name.upper(): each.quality for each in (*result.types, *result.other_types) if each.quality}:
         _print_qualities(figures, f"{result.source_perplexity:.3f}")
-    print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")
+    if not result.over_limit:
+        print(f"Nothing was uploaded. To publish the release, run:\n  {printable_command(result.upload_command)}")
 
 
 def print_release_plan(result: "Release") -> None:
@@ -233,6 +271,21 @@ def print_overview(found: "ModelInfo") -> None:
     print_table(rows)
     for note in found.notes:
         print(f"note: {printable_lines(note)}")
+    if fit := found.fit:
+        _print_placement(fit.placement)
+        print(_verdict(fit, is_checkpoint=bool(found.output_sizes)))
+        _print_command(fit.run_command)
+
+
+def _verdict(fit: "Fit", *, is_checkpoint: bool) -> str:
+    figures = f"{format_size(fit.size)}, at {fit.bits_per_weight:.2f} bits per weight"
+    if not fit.placement.fits:
+        subject = "Even the smallest file" if is_checkpoint else "The file"
+        return f"{subject} does not fit: it has {figures}, and {shortfall(fit.placement)[0]}."
+    if not is_checkpoint:
+        return f"The file fits: it has {figures}."
+    others = f" These types fit too: {', '.join(fit.outtypes)}." if fit.outtypes else ""
+    return f"It fits: the best file has about {figures}.{others}"
 
 
 def _overview_lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
@@ -258,6 +311,12 @@ def _overview_lines(found: "ModelInfo") -> Iterator[tuple[str, str]]:
     yield "Tensors", _listed(in_all=sum(kind.count for kind in found.tensor_kinds))
     for outtype, size in found.output_sizes.items():
         yield f"As {outtype}", format_size(size)
+    yield "Smallest", f"{format_size(found.smallest_size)}, with --calibrate" if found.smallest_size else ""
+    if found.expert_bytes:
+        shares = (
+            f"{format_size(found.expert_bytes)} of routed experts, {format_size(found.other_bytes or 0)} of the rest"
+        )
+        yield "Weights", shares + ", as auto" * bool(found.output_sizes)
     if projector := found.projector:
         shape = _listed(layers=projector.layers, wide=projector.hidden_size, parameters=projector.parameters)
         yield "Projector", f"{projector.type}: {shape}; for a text model that is {projector.text_hidden_size} wide"

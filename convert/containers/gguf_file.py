@@ -21,7 +21,7 @@ from gguf import GGUFValueType as Kind
 
 from arch.repack import Shape
 from convert.containers.gguf_packing import LENGTH, NUMBER_FORMATS, STRAY_BYTES, StoredValue, aligned
-from convert.containers.stored import LocalFile, read_bytes, read_start
+from convert.containers.stored import LocalFile, WeightFile, read_bytes, read_start
 from convert.errors import InputError
 from convert.tensor_types import TYPES_BY_NUMBER, block_size, row_size
 
@@ -121,8 +121,17 @@ def read_gguf(path: Path) -> GgufFile:
     return header
 
 
-def _read_header(file: LocalFile, start: bytes) -> GgufFile:
-    cursor = _Cursor(file)
+def matrix_types(file: WeightFile) -> dict[str, Type]:
+    """Of a file that need not be local."""
+    if not (start := read_start(file)).startswith(MAGIC):
+        raise InputError(f"{file.name} is not a GGUF file. Check the name, or download it again.")
+    entries = _keys_and_entries(_Cursor(file), file, start)[1]
+    return {name: type_ for name, type_, shape, _ in entries if len(shape) > 1}
+
+
+def _keys_and_entries(
+    cursor: "_Cursor", file: WeightFile, start: bytes
+) -> tuple[dict[str, GGUFValue], list[tuple[str, Type, Shape, int]]]:
     _, version, tensor_count, key_count = (cursor.number(f"<{code}") for code in "IIQQ")
     if int.from_bytes(start[4:8], "big") in _VERSIONS:
         raise InputError(
@@ -139,7 +148,12 @@ def _read_header(file: LocalFile, start: bytes) -> GgufFile:
         key = cursor.text()
         cursor.require(key not in keys, f"the key {key:.100} is there twice")
         keys[key] = cursor.stored_value()
-    entries = [cursor.tensor_entry() for _ in range(tensor_count)]
+    return keys, [cursor.tensor_entry() for _ in range(tensor_count)]
+
+
+def _read_header(file: LocalFile, start: bytes) -> GgufFile:
+    cursor = _Cursor(file)
+    keys, entries = _keys_and_entries(cursor, file, start)
     alignment = alignment_of(keys)
     is_valid = type(alignment) is int and alignment.bit_count() == 1 and 0 < alignment <= _MAX_ALIGNMENT
     cursor.require(is_valid, "its alignment is invalid")
@@ -154,7 +168,7 @@ def alignment_of(keys: Mapping[str, GGUFValue]) -> int:
 
 
 class _Cursor:
-    def __init__(self, file: LocalFile) -> None:
+    def __init__(self, file: WeightFile) -> None:
         self.position = 0
         self._file = file
         self._data = bytearray()

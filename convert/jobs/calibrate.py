@@ -50,9 +50,9 @@ def calibrate(
     """
     given = [text] if isinstance(text, str | Path) else list(text)
     if not texts(given, "--text"):
-        raise UsageError("calibrating needs text. Give --text FILE.")
+        raise UsageError("calibrating needs text. Give --text FILE, or --text builtin.")
     conversion = Conversion.of({**options, "calibrate": given, "rounding": "nearest"}, threads, progress)
-    require_extras("calibrate", Extra.TRANSFORMERS)
+    require_extras({"calibrate": [Extra.TRANSFORMERS]})
     with public_errors():
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
         origin, remarks = calibrator.runnable.origin, conversion.remarks

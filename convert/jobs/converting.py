@@ -1,20 +1,24 @@
 """The calls that write a GGUF model: from a checkpoint, and from another GGUF file."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from arch.matching.binding import Mtp
 from convert.containers.imatrix import Imatrix
-from convert.errors import UsageError, public_errors
+from convert.errors import InputError, UsageError, public_errors
 from convert.model.model import LoadedModel
 from convert.partial import partial_folder, require_space
 from convert.pipeline.calibrator import Calibrator, check_calibration_options
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
+from convert.plan.placement import completed, note_needless_bits, runs_by_itself
+from convert.plan.types import named_types
 from convert.remarks import Remarks
 from convert.result import Result
+from convert.sources.checkpoint import Checkpoint
 from convert.specs import (
     PROJECTOR_OUTTYPES,
     Gguf2ggufKeywords,
@@ -54,9 +58,12 @@ def hf2gguf(
     output = conversion.request.output(outtype, outfile)
     if mmproj:
         _check_projector_options(conversion.request, output, vocab_only=vocab_only)
-    if output.target_size and (vocab_only or mmproj):
-        raise UsageError("--target-size is for a text model, so it excludes --vocab-only and --mmproj. Leave one out.")
+    if output.limit and (vocab_only or mmproj):
+        raise UsageError(
+            f"{output.limit_flag} is for a text model, so it excludes --vocab-only and --mmproj. Leave one out."
+        )
     check_calibration_options(conversion.request, {"--vocab-only": vocab_only, "--mmproj": mmproj})
+    conversion.require_extras()
     with public_errors():
         imatrix = conversion.read_imatrix()
         # A tower is a small part of a model on the Hub, so only its bytes are fetched.
@@ -67,7 +74,8 @@ def hf2gguf(
         else:
             advice = "the same command with --mmproj writes the projector" if checkpoint.has_supported_tower else ""
             loaded = conversion.load_checkpoint(checkpoint, vocab_only=vocab_only, tower_advice=advice)
-        if not conversion.request.calibration.calibrate:
+        output = _for_machine(output, loaded, checkpoint, conversion)
+        if not _needs_calibrating(conversion, loaded, output):
             return conversion.convert(loaded, output, imatrix, dry_run=dry_run, checkpoint=checkpoint)
         calibrator = Calibrator(conversion, checkpoint)
         imatrix = _calibrated(conversion, calibrator, loaded, output, calibration_progress, dry_run=dry_run)
@@ -94,9 +102,44 @@ def gguf2gguf(
     """
     conversion = Conversion.of(options, threads, progress)
     output = conversion.request.output(outtype, outfile)
+    conversion.require_extras()
     with public_errors():
-        imatrix = conversion.read_imatrix()
-        return conversion.convert(conversion.load_gguf(source), output, imatrix, dry_run=dry_run)
+        imatrix, loaded = conversion.read_imatrix(), conversion.load_gguf(source)
+        return conversion.convert(loaded, _for_machine(output, loaded, None, conversion), imatrix, dry_run=dry_run)
+
+
+def _for_machine(
+    output: OutputSpec, loaded: LoadedModel, checkpoint: Checkpoint | None, conversion: Conversion
+) -> OutputSpec:
+    """With all that its machine must hold beside the weights."""
+    if not output.machine:
+        return output
+    remarks, projector = conversion.remarks, 0
+    if not runs_by_itself(loaded.model.keys, (each.name for each in loaded.model.outputs)):
+        raise UsageError(f"{output.limit_flag} is for a model that runs by itself. Give this one an --outtype.")
+    if checkpoint and checkpoint.has_supported_tower:
+        quiet = replace(conversion, request=Request(), remarks=Remarks(quiet=True))
+        with suppress(InputError):  # then there can be none
+            projector = quiet.convert(quiet.load_projector(checkpoint), OutputSpec(), None, dry_run=True).size
+            remarks.note(
+                "there is room for the projector; to use it, add --mmproj and its file to the server's command"
+            )
+    return replace(output, machine=completed(output.machine, loaded.model.own_keys, projector, remarks))
+
+
+def _needs_calibrating(conversion: Conversion, loaded: LoadedModel, output: OutputSpec) -> bool:
+    """A user who names a machine cannot know that the model fits it without any quantising."""
+    request, remarks = conversion.request, conversion.remarks
+    if not request.calibration.calibrate or not output.machine:
+        return bool(request.calibration.calibrate)
+    if not named_types(loaded.model, output.types, Remarks(quiet=True)) and conversion.chooser(
+        loaded, output, None
+    ).fits_as_it_is(output):
+        remarks.note("the model fits as it is, so it is not calibrated")
+        return False
+    if output.machine.vram and not request.given.get("device"):
+        remarks.note("calibrating runs on the CPU; with --device auto, a GPU of this machine does it far sooner")
+    return True
 
 
 def _calibrated(
@@ -110,9 +153,10 @@ def _calibrated(
 ) -> Imatrix:
     """The matrix beside the output. That is planned first, so that no refusal comes after hours of work."""
     expected = calibrator.expected(Path(calibrator.default_name))
-    if output.target_size:
+    if output.limit:
         plan, size = conversion.chooser(loaded, output, expected).size_range(output)
         conversion.check_type_file(plan, loaded)
+        note_needless_bits(output.machine, size, plan.weight_count, conversion.remarks)
     else:
         plan = build_plan(loaded, output, expected, Remarks(quiet=True, strict=conversion.remarks.strict))
         size = plan.size

@@ -18,13 +18,15 @@ from convert.fileio import user_path
 from convert.model.checkpoint import Runnable
 from convert.partial import write_if_changed
 from convert.pipeline.conversion import Conversion
-from convert.pipeline.evaluator import Evaluator, Quality, runnable_source
+from convert.pipeline.evaluator import Evaluator, Quality, runnable_source, warn_of_damage
 from convert.plan.destination import check_replaceable
 from convert.remarks import Remarks
 from convert.specs import EvaluateKeywords, takes_options, values
 from convert.specs.declaration import flag_of
 from convert.specs.values import Paths, local_files, texts
 from convert.threads import OnProgress
+
+_ADVICE = "lower --tokens, or give another folder with --scratch"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Evaluation:
     plot: Path | None
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    over_limit: tuple[Path, ...] = ()  # those whose mean KL divergence is above the option `max_kl`
 
 
 @takes_options
@@ -59,12 +62,12 @@ def evaluate(
     conversion = Conversion.of(options, threads, progress)
     given, plot_path = texts(text, "--text"), user_path(plot) if plot else None
     if not given:
-        raise UsageError("evaluating needs text. Give --text FILE.")
+        raise UsageError("evaluating needs text. Give --text FILE, or --text builtin.")
     if scratch and not user_path(scratch).is_dir():
         raise UsageError(f"--scratch {scratch}: no such folder. Check the path.")
     is_gguf = user_path(source).suffix.lower() == ".gguf"
     require_extras(
-        "evaluate", *(() if is_gguf else (Extra.TRANSFORMERS,)), Extra.LLAMA, *((Extra.PLOT,) if plot else ())
+        {"evaluate": [*[Extra.TRANSFORMERS] * (not is_gguf), Extra.LLAMA], "--plot": [Extra.PLOT] * bool(plot)}
     )
     with public_errors():
         models = _models(files, conversion.remarks)
@@ -80,7 +83,8 @@ def evaluate(
             split_rules = models[0].keys.get(Keys.Tokenizer.PRE)
             reference = runnable_source(conversion.open_checkpoint(source), conversion, split_rules)
         run = Evaluator(conversion, reference, models, given)
-        of_source, qualities, failed = run.measure(models, user_path(scratch or tempfile.gettempdir()))
+        of_source, qualities, failed = run.measure(models, user_path(scratch or tempfile.gettempdir()), _ADVICE)
+        warn_of_damage(qualities, of_source.perplexity.value, conversion.remarks)
         if plot_path:
             title, labels = short_labels([each.path for each in qualities])
             points = [
@@ -98,6 +102,7 @@ def evaluate(
         plot=plot_path and plot_path.absolute(),
         warnings=tuple(conversion.remarks.warnings),
         notes=tuple(conversion.remarks.notes),
+        over_limit=tuple(each.path for each in qualities if conversion.request.gate.refuses(each.kl_mean)),
     )
 
 

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
@@ -22,8 +22,9 @@ from arch.runtimes.architectures import is_supported
 from convert.chat.problems import stop_ids, tokens_of
 from convert.checks.imatrix import ImatrixInfo
 from convert.containers.gguf_file import GgufTensor, read_gguf, split_paths
+from convert.containers.gguf_model import ModelFiles
 from convert.containers.gguf_packing import json_value, pack_entries, typed_keys
-from convert.containers.imatrix import is_imatrix, read_imatrix
+from convert.containers.imatrix import Imatrix, is_imatrix, read_imatrix
 from convert.errors import InputError, UsageError, public_errors
 from convert.fileio import user_path
 from convert.lora.adapter import Scaled, read_adapters
@@ -31,13 +32,28 @@ from convert.lora.merge import merge_adapters, resized_config
 from convert.model.checkpoint import bind_weights, read_vocabulary
 from convert.model.dimensions import Dimensions, from_config, from_keys
 from convert.model.model import Model
+from convert.plan.imatrix import blank_entries
+from convert.plan.placement import Placement, Placer, Tensor, completed, is_routed, note_needless_bits, runs_by_itself
+from convert.plan.plan import Plan
+from convert.plan.running import flags_in_keys, server_command
+from convert.plan.sizing import TypeChooser
 from convert.plan.splits import lay_out
 from convert.plan.types import assign_types
 from convert.remarks import Remarks
+from convert.result import bits_per_weight
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
 from convert.sources.shards import open_shards, read_tensors
 from convert.sources.weights import PlainWeight, Weight
-from convert.specs import PROJECTOR_OUTTYPES, OutputSpec, Request, SplitSpec
+from convert.specs import (
+    PROJECTOR_OUTTYPES,
+    MachineKeywords,
+    MachineSpec,
+    OutputSpec,
+    Request,
+    SplitSpec,
+    takes_options,
+)
+from convert.specs.declaration import parse_spec
 from convert.specs.values import strings
 from tokenizer import TokenizerError
 from tokenizer.special_tokens import ignored_stop_texts
@@ -46,6 +62,7 @@ _SHOWN_OUTTYPES = ("auto", "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k
 _ROUTED = re.compile(
     r"\.(experts|switch_mlp|block_sparse_moe\.(in|out)put_linear)\.|_exps\.|\.ffn_(gate|up|down)\.\d+\."
 )
+_TABLE = re.compile(r"per_layer_token_embd|embed_tokens_per_layer|ngram_embedding\.|engram\.embed\.")
 _MTP_MODULE = re.compile(r"((?:model\.layers|blk)\.\d+\.)(?:nextn\.)?eh_proj\.weight|((?:model\.)?mtp\w*\.).*")
 
 _Counts = Mapping[str, tuple[str, int]]  # each tensor's format and number of parameters, by its name
@@ -79,6 +96,17 @@ class ProjectorInfo:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """On a machine: a GGUF file as it is, or about the best file of a checkpoint that fits, or else its smallest."""
+
+    size: int
+    bits_per_weight: float
+    placement: Placement
+    outtypes: tuple[str, ...] = ()  # those of `output_sizes` that fit
+    run_command: str | None = None  # of a GGUF file
+
+
+@dataclass(frozen=True)
 class ModelInfo(Dimensions):
     """None stands for what the model lacks, or what cannot be told."""
 
@@ -87,7 +115,7 @@ class ModelInfo(Dimensions):
     is_moe: bool
     is_mla: bool
     parameters: int | None  # of the text model without multi-token prediction, as publishers count
-    active_parameters: int | None
+    active_parameters: int | None  # those that a token is multiplied by, and the embedding
     mtp_parameters: int | None
     model_size: float  # of the weight files, in MiB
     precision: dict[str, int]  # parameters by format, the commonest first
@@ -95,24 +123,40 @@ class ModelInfo(Dimensions):
     notes: tuple[str, ...]
     projector: ProjectorInfo | None = None  # the file itself, or what the checkpoint's tower would give
     imatrix: ImatrixInfo | None = None  # if the file is an importance matrix
+    expert_bytes: int | None = None  # of routed experts: in a GGUF file, or in a checkpoint's as `auto`
+    other_bytes: int | None = None  # of all other tensors
+    smallest_size: int | None = None  # that a checkpoint's file can have, with calibration
+    fit: Fit | None = None  # with the options `vram` and `ram`
     # Only of a GGUF file.
     tensor_kinds: tuple[TensorKind, ...] = ()
     stop_tokens: tuple[StopToken, ...] = ()
     keys: dict[str, Any] = field(default_factory=dict)  # those that were asked for
 
 
-def model_info(source: str | Path, *, revision: str | None = None, key: str | Iterable[str] = ()) -> ModelInfo:
+@takes_options
+def model_info(
+    source: str | Path,
+    *,
+    revision: str | None = None,
+    key: str | Iterable[str] = (),
+    **options: Unpack[MachineKeywords],
+) -> ModelInfo:
     """Describe a checkpoint's folder, a Hub id or a GGUF file. No weight is read, and no code is run.
 
     `key` names keys of a GGUF file to return in full, and may hold wildcards.
     """
-    patterns = strings(key, "--key")
+    patterns, machine = strings(key, "--key"), parse_spec(MachineSpec, options)
     with public_errors():
         if (path := user_path(source)).is_file() and not revision:
-            return _of_imatrix(path, patterns) if is_imatrix(path) else _of_gguf(path, patterns)
-        if patterns:
+            found = _of_imatrix(path, patterns) if is_imatrix(path) else _of_gguf(path, patterns, machine)
+        elif patterns:
             raise UsageError(f"--key is for a GGUF file, and {source} is none.")
-        return _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True))
+        else:
+            found = _of_checkpoint(open_checkpoint(source, revision=revision, headers_only=True), machine)
+    if machine and not found.fit:
+        note = f"what fits {machine} is told only of a model that runs by itself, or whose checkpoint can be converted"
+        return replace(found, notes=(*found.notes, note))
+    return found
 
 
 def _of_imatrix(path: Path, patterns: Sequence[str]) -> ModelInfo:
@@ -123,7 +167,7 @@ def _of_imatrix(path: Path, patterns: Sequence[str]) -> ModelInfo:
     )
 
 
-def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
+def _of_gguf(path: Path, patterns: Iterable[str], machine: MachineSpec) -> ModelInfo:
     files = [read_gguf(each) for each in split_paths(path)]
     architecture = str(files[0].keys.get("general.architecture"))
     supported = is_supported(architecture)
@@ -136,16 +180,25 @@ def _of_gguf(path: Path, patterns: Iterable[str]) -> ModelInfo:
 
         projector = _describe_projector(keys, sum(count for _, count in counts.values()))
         supported = tower_of_projector(projector.type) is not None
+    model, remarks, fit = ModelFiles(tuple(files)), Remarks(quiet=True), None
+    tensors = list(model.tensors.values())
+    if machine and runs_by_itself(keys, model.tensors):
+        machine = completed(machine, model.own_keys, 0, remarks)
+        placement = Placer(machine, model, tensors).place()
+        command = server_command(model.path, keys, [*model.tensors], flags_in_keys(model.own_keys), placement)
+        fit = Fit(size, bits_per_weight(tensors), placement, run_command=command if placement.fits else None)
     return replace(
-        _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, []),
+        _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, remarks.notes),
+        **_bytes_by_use(tensors),
+        fit=fit,
         projector=projector,
-        tensor_kinds=_tensor_kinds(tensor for file in files for tensor in file.tensors),
+        tensor_kinds=_tensor_kinds(tensors),
         stop_tokens=_stop_tokens(keys),
         keys=_chosen_keys(keys, patterns),
     )
 
 
-def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
+def _of_checkpoint(checkpoint: Checkpoint, machine: MachineSpec) -> ModelInfo:
     notes: list[str] = []
     scaled = _own_adapter(checkpoint, notes)
     checkpoint = replace(checkpoint, config=resized_config(checkpoint.config, [adapter for adapter, _ in scaled]))
@@ -158,11 +211,13 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
         family, refusal = None, error
     size, weights, counts = _read_headers(checkpoint, family, notes)
     sizes: dict[str, int] = {}
+    planner = None
     try:
         if family and weights:
             if scaled:
                 merge_adapters(weights, scaled, family, Remarks(quiet=True), Mtp.OMIT)
-            sizes = _output_sizes(checkpoint, family, weights, refusal)
+            planner = _text_planner(checkpoint, family, weights, refusal)
+            sizes = planner.sizes(_SHOWN_OUTTYPES)
     except (InputError, ArchError) as error:
         notes.append(str(error))
     supported = refusal is None or bool(sizes)  # only the weights can show that refused biases are zero
@@ -176,7 +231,66 @@ def _of_checkpoint(checkpoint: Checkpoint) -> ModelInfo:
             projector = _projector_of(checkpoint)
         except InputError as error:
             notes.append(f"there can be no projector: {error}")
-    return replace(_info(architecture, supported, dimensions, counts, size, sizes, notes), projector=projector)
+    if not (family and planner and sizes):
+        return _info(architecture, supported, dimensions, counts, size, sizes, notes)
+    fit, remarks = None, Remarks(quiet=True)
+    if machine:
+        of_the_model = Remarks(quiet=True)
+        of_the_model.add(describe(family).remarks)
+        remarks.run_flags, projector_size = of_the_model.run_flags, projector.output_sizes["auto"] if projector else 0
+        fit = _best_fit(planner, completed(machine, planner.model.own_keys, projector_size, remarks), remarks)
+    return replace(
+        _info(architecture, supported, dimensions, counts, size, sizes, [*notes, *remarks.notes]),
+        **_bytes_by_use(planner.plan(OutputSpec()).tensors),
+        smallest_size=planner.chooser(OutputSpec()).smallest(OutputSpec()).size,
+        projector=projector,
+        fit=fit,
+    )
+
+
+def _best_fit(planner: "_Planner", machine: MachineSpec, remarks: Remarks) -> Fit:
+    def placed(plan: Plan) -> Placement:
+        return Placer(machine, planner.model, plan.tensors).place()
+
+    output = OutputSpec(machine=machine)
+    chooser = planner.chooser(output)
+    if placed(plan := chooser.smallest(output)).fits:
+        plan = planner.plan(chooser.choose(output, Remarks(quiet=True)))
+    note_needless_bits(machine, plan.size, plan.weight_count, remarks)
+    outtypes = tuple(each for each in _SHOWN_OUTTYPES if placed(planner.plan(OutputSpec(each))).fits)
+    return Fit(plan.size, bits_per_weight(plan.tensors), placed(plan), outtypes)
+
+
+def _bytes_by_use(tensors: Sequence[Tensor]) -> dict[str, Any]:
+    experts = sum(each.size for each in tensors if is_routed(each.name))
+    return {"expert_bytes": experts or None, "other_bytes": sum(each.size for each in tensors) - experts or None}
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """It plans as converting does, but for a few hundred bytes of `general.*`, and without a place for the output."""
+
+    model: Model
+    entries: list[bytes]  # the file's packed keys
+    _plans: dict[str, Plan] = field(default_factory=dict)  # by outtype
+
+    def plan(self, output: OutputSpec) -> Plan:
+        if output.chosen_types or output.outtype not in self._plans:
+            tensors, _ = assign_types(self.model, output, None, Remarks(quiet=True))
+            plan = Plan(Path(), lay_out(Path(), self.entries, tensors, SplitSpec()), {}, (), "")
+            if output.chosen_types:
+                return plan
+            self._plans[output.outtype] = plan
+        return self._plans[output.outtype]
+
+    def chooser(self, output: OutputSpec) -> TypeChooser:
+        """As if calibrated. It reads no weight, so its types are only about those that converting will choose."""
+        return TypeChooser(
+            self.model, self.plan, output, Imatrix(Path(), blank_entries(self.model), (), 0, ""), threads=0
+        )
+
+    def sizes(self, outtypes: Iterable[str]) -> dict[str, int]:
+        return {outtype: self.plan(OutputSpec(outtype)).size for outtype in outtypes}
 
 
 def _own_adapter(checkpoint: Checkpoint, notes: list[str]) -> Scaled:
@@ -214,10 +328,9 @@ def _read_headers(
     return size, weights, counts
 
 
-def _output_sizes(
+def _text_planner(
     checkpoint: Checkpoint, family: Family[DecoderConfig], weights: dict[str, Weight], refusal: ArchError | None
-) -> dict[str, int]:
-    """As planned, but for a few hundred bytes of `general.*`."""
+) -> _Planner:
     quiet = Remarks(quiet=True)
     keys = describe(family).metadata
     entries = pack_entries(keys)
@@ -226,7 +339,7 @@ def _output_sizes(
         entries += pack_entries(tokenizer | vocabulary_keys(family, tokenizer))
     bound = bind_weights(family, weights, Mtp.OMIT, quiet, refusal)
     model = Model(typed_keys({"general.architecture": family.gguf_architecture, **keys}), bound.outputs, bound.weights)
-    return _sizes_by_outtype(model, entries, _SHOWN_OUTTYPES)
+    return _Planner(model, entries)
 
 
 def _info(
@@ -246,9 +359,10 @@ def _info(
     total = precision.total()
     routed = sum(count for name, (_, count) in main.items() if _ROUTED.search(name))
     experts, used = dimensions.experts, dimensions.experts_per_token
-    active: int | None = total
+    always = total - routed - sum(count for name, (_, count) in main.items() if _TABLE.search(name))
+    active: int | None = always
     if experts and used:
-        active = total - routed + routed * used // experts
+        active = always + routed * used // experts
     elif routed:
         active = None
     with_mtp = sum(count for _, count in counts.values())
@@ -266,15 +380,6 @@ def _info(
         output_sizes=output_sizes,
         notes=tuple(notes),
     )
-
-
-def _sizes_by_outtype(model: Model, entries: list[bytes], outtypes: Iterable[str]) -> dict[str, int]:
-    """`entries` are the file's packed keys."""
-    sizes = {}
-    for outtype in outtypes:
-        tensors, _ = assign_types(model, OutputSpec(outtype), None, Remarks(quiet=True))
-        sizes[outtype] = lay_out(Path(), entries, tensors, SplitSpec())[0].size
-    return sizes
 
 
 def _tensor_kinds(tensors: Iterable[GgufTensor]) -> tuple[TensorKind, ...]:
@@ -332,6 +437,6 @@ def _projector_of(checkpoint: Checkpoint) -> ProjectorInfo:
     from convert.model.projector import load_projector
 
     model = load_projector(checkpoint, Request(), Remarks(quiet=True)).model
-    sizes = _sizes_by_outtype(model, pack_entries(model.typed_keys), PROJECTOR_OUTTYPES)
+    sizes = _Planner(model, pack_entries(model.typed_keys)).sizes(PROJECTOR_OUTTYPES)
     parameters = sum(prod(output.repacker.shape) for output in model.outputs)
     return replace(_describe_projector(model.keys, parameters), output_sizes=sizes)

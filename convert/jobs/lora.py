@@ -99,11 +99,14 @@ def lora2gguf(
             "adapter.type": "lora",
             "adapter.lora.alpha": 0.0,  # which means a scale of 1: each module's own is folded into B
         }
-        files = lay_out(path, pack_entries(edited_keys(typed_keys(keys), edits, remarks)), tensors, SplitSpec())
+        edited = edited_keys(typed_keys(keys), edits, remarks)
+        files = lay_out(path, pack_entries(edited), tensors, SplitSpec())
         destination.check_replaceable([path], input_paths([lora.folder, model.checkpoint.store.folder], ()))
         configs, scales = [model.checkpoint.config, lora.document], list(model.scales.values())
         stamp = json.dumps([*configs, lora.file.stamp, *scales])
-        plan = Plan(path, files, lora.weights, (lora.file,), stamp, architecture=architecture, outtype=outtype)
+        plan = Plan(
+            path, files, lora.weights, (lora.file,), stamp, architecture=architecture, outtype=outtype, keys=edited
+        )
         if not dry_run:
             write(plan, threads, progress, remarks)
     return Result.of(plan, remarks, dry_run=dry_run)

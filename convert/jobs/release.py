@@ -2,20 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import Literal, Unpack
 
-from convert.errors import public_errors
+from convert.checks.grades import grade_of
+from convert.errors import UsageError, public_errors
 from convert.fileio import user_path
 from convert.pipeline.calibrator import check_calibration_options
 from convert.pipeline.conversion import Conversion
-from convert.pipeline.evaluator import Quality
+from convert.pipeline.evaluator import Quality, warn_of_damage
 from convert.plan.rounding import LayerError
 from convert.releasing.build import Build
 from convert.releasing.decide import Step
 from convert.releasing.folder import leftovers, upload_command
 from convert.releasing.manifest import DRAFT_PREFIX, PROJECTOR_PREFIX
 from convert.specs import ReleaseKeywords, takes_options
+from convert.specs.declaration import flag_of
 from convert.threads import OnProgress
 
 
@@ -47,6 +50,7 @@ class Release:
     draft: Path | None = None  # if the model has multi-token prediction
     other_types: tuple[ReleaseType, ...] = ()  # the rest of the release, with its draft and projector
     source_perplexity: float | None = None  # beside the types' figures
+    over_limit: tuple[str, ...] = ()  # the types whose mean KL divergence is above the option `max_kl`, or unknown
 
 
 @takes_options
@@ -70,6 +74,10 @@ def release(
     conversion = Conversion.of(options, threads, progress)
     folder, remarks = user_path(outdir).absolute(), conversion.remarks
     check_calibration_options(conversion.request, has_other_text=bool(conversion.request.release.evaluate))
+    for keyword in ("max_kl", "evaluate_tokens"):
+        if options.get(keyword) is not None and not conversion.request.release.evaluate:
+            raise UsageError(f"{flag_of(keyword)} needs figures. Add --evaluate builtin, or a text of your own.")
+    conversion.require_extras(has_checkpoint=not user_path(source).is_file())
     with public_errors():
         build = Build(conversion, folder, dry_run=dry_run)
         outcome = build.release(source, types, calibration_progress, evaluation_progress)
@@ -79,6 +87,14 @@ def release(
     asked, steps = [step for step in outcome.steps if step.is_asked], outcome.steps
     evaluation = build.manifest.evaluation
     written = [path for step in asked if step.plan for path in step.record.paths(folder)[: len(step.plan.files)]]
+    made = {step.key: _type_of(step, folder, build) for step in steps}
+    if evaluation:
+        warn_of_damage(filter(None, (each.quality for each in made.values())), evaluation.source_perplexity, remarks)
+    # The whole folder is uploaded, so earlier types count too.
+    models = [step for step in steps if step.key in build.manifest.models and not dry_run]
+    judged = (made[step.key] for step in models if step.is_asked or made[step.key].paths[0].exists())
+    refuses = conversion.request.gate.refuses
+    over_limit = tuple(each.name for each in judged if refuses(each.quality.kl_mean if each.quality else inf))
 
     def first_file(prefix: str) -> Path | None:
         return next((step.record.paths(folder)[0] for step in steps if step.key.startswith(prefix)), None)
@@ -92,18 +108,21 @@ def release(
         notes=tuple(remarks.notes),
         projector=first_file(PROJECTOR_PREFIX),
         imatrix=outcome.imatrix,
-        types=tuple(_type_of(step, folder, build) for step in asked),
+        types=tuple(made[step.key] for step in asked),
         disk_needed=outcome.disk_needed,
         dry_run=dry_run,
         draft=first_file(DRAFT_PREFIX),
-        other_types=tuple(_type_of(step, folder, build) for step in steps if not step.is_asked),
+        other_types=tuple(made[step.key] for step in steps if not step.is_asked),
         source_perplexity=evaluation.source_perplexity if evaluation else None,
+        over_limit=over_limit,
     )
 
 
 def _type_of(step: Step, folder: Path, build: Build) -> ReleaseType:
     record, paths = step.record, tuple(step.record.paths(folder))
-    figures = record.quality.model_dump() if record.quality else None
-    quality = Quality(paths[0], record.size, record.bits_per_weight, **figures) if figures else None
+    quality = None
+    if (figures := record.quality) and (evaluation := build.manifest.evaluation):
+        grade = grade_of(figures.kl_mean, figures.perplexity, evaluation.source_perplexity).name
+        quality = Quality(paths[0], record.size, record.bits_per_weight, **figures.model_dump(), grade=grade)
     errors = tuple(build.layer_errors.get(step.key, ()))
     return ReleaseType(step.key, paths, record.size, record.bits_per_weight, step.action, step.reason, quality, errors)

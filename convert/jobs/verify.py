@@ -63,7 +63,7 @@ def verify(
     if layers is not None and (not logits or layers < 1):
         raise UsageError("--layers goes with --logits, and must be at least 1.")
     if logits:
-        require_extras("--logits", Extra.TRANSFORMERS, Extra.LLAMA)
+        require_extras({"--logits": [Extra.TRANSFORMERS, Extra.LLAMA]})
     path, threads, remarks = user_path(file), thread_count(threads), Remarks(quiet=True)
     with public_errors():
         if not path.is_file() and not path.is_dir():

@@ -209,7 +209,7 @@ class FisherPass(Pass):
     @property
     def _sink_count(self) -> int:
         """A chunk's first tokens are attention sinks. Nobody uses their predictions, which can outweigh all others."""
-        return self.chunks.shape[1] // _SINK_SHARE
+        return len(self.chunks[0]) // _SINK_SHARE
 
     @cached_property
     def fingerprint(self) -> str:

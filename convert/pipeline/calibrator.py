@@ -21,7 +21,6 @@ from convert.containers.imatrix import (
     text_digest,
 )
 from convert.errors import InputError, UsageError
-from convert.extras import Extra, require_extras
 from convert.model.checkpoint import Runnable, load_runnable
 from convert.partial import discard_partial
 from convert.pipeline.conversion import Conversion
@@ -49,13 +48,13 @@ def check_calibration_options(
                 "--rounding feedback needs the text itself, and not only its imatrix. Add --calibrate FILE."
             )
         if request.text != TextSpec() and not has_other_text:
-            raise UsageError("--context, --tokens and --device are for calibrating. Add --calibrate FILE.")
+            advice = " The model's own context is --ctx-size." * bool(request.machine)
+            raise UsageError(f"--context, --tokens and --device are for calibrating. Add --calibrate FILE.{advice}")
         return
     excluded = {"--imatrix": request.types.imatrix, **(flags or {})}
     for flag, is_given in excluded.items():
         if is_given:
             raise UsageError(f"--calibrate and {flag} exclude each other. Give one of them.")
-    require_extras("--calibrate", Extra.TRANSFORMERS)
 
 
 class Calibrator:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from convert.checks.imatrix import other_weights
 from convert.collector import collector_paused
 from convert.containers.imatrix import Imatrix, read_imatrices
+from convert.extras import Extra, require_extras
 from convert.fileio import user_path
 from convert.model.checkpoint import load_checkpoint
 from convert.model.edits import with_edits
@@ -17,13 +19,17 @@ from convert.model.model import LoadedModel
 from convert.partial import write_if_changed
 from convert.plan.build import build_plan
 from convert.plan.destination import check_replaceable
+from convert.plan.placement import Placer, note_needless_bits
 from convert.plan.plan import Plan
 from convert.plan.rounding import LayerError
-from convert.plan.sizing import TypeChooser, type_file_contents, type_file_path
+from convert.plan.running import flags_in_keys, ollama_command
+from convert.plan.sizing import TypeChooser
+from convert.plan.type_files import type_file_contents, type_file_path, with_copied_types
 from convert.remarks import Remarks
 from convert.result import Result
 from convert.sources.checkpoint import Checkpoint, open_checkpoint
-from convert.specs import KeySpec, OutputSpec, Request
+from convert.specs import KeySpec, MachineSpec, OutputSpec, Request
+from convert.specs.values import HubFile
 from convert.targets import Description, target_of
 from convert.targets.ollama.modelfile import modelfile_for
 from convert.threads import OnProgress, thread_count
@@ -42,14 +48,24 @@ class Conversion:
 
     @classmethod
     def of(cls, options: Mapping[str, Any], threads: int | None, progress: OnProgress | None) -> Self:
-        """Wrong options are refused here, before any file is opened."""
-        request = Request.parse(options)
+        """Wrong options are refused here, before the source is opened."""
+        request = Request.parse(with_copied_types(options))
         target_of(request)
         thread_count(threads)
         return cls(request, threads, progress, Remarks(strict=request.run.strict))
 
+    def require_extras(self, *, has_checkpoint: bool = True) -> None:
+        """For the options of a job that converts."""
+        request, to_run_source = self.request, [Extra.TRANSFORMERS] * has_checkpoint
+        needs = {
+            "--calibrate": to_run_source * bool(request.calibration.calibrate),
+            "--evaluate": [*to_run_source, Extra.LLAMA, Extra.PLOT] * bool(request.release.evaluate),
+            "--scheduler": [Extra.DASK] * bool(request.run.scheduler),
+        }
+        require_extras(needs)
+
     def read_imatrix(self) -> Imatrix | None:
-        return read_imatrices(self.request.types.imatrix) if self.request.types.imatrix else None
+        return read_imatrices(map(_local, self.request.types.imatrix)) if self.request.types.imatrix else None
 
     def check_imatrix(self, imatrix: Imatrix, loaded: LoadedModel, checkpoint: Checkpoint | None) -> None:
         """Warn if a matrix of ours was measured on another model."""
@@ -109,15 +125,16 @@ class Conversion:
         rounder: Rounder | None = None,
     ) -> Result:
         """Plan one output and, unless this is a dry run, write it."""
-        if output.target_size:
+        if output.limit:
             output = self.chooser(loaded, output, imatrix).choose(output, self.remarks)
         plan = build_plan(loaded, output, imatrix, self.remarks)
         if imatrix and plan.imatrix_digest and self.request.types.imatrix and not dry_run:
             self.check_imatrix(imatrix, loaded, checkpoint)
+        note_needless_bits(output.machine, plan.size, plan.weight_count, self.remarks)
         side_files = {}
         if loaded.modelfile_settings is not None:
-            side_files["modelfile"] = modelfile_for(plan.path, loaded.modelfile_settings)
-        if output.target_size:
+            side_files["modelfile"] = self._modelfile(plan, loaded.modelfile_settings, output.machine)
+        if output.limit:
             side_files["tensor_type_file"] = type_file_path(plan), type_file_contents(plan, loaded.model)
             self.check_type_file(plan, loaded)
         errors: Sequence[LayerError] = ()
@@ -127,14 +144,29 @@ class Conversion:
             for path, contents in side_files.values():
                 write_if_changed(path, contents)
         paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
-        return replace(Result.of(plan, self.remarks, dry_run=dry_run), layer_errors=tuple(errors), **paths)
+        placement = Placer(output.machine, loaded.model, plan.tensors).place() if output.machine else None
+        if loaded.model.has_types:
+            self.remarks.run_flags = flags_in_keys(loaded.model.own_keys)
+        result = Result.of(plan, self.remarks, placement, dry_run=dry_run)
+        if modelfile := paths.get("modelfile"):
+            result = replace(result, run_command=ollama_command(plan.path, modelfile))
+        return replace(result, layer_errors=tuple(errors), **paths)
+
+    def _modelfile(self, plan: Plan, settings: str, machine: MachineSpec) -> tuple[Path, bytes]:
+        context = f"PARAMETER num_ctx {machine.ctx_size}\n" if machine else ""
+        path, contents = modelfile_for(plan.path, settings + context)
+        if context.encode() not in contents:
+            self.remarks.note(f"{path} has your edits, so it is kept; give it the line {context.strip()}")
+        return path, contents
 
     def check_type_file(self, plan: Plan, loaded: LoadedModel) -> None:
         inputs = [*loaded.origin.inputs, *self.request.types.files, *self.request.calibration.files]
         check_replaceable([type_file_path(plan)], inputs)
 
     def chooser(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None) -> TypeChooser:
-        return TypeChooser(loaded, output, imatrix, thread_count(self.threads, remote=self.request.source.remote))
+        planner = partial(build_plan, loaded, imatrix=imatrix, remarks=Remarks(quiet=True))
+        threads = thread_count(self.threads, remote=self.request.source.remote)
+        return TypeChooser(loaded.model, planner, output, imatrix, threads)
 
     @contextmanager
     def writing(self, plans: Sequence[Plan], rounder: Rounder | None = None) -> Iterator[list[Staging]]:
@@ -153,3 +185,11 @@ class Conversion:
                     write_on_cluster(others, address, self.threads, progress, self.remarks)
                 )
             yield [next(each for each in stagings if each.plan is plan) for plan in plans]
+
+
+def _local(imatrix: Path | HubFile) -> Path:
+    if isinstance(imatrix, Path):
+        return imatrix
+    from convert.sources.hub.files import download  # here, since huggingface_hub is slow to import
+
+    return download(imatrix, "--imatrix")

@@ -2,7 +2,7 @@
 
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -15,19 +15,19 @@ from convert.arrays import Array
 from convert.chat.problems import tokens_of
 from convert.checks import divergence, llama
 from convert.checks.divergence import Predictions
+from convert.checks.grades import DAMAGED, grade_of
 from convert.containers.gguf_model import ModelFiles
 from convert.errors import InputError
 from convert.model.checkpoint import Runnable, load_runnable
 from convert.partial import require_space
 from convert.pipeline.conversion import Conversion
+from convert.plan.running import flags_in_keys
 from convert.remarks import Remarks, doing
 from convert.sources.checkpoint import Checkpoint
 from convert.specs.values import Text
 from convert.texts.chunks import read_chunks
 from convert.threads import thread_count
 from tokenizer.chat_templates import read_template_override, template_keys
-
-_ADVICE = "lower --tokens, or give another folder with --scratch"
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Quality:
     top1_agreement_error: float
     perplexity: float
     perplexity_error: float
+    grade: str = ""  # excellent, good, fair, poor or damaged
 
 
 class Evaluator:
@@ -60,9 +61,7 @@ class Evaluator:
             _require_same_tokens(model, described.keys)
             with _running(model, 0):
                 pass
-        self.flags = (
-            conversion.remarks.run_flags if isinstance(source, Runnable) else llama.flags_in_keys(source.own_keys)
-        )
+        self.flags = conversion.remarks.run_flags if isinstance(source, Runnable) else flags_in_keys(source.own_keys)
         if self.flags:
             conversion.remarks.note(f"llama.cpp runs with {shlex.join(self.flags)}, which this model needs")
         keys = dict(described.keys)
@@ -74,12 +73,14 @@ class Evaluator:
             self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec, conversion.remarks)
         self._reference_size = divergence.reference_size(self.chunks, len(tokens_of(keys)))
 
-    def measure(self, models: Sequence[ModelFiles], folder: Path) -> tuple[Predictions, list[Quality], list[Path]]:
-        """A file that fails does not cost the others their results."""
-        require_space(folder, f"the source's logits in {folder}", self._reference_size, _ADVICE)
+    def measure(
+        self, models: Sequence[ModelFiles], folder: Path, advice: str
+    ) -> tuple[Predictions, list[Quality], list[Path]]:
+        """A file that fails does not cost the others their results. `advice` is for when the folder lacks space."""
+        require_space(folder, f"the source's logits in {folder}", self._reference_size, advice)
         qualities, failures, self._stages = [], {}, len(models) + 1
         with tempfile.TemporaryFile(dir=folder) as reference:
-            of_source = divergence.save_reference(reference, self.chunks, self._source_logits(folder))
+            of_source = divergence.save_reference(reference, self.chunks, self._source_logits(folder, advice))
             if not of_source.are_finite:
                 raise InputError("the source's logits hold NaN or infinity. Check it with `verify`.")
             for stage, model in enumerate(models, 1):
@@ -99,7 +100,7 @@ class Evaluator:
             raise InputError(f"{model.path} gives logits that hold NaN or infinity. Check it with `verify`.")
         return predictions
 
-    def _source_logits(self, folder: Path) -> Iterator[Array]:
+    def _source_logits(self, folder: Path, advice: str) -> Iterator[Array]:
         if isinstance(self._source, ModelFiles):
             return self._logits(self._source, 0)
         from convert.layerwise.logits import streamed_logits
@@ -112,7 +113,7 @@ class Evaluator:
             device=self._spec.device,
             scratch=folder,
             reserved=self._reference_size,
-            advice=_ADVICE,
+            advice=advice,
             progress=lambda done, total: self._report(0, done / total),
         )
 
@@ -129,6 +130,15 @@ class Evaluator:
         """The source and each file count alike."""
         if progress := self._conversion.progress:
             progress(int((stage + share) * self.chunks.size), self._stages * self.chunks.size)
+
+
+def warn_of_damage(qualities: Iterable[Quality], source_perplexity: float, remarks: Remarks) -> None:
+    for each in (each for each in qualities if each.grade == DAMAGED.name):
+        remarks.warn(
+            f"{each.path.name} is badly damaged, with a mean KL divergence of {each.kl_mean:.2g} and "
+            f"{each.perplexity / source_perplexity:.1f} times the source's perplexity: {DAMAGED.meaning}. Choose a "
+            "larger size, or calibrate"
+        )
 
 
 def runnable_source(checkpoint: Checkpoint, conversion: Conversion, split_rules: str | None) -> Runnable:
@@ -181,4 +191,5 @@ def _quality(model: ModelFiles, predictions: Predictions, of_source: Predictions
         top1_agreement_error=agreement.error,
         perplexity=predictions.perplexity.value,
         perplexity_error=predictions.perplexity.error,
+        grade=grade_of(kl.value, predictions.perplexity.value, of_source.perplexity.value).name,
     )

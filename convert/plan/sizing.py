@@ -1,4 +1,4 @@
-"""--target-size: the type for each tensor that harms the predictions least, within a size.
+"""The type for each tensor that harms the predictions least, within a size or a machine's memories.
 
 A type's cost is its relative error on a sample of the tensor's rows, times the tensor's sensitivity. The cheapest
 choice within the size is a multiple-choice knapsack problem.
@@ -6,13 +6,12 @@ choice within the size is a multiple-choice knapsack problem.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import hypot, prod, sqrt
-from pathlib import Path
+from math import hypot, inf, prod, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -20,17 +19,20 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from arch.base.output import Role
+from arch.parts.ngrams import TABLE
 from convert.arrays import F32, Array, Scratch
 from convert.containers.gguf_decoding import decode
 from convert.containers.gguf_file import alignment_of
 from convert.containers.gguf_packing import aligned
 from convert.containers.imatrix import Entry, Imatrix
 from convert.errors import OverflowingValueError, UnwritableValueError, UsageError
-from convert.model.model import LoadedModel, Model
-from convert.plan.build import build_plan
+from convert.model.model import Model
 from convert.plan.imatrix import entry_for
+from convert.plan.knapsack import Options, cheapest_choice
+from convert.plan.placement import LARGEST_LOADED_TABLE, Placer, is_routed, needs_gpu, shortfall
 from convert.plan.plan import Plan, PlannedTensor
 from convert.plan.presets import Proportions, is_left_unquantised, is_q8_0_or_better, layer_of
+from convert.plan.rounding import EMBEDDING, head_of
 from convert.plan.types import free_matrices
 from convert.remarks import Remarks, doing
 from convert.sources.weights import Weight, read_rows
@@ -40,6 +42,8 @@ from convert.units import format_size
 
 _QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
 _ROOM_FOR_EDITS = 2**16  # bytes, so that a longer chat template does not take the file past its size
+_FIRST_STEP, _STEP_GROWTH = 0.002, 1.3  # the least share by which a machine's budget shrinks, from try to try
+_CAP_STEP = 0.85
 _LEAST_BITS_BESIDE_EXACT = 4  # exact 4-bit codes are kept if that leaves all other matrices this many
 
 # A matrix's relative error is about that of its output, whatever its size, so one figure serves each kind. These are
@@ -67,9 +71,6 @@ _WEIGHTS_PER_TENSOR = (2**14, 2**17)  # the least and the most
 
 _Sample = list[tuple[Array, Array]]  # runs of rows as F32, each with the importance of its columns
 
-_BUCKETS = 4096  # partial choices that are kept, spread evenly over the sizes that they can have
-_PRICE_RANGE, _BISECTIONS = (-120.0, 20.0), 40  # the natural logarithm of the cost of a byte
-
 
 class _Error(NamedTuple):
     """A mean squared error, over the weights' mean square."""
@@ -85,6 +86,7 @@ class _Item:
 
     kept: PlannedTensor  # as it is without any quantising
     sizes: dict[Type, int]  # of that type, and of each smaller one that it may have
+    needs_gpu: bool  # where GPUs and RAM share the model
 
     @property
     def is_exact(self) -> bool:
@@ -94,41 +96,103 @@ class _Item:
 class TypeChooser:
     """For one model, one importance matrix and one set of named types. Further sizes cost it little."""
 
-    def __init__(self, loaded: LoadedModel, output: OutputSpec, imatrix: Imatrix | None, threads: int) -> None:
-        self._loaded, self._model, self._imatrix, self._threads = loaded, loaded.model, imatrix, threads
+    def __init__(
+        self,
+        model: Model,
+        planner: Callable[[OutputSpec], Plan],
+        output: OutputSpec,
+        imatrix: Imatrix | None,
+        threads: int,
+    ) -> None:
+        """With no `threads`, no weight is read, and each type's error is guessed from its bits."""
+        self._model, self._planner, self._imatrix, self._threads = model, planner, imatrix, threads
         self._output = output
-        unquantised = self._plan(output, {})
+        unquantised = planner(output)
         self.weight_count = unquantised.weight_count
-        free = {each.name for each in free_matrices(self._model, output.types)}
-        self._proportions = Proportions.of(self._model.architecture, self._model.keys)
-        self._items = [self._item(tensor) for tensor in unquantised.tensors if tensor.name in free and tensor.size]
+        free = {each.name for each in free_matrices(model, output.types)}
+        self._proportions = Proportions.of(model.architecture, model.keys)
+        self._is_tied = head_of(model) == EMBEDDING
+        items = [self._item(tensor) for tensor in unquantised.tensors if tensor.name in free and tensor.size]
+        # A table that stays on the disk takes no memory, and loses next to nothing in 8 bits.
+        self._on_disk = {
+            item.kept.name: Type.Q8_0
+            for item in items
+            if output.machine and item.kept.name == TABLE and item.sizes.get(Type.Q8_0, 0) > LARGEST_LOADED_TABLE
+        }
+        self._items = [item for item in items if item.kept.name not in self._on_disk]
+
+    def smallest(self, output: OutputSpec) -> Plan:
+        return self._plan(output, _smallest_types(self._items))
 
     def size_range(self, output: OutputSpec) -> tuple[Plan, int]:
-        """The smallest plan, and the most bytes that the output will take. Refuse a size below that plan's."""
-        assert output.target_size
-        target = output.target_size.in_bytes(self.weight_count)
-        plan = self._plan(output, {item.kept.name: min(item.sizes, key=item.sizes.__getitem__) for item in self._items})
-        if plan.size > target:
-            raise self._too_small(output.target_size.label, plan.size)
-        return plan, min(target, self._plan(output, {}).size)
+        """The smallest plan, and the most bytes that the output will take. Refuse a limit that it does not fit."""
+        plan = self.smallest(output)
+        if (room := self._room(output, plan)[0]) < 0:
+            raise self._too_small(output, plan)
+        return plan, min(plan.size + room, self._plan(output, {}).size)
+
+    def fits_as_it_is(self, output: OutputSpec) -> bool:
+        return self._room(output, self._plan(output, {}))[0] >= 0
 
     def choose(self, output: OutputSpec, remarks: Remarks) -> OutputSpec:
-        smallest, target = self.size_range(output)
-        if (size := self._plan(output, {}).size) <= target:
-            remarks.note(f"the model takes only {format_size(size)} as it is, so --target-size quantises nothing")
-            return output
-        least = sum(min(item.sizes.values()) for item in self._items)
-        budget = target - min(_ROOM_FOR_EDITS, target // 1000) - (smallest.size - least)
+        smallest, size = self.size_range(output)
+        if self.fits_as_it_is(output):
+            but = " but its lookup table" * bool(self._on_disk)
+            remarks.note(
+                f"the model takes only {format_size(size)} as it is, so {output.limit_flag} quantises nothing{but}"
+            )
+            return self._with_types(output, {})
         self._say_how(remarks)
-        while True:  # headers change a little with the types: a split may need another file
-            chosen = self._cheapest(budget) if budget >= least else {each.name: each.type for each in smallest.tensors}
-            size = self._plan(output, chosen).size
-            if size <= target:
-                break
-            budget = min(budget, sum(item.sizes[chosen[item.kept.name]] for item in self._items)) - (size - target)
+        chosen = self._best_that_fits(output, smallest)
         if count := list(chosen.values()).count(Q2_0):
             remarks.note(f"{count} tensors are Q2_0, which llama.cpp b9222 lacks; --target compat does without it")
         return self._with_types(output, chosen)
+
+    def _best_that_fits(self, output: OutputSpec, smallest: Plan) -> dict[str, Type]:
+        """There is a budget for all items and, where RAM and GPUs share them, one for the GPUs.
+
+        Both shrink until the result fits, since headers grow with the types, and layers move only whole.
+        """
+        is_shared = output.machine.vram and output.machine.ram
+        least_types, (room, gpu_room) = _smallest_types(self._items), self._room(output, smallest)
+        least, least_of_gpu = _size_of(self._items, least_types), _need_of_gpu(self._items, least_types)
+        budget = least + room - min(_ROOM_FOR_EDITS, (smallest.size + room) // 1000)
+        gpu_budget, least_step = least_of_gpu + gpu_room, _FIRST_STEP * bool(output.machine)
+        while budget >= least:
+            chosen = self._cheapest(self._items, budget)
+            if is_shared and _need_of_gpu(self._items, chosen) > gpu_budget:
+                chosen = self._cheapest_for_full_gpu(budget, gpu_budget)
+            room, gpu_room = self._room(output, self._plan(output, chosen))
+            if room >= 0:
+                return chosen
+            if gpu_room < 0 and gpu_budget > least_of_gpu:
+                gpu_budget = max(least_of_gpu, min(gpu_budget, _need_of_gpu(self._items, chosen)) + gpu_room)
+            else:
+                budget = min(budget, _size_of(self._items, chosen)) - max(-room, int(least_step * budget))
+                least_step *= _STEP_GROWTH
+        return least_types
+
+    def _cheapest_for_full_gpu(self, budget: int, gpu_budget: int) -> dict[str, Type]:
+        """The largest stack of experts takes room from all else there, so ever lower caps on it are tried."""
+        for_gpu = [item for item in self._items if item.needs_gpu]
+        others = [item for item in self._items if not item.needs_gpu]
+        best, least_cost = _smallest_types(self._items), inf
+        lowest_cap, least_of_gpu = _largest_stack(others, best), _size_of(for_gpu, best)
+        least_of_others = _size_of(others, best)
+        cap = _largest_stack(others, self._cheapest(others, budget - least_of_gpu, gpu_budget - least_of_gpu))
+        while cap >= lowest_cap:
+            chosen = self._cheapest(for_gpu, min(gpu_budget - cap, budget - least_of_others))
+            chosen |= self._cheapest(others, budget - _size_of(for_gpu, chosen), cap)
+            if (cost := sum(self._costs[item][chosen[item.kept.name]] for item in self._items)) >= least_cost:
+                break
+            best, least_cost, cap = chosen, cost, int(_CAP_STEP * _largest_stack(others, chosen)) - 1
+        return best
+
+    def _room(self, output: OutputSpec, plan: Plan) -> tuple[int, int]:
+        """As a `Placer` gives it."""
+        if output.target_size:
+            return output.target_size.in_bytes(self.weight_count) - plan.size, 0
+        return Placer(output.machine, self._model, plan.tensors).room()
 
     def with_types(self, output: OutputSpec, types: Mapping[str, Type]) -> OutputSpec | None:
         """An earlier choice, or None if it does not suit this model."""
@@ -147,14 +211,15 @@ class TypeChooser:
             types = []
         types = [type_ for type_ in types if bits_per_weight(type_) < bits_per_weight(kept.type)]
         alignment = alignment_of(self._model.typed_keys)
-        return _Item(kept, {each: aligned(replace(kept, type=each).size, alignment) for each in (kept.type, *types)})
+        sizes = {each: aligned(replace(kept, type=each).size, alignment) for each in (kept.type, *types)}
+        return _Item(kept, sizes, needs_gpu(kept.name, is_tied=self._is_tied))
 
     def _may_not_requantise(self, kept: PlannedTensor) -> bool:
         return self._model.has_types and kept.type not in FLOAT_TYPES and not self._output.allow_requantize
 
     @cached_property
     @doing("choosing types")
-    def _costs(self) -> list[dict[Type, float]]:
+    def _costs(self) -> dict[_Item, dict[Type, float]]:
         """For each item, the KL divergence that each type is expected to add."""
         measured = self._imatrix.sensitivities if self._imatrix else {}
         sensitivities = _sensitivities_of(self._model, measured)
@@ -169,26 +234,27 @@ class TypeChooser:
                 costs[type_] = left * of_weights + sensitivity * _SHARE_OF_INPUTS * error.of_inputs
             return costs
 
-        with ThreadPoolExecutor(self._threads) as pool:
-            return list(pool.map(costs_of, self._items))
+        with ThreadPoolExecutor(max(1, self._threads)) as pool:
+            return dict(zip(self._items, pool.map(costs_of, self._items), strict=True))
 
     def _errors_of(self, item: _Item) -> dict[Type, _Error]:
         kept, types = item.kept, list(item.sizes)[1:]
         if "_exps." in kept.name:  # CUDA has no fast kernel for batches of it
             types = [type_ for type_ in types if type_ != Type.IQ1_M]
-        if not types:
-            return {}
-        try:
-            entry = entry_for(kept.name, kept.shape, self._imatrix)
-            return _relative_errors(_read_sample(kept, entry, self._model.weights, len(self._items)), types)
-        except UnwritableValueError:  # the writer names the damaged tensor
-            return {type_: _Error(*[4 ** -bits_per_weight(type_)] * 2) for type_ in types}
+        if types and self._threads:
+            with suppress(UnwritableValueError):  # the writer names the damaged tensor
+                entry = entry_for(kept.name, kept.shape, self._imatrix)
+                return _relative_errors(_read_sample(kept, entry, self._model.weights, len(self._items)), types)
+        return {type_: _Error(*[4 ** -bits_per_weight(type_)] * 2) for type_ in types}
 
     @doing("choosing types")
-    def _cheapest(self, budget: int) -> dict[str, Type]:
-        costs = dict(zip(self._items, self._costs, strict=True))
-        if sum(map(_size_beside_exact, self._items)) <= budget:
-            costs |= {item: {item.kept.type: 0} for item in self._items if item.is_exact}
+    def _cheapest(self, among: Sequence[_Item], budget: int, largest_stack: float = inf) -> dict[str, Type]:
+        costs = {item: self._costs[item] for item in among}
+        for item in (item for item in among if is_routed(item.kept.name)):
+            allowed = {type_: cost for type_, cost in costs[item].items() if item.sizes[type_] <= largest_stack}
+            costs[item] = allowed or costs[item]
+        if sum(map(_size_beside_exact, among)) <= budget:
+            costs |= {item: {item.kept.type: 0} for item in among if item.is_exact and item.kept.type in costs[item]}
         groups, options = list(_with_one_type(costs)), []
         for items, types in groups:
             sizes = [sum(item.sizes[type_] for item in items) for type_ in types]
@@ -206,18 +272,17 @@ class TypeChooser:
 
     def _with_types(self, output: OutputSpec, chosen: Mapping[str, Type]) -> OutputSpec:
         """A tensor that stays as it is needs no name, and may have a type that cannot be named."""
-        changed = (item.kept for item in self._items if chosen[item.kept.name] != item.kept.type)
-        return replace(output, chosen_types={tensor.name: chosen[tensor.name] for tensor in changed})
+        changed = (item.kept for item in self._items if chosen.get(item.kept.name, item.kept.type) != item.kept.type)
+        return replace(output, chosen_types={tensor.name: chosen[tensor.name] for tensor in changed} | self._on_disk)
 
     def _plan(self, output: OutputSpec, chosen: dict[str, Type]) -> Plan:
-        typed = self._with_types(output, chosen) if chosen else output
-        return build_plan(self._loaded, typed, self._imatrix, Remarks(quiet=True))
+        return self._planner(self._with_types(output, chosen))
 
     def _say_how(self, remarks: Remarks) -> None:
         if not self._imatrix:
             remarks.note(
                 "the types are chosen by the kinds of tensor and the weights alone, and none of the smallest is used; "
-                "calibrating gives a better file of this size (hf2gguf --calibrate FILE)"
+                "calibrating gives a better file of this size (--calibrate builtin, from a checkpoint)"
             )
         elif not any(item.kept.name in self._imatrix.sensitivities for item in self._items):
             remarks.note(
@@ -225,19 +290,43 @@ class TypeChooser:
                 "its kind; hf2gguf --calibrate and calibrate --sensitivity measure it"
             )
 
-    def _too_small(self, label: str, size: int) -> UsageError:
-        ways = []
+    def _too_small(self, output: OutputSpec, smallest: Plan) -> UsageError:
+        ways, size = [], smallest.size
         if any(self._may_not_requantise(item.kept) for item in self._items):
             ways.append("add --allow-requantize")
         if not self._imatrix:
-            ways.append("calibrate, which allows smaller types")
-        if len(self._items) < len(free_matrices(self._model)):
+            ways.append("calibrate, which allows smaller types (--calibrate builtin, from a checkpoint)")
+        if len(self._items) + len(self._on_disk) < len(free_matrices(self._model)):
             ways.append("name fewer or smaller types")
         bits = np.ceil(800 * size / max(1, self.weight_count)) / 100
+        problem = f"the smallest file takes {size:,} bytes ({format_size(size)}, {bits:.2f}bpw)"
+        if output.target_size:
+            return UsageError(
+                f"{output.target_size} cannot be reached: {problem}. {', or '.join(['Give at least that', *ways])}."
+            )
+        placement = Placer(output.machine, self._model, smallest.tensors).place()
+        lack, remedies = shortfall(placement)
+        advice = ", or ".join([*remedies, *ways])
         return UsageError(
-            f"--target-size {label.upper()} cannot be reached: the smallest file takes {size:,} bytes "
-            f"({format_size(size)}, {bits:.2f}bpw). {', or '.join(['Give at least that', *ways])}."
+            f"the model does not fit {output.machine}: {problem}, and {lack}. {advice[0].upper()}{advice[1:]}."
         )
+
+
+def _smallest_types(items: Sequence[_Item]) -> dict[str, Type]:
+    return {item.kept.name: min(item.sizes, key=item.sizes.__getitem__) for item in items}
+
+
+def _size_of(items: Sequence[_Item], types: Mapping[str, Type]) -> int:
+    return sum(item.sizes[types[item.kept.name]] for item in items)
+
+
+def _largest_stack(items: Sequence[_Item], types: Mapping[str, Type]) -> int:
+    return max((item.sizes[types[item.kept.name]] for item in items if is_routed(item.kept.name)), default=0)
+
+
+def _need_of_gpu(items: Sequence[_Item], types: Mapping[str, Type]) -> int:
+    """With all routed experts in the RAM."""
+    return _size_of([item for item in items if item.needs_gpu], types) + _largest_stack(items, types)
 
 
 def _with_one_type(costs: Mapping[_Item, Mapping[Type, float]]) -> Iterator[tuple[list[_Item], list[Type]]]:
@@ -369,85 +458,3 @@ def _error_of_inputs(shares: Array, type_: Type) -> float:
     blocks = shares.reshape(len(shares), -1, size)
     squared_peaks = blocks.max(axis=2) + np.log(size) * blocks.mean(axis=2)
     return float(size * squared_peaks.sum(axis=1).mean() / (12 * 127**2))
-
-
-# The knapsack: one option for each item, at the least total cost within a budget.
-
-
-class Options(NamedTuple):
-    sizes: Array
-    costs: Array
-
-
-def cheapest_choice(items: Sequence[Options], budget: int) -> list[int]:
-    """The number of each item's option. The smallest options together must fit."""
-    least = [int(item.sizes.min()) for item in items]
-    room = min(budget, sum(int(item.sizes.max()) for item in items)) - sum(least)
-    price = _price(items, budget)
-    order = sorted(range(len(items)), key=lambda number: -items[number].sizes.max())  # small ones fill the last gap
-    sizes, costs, kept_by_item = np.zeros(1, np.int64), np.zeros(1), []
-    for number in order:
-        sizes = (sizes[:, None] + (items[number].sizes - least[number])).ravel()
-        costs = (costs[:, None] + items[number].costs).ravel()
-        kept = _best_of_each_bucket(sizes, costs + price * sizes, room)
-        sizes, costs = sizes[kept], costs[kept]
-        kept_by_item.append(kept)
-    choice = [0] * len(items)
-    partial = int(costs.argmin())
-    for number, kept in zip(reversed(order), reversed(kept_by_item), strict=True):
-        partial, choice[number] = divmod(int(kept[partial]), len(items[number].sizes))
-    return _filled(items, choice, budget)
-
-
-def _price(items: Sequence[Options], budget: int) -> float:
-    """What a byte is worth: the least price at which each item's best bargain leaves the total within the budget."""
-    low, high = _PRICE_RANGE
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        price = np.exp(middle)
-        total = sum(item.sizes[(item.costs + price * item.sizes).argmin()] for item in items)
-        low, high = (middle, high) if total > budget else (low, middle)
-    return float(np.exp(high))
-
-
-def _best_of_each_bucket(sizes: Array, scores: Array, room: int) -> Array:
-    """Their indices, by size."""
-    fitting = np.flatnonzero(sizes <= room)
-    buckets, scores = sizes[fitting] * _BUCKETS // (room + 1), scores[fitting]
-    best = np.full(_BUCKETS, np.inf)
-    np.minimum.at(best, buckets, scores)
-    is_best = scores == best[buckets]
-    first_of_each = np.unique(buckets[is_best], return_index=True)[1]
-    kept: Array = fitting[is_best][first_of_each]
-    return kept
-
-
-def _filled(items: Sequence[Options], choice: list[int], budget: int) -> list[int]:
-    """Spend what the buckets' width has left over."""
-    left = budget - sum(int(item.sizes[option]) for item, option in zip(items, choice, strict=True))
-    for number, item in enumerate(items):
-        growth = item.sizes - item.sizes[choice[number]]
-        best = int(np.where(growth <= left, item.costs, np.inf).argmin())
-        if item.costs[best] < item.costs[choice[number]]:
-            choice[number], left = best, left - int(growth[best])
-    return choice
-
-
-# A plan's types as a file for --tensor-type-file, here or in llama-quantize.
-
-
-def type_file_path(plan: Plan) -> Path:
-    return plan.path.with_name(f"{plan.path.name.removesuffix('.gguf')}.tensor-types.txt")
-
-
-def type_file_contents(plan: Plan, model: Model) -> bytes:
-    """A type that cannot be encoded is one that the source has, and it stays without a line."""
-    matrices = {output.name for output in free_matrices(model)}
-    tensors = (tensor for tensor in plan.tensors if tensor.name in matrices and tensor.type in ENCODABLE)
-    lines = (f"^{_pattern(tensor.name)}$={tensor.type.name.lower()}\n" for tensor in tensors)
-    return "".join(lines).encode(errors="replace")
-
-
-def _pattern(name: str) -> str:
-    """Spaces and equals signs would end it."""
-    return r"\.".join(re.sub(r"[^\w-]", ".", part, flags=re.ASCII) for part in name.split("."))

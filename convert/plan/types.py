@@ -144,9 +144,14 @@ def _from_file(file: TypeFile, names: Sequence[str], remarks: Remarks) -> dict[s
     for pattern, type_ in file.patterns:
         found = list(filter(pattern.search, names))
         named |= {name: type_ for name in found if name not in named}
-        idle += [] if found else [pattern.pattern]
+        idle += [] if found or type_ == Type.F32 else [pattern.pattern]  # as routers and norms are anyway
     if not named:
         raise UsageError(f"--tensor-type-file {file.path} names no matrix of this model. Use one made for this model.")
+    if file.is_whole and (missing := [name for name in names if name not in named]):
+        remarks.note(
+            f"{file.path.name} lacks {len(missing)} matrices, such as {missing[0]}; they stay unquantised unless "
+            "--outtype or another option gives them a type"
+        )
     if idle:
         remarks.note(
             f"{len(idle)} entries of {file.path.name} match no tensor whose type can be chosen, such as {idle[0]}"

@@ -21,7 +21,7 @@ from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
 from convert.plan.rounding import LayerError
-from convert.plan.sizing import type_file_contents, type_file_path
+from convert.plan.type_files import type_file_contents, type_file_path
 from convert.releasing import folder as folders
 from convert.releasing.decide import Decider, Step, confirm_source, edit_step, outgrows_its_size
 from convert.releasing.figures import Figures

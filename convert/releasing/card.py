@@ -2,18 +2,20 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from math import inf
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
+from convert.checks.grades import GRADES, explanation, grade_of
 from convert.checks.plot import UNQUANTISED_BITS, Point
 from convert.markdown import code_span
 from convert.model.front_matter import CARD_KEYS, join_front_matter, split_front_matter
 from convert.plan.types import NVFP4_CAVEAT
 from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord
 from convert.releasing.names import repository_name, tag_of
-from convert.specs.values import is_size
+from convert.specs.values import BUILTIN, is_size
 from convert.units import format_size
 
 PLOT = "quality.png"
@@ -93,7 +95,11 @@ def _files(manifest: Manifest) -> Iterator[str]:
             "another size, take the lowest KL divergence among the files that fit, with a few GB to spare."
         )
     yield advice
-    headings = ["Size", "Bits per weight", *(("KL divergence", "Top-1 agreement", "Perplexity") if points else ())]
+    headings = [
+        "Size",
+        "Bits per weight",
+        *(("KL divergence", "Top-1 agreement", "Perplexity", "Grade") if points else ()),
+    ]
     rows = [f"| Type | File | {' | '.join(headings)} | Notes |", f"|---|---|{'---:|' * len(headings)}---|"]
     for key, record in sorted(manifest.types.items(), key=lambda item: (item[0] not in models, -item[1].size)):
         more = f" and {len(record.files) - 1} more" if len(record.files) > 1 else ""
@@ -101,8 +107,10 @@ def _files(manifest: Manifest) -> Iterator[str]:
         if quality := record.quality:
             divergence = f"{quality.kl_mean:.3g} ± {quality.kl_mean_error:.2g}"
             cells += [divergence, f"{quality.top1_agreement:.1%}", f"{quality.perplexity:.2f}"]
+            source_perplexity = manifest.evaluation.source_perplexity if manifest.evaluation else inf
+            cells += [grade_of(quality.kl_mean, quality.perplexity, source_perplexity).name]
         elif points:
-            cells += [""] * 3
+            cells += [""] * 4
         better = [other for other in points.values() if key in points and other.beats(points[key])]
         notes = {
             "**Recommended.**": key == best,
@@ -210,7 +218,7 @@ def _quality(manifest: Manifest, *, has_plot: bool) -> Iterator[str]:
     flattered = " That is also the text that calibrated the files, so the figures flatter them."
     yield (
         f"Each file with figures ran in llama.cpp, and was compared with {evaluation.reference} on "
-        f"{evaluation.scored_tokens:,} tokens of {', '.join(map(code_span, evaluation.texts))}."
+        f"{evaluation.scored_tokens:,} tokens of {_named(evaluation.texts)}."
         f"{flattered * evaluation.is_calibration_text}"
     )
     yield (
@@ -218,7 +226,15 @@ def _quality(manifest: Manifest, *, has_plot: bool) -> Iterator[str]:
         "three figures it is the one to choose by. The number after the sign is one standard error.\n"
         "- **Top-1 agreement** is how often both favour the same next token.\n"
         "- **Perplexity** is how much the text surprises the file, so lower is better. That of "
-        f"{evaluation.reference} is {evaluation.source_perplexity:.2f}."
+        f"{evaluation.reference} is {evaluation.source_perplexity:.2f}.\n"
+        "- **Grade** is a rule of thumb for what that means in use."
+        + "".join(f"\n  - {explanation(grade)}" for grade in GRADES)
+    )
+
+
+def _named(texts: Sequence[str]) -> str:
+    return ", ".join(
+        code_span(text) + " (moe2gguf's own text, which is model-written)" * (text == BUILTIN) for text in texts
     )
 
 
@@ -229,7 +245,7 @@ def _calibration(manifest: Manifest) -> Iterator[str]:
         subject = ", ".join(key.upper() for key, record in small.items() if record.imatrix == digest)
         if matrix := next((each for each in manifest.imatrices if digest and each.digest == digest), None):
             amount = f"{matrix.tokens:,} tokens of " if matrix.tokens else ""
-            texts = f", measured on {amount}{', '.join(map(code_span, matrix.texts))}" if matrix.texts else ""
+            texts = f", measured on {amount}{_named(matrix.texts)}" if matrix.texts else ""
             lines.append(f"- {subject}: {_link(matrix)}{texts}.")
         else:
             lines.append(f"- {subject}: {'a matrix that is not in this release' if digest else 'none'}.")

@@ -17,8 +17,9 @@ from convert.plan.build import build_plan, plan_edit
 from convert.plan.destination import check_replaceable
 from convert.plan.plan import Plan
 from convert.plan.rounding import FEEDBACK_REVISION
-from convert.plan.sizing import TypeChooser, type_file_path
+from convert.plan.sizing import TypeChooser
 from convert.plan.splits import move_plan
+from convert.plan.type_files import type_file_path
 from convert.releasing import names
 from convert.releasing.folder import absent_files, damaged_files
 from convert.releasing.keys import gives_the_same_logits, key_spec, updated_warnings, with_keys_of

@@ -8,17 +8,18 @@ from pathlib import Path
 
 from convert.containers.gguf_model import ModelFiles, read_model
 from convert.errors import UsageError
-from convert.extras import Extra, require_extras
 from convert.model.checkpoint import Runnable
 from convert.pipeline.evaluator import Evaluator, runnable_source
 from convert.releasing.card import PLOT
 from convert.releasing.folder import absent_files, is_someone_elses
-from convert.releasing.manifest import EvaluationRecord, Manifest, QualityRecord
+from convert.releasing.manifest import EvaluationRecord, Manifest, Options, QualityRecord
 from convert.releasing.source import Source
 from convert.remarks import Remarks
 from convert.specs.values import Text
 from convert.texts.chunks import digest_of, read_chunks
 from convert.threads import OnProgress
+
+_ADVICE = "lower --evaluate-tokens, or set TMPDIR to another folder"
 
 
 class Figures:
@@ -30,12 +31,11 @@ class Figures:
         self._source, self._manifest, self._folder = source, manifest, folder
         self._texts, self._remarks = source.request.release.evaluate, source.remarks
         # The source's warnings have been shown.
-        self._conversion = conversion = source.conversion(remarks=Remarks(quiet=True))
+        self._conversion = conversion = source.conversion(_own_limit(source, manifest), Remarks(quiet=True))
         if source.request.given.get("mtp") == "only":
             raise UsageError("--evaluate and --mtp exclude each other. Give one of them.")
         if is_someone_elses(PLOT, manifest, folder) and not source.request.release.overwrite:
             raise UsageError(f"{folder / PLOT} is not from --evaluate, which would overwrite it. Move it.")
-        require_extras("--evaluate", *([Extra.TRANSFORMERS] if source.checkpoint else []), Extra.LLAMA, Extra.PLOT)
         conversion.request.text.check_context(source.main.loaded.model.own_keys.get("context_length"))
         self._runnable: Runnable | None = None
         if source.checkpoint:
@@ -51,6 +51,8 @@ class Figures:
 
     def _is_calibration_text(self, text: Text) -> bool:
         """Of a matrix from elsewhere, only the names of the texts are known."""
+        if text.is_builtin:  # which is another text than the one to calibrate on
+            return False
         digests = set(map(digest_of, self._source.request.calibration.calibrate))
         names = set(given.texts) if (given := self._source.given_imatrix) else set()
         for matrix in () if self._source.is_new else self._manifest.imatrices:
@@ -74,7 +76,7 @@ class Figures:
         key = hashlib.sha256(repr(facts).encode() + evaluator.chunks.tobytes()).hexdigest()
         is_same_measure = manifest.evaluation and manifest.evaluation.key == key
         if due := {each: model for each, model in models.items() if not (is_same_measure and types[each].quality)}:
-            of_source, qualities, _ = evaluator.measure(list(due.values()), Path(tempfile.gettempdir()))
+            of_source, qualities, _ = evaluator.measure(list(due.values()), Path(tempfile.gettempdir()), _ADVICE)
             evaluation = EvaluationRecord(
                 key=key,
                 texts=[text.name for text in self._texts],
@@ -101,6 +103,15 @@ class Figures:
         if member := self._source.member:
             return models.get(member) or read_model(self._source.path), f"the {member.upper()} file"
         return read_model(self._source.path), "the source"
+
+
+def _own_limit(source: Source, manifest: Manifest) -> Options:
+    tokens, context = manifest.options.get("evaluate_tokens"), source.conversion().request.text.context
+    if tokens is not None and tokens < context:
+        raise UsageError(
+            f"--evaluate-tokens {tokens} is less than one chunk of {context}. Raise it, or lower --context."
+        )
+    return {"tokens": tokens} if tokens else {}
 
 
 def _are_comparable(old: EvaluationRecord | None, new: EvaluationRecord) -> bool:

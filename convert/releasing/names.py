@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from convert.containers.gguf_file import unsplit_name
 from convert.plan.destination import harmless_name
-from convert.specs.values import TargetSize
+from convert.specs.values import Size
 from convert.tensor_types import FILE_TYPES
 
 # The usual bits per weight of the types that a size can be named after. Q4_K_M is left to the preset, since it is what
@@ -56,7 +56,7 @@ def stem_of(words: Iterable[str]) -> str:
     return _as_a_model(stem) or "Model"
 
 
-def label_of(name: str | None, type_name: str, size: TargetSize | None) -> str:
+def label_of(name: str | None, type_name: str, size: Size | None) -> str:
     """What follows the stem in a file's name."""
     if not name:
         return type_name

@@ -11,7 +11,6 @@ from typing import Any
 from gguf import GGUFValue
 
 from arch.projectors import is_projector
-from convert.checks.llama import flags_in_keys
 from convert.containers.gguf_file import split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import Imatrix
@@ -28,6 +27,7 @@ from convert.plan.build import build_plan
 from convert.plan.fingerprint import code_digest
 from convert.plan.imatrix import blank_entries
 from convert.plan.plan import Plan
+from convert.plan.running import flags_in_keys
 from convert.plan.types import free_matrices
 from convert.releasing.folder import MANIFEST, hashes_of
 from convert.releasing.keys import changes_of, key_spec, keys_digest, merge_changes, updated_warnings

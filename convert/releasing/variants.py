@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from convert.errors import UsageError
+from convert.plan.type_files import with_copied_types
 from convert.releasing.manifest import DRAFT_PREFIX, Manifest, Options, is_companion
 from convert.specs import ModelSpec, OutputSpec, Request, SplitSpec, TypeSpec, values
 from convert.specs.declaration import flag_of, options_of, parse_spec
@@ -26,7 +27,7 @@ _OWN_OPTIONS = {  # what a variant can set
 _OF_A_TYPE = (*_OWN_OPTIONS, "mtp", "target", "allow_requantize", "rounding")
 _OF_THE_RELEASE = ("tokenizer_pre", "revision", "mistral_format", "tensor_parallel", "context", "tokens")
 OF_ALL_TYPES = tuple(key for key in _OF_THE_RELEASE if key != "revision")  # which is that of a Hub id alone
-KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "base_model", "repo")
+KEPT_OPTIONS = (*_OF_A_TYPE, *_OF_THE_RELEASE, "evaluate_tokens", "base_model", "repo")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,49}")
 
 
@@ -53,7 +54,8 @@ class Variant:
         return cls(None if _is_a_type(name) else name, options)
 
 
-def output_of(options: Options) -> OutputSpec:
+def output_of(options: Options, flag: str = "--types") -> OutputSpec:
+    """`flag` is what gave the type."""
     options, type_ = dict(options), options["type"]
     if entries := options.get("tensor_type_file"):
         patterns = values.type_patterns(entries, "--tensor-type-file")
@@ -62,7 +64,9 @@ def output_of(options: Options) -> OutputSpec:
     target = target_of(Request(model=parse_spec(ModelSpec, options), split=split))
     if target.loads_splits and "split_max_size" not in options:
         split = replace(split, split_max_size=_HUB_FILE_LIMIT)
-    size = values.target_size(type_, "--types") if values.is_size(type_) else None
+    size = values.target_size(type_, flag) if values.is_size(type_) else None
+    if not size and type_ not in OUTTYPES:
+        raise UsageError(f"{flag} {type_} is not supported. Give a size, or choose from {', '.join(OUTTYPES)}.")
     types, requantize = parse_spec(TypeSpec, options), bool(options.get("allow_requantize"))
     return OutputSpec(
         "auto" if size else type_,
@@ -119,7 +123,7 @@ def variants_of(types: str | Iterable[str] | None, request: Request, manifest: M
         try:
             current = merge_options(earlier, _without(given, idle) if has_mix else given, unset)
             variants.append(Variant(None if _is_a_type(name) else name, merge_options(current, options), name in named))
-            output_of(variants[-1].options)  # for its refusals
+            output_of(variants[-1].options, "type" if name in defined else "--types")  # for its refusals
         except UsageError as error:
             place = f"{request.release.config}: variant {name}: " if name in defined else ""
             raise UsageError(f"{place}{error}") from None
@@ -208,10 +212,12 @@ def _own_options(table: Mapping[str, Any], path: Path, name: str) -> dict[str, A
             raise UsageError(f"{path}: variant {name}: {key} cannot be {value!r:.60}. Check the type of its value.")
     if "tensor_type_file" in options:
         files = options["tensor_type_file"]
-        options["tensor_type_file"] = [path.parent / file for file in ([files] if isinstance(files, str) else files)]
+        options["tensor_type_file"] = [
+            file if values.is_address(file) else path.parent / file for file in values.several(files)
+        ]
     try:
         switches_off = {key: False for key, value in options.items() if value is False}
-        return switches_off | kept_options(options) | {"type": _canonical(str(types[0]).lower())}
+        return switches_off | kept_options(with_copied_types(options)) | {"type": _canonical(str(types[0]).lower())}
     except UsageError as error:
         raise UsageError(f"{path}: variant {name}: {error}") from None
 

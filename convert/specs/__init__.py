@@ -24,6 +24,7 @@ from convert.tensor_types import OUTTYPES, PRESETS, full_outtype
 from convert.units import parse_size
 
 _SHORTEST_CONTEXT = 4
+_MOST_GPUS = 16
 _MTP_SWITCHES = (
     Switch(("--no-mtp", "--no-nextn"), "omit", "Leave out multi-token prediction, as by default."),
     Switch(("--keep-mtp",), "keep", "Embed the multi-token-prediction layers."),
@@ -94,8 +95,12 @@ class TypeSpec:
 
     heading: ClassVar[str] = "Types"
     fp8_as_q8: bool = option(False, "Write the weights that are FP8 as Q8_0.")
-    imatrix: tuple[Path, ...] = option(
-        (), "From `calibrate` or llama-imatrix. Several are merged.", list[Path], "FILE", values.existing_files
+    imatrix: tuple[Path | values.HubFile, ...] = option(
+        (),
+        "From `calibrate` or llama-imatrix, here or as hf://OWNER/NAME/FILE. Several are merged.",
+        list[str],
+        "FILE",
+        values.files_here_or_on_hub,
     )
     recipe: str | None = option(
         None, "moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe
@@ -110,14 +115,15 @@ class TypeSpec:
         values.type_patterns,
     )
     tensor_type_file: tuple[values.TypeFile, ...] = option(
-        (), "More of those, separated by spaces or lines. Repeatable.", list[Path], "FILE", values.type_files
+        (), "More of those, or a GGUF file whose types are copied. Repeatable.", list[str], "FILE", values.type_files
     )
     output_tensor_type: Type | None = option(None, "The type of output.weight.", str, "TYPE", values.tensor_type)
     token_embedding_type: Type | None = option(None, "The type of token_embd.weight.", str, "TYPE", values.tensor_type)
 
     @property
     def files(self) -> list[Path]:
-        return [*self.imatrix, *(file.path for file in self.tensor_type_file)]
+        given = (*self.imatrix, *(file.path for file in self.tensor_type_file))
+        return [each for each in given if isinstance(each, Path)]
 
     def __post_init__(self) -> None:
         if self.recipe and self.pure:
@@ -127,9 +133,42 @@ class TypeSpec:
 @dataclass(frozen=True)
 class SizeSpec:
     heading: ClassVar[str] = "Types"
-    target_size: values.TargetSize | None = option(
+    target_size: values.Size | None = option(
         None, "Make the best file within 24G, 24GiB or 3.5bpw, say.", str, "SIZE", values.target_size
     )
+
+
+@dataclass(frozen=True)
+class MachineSpec:
+    """The machine that is to run the model, in place of a size."""
+
+    heading: ClassVar[str] = "The machine"
+    vram: tuple[values.Size, ...] = option(
+        (), "The memory of its GPU, such as 24GiB. Repeat it for each.", list[str], "SIZE", values.memories
+    )
+    ram: values.Size | None = option(None, "Its RAM, such as 128GiB.", str, "SIZE", values.memory)
+    ctx_size: int | None = option(None, "The tokens of context to leave room for. Default: 8192.", int, "N")
+    projector: int = 0  # the bytes that the model's projector takes as it runs
+
+    def __bool__(self) -> bool:
+        return bool(self.vram or self.ram)
+
+    def __str__(self) -> str:
+        return " ".join(map(str, filter(None, (*self.vram, self.ram))))
+
+    @property
+    def label(self) -> str:
+        parts = [f"vram{'+'.join(each.label for each in self.vram)}"] if self.vram else []
+        parts += [f"ram{self.ram.label}"] if self.ram else []
+        return "-".join([*parts, f"ctx{self.ctx_size}"])
+
+    def __post_init__(self) -> None:
+        if self.ctx_size is not None and not self:
+            raise UsageError("--ctx-size is for fitting a model to a machine. Add --vram, --ram or both.")
+        if self.ctx_size is not None and not 0 < self.ctx_size < 2**31:
+            raise UsageError(f"--ctx-size {self.ctx_size} is no number of tokens. Give one such as 32768.")
+        if len(self.vram) > _MOST_GPUS:
+            raise UsageError(f"llama.cpp uses at most {_MOST_GPUS} GPUs. Give --vram less often.")
 
 
 @dataclass(frozen=True)
@@ -137,7 +176,7 @@ class SplitSpec:
     """How an output is divided among files. Zero means no limit."""
 
     heading: ClassVar[str] = "Splits"
-    split_max_size: int = option(0, "The largest file, such as 48G; 0 is no limit.", str, "SIZE", parse_size)
+    split_max_size: int = option(0, "The largest file, such as 48G or 45GiB; 0 is no limit.", str, "SIZE", parse_size)
     split_max_tensors: int = option(0, "The most tensors in a file; 0 is no limit.", int, "N", values.count)
     no_tensor_first_split: bool = option(False, "Put only metadata in the first file.")
 
@@ -179,7 +218,7 @@ class TextSpec:
 class CalibrationSpec:
     heading: ClassVar[str] = "Running on text"
     calibrate: tuple[values.Text, ...] = option(
-        (), "Measure an importance matrix on this text first. Repeatable.", list[str], "FILE", values.texts
+        (), "Calibrate on this text first, or on `builtin`. Repeatable.", list[str], "FILE", values.texts
     )
     rounding: str | None = option(
         None, "feedback, the default with --calibrate, cancels errors; nearest is faster.", str, "NAME", values.rounding
@@ -199,8 +238,9 @@ class ReleaseSpec:
     heading: ClassVar[str] = "The release"
     config: Path | None = option(None, "A TOML file of named variants.", Path, "FILE", values.existing_file)
     evaluate: tuple[values.Text, ...] = option(
-        (), "Measure each type's quality on this text. Repeatable.", list[str], "FILE", values.texts
+        (), "Measure each type's quality on this text, or on `builtin`. Repeatable.", list[str], "FILE", values.texts
     )
+    evaluate_tokens: int | None = option(None, "Evaluate on at most this many tokens. Default: --tokens.", int, "N")
     base_model: str | None = option(None, "The source's id on the Hub, for the card.", str, "ID", values.hub_id)
     repo: str | None = option(None, "The release's own id, for the card's commands.", str, "ID", values.hub_id)
     unset: tuple[str, ...] = option(
@@ -210,10 +250,23 @@ class ReleaseSpec:
     overwrite: bool = option(False, "Replace files that have an output's name and are not the release's.")
 
 
+@dataclass(frozen=True)
+class GateSpec:
+    heading: ClassVar[str] = "Running on text"
+    max_kl: float | None = option(None, "Exit with 1 if a file's mean KL divergence is above this.", float, "LIMIT")
+
+    def refuses(self, kl_mean: float) -> bool:
+        return self.max_kl is not None and kl_mean > self.max_kl
+
+    def __post_init__(self) -> None:
+        if self.max_kl is not None and not self.max_kl >= 0:
+            raise UsageError(f"--max-kl {self.max_kl} is no divergence. Give a limit such as 0.05.")
+
+
 # In the order of --help.
 SPECS = (
-    *(ReleaseSpec, SizeSpec, TypeSpec, GgufSpec, ModelSpec, SourceSpec),
-    *(RunSpec, KeySpec, SplitSpec, CalibrationSpec, TextSpec),
+    *(ReleaseSpec, MachineSpec, SizeSpec, TypeSpec, GgufSpec, ModelSpec, SourceSpec),
+    *(RunSpec, KeySpec, SplitSpec, CalibrationSpec, TextSpec, GateSpec),
 )
 
 
@@ -229,28 +282,39 @@ class OutputSpec:
     split: SplitSpec = field(default_factory=SplitSpec)
     outfile: str | Path | None = None  # as the user gives it
     allow_requantize: bool = False
-    target_size: values.TargetSize | None = None
-    chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet that size, by the tensors' names
+    target_size: values.Size | None = None
+    machine: MachineSpec = field(default_factory=MachineSpec)
+    chosen_types: Mapping[str, Type] = field(default_factory=dict)  # to meet either, by the tensors' names
     has_feedback: bool = False  # whether weights are rounded with error feedback
     is_for_current_builds: bool = True  # of llama.cpp. Other targets lack the newest types
 
     @property
+    def limit(self) -> values.Size | MachineSpec | None:
+        """What the types are chosen to fit."""
+        return self.target_size or self.machine or None
+
+    @property
+    def limit_flag(self) -> str:
+        return str(self.limit).partition(" ")[0]
+
+    @property
     def mix_label(self) -> str | None:
         """What the output is called if its types are chosen one by one."""
-        if self.target_size:
-            return self.target_size.label
+        if self.limit:
+            return self.limit.label
         return "mixed" if self.outtype == "auto" and self.types.tensor_type_file else None
 
     @property
     def needs_sensitivities(self) -> bool:
         """To choose its types, or for the directions that feedback takes where it repeats such a choice."""
-        return bool(self.target_size or (self.mix_label and self.has_feedback))
+        return bool(self.limit or (self.mix_label and self.has_feedback))
 
     def __post_init__(self) -> None:
         deciding = {"--outtype": self.outtype != "auto", "--recipe": self.types.recipe, "--pure": self.types.pure}
+        deciding["--vram" if self.machine.vram else "--ram"] = bool(self.target_size and self.machine)
         for flag, is_given in deciding.items():
-            if is_given and self.target_size:
-                raise UsageError(f"--target-size chooses the types, so it excludes {flag}. Give one of them.")
+            if is_given and self.limit:
+                raise UsageError(f"{self.limit_flag} chooses the types, so it excludes {flag}. Give one of them.")
         if self.outtype not in OUTTYPES:
             raise UsageError(f"--outtype {self.outtype} is not supported. Choose from {', '.join(OUTTYPES)}.")
         if self.types.recipe and self.outtype not in PRESETS:
@@ -267,10 +331,12 @@ class Request:
     keys: KeySpec = field(default_factory=KeySpec)
     types: TypeSpec = field(default_factory=TypeSpec)
     size: SizeSpec = field(default_factory=SizeSpec)
+    machine: MachineSpec = field(default_factory=MachineSpec)
     split: SplitSpec = field(default_factory=SplitSpec)
     run: RunSpec = field(default_factory=RunSpec)
     calibration: CalibrationSpec = field(default_factory=CalibrationSpec)
     text: TextSpec = field(default_factory=TextSpec)
+    gate: GateSpec = field(default_factory=GateSpec)
     release: ReleaseSpec = field(default_factory=ReleaseSpec)
     given: Mapping[str, Any] = field(default_factory=dict)  # as they came, for a record of the call
 
@@ -292,6 +358,7 @@ class Request:
             outfile,
             allow_requantize=self.gguf.allow_requantize,
             target_size=self.size.target_size,
+            machine=self.machine,
             is_for_current_builds=self.model.target == "llama.cpp",
             has_feedback=self.calibration.has_feedback,
         )
@@ -300,7 +367,7 @@ class Request:
 # Which call takes which option.
 
 
-class EvaluateKeywords(TypedDict, total=False):
+class _OnText(TypedDict, total=False):
     remote: bool
     revision: str | None
     mistral_format: bool
@@ -312,7 +379,17 @@ class EvaluateKeywords(TypedDict, total=False):
     device: str
 
 
-class CalibrateKeywords(EvaluateKeywords, total=False):
+class EvaluateKeywords(_OnText, total=False):
+    max_kl: float | None
+
+
+class MachineKeywords(TypedDict, total=False):
+    vram: int | str | Iterable[int | str]
+    ram: int | str | None
+    ctx_size: int | None
+
+
+class CalibrateKeywords(_OnText, total=False):
     tokenizer_pre: str | None
     strict: bool
 
@@ -348,11 +425,11 @@ class _OfCheckpoint(_Output, CalibrateKeywords, total=False):
     rounding: Literal["feedback", "nearest"] | None
 
 
-class Hf2ggufKeywords(_OfCheckpoint, total=False):
+class Hf2ggufKeywords(_OfCheckpoint, MachineKeywords, total=False):
     target_size: int | str | None
 
 
-class Gguf2ggufKeywords(_Output, total=False):
+class Gguf2ggufKeywords(_Output, MachineKeywords, total=False):
     target_size: int | str | None
     allow_requantize: bool
 
@@ -361,6 +438,8 @@ class ReleaseKeywords(_OfCheckpoint, total=False):
     allow_requantize: bool
     config: str | Path | None
     evaluate: Paths
+    evaluate_tokens: int | None
+    max_kl: float | None
     base_model: str | None
     repo: str | None
     unset: str | Iterable[str]

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeGuard, cast
+from typing import Any, ClassVar, TypeGuard, cast
 from urllib.parse import unquote
 
 from gguf import GGMLQuantizationType as Type
@@ -15,6 +15,7 @@ from arch.matching.binding import Mtp
 from convert.errors import UsageError
 from convert.fileio import user_path
 from convert.tensor_types import ENCODABLE
+from convert.units import NUMBER, labelled_size
 
 Paths = str | Path | Iterable[str | Path]
 WeightedPath = str | Path | tuple[str | Path, float]
@@ -23,19 +24,19 @@ RECIPES = ("moe",)
 
 _HUB_ID = re.compile(r"\b[\w.-]{1,96}\b/\b[\w.-]{1,96}\b", re.ASCII)
 _MOST_TYPE_FILE_BYTES = 2**19
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_LEAST_MEMORY = 2**20  # any less is a number without its unit
 _TENSOR_TYPES = {type_.name.lower(): type_ for type_ in ENCODABLE}
-
-# --target-size
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?|\.\d{1,18}) ?(bpw|(?:([kmgt])(i?))?b?)")
-_GROUPED_BYTES = re.compile(r"\d{1,3}(,\d{3}){2,}")  # as our messages print them
 
 Scalar = bool | int | float | str
 TYPE_WORDS = {int: "int", float: "float", bool: "bool", str: "str"}  # as llama-quantize spells them
 
 _EXAMPLES = {"int": "a whole number", "float": "a finite number", "bool": "true or false"}
 
-# Addresses of data sets
-_REPOSITORY = r"datasets/(?P<repository>[^/@]+/[^/@]+)"
+BUILTIN = "builtin"
+
+# Addresses on the Hub
+_REPOSITORY = r"(?P<datasets>datasets/)?(?P<repository>[^/@]+/[^/@]+)"
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
 _PATH = r"(?:/(?P<path>.*))?"
 _ADDRESS = re.compile(rf"hf:/+{_REPOSITORY}(?:@{_REVISION})?{_PATH}")  # a Path keeps only one of the slashes
@@ -51,7 +52,7 @@ def existing_file(given: str | Path, flag: str) -> Path:
 
 
 def existing_files(given: Paths, flag: str) -> tuple[Path, ...]:
-    return tuple(existing_file(each, flag) for each in _several(given))
+    return tuple(existing_file(each, flag) for each in several(given))
 
 
 def file_or_mapping(given: str | Path | Mapping[str, Any], flag: str) -> Path | Mapping[str, Any]:
@@ -87,12 +88,12 @@ def text(given: str, flag: str) -> str:
 
 
 def strings(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
-    return tuple(_several(given))
+    return tuple(several(given))
 
 
 def keywords(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
     """Names of options, as flags or as in Python."""
-    return tuple(name.lstrip("-").replace("-", "_") for name in _several(given))
+    return tuple(name.lstrip("-").replace("-", "_") for name in several(given))
 
 
 def count(given: int, flag: str) -> int:
@@ -132,22 +133,23 @@ def type_patterns(
     """One "PATTERN=TYPE" string, several, or types by pattern."""
     if isinstance(given, Mapping):
         given = [f"{pattern}={type_}" for pattern, type_ in given.items()]
-    return tuple(_type_pattern(each, flag) for each in _several(given))
+    return tuple(_type_pattern(each, flag) for each in several(given))
 
 
 @dataclass(frozen=True)
 class TypeFile:
     path: Path
     patterns: tuple[tuple[re.Pattern[str], Type], ...]
+    is_whole: bool = False  # it is meant to name every matrix, as a GGUF file is
 
 
 def type_files(given: str | Path | Iterable[str | Path | TypeFile], flag: str) -> tuple[TypeFile, ...]:
-    files = _several(given)
+    files = several(given)
     return tuple(each if isinstance(each, TypeFile) else _type_file(existing_file(each, flag), flag) for each in files)
 
 
 def _type_file(path: Path, flag: str) -> TypeFile:
-    entries = small_text(path, flag, _MOST_TYPE_FILE_BYTES).split()
+    entries = _COMMENT.sub("", small_text(path, flag, _MOST_TYPE_FILE_BYTES)).split()
     if not entries:
         raise UsageError(f"{flag} {path} is empty. Give a file with entries such as ffn_down=q6_k.")
     return TypeFile(path, type_patterns(entries, f"{flag} {path}:"))
@@ -164,7 +166,7 @@ def _type_pattern(given: str, flag: str) -> tuple[re.Pattern[str], Type]:
 
 
 def weighted_paths(given: str | Path | Iterable[WeightedPath], flag: str) -> tuple[tuple[Path, float], ...]:
-    return tuple(weighted_path(each, flag) for each in _several(given))
+    return tuple(weighted_path(each, flag) for each in several(given))
 
 
 def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
@@ -181,16 +183,20 @@ def weighted_path(given: WeightedPath, flag: str) -> tuple[Path, float]:
     return user_path(path), float(number)
 
 
-# --target-size
+# --target-size, --vram and --ram
 
 
 @dataclass(frozen=True)
-class TargetSize:
+class Size:
     label: str  # for names
     amount: Fraction
     is_per_weight: bool = False
+    flag: str = field(default="", compare=False)  # that gave it
 
-    def in_bytes(self, weight_count: int) -> int:
+    def __str__(self) -> str:
+        return f"{self.flag} {self.label.upper().replace('IB', 'iB').replace('BPW', 'bpw')}"
+
+    def in_bytes(self, weight_count: int = 0) -> int:
         return int(self.amount * weight_count if self.is_per_weight else self.amount)
 
 
@@ -198,17 +204,22 @@ def is_size(given: str) -> bool:
     return bool(re.match(r"\.?\d", given.strip()))
 
 
-def target_size(given: str | int, flag: str) -> TargetSize:
-    text = str(given).strip().lower()
-    match = _SIZE.fullmatch(text.replace(",", "") if _GROUPED_BYTES.fullmatch(text) else text)
-    if not match:
-        raise UsageError(f"{flag} {given} is not a size. Give one such as 24G, 24GiB, 24000000000 or 3.5bpw.")
-    number, unit, prefix, binary = match.groups()
-    if unit == "bpw":
-        return TargetSize(f"{number}bpw", Fraction(number) / 8, is_per_weight=True)
-    power = " kmgt".index(prefix or " ")
-    label = f"{number}{prefix or ''}{'ib' if binary else ''}"
-    return TargetSize(label, Fraction(number) * (1024 if binary else 1000) ** power)
+def target_size(given: str | int, flag: str) -> Size:
+    if match := re.fullmatch(f"{NUMBER}bpw", str(given).strip().lower()):
+        return Size(f"{match[1]}bpw", Fraction(match[1]) / 8, is_per_weight=True, flag=flag)
+    label, size = labelled_size(given, flag, "24G, 24GiB, 24000000000 or 3.5bpw")
+    return Size(label, Fraction(size), flag=flag)
+
+
+def memory(given: str | int, flag: str) -> Size:
+    label, size = labelled_size(given, flag)
+    if size < _LEAST_MEMORY:
+        raise UsageError(f"{flag} {given} is only {size:,} bytes. Give it with its unit, as in 24GiB, or leave it out.")
+    return Size(label, Fraction(size), flag=flag)
+
+
+def memories(given: str | int | Iterable[str | int], flag: str) -> tuple[Size, ...]:
+    return tuple(memory(each, flag) for each in several(given))
 
 
 # --override-kv
@@ -218,7 +229,7 @@ def key_overrides(given: str | Iterable[str] | Mapping[str, Scalar], flag: str) 
     """One "KEY=TYPE:VALUE" string, several, or values by key. The last for a key counts."""
     if isinstance(given, Mapping):
         given = [_spelled(key, value) for key, value in given.items()]
-    return tuple(dict(_override(each, flag) for each in _several(given)).items())
+    return tuple(dict(_override(each, flag) for each in several(given)).items())
 
 
 def _spelled(key: str, value: Scalar) -> str:
@@ -252,26 +263,65 @@ def _parsed(word: str, value: str) -> Scalar:
     return value
 
 
+# Files on the Hub
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file of a model's repository."""
+
+    prefix: ClassVar[str] = ""
+    repo_id: str
+    revision: str | None
+    path: str
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://{self.prefix}{self.repo_id}{revision}/{self.path}".removesuffix("/")
+
+
+class Dataset(HubFile):
+    """Files of a data set. The path is a file, a folder or a glob, and empty for the whole repository."""
+
+    prefix = "datasets/"
+
+
+def is_address(given: str | Path) -> bool:
+    return str(given).startswith(("hf:/", "http://", "https://"))
+
+
+def _on_hub(given: str | Path, flag: str) -> HubFile | None:
+    address = text(str(given), flag).strip()
+    match = _ADDRESS.fullmatch(address) or _PAGE.fullmatch(unquote(re.split("[?#]", address)[0]).rstrip("/"))
+    if not match or not is_hub_id(match["repository"]):
+        return None
+    kind, revision = Dataset if match["datasets"] else HubFile, match["revision"] and unquote(match["revision"])
+    return kind(match["repository"], revision, (match["path"] or "").strip("/"))
+
+
+def file_here_or_on_hub(given: str | Path, flag: str) -> Path | HubFile:
+    if not is_address(given):
+        return existing_file(given, flag)
+    file = _on_hub(given, flag)
+    if not file or isinstance(file, Dataset) or not file.path:
+        raise UsageError(
+            f"{flag} {given} is no file of a model on the Hub. Write it as hf://OWNER/NAME/FILE, or give a local file."
+        )
+    return file
+
+
+def files_here_or_on_hub(given: Paths, flag: str) -> tuple[Path | HubFile, ...]:
+    return tuple(file_here_or_on_hub(each, flag) for each in several(given))
+
+
 # --text, --calibrate and --evaluate
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """Files of a data set on the Hub."""
-
-    repo_id: str
-    revision: str | None
-    path: str  # a file, a folder or a glob, and empty for the whole repository
-
-    def __str__(self) -> str:
-        revision = f"@{self.revision}" if self.revision else ""
-        return f"hf://datasets/{self.repo_id}{revision}/{self.path}".removesuffix("/")
-
-
-@dataclass(frozen=True)
 class Text:
-    location: Path  # no file, if the text is a data set on the Hub
+    location: Path  # no file, if the text is built in or a data set on the Hub
     dataset: Dataset | None = None
+    is_builtin: bool = False
 
     def __str__(self) -> str:
         return str(self.dataset or self.location)
@@ -283,27 +333,26 @@ class Text:
 
 
 def texts(given: Paths, flag: str) -> tuple[Text, ...]:
-    return tuple(_text(each, flag) for each in _several(given))
+    return tuple(_text(each, flag) for each in several(given))
 
 
 def local_files(given: Iterable[Text]) -> list[Path]:
-    return [text.location for text in given if not text.dataset]
+    return [text.location for text in given if not text.dataset and not text.is_builtin]
 
 
 def _text(given: str | Path, flag: str) -> Text:
-    if not str(given).startswith(("hf:/", "http://", "https://")):
+    if str(given) == BUILTIN and not Path(BUILTIN).is_file():
+        return Text(Path(BUILTIN), is_builtin=True)
+    if not is_address(given):
         return Text(existing_file(given, flag))
-    address = text(str(given), flag).strip()
-    match = _ADDRESS.fullmatch(address) or _PAGE.fullmatch(unquote(re.split("[?#]", address)[0]).rstrip("/"))
-    if not match or not is_hub_id(match["repository"]):
+    if not isinstance(dataset := _on_hub(given, flag), Dataset):
         raise UsageError(
             f"{flag} {given} is no data set on the Hub. Write it as hf://datasets/OWNER/NAME, to which /FILE may be "
             "added, or give a local file."
         )
-    revision = match["revision"] and unquote(match["revision"])
-    return Text(Path(address), Dataset(match["repository"], revision, (match["path"] or "").strip("/")))
+    return Text(Path(str(given).strip()), dataset)
 
 
-def _several(given: Any) -> Iterable[Any]:
+def several(given: Any) -> Iterable[Any]:
     """A repeatable option also takes a single value."""
-    return [given] if isinstance(given, str | Path) else cast(Iterable[Any], given)
+    return [given] if isinstance(given, str | Path | int) else cast(Iterable[Any], given)

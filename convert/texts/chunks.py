@@ -43,10 +43,10 @@ def read_chunks(
 
     Where a model wants BOS, it takes the place of each chunk's first token.
     """
-    from convert.texts.reader import Reader, files_of  # here, so that other jobs start no later for them
+    from convert.texts.reader import Reader, parts_of  # here, so that other jobs start no later for them
 
     bos = keys.get(Keys.Tokenizer.BOS_ID) if keys.get(Keys.Tokenizer.ADD_BOS) else None
-    readers = [Reader(text, files_of(text, remarks, for_calibrating), encode, keys, bos) for text in texts]
+    readers = [Reader(text, parts_of(text, remarks, for_calibrating), encode, keys, bos) for text in texts]
     with ExitStack() as stack:
         by_text = [stack.enter_context(closing(reader.chunks(spec.context))) for reader in readers]
         started = [chain([next(chunks)], chunks) for chunks in by_text]  # a bad file is refused, whatever the limit
@@ -64,6 +64,10 @@ def read_chunks(
 
 def digest_of(text: Text) -> str:
     """It changes when the text does: the SHA-256 of a local file, or an address on the Hub with its commit."""
+    if text.is_builtin:
+        from convert.texts import builtin
+
+        return builtin.digest("calibration")
     if not text.dataset:
         with text.location.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -14,11 +15,12 @@ from convert.chat.conversations import ConversationRenderer, LeftOutError, compa
 from convert.errors import InputError
 from convert.remarks import Remarks
 from convert.specs.values import Text
-from convert.texts import files
+from convert.texts import builtin, files
 from convert.texts.files import Record
 from convert.texts.records import Conversation, FormError, understood
 
 Encode = Callable[[str, bool], list[int]]  # a text, and whether special tokens in it count as such
+Part = AbstractContextManager[files.PlainText | Iterator[Record]]  # which is opened as it is entered
 
 _UP_TO_LAST_WORD = re.compile(r".*\w(?=\s)", re.DOTALL)
 _LEAD = "1"  # stands for the text before a piece, so that the piece does not count as the start of one
@@ -26,23 +28,25 @@ _LEAD = "1"  # stands for the text before a piece, so that the piece does not co
 _A_FEW = 20  # empty conversations
 
 
-def files_of(text: Text, remarks: Remarks, for_calibrating: bool) -> list[files.File]:
+def parts_of(text: Text, remarks: Remarks, for_calibrating: bool) -> list[Part]:
+    if text.is_builtin:
+        return [nullcontext(builtin.records("calibration" if for_calibrating else "evaluation"))]
     if not text.dataset:
-        return [files.File(str(text), lambda: text.location.open("rb"))]
+        return [files.contents(files.File(str(text), lambda: text.location.open("rb")))]
     from convert.texts.hub import dataset_files  # here, since huggingface_hub is slow to import
 
-    return dataset_files(text.dataset, remarks, for_calibrating=for_calibrating)
+    return list(map(files.contents, dataset_files(text.dataset, remarks, for_calibrating=for_calibrating)))
 
 
 class Reader:
     """One text, which is read and tokenised only as far as its chunks are taken."""
 
     def __init__(
-        self, text: Text, parts: Sequence[files.File], encode: Encode, keys: Mapping[str, Any], bos: int | None
+        self, text: Text, parts: Sequence[Part], encode: Encode, keys: Mapping[str, Any], bos: int | None
     ) -> None:
         self.name = str(text)
         self._parts, self._encode, self._bos = parts, encode, bos
-        self.records = _RecordRenderer(self.name, keys)
+        self.records = (_BuiltinRenderer if text.is_builtin else _RecordRenderer)(self.name, keys)
         self.is_plain = False
         self._tokens = 0
 
@@ -65,8 +69,8 @@ class Reader:
             )
 
     def _ids(self) -> Iterator[list[int]]:
-        for file in self._parts:
-            with files.contents(file) as found:
+        for part in self._parts:
+            with part as found:
                 if isinstance(found, files.PlainText):
                     self.is_plain = True
                     yield [] if self._bos is None else [self._bos]
@@ -163,3 +167,28 @@ class _RecordRenderer:
             raise InputError(f"{place}: the chat template leaves out {error}. {advice}") from None
         except ChatTemplateError as error:
             raise InputError(f"{place}: the chat template refuses it ({error}). {advice}") from None
+
+
+class _BuiltinRenderer(_RecordRenderer):
+    """Users cannot mend our text, so it gives way to any template, and loses nothing by that."""
+
+    _plain = 0  # conversations
+
+    def text_of(self, record: Record) -> str:
+        return super().text_of(record) + "\n" * ("text" in record.value)
+
+    def report(self, remarks: Remarks) -> None:
+        if self._plain and self._source:
+            remarks.note(
+                f"the chat template cannot take {self._plain} conversations of builtin, so they are plain text"
+            )
+
+    def _rendered(self, conversation: Conversation, place: str) -> str:
+        try:
+            text = super()._rendered(conversation, place)
+            if conversation.messages[-1].get("reasoning", "").strip() not in text:
+                text = super()._rendered(builtin.with_reasoning_said(conversation), place)
+        except InputError:
+            self._plain += 1
+            return builtin.as_plain_text(conversation)
+        return text

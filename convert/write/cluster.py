@@ -49,12 +49,8 @@ def write_on_cluster(
 
 @contextmanager
 def client_of(address: str, remarks: Remarks) -> Iterator[Any]:
-    try:
-        import distributed
-    except ImportError:
-        raise UsageError(
-            "--scheduler needs the dask extra. In moe2gguf's folder run `pip install '.[dask]'`."
-        ) from None
+    import distributed
+
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except ValueError:

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from convert import InputError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release
-from convert.specs import OPTIONS
+from convert import InputError, UsageError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release
+from convert.specs import OPTIONS, Request
 from convert.specs.declaration import flag_of
 from fixtures.adapters import write_adapter
 from tests.support.command import run
@@ -64,8 +64,9 @@ def test_iterators_reach_every_type_of_a_release(model, tmp_path):
 
 
 def test_the_calls_that_take_nearly_every_option():
-    assert OPTIONS.keys() - options_of(release) == {"target_size"}
+    assert OPTIONS.keys() - options_of(release) == {"target_size", "vram", "ram", "ctx_size"}
     only_in_release = {"config", "evaluate", "base_model", "repo", "unset", "replace_source", "overwrite"}
+    only_in_release |= {"evaluate_tokens", "max_kl"}
     assert OPTIONS.keys() - options_of(hf2gguf) == {"allow_requantize", *only_in_release}
 
 
@@ -92,3 +93,26 @@ def test_metadata_as_a_dict(model, tmp_path):
     assert files[0] == files[1]
     with pytest.raises(InputError, match="author is not a key"):
         hf2gguf(model, metadata={"author": "Us"})
+
+
+@pytest.mark.parametrize("keyword", ["split_max_size", "target_size", "ram"])
+@pytest.mark.parametrize(
+    ("given", "size"), [("24GiB", 24 * 2**30), (" 1.5 gb", 15 * 10**8), (".5Gi", 2**29), ("2,000,000", 2 * 10**6)]
+)
+def test_all_sizes_are_parsed_alike(keyword, given, size):
+    request = Request.parse({keyword: given})
+    found = request.split.split_max_size or (request.size.target_size or request.machine.ram).in_bytes()
+    assert found == size
+
+
+def test_messages_name_the_option_that_was_typed(model, tmp_path):
+    with pytest.raises(UsageError, match=r"^--types 1KiB cannot be reached"):
+        release(model, tmp_path / "out", types="1KiB")
+    with pytest.raises(UsageError, match=r"^--types q9 is not supported"):
+        release(model, tmp_path / "out", types="q9")
+
+
+def test_all_missing_extras_are_named_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.extras.find_spec", lambda module: module == "transformers")
+    with pytest.raises(UsageError, match=r"torch.*llama_cpp and matplotlib.*\[transformers,llama,plot,dask\]"):
+        release(tmp_path / "absent", tmp_path, calibrate="builtin", evaluate="builtin", scheduler="tcp://127.0.0.1:1")

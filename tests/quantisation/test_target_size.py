@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from convert import gguf2gguf, hf2gguf, verify
-from convert.plan.sizing import Options, cheapest_choice
+from convert.plan.knapsack import Options, cheapest_choice
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from tests.calibration.texts import CONTEXT, write_letters

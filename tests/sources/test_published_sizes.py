@@ -37,9 +37,8 @@ def fill_with_indices(shard, offset, entry):
         return file.write(values)
 
 
-@pytest.mark.parametrize(("listing", "config", "left_out"), MODELS, ids=[model[0] for model in MODELS])
-def test_a_dry_run_plans_from_the_headers_alone(listing, config, left_out, tmp_path, monkeypatch):
-    folder = tmp_path / "model"
+def write_published(listing, config, folder, left_out="$"):
+    """Returns the number of its weights, and the bytes of its headers and tables."""
     write_listed_checkpoint(real_file(f"tensors/{listing}.json"), real_file(f"configs/{config}/config.json"), folder)
     weights = header_bytes = 0
     for shard in folder.glob("*.safetensors"):
@@ -51,6 +50,13 @@ def test_a_dry_run_plans_from_the_headers_alone(listing, config, left_out, tmp_p
                 header_bytes += fill_with_indices(shard, 8 + len(header) + entry["data_offsets"][0], entry)
             if not re.match(left_out, name) and not re.search(SIDE_TENSORS, name):
                 weights += prod(entry["shape"]) * WEIGHTS_PER_ITEM.get(entry["dtype"], 1)
+    return weights, header_bytes
+
+
+@pytest.mark.parametrize(("listing", "config", "left_out"), MODELS, ids=[model[0] for model in MODELS])
+def test_a_dry_run_plans_from_the_headers_alone(listing, config, left_out, tmp_path, monkeypatch):
+    folder = tmp_path / "model"
+    weights, header_bytes = write_published(listing, config, folder, left_out)
     read, read_at = [], fileio.read_at
     monkeypatch.setattr(fileio, "read_at", lambda *arguments: read.append(read_at(*arguments)) or read[-1])
 

@@ -21,7 +21,7 @@ DATASET = "org/talks"
 FORMER_NAME = "org/former"
 COMMIT = "c0ffee" * 6 + "abcd"
 _PIECE = 2**20
-_LARGE_FILES = (".safetensors", ".parquet", ".gz")
+_LARGE_FILES = (".safetensors", ".gguf", ".parquet", ".gz")
 
 
 class Hub:

@@ -83,7 +83,7 @@ class HubStore(ListedStore):
         if not small_files:
             raise InputError(f"{listing.repo_id} has no config.json. Give the repository that holds the checkpoint.")
         # Asked for by its name, the revision is recorded in the cache, which can then serve without the network.
-        path = _download(listing.repo_id, small_files[0], revision)
+        path = download_file(listing.repo_id, small_files[0], revision)
         snapshots = path.parents[small_files[0].count("/") + 1]
         super().__init__(listing, snapshots / listing.commit)
         self._fetch(small_files)
@@ -99,7 +99,7 @@ class HubStore(ListedStore):
     def _fetch(self, names: Sequence[str]) -> None:
         # On this thread: the library gives up a download cleanly at Ctrl-C, but its own pool would finish them all.
         for name in names:
-            _download(self.model_id, name, self.revision)
+            download_file(self.model_id, name, self.revision)
 
 
 class CachedStore(ListedStore):
@@ -156,7 +156,7 @@ def find_cached(repo_id: str, revision: str | None) -> CachedStore | None:
     return CachedStore(repo_id, Path(folder))
 
 
-def _download(repo_id: str, name: str, revision: str | None) -> Path:
+def download_file(repo_id: str, name: str, revision: str | None) -> Path:
     attempt = partial(hf_hub_download, repo_id, name, revision=revision)
     with hub_errors(repo_id):
         return Path(str(retrying(f"{name} of {repo_id}", attempt, http.BACKOFF_SECONDS, Stop())))

@@ -1,0 +1,53 @@
+"""The command that runs a file."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from arch.projectors import is_projector
+from convert.plan.placement import Placement
+from convert.plan.presets import layer_of
+
+_USUAL_BETAS = (32, 1)
+_THE_MODEL = "MODEL.gguf"  # for a file that runs only beside one
+_LONGEST_OLLAMA_NAME = 80
+
+
+def flags_in_keys(own_keys: Mapping[str, Any]) -> tuple[str, ...]:
+    """The run flags that a file's own keys call for: llama.cpp reads YaRN's betas for only a few architectures."""
+    fast, slow = (own_keys.get(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
+    if isinstance(fast, float) and isinstance(slow, float) and (fast, slow) != _USUAL_BETAS:
+        return ("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}")
+    return ()
+
+
+def server_command(
+    path: Path,
+    keys: Mapping[str, Any],
+    tensors: Sequence[str],
+    run_flags: Sequence[str] = (),
+    placement: Placement | None = None,
+) -> str | None:
+    """None for a file that nothing runs. `run_flags` are those that the model needs, each with its value."""
+    file, kind, layers = str(path.absolute()), keys.get("general.type"), set(map(layer_of, tensors)) - {-1}
+    if not tensors or kind == "imatrix":
+        return None
+    if is_projector(keys):
+        words = [_THE_MODEL, "--mmproj", file]
+    elif kind == "adapter":
+        words = [_THE_MODEL, "--lora", file]
+    elif layers and 0 not in layers:
+        words = [_THE_MODEL, "--spec-type", "draft-mtp", "--model-draft", file]
+    else:
+        words = [file]
+    words += placement.flags if placement else ()
+    for flag, value in zip(run_flags[::2], run_flags[1::2], strict=True):
+        words += [] if flag in words else [flag, value]
+    return shlex.join(["llama-server", "--model", *words])
+
+
+def ollama_command(path: Path, modelfile: Path) -> str:
+    name = re.sub(r"[^\w.-]+", "-", path.stem.lower(), flags=re.ASCII)[-_LONGEST_OLLAMA_NAME:].strip(".-")
+    return shlex.join(["ollama", "create", name or "model", "--file", str(modelfile.absolute())])
