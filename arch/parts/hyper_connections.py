@@ -6,11 +6,12 @@ In llama.cpp, see `build_hc_pre` and `build_hc_post`.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import log
+from typing import ClassVar
 
 from arch.base.component import Part
 from arch.base.config import Count, DecoderConfig, NonNegative, Width, unsupported
 from arch.base.output import Feed, Metadata, Output, Role
-from arch.base.scope import Scope
+from arch.base.scope import Replacements, Scope
 from arch.repack import Constant, zeros
 
 _SITES = ("attn", "ffn")
@@ -32,7 +33,7 @@ class Mhc(Part):
     has_head: bool  # whether learnt weights join the streams at the end, or their mean does
     in_mtp: bool = False  # whether a multi-token-prediction layer has them too, or one stream
 
-    replacements = {
+    replacements: ClassVar[Replacements] = {
         **{
             f"hc_{site}_{name}.weight": (f"hc_{site}_{name}", f"{site}_hc.{name}")
             for site in _SITES

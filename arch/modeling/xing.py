@@ -1,0 +1,119 @@
+"""Xing 4.0, with the publisher's clamp and Sinkhorn iteration. In llama.cpp, see `xing4-0.cpp`."""
+
+from math import inf
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from arch.families.xing import XingConfig
+from arch.modeling.common import CausalModel, Decoder, Experts, GgufKeys, Mlp, Router, parameter
+from arch.modeling.deepseek_v41 import Rotary
+from arch.modeling.mla import LatentAttention
+from arch.parts.mla import MlaRope
+
+
+def build(config: XingConfig, keys: GgufKeys) -> CausalModel:
+    model = CausalModel(XingDecoder(config))
+    if config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    return model
+
+
+class XingDecoder(Decoder):
+    def __init__(self, config: XingConfig) -> None:
+        super().__init__(config, (Layer(config, index) for index in range(config.num_hidden_layers)))
+        self._streams = config.hc_mult
+
+    def forward(self, ids: Tensor) -> Tensor:
+        streams = self.embed_tokens(ids)[:, :, None].expand(-1, -1, self._streams, -1)
+        for layer in self.layers:
+            streams = layer(streams)
+        result: Tensor = self.norm(streams.mean(dim=2))
+        return result
+
+
+class Layer(nn.Module):
+    def __init__(self, config: XingConfig, index: int) -> None:
+        super().__init__()
+        hidden, rope = config.hidden_size, MlaRope(config)
+        self.attn_hc, self.ffn_hc = HyperConnection(config), HyperConnection(config)
+        self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
+        self.self_attn = LatentAttention(config, rotary=ScaledRotary(config, rope), score_scale=rope.softmax_gain**2)
+        self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
+        self.mlp = Mlp(hidden, config.dense_width, _swiglu) if index in config.dense_layers else Moe(config)
+
+    def forward(self, streams: Tensor) -> Tensor:
+        """`streams` are [chunks, tokens, streams, hidden]."""
+        streams = self.attn_hc(streams, self.input_layernorm, self.self_attn)
+        result: Tensor = self.ffn_hc(streams, self.post_attention_layernorm, self.mlp)
+        return result
+
+
+class HyperConnection(nn.Module):
+    """It runs a sublayer on a mix of the streams, and adds the output to other mixes of them."""
+
+    def __init__(self, config: XingConfig) -> None:
+        super().__init__()
+        self._config, count = config, config.hc_mult
+        self.hc_fn = parameter((2 + count) * count, count * config.hidden_size)
+        self.hc_base, self.hc_scale = parameter((2 + count) * count), parameter(3)
+
+    def forward(self, streams: Tensor, norm: nn.Module, sublayer: nn.Module) -> Tensor:
+        count, flat = self._config.hc_mult, streams.flatten(-2)
+        products = functional.rms_norm(flat, [flat.shape[-1]], eps=self._config.rms_norm_eps) @ self.hc_fn.T
+        # A row for reading the streams, one for writing to them, and then the mixing matrix, as [to, from].
+        scales = torch.cat([self.hc_scale[:2], self.hc_scale[2:].expand(count)])[:, None]
+        logits = products.unflatten(-1, (-1, count)) * scales + self.hc_base.view(-1, count)
+        reading, writing = logits[..., 0, :, None].sigmoid(), 2 * logits[..., 1, :, None].sigmoid()
+        output: Tensor = sublayer(norm((reading * streams).sum(-2)))
+        return (self._doubly_stochastic(logits[..., 2:, :]) @ streams).addcmul(writing, output[..., None, :])
+
+    def _doubly_stochastic(self, logits: Tensor) -> Tensor:
+        config = self._config
+        least, most = config.mhc_h_res_clamp_min, config.mhc_h_res_clamp_max
+        logits = logits.clamp(-inf if least is None else least, inf if most is None else most)
+        matrix = (logits - logits.amax(-1, keepdim=True)).exp()
+        for axis in (-1, -2) * config.hc_sinkhorn_iters:
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + config.hc_eps)
+        return matrix
+
+
+class ScaledRotary(nn.Module):
+    """RoPE at the end of each head, with YaRN's magnitude. Halves become pairs, in queries and keys alike."""
+
+    def __init__(self, config: XingConfig, rope: MlaRope) -> None:
+        super().__init__()
+        self.pairs = Rotary(rope)
+        self._size, self._magnitude, self._has_pairs = rope.dimensions, rope.magnitude, config.rope_interleave
+
+    def forward(self, heads: Tensor) -> Tensor:
+        end = heads[..., -self._size :]
+        if not self._has_pairs:
+            end = torch.stack(end.chunk(2, dim=-1), dim=-1).flatten(-2)
+        return torch.cat([heads[..., : -self._size], self.pairs(end) * self._magnitude], dim=-1)
+
+
+class Moe(nn.Module):
+    def __init__(self, config: XingConfig) -> None:
+        super().__init__()
+        hidden, routed, scale = config.hidden_size, config.routed_experts(), config.routed_scaling_factor
+        self.gate = Router(
+            hidden,
+            routed.count,
+            routed.used,
+            torch.sigmoid,
+            normalise=config.normalises,
+            scale=scale,
+            groups=config.groups,
+        )
+        self.experts = Experts(routed.count, hidden, routed.width, _swiglu)
+        self.shared_experts = Mlp(hidden, config.shared_width, _swiglu) if config.shared_width else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        routed: Tensor = self.experts(hidden, *self.gate(hidden))
+        return routed if self.shared_experts is None else routed + self.shared_experts(hidden)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
