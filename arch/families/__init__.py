@@ -182,6 +182,7 @@ ENTRIES = (
         ["qwen3_vl_moe", "qwen3_vl_moe_text"],
     ),
     Entry("step", "Step", "step35", ["Step3p7ForConditionalGeneration", "Step3p5ForCausalLM"], ["step3p7", "step3p5"]),
+    Entry("xing", "Xing", "xing4_0", ["Xing4_0ForCausalLM"], ["xing4_0"]),
     Entry("zaya", "Zaya", "zaya1", ["ZayaForCausalLM"], ["zaya"]),
 )
 BY_CLASS = {name: entry for entry in ENTRIES for name in entry.architectures}

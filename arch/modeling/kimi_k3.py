@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.kimi import KimiK3Config, KimiK31Config
-from arch.modeling.attention import Attend, choose_best, has_ended, index_scores, new_choices, query_blocks
+from arch.modeling.attention import choose_best, index_scores, new_choices
 from arch.modeling.common import (
     Activation,
     CausalModel,
@@ -18,11 +18,10 @@ from arch.modeling.common import (
     Mlp,
     Router,
     linear,
-    marked,
     parameter,
 )
 from arch.modeling.kda import delta_rule
-from arch.parts.mla import INNER_EPSILON
+from arch.modeling.mla import LatentAttention
 
 _L2_EPSILON = 1e-6
 
@@ -55,7 +54,7 @@ class Layer(nn.Module):
         self.is_block_boundary = block_size is not None and index % block_size == 0
         self.self_attention_res_proj, self.self_attention_res_norm = _residual_query(config)
         self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = (DeltaAttention if index in config.linear_layers else LatentAttention)(config, keys)
+        self.self_attn = (DeltaAttention if index in config.linear_layers else _latent_attention)(config, keys)
         self.mlp_res_proj, self.mlp_res_norm = _residual_query(config)
         self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
         situ = partial(_situ, keys["activation.situ_beta"], keys["activation.situ_linear_beta"])
@@ -170,53 +169,10 @@ def _unit_length(values: Tensor) -> Tensor:
     return values * torch.rsqrt(values.square().sum(-1, keepdim=True) + _L2_EPSILON)
 
 
-class LatentAttention(nn.Module):
+def _latent_attention(config: KimiK3Config, keys: GgufKeys) -> LatentAttention:
     """MLA without positions. What would be rotated is only shared by the heads."""
-
-    def __init__(self, config: KimiK3Config, keys: GgufKeys) -> None:
-        super().__init__()
-        self._config = config
-        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
-        query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-        if rank := config.q_lora_rank:
-            self.q_a_proj, self.q_a_layernorm = linear(hidden, rank), nn.RMSNorm(rank, INNER_EPSILON)
-            self.q_b_proj = linear(rank, query_width)
-        else:
-            self.q_proj = linear(hidden, query_width)
-        self.kv_a_proj_with_mqa = linear(hidden, latent + config.qk_rope_head_dim)
-        self.kv_a_layernorm = nn.RMSNorm(latent, INNER_EPSILON)
-        self.kv_b_proj = linear(latent, heads * (config.qk_nope_head_dim + config.value_size))
-        self.indexer = Indexer(config, keys) if isinstance(config, KimiK31Config) else None
-        self.attend = Attend()
-        self.g_proj = linear(hidden, heads * config.value_size) if config.mla_use_output_gate else None
-        self.o_proj = linear(heads * config.value_size, hidden)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        config, length = self._config, hidden.shape[1]
-        query_inputs = self.q_a_layernorm(self.q_a_proj(hidden)) if config.q_lora_rank else hidden
-        queries = self.q_b_proj(query_inputs) if config.q_lora_rank else self.q_proj(query_inputs)
-        queries = queries.unflatten(-1, (config.num_attention_heads, -1))
-        keys, values = self._keys_and_values(hidden)
-        chosen = None if self.indexer is None else self.indexer(hidden, query_inputs)
-        attended = values.new_empty(values.shape)
-        for block in query_blocks(length):
-            is_visible = has_ended(block, block.stop, hidden)[None]
-            if chosen is not None:
-                is_visible = is_visible & marked(chosen[:, block], length)[..., : block.stop]
-            earlier = slice(block.stop)
-            attended[:, block] = self.attend(queries[:, block], keys[:, earlier], values[:, earlier], is_visible)
-        attended = attended.flatten(-2)
-        result: Tensor = self.o_proj(attended if self.g_proj is None else attended * self.g_proj(hidden).sigmoid())
-        return result
-
-    def _keys_and_values(self, hidden: Tensor) -> list[Tensor]:
-        config, heads = self._config, self._config.num_attention_heads
-        latents, shared = self.kv_a_proj_with_mqa(hidden).split([config.kv_lora_rank, config.qk_rope_head_dim], dim=-1)
-        expanded = self.kv_b_proj(self.kv_a_layernorm(latents)).unflatten(-1, (heads, -1))
-        own, values = expanded.split([config.qk_nope_head_dim, config.value_size], dim=-1)
-        keys = torch.cat([own, shared[:, :, None].expand(-1, -1, heads, -1)], dim=-1)
-        # Laid out head by head, so that no block of queries has to copy them.
-        return [each.transpose(1, 2).contiguous().transpose(1, 2) for each in (keys, values)]
+    indexer = Indexer(config, keys) if isinstance(config, KimiK31Config) else None
+    return LatentAttention(config, indexer=indexer, is_gated=config.mla_use_output_gate)
 
 
 class Indexer(nn.Module):

@@ -38,8 +38,17 @@ _PHI_MOE = (
     "llama.cpp computes Phi-MoE with RMS norms and softmax routing, where the model has LayerNorm and sparsemixer, "
     "so no file would give its logits"
 )
-# Classes and model types that llama.cpp has an architecture for, and runs wrongly.
-_REFUSED = dict.fromkeys(("PhimoeForCausalLM", "PhiMoEForCausalLM", "phimoe"), _PHI_MOE)
+_AX_K1 = "A.X-K1 normalises the output of each MoE block (post_mlp_layernorm), which no llama.cpp graph with MLA does"
+_AX_K2 = (
+    "A.X-K2 gates its RMS norms by small MLPs, and makes its queries and attention's gate from the query LoRA both "
+    "before and after its norm, which no llama.cpp graph with MLA does"
+)
+# Classes and model types that no architecture of llama.cpp computes.
+_REFUSED = {
+    **dict.fromkeys(("PhimoeForCausalLM", "PhiMoEForCausalLM", "phimoe"), _PHI_MOE),
+    **dict.fromkeys(("AXK1ForCausalLM", "axk1"), _AX_K1),
+    **dict.fromkeys(("AXK2ForCausalLM", "axk2"), _AX_K2),
+}
 
 
 def supported_architectures() -> dict[str, FamilyType]:

@@ -167,7 +167,7 @@ _EXCEPTIONS = (
 )
 # Converters write these keys for architectures that never read them, where any form will do.
 _READ_ONLY_BY = {
-    "vocab_size": "deepseek2 inkling2 inkling2_loop llama mistral4",
+    "vocab_size": "deepseek2 inkling2 inkling2_loop llama mistral4 xing4_0",
     "rope.scaling.yarn_beta_fast": "laguna mistral3",
     "rope.scaling.yarn_beta_slow": "laguna mistral3",
 }

@@ -77,6 +77,10 @@ def test_no_name_belongs_to_two_families():
         ({"architectures": ["PhimoeForCausalLM"]}, "PhimoeForCausalLM is not supported.*sparsemixer"),
         ({"architectures": ["PhiMoEForCausalLM"]}, "PhiMoEForCausalLM is not supported.*sparsemixer"),
         ({"architectures": ["PeftModel"], "model_type": "phimoe"}, "sparsemixer"),
+        ({"architectures": ["AXK1ForCausalLM"]}, "AXK1ForCausalLM is not supported.*post_mlp_layernorm"),
+        ({"model_type": "axk1"}, "post_mlp_layernorm"),
+        ({"architectures": ["AXK2ForCausalLM"]}, "AXK2ForCausalLM is not supported.*gates its RMS norms"),
+        ({"model_type": "axk2"}, "gates its RMS norms"),
         ({}, "neither"),
     ],
 )

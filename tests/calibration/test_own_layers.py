@@ -95,7 +95,7 @@ def test_a_tied_head(name, published, tmp_path):
         untied[head] = untied[embedding].clone()
         del tied[head]
     with editing_json(folder / "config.json") as config:
-        config["text_config"]["tie_word_embeddings"] = True
+        config.get("text_config", config)["tie_word_embeddings"] = True
     assert nmse(streamed(folder, [tokens()])[0], reference_logits(twin, tokens(), RECIPES[name].reference)) < SAME
 
 
