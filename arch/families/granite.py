@@ -1,22 +1,39 @@
-"""Granite MoE: Llama's attention, routed experts, and four fixed multipliers. Granite 4 adds Mamba-2."""
+"""Granite MoE: Llama's attention, routed experts, and four fixed multipliers.
 
-from collections.abc import Sequence
+Granite 4 adds Mamba-2, and Granite SWA adds sliding windows and attention sinks.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal
 
 from arch.base.component import Keys, Part
-from arch.base.config import Count, DecoderConfig, Experts, Positive, Width, aliased
+from arch.base.config import (
+    Count,
+    DecoderConfig,
+    Experts,
+    Heads,
+    Layers,
+    NonNegative,
+    Positions,
+    Positive,
+    VocabularySize,
+    Width,
+    aliased,
+    unsupported,
+)
 from arch.base.family import Family
-from arch.base.output import Metadata, Output, Role
+from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope, merge
 from arch.families import listed
-from arch.families.llama import llama_attention
-from arch.parts.attention import GroupedAttention
+from arch.families.llama import LLAMA_KINDS, llama_attention
+from arch.parts.attention import AttentionSinks, GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import DenseMlp, SharedExperts
 from arch.parts.moe import RoutedExperts, expert_names
 from arch.parts.rope import COMMON_KINDS, NoRope, Rope
 from arch.parts.ssm import AttendingLayers, Mamba2, Mamba2Config
+from arch.parts.swa import SWA_KEYS, MixedSwaConfig, Swa
 
 
 class FusedMlp(DenseMlp):
@@ -35,15 +52,30 @@ class FusedSharedExperts(FusedMlp, SharedExperts):
     pass
 
 
-class GraniteMoeConfig(DecoderConfig):
-    num_local_experts: Experts = 8
-    num_experts_per_tok: Experts = 2
+class GraniteConfig(DecoderConfig):
     embedding_multiplier: Positive = 1.0
     attention_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
     ignores_rotary_fraction = True
+
+    @property
+    def multipliers(self) -> Metadata:
+        return {
+            "embedding_scale": self.embedding_multiplier,
+            "attention.scale": self.attention_multiplier,
+            "residual_scale": self.residual_multiplier,
+            "logit_scale": self.logits_scaling,
+        }
+
+
+class GraniteMoeConfig(GraniteConfig):
+    num_local_experts: Experts = 8
+    num_experts_per_tok: Experts = 2
+
+    def routed_experts(self) -> RoutedExperts:
+        return RoutedExperts(self.hidden_size, self.intermediate_size, self.num_local_experts, self.num_experts_per_tok)
 
 
 @listed
@@ -67,17 +99,10 @@ class GraniteMoe(Family[GraniteMoeConfig]):
         return *llama_attention(self.config, self.config.attention_bias), *self._feed_forward()
 
     def _feed_forward(self) -> Sequence[Part]:
-        config = self.config
-        count, used = config.num_local_experts, config.num_experts_per_tok
-        return [RoutedExperts(config.hidden_size, config.intermediate_size, count, used)]
+        return [self.config.routed_experts()]
 
     def metadata(self) -> Metadata:
-        return {
-            "embedding_scale": self.config.embedding_multiplier,
-            "attention.scale": self.config.attention_multiplier,
-            "residual_scale": self.config.residual_multiplier,
-            "logit_scale": self.config.logits_scaling,
-        }
+        return self.config.multipliers
 
 
 class GraniteMoeSharedConfig(GraniteMoeConfig):
@@ -149,3 +174,101 @@ class GraniteMoeHybrid(GraniteMoeShared):
         """Some of Granite 4 have this class and no Mamba layer, which llama.cpp's hybrid cannot run."""
         is_plain = self.config.has_rope and len(self.config.attending_layers) == self.config.num_hidden_layers
         return GraniteMoeShared(self.config) if is_plain else self
+
+
+class GraniteWindowConfig(MixedSwaConfig, GraniteConfig):
+    """What the dense and the MoE model with SWA have in common."""
+
+    sliding_window: Positions | None = 128
+    layer_rope_theta: list[NonNegative] | None = None
+
+    def sliding_by_default(self) -> Sequence[int]:
+        return [index for index in range(self.num_hidden_layers) if index % 4]
+
+
+class LayerRope(Rope):
+    """`layer_rope_theta` has a base for each layer, or 0 for no RoPE. llama.cpp has one base, and `rope_pattern`."""
+
+    def __init__(self, config: GraniteWindowConfig) -> None:
+        super().__init__(config, kinds=LLAMA_KINDS)
+        listed = config.layer_rope_theta or [self.theta] * config.num_hidden_layers
+        self._thetas = config.per_layer("layer_rope_theta", listed)
+        if len(set(self._thetas) - {0}) != 1:
+            reason = "llama.cpp needs a layer with RoPE, and has one base for all such layers"
+            raise unsupported("layer_rope_theta", listed, reason)
+        self.theta = max(self._thetas)
+
+    def metadata(self) -> Metadata:
+        return super().metadata() | {"attention.rope_pattern": [bool(theta) for theta in self._thetas]}
+
+    def remarks(self) -> Iterator[Remark]:
+        yield from super().remarks()
+        if self.theta != self._given_theta:
+            text = f"layer_rope_theta holds {self.theta:g}, and overrules rope_theta ({self._given_theta:g})"
+            yield Remark(text, is_warning=False)
+
+
+class UnsplitSharedExperts(SharedExperts):
+    """`granite_swa` takes gate and up as one matrix, under the name of up."""
+
+    def metadata(self) -> Metadata:
+        return {"expert_shared_feed_forward_length": self.width}
+
+    def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
+        yield layer.copy("ffn_up_shexp.weight", Role.MLP, 2 * self.width, self.hidden)
+        yield layer.copy("ffn_down_shexp.weight", Role.MLP_DOWN, self.hidden, self.width)
+
+
+def _windowed_attention(config: GraniteWindowConfig) -> tuple[Part, ...]:
+    """The decoder of `granite_swa`, up to its MLPs."""
+    bias = config.attention_bias
+    return (
+        Decoder(config),
+        LayerRope(config),
+        GroupedAttention(config, interleave=True, qkv_bias=bias, output_bias=bias),
+        AttentionSinks(config.num_attention_heads),
+        Swa(config),
+        Keys(config.multipliers),
+    )
+
+
+class GraniteMoeSwaConfig(GraniteWindowConfig, GraniteMoeSharedConfig):
+    pass
+
+
+@listed
+class GraniteMoeSwa(Family[GraniteMoeSwaConfig]):
+    runtime = Runtime(
+        in_b9222=False, adapters="with_head", needed_keys=(*SWA_KEYS, "logit_scale"), fuses_shared_gate=True
+    )
+    config_type = GraniteMoeSwaConfig
+    replacements = GraniteMoeShared.replacements
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        width = config.shared_intermediate_size
+        shared = [UnsplitSharedExperts(config.hidden_size, width)] if width else []
+        return *_windowed_attention(config), config.routed_experts(), *shared
+
+
+class GraniteSwaConfig(GraniteWindowConfig):
+    vocab_size: VocabularySize = 100352
+    hidden_size: Width = 2560
+    intermediate_size: Width = 8192
+    num_hidden_layers: Layers = 24
+    num_attention_heads: Heads = 20
+    num_key_value_heads: Heads | None = 4
+    max_position_embeddings: Positions = 8192
+    rms_norm_eps: NonNegative = 1e-5
+    tie_word_embeddings: bool = True
+    mlp_bias: bool = False
+
+
+@listed
+class GraniteSwa(Family[GraniteSwaConfig]):
+    config_type = GraniteSwaConfig
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        mlp = DenseMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        return *_windowed_attention(config), mlp

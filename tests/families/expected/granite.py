@@ -1,8 +1,8 @@
-"""Granite MoE, with and without a shared expert or Mamba layers."""
+"""Granite MoE, with and without a shared expert or Mamba layers, and Granite SWA."""
 
 import numpy as np
 
-from tests.families.expected.common import attention, decoder_tensors, expert_keys, grouped_keys
+from tests.families.expected.common import attention, decoder_tensors, expert_keys, experts, grouped_keys, mlp, weights
 from tests.families.expected.mechanisms import mamba2, mamba_keys, paired_attention, unrotated
 
 
@@ -61,8 +61,40 @@ def granite_hybrid(config, source):
     return "granitehybrid", keys, decoder_tensors(config, source, layer_tensors)
 
 
+def swa_keys(config, epsilon, rope_pattern):
+    return grouped_keys(config, epsilon) | {
+        "embedding_scale": 1.5,
+        "attention.scale": 0.2,
+        "residual_scale": 0.7,
+        "logit_scale": 6.0,
+        "attention.sliding_window": 10,
+        "attention.sliding_window_pattern": [True, False, True],
+        "attention.rope_pattern": rope_pattern,
+    }
+
+
+def attention_with_sinks(layer):
+    return paired_attention(layer) | {"attn_sinks.weight": layer["self_attn.sinks"]}
+
+
+def granite_moe_swa(config, source):
+    def layer_tensors(layer, _):
+        shared = weights(layer, {"ffn_up_shexp": "input_linear", "ffn_down_shexp": "output_linear"}, "shared_mlp.")
+        return attention_with_sinks(layer) | experts(layer, 12, "block_sparse_moe", router="router") | shared
+
+    keys = swa_keys(config, 1e-6, [True, False, True]) | expert_keys(3, 32) | {"expert_shared_feed_forward_length": 96}
+    return "granite_swa", keys, decoder_tensors(config, source, layer_tensors)
+
+
+def granite_swa(config, source):
+    tensors = decoder_tensors(config, source, lambda layer, _: attention_with_sinks(layer) | mlp(layer))
+    return "granite_swa", swa_keys(config, 1e-5, [True] * 3), tensors
+
+
 EXPECTED = {
     "granite-hybrid": granite_hybrid,
     "granite-moe": granite,
+    "granite-moe-swa": granite_moe_swa,
     "granite-shared": granite_shared,
+    "granite-swa": granite_swa,
 }
