@@ -1,4 +1,4 @@
-"""MiniMax-M2 and M3."""
+"""MiniMax-01, M2 and M3."""
 
 from tests.families.expected.common import (
     attention,
@@ -12,6 +12,19 @@ from tests.families.expected.common import (
     weights,
 )
 from tests.families.expected.mechanisms import layered_indexer_keys, mixture_keys
+
+
+def minimax_01(recurrent, rotary):
+    def layer_tensors(layer, index):
+        names = {"attn_qkv": "qkv_proj", "attn_gate": "output_gate", "attn_norm_2": "norm", "attn_output": "out_proj"}
+        return mixtral_experts(layer) | (weights(layer, names, "self_attn.") if recurrent[index] else attention(layer))
+
+    def expected(config, source):
+        keys = grouped_keys(config, 1e-5, size=48, rotary=rotary) | expert_keys(3, 96)
+        keys |= {"residual_scale": 1.5, "attention.recurrent_layers": recurrent}
+        return "minimax-01", keys, decoder_tensors(config, source, layer_tensors)
+
+    return expected
 
 
 def minimax_m2(config, source):
@@ -49,6 +62,8 @@ def minimax_m3(config, source):
 
 
 EXPECTED = {
+    "minimax-01": minimax_01([True, True, False], rotary=48),
+    "minimax-text-01": minimax_01([True, True, False, True, False], rotary=16),
     "minimax-m2": minimax_m2,
     "minimax-m3": unwrapped(minimax_m3),
 }

@@ -1,0 +1,127 @@
+"""MiniMax-Text-01 and M1. In llama.cpp, see `minimax-01.cpp`."""
+
+from math import inf
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from arch.families.minimax_01 import LIGHTNING_EPSILON, MiniMaxConfig, PublishedRope
+from arch.modeling.attention import Attend, has_ended, positions, query_blocks
+from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, linear
+
+
+def build(config: MiniMaxConfig, keys: GgufKeys) -> CausalModel:
+    model = CausalModel(MiniMaxDecoder(config))
+    if config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    return model
+
+
+class MiniMaxDecoder(Decoder):
+    def __init__(self, config: MiniMaxConfig) -> None:
+        super().__init__(config, (Layer(config, index) for index in range(config.num_hidden_layers)))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = self.embed_tokens(ids)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        result: Tensor = self.norm(hidden)
+        return result
+
+
+class Layer(nn.Module):
+    def __init__(self, config: MiniMaxConfig, index: int) -> None:
+        super().__init__()
+        self._alpha = config.mlp_alpha_factor  # the family accepts only equal ones
+        self._attention_beta, self._mlp_beta = config.attention_beta(index), config.mlp_beta_factor
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = LightningAttention(config, index) if index in config.lightning_layers else Attention(config)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.block_sparse_moe = Moe(config)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = self.input_layernorm(hidden)
+        hidden = self.post_attention_layernorm(self._alpha * hidden + self._attention_beta * self.self_attn(hidden))
+        result: Tensor = self._alpha * hidden + self._mlp_beta * self.block_sparse_moe(hidden)
+        return result
+
+
+class Moe(nn.Module):
+    def __init__(self, config: MiniMaxConfig) -> None:
+        super().__init__()
+        self._used, count = config.num_experts_per_tok, config.num_local_experts
+        self.gate = linear(config.hidden_size, count)
+        self.experts = Experts(count, config.hidden_size, config.intermediate_size, _swiglu)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        best = self.gate(hidden).topk(self._used)
+        result: Tensor = self.experts(hidden, best.indices, best.values.softmax(-1))
+        return result
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+class LightningAttention(nn.Module):
+    def __init__(self, config: MiniMaxConfig, index: int) -> None:
+        super().__init__()
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        self._heads, width = heads, heads * config.head_size
+        self.qkv_proj, self.output_gate = linear(hidden, 3 * width), linear(hidden, width)
+        self.norm, self.out_proj = nn.RMSNorm(width, LIGHTNING_EPSILON), linear(width, hidden)
+        of_layer = 1 - index / (config.num_hidden_layers - 1) + 1e-5
+        self.rates = Constant([of_layer * 2 ** (-8 * (head + 1) / heads) for head in range(heads)], torch.float32)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        by_head = functional.silu(self.qkv_proj(hidden)).unflatten(-1, (self._heads, -1)).transpose(1, 2)
+        read = self._read(*by_head.chunk(3, dim=-1)).transpose(1, 2).flatten(-2)
+        result: Tensor = self.out_proj(self.norm(read) * self.output_gate(hidden).sigmoid())
+        return result
+
+    def _read(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are [chunks, heads, tokens, size]. A block attends to itself, and to the state that the earlier left."""
+        chunks, heads, length, size = queries.shape
+        rates = self.rates.values[:, None, None]
+        state, read = queries.new_zeros(chunks, heads, size, size), values.new_empty(values.shape)
+        for block in query_blocks(length):
+            query, key, value = (each[:, :, block] for each in (queries, keys, values))
+            count = block.stop - block.start
+            steps = positions(slice(1, count + 1), queries)[:, None]
+            decays = (-rates * (steps - steps.T)).masked_fill(steps < steps.T, -inf).exp()
+            read[:, :, block] = (query @ key.mT * decays) @ value + (query * (-rates * steps).exp()) @ state
+            state = state * (-rates * count).exp() + (key * (-rates * (count - steps)).exp()).mT @ value
+        return read
+
+
+class Attention(nn.Module):
+    def __init__(self, config: MiniMaxConfig) -> None:
+        super().__init__()
+        hidden, size, rope = config.hidden_size, config.head_size, PublishedRope(config)
+        self._size, self._window, self._magnitude = size, config.sliding_window, rope.magnitude
+        self.frequencies = Constant(rope.frequencies(), torch.float32)
+        self.q_proj = linear(hidden, config.num_attention_heads * size)
+        self.k_proj, self.v_proj = (linear(hidden, config.kv_heads * size) for _ in range(2))
+        self.attend = Attend()
+        self.o_proj = linear(config.num_attention_heads * size, hidden)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        projections = (self.q_proj, self.k_proj, self.v_proj)
+        queries, keys, values = (each(hidden).unflatten(-1, (-1, self._size)) for each in projections)
+        queries, keys = self._rotated(queries), self._rotated(keys)
+        attended = queries.new_empty(queries.shape)
+        for block in query_blocks(hidden.shape[1]):
+            earlier = slice(0, block.stop)
+            is_visible = has_ended(block, block.stop, hidden)
+            if self._window:
+                is_visible &= positions(block, hidden)[:, None] - positions(earlier, hidden) < self._window
+            attended[:, block] = self.attend(queries[:, block], keys[:, earlier], values[:, earlier], is_visible[None])
+        result: Tensor = self.o_proj(attended.flatten(-2))
+        return result
+
+    def _rotated(self, heads: Tensor) -> Tensor:
+        angles = positions(slice(0, heads.shape[1]), heads)[:, None, None] * self.frequencies.values
+        cos, sin, pairs = self._magnitude * angles.cos(), self._magnitude * angles.sin(), angles.shape[-1]
+        first, second, rest = heads.tensor_split((pairs, 2 * pairs), dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
