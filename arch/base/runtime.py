@@ -66,6 +66,7 @@ class Runtime:
     lacks_norms: bool = False  # there is no attn_norm and no output_norm
     final_norm: str | None = None  # its name, if that is not output_norm
     lacks_gates: bool = False  # MLPs and experts have only up and down
+    fuses_shared_gate: bool = False  # ffn_up_shexp holds the gate too
     has_one_mixer: bool = False  # a layer has attention, a recurrence or an MLP, and not two of them
     values_from_keys: bool = False  # the layers with full attention may all lack attn_v
     varying_tensors: tuple[str, ...] = ()  # parts of the names of tensors that only some layers have
@@ -77,6 +78,7 @@ class Runtime:
         return Runtime(
             lacks_norms=self.lacks_norms,
             lacks_gates=self.lacks_gates,
+            fuses_shared_gate=self.fuses_shared_gate,
             has_one_mixer=self.has_one_mixer,
             values_from_keys=self.values_from_keys,
             varying_tensors=self.varying_tensors,

@@ -16,8 +16,8 @@ _NUMBERED_MODELS = (
     "lfm2_moe",
     "phimoe",
 )
+_GRANITE_MODELS = ("granitemoe", "granitemoeshared", "granitemoehybrid")
 # Prefixes of model types.
-_GRANITE_MODELS = ("granitemoe",)
 _FUSED_ONLY_MODELS = ("granitemoe", "mistral4", "gemma4")
 _TRANSPOSED_MODELS = ("gpt_oss", "llama4", "dbrx")
 _UNGATED_MODELS = ("nemotron_h",)
@@ -63,7 +63,7 @@ class ExpertName:
 
 def saved_name(name: ExpertName, model_type: str, *, is_fused: bool) -> str:
     """The spelling under which transformers loads this tensor for a model_type."""
-    if model_type.startswith(_GRANITE_MODELS):
+    if model_type in _GRANITE_MODELS:
         return name.spelled(granite=is_fused)
     return name.spelled(numbered=model_type in _NUMBERED_MODELS or name.block.endswith("_moe"))
 

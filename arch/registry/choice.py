@@ -43,9 +43,19 @@ _AX_K2 = (
     "A.X-K2 gates its RMS norms by small MLPs, and makes its queries and attention's gate from the query LoRA both "
     "before and after its norm, which no llama.cpp graph with MLA does"
 )
-# Classes and model types that no architecture of llama.cpp computes.
+_KOLIBRI_1_1 = (
+    "Kolibri 1.1's indexed layers round their keys and values to NVFP4, share them, and attend only to the tokens that "
+    "an indexer picks; llama.cpp's kolibri1 does none of that, so no file would give its logits, even for a short text"
+)
+_MINICPM5_MOE = (
+    "MiniCPM5-MoE has a sigmoid gate on each element of attention's output, and no norm on queries and keys; "
+    "llama.cpp has no architecture that combines these with its experts, so no file would give its logits"
+)
+# Classes and model types that no architecture of llama.cpp computes, though some come near.
 _REFUSED = {
     **dict.fromkeys(("PhimoeForCausalLM", "PhiMoEForCausalLM", "phimoe"), _PHI_MOE),
+    **dict.fromkeys(("Kolibri1_1ForCausalLM", "kolibri1_1"), _KOLIBRI_1_1),
+    **dict.fromkeys(("MiniCPM5MoeForCausalLM", "MiniCPM5MoEForCausalLM", "minicpm5_moe"), _MINICPM5_MOE),
     **dict.fromkeys(("AXK1ForCausalLM", "axk1"), _AX_K1),
     **dict.fromkeys(("AXK2ForCausalLM", "axk2"), _AX_K2),
 }

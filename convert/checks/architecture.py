@@ -187,7 +187,7 @@ def _key_head_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) ->
 
 
 def _is_recurrent(layer: _Layer) -> bool:
-    return any(name in layer for name in ("ssm_out.weight", "ssm_a", "shortconv.conv.weight"))
+    return any(name in layer for name in ("ssm_out.weight", "ssm_a", "shortconv.conv.weight", "attn_norm_2.weight"))
 
 
 def _of_layer(keys: Mapping[str, Any], key: str, index: int) -> Any:
@@ -210,6 +210,8 @@ def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
     wanted += (choices for module in modules for choices in _NEEDS.get(module, ()))
     wanted += (choices for group in _GROUPS if any(map(has, group)) for choices in group)
     absent = {choices.partition("|")[0] for choices in wanted if not has(choices)}
+    if runtime.fuses_shared_gate:
+        absent.discard("ffn_gate_shexp")
     return sorted(absent - _GATES if runtime.lacks_gates else absent)
 
 

@@ -85,7 +85,7 @@ def test_architecture_and_warnings(name):
 def assert_binds_at_full_size(config):
     _, binding = bound_at_full_size(config)
 
-    assert not binding.ignored
+    assert binding.ignored.keys() <= {"decays that llama.cpp computes itself"}
     assert max(len(output.name) for output in binding.outputs) < 64  # llama.cpp's limit
 
 

@@ -81,6 +81,10 @@ def test_no_name_belongs_to_two_families():
         ({"model_type": "axk1"}, "post_mlp_layernorm"),
         ({"architectures": ["AXK2ForCausalLM"]}, "AXK2ForCausalLM is not supported.*gates its RMS norms"),
         ({"model_type": "axk2"}, "gates its RMS norms"),
+        ({"architectures": ["Kolibri1_1ForCausalLM"]}, "Kolibri1_1ForCausalLM is not supported.*NVFP4"),
+        ({"model_type": "kolibri1_1"}, "NVFP4"),
+        ({"architectures": ["MiniCPM5MoEForCausalLM"]}, "MiniCPM5MoEForCausalLM is not supported.*sigmoid gate"),
+        ({"architectures": ["MiniCPM5MoeForCausalLM"], "model_type": "minicpm5_moe"}, "sigmoid gate"),
         ({}, "neither"),
     ],
 )
