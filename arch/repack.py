@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
 Indices = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 class Repacker:
@@ -168,6 +169,25 @@ class Combine(Repacker):
     @property
     def shape(self) -> Shape:
         return self.left.shape
+
+
+@dataclass(frozen=True)
+class Formula(Repacker):
+    """A tiny tensor that a subclass computes from its whole operands, in F64. No element has a single origin."""
+
+    operands: tuple[Repacker, ...]
+    result_shape: Shape
+
+    @property
+    def inputs(self) -> tuple[Repacker, ...]:
+        return self.operands
+
+    @property
+    def shape(self) -> Shape:
+        return self.result_shape
+
+    def compute(self, *values: Floats) -> Floats:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 
-from arch.repack import Combine, Concat, Constant, Map, Repacker, Reshape, Shape, Source, Take, Transpose
+from arch.repack import Combine, Concat, Constant, Formula, Map, Repacker, Reshape, Shape, Source, Take, Transpose
 from convert.arrays import F32, Array, Scratch
 
 PIECE_WEIGHTS = 2**20
@@ -73,7 +73,17 @@ class RowReader:
                 with np.errstate(all="ignore"):
                     getattr(np, node.function)(left, right, out=left)
                 return left
+            case Formula():
+                return self._formula(node)[wanted]
         raise TypeError(f"{type(node).__name__} is not a known repacker")
+
+    def _formula(self, node: Formula) -> Array:
+        operands = []
+        for each in node.operands:
+            values = self._widened(self.rows(each, np.arange(prod(each.shape[:-1]))))
+            operands.append(values.astype(np.float64).reshape(each.shape))
+        with np.errstate(all="ignore"):
+            return node.compute(*operands).astype(F32).reshape(-1, node.shape[-1])
 
     def _source(self, node: Source, wanted: Array) -> Array:
         if (np.diff(wanted) == 1).all():

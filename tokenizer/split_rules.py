@@ -193,10 +193,14 @@ EXAONE_MOE = RuleSet(
     ),
     "exaone-moe",
 )
+K2_HORIZON = RuleSet(
+    (_either(_CONTRACTION, _LEAD + "(?:\\p{L}|\\p{M}|\u200c|\u200d)+", _UP_TO_3_DIGITS, _SYMBOLS, _SPACES),),
+    "k2-horizon",
+)
 
 RULE_SETS = (
     *(GPT2, STARCODER, LLAMA3, QWEN2, QWEN35, GPT4O, TEKKEN, TEKKEN_THOUSANDS, KIMI, DEEPSEEK_V2, DEEPSEEK_V3),
-    *(YOUTU, YOUTU_WITH_ALL_HANGUL, FLINT, LAGUNA, COHERE, AFMOE, EXAONE_MOE),
+    *(YOUTU, YOUTU_WITH_ALL_HANGUL, FLINT, LAGUNA, COHERE, AFMOE, EXAONE_MOE, K2_HORIZON),
 )
 
 WHOLE_WORD_NAMES = (
@@ -224,6 +228,7 @@ LACKING_IN_B9222 = {
     "cohere2moe": "tiny_aya",
     "hy_v4": "deepseek-v3",
     "mellum2": "smollm",
+    "k2-horizon": "dbrx",
 }
 LACKING_IN_OLLAMA = {
     **LACKING_IN_B9222,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_HEADS = ("ForCausalLM", "ForConditionalGeneration")
+_HEADS = ("ForCausalLM", "ForConditionalGeneration", "ModelLM")
 # Training libraries save the name of the class that they wrapped or derived from the model's.
 _WRAPPING = re.compile(r"^(FSDP\d?|DDP|Peft|Unsloth|Liger|Compiled|Sharded|Patched)+|WithValueHead$")
 _HEADLESS = re.compile(r"(Text)?Model$")

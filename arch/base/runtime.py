@@ -71,6 +71,8 @@ class Runtime:
     values_from_keys: bool = False  # the layers with full attention may all lack attn_v
     varying_tensors: tuple[str, ...] = ()  # parts of the names of tensors that only some layers have
     own_scales: tuple[str, ...] = ()  # `.scale` tensors that are weights, and no by-product of quantising
+    passes_key: str | None = None  # block_count is so many times the layers that are stored
+    router_input_keys: tuple[str, ...] = ()  # their sum is the width that a router sees, if not the hidden size
     has_f16_activation: bool = False  # so even an F32 file's logits are rounded
 
     def of_derived_architecture(self) -> "Runtime":

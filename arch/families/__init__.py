@@ -37,6 +37,7 @@ ENTRIES = (
         ["bailing_hybrid"],
     ),
     Entry("beam", "Beam", "beam", ["BeamForCausalLM"], ["beam"]),
+    Entry("clover", "Clover", "clover_moe", ["CloverMoeModelLM"], ["clover_moe"]),
     Entry("cohere", "CohereMoe", "cohere2moe", ["Cohere2MoeForCausalLM"], ["cohere2_moe"]),
     Entry("dbrx", "Dbrx", "dbrx", ["DbrxForCausalLM"], ["dbrx"]),
     Entry("deepseek", "DeepseekV2", "deepseek2", ["DeepseekV2ForCausalLM"], ["deepseek_v2"]),
@@ -109,6 +110,7 @@ ENTRIES = (
         ["inkling2_loop_text", "inkling2_loop"],
     ),
     Entry("jamba", "Jamba", "jamba", ["JambaForCausalLM"], ["jamba"]),
+    Entry("k2_horizon", "K2Horizon", "k2-horizon", ["K2HorizonForCausalLM"], ["k2_horizon"]),
     Entry("kimi", "KimiLinear", "kimi-linear", ["KimiLinearForCausalLM"], ["kimi_linear"]),
     Entry("kimi", "KimiK3", "kimi-k3", ["KimiK3ForConditionalGeneration"], ["kimi_k3"]),
     Entry("kimi", "KimiK31", "kimi-k31", ["KimiK31ForConditionalGeneration"], ["kimi_k31"]),
@@ -120,6 +122,7 @@ ENTRIES = (
         "llama4", "Llama4", "llama4", ["Llama4ForConditionalGeneration", "Llama4ForCausalLM"], ["llama4", "llama4_text"]
     ),
     Entry("mellum", "Mellum", "mellum", ["MellumForCausalLM"], ["mellum"]),
+    Entry("metis", "Metis", "metis16", ["Metis16ForCausalLM"], ["metis16"]),
     Entry("mimo", "Mimo", "mimo2", ["MiMoV2FlashForCausalLM"], ["mimo_v2_flash"]),
     Entry("minicpm", "MiniCpm3", "minicpm3", ["MiniCPM3ForCausalLM"], ["minicpm3"]),
     Entry("minimax", "MiniMaxM2", "minimax-m2", ["MiniMaxM2ForCausalLM"], ["minimax_m2"]),

@@ -36,7 +36,7 @@ _NEVER_QUANTISED_IN = {
 }
 # Small matrices that steer a layer. llama-quantize quantises most of them, and our families keep them in F32.
 _STEERING = re.compile(r"(hc_(\w+_)?(fn|inject)|indexer\.proj|_ape|ple_conv1d)\.weight$")
-_ALSO_STEERING_IN = {"glm5-next": r"indexer_compressor_gate\.weight$"}
+_ALSO_STEERING_IN = {"glm5-next": r"indexer_compressor_gate\.weight$", "k2-horizon": r"attn_v_gate\.weight$"}
 # The other way round: our families quantise these, and a GGUF file must give what its checkpoint gives.
 _QUANTISED_IN = {"gemma4": r"^per_layer_model_proj\.weight$", "qwen4exp": r"indexer\.[kq]_proj\.weight$"}
 

@@ -46,7 +46,7 @@ _GROUPS = (
 _NEEDS = {
     "attn_kv_a_mqa": ("attn_kv_a_norm", "attn_k_b|attn_kv_b", "attn_q|attn_q_b", "attn_output"),
     "attn_k_b": ("attn_kv_a_mqa",),
-    "attn_k": ("attn_q", "attn_v", "attn_output"),
+    "attn_k": ("attn_q", "attn_v|attn_v_exps", "attn_output"),
     "attn_v": ("attn_k",),
     "ssm_in": ("ssm_conv1d", "ssm_out"),
     "shortconv.in_proj": ("shortconv.conv", "shortconv.out_proj"),
@@ -92,7 +92,7 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     final_norm = f"{runtime.final_norm or 'output_norm'}.weight"
     if final_norm not in model.tensors and not runtime.lacks_norms:
         yield f"{final_norm} is missing"
-    yield from _count_problems(layers, keys)
+    yield from _count_problems(layers, keys, runtime)
     absent = [(index, f"{module}.weight") for index in layers for module in _absent_modules(layers[index], runtime)]
     absent += _gaps_among_alike_layers(layers, keys, runtime)
     excused = _excused_tensors(layers, keys, runtime)
@@ -117,8 +117,9 @@ def _main_layer_count(keys: Mapping[str, Any]) -> int:
     return _number(keys, "block_count") - _number(keys, "nextn_predict_layers")
 
 
-def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
-    count, main = _number(keys, "block_count"), _main_layer_count(keys)
+def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
+    passes = _number(keys, runtime.passes_key or "") or 1
+    count, main = _number(keys, "block_count") // passes, _main_layer_count(keys) // passes
     yield from (f"blk.{index} lies past block_count ({count})" for index in layers if index >= count)
     is_draft = main < count and min(layers, default=0) >= main
     if not is_draft:
@@ -266,6 +267,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
     latent = _number(keys, "attention.kv_lora_rank")
     width = _number(keys, "expert_feed_forward_length")
     experts_input = _number(keys, "moe_latent_size") or _number(keys, "expert_latent_length") or hidden
+    router_input = sum(_number(keys, key) for key in runtime_of(model.architecture).router_input_keys) or hidden
     if _number(keys, "attention.kv_lora_rank_swa") not in (0, latent):  # so it varies by layer
         latent = 0
     tokens = model.keys.get(Keys.Tokenizer.LIST)
@@ -284,7 +286,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         **dict.fromkeys(("ffn_down", "attn_output"), (hidden, 0)),
         **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), (experts, width, experts_input)),
         "ffn_down_exps": (experts, experts_input, width),
-        "ffn_gate_inp": (_number(keys, "router_hidden_size") or experts, hidden),
+        "ffn_gate_inp": (_number(keys, "router_hidden_size") or experts, router_input),
         "attn_k_b": (heads, latent, 0),
         "attn_v_b": (heads, 0, latent),
     }

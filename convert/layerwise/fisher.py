@@ -138,7 +138,8 @@ def _sample_size(output: Output) -> int:
     *leading, rows, columns = 1, 1, *output.repacker.shape
     if output.role is Role.EMBEDDING:  # its rows have one cost together, and there may be a billion
         rows = 1
-    is_stack = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
+    is_one_parameter = len(output.repacker.sources()) < prod(leading)  # and not one for each expert
+    is_stack = output.role in (Role.EXPERT, Role.EXPERT_DOWN) and is_one_parameter
     return 12 * max(rows if is_stack else prod(leading) * rows, columns, prod(leading) * columns * (not is_stack))
 
 

@@ -9,7 +9,7 @@ from gguf import GGUFReader
 
 from convert import calibrate
 from convert.layerwise.device import usable_device
-from fixtures.families import RECIPES
+from fixtures.families import CALIBRATED
 from tests.calibration.test_mtp_entries import with_module
 from tests.calibration.texts import CONTEXT
 
@@ -35,12 +35,12 @@ def assert_the_same(cpu, cuda):
     np.testing.assert_allclose(cuda.fields[SENSITIVITIES].contents(), cpu.fields[SENSITIVITIES].contents(), rtol=0.02)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CALIBRATED)
 def test_the_matrix_is_that_of_the_cpu(name, published, text, tmp_path):
     assert_the_same(*on_both(published(name), text, tmp_path))
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CALIBRATED)
 def test_with_states_in_files_and_deferred_masks(name, published, text, tmp_path, monkeypatch):
     def small_device(name):
         return replace(usable_device(name), state_bytes=0, batch_tokens=2 * CONTEXT)
@@ -57,7 +57,7 @@ def test_with_an_mtp_module(name, published, text, tmp_path):
     assert_the_same(cpu, cuda)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CALIBRATED)
 def test_bf16_gives_about_the_same(name, published, text, tmp_path, monkeypatch):
     monkeypatch.setattr("convert.layerwise.model.LEAST_WEIGHTS_FOR_BF16", 0)
     cpu, cuda = on_both(published(name), text, tmp_path)

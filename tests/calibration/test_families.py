@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from arch import ArchError, builtin_family
+from arch import ArchError
 from convert import InputError, calibrate, evaluate, hf2gguf, verify
 from convert.layerwise.deferred import SCORES_AT_ONCE
 from convert.layerwise.logits import streamed_logits
@@ -109,9 +109,8 @@ def test_against_llama_imatrix_itself(name, published, text, tmp_path):
     assert_same_entries(read_mean_squares(result.path), theirs)
 
 
-def test_a_family_that_has_no_layers_anywhere_is_refused_by_name(published, text, tmp_path, monkeypatch):
-    name = "deepseek-v4.1"
-    monkeypatch.setattr(builtin_family(RECIPES[name].architecture), "own_model", None)
+def test_a_family_that_has_no_layers_anywhere_is_refused_by_name(published, text, tmp_path):
+    name = "metis-1.6"
     folder, (path,) = published(name), hf2gguf(published(name), tmp_path / "files" / "m.gguf").paths
     for job in (
         lambda: calibrate(folder, text, tmp_path / "matrix.gguf", context=CONTEXT),

@@ -16,7 +16,7 @@ from convert.cli.console import Display
 from convert.containers.stored import LocalFile
 from convert.layerwise import device
 from fixtures.edit import editing_tensors
-from fixtures.families import RECIPES
+from fixtures.families import CALIBRATED, RECIPES
 from tests.calibration.texts import CONTEXT, write_letters
 from tests.support.activations import read_mean_squares
 from tests.support.command import run
@@ -190,7 +190,7 @@ def in_bf16(monkeypatch):
     return lambda: monkeypatch.setattr("convert.layerwise.model.LEAST_WEIGHTS_FOR_BF16", 0)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CALIBRATED)
 def test_bf16_gives_about_what_f32_does(name, published, in_bf16, tmp_path):
     options = {"context": RECIPES[name].length, "sensitivity": True}
     text = write_letters(tmp_path / "text.txt", 2 * RECIPES[name].length)

@@ -22,7 +22,7 @@ from convert.remarks import Remarks
 from convert.sources.checkpoint import open_checkpoint
 from convert.specs import Request
 from fixtures.edit import editing_json, editing_tensors
-from fixtures.families import RECIPES
+from fixtures.families import CALIBRATED, RECIPES
 from fixtures.families.kimi import K3_KDA
 from fixtures.families.options import YARN
 from fixtures.headers import write_checkpoint
@@ -34,7 +34,7 @@ from tests.support.activations import mean_squares_in_llama_cpp, read_mean_squar
 from tests.support.files import read_keys
 from tests.support.runtime import nmse, reference_logits, tokens
 
-OWN = [name for name, recipe in RECIPES.items() if recipe.reference]
+OWN = [name for name, recipe in CALIBRATED.items() if recipe.reference]
 SAME = 1e-10  # only the order of sums differs
 LENGTH = 75  # more than one of KDA's spans, with a token left over by compression
 
@@ -350,11 +350,14 @@ class Tensors(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", [name for name in OWN if name != "clover"])  # whose layers are transformers'
 def test_no_tensor_grows_faster_than_the_context_or_leaves_the_device(name, published, monkeypatch):
     """The meta device has no values, so a layer that made the host wait for one would fail too."""
     monkeypatch.setattr("arch.modeling.attention.QUERIES_AT_ONCE", 256)
     monkeypatch.setattr("arch.modeling.common.Experts.forward", lambda self, hidden, chosen, weights: hidden)
+    monkeypatch.setattr(
+        "arch.modeling.k2_horizon.ValueExperts.forward", lambda self, hidden, *_: hidden[..., : self.width]
+    )
     skeleton = build_skeleton(runnable_of(published(name)))
     largest = []
     for length in (256, 1024):

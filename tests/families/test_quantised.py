@@ -13,7 +13,7 @@ from tests.support.files import read_types
 from tests.support.runtime import median_nmse, runtime_logits, tokens
 
 # Small matrices that steer a layer, which we keep in F32.
-STEERING = re.compile(r"(hc_(\w+_)?(fn|inject)|indexer\.proj|_ape|ple_conv1d|indexer_compressor_gate)\.weight")
+STEERING = re.compile(r"(hc_(\w+_)?(fn|inject)|indexer\.proj|_ape|ple_conv1d|indexer_compressor_gate|v_gate)\.weight")
 # Large ones, which llama.cpp leaves in floats.
 QUANTISED_ONLY_HERE = {"Gemma4": "per_layer_model_proj", "Qwen4": r"indexer\.[qk]_proj"}
 

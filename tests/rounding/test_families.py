@@ -5,7 +5,7 @@ import pytest
 
 from convert import hf2gguf
 from convert.layerwise.rounding.fit import Fit
-from fixtures.families import RECIPES
+from fixtures.families import CALIBRATED, RECIPES
 from tests.calibration.texts import chunks_of, write_letters
 from tests.support.activations import inputs_in_llama_cpp
 from tests.support.files import read_tensors, read_types
@@ -13,7 +13,7 @@ from tests.support.files import read_tensors, read_types
 TOKENS = 512
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", CALIBRATED)
 def test_every_matrix_errs_less(name, published, tmp_path, monkeypatch):
     # So few held-out tokens would now and then choose plain rounding by chance, which would hide a wrong covariance.
     rounded = Fit.rounded

@@ -71,6 +71,7 @@ FAMILIES = {
     "laguna": (sequence(split(r"(?:\r?\n)+(?!\r?\n)", "MergedWithNext"), _splits(_QWEN2)), False, "laguna"),
     "cohere2_moe": (_splits(r"\d{1,3}(?=(?:\d{3})*\b)", O200K), False, "tiny_aya"),
     "afmoe": (sequence({"type": "Digits", "individual_digits": False}, _splits(*_TRINITY)), False, "afmoe"),
+    "k2_horizon": (_splits(GLM_PATTERN.replace(r"\p{L}+", r"(?:\p{L}|\p{M}|\u200C|\u200D)+")), False, "k2-horizon"),
     "exaone_moe": (_splits(_EXAONE), False, "exaone-moe"),
 }
 
