@@ -11,18 +11,20 @@ from arch.errors import ArchError
 # Heads that reinforcement learning and speculative decoding add beside the model. No logit depends on them.
 EXTRA_HEAD = r"(v_head|value_head|reward_head|critic_head|score|medusa_heads?)\..*"
 
-# torch.compile, FSDP and activation checkpointing put the first anywhere in a name, and PEFT the second.
-_TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+# torch.compile, FSDP, NeMo and activation checkpointing put the first anywhere in a name, and PEFT the second.
+_TRAINING_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|fp32_params)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|modules_to_save\.[^.]+)\.")
 # Savers repeat, drop and reorder these at the start of a name.
 _PLAIN_MODULES = ("model", "base_model", "pretrained_model", "module", "backbone", "transformer")
 _OUTER_MODULES = (*_PLAIN_MODULES, "language_model", "llm", "text_model")
 _EXPERTS = ".experts."
 _EMBEDDING = "embed_tokens.weight"
+_OTHER_EMBEDDING = re.compile(r"(.*\.|)((word_|tok_)?embeddings?|wte)\.weight")  # towers have these too
 _TOWER = re.compile(
-    r"(visual|vision_\w+|audio_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
+    r"(visual|vit|vision_\w+|audio_\w+|speech_\w+|embed_(vision|audio)|multi_modal_projector|mm_projector"
     r"|vit_large_projector|patch_merger|patch_merge_mlp|pre_mm_projector_norm)\."
 )
+_TOWERS_LAYERS = ("blocks.", "encoder.layers.")
 _DECODER = ("layers.", "embed_tokens.", "norm.")
 _BESIDE_DECODER = re.compile(rf"(lm_head|mtp)\..*|{EXTRA_HEAD}")
 
@@ -33,15 +35,18 @@ class PlainNames:
     other_modalities: list[str]
 
 
-def plain_names(names: Collection[str]) -> PlainNames:
-    """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`."""
+def plain_names(names: Collection[str], *, is_wrapped: bool = False) -> PlainNames:
+    """Name tensors as a text-only model saves them: `model.layers.0...` and `lm_head.weight`.
+
+    `is_wrapped` says that the config is a multimodal wrapper's, which the names alone may not show.
+    """
     # Hundreds of thousands of experts' names differ only in how they end, so the first of each module speaks for all.
     firsts: dict[str, str] = {}
     first_of = {}
     for name in names:
         module, _, ending = name.partition(_EXPERTS)
         first_of[name] = firsts.setdefault(module, name) if _is_plain_ending(ending) else name
-    plain_of = _text_model_names(dict.fromkeys(first_of.values()))
+    plain_of = _text_model_names(dict.fromkeys(first_of.values()), is_wrapped)
 
     stored_by_name: dict[str, str] = {}
     other_modalities = []
@@ -63,7 +68,7 @@ def _is_plain_ending(ending: str) -> bool:
     return bool(re.fullmatch(r"\d+\.(w\d|[a-z]+_proj)\.\w+", ending))
 
 
-def _text_model_names(names: Collection[str]) -> dict[str, str | None]:
+def _text_model_names(names: Collection[str], is_wrapped: bool) -> dict[str, str | None]:
     """None stands for a tensor that is no part of the text model."""
     cleaned = {name: without_wrappers(name) for name in names}
     lies_outside = re.compile(_outer_modules("").pattern + EXTRA_HEAD).fullmatch  # it need not share the prefix
@@ -80,12 +85,14 @@ def _text_model_names(names: Collection[str]) -> dict[str, str | None]:
     plain_of: dict[str, str | None] = {}
     for stored, (outer, inner) in parted.items():
         is_text = inner.startswith(_DECODER) or _BESIDE_DECODER.fullmatch(inner) or holder in outer
-        if _TOWER.match(inner) or (is_multimodal and not is_text) or cleaned[stored].startswith(other_roots):
+        # Where the text model is simply `model`, only the wrapper's other modules lie outside that.
+        may_be_other = is_multimodal or (is_wrapped and not is_bare and not outer)
+        if _TOWER.match(inner) or (may_be_other and not is_text) or cleaned[stored].startswith(other_roots):
             plain_of[stored] = None
             continue
-        # transformers saves Kimi K2.5's decoder with the word for its tower's layers.
-        if "language_model." in outer and inner.startswith("blocks."):
-            inner = inner.replace("blocks.", "layers.", 1)
+        # transformers saves some decoders, such as Kimi K2.5's, with the words for their towers' layers.
+        if "language_model." in outer and inner.startswith(_TOWERS_LAYERS):
+            inner = re.sub(r"blocks|encoder\.layers", "layers", inner, count=1)
         is_in_decoder = outer or is_bare or inner.startswith(_DECODER)
         plain_of[stored] = f"model.{inner}" if is_in_decoder and not _BESIDE_DECODER.fullmatch(inner) else inner
     return plain_of
@@ -101,6 +108,8 @@ def _embedding_paths(names: Collection[str]) -> tuple[str, tuple[str, ...]]:
     """What leads to the embedding, whatever it is called, and the roots of other models, such as PPO's critic."""
     paths = [name.removesuffix(_EMBEDDING) for name in names if name.endswith(_EMBEDDING)]
     paths = [path for path in paths if not path or path.endswith(".")]
+    others = (found[1] for found in map(_OTHER_EMBEDDING.fullmatch, names) if found)
+    paths += [path for path in others if any(name.startswith((f"{path}layers.", f"{path}blocks.")) for name in names)]
     paths = [path for path in paths if not re.search(r"(?<![^.])(layers|mtp)\.", path) and not _TOWER.search(path)]
     if len(paths) < 2:
         return next(iter(paths), ""), ()

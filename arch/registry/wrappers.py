@@ -20,8 +20,12 @@ _TEXT_SECTION = re.compile(r"(text|llm|language)(_model)?(_config)?")
 # Models that stand beside the text model, and may have a vocabulary too.
 _OTHER_SECTION = re.compile(r"vis|audio|speech|talker|tts|code_|codec|draft|mtp|quantiz")
 _MAX_DEPTH = 8
+# Of nested wrappers, the innermost holds the head and the tower.
+_OF_INNER_WRAPPERS = ("tie_word_embeddings", "vision_config", "quantization_config")
 # The model types that wrappers are usually built on, the likeliest last. Other families have copied their tensors.
 _USUAL_TYPES = ("glm4_moe", "deepseek_v2", "deepseek_v3", "mixtral", "qwen3_moe", "qwen3", "mistral", "llama")
+
+_Path = list[tuple[str, Config]]  # sections, each within the one before, with their keys
 
 
 class _Fit(NamedTuple):
@@ -35,10 +39,12 @@ def with_text_model(config: Config, read_inventory: Callable[[], Inventory]) -> 
 
     `read_inventory` gives the shapes of the checkpoint's weights by plain name. It is called only if they must decide.
     """
-    text = _text_section(config)
-    if text is None:
+    path = _path_to_text(config)
+    if not path:
         return dict(config), []
-    config = {**config, "text_config": text}
+    *inner_wrappers, text = (section for _, section in path)
+    lifted = {key: each[key] for each in inner_wrappers for key in _OF_INNER_WRAPPERS if each.get(key) is not None}
+    config = {**config, **lifted, "text_config": text}
     if class_names(text) or text.get("model_type") or names_its_family(config):
         return config, []
     named = _identified(config, read_inventory())
@@ -52,20 +58,23 @@ def with_text_model(config: Config, read_inventory: Callable[[], Inventory]) -> 
     return named, [warning]
 
 
-def _text_section(config: Config, depth: int = 0) -> Config | None:
-    """The innermost section that describes a language model, if the config does not describe one itself."""
+def _path_to_text(config: Config, depth: int = 0) -> _Path:
+    """The sections down to the innermost that describes a language model, unless the config describes one itself."""
     if depth > _MAX_DEPTH or ("num_hidden_layers" in config and "text_config" not in config):
-        return None
-    sections = {key: value for key, value in config.items() if isinstance(value, Mapping)}
-    for key in sorted(sections, key=lambda key: (key != "text_config", not _TEXT_SECTION.fullmatch(key))):
-        if _OTHER_SECTION.search(key):
-            continue
-        section = sections[key]
-        if inner := _text_section(section, depth + 1):
-            return inner
-        if _TEXT_SECTION.fullmatch(key) or {"vocab_size", "num_hidden_layers"} <= section.keys():
-            return section
-    return None
+        return []
+    paths = []
+    for key, section in config.items():
+        if isinstance(section, Mapping) and not _OTHER_SECTION.search(key):
+            inner = _path_to_text(section, depth + 1)
+            if inner or _TEXT_SECTION.fullmatch(key) or {"vocab_size", "num_hidden_layers"} <= section.keys():
+                paths.append([(key, section), *inner])
+    return max(paths, key=_likelihood, default=[])
+
+
+def _likelihood(path: _Path) -> tuple[bool, ...]:
+    """A section that is named for text outranks one that only has a vocabulary."""
+    keys = [key for key, _ in path]
+    return keys[0] == "text_config", bool(_TEXT_SECTION.fullmatch(keys[0])), any(map(_TEXT_SECTION.fullmatch, keys))
 
 
 def _identified(config: Config, inventory: Inventory) -> dict[str, Any] | None:

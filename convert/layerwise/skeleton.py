@@ -37,33 +37,58 @@ def require_class(family: Family[DecoderConfig]) -> None:
 
 
 def _from_transformers(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
-    text = _plain(config.get("text_config") or config) | dict(family.transformers_settings())
-    text["tie_word_embeddings"] = family.config.tie_word_embeddings
+    text = dict(family.transformers_settings())
+    by_layer: Any = text.pop("per_layer_config", {})
+    if "architectures" not in text:
+        text = _plain(config.get("text_config") or config) | text
+    tying = {"tie_word_embeddings": family.config.tie_word_embeddings}
+    text |= tying
     model_class = _model_class(family, text.get("model_type"))
-    if _is_wrapper(model_class):
-        text = (_plain(config) if "text_config" in config else {}) | {"text_config": text}
+    if _depth(model_class.config_class):
+        # The towers of another wrapper would mean nothing to this class.
+        is_own = "text_config" in config and config.get("model_type") in (None, *family.model_types)
+        text = (_plain(config) if is_own else {}) | tying | {"text_config": text}
     own_config = model_class.config_class.from_dict(text)
     with torch.device("meta"):
-        return model_class._from_config(
+        model = model_class._from_config(
             own_config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
+        for number, changes in by_layer.items():
+            layers, of_layer = model.base_model.layers, copy.copy(model.config)
+            of_layer.update(changes)
+            layers[number] = type(layers[number])(of_layer, number)
+    return model
 
 
 def _plain(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: copy.deepcopy(value) for key, value in config.items() if key not in _LEFT_OUT}
+    return {key: _decoded(value) for key, value in config.items() if key not in _LEFT_OUT}
 
 
-def _is_wrapper(model_class: Any) -> bool:
-    return "text_config" in model_class.config_class.sub_configs
+def _decoded(value: Any) -> Any:
+    """A copy. transformers saves infinity as {"__float__": "Infinity"}, and undoes that only as it reads a file."""
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    if not isinstance(value, Mapping):
+        return value
+    return float(value["__float__"]) if "__float__" in value else {key: _decoded(each) for key, each in value.items()}
+
+
+def _depth(config_class: Any) -> int:
+    """How many wrappers lie around the text model. It is 0 for a text model's own config."""
+    sections = getattr(config_class, "sub_configs", {})
+    if "text_config" in sections:
+        return 1
+    return max((1 + depth for depth in map(_depth, sections.values()) if depth), default=0)
 
 
 def _model_class(family: Family[DecoderConfig], model_type: object) -> Any:
-    """A class for text alone if there is one, and of those the one that the config was written for."""
-    classes = [getattr(transformers, name) for name in family.architectures if hasattr(transformers, name)]
+    """The class with the fewest wrappers, and of those the one that the config was written for."""
+    names: Any = family.transformers_settings().get("architectures", family.architectures)
+    classes = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
     if not classes:
         raise InputError(
             f"{family.architectures[0]} cannot be run here: transformers {transformers.__version__} has no class for "
             "it, and a checkpoint's own code is never run. Upgrade transformers, or convert the model and use "
             "llama.cpp's tools on the GGUF file."
         )
-    return min(classes, key=lambda each: (_is_wrapper(each), each.config_class.model_type != model_type))
+    return min(classes, key=lambda each: (_depth(each.config_class), each.config_class.model_type != model_type))
