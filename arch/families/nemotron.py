@@ -1,11 +1,14 @@
-"""Nemotron-H and Nemotron 3: each layer is only one of Mamba-2, attention and an MLP or experts without a gate."""
+"""Nemotron-H and Nemotron 3: each layer is only one of Mamba-2, attention and an MLP or experts without a gate.
+
+In a Puzzle model, such as Nemotron 3.5 Bolt, each MoE layer has its own number and width of experts.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from gguf import ExpertGatingFuncType as Gating
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from arch.base.component import Keys, Part
 from arch.base.config import (
@@ -15,6 +18,7 @@ from arch.base.config import (
     Heads,
     NonNegative,
     Positions,
+    Section,
     VocabularySize,
     Width,
     aliased,
@@ -24,7 +28,7 @@ from arch.base.family import Family
 from arch.base.memory import Memory
 from arch.base.output import Metadata, Output, Role
 from arch.base.runtime import Runtime
-from arch.base.scope import Scope, merge
+from arch.base.scope import Inventory, Scope, merge
 from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
@@ -33,7 +37,9 @@ from arch.parts.mlp import DenseMlp, SharedExperts, mlp_names
 from arch.parts.moe import DeepseekMoeConfig, LatentProjections, RoutedExperts, Routing, expert_names
 from arch.parts.rope import NoRope
 from arch.parts.ssm import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
+from arch.repack import Repacker, Source
 
+_NEMO_STACKS = {"gate_and_up_projs": "up_proj", "down_projs": "down_proj"}
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "moe": "E", "mlp": "-"}
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "moe", "mlp"]
 _Kinds = Annotated[list[_Kind], Field(min_length=1, max_length=MAX_LAYERS)]
@@ -99,6 +105,14 @@ class NemotronHConfig(Mamba2Config, DeepseekMoeConfig):
     def inner_size(self) -> int:
         return self.mamba_n_heads * self.mamba_head_dim
 
+    def experts_in(self, layers: Sequence[int]) -> UngatedExperts:
+        sizes = self.hidden_size, self.moe_intermediate_size, self.n_routed_experts, self.num_experts_per_tok
+        return UngatedExperts(*sizes, layers, latent=self.moe_latent_size)
+
+    def expert_groups(self) -> list[UngatedExperts]:
+        """One for all the layers whose experts are alike."""
+        return [self.experts_in(layers_of("E", self.pattern))]
+
     def why_no_effect(self, key: str) -> str | None:
         return "that is SiLU too" if (key, self.mamba_hidden_act) == ("mamba_hidden_act", "swish") else None
 
@@ -126,7 +140,7 @@ class NemotronH(Family[NemotronHConfig]):
         has_one_mixer=True,
         lacks_gates=True,
     )
-    config_type = NemotronHConfig
+    config_type: ClassVar[type[NemotronHConfig]] = NemotronHConfig
     required_settings = {"mamba_hidden_act": "silu", "use_bias": False, "mlp_bias": False}
     unread_settings = {"attention_bias": False, "mamba_proj_bias": False, "sliding_window": None, "n_shared_experts": 1}
 
@@ -166,16 +180,18 @@ class NemotronH(Family[NemotronHConfig]):
         layers = layers_of("E", config.pattern)
         if "-" in config.pattern:
             raise unsupported(config.pattern_key, config.pattern, "llama.cpp runs dense MLPs or experts, but not both")
-        hidden, width = config.hidden_size, config.moe_intermediate_size
-        count, used = config.n_routed_experts, config.num_experts_per_tok
-        experts = UngatedExperts(hidden, width, count, used, layers, latent=config.moe_latent_size)
-        scale = config.routed_scaling_factor
+        parts: list[Part] = []
+        for experts in config.expert_groups():
+            scale = config.routed_scaling_factor
+            parts += (
+                experts,
+                LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
+                Routing(experts, Gating.SIGMOID, normalise=config.normalises, scale=scale, groups=config.groups),
+            )
         shared_width = config.moe_shared_expert_intermediate_size or config.intermediate_size
         return (
-            experts,
-            LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
-            Routing(experts, Gating.SIGMOID, normalise=config.normalises, scale=scale, groups=config.groups),
-            UngatedSharedExperts(hidden, shared_width, layers),
+            *parts,
+            UngatedSharedExperts(config.hidden_size, shared_width, layers),
             Keys({"expert_shared_count": 1, "expert_shared_feed_forward_length": shared_width}),
         )
 
@@ -185,4 +201,127 @@ class NemotronH(Family[NemotronHConfig]):
         return {
             "feed_forward_length": [widths.get(letter, 0) for letter in config.pattern],
             "attention.layer_norm_epsilon": config.rms_norm_eps,
+        }
+
+    def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
+        """NeMo stacks experts as [in, out], under names of its own."""
+        restored: dict[str, Repacker] = {}
+        for name, shape in inventory.items():
+            block, _, stack = name.rpartition(".")
+            if stack in _NEMO_STACKS and len(shape) == 3:
+                restored[f"{block}.{_NEMO_STACKS[stack]}"] = Source(name, shape).transpose()
+        return restored
+
+
+class Block(Section):
+    """One layer of a Puzzle model. Its keys overrule the model's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    block_type: _Kind
+    n_routed_experts: Experts | None = None
+    num_experts_per_tok: Experts | None = None
+    moe_intermediate_size: Width | None = None
+
+    @property
+    def expert_sizes(self) -> dict[str, int]:
+        return self.model_dump(include=set(Block.model_fields) - {"block_type"}, exclude_none=True)
+
+
+# What else a block may set, which llama.cpp reads once for all the layers of that kind.
+_SHARED_BY_BLOCKS = {
+    "mamba": ("ssm_state_size",),
+    "mlp": ("intermediate_size",),
+    "moe": (
+        *("moe_shared_expert_intermediate_size", "moe_latent_size"),
+        *("routed_scaling_factor", "norm_topk_prob", "n_group", "topk_group"),
+    ),
+}
+
+
+class PuzzleConfig(NemotronHConfig):
+    block_configs: Annotated[list[Block], Field(min_length=1, max_length=MAX_LAYERS)]
+    # Published configs keep the num_local_experts of the model that they were pruned from.
+    n_routed_experts: Experts = 8
+    chunk_size: Width = 128
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_shared_keys(cls, values: Any) -> Any:
+        blocks = values.get("block_configs")
+        if not (isinstance(blocks, list) and all(isinstance(block, Mapping) for block in blocks)):
+            return values
+        lifted = dict(values)
+        for kind, keys in _SHARED_BY_BLOCKS.items():
+            alike = [block for block in blocks if block.get("block_type") == kind]
+            for key in keys if alike else ():
+                first, *others = (values.get(key) if block.get(key) is None else block[key] for block in alike)
+                if any(other != first for other in others):
+                    reason = "llama.cpp needs the same in every layer"
+                    raise unsupported(f"block_configs.{key}", [first, *others], reason)
+                if first is not None:
+                    lifted[key] = first
+        return lifted
+
+    @model_validator(mode="after")
+    def _refuse_other_keys(self) -> Self:
+        for index, block in enumerate(self.block_configs):
+            for key, value in (block.model_extra or {}).items():
+                if key not in _SHARED_BY_BLOCKS.get(block.block_type, ()):
+                    raise unsupported(f"block_configs.{index}.{key}", value, "llama.cpp has no such setting in a layer")
+        return self
+
+    @property
+    def pattern_key(self) -> str:
+        return "block_configs"
+
+    @property
+    def pattern(self) -> str:
+        return "".join(_LETTERS[block.block_type] for block in self.block_configs)
+
+    def expert_groups(self) -> list[UngatedExperts]:
+        layers = layers_of("E", self.pattern)
+        return [self.model_copy(update=self.block_configs[each].expert_sizes).experts_in([each]) for each in layers]
+
+
+@listed
+class NemotronPuzzle(NemotronH):
+    config: PuzzleConfig
+    config_type = PuzzleConfig
+
+    def metadata(self) -> Metadata:
+        config, groups = self.config, self.config.expert_groups()
+        if not groups:
+            return super().metadata()
+        by_layer = dict(zip(layers_of("E", config.pattern), groups, strict=True))
+        layers = [by_layer.get(index) for index in range(config.num_hidden_layers)]
+        widths = [each.width if each else 0 for each in layers]
+        keys: Metadata = {**super().metadata(), "feed_forward_length": widths}
+        if len({(each.count, each.used, each.width) for each in groups}) == 1:
+            return keys
+        return keys | {
+            "expert_count": max(each.count for each in groups),  # a layer's own is told by its router
+            "expert_used_count": [each.used if each else 0 for each in layers],
+            "expert_feed_forward_length": widths,
+        }
+
+    def transformers_settings(self) -> Mapping[str, object]:
+        config = self.config
+        same_keys = {
+            *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
+            *("num_attention_heads", "head_dim", "mamba_head_dim", "mamba_n_groups", "mamba_d_conv", "mamba_conv_bias"),
+            *("chunk_size", "time_step_limit", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
+            *("moe_shared_expert_intermediate_size", "moe_latent_size", "routed_scaling_factor"),
+        }
+        return config.model_dump(include=same_keys) | {
+            "architectures": NemotronH.architectures,
+            "hybrid_override_pattern": config.pattern,
+            "layer_norm_epsilon": config.rms_norm_eps,
+            "num_key_value_heads": config.kv_heads,
+            "mamba_num_heads": config.mamba_n_heads,
+            "ssm_state_size": config.mamba_d_state,
+            "norm_topk_prob": config.normalises,
+            "n_group": config.groups[0],
+            "topk_group": config.groups[1],
+            "per_layer_config": {index: block.expert_sizes for index, block in enumerate(config.block_configs)},
         }
