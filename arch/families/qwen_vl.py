@@ -1,4 +1,4 @@
-"""The text models of Qwen3-VL: Qwen3, with M-RoPE and inputs from within the tower (DeepStack)."""
+"""The text models of Qwen3-VL and Qwen3-Omni: Qwen3, with M-RoPE and inputs from within the tower (DeepStack)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -109,3 +109,38 @@ class Qwen3VlMoe(Family[Qwen3VlMoeConfig]):
 
     def restore(self, inventory: Inventory) -> Mapping[str, Repacker]:
         return _untransposed_experts(qwen_experts(self.config), inventory)
+
+
+class Qwen3OmniConfig(QwenMoeConfig):
+    vocab_size: VocabularySize = 3584
+    intermediate_size: Width = 18944
+    num_hidden_layers: Layers = 28
+    num_attention_heads: Heads = 28
+    num_key_value_heads: Heads | None = 4
+    rope_theta: Positive = 1e6
+    moe_intermediate_size: Width = 768
+    num_experts: Experts = 128
+    num_experts_per_tok: Experts = 8
+    norm_topk_prob: bool = True
+
+
+class OmniMrope(InterleavedMrope):
+    own_keys = ("interleaved",)
+
+
+@listed
+class Qwen3Omni(Family[Qwen3OmniConfig]):
+    """The text model of its thinker. llama.cpp runs it without DeepStack."""
+
+    config_type = Qwen3OmniConfig
+    required_settings = {**ALL_SPARSE, "attention_bias": False, "norm_topk_prob": True}
+
+    def parts(self) -> Sequence[Part]:
+        config = self.config
+        return (
+            Decoder(config),
+            OmniMrope(config),
+            GroupedAttention(config, qk_norm="per_head"),
+            Keys({"n_deepstack_layers": 0}),
+            qwen_experts(config),
+        )
