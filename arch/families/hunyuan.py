@@ -1,4 +1,4 @@
-"""Hunyuan MoE and Hy3, with GQA and a shared expert, and Hy4, with MLA, DSA and iHC."""
+"""Hunyuan MoE and Hy3, with GQA and a shared expert, and Hy4 and Hy4-VL, with MLA, DSA and iHC."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -248,3 +248,27 @@ class HyV4(Family[HyV4Config]):
 
     def ignored(self) -> Mapping[str, str]:
         return unused_indexers(self.config, self.layer_prefix)
+
+
+class HyV4VlConfig(HyV4Config):
+    hidden_size: Width = 6144
+    intermediate_size: Width = 18432
+    moe_intermediate_size: Width = 2048
+    num_hidden_layers: Layers = 78
+    num_attention_heads: Heads = 64
+    q_lora_rank: Count | None = 2048
+    index_n_heads: Heads = 32
+
+    latent_norms_follow_config = True
+
+
+@listed
+class HyV4Vl(HyV4):
+    """For text, its M-RoPE is the plain RoPE that llama.cpp has here."""
+
+    config_type = HyV4VlConfig
+    # In this wrapper, transformers saves the last mixer under yet another name.
+    replacements = {
+        **HyV4.replacements,
+        **{f"output_hc_{name}.weight": f"model.hc_head.hc_pre.hc_head_{name}" for name in ("fn", "base", "scale")},
+    }
