@@ -78,7 +78,11 @@ class Family(Component, Generic[ConfigT]):
         return self
 
     def transformers_settings(self) -> Mapping[str, object]:
-        """Config keys that transformers needs besides the checkpoint's, to compute the model that the file holds."""
+        """Config keys that transformers needs besides the checkpoint's, to compute the model that the file holds.
+
+        With `architectures`, they are the whole config of another class. Its `per_layer_config` has, by a layer's
+        number, the keys with which that layer is built.
+        """
         return {}
 
     def mtp_layout(self) -> MtpLayout | None:

@@ -19,6 +19,8 @@ Choice = tuple[FamilyType, list[Remark]]
 
 # This wrapper holds any text model, so its name tells nothing about the family.
 _MISTRAL_WRAPPER = ("Mistral3ForConditionalGeneration", "mistral3")
+# These are known to hand text to whichever model they hold, and to change nothing of what it gives.
+_OPEN_WRAPPERS = (*_MISTRAL_WRAPPER, "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3")
 # Unless they say otherwise, these tie the head, whatever the text model's config holds.
 _TYING_WRAPPERS = (
     *_MISTRAL_WRAPPER,
@@ -81,6 +83,7 @@ def load_family(config: Config) -> Family[DecoderConfig]:
     else:
         family_type, remarks = _choose_for_wrapper(config, text)
         remarks += misplaced_keys(config, text)
+        text = {"auto_map": config.get("auto_map"), **text}  # a wrapper's own code brings its text model's
     family = family_type(family_type.config_type.parse(text)).variant()
     family.config_remarks = (*remarks, *family.config_remarks)
     return family
@@ -153,7 +156,7 @@ def _choose_for_wrapper(config: Config, text: Config) -> Choice:
         )
     else:
         family, remarks = _choose(text) or _refuse(text, within=name)
-    if not name or name in _MISTRAL_WRAPPER:
+    if not name or name in _OPEN_WRAPPERS:
         return family, remarks
     is_plain = generates_text(name) or fits_any_model(name) or _MISTRAL_WRAPPER[0] in meant_names(name)
     return family, [_odd_class_remark(config, family, "text_config", is_plain or not class_names(config)), *remarks]

@@ -262,7 +262,8 @@ def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runt
 
 def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]:
     hidden = _number(keys, "embedding_length")
-    experts = _number(keys, "expert_count")
+    # Where the layers' experts differ, expert_count is only the most that one has.
+    experts = 0 if isinstance(keys.get("expert_used_count"), list) else _number(keys, "expert_count")
     heads = _number(keys, "attention.head_count")
     latent = _number(keys, "attention.kv_lora_rank")
     width = _number(keys, "expert_feed_forward_length")

@@ -78,7 +78,8 @@ def _disk_to_convert(model: LayerwiseModel, scratch_size: int, output_size: int 
 
 def _seconds(model: LayerwiseModel, passes: list[Pass], traffic: int) -> float:
     keys, config = model.runnable.model.own_keys, model.runnable.family.config
-    share_of_experts = keys.get("expert_used_count", 1) / keys.get("expert_count", 1) if model.experts else 1
+    used = keys.get("expert_used_count", 1)
+    share_of_experts = (used if isinstance(used, int) else max(used)) / keys["expert_count"] if model.experts else 1
     matrices = [each for each in model.runnable.model.outputs if each.name.startswith("blk.")]
     matrices = [each for each in matrices if each.role is not Role.EMBEDDING]
     is_routed = (Role.EXPERT, Role.EXPERT_DOWN)

@@ -35,7 +35,7 @@ Selection = Callable[[Mapping[str, Weight]], dict[str, Weight]]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merge")
+_TOWER = re.compile(r"vision|visual|audio|image|video|projector|aligner|patch_merge|talker|\bvit\b")
 _PATH_TO_DECODER = re.compile(r"(.*?)(?<![^.])(layers\.\d|embed_tokens\b|lm_head\b)")
 # Not `score`: an adapter with that was trained to classify, and is refused.
 _VALUE_HEADS = ("v_head", "value_head", "reward_head", "critic_head")

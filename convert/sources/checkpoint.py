@@ -86,7 +86,7 @@ class Checkpoint:
         else:
             stored, files = read_tensors(self.store, remarks, mistral_format=self.mistral_format)
             ranks = [stored]
-        names = plain_names({name: None for rank in ranks for name in rank})
+        names = plain_names({name: None for rank in ranks for name in rank}, is_wrapped="text_config" in self.config)
         if others := names.other_modalities:
             note = f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}"
             remarks.note(f"{note}; {tower_advice}" if tower_advice else note)

@@ -74,6 +74,11 @@ class Compat(Target):
     def adapt(self, family: Family[DecoderConfig], description: Description, remarks: Remarks) -> Description:
         architecture = description.architecture
         runtime = runtime_of(architecture)
+        if _has_uneven_experts(architecture, description.keys):
+            raise InputError(
+                f"--target {self.name} cannot run a model whose experts differ from layer to layer. Leave out "
+                "--target, and use a current llama.cpp."
+            )
         if period := _broken_swa_period(architecture, description.keys):
             remarks.warn(
                 f"layer_types do not repeat {period - 1} sliding and 1 full, as --target {self.name} assumes; a "
@@ -110,11 +115,17 @@ def runs_in_b9222(keys: Mapping[str, Any], types: Collection[Type]) -> bool:
     obstacles = (
         runtime.older_family,
         _broken_swa_period(architecture, keys),
+        _has_uneven_experts(architecture, keys),
         keys.get(f"{architecture}.nextn_predict_layers"),
         keys.get(Keys.Tokenizer.PRE) in LACKING_IN_B9222,
         {Type.NVFP4, Q2_0, F8_E4M3} & set(types),
     )
     return bool(runtime.in_b9222) and not any(obstacles)
+
+
+def _has_uneven_experts(architecture: str, keys: Mapping[str, Any]) -> bool:
+    """b9222 reads only a single number there."""
+    return isinstance(keys.get(f"{architecture}.expert_used_count"), list)
 
 
 def _broken_swa_period(architecture: str, keys: Mapping[str, Any]) -> int | None:

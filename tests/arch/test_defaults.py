@@ -26,6 +26,7 @@ NEEDED = {
     "HunYuanMoEV1ForCausalLM": {"head_dim": 128},
     "Lfm2MoeForCausalLM": {"layer_types": ["conv", "full_attention"] * 16},
     "NemotronHForCausalLM": {"layers_block_type": ["linear_attention", "moe", "full_attention"]},
+    "Qwen3OmniMoeThinkerForConditionalGeneration": {"head_dim": 128},
     "Qwen4MoeForCausalLM": {"output_gate_type": "sigmoid"},
     "Qwen3MoeForCausalLM": {"norm_topk_prob": True},
     "Step3p7ForConditionalGeneration": {"layer_types": ["sliding_attention"] * 45, "sliding_window": 512},

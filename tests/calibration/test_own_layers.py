@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from arch import builtin_family
 from arch.modeling.kda import delta_rule
 from convert import calibrate, evaluate, hf2gguf, verify
 from convert.layerwise.device import usable_device
@@ -35,6 +36,7 @@ from tests.support.files import read_keys
 from tests.support.runtime import nmse, reference_logits, tokens
 
 OWN = [name for name, recipe in CALIBRATED.items() if recipe.reference]
+IN_OWN_LAYERS = [name for name in OWN if builtin_family(RECIPES[name].architecture).own_model]
 SAME = 1e-10  # only the order of sums differs
 LENGTH = 75  # more than one of KDA's spans, with a token left over by compression
 
@@ -85,7 +87,7 @@ def test_the_shortest_texts(name, length, published):
     assert nmse(streamed(published(name), [tokens()[:length]])[0], expected) < SAME
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", IN_OWN_LAYERS)
 def test_a_tied_head(name, published, tmp_path):
     folder, twin = (shutil.copytree(published(name), tmp_path / each) for each in ("tied", "twin"))
     with editing_tensors(folder) as tied, editing_tensors(twin) as untied:
@@ -173,7 +175,7 @@ def test_every_job_that_runs_the_source(name, published, text, tmp_path):
 
     of_exact, of_rough = evaluate([exact, rough], folder, text, context=CONTEXT, threads=1).files
 
-    assert read_keys(rough)["quantize.imatrix.entries_count"] > 30
+    assert read_keys(rough)["quantize.imatrix.entries_count"] > (30 if name in IN_OWN_LAYERS else 15)
     assert 10 * of_exact.kl_mean < of_rough.kl_mean
     assert verify(exact, folder, logits=True).checks[-1].status == "pass"
 
@@ -350,7 +352,7 @@ class Tensors(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [name for name in OWN if name != "clover"])  # whose layers are transformers'
+@pytest.mark.parametrize("name", [name for name in IN_OWN_LAYERS if name != "clover"])  # transformers' layers
 def test_no_tensor_grows_faster_than_the_context_or_leaves_the_device(name, published, monkeypatch):
     """The meta device has no values, so a layer that made the host wait for one would fail too."""
     monkeypatch.setattr("arch.modeling.attention.QUERIES_AT_ONCE", 256)

@@ -46,7 +46,9 @@ def test_factors_on_every_tower_are_left_out(family, published, tmp_path):
         name
         for name in modules
         if "language_model" in name
-        and name.endswith(("down_proj", "o_proj") if "vl" in family or "muse" in family else "down_proj")
+        and name.endswith(
+            ("down_proj", "o_proj") if any(word in family for word in ("vl", "muse", "omni")) else "down_proj"
+        )
     ]
     model = write_adapter(base, adapter, model_class=recipe.model_class, target_modules=towers + text)
 

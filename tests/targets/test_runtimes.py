@@ -43,7 +43,7 @@ def test_what_compat_changes_runs_in_b9222(family, published, tmp_path):
     """What compat leaves unchanged is run in b9222 by the tests of the families."""
     (usual,) = hf2gguf(published(family), tmp_path / "usual.gguf", outtype="f32").paths
     runtime = runtime_of(read_keys(usual)["general.architecture"])
-    if not (runtime.in_b9222 or runtime.older_family):
+    if not (runtime.in_b9222 or runtime.older_family) or family == "nemotron-puzzle":
         with pytest.raises(InputError, match="--target compat cannot run"):
             hf2gguf(published(family), target="compat")
         return

@@ -126,7 +126,8 @@ def _layout(
         scales_shape, squares = scales_shape[::2], [(size, size) for size in settings.groups]
     groups = [*settings.groups, *settings.module_groups, *([MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
     # Fusing gate and up may have joined two matrices that were scaled apart.
-    for parts in (1, 2) if "gate_up" in name and rows % 2 == 0 else (1,):
+    counts = (1, 2) if "gate_up" in name else (settings.qkv_shards, 1) if "qkv_proj" in name else (1,)
+    for parts in (count for count in counts if rows % count == 0):
         height = rows // parts
         blocks = [
             *squares,

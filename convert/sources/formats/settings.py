@@ -51,6 +51,7 @@ class Settings:
     mlx: Mapping[str, tuple[int, int]] = field(default_factory=dict, compare=False)
     is_weight_only: bool = False  # ModelOpt says so of some layers, whatever scales of inputs they have kept
     head_size: int = 0  # `head_dim`, if the config has one
+    qkv_shards: int = 1  # of a fused `qkv_proj`, which were scaled apart
     rounds_to_four_bits: bool = False  # whether float weights with scales are rounded as the model runs
     refusal: str = ""  # why codes cannot be read; a checkpoint that has only floats can
 
@@ -169,7 +170,13 @@ def read_settings(config: Mapping[str, Any], folder: Path) -> Settings:
         mlx=_mlx_modules(config),
         is_weight_only="W4A16" in str(section).upper(),
         head_size=_size(config.get("head_dim"), 0),
+        qkv_shards=_qkv_shards(config),
     )
+
+
+def _qkv_shards(config: Mapping[str, Any]) -> int:
+    is_sharded = config.get("attention_projection_layout") == "fused_qkv"
+    return _size(config.get("tp_size") or config.get("num_key_value_heads"), 1) if is_sharded else 1
 
 
 def unreadable(scheme: str) -> str:

@@ -83,4 +83,5 @@ EXPECTED = {
     "hunyuan-moe": hunyuan,
     "hy3": hy3,
     "hy4": hy4,
+    "hy4-vl": hy4,
 }

@@ -1,4 +1,6 @@
-"""MiMo-V2-Flash."""
+"""MiMo-V2-Flash and V2.5."""
+
+import numpy as np
 
 from tests.families.expected.mechanisms import (
     ROUTING_BIAS,
@@ -18,4 +20,17 @@ def mimo(config, source):
     return "mimo2", keys, windowed_tensors(config, source, names)
 
 
-EXPECTED = {"mimo-v2-flash": mimo}
+def mimo_v2_5(config, source):
+    split = dict(source)
+    for index, kv_heads in enumerate([6, 2, 6]):
+        prefix = f"model.layers.{index}.self_attn."
+        shards = source[f"{prefix}qkv_proj.weight"].reshape(2, -1, 128)
+        for name, rows in zip("qkv", np.split(shards, [6 * 48, 6 * 48 + kv_heads // 2 * 48], axis=1), strict=True):
+            split[f"{prefix}{name}_proj.weight"] = rows.reshape(-1, 128)
+    architecture, keys, tensors = mimo(config, split)
+    keys |= head_counts([12] * 3, [6, 2, 6]) | sliding_rope(500.0, 16) | {"rope.freq_base": 20000.0}
+    keys |= {"attention.sliding_window_pattern": [True, False, True], "attention.value_scale": 0.612}
+    return architecture, keys, tensors
+
+
+EXPECTED = {"mimo-v2-flash": mimo, "mimo-v2.5": mimo_v2_5}

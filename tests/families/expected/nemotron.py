@@ -1,4 +1,4 @@
-"""Nemotron-H."""
+"""Nemotron-H, and its Puzzle form."""
 
 import numpy as np
 
@@ -6,16 +6,16 @@ from tests.families.expected.common import expert_keys, grouped_keys, layers, ro
 from tests.families.expected.mechanisms import mamba2, mamba_keys, unrotated
 
 
-def nemotron_h(config, source):
+def nemotron_h(config, source, root="backbone", counts=(0, 12, 0)):
     def layer_tensors(layer, index):
         names = {f"attn_{each}": f"{each}_proj" for each in "qkv"} | {"attn_output": "o_proj", "ffn_gate_inp": "gate"}
         names |= {"ffn_latent_down": "fc1_latent_proj", "ffn_latent_up": "fc2_latent_proj"}
         names |= {f"ffn_{each}_shexp": f"shared_experts.{each}_proj" for each in ("up", "down")}
         tensors = weights(layer, names, "mixer.") | {"attn_norm.weight": layer["norm.weight"]}
-        if index == 1:
+        if counts[index]:
             tensors["exp_probs_b.bias"] = layer["mixer.gate.e_score_correction_bias"]
             for each in ("up", "down"):
-                matrices = [layer[f"mixer.experts.{number}.{each}_proj.weight"] for number in range(12)]
+                matrices = [layer[f"mixer.experts.{number}.{each}_proj.weight"] for number in range(counts[index])]
                 tensors[f"ffn_{each}_exps.weight"] = np.stack(matrices)
         return tensors | (mamba2(layer, "mixer", groups=2) if index == 0 else {})
 
@@ -31,8 +31,15 @@ def nemotron_h(config, source):
         "expert_shared_count": 1,
         "expert_shared_feed_forward_length": 96,
     }
-    outer = {"token_embd": "backbone.embeddings", "output_norm": "backbone.norm_f", "output": "lm_head"}
-    return "nemotron_h_moe", keys, weights(source, outer) | layers(config, source, layer_tensors, "backbone.layers")
+    outer = {"token_embd": f"{root}.embeddings", "output_norm": f"{root}.norm_f", "output": "lm_head"}
+    return "nemotron_h_moe", keys, weights(source, outer) | layers(config, source, layer_tensors, f"{root}.layers")
 
 
-EXPECTED = {"nemotron-h": nemotron_h}
+def puzzle(config, source):
+    architecture, keys, tensors = nemotron_h(config, source, "model", (0, 16, 0, 12))
+    keys |= {"feed_forward_length": [0, 160, 0, 32], "expert_feed_forward_length": [0, 160, 0, 32]}
+    keys |= {"expert_count": 16, "expert_used_count": [0, 4, 0, 3], "attention.head_count_kv": [0, 0, 2, 0]}
+    return architecture, keys, tensors
+
+
+EXPECTED = {"nemotron-h": nemotron_h, "nemotron-puzzle": puzzle}

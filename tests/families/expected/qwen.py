@@ -156,6 +156,11 @@ EXPECTED = {
     "qwen3-vl-moe": unwrapped(
         partial(qwen, "qwen3vlmoe", 32, partial(experts, count=12), expert_keys(3, 96) | VL_KEYS)
     ),
+    "qwen3-omni": unwrapped(
+        partial(
+            qwen, "qwen3vlmoe", 32, partial(experts, count=12), expert_keys(3, 96) | VL_KEYS | {"n_deepstack_layers": 0}
+        )
+    ),
     "qwen3.5": unwrapped(qwen35),
     "qwen3.5-moe": unwrapped(qwen35_moe),
     "qwen3.5-moe-wrapped": unwrapped(qwen35_moe),
