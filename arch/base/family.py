@@ -85,6 +85,10 @@ class Family(Component, Generic[ConfigT]):
         """
         return {}
 
+    def fused_rows(self) -> Mapping[str, tuple[str, int, int]]:
+        """Matrices of transformers that a checkpoint stores within another: its name, and their range of rows."""
+        return {}
+
     def mtp_layout(self) -> MtpLayout | None:
         """None where the module cannot be written."""
         return None

@@ -15,6 +15,8 @@ _OTHER_ARCHITECTURES = {
     "jais2": Runtime(layers_of_70b=68),
     "olmo": Runtime(layers_of_70b=80),
 }
+# llama.cpp aborts on these unless flash attention is off. They are named here so that `info` loads no family.
+WITHOUT_FLASH_ATTENTION = ("plm",)
 
 
 def is_supported(architecture: str) -> bool:

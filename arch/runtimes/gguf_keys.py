@@ -176,7 +176,7 @@ _READ_ONLY_BY = {
 }
 _UNREAD_BY = {
     "attention.layer_norm_rms_epsilon": "dbrx",
-    "attention.q_lora_rank": "kimi-linear",
+    "attention.q_lora_rank": "kimi-linear plm",
     "expert_feed_forward_length": "dbrx granite_swa granitehybrid granitemoe jamba llama minimax-01 olmoe",
     "expert_gating_func": "inkling2 inkling2_loop llama4 mimo2 nemotron_h_moe",
     "expert_shared_count": "ernie4_5-moe hunyuan-moe llama4 step35",

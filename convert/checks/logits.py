@@ -96,7 +96,7 @@ def judge(files: ModelFiles, found: Array, expected: Array, flags: Sequence[str]
     if any(tensor.type not in (Type.F32, Type.I32) for tensor in tensors):
         bits = min(tensor.bits_per_weight for tensor in tensors)
         gate = next(each for least, each in _MEDIAN_GATES.items() if bits >= least)
-    elif runtime_of(files.architecture).has_f16_activation or "--flash-attn" in flags:  # it works in F16
+    elif runtime_of(files.architecture).has_f16_activation or "--flash-attn on" in shlex.join(flags):  # both in F16
         gate = _F16_ACTIVATION_GATE
     else:
         name, value, gate = "NMSE", errors.sum() / sizes.sum(), _F32_GATE

@@ -185,7 +185,8 @@ def _of_gguf(path: Path, patterns: Iterable[str], machine: MachineSpec) -> Model
     if machine and runs_by_itself(keys, model.tensors):
         machine = completed(machine, model.own_keys, 0, remarks)
         placement = Placer(machine, model, tensors).place()
-        command = server_command(model.path, keys, [*model.tensors], flags_in_keys(model.own_keys), placement)
+        flags = flags_in_keys(model.architecture, model.own_keys)
+        command = server_command(model.path, keys, [*model.tensors], flags, placement)
         fit = Fit(size, bits_per_weight(tensors), placement, run_command=command if placement.fits else None)
     return replace(
         _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, remarks.notes),

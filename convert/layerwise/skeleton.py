@@ -33,7 +33,7 @@ def build_skeleton(runnable: Runnable) -> Any:
 
 def require_class(family: Family[DecoderConfig]) -> None:
     if not family.own_model:
-        _model_class(family, None)
+        _classes(family, None)
 
 
 def _from_transformers(family: Family[DecoderConfig], config: Mapping[str, Any]) -> Any:
@@ -43,12 +43,12 @@ def _from_transformers(family: Family[DecoderConfig], config: Mapping[str, Any])
         text = _plain(config.get("text_config") or config) | text
     tying = {"tie_word_embeddings": family.config.tie_word_embeddings}
     text |= tying
-    model_class = _model_class(family, text.get("model_type"))
-    if _depth(model_class.config_class):
+    model_class, config_class = _classes(family, text.get("model_type"))
+    if _depth(config_class):
         # The towers of another wrapper would mean nothing to this class.
         is_own = "text_config" in config and config.get("model_type") in (None, *family.model_types)
         text = (_plain(config) if is_own else {}) | tying | {"text_config": text}
-    own_config = model_class.config_class.from_dict(text)
+    own_config = config_class.from_dict(text)
     with torch.device("meta"):
         model = model_class._from_config(
             own_config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
@@ -81,14 +81,19 @@ def _depth(config_class: Any) -> int:
     return max((1 + depth for depth in map(_depth, sections.values()) if depth), default=0)
 
 
-def _model_class(family: Family[DecoderConfig], model_type: object) -> Any:
-    """The class with the fewest wrappers, and of those the one that the config was written for."""
+def _classes(family: Family[DecoderConfig], model_type: object) -> tuple[Any, Any]:
+    """The model's and the config's: with the fewest wrappers, and then those that the config was written for."""
     names: Any = family.transformers_settings().get("architectures", family.architectures)
-    classes = [getattr(transformers, name) for name in names if hasattr(transformers, name)]
-    if not classes:
-        raise InputError(
-            f"{family.architectures[0]} cannot be run here: transformers {transformers.__version__} has no class for "
-            "it, and a checkpoint's own code is never run. Upgrade transformers, or convert the model and use "
-            "llama.cpp's tools on the GGUF file."
-        )
-    return min(classes, key=lambda each: (_depth(each.config_class), each.config_class.model_type != model_type))
+    if classes := [getattr(transformers, name) for name in names if hasattr(transformers, name)]:
+        best = min(classes, key=lambda each: (_depth(each.config_class), each.config_class.model_type != model_type))
+        return best, best.config_class
+    # A model may have only a config class, and run in the class of another.
+    configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    for name in family.model_types:
+        if name in configs and configs[name] in models:
+            return models[configs[name]], configs[name]
+    raise InputError(
+        f"{family.architectures[0]} cannot be run here: transformers {transformers.__version__} has no class for "
+        "it, and a checkpoint's own code is never run. Upgrade transformers, or convert the model and use "
+        "llama.cpp's tools on the GGUF file."
+    )

@@ -198,6 +198,9 @@ def _factors(node: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Rep
 
 def _update_of_matrix(node: Repacker, first_row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
     """Where gate and up are written as one matrix, its first and last rows come from two sources."""
+    spans = [each.rows for each in by_source[node.name]] if isinstance(node, Source) else []
+    if len(node.shape) == 2 and any(span.stop - span.start < node.shape[0] for span in spans):
+        raise InputError(f"llama.cpp cannot give parts of {spans[0].weight} factors of their own. {MERGE_INSTEAD}")
     first = _update_of_row(node, first_row, by_source)
     if isinstance(node, Concat) and node.axis == len(node.shape) - 2:
         last = _update_of_row(node, first_row + node.shape[-2] - 1, by_source)

@@ -43,6 +43,7 @@ class Placement:
         self._aliases = Aliases(family, shapes)
         self._shapes = shapes
         self._matrices = {_identity(name): rows for name, rows in expert_matrices(shapes).items()}
+        self._fused = {name: Rows(*rows) for name, rows in family.fused_rows().items() if rows[0] in shapes}
         self._holds_experts_transposed = family.holds_experts_transposed
         self._normalises_embedding = family.normalises_embedding
         self._has_mtp_beside_model = any(name.startswith("mtp.") for name in shapes)
@@ -92,6 +93,8 @@ class Placement:
             flip = target.is_embedding or (len(shape) == 3 and is_interleaved_transposed(stored))
             for number in range(target.experts):
                 yield Rows(stored, number * shape[-2], (number + 1) * shape[-2]), *target.factors(number, flip=flip)
+        elif rows := self._fused.get(self._plain(target.name)):
+            yield rows, target.b, target.a
         elif expert:
             yield from self._on_experts(adapter, target, expert)
         else:

@@ -146,7 +146,7 @@ class Conversion:
         paths: dict[str, Any] = {field: path.absolute() for field, (path, _) in side_files.items()}
         placement = Placer(output.machine, loaded.model, plan.tensors).place() if output.machine else None
         if loaded.model.has_types:
-            self.remarks.run_flags = flags_in_keys(loaded.model.own_keys)
+            self.remarks.run_flags = flags_in_keys(loaded.model.architecture, loaded.model.own_keys)
         result = Result.of(plan, self.remarks, placement, dry_run=dry_run)
         if modelfile := paths.get("modelfile"):
             result = replace(result, run_command=ollama_command(plan.path, modelfile))

@@ -61,7 +61,8 @@ class Evaluator:
             _require_same_tokens(model, described.keys)
             with _running(model, 0):
                 pass
-        self.flags = conversion.remarks.run_flags if isinstance(source, Runnable) else flags_in_keys(source.own_keys)
+        in_keys = flags_in_keys(described.architecture, described.own_keys)
+        self.flags = conversion.remarks.run_flags if isinstance(source, Runnable) else in_keys
         if self.flags:
             conversion.remarks.note(f"llama.cpp runs with {shlex.join(self.flags)}, which this model needs")
         keys = dict(described.keys)

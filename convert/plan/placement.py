@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from arch.parts.ngrams import TABLE
 from arch.projectors import is_projector
-from arch.runtimes.architectures import runtime_of
+from arch.runtimes.architectures import WITHOUT_FLASH_ATTENTION, runtime_of
 from convert.containers.gguf_model import ModelFiles
 from convert.model.model import Model
 from convert.plan.presets import EMBEDDINGS, layer_of
@@ -128,6 +128,7 @@ class Placer:
         assert machine.ctx_size
         self._machine, self._context = machine, machine.ctx_size
         self._memory = memory = runtime_of(model.architecture).memory(model.own_keys)
+        self._flash_attention = "off" if model.architecture in WITHOUT_FLASH_ATTENTION else "on"
         self._is_shared = bool(machine.vram and machine.ram)
         head = memory.stored_layers  # which llama.cpp places as one more layer
         self._weights, self._experts, self._largest_stack = ([0] * (head + 1) for _ in range(3))
@@ -201,7 +202,7 @@ class Placer:
     def _flags(self, memories: Sequence[MemoryUse], layer_counts: Sequence[int], in_ram: int) -> tuple[str, ...]:
         """Each of these keeps llama-server to what has been counted."""
         machine = self._machine
-        flags: list[object] = ["--ctx-size", self._context, "--parallel", 1, "--flash-attn", "on"]
+        flags: list[object] = ["--ctx-size", self._context, "--parallel", 1, "--flash-attn", self._flash_attention]
         if machine.vram:
             flags += ["--n-gpu-layers", "all"]
         if len(layer_counts) > 1:

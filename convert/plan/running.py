@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from arch.projectors import is_projector
+from arch.runtimes.architectures import WITHOUT_FLASH_ATTENTION
 from convert.plan.placement import Placement
 from convert.plan.presets import layer_of
 
@@ -15,12 +16,13 @@ _THE_MODEL = "MODEL.gguf"  # for a file that runs only beside one
 _LONGEST_OLLAMA_NAME = 80
 
 
-def flags_in_keys(own_keys: Mapping[str, Any]) -> tuple[str, ...]:
+def flags_in_keys(architecture: str, own_keys: Mapping[str, Any]) -> tuple[str, ...]:
     """The run flags that a file's own keys call for: llama.cpp reads YaRN's betas for only a few architectures."""
+    flags = ("--flash-attn", "off") if architecture in WITHOUT_FLASH_ATTENTION else ()
     fast, slow = (own_keys.get(f"rope.scaling.yarn_beta_{end}") for end in ("fast", "slow"))
     if isinstance(fast, float) and isinstance(slow, float) and (fast, slow) != _USUAL_BETAS:
-        return ("--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}")
-    return ()
+        return (*flags, "--yarn-beta-fast", f"{fast:g}", "--yarn-beta-slow", f"{slow:g}")
+    return flags
 
 
 def server_command(

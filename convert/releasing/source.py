@@ -108,7 +108,10 @@ class Source:
 
     @property
     def run_flags(self) -> list[str]:
-        return list(self.main.remarks.run_flags if self.checkpoint else flags_in_keys(self.main.loaded.model.own_keys))
+        if self.checkpoint:
+            return list(self.main.remarks.run_flags)
+        model = self.main.loaded.model
+        return list(flags_in_keys(model.architecture, model.own_keys))
 
     def makes(self, options: Options) -> bool:
         """Whether a type with these options can be made from it. A GGUF file holds only one model."""

@@ -1,12 +1,12 @@
 """A key that config.json leaves out means what it means to transformers."""
 
 import pytest
-import transformers
 
 from arch.families import builtin_families
 from arch.matching.binding import describe
 from arch.registry.choice import load_family
 from fixtures.families import RECIPES
+from tests.support.full_size import class_named
 
 pytestmark = pytest.mark.quick
 
@@ -34,7 +34,7 @@ NEEDED = {
 
 
 def text_config_class(architecture):
-    config_class = getattr(transformers, architecture).config_class
+    config_class = class_named(architecture).config_class
     return type(config_class().text_config) if "text_config" in config_class.__dataclass_fields__ else config_class
 
 

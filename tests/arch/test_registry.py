@@ -48,7 +48,7 @@ def test_each_architecture_declares_its_facts_once():
         runtime = runtime_of(family.gguf_architecture)
         assert None not in (runtime.in_b9222, runtime.adapters), family
         is_unproven = runtime.in_b9222 and runtime.in_ollama is None
-        assert is_unproven == (family.gguf_architecture in ("gpt-oss", "gemma4")), family
+        assert is_unproven == (family.gguf_architecture in ("gpt-oss", "gemma4", "plm")), family
         assert "runtime" not in vars(family) or family.runtime is runtime, family
 
 

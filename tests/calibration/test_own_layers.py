@@ -87,12 +87,12 @@ def test_the_shortest_texts(name, length, published):
     assert nmse(streamed(published(name), [tokens()[:length]])[0], expected) < SAME
 
 
-@pytest.mark.parametrize("name", IN_OWN_LAYERS)
+@pytest.mark.parametrize("name", [name for name in IN_OWN_LAYERS if name != "plm"])  # whose head is always tied
 def test_a_tied_head(name, published, tmp_path):
     folder, twin = (shutil.copytree(published(name), tmp_path / each) for each in ("tied", "twin"))
     with editing_tensors(folder) as tied, editing_tensors(twin) as untied:
         head, embedding = (
-            next(key for key in tied if re.search(each, key)) for each in (r"head\.weight", r"^embed|embed_")
+            next(key for key in tied if re.search(each, key)) for each in (r"head\.weight", r"^embed|embed_|word_embed")
         )
         untied[head] = untied[embedding].clone()
         del tied[head]

@@ -123,7 +123,7 @@ def test_a_misspelt_key_and_a_hidden_base_in_every_family(name):
         remarks = describe(load_family(RECIPES[name].config_json(**changes))).remarks
         return " ".join(remark.text for remark in remarks if remark.is_warning or "no RoPE" in remark.text)
 
-    if RECIPES[name].has_rope_sections:
+    if RECIPES[name].has_rope_sections or name == "plm":  # which has no scaled RoPE
         with pytest.raises(ArchError, match="rope_scaling"):
             warnings(rope_scaling=YARN)
         assert "rope_thetta" in warnings(rope_thetta=500.0)

@@ -18,7 +18,7 @@ def bytes_in(log, pattern):
     return 2**20 * sum(map(float, re.findall(rf"{pattern} = +([\d.]+) MiB", log)))
 
 
-def allocations(path, context, sequences=1, *, is_simulated=False):
+def allocations(path, context, sequences=1, *, is_simulated=False, has_flash_attention=True):
     """For each sequence. The log rounds to 10 kB, so a tiny state shows only with many."""
     lines = []
     listener = llama_cpp.llama_log_callback(lambda _, text, __: lines.append(text))
@@ -30,7 +30,8 @@ def allocations(path, context, sequences=1, *, is_simulated=False):
     model = llama_cpp.llama_model_load_from_file(str(path).encode(), settings)
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_seq_max, params.swa_full = context * sequences, sequences, False  # as in llama-server
-    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    on, off = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    params.flash_attn_type = on if has_flash_attention else off
     running = model and llama_cpp.llama_init_from_model(model, params)
     llama_cpp.llama_free(running)
     llama_cpp.llama_model_free(model)

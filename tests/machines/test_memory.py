@@ -26,7 +26,7 @@ def predicted(path, context):
 def test_every_family(name, published, tmp_path):
     (path,) = hf2gguf(published(name), tmp_path, outtype="f16").paths
     for context in (3000, 20_000):
-        ours, real = predicted(path, context), allocations(path, context)
+        ours, real = predicted(path, context), allocations(path, context, has_flash_attention=name != "plm")
         assert ours.cache == pytest.approx(real.cache, rel=0.02)
         assert ours.compute_buffer >= real.compute_buffer
         assert ours.state == pytest.approx(real.state, abs=2**14)  # which is how the log rounds

@@ -13,9 +13,15 @@ from fixtures.families import RECIPES
 REFERENCES = {recipe.architecture: recipe.reference for recipe in RECIPES.values() if recipe.reference}
 
 
+def class_named(architecture):
+    """transformers' class, or what a recipe has in its place."""
+    recipes = (recipe for recipe in RECIPES.values() if recipe.architecture == architecture)
+    return getattr(transformers, architecture, None) or next(recipes).model_class
+
+
 def bound_at_full_size(config):
     family = load_family(config)
-    model_class = getattr(transformers, family.architectures[0], None) or REFERENCES[family.architectures[0]]
+    model_class = class_named(family.architectures[0])
     text = config.get("text_config", config)
     with torch.device("meta"):
         if model_class in REFERENCES.values():

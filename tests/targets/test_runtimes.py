@@ -116,6 +116,7 @@ def greedy_text(family, folder):
         ("lfm2-moe", {}, "lfm2moe", "llama-bpe"),
         ("dbrx", {}, "dbrx", "llama-bpe"),
         ("afmoe", {}, "afmoe", "llama-bpe"),
+        ("ling-2", {"num_hidden_layers": 2}, "bailingmoe2", "llama-bpe"),  # at 4, an F16 cache changes the text
     ],
 )
 def test_ollama_gives_transformers_greedy_tokens(family, changes, architecture, pre, ollama, tmp_path):
