@@ -4,16 +4,22 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from gguf import ExpertGatingFuncType, Keys
+from gguf import GGMLQuantizationType as Type
 
 from arch.base.runtime import Runtime
+from arch.drafts import GGUF_ARCHITECTURES as DRAFTS
+from arch.drafts.files import draft_problems, draft_shapes
 from arch.repack import Shape
 from arch.runtimes.architectures import runtime_of
 from arch.runtimes.gguf_keys import missing_tokenizer_keys, needed_keys
 from arch.runtimes.gguf_tensors import parts_of
 from convert.chat.problems import tokens_of
-from convert.containers.gguf_model import ModelFiles
+from convert.containers.gguf_model import ModelFiles, read_raw_rows
+from convert.errors import InputError
 from convert.model.gguf import index_problems
+from convert.model.index_tables import check_token_ids
 
 _ALWAYS = ("block_count", "context_length", "embedding_length", "attention.head_count")
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
@@ -87,7 +93,10 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     if runtime.reads_gating and "exp_probs_b" in modules and keys.get("expert_gating_func") != _SIGMOID:
         found = keys.get("expert_gating_func", "missing")
         yield f"{prefix}.expert_gating_func is {found}, but a model with a routing bias gates by sigmoid ({_SIGMOID})"
-    if "token_embd.weight" not in model.tensors:
+    if prefix in DRAFTS:  # which may borrow their target's embedding
+        yield from draft_problems(model.keys, model.tensors.keys())
+        yield from _token_id_problems(model)
+    elif "token_embd.weight" not in model.tensors:
         yield "token_embd.weight is missing"
     final_norm = f"{runtime.final_norm or 'output_norm'}.weight"
     if final_norm not in model.tensors and not runtime.lacks_norms:
@@ -107,6 +116,18 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     yield from (f"{prefix}.{problem}" for problem in by_layer)
     yield from _shape_problems(model, keys)
     yield from index_problems(model)
+
+
+def _token_id_problems(model: ModelFiles) -> Iterator[str]:
+    if not (table := model.tensors.get("d2t")):
+        return
+    if table.type != Type.I64 or len(table.shape) != 1 or not table.size:
+        yield f"d2t is {table.type.name} {list(table.shape)}, but llama.cpp needs a vector of I64"
+        return
+    try:
+        check_token_ids("d2t", read_raw_rows(table, range(1)).view(np.int64), len(tokens_of(model.keys)))
+    except InputError as error:
+        yield str(error)
 
 
 def _modules_of(layer: _Layer) -> set[str]:
@@ -252,6 +273,8 @@ def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runt
     excused = {index: _OF_KEYS_AND_VALUES for index in layers if first_sharing <= index < _main_layer_count(keys)}
     if isinstance(sources := keys.get("attention.kv_source_map"), list):
         excused |= {index: _OF_LATENTS for index, source in enumerate(sources) if source != index}
+    if "target_layers" in keys and not any("attn_v.weight" in layer for layer in layers.values()):  # some drafts
+        excused |= {index: {"attn_v.weight"} for index in layers}
     pattern = keys.get("attention.sliding_window_pattern")
     if runtime.values_from_keys and isinstance(pattern, list):
         full = [index for index, is_sliding in enumerate(pattern) if not is_sliding and index not in excused]
@@ -291,6 +314,9 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         "attn_k_b": (heads, latent, 0),
         "attn_v_b": (heads, 0, latent),
     }
+    if model.architecture in DRAFTS:
+        table = model.tensors.get("d2t")
+        shapes |= draft_shapes(model.architecture, keys, vocabulary, table.shape[-1] if table else vocabulary)
     for name, tensor in model.tensors.items():
         *scope, module, parameter = ("", *name.split("."))
         wanted = shapes.get(module) if parameter == "weight" and len(scope) in (1, 3) else None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gguf
 
@@ -15,6 +15,7 @@ from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from arch.base.mtp import fillers, with_module_as_layer
 from arch.base.output import Metadata, Output, Role, Uint64s
+from arch.drafts import draft_method
 from arch.errors import ArchError
 from arch.matching.binding import MTP_REASON, Binding, Mtp, bind, describe, vocabulary_keys
 from arch.parts.ngrams import TABLE as NGRAM_TABLE
@@ -24,7 +25,7 @@ from convert.chat.problems import template_problems, tokens_of
 from convert.containers.gguf_packing import typed_keys
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile
-from convert.errors import InputError, SourceChangedError
+from convert.errors import InputError, SourceChangedError, UsageError
 from convert.lora.adapter import Adapter, Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
@@ -41,6 +42,9 @@ from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
 from tokenizer import TokenizerError, Vocabulary, load_vocabulary
 from tokenizer.special_tokens import model_name_problem
+
+if TYPE_CHECKING:
+    from convert.model.draft import Pairing
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,11 @@ def load_runnable(
     `split_rules` is the name to fall back on if the tokenizer's own rules are unknown. `with_mtp`, a module that
     cannot be converted is no error: the note about it is `Runnable.mtp_problem`.
     """
+    if method := draft_method(checkpoint.config):
+        raise UsageError(
+            f"{checkpoint.name} is a draft model ({method}), which cannot run without its target, so it cannot be "
+            "calibrated or evaluated. Convert it with hf2gguf and an --outtype such as q8_0 or q4_k_m."
+        )
     spec = ModelSpec(lora=request.model.lora, tokenizer_pre=request.model.tokenizer_pre)
     plain = Request(source=request.source, model=spec, keys=KeySpec(chat_template=request.keys.chat_template))
     loader = _Loader(checkpoint, plain, remarks, vocab_only=False)
@@ -125,6 +134,11 @@ class _Loader:
         self._adapters = [adapter for adapter, _ in self._scaled]
         self._weights_with_module: Mapping[str, Weight] = {}  # as they are stored, if a module has been left out
         self._kind = Kind.DRAFT if request.model.mtp is Mtp.ONLY else Kind.TEXT
+        self._pairing: Pairing | None = None
+        if request.model.target_model_dir or draft_method(checkpoint.config):
+            from convert.model.draft import pair_with_target  # here, so that other models start no later for it
+
+            self._pairing, self._kind = pair_with_target(checkpoint, request.model), Kind.SPECULATOR
         if vocab_only:
             self._kind = Kind.VOCABULARY
 
@@ -152,6 +166,10 @@ class _Loader:
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
+        if pairing := self._pairing:
+            inputs = (*origin.inputs, *input_paths([pairing.target.store.folder], ()))
+            stem = origin.stem if origin.stem.lower().startswith(pairing.label) else f"{pairing.label}-{origin.stem}"
+            origin = replace(origin, stem=stem, inputs=inputs)
         return LoadedModel(model, origin, modelfile_settings, bound.has_unused_mtp and _knows_mtp(family))
 
     def with_module(self, trunk: Runnable) -> Runnable | None:
@@ -171,6 +189,8 @@ class _Loader:
 
     def _family(self, *, is_pooled: bool) -> tuple[Family[DecoderConfig], ArchError | None]:
         """The family, and the refusal that stands unless the biases that it lacks are all zeros."""
+        if self._pairing:
+            return self._target.family_for(self._pairing.family), None
         config = resized_config(self._checkpoint.config, self._adapters)
         if is_pooled:  # an embedding model needs no head, and tying is how a config says that there may be none
             config["tie_word_embeddings"] = True
@@ -186,7 +206,7 @@ class _Loader:
         for key, value in described.metadata.items():
             logger.debug("%s = %s", key, value)
         vocabulary = read_vocabulary(
-            self._checkpoint,
+            self._pairing.target if self._pairing else self._checkpoint,
             family.config.token_count,
             self._remarks,
             adapters=self._adapters,
@@ -194,6 +214,8 @@ class _Loader:
             chat_template=self._request.keys.chat_template,
         )
         tokenizer: Metadata = dict(vocabulary.metadata())
+        if self._pairing:
+            tokenizer |= self._pairing.family.tokenizer_keys()
         warn_of_templates(template_problems(tokenizer), self._remarks)
         return Description(family.gguf_architecture, described.metadata | vocabulary_keys(family, tokenizer), tokenizer)
 
@@ -211,6 +233,9 @@ class _Loader:
         if self._scaled:
             merge_adapters(merged, self._scaled, family, remarks, mtp)
         bound = bind_weights(family, merged, mtp, remarks, unless_biases_are_zero)
+        if pairing := self._pairing:
+            keys = pairing.family.tensor_keys([output.name for output in bound.outputs])
+            bound = replace(bound, weights=pairing.with_token_ids(bound.weights, bound.outputs), keys=keys)
         if bound.has_unused_mtp:
             self._weights_with_module = weights
         return bound, files + of_adapters
@@ -341,7 +366,7 @@ def bind_weights(
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")
         for name in names:
             del used[name]
-    tables = [output.repacker for output in binding.outputs if output.role is Role.INDEX]
+    tables = [output.repacker for output in binding.outputs if output.role in (Role.INDEX, Role.TOKEN_IDS)]
     indices = {source.name for table in (*tables, *binding.stored_keys.values()) for source in table.sources()}
     for name, weight in used.items():
         if name not in indices:
