@@ -1,4 +1,4 @@
-"""Draft models for speculative decoding that are checkpoints of their own: EAGLE-3, DFlash and DSpark.
+"""Draft models for speculative decoding: EAGLE-3, DFlash and DSpark.
 
 A draft reads the hidden states of a larger model, its target, and proposes the next tokens for that model to check.
 This module only recognises drafts and their files, so that no other conversion imports the rest.
@@ -50,7 +50,7 @@ def refuse_draft(config: Mapping[str, Any]) -> None:
     if method := draft_method(config):
         raise ArchError(
             f"config.json: this is a draft model ({method}), which runs only beside its target. Convert it with "
-            "hf2gguf --target-model-dir TARGET, and verify it with that option too. Nothing else takes a draft."
+            "hf2gguf --target-model-dir TARGET, and verify it with that option too."
         )
 
 

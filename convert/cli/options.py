@@ -18,7 +18,6 @@ Keywords = dict[str, Any]  # as the Python calls take them
 # Flags of llama.cpp's converters, and why we have no such flag.
 LACKING_FLAGS = {
     "--bigendian": "files are little-endian; gguf-convert-endian can swap one afterwards",
-    "--dspark": "a DSpark draft is converted only as a checkpoint of its own, with --target-model-dir",
     "--sentence-transformers-dense-modules": "of an embedding model's modules, only the pooling is converted",
     "--fuse-gate-up-exps": "gate and up are written as two tensors",
     "--fuse-qkv": "Q, K and V are written as three tensors",

@@ -15,7 +15,7 @@ from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from arch.base.mtp import fillers, with_module_as_layer
 from arch.base.output import Metadata, Output, Role, Uint64s
-from arch.drafts import draft_method
+from arch.drafts import DSPARK, draft_method
 from arch.errors import ArchError
 from arch.matching.binding import MTP_REASON, Binding, Mtp, bind, describe, vocabulary_keys
 from arch.parts.ngrams import TABLE as NGRAM_TABLE
@@ -90,10 +90,10 @@ def load_runnable(
     `split_rules` is the name to fall back on if the tokenizer's own rules are unknown. `with_mtp`, a module that
     cannot be converted is no error: the note about it is `Runnable.mtp_problem`.
     """
-    if method := draft_method(checkpoint.config):
+    if method := DSPARK if request.model.dspark else draft_method(checkpoint.config):
         raise UsageError(
-            f"{checkpoint.name} is a draft model ({method}), which cannot run without its target, so it cannot be "
-            "calibrated or evaluated. Convert it with hf2gguf and an --outtype such as q8_0 or q4_k_m."
+            f"a draft model ({method}) does not run without its target, so it cannot be calibrated "
+            "or evaluated. Convert it with hf2gguf and an --outtype such as q8_0 or q4_k_m."
         )
     spec = ModelSpec(lora=request.model.lora, tokenizer_pre=request.model.tokenizer_pre)
     plain = Request(source=request.source, model=spec, keys=KeySpec(chat_template=request.keys.chat_template))
@@ -135,7 +135,7 @@ class _Loader:
         self._weights_with_module: Mapping[str, Weight] = {}  # as they are stored, if a module has been left out
         self._kind = Kind.DRAFT if request.model.mtp is Mtp.ONLY else Kind.TEXT
         self._pairing: Pairing | None = None
-        if request.model.target_model_dir or draft_method(checkpoint.config):
+        if request.model.target_model_dir or request.model.dspark or draft_method(checkpoint.config):
             from convert.model.draft import pair_with_target  # here, so that other models start no later for it
 
             self._pairing, self._kind = pair_with_target(checkpoint, request.model), Kind.SPECULATOR

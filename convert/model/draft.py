@@ -9,10 +9,9 @@ import numpy as np
 from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from arch.base.output import Output, Role
-from arch.drafts import EAGLE3, draft_method
-from arch.drafts.dflash import DFlash
+from arch.drafts import DSPARK, draft_method
+from arch.drafts.choice import module_draft, standalone_draft
 from arch.drafts.draft import Draft, DraftConfig, named_target
-from arch.drafts.eagle3 import Eagle3
 from arch.errors import ArchError
 from arch.matching.binding import Mtp
 from arch.registry.choice import load_family_despite_biases
@@ -41,30 +40,38 @@ class Pairing:
 
 
 def pair_with_target(checkpoint: Checkpoint, spec: ModelSpec) -> Pairing:
-    """For a checkpoint that is a draft, or that is given a target."""
-    config, method = checkpoint.config, draft_method(checkpoint.config)
-    if method is None:
+    """For a checkpoint that is a draft, or that is given a target or --dspark."""
+    if spec.lora or checkpoint.adapter or spec.mtp is not Mtp.OMIT:
+        raise UsageError("a draft model takes no adapter, --mtp or --keep-mtp. Leave those out.")
+    if method := draft_method(checkpoint.config):
+        return _standalone(checkpoint, method, spec.target_model_dir)
+    if not spec.dspark:
         raise UsageError(
             f"--target-model-dir is for a draft model, and {checkpoint.name} is none. Leave it out, or give the draft "
-            "as the first argument and the model that it drafts for to this option."
+            "as the first argument and the model that it drafts for to this option. For a DSpark module within a "
+            "model, add --dspark."
         )
-    if spec.target_model_dir is None:
-        named = named_target(config)
+    model, _ = load_family_despite_biases(checkpoint.config)
+    target, its_family = _open_target(spec.target_model_dir) if spec.target_model_dir else (checkpoint, model)
+    return Pairing(module_draft(model, its_family), target, DSPARK.lower())
+
+
+def _standalone(checkpoint: Checkpoint, method: str, target_source: str | Path | None) -> Pairing:
+    if target_source is None:
+        named = named_target(checkpoint.config)
         raise UsageError(
             f"{checkpoint.name} is a draft model ({method}), which needs the config and tokenizer of the model that "
             "it drafts for. Give that model's folder or Hub id to hf2gguf or verify with --target-model-dir"
             + (f"; the draft's config names {named!r:.200}." if named else ".")
         )
-    if spec.lora or checkpoint.adapter or spec.mtp is not Mtp.OMIT:
-        raise UsageError("a draft model takes no adapter, --mtp or --keep-mtp. Leave those out.")
     if checkpoint.store.has(_MASK_EMBEDDING):
         raise InputError(
             f"{checkpoint.name} has {_MASK_EMBEDDING}, which replaces one row of the target's embedding, and the "
             "target's weights are not read. Save the whole embedding with that row as the draft's "
             "embed_tokens.weight, and remove the file."
         )
-    target, its_family = _open_target(spec.target_model_dir)
-    family = Eagle3.of(config, its_family) if method == EAGLE3 else DFlash.of(config, its_family, method)
+    target, its_family = _open_target(target_source)
+    family = standalone_draft(checkpoint.config, method, its_family)
     return Pairing(family, target, method.split()[0].replace("-", "").lower())
 
 

@@ -14,6 +14,7 @@ from fixtures.families.shapes import FULL, SLIDING
 from fixtures.tokenizers import write_tiny_tokenizer
 from tests.calibration.texts import write_letters
 from tests.support.command import run
+from tests.support.files import read_keys
 from tests.support.hub import REPO, as_the_hub
 
 
@@ -60,6 +61,29 @@ def test_the_name_and_the_command(name, prefix, flags, draft, bare_target):
 
     assert f"/tiny/{prefix}-" in path
     assert result["run_command"] == f"llama-server --model MODEL.gguf --spec-type {flags} --model-draft {path}"
+
+
+def test_dflash_scales_the_embedding_that_it_borrows_from_gemma(draft, published):
+    target = published("gemma-4-moe")
+    sizes = json.loads((target / "config.json").read_text())
+    hidden = sizes.get("text_config", sizes)["hidden_size"]
+    folder = draft("dflash")
+    DRAFTS["dflash"].publish(
+        folder, hidden_size=hidden, num_target_layers=None, dflash_config={**BLOCK, "target_layer_ids": [0]}
+    )
+
+    (file,) = hf2gguf(folder, target_model_dir=target).paths
+
+    assert read_keys(file)["dflash.embedding_scale"] == pytest.approx(hidden**0.5)
+
+
+def test_info_knows_a_draft(draft, bare_target):
+    folder = draft("eagle3-speculators")
+    (file,) = hf2gguf(folder, target_model_dir=bare_target()).paths
+    of_folder, of_file = (run(each, command="info") for each in (folder, file))
+
+    assert "--target-model-dir" in of_folder.stdout + of_folder.stderr
+    assert (of_file.returncode, "eagle3" in of_file.stdout) == (0, True)
 
 
 def test_the_classes_are_listed():
