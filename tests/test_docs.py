@@ -10,6 +10,7 @@ import torch
 
 from convert import calibrate, hf2gguf
 from fixtures.adapters import write_adapter
+from fixtures.drafts import DRAFTS
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES
 from fixtures.towers import TOWERS
@@ -55,6 +56,7 @@ def inputs(tmp_path_factory):
     model = RECIPES["deepseek-v3"].publish(folder / "path/to/model", torch.bfloat16, **SIZES)
     with editing_json(model / "config.json") as config:
         config["max_position_embeddings"] = max(512, config["max_position_embeddings"])
+    DRAFTS["eagle3"].publish(folder / "path/to/draft", hidden_size=256, eagle_aux_hidden_state_layer_ids=[0, 1, 1])
     TOWERS["qwen3.5"].publish(folder / "path/to/vision-model")
     for name in ("adapter", "other-adapter"):
         write_adapter(model, folder / "path/to" / name, target_modules=["o_proj"])

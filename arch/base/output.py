@@ -38,6 +38,7 @@ class Role(Enum):
     BIAS = auto()
     CONSTANT = auto()  # any other small tensor that llama.cpp needs in F32
     INDEX = auto()  # whole numbers, such as a routing table
+    TOKEN_IDS = auto()  # whole numbers that llama.cpp needs in 64 bits
 
 
 class Feed(Enum):

@@ -316,7 +316,7 @@ class MhcMtp(Part):
         if layer.has("main_proj.weight"):
             raise ArchError(
                 f"{layer.source_name('main_proj.weight')} belongs to a DSpark draft model, which cannot be written as "
-                "multi-token prediction. Convert without --keep-mtp or --mtp."
+                "multi-token prediction. Convert without --keep-mtp or --mtp; --dspark writes it as a draft."
             )
         hidden = self.streams.config.hidden_size
         yield from summed_projections(layer, hidden, hidden)

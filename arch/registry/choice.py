@@ -9,6 +9,7 @@ from arch.base.class_names import class_names, fits_any_model, generates_text, h
 from arch.base.config import DecoderConfig
 from arch.base.family import Family, FamilyType
 from arch.base.output import Remark
+from arch.drafts import refuse_draft
 from arch.errors import ArchError
 from arch.families import BY_CLASS, BY_MODEL_TYPE, builtin_families
 from arch.parts.rope_keys import misplaced_keys
@@ -77,6 +78,7 @@ def builtin_family(architecture: str) -> FamilyType:
 
 def load_family(config: Config) -> Family[DecoderConfig]:
     """The family of a config or, if that is a multimodal wrapper's, of the text model inside."""
+    refuse_draft(config)
     text = _text_config(config)
     if text is config:
         family_type, remarks = _choose(config) or _refuse(config)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from arch.base.family import Family, FamilyType
 from arch.base.runtime import Runtime
+from arch.drafts import GGUF_ARCHITECTURES as DRAFTS
 from arch.families import BY_GGUF_ARCHITECTURE
 from arch.ollama import DIALECTS
 from arch.registry.plugins import load_plugins, working_plugins
@@ -21,7 +22,7 @@ WITHOUT_FLASH_ATTENTION = ("plm",)
 
 def is_supported(architecture: str) -> bool:
     """Whether some family is written as this architecture."""
-    if architecture in BY_GGUF_ARCHITECTURE:
+    if architecture in BY_GGUF_ARCHITECTURE or architecture in DRAFTS:
         return True
     return any(family.gguf_architecture == architecture for family in working_plugins())
 
@@ -30,6 +31,8 @@ def runtime_of(architecture: str) -> Runtime:
     """The facts that a family declares for this architecture. Those of an unknown one promise nothing."""
     if architecture in DIALECTS:
         return DIALECTS[architecture]
+    if architecture in DRAFTS:
+        return Runtime(in_b9222=False)
     families = _families_of(architecture)
     for family in families:
         if _declared_architecture(family) == architecture:

@@ -169,6 +169,8 @@ def _special_token_problems(keys: Mapping[str, Any], expected: Mapping[str, Any]
     bos = Keys.Tokenizer.BOS_ID
     if expected[Keys.Tokenizer.ADD_BOS] and keys.get(bos) != expected.get(bos):
         yield f"{bos} is {keys.get(bos, 'missing')}, but the source has {expected.get(bos)}"
+    if (mask := Keys.Tokenizer.MASK_ID) in expected and keys.get(mask) != expected[mask]:  # a draft's
+        yield f"{mask} is {keys.get(mask, 'missing')}, but the source has {expected[mask]}"
     if SUPPRESS_TOKENS in expected and keys.get(SUPPRESS_TOKENS) != expected[SUPPRESS_TOKENS]:
         yield f"{SUPPRESS_TOKENS} does not hold the suppress_tokens of generation_config.json"
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option, Typer
 
 import convert
+from arch.drafts import DRAFT_CLASSES
 from arch.registry.choice import supported_architectures
 from convert import specs
 from convert.cli import reports
@@ -54,7 +55,7 @@ def _root(
 
 def _print_supported_models(is_given: bool) -> None:
     if is_given:
-        print("\n".join(sorted(supported_architectures())))
+        print("\n".join(sorted([*supported_architectures(), *DRAFT_CLASSES])))
         raise Exit
 
 
@@ -215,6 +216,7 @@ def verify(
         list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
     ] = None,
     mistral_format: Annotated[bool, Option("--mistral-format", help="Compare with Mistral's own files.")] = False,
+    target_model_dir: Annotated[str | None, Option(metavar="DIR", help="The target, if the source is a draft.")] = None,
     logits: Annotated[bool, Option("--logits", help="Also run both, in llama.cpp and transformers.")] = False,
     layers: Annotated[int | None, Option(metavar="N", help="Run only the first N layers.")] = None,
     threads: Threads = None,
@@ -227,6 +229,7 @@ def verify(
             source,
             lora=lora or (),
             mistral_format=mistral_format,
+            target_model_dir=target_model_dir,
             logits=logits,
             layers=layers,
             threads=threads,

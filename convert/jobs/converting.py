@@ -66,8 +66,9 @@ def hf2gguf(
     conversion.require_extras()
     with public_errors():
         imatrix = conversion.read_imatrix()
-        # A tower is a small part of a model on the Hub, so only its bytes are fetched.
-        is_read_by_ranges = dry_run or (mmproj and not conversion.request.run.scheduler)
+        # A tower or a DSpark module is a small part of a model on the Hub, so only its bytes are fetched.
+        is_small_part = mmproj or conversion.request.model.dspark
+        is_read_by_ranges = dry_run or (is_small_part and not conversion.request.run.scheduler)
         checkpoint = conversion.open_checkpoint(source, headers_only=is_read_by_ranges)
         if mmproj:
             loaded = conversion.load_projector(checkpoint)
@@ -181,6 +182,7 @@ def _check_projector_options(request: Request, output: OutputSpec, *, vocab_only
     conflicts = {
         "--vocab-only": vocab_only,
         "--mtp": request.model.mtp is Mtp.ONLY,
+        "--dspark and --target-model-dir": request.model.dspark or request.model.target_model_dir,
         "--tensor-parallel": request.source.tensor_parallel,
         "--imatrix": request.types.imatrix,
         "the options that split, since libmtmd loads only one file": request.split != SplitSpec(),

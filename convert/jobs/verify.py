@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from arch.drafts import GGUF_ARCHITECTURES as DRAFTS
+from arch.drafts import draft_method
 from arch.projectors import is_projector
 from arch.registry.choice import load_family_despite_biases
 from arch.runtimes.architectures import runtime_of
@@ -45,6 +47,7 @@ def verify(
     *,
     lora: Iterable[WeightedPath] = (),
     mistral_format: bool = False,
+    target_model_dir: str | Path | None = None,
     logits: bool = False,
     layers: int | None = None,
     threads: int | None = None,
@@ -53,11 +56,13 @@ def verify(
     """Check a GGUF model, given any of its files: alone, against its checkpoint, and with `logits` by running both.
 
     Given the folder of a release, it checks the checksums and each type. It also takes an importance matrix.
-    `lora` names the adapters that were merged into it, as for `hf2gguf`.
+    `lora` names the adapters that were merged into it, and `target_model_dir` a draft's target, as for `hf2gguf`.
     """
     adapters = weighted_paths(lora, "--lora")
     if adapters and not source:
         raise UsageError("--lora needs the base model that the adapters were merged into. Add --source.")
+    if target_model_dir and not source:
+        raise UsageError("--target-model-dir is for comparing a draft with its checkpoint. Add --source.")
     if logits and not source:
         raise UsageError("--logits needs the checkpoint to compare with. Add --source.")
     if layers is not None and (not logits or layers < 1):
@@ -74,7 +79,7 @@ def verify(
             checks = [verdict("structure", problems)]
             if not problems:
                 checkpoint = open_checkpoint(source, mistral_format=mistral_format) if source else None
-                model = _read_source(files, checkpoint, adapters, remarks) if checkpoint else None
+                model = _read_source(files, checkpoint, adapters, target_model_dir, remarks) if checkpoint else None
                 checks += content_checks(files, model, threads, progress)
                 if checkpoint and logits:
                     checks += _runtime_checks(files, checkpoint, adapters, layers, threads)
@@ -134,13 +139,19 @@ def _imatrix_checks(
         yield Check("logits", "skip", ("an importance matrix has none",))
 
 
-def _read_source(files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, remarks: Remarks) -> Model:
+def _read_source(
+    files: ModelFiles, checkpoint: Checkpoint, adapters: _Adapters, target: str | Path | None, remarks: Remarks
+) -> Model:
     if is_projector(files.keys):
         from convert.model.projector import load_projector
 
         return load_projector(checkpoint, Request(model=ModelSpec(lora=adapters)), remarks).model
-    family, _ = load_family_despite_biases(checkpoint.config)
-    spec = replace(options_of(files, family), lora=adapters)
+    if target or files.architecture in DRAFTS:
+        is_module = files.architecture in DRAFTS and not draft_method(checkpoint.config)
+        spec = ModelSpec(lora=adapters, target_model_dir=target, dspark=is_module)
+    else:
+        family, _ = load_family_despite_biases(checkpoint.config)
+        spec = replace(options_of(files, family), lora=adapters)
     try:
         return load_checkpoint(checkpoint, Request(model=spec), remarks).model
     except TokenizerError:  # its split rules may have needed the name that the file has
@@ -153,6 +164,9 @@ def _runtime_checks(
 ) -> Iterator[Check]:
     if is_projector(files.keys):
         yield Check("logits", "skip", ("a projector has none",))
+        return
+    if files.architecture in DRAFTS:
+        yield Check("logits", "skip", ("a draft has none without its target",))
         return
     if runtime_of(files.architecture).is_ollama_dialect:
         yield Check("logits", "skip", ("llama.cpp does not run Ollama's dialect",))

@@ -45,3 +45,12 @@ def check_hash_ranges(name: str, offsets: Sequence[int], sizes: Sequence[int], r
                 f"{name} give head {head} a range of {size:,} rows from row {offset:,}, but the n-gram table has "
                 f"{row_count:,} rows, and a head needs at least one. Copy them from the base model."
             )
+
+
+def check_token_ids(name: str, ids: Array, token_count: int) -> None:
+    """A draft's reduced vocabulary (`d2t`): each row of its head stands for one of the target's tokens."""
+    if ids.min() < 0 or ids.max() >= token_count or len(np.unique(ids)) < ids.size:
+        raise InputError(
+            f"{name} does not give each row of the draft's head its own token among the target's {token_count:,}. "
+            "Download or save the draft again."
+        )

@@ -25,6 +25,7 @@ class Kind(Enum):
 
     TEXT = auto()
     DRAFT = auto()  # the multi-token-prediction layers alone
+    SPECULATOR = auto()  # an EAGLE-3, DFlash or DSpark draft
     VOCABULARY = auto()
     PROJECTOR = auto()  # the vision tower
 

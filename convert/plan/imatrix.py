@@ -35,7 +35,7 @@ _SAME_INPUT = (
 _BY_HEAD = ("attn_k_b", "attn_v_b", "attn_output_a")
 _IN_A_LAYER = re.compile(r"(blk\.\d+)\.(.+)\.weight")
 _MTP_ENDS = re.compile(r"\.nextn\.(?!eh_proj\.)")  # the module's own embedding and head, which go as the model's do
-_NOT_MULTIPLIED = (Role.NORM, Role.BIAS, Role.CONSTANT, Role.INDEX)
+_NOT_MULTIPLIED = (Role.NORM, Role.BIAS, Role.CONSTANT, Role.INDEX, Role.TOKEN_IDS)
 _UNCOVERED_TYPE = Type.Q4_K
 _MOST_UNCOVERED = 0.05  # of the weights. With more at that type, the file would not be the one that was asked for
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from arch.drafts import speculation_flags
 from arch.projectors import is_projector
 from arch.runtimes.architectures import WITHOUT_FLASH_ATTENTION
 from convert.plan.placement import Placement
@@ -40,6 +41,8 @@ def server_command(
         words = [_THE_MODEL, "--mmproj", file]
     elif kind == "adapter":
         words = [_THE_MODEL, "--lora", file]
+    elif speculation := speculation_flags(keys, tensors):
+        words = [_THE_MODEL, *speculation, "--model-draft", file]
     elif layers and 0 not in layers:
         words = [_THE_MODEL, "--spec-type", "draft-mtp", "--model-draft", file]
     else:

@@ -31,6 +31,7 @@ from convert.tensor_types import FLOAT_TYPES, PRESETS, bits_per_weight, fitted
 from convert.units import format_size
 
 _FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
+_FIXED_TYPES[Role.TOKEN_IDS] = Type.I64
 # The outtypes and tensors' types, other than `auto`, under which codes that fit a type exactly are kept.
 _KEPT_BY = {"q4_0": Type.Q4_0, "mxfp4": Type.MXFP4, "mxfp4_moe": Type.MXFP4}
 

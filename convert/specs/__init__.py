@@ -65,6 +65,10 @@ class ModelSpec:
     mtp: Mtp = option(Mtp.OMIT, parse=values.mtp_choice, switches=_MTP_SWITCHES)
     target: str = option("llama.cpp", "The runtime: llama.cpp, compat or ollama.", str, "NAME")
     tokenizer_pre: str | None = option(None, "llama.cpp's name for the split rules.", str, "NAME", values.text)
+    target_model_dir: str | Path | None = option(
+        None, "For a draft model: the folder or Hub id of the model that it drafts for.", str, "DIR"
+    )
+    dspark: bool = option(False, "Write only the DSpark module that the checkpoint holds, as a draft model.")
 
 
 @dataclass(frozen=True)
@@ -426,6 +430,8 @@ class _OfCheckpoint(_Output, CalibrateKeywords, total=False):
 
 
 class Hf2ggufKeywords(_OfCheckpoint, MachineKeywords, total=False):
+    target_model_dir: str | Path | None
+    dspark: bool
     target_size: int | str | None
 
 

@@ -85,7 +85,7 @@ class PieceRows:
     def encoded(self, piece: Piece) -> Array:
         """In the type of `piece`, which may be that of another plan for the same rows."""
         type_ = piece.tensor.type
-        if piece.tensor.is_lossless:
+        if piece.tensor.is_lossless or type_ == Type.I64:
             return self.values
         if type_ in _DTYPES and (plain := _without_kernels(self.values, type_)) is not None:
             return plain
@@ -129,7 +129,8 @@ def kernels() -> ModuleType:
 
 def needs_kernels(plan: Plan) -> bool:
     """Whether numba is sure to be loaded."""
-    encoded = (tensor for tensor in plan.tensors if not tensor.is_lossless and tensor.type not in (Type.F32, Type.I32))
+    plain = (Type.F32, Type.I32, Type.I64)
+    encoded = (tensor for tensor in plan.tensors if not tensor.is_lossless and tensor.type not in plain)
     return any(
         plan.weights[source.name].format != tensor.type.name
         for tensor in encoded

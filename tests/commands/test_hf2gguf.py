@@ -151,7 +151,7 @@ def test_flags_of_llama_cpps_converter(model):
     assert (
         convert(model, "--use-temp-file", "--no-lazy", "--no-mtp").read_bytes() == convert(model, name="b").read_bytes()
     )
-    for options in (["--bigendian"], ["--dspark"], ["--target-model-dir=x"], ["--outtype", "tq9_0"]):
+    for options in (["--bigendian"], ["--fuse-qkv=x"], ["--outtype", "tq9_0"]):
         assert f"{' '.join(options).split('=')[0]} is not supported" in refusal(model, *options, code=USAGE)
 
 

@@ -64,7 +64,14 @@ def test_iterators_reach_every_type_of_a_release(model, tmp_path):
 
 
 def test_the_calls_that_take_nearly_every_option():
-    assert OPTIONS.keys() - options_of(release) == {"target_size", "vram", "ram", "ctx_size"}
+    assert OPTIONS.keys() - options_of(release) == {
+        "dspark",
+        "target_model_dir",
+        "target_size",
+        "vram",
+        "ram",
+        "ctx_size",
+    }
     only_in_release = {"config", "evaluate", "base_model", "repo", "unset", "replace_source", "overwrite"}
     only_in_release |= {"evaluate_tokens", "max_kl"}
     assert OPTIONS.keys() - options_of(hf2gguf) == {"allow_requantize", *only_in_release}

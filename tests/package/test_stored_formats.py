@@ -203,7 +203,8 @@ def test_a_folder_that_an_earlier_release_made(commit, model, tmp_path):
         assert [each.name for each in measured.types if each.quality] == ["bf16", "f16", "q8_0"]
 
 
-def test_a_matrix_that_an_earlier_release_made_is_kept_and_agrees_with_a_new_one(model, tmp_path):
+def test_a_matrix_that_an_earlier_release_made_is_kept_and_agrees_with_a_new_one(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.layerwise.fisher._SINK_SHARE", 1000)  # that release counted the sinks too
     text, options = write_letters(tmp_path / "text.txt", 192), {"context": 48, "sensitivity": True, "threads": 1}
     old = tmp_path / "old.gguf"
     release_by("2ebdca7", tmp_path / "code", f"calibrate({str(model)!r}, {str(text)!r}, {str(old)!r}, **{options})")
