@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from arch.drafts import GGUF_ARCHITECTURES as DRAFTS
 from arch.parts.ngrams import TABLE
 from arch.projectors import is_projector
 from arch.runtimes.architectures import WITHOUT_FLASH_ATTENTION, runtime_of
@@ -81,7 +82,8 @@ def needs_gpu(name: str, *, is_tied: bool) -> bool:
 
 def runs_by_itself(keys: Mapping[str, Any], tensors: Iterable[str]) -> bool:
     """Unlike a vocabulary, a projector, an adapter or a draft."""
-    return keys.get("general.type", "model") == "model" and not is_projector(keys) and 0 in map(layer_of, tensors)
+    is_companion = is_projector(keys) or keys.get("general.architecture") in DRAFTS
+    return keys.get("general.type", "model") == "model" and not is_companion and 0 in map(layer_of, tensors)
 
 
 def note_needless_bits(machine: MachineSpec, size: int, weight_count: int, remarks: Remarks) -> None:

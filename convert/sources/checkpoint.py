@@ -11,6 +11,7 @@ from arch.base.config import DecoderConfig
 from arch.base.family import Family
 from arch.base.output import Remark
 from arch.base.scope import Inventory
+from arch.drafts import draft_method
 from arch.errors import ArchError
 from arch.layouts import mistral, mlx
 from arch.layouts.mistral_params import config_from_params
@@ -86,7 +87,8 @@ class Checkpoint:
         else:
             stored, files = read_tensors(self.store, remarks, mistral_format=self.mistral_format)
             ranks = [stored]
-        names = plain_names({name: None for rank in ranks for name in rank}, is_wrapped="text_config" in self.config)
+        is_wrapped = "text_config" in self.config and not draft_method(self.config)  # a draft has no other modality
+        names = plain_names({name: None for rank in ranks for name in rank}, is_wrapped=is_wrapped)
         if others := names.other_modalities:
             note = f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}"
             remarks.note(f"{note}; {tower_advice}" if tower_advice else note)

@@ -56,7 +56,8 @@ def notes_of(result):
 
 def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
-    texts = [write_letters(tmp_path / f"{seed}.txt", 3 * CONTEXT, seed) for seed in (0, 1)]
+    # On few tokens, one flip of an expert would decide the order of the figures.
+    texts = [write_letters(tmp_path / f"{seed}.txt", chunks * CONTEXT, seed) for seed, chunks in ((0, 3), (1, 40))]
     arguments = [model, "--types", "bf16,q8_0,q4_k_m,1.3M,1.1M", "--outdir", folder, "--context", CONTEXT, "--json"]
     arguments += ["--calibrate", texts[0], "--evaluate", texts[1]]
     planned = json.loads(run(*arguments, "--dry-run", command="release").stdout)
@@ -139,7 +140,7 @@ def test_variants_side_by_side(model, folder, tmp_path):
         (None, "[variants.a", "not valid TOML"),
         (None, "[a]\ntype = 'q4_0'", "only tables such as"),
         (None, "[variants.a]\nrecipe = 'moe'", "needs one type"),
-        (None, "[variants.a]\ntype = 'q9'", "variant a: --outtype q9"),
+        (None, "[variants.a]\ntype = 'q9'", "variant a: type q9"),
         (None, "[variants.a]\ntype = 'q4_0'\nlora = 'x'", "cannot set lora"),
         (None, "[variants.a]\ntype = 'q4_0'\npure = 'no'", "pure cannot be 'no'"),
         (None, "[variants.q8_0]\ntype = 'q4_0'", "cannot be called"),
