@@ -21,6 +21,10 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
 
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate) * up
+
+
 class Constant(nn.Module):
     """Numbers that no checkpoint holds. They reach the device when the model's `initialize_weights` is called."""
 
@@ -37,7 +41,7 @@ class Result(NamedTuple):
 
 
 class Decoder(nn.Module):
-    """A subclass's `forward` takes ids of [chunks, tokens] through the embedding, the layers and the norm."""
+    """It takes ids of [chunks, tokens] through the embedding, the layers and the norm."""
 
     def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -45,14 +49,23 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = self.embed_tokens(ids)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        result: Tensor = self.norm(hidden)
+        return result
+
 
 class CausalModel(nn.Module):
     """A decoder and its head, with those methods of a transformers model that the layer pass calls."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, *, is_tied: bool = False) -> None:
         super().__init__()
         self.model = decoder
         self.lm_head = linear(decoder.embed_tokens.embedding_dim, decoder.embed_tokens.num_embeddings)
+        if is_tied:
+            self.lm_head.weight = decoder.embed_tokens.weight
 
     def forward(self, ids: Tensor, use_cache: bool = False) -> Result:
         return Result(self.lm_head(self.model(ids)))

@@ -23,7 +23,7 @@ from arch.modeling.common import (
     marked,
     parameter,
 )
-from arch.parts.rope import Rope
+from arch.modeling.rope import Rotary
 
 # What layers leave for later ones: the compressed "keys" and their "index_keys", and for each query the "chosen" keys
 # and the blocks of keys that are "candidates".
@@ -169,23 +169,6 @@ def _sqrt_softplus(temperature: float, logits: Tensor) -> Tensor:
 
 def _clamped_swiglu(limit: float, gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
-
-
-class Rotary(nn.Module):
-    """RoPE on adjacent pairs at the end of each head."""
-
-    def __init__(self, rope: Rope) -> None:
-        super().__init__()
-        self.frequencies = Constant(rope.frequencies(), torch.float32)
-
-    def forward(self, heads: Tensor, step: int = 1) -> Tensor:
-        """`heads` are [chunks, tokens, heads, size], and each token lies `step` positions after the last."""
-        frequencies = self.frequencies.values
-        angles = (positions(slice(0, heads.shape[1]), heads) * step)[:, None, None] * frequencies
-        cos, sin, unrotated = angles.cos(), angles.sin(), heads.shape[-1] - 2 * len(frequencies)
-        even, odd = heads[..., unrotated::2], heads[..., unrotated + 1 :: 2]
-        rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1)
-        return torch.cat([heads[..., :unrotated], rotated.flatten(-2)], dim=-1)
 
 
 class Attention(nn.Module):

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.k2_horizon import HorizonRope, K2HorizonConfig
-from arch.modeling.attention import Attend, has_ended, positions, query_blocks
-from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, Mlp, Router, linear
+from arch.modeling.attention import positions
+from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, Mlp, Router, linear, swiglu
+from arch.modeling.prenorm import CausalAttend, Moe, PreNormLayer
 
 
 def build(config: K2HorizonConfig, keys: GgufKeys) -> CausalModel:
-    model = CausalModel(HorizonDecoder(config))
-    if config.tie_word_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return model
+    decoder = Decoder(config, (_layer(config, index) for index in range(config.num_hidden_layers)))
+    decoder.norm = _hidden_norm(config)
+    return CausalModel(decoder, is_tied=config.tie_word_embeddings)
 
 
 class GroupNorm(nn.RMSNorm):
@@ -35,35 +35,19 @@ def _hidden_norm(config: K2HorizonConfig) -> GroupNorm:
     return GroupNorm(config, config.hidden_size, config.layernorm_num_groups)
 
 
-class HorizonDecoder(Decoder):
-    def __init__(self, config: K2HorizonConfig) -> None:
-        super().__init__(config, (Layer(config, index) for index in range(config.num_hidden_layers)))
-        self.norm = _hidden_norm(config)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.embed_tokens(ids)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        result: Tensor = self.norm(hidden)
-        return result
+def _layer(config: K2HorizonConfig, index: int) -> PreNormLayer:
+    is_sparse = index in config.sparse_layers
+    mlp = _moe(config) if is_sparse else Mlp(config.hidden_size, config.intermediate_size, swiglu)
+    layer = PreNormLayer(config, Attention(config, has_mova=index in config.mova_layers), mlp)
+    layer.input_layernorm, layer.post_attention_layernorm = _hidden_norm(config), _hidden_norm(config)
+    return layer
 
 
-class Layer(nn.Module):
-    def __init__(self, config: K2HorizonConfig, index: int) -> None:
-        super().__init__()
-        self.input_layernorm, self.post_attention_layernorm = _hidden_norm(config), _hidden_norm(config)
-        self.self_attn = Attention(config, has_mova=index in config.mova_layers)
-        is_sparse = index in config.sparse_layers
-        self.mlp = Moe(config) if is_sparse else Mlp(config.hidden_size, config.intermediate_size, _swiglu)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden))
-        result: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return result
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate) * up
+def _moe(config: K2HorizonConfig) -> Moe:
+    hidden, count = config.hidden_size, config.num_experts
+    shared = Mlp(hidden, config.shared_width, swiglu) if config.shared_width else None
+    experts = Experts(count, hidden, config.moe_intermediate_size, swiglu)
+    return Moe(_router(config, count, config.num_experts_per_tok), experts, shared)
 
 
 def _router(config: K2HorizonConfig, count: int, used: int) -> Router:
@@ -71,19 +55,6 @@ def _router(config: K2HorizonConfig, count: int, used: int) -> Router:
     score = torch.sigmoid if config.router_score_func == "sigmoid" else partial(torch.softmax, dim=-1)
     scale = config.router_scaling_factor
     return Router(config.hidden_size, count, used, score, normalise=config.norm_topk_prob, scale=scale)
-
-
-class Moe(nn.Module):
-    def __init__(self, config: K2HorizonConfig) -> None:
-        super().__init__()
-        hidden = config.hidden_size
-        self.gate = _router(config, config.num_experts, config.num_experts_per_tok)
-        self.experts = Experts(config.num_experts, hidden, config.moe_intermediate_size, _swiglu)
-        self.shared_experts = Mlp(hidden, config.shared_width, _swiglu) if config.shared_width else None
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        routed: Tensor = self.experts(hidden, *self.gate(hidden))
-        return routed if self.shared_experts is None else routed + self.shared_experts(hidden)
 
 
 class ValueExperts(nn.ModuleList):
@@ -110,7 +81,6 @@ class Attention(nn.Module):
         super().__init__()
         hidden, heads, kv_heads, size = config.hidden_size, config.num_attention_heads, config.kv_heads, config.head_dim
         self._size, self._has_mova = size, has_mova
-        self._window = config.sliding_window if config.use_sliding_window else None
         self.q_proj, self.k_proj = linear(hidden, heads * size), linear(hidden, kv_heads * size)
         self.q_norm, self.k_norm = (
             GroupNorm(config, count * size, count) if config.query_key_norm else nn.Identity()
@@ -123,21 +93,14 @@ class Attention(nn.Module):
             self.v_proj = linear(hidden, kv_heads * size)
         rope = HorizonRope(config)
         self.frequencies, self._magnitude = Constant(rope.frequencies(), torch.float32), rope.magnitude
-        self.attend = Attend()
+        self.attend = CausalAttend(config.sliding_window if config.use_sliding_window else None)
         self.gate_proj = linear(hidden, heads * size) if config.attention_gate_func else None
         self.o_proj = linear(heads * size, hidden)
 
     def forward(self, hidden: Tensor) -> Tensor:
         queries, keys = self._rotated(self.q_norm(self.q_proj(hidden))), self._rotated(self.k_norm(self.k_proj(hidden)))
         values = self.v_experts(hidden, *self.v_router(hidden)) if self._has_mova else self.v_proj(hidden)
-        values = values.unflatten(-1, (-1, self._size))
-        attended = queries.new_empty(queries.shape)
-        for block in query_blocks(hidden.shape[1]):
-            is_visible, earlier = has_ended(block, block.stop, hidden), slice(block.stop)
-            if self._window:
-                is_visible = is_visible.triu(block.start - self._window + 1)
-            attended[:, block] = self.attend(queries[:, block], keys[:, earlier], values[:, earlier], is_visible[None])
-        attended = attended.flatten(-2)
+        attended = self.attend(queries, keys, values.unflatten(-1, (-1, self._size)))
         if self.gate_proj is not None:
             attended = attended * functional.softplus(self.gate_proj(hidden), beta=log(2))
         result: Tensor = self.o_proj(attended)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from arch.families.maple import SWIGLU_LIMIT, MapleConfig
 from arch.modeling.common import CausalModel, Experts, GgufKeys, Router
-from arch.modeling.prenorm import Moe, NormedGqa, PreNormDecoder
+from arch.modeling.prenorm import Gqa, Moe, PreNormDecoder
 from arch.parts.rope import PartialRope
 
 
@@ -18,7 +18,7 @@ def build(config: MapleConfig, keys: GgufKeys) -> CausalModel:
 
 
 def _attention(config: MapleConfig, slides: bool) -> nn.Module:
-    return NormedGqa(config, PartialRope(config), config.window) if slides else NormedGqa(config, None)
+    return Gqa(config, PartialRope(config), config.window) if slides else Gqa(config, None)
 
 
 def _moe(config: MapleConfig) -> nn.Module:

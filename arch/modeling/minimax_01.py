@@ -7,27 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.minimax_01 import LIGHTNING_EPSILON, MiniMaxConfig, PublishedRope
-from arch.modeling.attention import Attend, has_ended, positions, query_blocks
-from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, linear
+from arch.modeling.attention import positions, query_blocks
+from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, linear, swiglu
+from arch.modeling.prenorm import Gqa
 
 
 def build(config: MiniMaxConfig, keys: GgufKeys) -> CausalModel:
-    model = CausalModel(MiniMaxDecoder(config))
-    if config.tie_word_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return model
-
-
-class MiniMaxDecoder(Decoder):
-    def __init__(self, config: MiniMaxConfig) -> None:
-        super().__init__(config, (Layer(config, index) for index in range(config.num_hidden_layers)))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.embed_tokens(ids)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        result: Tensor = self.norm(hidden)
-        return result
+    decoder = Decoder(config, (Layer(config, index) for index in range(config.num_hidden_layers)))
+    return CausalModel(decoder, is_tied=config.tie_word_embeddings)
 
 
 class Layer(nn.Module):
@@ -36,7 +23,11 @@ class Layer(nn.Module):
         self._alpha = config.mlp_alpha_factor  # the family accepts only equal ones
         self._attention_beta, self._mlp_beta = config.attention_beta(index), config.mlp_beta_factor
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = LightningAttention(config, index) if index in config.lightning_layers else Attention(config)
+        self.self_attn = (
+            LightningAttention(config, index)
+            if index in config.lightning_layers
+            else Gqa(config, PublishedRope(config), config.sliding_window, has_norms=False)
+        )
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.block_sparse_moe = Moe(config)
 
@@ -52,16 +43,12 @@ class Moe(nn.Module):
         super().__init__()
         self._used, count = config.num_experts_per_tok, config.num_local_experts
         self.gate = linear(config.hidden_size, count)
-        self.experts = Experts(count, config.hidden_size, config.intermediate_size, _swiglu)
+        self.experts = Experts(count, config.hidden_size, config.intermediate_size, swiglu)
 
     def forward(self, hidden: Tensor) -> Tensor:
         best = self.gate(hidden).topk(self._used)
         result: Tensor = self.experts(hidden, best.indices, best.values.softmax(-1))
         return result
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate) * up
 
 
 class LightningAttention(nn.Module):
@@ -93,35 +80,3 @@ class LightningAttention(nn.Module):
             read[:, :, block] = (query @ key.mT * decays) @ value + (query * (-rates * steps).exp()) @ state
             state = state * (-rates * count).exp() + (key * (-rates * (count - steps)).exp()).mT @ value
         return read
-
-
-class Attention(nn.Module):
-    def __init__(self, config: MiniMaxConfig) -> None:
-        super().__init__()
-        hidden, size, rope = config.hidden_size, config.head_size, PublishedRope(config)
-        self._size, self._window, self._magnitude = size, config.sliding_window, rope.magnitude
-        self.frequencies = Constant(rope.frequencies(), torch.float32)
-        self.q_proj = linear(hidden, config.num_attention_heads * size)
-        self.k_proj, self.v_proj = (linear(hidden, config.kv_heads * size) for _ in range(2))
-        self.attend = Attend()
-        self.o_proj = linear(config.num_attention_heads * size, hidden)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        projections = (self.q_proj, self.k_proj, self.v_proj)
-        queries, keys, values = (each(hidden).unflatten(-1, (-1, self._size)) for each in projections)
-        queries, keys = self._rotated(queries), self._rotated(keys)
-        attended = queries.new_empty(queries.shape)
-        for block in query_blocks(hidden.shape[1]):
-            earlier = slice(0, block.stop)
-            is_visible = has_ended(block, block.stop, hidden)
-            if self._window:
-                is_visible &= positions(block, hidden)[:, None] - positions(earlier, hidden) < self._window
-            attended[:, block] = self.attend(queries[:, block], keys[:, earlier], values[:, earlier], is_visible[None])
-        result: Tensor = self.o_proj(attended.flatten(-2))
-        return result
-
-    def _rotated(self, heads: Tensor) -> Tensor:
-        angles = positions(slice(0, heads.shape[1]), heads)[:, None, None] * self.frequencies.values
-        cos, sin, pairs = self._magnitude * angles.cos(), self._magnitude * angles.sin(), angles.shape[-1]
-        first, second, rest = heads.tensor_split((pairs, 2 * pairs), dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

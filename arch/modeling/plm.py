@@ -4,18 +4,16 @@ from torch import Tensor, nn
 
 from arch.families.plm import PlmConfig
 from arch.modeling.common import CausalModel, GgufKeys, linear
-from arch.modeling.deepseek_v41 import Rotary
 from arch.modeling.mla import LatentAttention
 from arch.modeling.prenorm import PreNormDecoder
+from arch.modeling.rope import Rotary
 from arch.parts.mla import MlaRope
 
 
 def build(config: PlmConfig, keys: GgufKeys) -> CausalModel:
     rotary = Rotary(MlaRope(config))
     layers = ((LatentAttention(config, rotary=rotary), SquaredReluMlp(config)) for _ in range(config.num_hidden_layers))
-    model = CausalModel(PreNormDecoder(config, layers))
-    model.lm_head.weight = model.get_input_embeddings().weight
-    return model
+    return CausalModel(PreNormDecoder(config, layers), is_tied=True)
 
 
 class SquaredReluMlp(nn.Module):

@@ -7,20 +7,15 @@ from torch import Tensor, nn
 
 from arch.base.config import DecoderConfig
 from arch.modeling.attention import Attend, positions, query_blocks
-from arch.modeling.common import Constant, Decoder, linear
+from arch.modeling.common import Decoder, Experts, Mlp, Router, linear, swiglu
+from arch.modeling.rope import HalvesRotary
+from arch.parts.moe import DeepseekMoeConfig
 from arch.parts.rope import Rope
 
 
 class PreNormDecoder(Decoder):
     def __init__(self, config: DecoderConfig, attentions_and_mlps: Iterable[tuple[nn.Module, nn.Module]]) -> None:
         super().__init__(config, (PreNormLayer(config, *each) for each in attentions_and_mlps))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.embed_tokens(ids)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        result: Tensor = self.norm(hidden)
-        return result
 
 
 class PreNormLayer(nn.Module):
@@ -34,21 +29,6 @@ class PreNormLayer(nn.Module):
         hidden = hidden + self.self_attn(self.input_layernorm(hidden))
         result: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
         return result
-
-
-class HalvesRotary(nn.Module):
-    """RoPE on the two halves of the start of each head."""
-
-    def __init__(self, rope: Rope) -> None:
-        super().__init__()
-        self.frequencies, self._magnitude = Constant(rope.frequencies(), torch.float32), rope.magnitude
-
-    def forward(self, heads: Tensor) -> Tensor:
-        """`heads` are [chunks, tokens, heads, size]."""
-        angles = positions(slice(0, heads.shape[1]), heads)[:, None, None] * self.frequencies.values
-        cos, sin, pairs = angles.cos() * self._magnitude, angles.sin() * self._magnitude, angles.shape[-1]
-        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
-        return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], dim=-1)
 
 
 class CausalAttend(nn.Module):
@@ -73,16 +53,20 @@ class CausalAttend(nn.Module):
         return attended.flatten(-2)
 
 
-class NormedGqa(nn.Module):
-    """Each head's query and key has a norm. Without `rope`, nothing is rotated."""
+class Gqa(nn.Module):
+    """By default, each head's query and key has a norm. Without `rope`, nothing is rotated."""
 
-    def __init__(self, config: DecoderConfig, rope: Rope | None, window: int | None = None) -> None:
+    def __init__(
+        self, config: DecoderConfig, rope: Rope | None, window: int | None = None, *, has_norms: bool = True
+    ) -> None:
         super().__init__()
         hidden, size = config.hidden_size, config.head_size
         self._head_shape = (-1, size)
         self.q_proj = linear(hidden, config.num_attention_heads * size)
         self.k_proj, self.v_proj = (linear(hidden, config.kv_heads * size) for _ in range(2))
-        self.q_norm, self.k_norm = (nn.RMSNorm(size, config.rms_norm_eps) for _ in range(2))
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(size, config.rms_norm_eps) if has_norms else nn.Identity() for _ in range(2)
+        )
         self.rotary = HalvesRotary(rope) if rope else nn.Identity()
         self.attend = CausalAttend(window)
         self.o_proj = linear(config.num_attention_heads * size, hidden)
@@ -103,3 +87,19 @@ class Moe(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         result: Tensor = self.experts(hidden, *self.gate(hidden))
         return result if self.shared_experts is None else result + self.shared_experts(hidden)
+
+
+def sigmoid_moe(config: DeepseekMoeConfig) -> Moe:
+    """As in DeepSeek V3."""
+    hidden, routed = config.hidden_size, config.routed_experts()
+    router = Router(
+        hidden,
+        routed.count,
+        routed.used,
+        torch.sigmoid,
+        normalise=config.normalises,
+        scale=config.routed_scaling_factor,
+        groups=config.groups,
+    )
+    shared = Mlp(hidden, config.shared_width, swiglu) if config.shared_width else None
+    return Moe(router, Experts(routed.count, hidden, routed.width, swiglu), shared)

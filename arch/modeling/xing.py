@@ -7,17 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.xing import XingConfig
-from arch.modeling.common import CausalModel, Decoder, Experts, GgufKeys, Mlp, Router, parameter
-from arch.modeling.deepseek_v41 import Rotary
+from arch.modeling.common import CausalModel, Decoder, GgufKeys, Mlp, parameter, swiglu
 from arch.modeling.mla import LatentAttention
+from arch.modeling.prenorm import sigmoid_moe
+from arch.modeling.rope import Rotary
 from arch.parts.mla import MlaRope
 
 
 def build(config: XingConfig, keys: GgufKeys) -> CausalModel:
-    model = CausalModel(XingDecoder(config))
-    if config.tie_word_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return model
+    return CausalModel(XingDecoder(config), is_tied=config.tie_word_embeddings)
 
 
 class XingDecoder(Decoder):
@@ -41,7 +39,7 @@ class Layer(nn.Module):
         self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
         self.self_attn = LatentAttention(config, rotary=ScaledRotary(config, rope), score_scale=rope.softmax_gain**2)
         self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = Mlp(hidden, config.dense_width, _swiglu) if index in config.dense_layers else Moe(config)
+        self.mlp = Mlp(hidden, config.dense_width, swiglu) if index in config.dense_layers else sigmoid_moe(config)
 
     def forward(self, streams: Tensor) -> Tensor:
         """`streams` are [chunks, tokens, streams, hidden]."""
@@ -92,28 +90,3 @@ class ScaledRotary(nn.Module):
         if not self._has_pairs:
             end = torch.stack(end.chunk(2, dim=-1), dim=-1).flatten(-2)
         return torch.cat([heads[..., : -self._size], self.pairs(end) * self._magnitude], dim=-1)
-
-
-class Moe(nn.Module):
-    def __init__(self, config: XingConfig) -> None:
-        super().__init__()
-        hidden, routed, scale = config.hidden_size, config.routed_experts(), config.routed_scaling_factor
-        self.gate = Router(
-            hidden,
-            routed.count,
-            routed.used,
-            torch.sigmoid,
-            normalise=config.normalises,
-            scale=scale,
-            groups=config.groups,
-        )
-        self.experts = Experts(routed.count, hidden, routed.width, _swiglu)
-        self.shared_experts = Mlp(hidden, config.shared_width, _swiglu) if config.shared_width else None
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        routed: Tensor = self.experts(hidden, *self.gate(hidden))
-        return routed if self.shared_experts is None else routed + self.shared_experts(hidden)
-
-
-def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate) * up
