@@ -1,6 +1,9 @@
 """Xing 4.0: DeepSeek V3 with mHC, whose streams are averaged at the end. In llama.cpp, see `xing4-0.cpp`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import field_validator
 
 from arch.base.component import Part
 from arch.base.config import Count, Experts, Heads, Layers, Positive, VocabularySize, Width, aliased, unsupported
@@ -32,6 +35,14 @@ class XingConfig(DeepseekV3Config, MhcConfig):
     # The limits on the logits of the matrix that mixes the streams. Null is no limit.
     mhc_h_res_clamp_min: float | None = -_PUBLISHED_CLAMP
     mhc_h_res_clamp_max: float | None = _PUBLISHED_CLAMP
+
+    @field_validator("rope_scaling", "rope_parameters", mode="before")
+    @classmethod
+    def _rope_means_yarn(cls, section: Any) -> Any:
+        """As in llama.cpp's converter, which also gives the original length this default."""
+        if not isinstance(section, Mapping) or (section.get("rope_type") or section.get("type")) != "rope":
+            return section
+        return {"original_max_position_embeddings": 4096, **section, "type": "yarn", "rope_type": "yarn"}
 
 
 class XingMhc(Mhc):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from arch.matching.binding import describe
+from arch.registry.choice import load_family
 from convert import calibrate, hf2gguf, verify
 from fixtures.edit import add_mtp_layer, editing_tensors, load_tensors
 from fixtures.families import RECIPES
@@ -123,3 +125,14 @@ def test_the_published_sizes_give_as_many_tensors_as_the_publishers_file():
     shapes = {output.name: output.repacker.shape for output in binding.outputs}
     assert len(shapes) == 953
     assert (shapes["blk.39.hc_ffn_fn.weight"], shapes["blk.0.attn_k_b.weight"]) == ((24, 14336), (32, 512, 128))
+
+
+def test_yarn_may_be_called_rope():
+    yarn = {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    sections = {
+        "yarn": {**yarn, "type": "yarn", "original_max_position_embeddings": 4096},
+        "rope": {**yarn, "type": "rope"},
+    }
+    usual, odd = (describe(load_family(RECIPE.config_json(rope_scaling=each))).metadata for each in sections.values())
+    assert odd["xing4_0.rope.scaling.type"] == "yarn"
+    assert odd == usual
