@@ -54,13 +54,17 @@ _MINICPM5_MOE = (
     "MiniCPM5-MoE has a sigmoid gate on each element of attention's output, and no norm on queries and keys; "
     "llama.cpp has no architecture that combines these with its experts, so no file would give its logits"
 )
-# Classes and model types that no architecture of llama.cpp computes, though some come near.
+_LING_1 = "Ling 1 shares only its model_type with Ling 2. Convert it with llama.cpp's own converter"
+_LING_2_5 = "Ling 2.5 and 2.6 mix MLA with lightning attention, which no llama.cpp graph does"
+# Classes and model types that come near a supported family, and why they are not converted.
 _REFUSED = {
     **dict.fromkeys(("PhimoeForCausalLM", "PhiMoEForCausalLM", "phimoe"), _PHI_MOE),
     **dict.fromkeys(("Kolibri1_1ForCausalLM", "kolibri1_1"), _KOLIBRI_1_1),
     **dict.fromkeys(("MiniCPM5MoeForCausalLM", "MiniCPM5MoEForCausalLM", "minicpm5_moe"), _MINICPM5_MOE),
     **dict.fromkeys(("AXK1ForCausalLM", "axk1"), _AX_K1),
     **dict.fromkeys(("AXK2ForCausalLM", "axk2"), _AX_K2),
+    "BailingMoeForCausalLM": _LING_1,
+    "BailingMoeV2_5ForCausalLM": _LING_2_5,
 }
 
 
@@ -167,9 +171,10 @@ def _choose_for_wrapper(config: Config, text: Config) -> Choice:
 def _choose(config: Config) -> Choice | None:
     """Choose by the class and by model_type, either of which may be absent or odd."""
     names, model_type = class_names(config), _model_type(config)
-    named = _family_of_class(names) or _family_of_class([meant for name in names for meant in meant_names(name)])
+    meant = [each for name in names for each in meant_names(name)]
+    named = _family_of_class(names) or _family_of_class(meant)
     if named is None:
-        if (typed := _family_of_model_type(model_type)) is None:
+        if _REFUSED.keys() & meant or (typed := _family_of_model_type(model_type)) is None:
             return None
         if not names:
             return typed, []

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from convert import hf2gguf
+from convert import InputError, hf2gguf
 from fixtures.edit import editing_json, editing_tensors
 from fixtures.families import RECIPES
 
@@ -44,3 +44,17 @@ def test_the_mtp_module_is_left_out(folder, usual, tmp_path):
             tensors[f"model.layers.{depth}.{norm}.weight"] = tensors["model.norm.weight"].clone()
 
     assert hf2gguf(folder, tmp_path / "out.gguf", strict=True).paths[0].read_bytes() == usual
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "words"),
+    [
+        ("BailingMoeForCausalLM", "bailing_moe", "Ling 1 .*llama.cpp's own converter"),
+        ("BailingMoeV2_5ForCausalLM", "bailing_hybrid", "lightning attention"),
+    ],
+)
+def test_other_generations_with_a_known_model_type_are_refused_by_name(name, model_type, words, folder):
+    with editing_json(folder / "config.json") as config:
+        config |= {"architectures": [name], "model_type": model_type}
+    with pytest.raises(InputError, match=f"{name} is not supported.*{words}"):
+        hf2gguf(folder, dry_run=True)
