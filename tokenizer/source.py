@@ -104,6 +104,8 @@ class Settings:
     """Every stop id of the model's configs, with the name of a file that gives it."""
     stop_strings: tuple[str, ...]
     suppressed_ids: tuple[int, ...]
+    suppresses_padding: bool
+    """Whether the rows that have no token are known to win in sampling."""
     chat_template: object
 
 
@@ -212,6 +214,7 @@ def read_settings(folder: Path, model_config: Mapping[str, Any]) -> Settings:
         stop_ids={token_id: name for name, file in configs for token_id in file.eos_token_id},
         stop_strings=generation.stop_strings,
         suppressed_ids=generation.suppress_tokens if has_generation_config else model.suppress_tokens,
+        suppresses_padding=_is_minimax_01(text_model),
         chat_template=config.chat_template,
     )
 
@@ -220,6 +223,12 @@ def _needs_template(model: _ModelConfig) -> bool:
     """The prompt formats of DeepSeek V3.2 and V4, and of Kimi K3, are published only as Python code."""
     names = f"{model.model_type} {model.architectures}".lower().replace("_", "")
     return any(name in names for name in ("deepseekv32", "deepseekv4", "kimik3"))
+
+
+def _is_minimax_01(model: _ModelConfig) -> bool:
+    """Its spare rows are zeros, which get in the way of sampling. Early configs of M2 have the same model_type."""
+    is_m2 = "MiniMaxM2" in str(model.architectures)
+    return model.model_type in ("minimax", "minimax_text_01", "minimax_m1") and not is_m2
 
 
 def _is_early_mistral(model: _ModelConfig) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gguf import Keys
+from gguf import Keys, TokenType
 
 from tokenizer.chat_templates import read_chat_templates, template_keys, without_bos_token
 from tokenizer.files import MAX_VOCABULARY_SIZE, is_present
@@ -144,6 +144,11 @@ def load_vocabulary(
     if special.borrows_bos:
         templates = without_bos_token(templates, findings)
 
+    suppressed = [token_id for token_id in settings.suppressed_ids if 0 <= token_id < size]
+    if settings.suppresses_padding:
+        padding = (token_id for token_id, kind in enumerate(table.types) if kind == TokenType.UNUSED)
+        suppressed = sorted({*suppressed, *padding})
+
     algorithm = source.algorithm
     scores: tuple[float, ...] = ()
     merges: tuple[str, ...] = ()
@@ -173,7 +178,7 @@ def load_vocabulary(
         add_space_prefix=add_space_prefix,
         chat_templates=templates,
         needs_template=settings.needs_template,
-        suppressed_ids=tuple(token_id for token_id in settings.suppressed_ids if 0 <= token_id < size),
+        suppressed_ids=tuple(suppressed),
         findings=findings,
     )
 

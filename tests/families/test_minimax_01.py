@@ -1,6 +1,7 @@
 """MiniMax-01, where transformers' class and the publisher's code differ, and where they must agree."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -10,9 +11,11 @@ from fixtures.families import RECIPES
 from fixtures.families.options import YARN
 from fixtures.families.shapes import FULL, LINEAR
 from fixtures.references.minimax_01 import MiniMaxText01
+from fixtures.tokenizers import write_tiny_tokenizer
 from tests.calibration.test_own_layers import streamed
 from tests.machines.test_memory import assert_holds_at_full_size
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
+from tests.tokenizer.runtime import Runtime
 
 PUBLISHED = "minimax-text-01"
 
@@ -98,3 +101,12 @@ def test_m2_under_the_model_type_of_minimax_01(published, tmp_path):
         config["model_type"] = "minimax"
     (path,) = hf2gguf(folder, outtype="f32").paths
     assert nmse(runtime_logits(path, tokens()), reference_logits(published("minimax-m2"), tokens())) < F32_GATE
+
+
+@pytest.mark.parametrize(("name", "is_suppressed"), [(PUBLISHED, True), ("minimax-01", True), ("minimax-m2", False)])
+def test_rows_without_a_token_are_never_sampled(name, is_suppressed, tmp_path):
+    folder = RECIPES[name].publish(tmp_path / "model")
+    write_tiny_tokenizer(folder, 290)
+
+    with closing(Runtime(hf2gguf(folder, tmp_path / "model.gguf").paths[0])) as runtime:
+        assert runtime.suppressed_ids() == (list(range(290, 300)) if is_suppressed else [])
