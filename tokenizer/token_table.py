@@ -9,7 +9,8 @@ from gguf import TokenType
 
 from tokenizer.files import damaged
 from tokenizer.findings import Findings, TokenizerError, examples, quote
-from tokenizer.source import Addition, LineBpe, Settings, Source
+from tokenizer.formats.spm import SPACE
+from tokenizer.source import Addition, ByteLevelBpe, LineBpe, Settings, Source
 
 _SPARE_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED)
 _SETTLED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.BYTE)  # Being listed changes none of these.
@@ -132,6 +133,8 @@ def _add_tokens(table: TokenTable, source: Source, additions: Sequence[Addition]
         if not text:
             continue
         _check_id(token_id, text, len(table.tokens), addition.path)
+        if _is_piece_with_spaces(addition, source):
+            continue
         # SentencePiece models keep spare control pieces, which a config file may name.
         is_spare = token_id not in accepted and source.types.get(token_id) in _SPARE_TYPES
         is_free = text not in table.ids and (is_spare or not table.tokens[token_id])
@@ -150,6 +153,14 @@ def _add_tokens(table: TokenTable, source: Source, additions: Sequence[Addition]
     for option in ("lstrip", "rstrip", "single_word"):
         if texts := [added.token.content for added in accepted.values() if getattr(added.token, option)]:
             findings.warnings.append(f"llama.cpp will not apply the {option} option of {examples(texts)}")
+
+
+def _is_piece_with_spaces(addition: Addition, source: Source) -> bool:
+    """Some files also list their runs of spaces as added. llama.cpp would print the U+2581 of an added token."""
+    token = addition.token
+    if isinstance(source.algorithm, ByteLevelBpe) or token.special or token.normalized or SPACE not in token.content:
+        return False
+    return addition.id in (source.ids.get(token.content), source.ids.get(token.content.replace(SPACE, " ")))
 
 
 def _mark_special(table: TokenTable, texts: Sequence[str], findings: Findings) -> None:

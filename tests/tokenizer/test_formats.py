@@ -198,6 +198,17 @@ def test_a_sentencepiece_model_encodes_alike(options, tmp_path, llama):
     assert llama(vocabulary).disagreements(lambda text: source.encode(text, add_bos=True), CORPUS) == []
 
 
+def test_a_run_of_spaces_that_the_config_lists_as_added_stays_spaces(tmp_path, llama):
+    model = train_sentencepiece(add_dummy_prefix=False, user_defined_symbols=["▁▁▁"])
+    (tmp_path / "tokenizer.model").write_bytes(model)
+    source = sentencepiece.SentencePieceProcessor(model_proto=model)
+    added = {source.piece_to_id("▁▁▁"): {"content": "▁▁▁"}}
+    write_json(tmp_path / "tokenizer_config.json", {"added_tokens_decoder": added})
+    runtime = llama(load(tmp_path, 416))
+    assert runtime.encode("a   b", add_special=False) == source.encode("a   b")
+    assert runtime.decode(source.encode("a   b")) == "a   b"
+
+
 def test_sentencepiece_model_with_added_tokens(tmp_path, llama):
     (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece(control_symbols=["<spare>"]))
     added = {3: {"content": "<|user|>", "special": True}, 400: {"content": "<|done|>", "special": True}}

@@ -82,3 +82,14 @@ def test_each_difference_is_real_and_draws_a_warning(change, words, folder, llam
 
 def test_other_models_keep_sentencepiece(folder):
     assert load(folder, SIZE, {"model_type": "llama"}).model == "llama"
+
+
+def test_sarvam_decodes_the_runs_of_spaces_that_are_listed_as_added_tokens(folder, llama):
+    with editing(folder / "tokenizer.json") as document:
+        run = document["model"]["vocab"]["▁▁"]
+        document["added_tokens"].append({**document["added_tokens"][0], "id": run, "content": "▁▁", "special": False})
+    runtime, source = llama(load(folder, SIZE, {"model_type": "sarvam_moe"})), reference(folder)
+
+    assert run in source("\n  \n")
+    assert runtime.disagreements(source, [*CORPUS, "\n  \n"]) == []
+    assert runtime.decode(source("\n  \n")) == "\n  \n"
