@@ -58,3 +58,23 @@ def test_what_transformers_layers_cannot_run_is_not_calibrated(changes, tmp_path
     folder = RECIPE.publish(tmp_path / "model", tp_size=1, **changes)
     with pytest.raises(InputError, match=f"MiMoV2ForCausalLM cannot be run.*{next(iter(changes))}"):
         calibrate(folder, write_letters(tmp_path / "text.txt", 2 * CONTEXT), tmp_path, context=CONTEXT)
+
+
+def test_experts_in_mxfp4_under_the_method_fp8(published, tmp_path):
+    folder, twin = (shutil.copytree(published(RECIPE.name), tmp_path / name) for name in ("packed", "twin"))
+    generator = torch.Generator().manual_seed(0)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    with editing_tensors(folder) as packed, editing_tensors(twin) as floats:
+        for name in [name for name in floats if ".experts." in name]:
+            rows, columns = floats[name].shape
+            codes = torch.randint(1, 8, (rows, columns), generator=generator, dtype=torch.uint8)
+            exponents = torch.randint(120, 124, (rows, columns // BLOCK), generator=generator, dtype=torch.uint8)
+            packed[name], packed[f"{name}_scale"] = codes[:, ::2] | codes[:, 1::2] << 4, exponents
+            floats[name] = magnitudes[codes.long()] * torch.exp2(exponents - 127.0).repeat_interleave(BLOCK, 1)
+    with editing_json(folder / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fp8", "store_dtype": "mxfp4", "mxfp4_block_size": BLOCK}
+
+    (ours,), (expected,) = (hf2gguf(each, outtype="f32", strict=True).paths for each in (folder, twin))
+
+    assert any(".experts." in name for name in packed)
+    assert read_raw_tensors(ours) == read_raw_tensors(expected)
