@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from zipfile import ZipFile
 
 import llama_cpp
 import numpy as np
@@ -172,6 +173,12 @@ def test_the_commands_work_without_extras(age, installs, source, tmp_path):
     install.run("release", source, "--outdir", tmp_path, "--types", "bf16")
     install.run("verify", *tmp_path.glob("*.gguf"), "--source", source)
     assert "[transformers]" in install.run("calibrate", source, "--text", source / "config.json", code=2)
+
+
+def test_the_built_in_texts_are_in_the_wheel(wheel):
+    texts = {path.relative_to(ROOT).as_posix() for path in (ROOT / "convert/texts/builtin").glob("*/*.toml")}
+    assert len(texts) > 2
+    assert texts <= set(ZipFile(wheel).namelist())
 
 
 def test_the_versions_that_a_run_demands_are_the_extras_bounds():
