@@ -1,16 +1,15 @@
 """MiniCPM3: MLA in a dense model, with three multipliers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from arch.base.component import Part
 from arch.base.config import Count, Heads, Layers, NonNegative, Positions, Positive, VocabularySize, Width, unsupported
 from arch.base.family import Family
-from arch.base.output import Metadata, Output, Role
+from arch.base.output import Output, Role
 from arch.base.runtime import Runtime
-from arch.base.scope import Scope
 from arch.families import listed
 from arch.parts.decoder import Decoder
-from arch.parts.mla import Mla, MlaConfig, MlaRope
+from arch.parts.mla import MlaConfig, MlaRope, UnabsorbedMla
 from arch.parts.mlp import DenseMlp
 from arch.parts.rope import COMMON_KINDS
 
@@ -18,21 +17,6 @@ from arch.parts.rope import COMMON_KINDS
 _RUNTIME_SCALE_EMB = 12.0
 _RUNTIME_SCALE_DEPTH = 1.4
 _RUNTIME_DIM_MODEL_BASE = 256
-
-
-class UnabsorbedMla(Mla):
-    """For a GGUF architecture that expands the latent to whole keys and values, and caches those."""
-
-    def metadata(self) -> Metadata:
-        metadata = super().metadata()
-        for key in ("attention.key_length", "attention.value_length"):
-            metadata[key] = metadata.pop(f"{key}_mla")
-        return metadata | {"attention.head_count_kv": self.config.num_attention_heads}
-
-    def _expansion(self, layer: Scope) -> Iterator[Output]:
-        config = self.config
-        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.value_size)
-        yield layer.copy("attn_kv_b.weight", Role.ATTENTION, rows, config.kv_lora_rank)
 
 
 class MiniCpm3Config(MlaConfig):

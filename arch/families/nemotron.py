@@ -33,7 +33,7 @@ from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_of
-from arch.parts.mlp import DenseMlp, SharedExperts, mlp_names
+from arch.parts.mlp import SharedExperts, UngatedMlp, mlp_names
 from arch.parts.moe import DeepseekMoeConfig, LatentProjections, RoutedExperts, Routing, expert_names
 from arch.parts.rope import NoRope
 from arch.parts.ssm import AttendingLayers, KernelSize, Mamba2, Mamba2Config, StepLimits, mamba_names
@@ -43,11 +43,6 @@ _NEMO_STACKS = {"gate_and_up_projs": "up_proj", "down_projs": "down_proj"}
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "moe": "E", "mlp": "-"}
 _Kind = Literal["mamba", "linear_attention", "attention", "full_attention", "moe", "mlp"]
 _Kinds = Annotated[list[_Kind], Field(min_length=1, max_length=MAX_LAYERS)]
-
-
-class UngatedMlp(DenseMlp):
-    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
-        return [] if module.startswith("ffn_gate") else super()._projection(layer, module, role, rows, columns)
 
 
 class UngatedSharedExperts(UngatedMlp, SharedExperts):

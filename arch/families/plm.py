@@ -10,10 +10,9 @@ from arch.base.output import Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
 from arch.families import listed
-from arch.families.minicpm import UnabsorbedMla
-from arch.families.nemotron import UngatedMlp
 from arch.parts.decoder import Decoder
-from arch.parts.mla import MlaConfig, MlaRope
+from arch.parts.mla import MlaConfig, MlaRope, UnabsorbedMla
+from arch.parts.mlp import UngatedMlp
 from arch.parts.rope import rope_section
 
 

@@ -203,3 +203,18 @@ class Deepseek32Rope(Deepseek2Rope):
     def attn_factor(self) -> float:
         """Given a multiplier m, the runtime multiplies the magnitude by gain() / (1 + m * ln(factor))."""
         return self.softmax_gain / self.gain()
+
+
+class UnabsorbedMla(Mla):
+    """For a GGUF architecture that expands the latent to whole keys and values, and caches those."""
+
+    def metadata(self) -> Metadata:
+        metadata = super().metadata()
+        for key in ("attention.key_length", "attention.value_length"):
+            metadata[key] = metadata.pop(f"{key}_mla")
+        return metadata | {"attention.head_count_kv": self.config.num_attention_heads}
+
+    def _expansion(self, layer: Scope) -> Iterator[Output]:
+        config = self.config
+        rows = config.num_attention_heads * (config.qk_nope_head_dim + config.value_size)
+        yield layer.copy("attn_kv_b.weight", Role.ATTENTION, rows, config.kv_lora_rank)

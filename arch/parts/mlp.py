@@ -118,3 +118,8 @@ class LayerClamps(Part):
     def _padded(self, limits: Sequence[float | None] | None) -> list[float]:
         applied = {index: limit for index, limit in enumerate(limits or ()) if limit and index in self.layers}
         return [applied.get(index, 0.0) for index in range(self.layer_count)]
+
+
+class UngatedMlp(DenseMlp):
+    def _projection(self, layer: Scope, module: str, role: Role, rows: int, columns: int) -> list[Output]:
+        return [] if module.startswith("ffn_gate") else super()._projection(layer, module, role, rows, columns)

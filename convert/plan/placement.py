@@ -1,7 +1,7 @@
 """--vram and --ram: what goes where when llama-server runs a model, and the flags that put it there.
 
-GPUs take whole layers in order, and the last one also takes the output head. Where RAM is given too, it holds the
-embedding, and the routed experts of as many of the first layers as it must.
+This is llama.cpp's GPU offloading. GPUs take whole layers in order, and the last one also takes the output head.
+Where RAM is given too, it holds the embedding, and the routed experts of as many of the first layers as it must.
 """
 
 import re
