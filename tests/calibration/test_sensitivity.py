@@ -1,6 +1,7 @@
 """What each tensor's error costs, as the way back measures it."""
 
 import gc
+import shutil
 
 import numpy as np
 import pytest
@@ -134,3 +135,19 @@ def test_no_step_leaves_tensors_behind(model, text, tmp_path):
 def test_a_compressor_that_short_chunks_never_fill_may_have_none(published, text, tmp_path):
     found = sensitivities(calibrate(published("deepseek-v4"), text, tmp_path, context=CONTEXT, sensitivity=True).path)
     assert ["blk.1.attn_compressor_kv.weight" in found, "blk.2.attn_compressor_kv.weight" in found] == [True, False]
+
+
+def test_the_experts_work_on_sinks_does_not_count_though_later_tokens_attend_to_them(published, tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.layerwise.fisher._SINK_SHARE", 2)
+    folder, sinks = shutil.copytree(published("glm-4.7-flash"), tmp_path / "model"), CONTEXT // 2
+    with editing_tensors(folder) as tensors:  # so that the predictions hang on all earlier tokens alike
+        tensors["model.layers.2.self_attn.q_b_proj.weight"] *= 0.01
+        tensors["model.layers.2.self_attn.o_proj.weight"] *= 100
+    text = write_letters(tmp_path / "text.txt", 40 * CONTEXT)
+    found = sensitivities(calibrate(folder, text, tmp_path, context=CONTEXT, sensitivity=True).path)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    chunks = torch.tensor(chunks_of(text, folder))
+    with_exact_experts_at(model, chunks, sinks)
+    expected = divergence_under_noise(model, model.model.layers[1].mlp.experts.down_proj, slice(None), chunks, sinks)
+    assert found["blk.1.ffn_down_exps.weight"] == pytest.approx(expected, rel=0.25)
