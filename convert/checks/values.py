@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.repack import Repacker
 from convert.arrays import Array, Scratch
-from convert.containers.gguf_decoding import INTEGERS, decode, is_finite
+from convert.containers.gguf_decoding import FLOAT_DTYPES, INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.plan.rounding import has_feedback
@@ -85,11 +85,13 @@ class ValueChecker:
 
     def _check(self, piece: tuple[GgufTensor, range]) -> list[tuple[str, str]]:
         tensor, rows = piece
-        raw = read_raw_rows(tensor, rows)
+        scratch = vars(self._own).setdefault("scratch", Scratch())
+        scratch.release()
+        raw = read_raw_rows(tensor, rows, scratch)
         try:
             with np.errstate(all="ignore"):
                 problems = [] if is_finite(raw, tensor.type) else [("not_finite", "holds NaN or infinity")]
-                wrong_row = self._first_wrong_row(tensor, rows, raw) if tensor.name in self._expected else None
+                wrong_row = self._first_wrong_row(tensor, rows, raw, scratch) if tensor.name in self._expected else None
         except NotImplementedError:
             return [("undecoded", f"is {tensor.type.name}, which cannot be decoded, so its values are not checked")]
         if wrong_row is not None:
@@ -120,45 +122,58 @@ class ValueChecker:
         if start >= 0:
             yield rows.start + start * _PAGE // tensor.row_size
 
-    def _first_wrong_row(self, tensor: GgufTensor, rows: range, raw: Array) -> int | None:
+    def _first_wrong_row(self, tensor: GgufTensor, rows: range, raw: Array, scratch: Scratch) -> int | None:
+        source = read_rows(self._expected[tensor.name], self._weights, rows.start, rows.stop, scratch)
+        scale = self._scale_of(tensor, rows)
+        is_same_type = tensor.type in FLOAT_DTYPES and source.dtype == FLOAT_DTYPES[tensor.type]
+        if is_same_type and scale is None and np.array_equal(raw.view(source.dtype), source):
+            return None
         from convert.kernels.floats import widened
 
-        scratch = vars(self._own).setdefault("scratch", Scratch())
-        scratch.release()
-        source = read_rows(self._expected[tensor.name], self._weights, rows.start, rows.stop, scratch)
         source = source if tensor.type in INTEGERS else widened(source, scratch)
-        values = self._decoded(tensor, rows, raw)
+        values = decode(raw, tensor.type, scratch)
+        if scale is not None:
+            values = values * scale
+        misses = np.subtract(values, source, out=scratch.empty(source.shape, np.result_type(values, source)))
         if tensor.type in _ELEMENT_TOLERANCES:
-            is_right = (np.abs(values - source) <= _ELEMENT_TOLERANCES[tensor.type] * np.abs(source) + 1e-7).all(axis=1)
+            allowed = np.abs(source, out=source) * _ELEMENT_TOLERANCES[tensor.type] + 1e-7
+            is_right = (np.abs(misses, out=misses) <= allowed).all(axis=1)
         else:
-            is_right = _are_near(values, source, tensor.bits_per_weight, has_feedback=self._has_feedback)
+            is_right = _are_near(misses, source, tensor.bits_per_weight, has_feedback=self._has_feedback)
         return None if is_right.all() else rows.start + int(is_right.argmin())
 
-    def _decoded(self, tensor: GgufTensor, rows: range, raw: Array) -> Array:
-        values = decode(raw, tensor.type)
+    def _scale_of(self, tensor: GgufTensor, rows: range) -> np.float32 | None:
+        """What llama.cpp multiplies these rows by."""
         scale = self._model.tensors.get(f"{tensor.name.removesuffix('.weight')}.scale")
         if scale is None or scale.name in self._expected:  # an expected one is a weight of its own
-            return values
-        if scale.type == Type.F32 and len(tensor.shape) > 1 and scale.shape == (prod(tensor.shape[:-2]),):
-            by_matrix = read_raw_rows(scale, range(1)).view(np.float32)[0]
-            values = values * by_matrix[rows.start // tensor.shape[-2]]
-        return values
+            return None
+        if scale.type != Type.F32 or len(tensor.shape) < 2 or scale.shape != (prod(tensor.shape[:-2]),):
+            return None
+        by_matrix = read_raw_rows(scale, range(1)).view(np.float32)[0]
+        return np.float32(by_matrix[rows.start // tensor.shape[-2]])
 
 
-def _are_near(values: Array, source: Array, bits: float, *, has_feedback: bool) -> Array:
-    """For each quantised row."""
+def _are_near(misses: Array, source: Array, bits: float, *, has_feedback: bool) -> Array:
+    """For each quantised row, given its differences from the source."""
     tolerance = next(each for least, each in _ROW_TOLERANCES.items() if bits >= least)
-    errors, lengths = np.linalg.norm(values - source, axis=1), np.linalg.norm(source, axis=1)
+    energies = _dot_by_row(source, source)
+    errors, lengths = np.sqrt(_dot_by_row(misses, misses)), np.sqrt(energies)
     slack = _SMALLEST_QUANTISED * source.shape[1] ** 0.5
     is_near: Array = errors <= tolerance * lengths + slack
     if not has_feedback or bits >= 8 or is_near.all():
         return is_near
-    allowed = _FEEDBACK_FACTOR * tolerance * np.maximum(lengths, np.sqrt(np.square(lengths).mean())) + slack
-    runs = np.arange(len(source)) * max(1, len(source) // _RUN_OF_ROWS) // len(source)
-    held, whole = (np.bincount(runs, (each * source).sum(axis=1)) for each in (values, source))
+    allowed = _FEEDBACK_FACTOR * tolerance * np.maximum(lengths, np.sqrt(energies.mean())) + slack
     is_within = (errors <= allowed) | (bits < _LEAST_BITS_FOR_ROWS)
+    runs = np.arange(len(source)) * max(1, len(source) // _RUN_OF_ROWS) // len(source)
+    whole = np.bincount(runs, energies)
+    held = whole + np.bincount(runs, _dot_by_row(misses, source))
     is_near |= is_within & (held > _LEAST_SHARE_OF_SOURCE * whole)[runs]
     return is_near
+
+
+def _dot_by_row(left: Array, right: Array) -> Array:
+    products: Array = np.einsum("ij,ij->i", left, right)
+    return products
 
 
 def _in_pieces(tensor: GgufTensor) -> GgufTensor:

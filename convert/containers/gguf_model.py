@@ -13,7 +13,7 @@ import numpy as np
 
 from arch.repack import Shape
 from arch.runtimes.gguf_tensors import layout_problem
-from convert.arrays import Array, as_bytes
+from convert.arrays import Array, Scratch, as_bytes
 from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, paths_by_name, read_gguf, refuse_byte_part
 from convert.containers.gguf_packing import aligned
 from convert.containers.stored import read_bytes
@@ -67,8 +67,8 @@ class ModelFiles:
         return layers
 
 
-def read_raw_rows(tensor: GgufTensor, rows: range) -> Array:
-    out = np.empty((len(rows), tensor.row_size), np.uint8)
+def read_raw_rows(tensor: GgufTensor, rows: range, scratch: Scratch | None = None) -> Array:
+    out = (scratch or Scratch()).empty((len(rows), tensor.row_size), np.uint8)
     tensor.file.read_into(as_bytes(out), tensor.offset + rows.start * tensor.row_size)
     return out
 

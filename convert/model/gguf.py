@@ -16,7 +16,7 @@ from arch.runtimes.architectures import is_supported, runtime_of
 from arch.runtimes.gguf_keys import key_problems
 from arch.runtimes.gguf_tensors import layout_problem, role_of, stacked_place
 from convert.arrays import BF16, F16, F32, Array, Scratch
-from convert.containers.gguf_decoding import decode, is_finite
+from convert.containers.gguf_decoding import FLOAT_DTYPES, decode, is_finite
 from convert.containers.gguf_file import SPLIT_KEYS, GgufTensor, unsplit_name
 from convert.containers.gguf_model import ModelFiles, read_any_layout, read_raw_rows
 from convert.containers.stored import StoredTensor
@@ -34,7 +34,6 @@ from convert.tensor_types import F8_E4M3, FLOAT_TYPES, block_size, row_size
 
 _MOST_MATRICES = 2**12  # more than any model has experts or heads
 _CUT_ROW_WEIGHTS = 2**16
-_PLAIN_DTYPES: dict[Type, np.dtype[np.generic]] = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
 _TYPES_WITH_SCALES = (Type.NVFP4, F8_E4M3)
 
 _TYPE_NAMES = {each.name.removeprefix("MOSTLY_").removeprefix("ALL_") for each in (*Type, *LlamaFileType)}
@@ -160,10 +159,10 @@ class GgufWeight(Weight):
 
     def rows(self, start: int, stop: int, scratch: Scratch) -> Array:
         raw = self.stored.rows(start, stop, scratch)
-        if self.type in _PLAIN_DTYPES:
-            return raw.view(_PLAIN_DTYPES[self.type])
+        if self.type in FLOAT_DTYPES:
+            return raw.view(FLOAT_DTYPES[self.type])
         with np.errstate(all="ignore"):  # the encoder reports what is not finite
-            values = np.ascontiguousarray(decode(raw, self.type), F32)
+            values = np.ascontiguousarray(decode(raw, self.type, scratch), F32)
             if self.scale:
                 factors = read_raw_rows(self.scale, range(prod(self.scale.shape[:-1]))).view(F32).ravel()
                 rows_per_factor = prod(self.handy_shape[:-1]) // len(factors)

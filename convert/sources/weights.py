@@ -174,7 +174,7 @@ def tensors_of(part: object) -> Iterator[StoredTensor]:
 
 def read_rows(repacker: Repacker, weights: Mapping[str, Weight], start: int, stop: int, scratch: Scratch) -> Array:
     reader = RowReader(lambda name, first, last: weights[name].rows(first, last, scratch), scratch)
-    return reader.rows(repacker, np.arange(start, stop))
+    return reader.run(repacker, range(start, stop))
 
 
 def _only_reorders_rows(repacker: Repacker) -> bool:

@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes
+from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes, as_f32
 from convert.collector import collector_paused
-from convert.containers.gguf_decoding import is_finite
+from convert.containers.gguf_decoding import FLOAT_DTYPES, is_finite
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
 from convert.plan.plan import Placed, Plan, PlannedTensor
@@ -30,7 +30,6 @@ from convert.write.read_ahead import reading_ahead
 # Each piece holds the GIL for a while, whatever its size. Its size sets the memory that a thread needs.
 PIECE_WEIGHTS = 2**22
 
-_DTYPES = {Type.BF16: BF16, Type.F16: F16, Type.F32: F32}
 _MOST_WIDENED = 2**18
 
 _PIECES_PER_THREAD = 8  # handed out at once
@@ -87,7 +86,7 @@ class PieceRows:
         type_ = piece.tensor.type
         if piece.tensor.is_lossless or type_ == Type.I64:
             return self.values
-        if type_ in _DTYPES and (plain := _without_kernels(self.values, type_)) is not None:
+        if type_ in FLOAT_DTYPES and (plain := _without_kernels(self.values, type_)) is not None:
             return plain
         try:
             if type_ == Type.I32:
@@ -140,11 +139,9 @@ def needs_kernels(plan: Plan) -> bool:
 
 def _without_kernels(rows: Array, type_: Type) -> Array | None:
     """Finite rows that have their type already, or are few. Loading numba for them would take longer."""
-    if type_ == Type.F32 and rows.dtype == BF16 and rows.size <= _MOST_WIDENED:
-        rows = (rows.astype(np.uint32) << 16).view(F32)
-    elif type_ == Type.F32 and rows.dtype == F16 and rows.size <= _MOST_WIDENED:
-        rows = rows.view(np.float16).astype(F32)
-    return rows if rows.dtype == _DTYPES[type_] and is_finite(rows, type_) else None
+    if type_ == Type.F32 and rows.dtype in (BF16, F16) and rows.size <= _MOST_WIDENED:
+        rows = as_f32(rows)
+    return rows if rows.dtype == FLOAT_DTYPES[type_] and is_finite(rows, type_) else None
 
 
 def _wider_type(error: UnwritableValueError) -> str:

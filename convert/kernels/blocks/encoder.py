@@ -17,7 +17,6 @@ _FORMATS: dict[Type, k_quants.Format | i_quants.Format] = {**k_quants.FORMATS, *
 
 _LEAST_SHARE = np.float32(1e-10)  # of the greatest: a column that the text never used still gets a sensible value
 _UNIFORM = np.ones(SUPER_BLOCK + TILE, F32)
-_NO_MOVES = np.empty((0, 5), np.uint32)  # MXFP4 packs its blocks itself
 
 
 def overflow_of(type_: Type) -> float:
@@ -61,9 +60,8 @@ def _batch_of(values: Array, type_: Type, imatrix_row: Array | None, scratch: Sc
     imatrix, is_uniform = _normalised_imatrix(imatrix_row, scratch)
     super_block_bytes = row_size(type_, SUPER_BLOCK)
     out = scratch.empty((row_size(type_, values.size) + LANES * super_block_bytes + OVERRUN,), np.uint8)
-    moves = _NO_MOVES if type_ == Type.MXFP4 else moves_of(type_)
     source, kind = values.view(np.uint8), SOURCE_KINDS[values.dtype]
-    return Batch(source, kind, values.size, imatrix, moves, super_block_bytes, out), is_uniform
+    return Batch(source, kind, values.size, imatrix, moves_of(type_), super_block_bytes, out), is_uniform
 
 
 def _normalised_imatrix(row: Array | None, scratch: Scratch) -> tuple[Array, bool]:

@@ -93,11 +93,15 @@ class Format:
         effort = self.effort._replace(sub_scales=self.effort.sub_scales + 2)
         return float(quantise_slab(batch, self.book, self._table, self._trials, effort, feedback, decoded))
 
+    @property
+    def grid(self) -> Array:
+        """A row for each point, in ggml's units."""
+        self.points.init_grid()
+        return np.reshape(self.points.grid, self.points.grid_shape)
+
     @cached_property
     def _table(self) -> Array:
-        self.points.init_grid()
-        codes = np.searchsorted(self.points.grid_map, self.points.grid.reshape(self.points.grid_shape))
-        return nearest_points(codes, self.effort.last_candidates)
+        return nearest_points(np.searchsorted(self.points.grid_map, self.grid), self.effort.last_candidates)
 
     @cached_property
     def _trials(self) -> Array:

@@ -20,7 +20,6 @@ from convert.kernels.blocks.feedback import Feedback, fed, feed, first_column, s
 from convert.kernels.blocks.levels import (
     Levels,
     best_fit,
-    curve_through,
     emphasise,
     ends,
     nearest_code,
@@ -82,7 +81,7 @@ _IMATRIX_EMPHASIS = 0.3
 _SLIGHT_EMPHASIS = 0.1  # more lets an unimportant outlier decide a scale that no other sub-block shares
 _GOLDEN_RATIO = 0.618034
 _IQ4_LEVELS = Levels(
-    sub_block=32, lowest=IQ4_NL.kvalues[0], highest=IQ4_NL.kvalues[-1], curve=curve_through(IQ4_NL.kvalues)
+    sub_block=32, lowest=IQ4_NL.kvalues[0], highest=IQ4_NL.kvalues[-1], is_curved=True
 )
 
 
@@ -198,7 +197,7 @@ def _trials(levels: Levels, search: Search) -> Array:
     spread = np.stack([scattered, even], axis=1) % 1 * (search.inward + search.outward) - search.inward
     plain = [one_level_unused, rounded] if search.favours_symmetry else [rounded, one_level_unused]
     beyond = np.vstack([*plain, spread])
-    if levels.curve or levels.highest > -levels.lowest > 0:
+    if levels.is_curved or levels.highest > -levels.lowest > 0:
         # Its two sides differ, so every other trial turns the sub-block over.
         sides = np.resize([min(levels.lowest, -2), levels.highest], search.trials)
         beyond[1] = rounded
@@ -291,7 +290,7 @@ def _round_in_turn(
     slope, total = inverse(scale), zero
     for turn in range(first_turn, first_turn + levels.sub_block):
         value, column = fed(values, errors, feedback, first_turn, turn), feedback.order[turn]
-        decoded = nearest_level(zero, (value - min_) * slope, lowest, highest, levels.curve) * scale + min_
+        decoded = nearest_level(zero, (value - min_) * slope, lowest, highest, levels.is_curved) * scale + min_
         set_row(rounded, column, decoded)
         set_row(errors, turn, value - decoded)
         total = multiply_add((value - decoded) * row(weights, column), value - decoded, total)
@@ -460,7 +459,7 @@ def _record_codes(values: Pointer, levels: Levels, factors: Pointer, d_and_dmin:
         for first in range(sub_block * levels.sub_block, (sub_block + 1) * levels.sub_block, 4):
             word = astype(full(LANES, 0), np.int32)
             for byte in range(4):
-                code = nearest_code((row(values, first + byte) - min_) * slope, lowest, highest, levels.curve)
+                code = nearest_code((row(values, first + byte) - min_) * slope, lowest, highest, levels.is_curved)
                 word = word | astype(code, np.int32) << 8 * byte
             set_row(out, record.CODES + first // 4, word)
 

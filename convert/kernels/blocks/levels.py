@@ -4,10 +4,10 @@ Each trial fixes the levels by stretching the sub-block's range over them in its
 best scale and min for those levels, and their error. In ggml, `make_qx_quants` and `make_qkx2_quants` do this job.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gguf.quants import IQ4_NL
 
 from convert.arrays import Array
 from convert.kernels.bits import inline
@@ -19,15 +19,18 @@ from convert.kernels.simd import Pointer, full, less, magnitude, maximum, minimu
 _DEGREE = 5
 
 
-class Curve(NamedTuple):
-    """Levels that are unevenly spaced, as two polynomials. Those run in SIMD lanes on any CPU, as a table would not."""
+def _polynomial_through(inputs: Array, outputs: Array) -> tuple[np.float32, ...]:
+    return tuple(np.polyfit(inputs, outputs, _DEGREE).astype(np.float32))
 
-    code_of_value: tuple[np.float32, ...]
-    level_of_code: tuple[np.float32, ...]
+
+# IQ4's levels are unevenly spaced. Polynomials through them run in SIMD lanes on any CPU, as a table would not.
+_CURVE, _CODES = np.array(IQ4_NL.kvalues), np.arange(len(IQ4_NL.kvalues))
+_CODE_OF_VALUE = _polynomial_through((_CURVE[:-1] + _CURVE[1:]) / 2, _CODES[:-1] + 0.5)
+_LEVEL_OF_CODE = _polynomial_through(_CODES, _CURVE)
 
 
 class Levels(NamedTuple):
-    """The values that a type can express. One compilation serves all with a curve, and one all others."""
+    """The values that a type can express. One compilation serves all types."""
 
     sub_block: int  # weights that share a scale
     lowest: int  # level; a negative one means that there is no min
@@ -35,7 +38,7 @@ class Levels(NamedTuple):
     # The range of sub-block scales and mins. 0 to 0: the type has no super-blocks, and each scale and min is F16.
     lowest_sub_scale: int = 0
     highest_sub_scale: int = 0
-    curve: Curve | None = None  # without one, every whole number is a level
+    is_curved: bool = False  # if so, the levels are IQ4's, and else all whole numbers
 
 
 class Fit(NamedTuple):
@@ -46,14 +49,6 @@ class Fit(NamedTuple):
     mean_level: Any  # weighted. If the scale is changed, the best min moves by this much of the change
     weight: Any  # of the whole sub-block
     error: Any
-
-
-def curve_through(levels: Sequence[int]) -> Curve:
-    codes, values = np.arange(len(levels)), np.array(levels)
-    between = (values[:-1] + values[1:]) / 2
-    code_of_value = np.polyfit(between, codes[:-1] + 0.5, _DEGREE)
-    level_of_code = np.polyfit(codes, values, _DEGREE)
-    return Curve(tuple(code_of_value.astype(np.float32)), tuple(level_of_code.astype(np.float32)))
 
 
 @inline
@@ -67,19 +62,19 @@ def _polynomial(coefficients: tuple[np.float32, ...], value: Any) -> Any:
 
 
 @inline
-def nearest_code(value: Any, lowest: Any, highest: Any, curve: Curve | None) -> Any:
+def nearest_code(value: Any, lowest: Any, highest: Any, is_curved: bool) -> Any:
     """The number of the nearest level, counted from the lowest."""
-    if curve is None:
+    if not is_curved:
         return nearest(value, lowest, highest) - lowest
-    return rounded(_polynomial(curve.code_of_value, minimum(maximum(value, lowest), highest)))
+    return rounded(_polynomial(_CODE_OF_VALUE, minimum(maximum(value, lowest), highest)))
 
 
 @inline
-def nearest_level(origin: Any, value: Any, lowest: Any, highest: Any, curve: Curve | None) -> Any:
+def nearest_level(origin: Any, value: Any, lowest: Any, highest: Any, is_curved: bool) -> Any:
     """Less `origin`, which is a whole number."""
-    if curve is None:
+    if not is_curved:
         return nearest_from(origin, value, lowest, highest)
-    return rounded(_polynomial(curve.level_of_code, nearest_code(value, lowest, highest, curve))) - origin
+    return rounded(_polynomial(_LEVEL_OF_CODE, nearest_code(value, lowest, highest, is_curved))) - origin
 
 
 @inline
@@ -129,11 +124,11 @@ def _trial(
     total, mean, squares = spread
     # Levels count from the mean's, or the sums would cancel where one weight outweighs the rest.
     lowest, highest = full(LANES, levels.lowest), full(LANES, levels.highest)
-    centre = nearest_level(full(LANES, 0), multiply_add(mean, slope, intercept), lowest, highest, levels.curve)
+    centre = nearest_level(full(LANES, 0), multiply_add(mean, slope, intercept), lowest, highest, levels.is_curved)
     level_sum = level_squares = products = full(LANES, 0)
     for number in range(first, first + levels.sub_block):
         value = row(values, number)
-        level = nearest_level(centre, multiply_add(value, slope, intercept), lowest, highest, levels.curve)
+        level = nearest_level(centre, multiply_add(value, slope, intercept), lowest, highest, levels.is_curved)
         weighted = level * row(weights, number)
         level_sum = level_sum + weighted
         level_squares = multiply_add(weighted, level, level_squares)
@@ -192,7 +187,7 @@ def true_error(values: Pointer, weights: Pointer, first: int, levels: Levels, sc
     slope, negated, error = inverse(scale), scale * -1, full(LANES, 0)
     for number in range(first, first + levels.sub_block):
         value = row(values, number) - min_
-        level = nearest_level(full(LANES, 0), value * slope, lowest, highest, levels.curve)
+        level = nearest_level(full(LANES, 0), value * slope, lowest, highest, levels.is_curved)
         miss = multiply_add(level, negated, value)
         error = multiply_add(miss * row(weights, number), miss, error)
     return error

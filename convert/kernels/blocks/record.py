@@ -1,4 +1,4 @@
-"""The record of what a search has chosen for a tile, and its packing into ggml's structs, such as `block_q4_K`.
+"""The record of a tile's codes and scales, and its packing into ggml's structs, such as `block_q4_K`, and back.
 
 A record is rows of 32-bit words, with a lane for each super-block. A type's layout lists the record's bits in the order
 of a super-block's bytes, lowest first.
@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import Array
 from convert.kernels.bits import inline
 from convert.kernels.blocks.tile import LANES, TILE, Batch, row, set_row, transpose
-from convert.kernels.simd import Pointer, load, pointer, store, view
+from convert.kernels.simd import Pointer, cast_pointer, load, pointer, store, view
 from convert.tensor_types import Q2_0
 
 # These are the first rows of each kind.
@@ -80,11 +80,15 @@ _Q4_K_FACTORS = [
 ]
 
 _LAYOUTS: dict[Type, list[Array]] = {
+    Type.Q1_0: [_in_turn(2, _SCALES[:2, :16], _CODES[:, :1])],
     Q2_0: [_in_turn(4, _SCALES[:4, :16], _CODES[:, :2])],
     Type.Q4_0: _blocks_of_32(),
     Type.Q4_1: _blocks_of_32(_MINS[:8, :16]),
     Type.Q5_0: _blocks_of_32(_CODES[:, 4]),
     Type.Q5_1: _blocks_of_32(_MINS[:8, :16], _CODES[:, 4]),
+    Type.Q8_0: [_in_turn(8, _SCALES[:8, :16], _CODES)],
+    Type.MXFP4: [_in_turn(8, _SCALES[:8, :8], _interleaved(_CODES[:, :4], span=16))],
+    Type.NVFP4: [_in_turn(4, _SCALES[:, :8], _interleaved(_CODES[:, :4], span=8))],
     Type.Q2_K: [
         _in_turn(16, _SCALES[:, :4], _MINS[:, :4]),
         _interleaved(_CODES[:, :2], span=32),
@@ -158,3 +162,22 @@ def store_tile(batch: Batch, tile: int, record: Pointer, spare: Pointer) -> None
     for lane in range(LANES):
         for word in range(0, words, 8):  # what passes a super-block's end is overwritten by the next
             store(out, lane * size + 4 * word, load(by_lane, lane * words + word, 8))
+
+
+@inline
+def load_record(source: Pointer, available: int, moves: Array, size: int, record: Pointer, spare: Pointer) -> None:
+    """Unpack a tile from super-blocks of `size` bytes. Lanes past the `available` bytes get values of no meaning."""
+    by_word, by_lane = spare, pointer(spare, TILE // 2)
+    words = (size + 31) // 32 * 8
+    for lane in range(LANES):
+        lane_bytes = cast_pointer(pointer(by_lane, lane * words), np.uint8)
+        for index in range(min(size, available - lane * size)):
+            lane_bytes[index] = source[lane * size + index]
+    transpose(by_lane, 0, by_word, 0, LANES, words)
+    for index in range(RECORD):
+        record[index] = 0
+    for number in range(len(moves)):
+        move = pointer(moves, 5 * number)
+        field, word, right, left, mask = move[0], move[1], move[2], move[3], move[4]
+        bits = (view(row(by_word, word), np.uint32) & mask) >> left << right
+        set_row(record, field, bits | view(row(record, field), np.uint32))
