@@ -146,8 +146,10 @@ class BailingHybrid(Family[BailingHybridConfig]):
 
     def replacement_table(self) -> Replacements:
         """The publisher's `attention` is transformers' `self_attn`."""
-        table = merge(super().replacement_table())
-        published = {key: tuple(name.replace("self_attn.", "attention.") for name in table[key]) for key in table}
+        table = merge(super().replacement_table())  # so that each entry is a tuple
+        published = {}
+        for key, names in table.items():
+            published[key] = tuple(name.replace("self_attn.", "attention.") for name in names)
         return merge(published, table)
 
     def remarks(self) -> Iterator[Remark]:

@@ -20,7 +20,7 @@ from arch.parts.gdn import TiledGdn
 from arch.parts.mlp import SharedExperts
 from arch.parts.rope import PartialRope
 
-_OF_DIFFUSION = r".*\.linear_attn\.(conv_right_weight|bd_softmax_(logit_scale|history_bias|history_c))"
+_DIFFUSION_TENSORS = r".*\.linear_attn\.(conv_right_weight|bd_softmax_(logit_scale|history_bias|history_c))"
 _NEEDED_KEYS = (
     *("expert_feed_forward_length", "expert_shared_count"),
     *("ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank", "ssm.group_count"),
@@ -77,7 +77,7 @@ class Clover(Qwen3Next):
         return [Remark(text, is_warning=False)]
 
     def ignored(self) -> Mapping[str, str]:
-        return {_OF_DIFFUSION: "only block diffusion uses them"}
+        return {_DIFFUSION_TENSORS: "only block diffusion uses them"}
 
     def mtp_layout(self) -> MtpLayout | None:
         return None

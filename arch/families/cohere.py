@@ -55,8 +55,9 @@ class CohereMoeConfig(MixedSwaConfig, MoeConfig):
 
     def sliding_by_default(self) -> Sequence[int]:
         dense = min(self.first_k_dense_replace, self.num_hidden_layers)
-        later = all_but_every(self.sliding_window_pattern, self.num_hidden_layers - dense)
-        return [*all_but_every(self.prefix_dense_sliding_window_pattern, dense), *(dense + index for index in later)]
+        in_prefix = all_but_every(self.prefix_dense_sliding_window_pattern, dense)
+        after_prefix = all_but_every(self.sliding_window_pattern, self.num_hidden_layers - dense)
+        return in_prefix + [dense + index for index in after_prefix]
 
     def dense_by_default(self) -> Collection[int]:
         return range(self.first_k_dense_replace)
@@ -94,7 +95,8 @@ class CohereMoe(Family[CohereMoeConfig]):
     unread_settings = {"use_qk_norm": False, "use_parallel_block": True, "use_gated_activation": True, "rotary_pct": 1}
 
     def parts(self) -> Sequence[Part]:
-        config, period = self.config, self.config.prefix_dense_sliding_window_pattern
+        config = self.config
+        period = config.prefix_dense_sliding_window_pattern
         if period != 1 and set(config.dense_layers) - set(config.sliding_layers):
             raise unsupported("prefix_dense_sliding_window_pattern", period, "llama.cpp has RoPE in every dense layer")
         gating = Gating[config.expert_selection_fn.upper()]

@@ -57,7 +57,9 @@ class DbrxRope(Rope):
     @property
     def _given_theta(self) -> float:
         is_given = self.section.rope_theta or "rope_theta" in self.config.model_fields_set
-        return super()._given_theta if is_given else self.config.trained_theta or self.config.rope_theta
+        if self.config.trained_theta and not is_given:
+            return self.config.trained_theta
+        return super()._given_theta
 
     def remarks(self) -> Iterator[Remark]:
         yield from super().remarks()

@@ -41,6 +41,8 @@ _PRE = gguf.Keys.Tokenizer.PRE
 _GLM_SPLIT_RULES = ("glm4", "llama-bpe", "dbrx", "chatglm-bpe")
 # Ollama's GLM has no RoPE scaling and no expert groups. With them, `deepseek2` runs there instead.
 _BEYOND_GLM = {"deepseek2.rope.scaling.type", "deepseek2.expert_group_count"}
+# llama.cpp takes a model with so many layers for a Lite one, which has no query LoRA.
+_LITE_LAYER_COUNTS = (26, 27)
 ConfigT = TypeVar("ConfigT", bound=MlaConfig, covariant=True)
 
 
@@ -98,7 +100,7 @@ def _deepseek2_for_ollama(family: Family[DecoderConfig], description: Descriptio
     is_glm = "glm4_moe_lite" in family.model_types and tokenizer.get(_PRE) in _GLM_SPLIT_RULES
     if is_glm and _BEYOND_GLM.isdisjoint(keys):
         return Description("glm4moelite", _glm4moelite_keys(keys), tokenizer | {_PRE: "glm4"}), []
-    if not keys["deepseek2.attention.q_lora_rank"] and keys["deepseek2.block_count"] not in (26, 27):
+    if not keys["deepseek2.attention.q_lora_rank"] and keys["deepseek2.block_count"] not in _LITE_LAYER_COUNTS:
         raise ArchError(
             "config.json: q_lora_rank is null, which --target ollama can run only at 26 or 27 layers. "
             "Leave out --target, and use llama.cpp."
@@ -121,7 +123,7 @@ def _glm4moelite_keys(keys: Metadata) -> Metadata:
 class MlaFamily(Family[ConfigT]):
     """The decoder of `deepseek2` and of the architectures derived from it, up to its MLPs."""
 
-    gguf_architecture = "deepseek2"
+    gguf_architecture = "deepseek2"  # which `runtime` describes, whatever a subclass is written as
     runtime = Runtime(
         in_b9222=True,
         in_ollama="proven",
@@ -136,13 +138,14 @@ class MlaFamily(Family[ConfigT]):
         config = self.config
         self._refuse_lite_lookalike()
         rope = self.rope_type(config)
-        rotates_halves = not self.unread_settings.get("rope_interleave", config.rope_interleave)
-        return Decoder(config), rope, Mla(config, interleave=rotates_halves, query_scale=rope.query_scale)
+        # Some transformers classes ignore rope_interleave, and then the family's fixed value holds.
+        rotates_pairs = self.unread_settings.get("rope_interleave", config.rope_interleave)
+        return Decoder(config), rope, Mla(config, interleave=not rotates_pairs, query_scale=rope.query_scale)
 
     def _refuse_lite_lookalike(self) -> None:
         config = self.config
         layers = config.num_hidden_layers
-        taken_for_lite = layers in (26, 27) or (layers, config.vocab_size) == (48, 128256)
+        taken_for_lite = layers in _LITE_LAYER_COUNTS or (layers, config.vocab_size) == (48, 128256)
         if config.q_lora_rank and taken_for_lite and self.gguf_architecture in ("deepseek2", "mistral4"):
             reason = f"at num_hidden_layers = {layers}, llama.cpp assumes a Lite model, which has no query LoRA"
             raise unsupported("q_lora_rank", config.q_lora_rank, reason)

@@ -43,6 +43,7 @@ _CSA, _HCA = "compressed_sparse_attention", "heavily_compressed_attention"
 # Tokens to a block. llama.cpp tells the kinds of layer by these, so it runs no others.
 _RATIOS = {"sliding_attention": 0, _CSA: 4, _HCA: 128}
 _Kind = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+_DEFAULT_ROTARY_FRACTION = 1 / 8
 SQRT_SOFTPLUS = 4  # llama.cpp's gating function, which ExpertGatingFuncType lacks in gguf 0.19
 VISION = {r"model\.(vision\.|aligner\.|image_).*|.*\.gate\.bias_vl": "vision and other non-text parts"}
 
@@ -61,7 +62,8 @@ class SharedHeadConfig(DsaConfig):
     @property
     def rotary_fraction(self) -> float:
         is_given = "qk_rope_head_dim" in self.model_fields_set
-        return self.partial_rotary_factor or (self.qk_rope_head_dim / self.head_dim if is_given else 1 / 8)
+        implied = self.qk_rope_head_dim / self.head_dim if is_given else _DEFAULT_ROTARY_FRACTION
+        return self.partial_rotary_factor or implied
 
     @property
     @abstractmethod
@@ -119,7 +121,7 @@ def _compressor_names(module: str, published: str, in_memory: str) -> dict[str, 
 
 @dataclass(frozen=True)
 class SharedHeadAttention(Part):
-    """One KV head for all queries, over a window of tokens. Every layer has this, however it compresses."""
+    """Multi-query attention (MQA) over a window of tokens. Every layer has this, however it compresses."""
 
     config: SharedHeadConfig
 
@@ -175,7 +177,8 @@ class SharedHeadAttention(Part):
         yield layer.copy("attn_output_b.weight", Role.ATTENTION_OUTPUT, hidden, output_rank)
 
     def _indexer_queries(self, layer: Scope) -> Iterator[Output]:
-        config, heads = self.config, self.config.index_n_heads
+        config = self.config
+        heads = config.index_n_heads
         yield layer.copy("indexer.attn_q_b.weight", Role.ATTENTION, heads * config.index_head_dim, config.q_lora_rank)
         yield layer.copy("indexer.proj.weight", Role.ROUTER, heads, config.hidden_size)
 
@@ -206,12 +209,16 @@ class CsaHca(SharedHeadAttention):
             reason = "llama.cpp crashes without a layer of compressed sparse attention, which has ratio 4"
             raise unsupported("layer_types / compress_ratios", config.ratios, reason)
         super().__post_init__()
-        for kind, own_key in ((_CSA, "compress_rate_csa"), (_HCA, "compress_rate_hca")):
-            key, rate = own_key, getattr(config, own_key)
-            if rate is None:
-                key, rate = f"compress_rates.{kind}", (config.compress_rates or _RATIOS).get(kind)
-            if rate != _RATIOS[kind] and _RATIOS[kind] in config.ratios:
-                raise unsupported(key, rate, f"llama.cpp always compresses {_RATIOS[kind]} tokens in such layers")
+        self._check_rate(_CSA, "compress_rate_csa", config.compress_rate_csa)
+        self._check_rate(_HCA, "compress_rate_hca", config.compress_rate_hca)
+
+    def _check_rate(self, kind: str, key: str, rate: int | None) -> None:
+        """A kind's own key outranks its entry in compress_rates."""
+        if rate is None:
+            key = f"compress_rates.{kind}"
+            rate = (self.config.compress_rates or _RATIOS).get(kind)
+        if rate != _RATIOS[kind] and _RATIOS[kind] in self.config.ratios:
+            raise unsupported(key, rate, f"llama.cpp always compresses {_RATIOS[kind]} tokens in such layers")
 
     def mtp_metadata(self) -> Metadata:
         return {"attention.compress_ratios": [*self.config.ratios, 0]}
@@ -280,7 +287,8 @@ class CompressedRope(RopeByKind):
         yield from self.compress.scaling_remarks()
 
     def key_remarks(self) -> Iterator[Remark]:
-        config, key, section, fraction = self.config, self.key, self.sections, self.compress.rotary_fraction
+        config, key, section = self.config, self.key, self.sections
+        fraction = self.compress.rotary_fraction
         yield from hidden_keys(config, {"rope_theta": self.main.theta, "partial_rotary_factor": fraction})
         yield from stray_keys(config)
         if section.main and section.compress:
@@ -301,7 +309,7 @@ class CompressedRope(RopeByKind):
 class MhcMtp(Part):
     """What surrounds the MTP layer. llama.cpp looks for the weights that join its streams under the model's name."""
 
-    streams: Mhc
+    mhc: Mhc
 
     replacements = {
         **{name: name for name in ("e_proj", "h_proj", "enorm", "hnorm", "main_proj")},
@@ -310,7 +318,7 @@ class MhcMtp(Part):
     }
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        return self.streams.model_tensors(model)
+        return self.mhc.model_tensors(model)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if layer.has("main_proj.weight"):
@@ -318,7 +326,7 @@ class MhcMtp(Part):
                 f"{layer.source_name('main_proj.weight')} belongs to a DSpark draft model, which cannot be written as "
                 "multi-token prediction. Convert without --keep-mtp or --mtp; --dspark writes it as a draft."
             )
-        hidden = self.streams.config.hidden_size
+        hidden = self.mhc.config.hidden_size
         yield from summed_projections(layer, hidden, hidden)
         yield layer.copy("shared_head_norm.weight", Role.NORM, hidden)
 
@@ -360,16 +368,16 @@ class DeepseekV4Memory(Memory):
         return self.number("attention.compress_ratios", layer)
 
     def indexed(self, layer: int) -> int:
-        return super().indexed(layer) if self.ratio(layer) == 4 else 0
+        return super().indexed(layer) if self.ratio(layer) == _RATIOS[_CSA] else 0
 
     def cache(self, layer: int, context: int) -> int:
         latent, ratio = self.cached_values(layer), self.ratio(layer)
-        compressed = padded(-(-padded(context) // ratio)) if ratio else 0
+        compressed = padded(math.ceil(padded(context) / ratio)) if ratio else 0
         return F16 * (latent * self.cells(layer, context) + (latent + self.indexed(layer)) * compressed)
 
     def state(self, layer: int) -> int:
-        """The values and scores of the tokens that wait to be compressed. Groups of 4 overlap."""
-        overlap = 4 if self.ratio(layer) == 4 else 1
+        """The values and scores of the tokens that wait to be compressed. CSA's blocks overlap."""
+        overlap = 4 if self.ratio(layer) == _RATIOS[_CSA] else 1  # twice the tokens, each twice as wide
         return 2 * F32 * overlap * self.ratio(layer) * (self.cached_values(layer) + self.indexed(layer))
 
 
@@ -408,7 +416,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
         experts = RoutedExperts(hidden, width, config.n_routed_experts, config.num_experts_per_tok)
         return (
             Decoder(config, needs_head=True),
-            self._streams(),
+            self._mhc(),
             rope,
             CsaHca(config, rope.dimensions),
             experts,
@@ -418,7 +426,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
             swiglu_clamp(config.swiglu_limit),
         )
 
-    def _streams(self) -> Mhc:
+    def _mhc(self) -> Mhc:
         return Mhc(self.config, has_head=True, in_mtp=True)
 
     def mtp_layout(self) -> MtpLayout:
@@ -427,7 +435,7 @@ class DeepseekV4(Family[DeepseekV4Config]):
         if index < len(ratios) and ratios[index]:
             reason = "llama.cpp's multi-token prediction compresses nothing"
             raise unsupported(f"compress_ratios[{index}]", ratios[index], reason)
-        around = MhcMtp(self._streams())
+        around = MhcMtp(self._mhc())
         return MtpLayout(
             prefixes=("mtp.0.",), layer="", replacements=around.replacements, around=around, takes_streams=True
         )

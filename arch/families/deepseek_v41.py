@@ -140,7 +140,8 @@ class SharedCompression(SharedHeadAttention):
             self._check_candidates()
 
     def _check_sources(self) -> None:
-        config, ratios = self.config, self.config.ratios
+        config = self.config
+        ratios = config.ratios
         compressing, indexing = config.compressing_layers, config.indexing_layers
         if not compressing:
             reason = "llama.cpp needs one within num_hidden_layers"
@@ -160,7 +161,8 @@ class SharedCompression(SharedHeadAttention):
                 raise unsupported("compress_ratios", ratios, reason)
 
     def _check_candidates(self) -> None:
-        config, source = self.config, self.config.candidate_source_layer_id
+        config = self.config
+        source = config.candidate_source_layer_id
         if source not in config.indexing_layers:
             raise unsupported("candidate_source_layer_id", source, "it is not in index_source_layer_ids")
         if any(config.ratios[index] != config.ratios[source] for index in config.restricted_layers):
@@ -210,7 +212,7 @@ class SharedCompression(SharedHeadAttention):
 class EngramTable:
     layer: int
     rows: int
-    head_rows: list[int]
+    head_rows: list[int]  # the prime number of rows that each head hashes into
 
 
 @dataclass(frozen=True)
@@ -233,7 +235,8 @@ class Engram(Part):
     }
 
     def __post_init__(self) -> None:
-        config, layers = self.config, self.config.engram_layer_ids
+        config = self.config
+        layers = config.engram_layer_ids
         if len(set(layers)) != len(layers) or len(layers) != len(config.engram_num_embeddings):
             raise unsupported("engram_layer_ids", layers, "each of engram_num_embeddings needs a layer of its own")
         if not 2 <= config.engram_max_ngram_size <= LONGEST_NGRAM // len(layers):
@@ -274,7 +277,8 @@ class Engram(Part):
 
     def metadata(self) -> Metadata:
         config, tables = self.config, self.tables
-        offsets, start = Uint64s(), 0
+        offsets = Uint64s()
+        start = 0
         for table in tables:
             offsets += accumulate(table.head_rows[:-1], initial=start)
             start += table.rows
@@ -308,12 +312,14 @@ class Engram(Part):
         return {"engram.token_map": classes}
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
-        name_of, width = model.source_name("engram_table.weight").format, self.config.engram_head_dim
-        tables = tuple(Source(name_of(table.layer), (table.rows, width)) for table in self.tables)
+        template = model.source_name("engram_table.weight")
+        width = self.config.engram_head_dim
+        tables = tuple(Source(template.format(table.layer), (table.rows, width)) for table in self.tables)
         yield Output(TABLE, Role.EMBEDDING, Concat(tables))
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        config, hidden = self.config, self.config.hidden_size
+        config = self.config
+        hidden = config.hidden_size
         if index not in config.engram_layer_ids:
             return
         # A key for each stream, and one value for all.
@@ -341,8 +347,10 @@ def _token_classes(tokens: Sequence[str]) -> list[int]:
         if _UNDECODABLE in text:  # a part of a character
             return token
         folded: str = fold(text)
+        if folded == " ":
+            return folded
         # The publisher's code spells a lone space as U+E000 while it strips, so that character becomes a space too.
-        return folded if folded == " " else strip(folded).replace("\ue000", " ") or text
+        return strip(folded).replace("\ue000", " ") or text
 
     numbers: dict[str, int] = {}
     return [numbers.setdefault(spelling(token), len(numbers)) for token in tokens]

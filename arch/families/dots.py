@@ -155,11 +155,12 @@ class Dots3NoteConfig(DsaConfig, DeepseekMoeConfig):
 
     def of_layers(self, layers: Sequence[int]) -> Self:
         """The config with the sizes of these layers."""
-        first, *others = [self._of_layer(index) for index in layers] or [self]
-        keys = _LayerSizes.model_fields
-        if any(getattr(other, key) != getattr(first, key) for other in others for key in keys):
-            raise unsupported("per_layer_config", list(layers), "llama.cpp needs the same sizes in all these layers")
-        return first
+        configs = [self._of_layer(index) for index in layers]
+        for key in _LayerSizes.model_fields:
+            if len({getattr(config, key) for config in configs}) > 1:
+                reason = "llama.cpp needs the same sizes in all these layers"
+                raise unsupported("per_layer_config", list(layers), reason)
+        return configs[0] if configs else self
 
     def _of_layer(self, index: int) -> Self:
         sizes = {}
@@ -210,7 +211,7 @@ class _RescaledMla(Mla):
 
 @dataclass(frozen=True)
 class SwaMla(Part):
-    """MLA of either kind, with a gate on each head."""
+    """MLA with a gate on each head, and with other sizes in the sliding layers than in those with an indexer."""
 
     config: Dots3NoteConfig
 
@@ -264,7 +265,7 @@ class SwaMla(Part):
         yield from gate.layer_tensors(layer, index)
 
 
-class _KindRope(Rope):
+class _WholeRope(Rope):
     @property
     def rotary_fraction(self) -> float:
         """transformers overwrites it with what the sizes imply."""
@@ -297,7 +298,7 @@ class Dots3Rope(RopeByKind):
             section = RopeSection(rope_theta=config.swa_rope_theta)
         if kind == SLIDING and section.rope_theta:  # beside it, rope_theta is meant for the other layers
             config = config.model_copy(update={"rope_theta": section.rope_theta})
-        return _KindRope(config, self._dimensions, section=(key, section))
+        return _WholeRope(config, self._dimensions, section=(key, section))
 
     def remarks(self) -> Iterator[Remark]:
         config, sliding = self.config, self.ropes[SLIDING]

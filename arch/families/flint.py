@@ -38,8 +38,8 @@ class FlintConfig(MixedSwaConfig, MoeConfig):
 
     @property
     def dense_layers(self) -> Collection[int]:
-        listed = [0, 1] if self.mlp_only_layers is None else self.mlp_only_layers
-        return sorted({*listed, *all_but_every(self.decoder_sparse_step, self.num_hidden_layers)})
+        mlp_only = [0, 1] if self.mlp_only_layers is None else self.mlp_only_layers
+        return sorted({*mlp_only, *all_but_every(self.decoder_sparse_step, self.num_hidden_layers)})
 
 
 @listed
@@ -50,7 +50,8 @@ class Flint(Family[FlintConfig]):
     replacements = {"attn_sinks.weight": "self_attn.softmax_offset", **mlp_names("mlp.shared_expert", "_shexp")}
 
     def parts(self) -> Sequence[Part]:
-        config, shared = self.config, self.config.shared_expert_intermediate_size
+        config = self.config
+        shared = config.shared_expert_intermediate_size
         full = [index for index, slides in enumerate(config.window_pattern) if not slides]
         fixed = {"router_score_function": "sigmoid", "router_expert_bias": False, "softmax_type": "learnable"}
         unread = {key: (value, "its own code") for key, value in fixed.items()}

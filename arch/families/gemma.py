@@ -40,7 +40,7 @@ from arch.parts.rope import Rope
 from arch.parts.rope_by_kind import FULL, SLIDING, RopeByKind
 from arch.parts.swa import MixedSwaConfig
 
-_STANDSTILL = 1e30  # a divisor that stops a frequency
+_NO_ROTATION = 1e30  # in rope_freqs, a divisor that makes a frequency zero
 
 
 class _LayerOverrides(Section):
@@ -110,11 +110,11 @@ class Gemma4Config(MixedSwaConfig):
 
     def head_size_of(self, *, sliding: bool) -> int:
         layers = (index for index in range(self.num_hidden_layers) if (index in self.sliding_layers) == sliding)
-        size, *others = sorted({self.of_layer(index).head_dim for index in layers}) or [self.head_dim]
-        if others or size % 2:
+        sizes = sorted({self.of_layer(index).head_dim for index in layers}) or [self.head_dim]
+        if len(sizes) > 1 or sizes[0] % 2:
             reason = "llama.cpp needs one even head size for each kind of layer"
-            raise unsupported("head_dim / global_head_dim / per_layer_config", [size, *others], reason)
-        return size
+            raise unsupported("head_dim / global_head_dim / per_layer_config", sizes, reason)
+        return sizes[0]
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ class GemmaAttention(Part):
     replacements = GroupedAttention.replacements
 
     def __post_init__(self) -> None:
-        config, own = self.config, self.config.layers_with_keys
+        config = self.config
+        own = config.layers_with_keys
         if own < 2:
             reason = f"llama.cpp needs two of the num_hidden_layers ({config.num_hidden_layers}) to have their own keys"
             raise unsupported("num_kv_shared_layers", config.num_kv_shared_layers, reason)
@@ -181,7 +182,7 @@ class ProportionalRope(Rope):
             key = "rope_parameters.full_attention.partial_rotary_factor"
             raise unsupported(key, fraction, "only proportional RoPE rotates a part of each head")
         rotated = int(fraction * pairs)
-        return (self.section.factor or 1.0,) * rotated + (_STANDSTILL,) * (pairs - rotated)
+        return (self.section.factor or 1.0,) * rotated + (_NO_ROTATION,) * (pairs - rotated)
 
     def scaling_remarks(self) -> Iterator[Remark]:
         if self.section.scales_nothing:
@@ -295,7 +296,8 @@ class Gemma4(Family[Gemma4Config]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, hidden = self.config, self.config.hidden_size
+        config = self.config
+        hidden = config.hidden_size
         if config.use_bidirectional_attention == "all":
             raise unsupported("use_bidirectional_attention", "all", "llama.cpp's gemma4 is causal over text")
         return (
@@ -305,19 +307,21 @@ class Gemma4(Family[Gemma4Config]):
             GemmaRope(config, (SLIDING, FULL)),
             GemmaAttention(config),
             DenseMlp(hidden, config.intermediate_size, range(config.layers_with_keys)),
-            DenseMlp(hidden, self._late_width, layers_from(config.layers_with_keys)),
+            DenseMlp(hidden, self._kv_shared_width, layers_from(config.layers_with_keys)),
             *self.optional_parts(),
         )
 
     def optional_parts(self) -> Sequence[Part]:
-        config = self.config
-        return (
-            *(self._moe() if config.enable_moe_block else ()),
-            *([PerLayerEmbedding(config)] if config.hidden_size_per_layer_input else ()),
-        )
+        parts: list[Part] = []
+        if self.config.enable_moe_block:
+            parts += self._moe()
+        if self.config.hidden_size_per_layer_input:
+            parts.append(PerLayerEmbedding(self.config))
+        return parts
 
     @property
-    def _late_width(self) -> int:
+    def _kv_shared_width(self) -> int:
+        """The MLP's width in the layers that reuse earlier keys and values."""
         return self.config.intermediate_size * (2 if self.config.use_double_wide_mlp else 1)
 
     def _moe(self) -> Sequence[Part]:
@@ -333,7 +337,8 @@ class Gemma4(Family[Gemma4Config]):
 
     def metadata(self) -> Metadata:
         config = self.config
-        widths = [config.intermediate_size] * config.layers_with_keys + [self._late_width] * config.num_kv_shared_layers
+        widths = [config.intermediate_size] * config.layers_with_keys
+        widths += [self._kv_shared_width] * config.num_kv_shared_layers
         return {
             "feed_forward_length": widths if len(set(widths)) > 1 else widths[0],
             "embedding_length_per_layer_input": config.hidden_size_per_layer_input,

@@ -118,7 +118,8 @@ class PooledIndexer(SharedDsaIndexer):
         }
 
     def _tensors(self, layer: Scope) -> Iterator[Output]:
-        config, size = self.config, self.config.index_head_dim
+        config = self.config
+        size = config.index_head_dim
         yield from super()._tensors(layer)
         yield layer.copy("indexer_compressor_gate.weight", Role.ROUTER, size, config.hidden_size)
         yield layer.copy("indexer_compressor_ape.weight", Role.CONSTANT, config.index_kpool, size)

@@ -24,7 +24,7 @@ from arch.base.output import Metadata, Output, Remark, Role
 from arch.base.runtime import Runtime
 from arch.base.scope import Scope
 from arch.families import listed
-from arch.parts.attention import GroupedAttention
+from arch.parts.attention import AttentionSinks, GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.mlp import PROJECTIONS
 from arch.parts.moe import RoutedExperts, expert_names, has_linear_layers
@@ -85,13 +85,14 @@ class AlternatingSwa(Part):
             )
 
 
-class SinkAttention(GroupedAttention):
-    replacements = {**GroupedAttention.replacements, "attn_sinks.weight": "self_attn.sinks"}
+@dataclass(frozen=True)
+class ZeroOutputBias(Part):
+    """The runtime insists on a bias after attention, even where the model has none."""
+
+    config: GptOssConfig
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
-        yield from super().layer_tensors(layer, index)
-        yield layer.copy("attn_sinks.weight", Role.BIAS, self.config.num_attention_heads)
-        if not self.output_bias:  # the runtime insists on one
+        if not self.config.attention_bias:
             yield layer.output("attn_output.bias", Role.BIAS, zeros(self.config.hidden_size))
 
 
@@ -168,7 +169,9 @@ class GptOss(Family[GptOssConfig]):
         return (
             Decoder(config, activations=(config.hidden_act,), ffn_norm="post_attention_norm", needs_head=True),
             Rope(config),
-            SinkAttention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias),
+            GroupedAttention(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias),
+            AttentionSinks(config.num_attention_heads),
+            ZeroOutputBias(config),
             AlternatingSwa(config),
             InterleavedExperts(config.hidden_size, config.intermediate_size, count, used),
         )

@@ -124,8 +124,10 @@ class GraniteMoeShared(GraniteMoe):
         hidden, width = self.config.hidden_size, self.config.shared_intermediate_size
         if not self.config.num_local_experts:
             return FusedMlp(hidden, width), Keys({"feed_forward_length": width})
-        shared = FusedSharedExperts(hidden, width), Keys({"expert_shared_feed_forward_length": width})
-        return *super()._feed_forward(), *(shared if width else ())
+        experts = self.config.routed_experts()
+        if not width:
+            return [experts]
+        return experts, FusedSharedExperts(hidden, width), Keys({"expert_shared_feed_forward_length": width})
 
 
 class GraniteMoeHybridConfig(Mamba2Config, GraniteMoeSharedConfig):
@@ -176,7 +178,7 @@ class GraniteMoeHybrid(GraniteMoeShared):
         return GraniteMoeShared(self.config) if is_plain else self
 
 
-class GraniteWindowConfig(MixedSwaConfig, GraniteConfig):
+class BaseGraniteSwaConfig(MixedSwaConfig, GraniteConfig):
     """What the dense and the MoE model with SWA have in common."""
 
     sliding_window: Positions | None = 128
@@ -189,13 +191,13 @@ class GraniteWindowConfig(MixedSwaConfig, GraniteConfig):
 class LayerRope(Rope):
     """`layer_rope_theta` has a base for each layer, or 0 for no RoPE. llama.cpp has one base, and `rope_pattern`."""
 
-    def __init__(self, config: GraniteWindowConfig) -> None:
+    def __init__(self, config: BaseGraniteSwaConfig) -> None:
         super().__init__(config, kinds=LLAMA_KINDS)
-        listed = config.layer_rope_theta or [self.theta] * config.num_hidden_layers
-        self._thetas = config.per_layer("layer_rope_theta", listed)
+        thetas = config.layer_rope_theta or [self.theta] * config.num_hidden_layers
+        self._thetas = config.per_layer("layer_rope_theta", thetas)
         if len(set(self._thetas) - {0}) != 1:
             reason = "llama.cpp needs a layer with RoPE, and has one base for all such layers"
-            raise unsupported("layer_rope_theta", listed, reason)
+            raise unsupported("layer_rope_theta", thetas, reason)
         self.theta = max(self._thetas)
 
     def metadata(self) -> Metadata:
@@ -219,7 +221,7 @@ class UnsplitSharedExperts(SharedExperts):
         yield layer.copy("ffn_down_shexp.weight", Role.MLP_DOWN, self.hidden, self.width)
 
 
-def _windowed_attention(config: GraniteWindowConfig) -> tuple[Part, ...]:
+def _swa_decoder(config: BaseGraniteSwaConfig) -> tuple[Part, ...]:
     """The decoder of `granite_swa`, up to its MLPs."""
     bias = config.attention_bias
     return (
@@ -232,7 +234,7 @@ def _windowed_attention(config: GraniteWindowConfig) -> tuple[Part, ...]:
     )
 
 
-class GraniteMoeSwaConfig(GraniteWindowConfig, GraniteMoeSharedConfig):
+class GraniteMoeSwaConfig(BaseGraniteSwaConfig, GraniteMoeSharedConfig):
     pass
 
 
@@ -248,10 +250,10 @@ class GraniteMoeSwa(Family[GraniteMoeSwaConfig]):
         config = self.config
         width = config.shared_intermediate_size
         shared = [UnsplitSharedExperts(config.hidden_size, width)] if width else []
-        return *_windowed_attention(config), config.routed_experts(), *shared
+        return *_swa_decoder(config), config.routed_experts(), *shared
 
 
-class GraniteSwaConfig(GraniteWindowConfig):
+class GraniteSwaConfig(BaseGraniteSwaConfig):
     vocab_size: VocabularySize = 100352
     hidden_size: Width = 2560
     intermediate_size: Width = 8192
@@ -271,4 +273,4 @@ class GraniteSwa(Family[GraniteSwaConfig]):
     def parts(self) -> Sequence[Part]:
         config = self.config
         mlp = DenseMlp(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
-        return *_windowed_attention(config), mlp
+        return *_swa_decoder(config), mlp

@@ -147,17 +147,17 @@ class HyV3(Family[HyV3Config]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        width, sparse = config.moe_intermediate_size, layers_except(config.dense_layers)
+        width = config.moe_intermediate_size
         if config.expert_hidden_dim not in (None, width):
             reason = f"moe_intermediate_size is {width}; set both to the width of the experts"
             raise unsupported("expert_hidden_dim", config.expert_hidden_dim, reason)
-        shared_width = width * config.num_shared_experts or config.intermediate_size  # as in transformers
+        shared_width = (width * config.num_shared_experts) or config.intermediate_size  # as in transformers
         return (
             Decoder(config),
             Rope(config),
             GroupedAttention(config, qk_norm="per_head"),
             *moe_block(config, scale=config.router_scaling_factor, dense_first=False),
-            SharedExperts(config.hidden_size, shared_width, sparse),
+            SharedExperts(config.hidden_size, shared_width, layers_except(config.dense_layers)),
             Keys({"expert_shared_feed_forward_length": shared_width}),
         )
 
@@ -172,8 +172,8 @@ class HyV3(Family[HyV3Config]):
         return replace(output, name=output.name.replace("exp_probs_b.bias", "exp_probs_b"))
 
 
-class UnmixedIndexer(SharedDsaIndexer):
-    """Hy4's indexer, whose keys the runtime caches as they are."""
+class HyV4Indexer(SharedDsaIndexer):
+    """The runtime applies no Hadamard transform to its keys, so their size need not be a power of two."""
 
     def _check_sizes(self) -> None:
         if self.config.index_head_dim <= self.config.qk_rope_head_dim:
@@ -208,7 +208,7 @@ class HyV4Config(SharedDsaConfig, DeepseekMoeConfig, IhcConfig):
         return "indexer_types", usual if self.indexer_types is None else self.indexer_types
 
 
-class _DirectGate(AttentionGate):
+class HyV4Gate(AttentionGate):
     adapted = ()  # the graph multiplies by it directly
 
 
@@ -240,8 +240,8 @@ class HyV4(Family[HyV4Config]):
             rope,
             Mla(config, query_scale=rope.query_scale),
             AttentionSinks(config.num_attention_heads),
-            _DirectGate(config.hidden_size, config.num_attention_heads * config.value_size),
-            UnmixedIndexer(config),
+            HyV4Gate(config.hidden_size, config.num_attention_heads * config.value_size),
+            HyV4Indexer(config),
             *deepseek_moe(config, Gating.SIGMOID),
             Keys({"swiglu_clamp_exp": config.swiglu_limit}),  # of the routed experts alone
         )

@@ -92,9 +92,10 @@ class PaddedDecoder(Decoder):
         yield model.copy("token_embd.weight", Role.EMBEDDING, rows, hidden)
         yield model.copy("token_embd_norm.weight", Role.NORM, hidden)
         yield model.copy("output_norm.weight", Role.NORM, hidden)
-        head = model.source("output.weight", tokens, hidden)
-        padded = Concat((head, zeros(rows - tokens, hidden))) if rows > tokens else head
-        yield model.output("output.weight", Role.OUTPUT, padded)
+        head: Repacker = model.source("output.weight", tokens, hidden)
+        if rows > tokens:
+            head = Concat((head, zeros(rows - tokens, hidden)))
+        yield model.output("output.weight", Role.OUTPUT, head)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         yield layer.copy("ffn_norm.weight", Role.NORM, self.config.hidden_size)
@@ -102,8 +103,12 @@ class PaddedDecoder(Decoder):
 
 def _unpadded_head(tokens: int, inventory: Inventory) -> dict[str, Repacker]:
     """transformers drops the head's padding as it loads, so adapters do not have it."""
-    padded = [name for name in _HEAD_NAMES if len(inventory.get(name, ())) == 2 and inventory[name][0] > tokens]
-    return {name: Source(name, inventory[name]).slice(0, 0, tokens) for name in padded}
+    restored: dict[str, Repacker] = {}
+    for name in _HEAD_NAMES:
+        shape = inventory.get(name, ())
+        if len(shape) == 2 and shape[0] > tokens:
+            restored[name] = Source(name, shape).slice(0, 0, tokens)
+    return restored
 
 
 class Inkling2Config(DecoderConfig):
@@ -239,10 +244,10 @@ class RelativeAttention(Part):
         }
 
     def remarks(self) -> Iterator[Remark]:
-        listed = self.config.local_layer_ids
-        if listed is not None and [index in listed for index in range(len(self.slides))] != self.slides:
+        local = self.config.local_layer_ids
+        if local is not None and [index in local for index in range(len(self.slides))] != self.slides:
             yield Remark(
-                f"local_layer_ids is {listed!r:.60}, but transformers and the file go by layer_types, in which every "
+                f"local_layer_ids is {local!r:.60}, but transformers and the file go by layer_types, in which every "
                 "sixth layer is full by default. Give layer_types that agree with it."
             )
 
@@ -278,7 +283,8 @@ class RelativeAttention(Part):
 
     def _dynamic_convolution(self, layer: Scope, module: str) -> Iterator[Output]:
         """Its fixed taps are stored as rows, the newest token's first. A projection of the input adds to them."""
-        config, kernel = self.config, self.config.conv_kernel_size
+        config = self.config
+        kernel = config.conv_kernel_size
         taps = layer.source(f"{module}_taps.weight", kernel, config.kv_heads * config.head_dim)
         yield layer.output(f"{module}_conv.weight", Role.CONSTANT, taps.take(0, range(kernel)[::-1]).transpose())
         yield layer.copy(f"{module}_conv_proj.weight", Role.ATTENTION, config.kv_heads * kernel, config.hidden_size)
@@ -305,7 +311,6 @@ class ScaledFusedExperts(FusedExperts):
 
 def _uninterleaved_experts(inventory: Inventory) -> dict[str, Repacker]:
     """The publisher stores `w13_weight`, whose rows alternate between gate and up, and `w2_weight`."""
-
     restored: dict[str, Repacker] = {}
     for name, shape in inventory.items():
         block, _, parameter = name.rpartition(".")
@@ -317,12 +322,12 @@ def _uninterleaved_experts(inventory: Inventory) -> dict[str, Repacker]:
 
 
 class InklingMemory(Memory):
-    def calls(self, layer: int) -> int:
-        """Each pass through a loop has a cache and a state of its own."""
+    def passes(self, layer: int) -> int:
+        """How often a token runs through the layer. Each pass has a cache and a state of its own."""
         return self.number("loop.count") if self.number("loop.start") <= layer < self.number("loop.end") else 1
 
     def cached_values(self, layer: int) -> int:
-        return self.calls(layer) * super().cached_values(layer)
+        return self.passes(layer) * super().cached_values(layer)
 
     def scores(self, layer: int) -> int:
         """Its relative bias rules out flash attention, so each head has its scores and their bias."""
@@ -336,7 +341,7 @@ class InklingMemory(Memory):
     def state(self, layer: int) -> int:
         """The histories of four convolutions, as wide as the widest layer's."""
         keys = max(self.kv_heads(each) * self.head_length("key", each) for each in self.layers)
-        return F32 * self.calls(layer) * 2 * (keys + self.width) * max(0, self.number("shortconv.l_cache") - 1)
+        return F32 * self.passes(layer) * 2 * (keys + self.width) * max(0, self.number("shortconv.l_cache") - 1)
 
 
 @listed
@@ -357,7 +362,8 @@ class Inkling2(Family[Inkling2Config]):
     replacements = {"exp_probs_b.bias": ("mlp.gate.e_score_correction_bias", "mlp.gate.bias")}
 
     def parts(self) -> Sequence[Part]:
-        config, hidden = self.config, self.config.hidden_size
+        config = self.config
+        hidden = config.hidden_size
         attention = RelativeAttention(config)
         experts = ScaledFusedExperts(
             hidden, config.intermediate_size, config.n_routed_experts, config.num_experts_per_tok
@@ -409,8 +415,9 @@ class LoopConfig(DecoderConfig):
 
     def loop_setting(self, name: str) -> tuple[str, int]:
         """The key that decides one of loop_config's settings, and its value."""
-        nested = getattr(self.loop_config, name)
-        return (f"loop_config.{name}", nested) if nested else (_FLAT_KEYS[name], getattr(self, _FLAT_KEYS[name]))
+        if nested := getattr(self.loop_config, name):
+            return f"loop_config.{name}", nested
+        return _FLAT_KEYS[name], getattr(self, _FLAT_KEYS[name])
 
 
 @dataclass(frozen=True)
@@ -431,7 +438,8 @@ class Loop(Part):
     }
 
     def __post_init__(self) -> None:
-        config, layers = self.config, self.config.num_hidden_layers
+        config = self.config
+        layers = config.num_hidden_layers
         for key, index in map(config.loop_setting, ("core_start", "core_end")):
             if index % self.block_size:
                 raise unsupported(key, index, f"n_layers_per_attn_res_block ({self.block_size}) must divide it")
@@ -480,7 +488,8 @@ class Loop(Part):
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index not in self._core:
             return
-        hidden, rank, position = self.config.hidden_size, self._value("gate_rank"), self._core.index(index)
+        hidden, rank = self.config.hidden_size, self._value("gate_rank")
+        position = self._core.index(index)
         queries = Source(_MESSAGE_QUERIES, (len(self._core), len(_GATES), hidden)).slice(0, position, position + 1)
         yield layer.output("loop_msg_query.weight", Role.CONSTANT, queries.reshape(len(_GATES), hidden))
         for gate in _GATES:
@@ -494,8 +503,9 @@ def _joined_message_queries(inventory: Inventory) -> dict[str, Repacker]:
     shape, other = (inventory.get(name, ()) for name in _PUBLISHED_MESSAGE_QUERIES)
     if shape != other or len(shape) != 2 or shape[0] % 2:
         return {}
-    outer, inner = (Source(name, shape).reshape(shape[0] // 2, 2, shape[1]) for name in _PUBLISHED_MESSAGE_QUERIES)
-    return {_MESSAGE_QUERIES: Concat((outer.slice(1, 0, 1), inner, outer.slice(1, 1, 2)), axis=1)}
+    by_layer = (shape[0] // 2, 2, shape[1])
+    q_and_mlp, k_and_v = (Source(name, shape).reshape(*by_layer) for name in _PUBLISHED_MESSAGE_QUERIES)
+    return {_MESSAGE_QUERIES: Concat((q_and_mlp.slice(1, 0, 1), k_and_v, q_and_mlp.slice(1, 1, 2)), axis=1)}
 
 
 def _repeated_layers(key: Callable[[str], int]) -> int:

@@ -53,6 +53,7 @@ class Jamba(Family[JambaConfig]):
         attending = config.periodic_layers(config.attn_layer_period, config.attn_layer_offset)
         mamba = set(range(config.num_hidden_layers)).difference(attending)
         sparse = config.periodic_layers(config.expert_layer_period, config.expert_layer_offset) if count > 1 else []
+        experts = [RoutedExperts(hidden, width, count, config.num_experts_per_tok, sparse)] if sparse else []
         return (
             Decoder(config),
             NoRope(config),
@@ -60,5 +61,5 @@ class Jamba(Family[JambaConfig]):
             GroupedAttention(config, square=True, layers=attending),
             AttendingLayers(config, attending, mamba, "attn_layer_offset" if mamba else "attn_layer_period"),
             DenseMlp(hidden, width, layers_except(sparse)),
-            *([RoutedExperts(hidden, width, count, config.num_experts_per_tok, sparse)] if sparse else []),
+            *experts,
         )

@@ -32,7 +32,7 @@ from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_except
 from arch.parts.mlp import DenseMlp
 from arch.parts.moe import BaseMoeConfig, RoutedExperts, moe_block
-from arch.parts.rope import Rope
+from arch.parts.rope import PartialRope
 from arch.parts.swa import LostSwa, SwaConfig
 from arch.repack import Source, reorder_heads, stack
 
@@ -96,7 +96,7 @@ class K2HorizonConfig(SwaConfig, BaseMoeConfig):
         return RoutedExperts(self.hidden_size, width, self.num_experts, self.num_experts_per_tok, layers)
 
 
-class HorizonRope(Rope):
+class HorizonRope(PartialRope):
     """Over `rope_head_dim`. The publisher's code scales such a part only if partial_rotary_factor repeats its size."""
 
     config: K2HorizonConfig
@@ -115,17 +115,13 @@ class HorizonRope(Rope):
             raise unsupported("partial_rotary_factor", given, f"rope_head_dim is {self.config.rotary_size}")
         return given
 
-    @property
-    def _ignores_fraction(self) -> bool:
-        return False
-
 
 @dataclass(frozen=True, kw_only=True)
 class HorizonAttention(GroupedAttention):
     """Each head is normalised alone, with weights of its own. llama.cpp takes those as one vector."""
 
     rotary_size: int
-    without_values: Container[int]  # the layers in which experts give them
+    without_values: Container[int]  # the layers in which MoVA takes the place of attn_v
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         for output in super().layer_tensors(layer, index):
@@ -184,7 +180,8 @@ class Mova(Part):
             return
         count, hidden = config.mova_num_experts, config.hidden_size
         yield from layer.linear("attn_v_gate", Role.ROUTER, count, hidden, bias=config.moe_gate_bias)
-        template, shape = layer.source_name("attn_v_exp.weight"), (config.kv_heads * config.head_dim, hidden)
+        template = layer.source_name("attn_v_exp.weight")
+        shape = (config.kv_heads * config.head_dim, hidden)
         experts = stack([Source(template.format(number), shape) for number in range(count)])
         yield layer.output("attn_v_exps.weight", Role.EXPERT, experts)
 
@@ -229,9 +226,11 @@ class K2Horizon(Family[K2HorizonConfig]):
 
     def _attention(self) -> Iterator[Part]:
         config = self.config
-        qk_norm: Literal["whole"] | None = "whole" if config.query_key_norm else None
         yield HorizonAttention(
-            config, qk_norm=qk_norm, rotary_size=config.rotary_size, without_values=config.mova_layers
+            config,
+            qk_norm="whole" if config.query_key_norm else None,
+            rotary_size=config.rotary_size,
+            without_values=config.mova_layers,
         )
         if config.mova_layers:
             yield Mova(config)

@@ -136,8 +136,8 @@ class KimiK3Kda(BoundedKda):
 
     def _log_decay(self, layer: Scope, heads: int) -> Repacker:
         """The publisher pads A_log with zeros."""
-        stored = max((heads, *(layer.stored_shape("ssm_a") or ())))
-        return layer.source("ssm_a", stored).slice(0, 0, heads)
+        stored = layer.stored_shape("ssm_a") or ()
+        return layer.source("ssm_a", max([heads, *stored])).slice(0, 0, heads)
 
 
 class K3LinearSection(LinearAttentionSection):
@@ -211,11 +211,12 @@ class KimiK3(Family[KimiK3Config]):
     }
 
     def parts(self) -> Sequence[Part]:
-        config, section = self.config, self.config.linear_attn_config
+        config = self.config
+        section = config.linear_attn_config
         if not section.use_full_rank_gate:
             raise unsupported("linear_attn_config.use_full_rank_gate", False, "llama.cpp has only the full-rank gate")
-        hidden, latent = config.hidden_size, config.routed_expert_hidden_size
-        experts, attention_layers = config.routed_experts(), layers_except(config.linear_layers)
+        hidden = config.hidden_size
+        attention_layers = layers_except(config.linear_layers)
         gate = AttentionGate(hidden, config.num_attention_heads * config.value_size, attention_layers)
         return (
             Decoder(config, activations=("situ",), needs_head=True),
@@ -224,10 +225,16 @@ class KimiK3(Family[KimiK3Config]):
             Mla(config, layers=attention_layers),
             *([gate] if config.mla_use_output_gate else []),
             KimiK3Kda(config, section.gate_lower_bound),
-            *deepseek_moe(config, Gating[config.moe_router_activation_func.upper()], always_biased=True),
-            LatentProjections(experts, "expert_latent_length", "ffn_routed_down", "ffn_routed_up"),
-            *([Norms(latent, ("ffn_routed_norm",), experts.layers)] if latent and config.latent_moe_use_norm else []),
+            *self._latent_moe(),
         )
+
+    def _latent_moe(self) -> Iterator[Part]:
+        config = self.config
+        experts = config.routed_experts()
+        yield from deepseek_moe(config, Gating[config.moe_router_activation_func.upper()], always_biased=True)
+        yield LatentProjections(experts, "expert_latent_length", "ffn_routed_down", "ffn_routed_up")
+        if experts.latent and config.latent_moe_use_norm:
+            yield Norms(experts.latent, ("ffn_routed_norm",), experts.layers)
 
     def metadata(self) -> Metadata:
         return {

@@ -76,16 +76,11 @@ class Laguna(Family[LagunaConfig]):
             "mlp_only_layers": (config.dense_layers, "mlp_layer_types"),
             "gating_types": (["per_head" if gates == 1 else "per_element"] * count, "gating"),
         }
+        attention = GroupedAttention(config, qk_norm="per_head")
         return (
             Decoder(config),
             LagunaRope(config),
-            LayerwiseAttention(
-                GroupedAttention(config, qk_norm="per_head"),
-                heads,
-                [config.kv_heads] * count,
-                key,
-                gates_per_head=gates,
-            ),
+            LayerwiseAttention(attention, heads, [config.kv_heads] * count, key, gates_per_head=gates),
             Swa(config, is_optional=True),
             *moe_block(
                 config, scale=config.moe_routed_scaling_factor, shared_width=config.shared_expert_intermediate_size

@@ -4,12 +4,9 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gguf import ExpertGatingFuncType as Gating
-
-from arch.base.component import Keys, Part
+from arch.base.component import Part
 from arch.base.config import (
     Count,
-    DecoderConfig,
     Experts,
     Heads,
     NonNegative,
@@ -27,8 +24,7 @@ from arch.families import listed
 from arch.parts.attention import GroupedAttention
 from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_from, layers_of
-from arch.parts.mlp import DenseMlp
-from arch.parts.moe import NUMBERED_NAMES, RoutedExperts, Routing, numbered_expert_names
+from arch.parts.moe import NUMBERED_NAMES, BaseMoeConfig, RoutedExperts, moe_block, numbered_expert_names
 from arch.parts.rope import Rope
 from arch.parts.ssm import AttendingLayers, KernelSize
 from arch.repack import zeros
@@ -55,7 +51,7 @@ class ShortConvolution(Part):
             yield layer.copy("shortconv.out_proj.weight", Role.ATTENTION_OUTPUT, self.hidden, self.hidden)
 
 
-class Lfm2MoeConfig(DecoderConfig):
+class Lfm2MoeConfig(BaseMoeConfig):
     vocab_size: VocabularySize = 65536
     hidden_size: Width = 2048
     intermediate_size: Width = 7168
@@ -74,6 +70,15 @@ class Lfm2MoeConfig(DecoderConfig):
     routed_scaling_factor: Positive = 1.0
 
     ignores_rotary_fraction = True
+
+    @property
+    def dense_layers(self) -> range:
+        return range(min(self.num_dense_layers, self.num_hidden_layers))
+
+    def routed_experts(self) -> RoutedExperts:
+        count, used = self.num_experts, self.num_experts_per_tok
+        sparse = layers_from(len(self.dense_layers))
+        return RoutedExperts(self.hidden_size, self.moe_intermediate_size, count, used, sparse)
 
 
 @listed
@@ -105,21 +110,15 @@ class Lfm2Moe(Family[Lfm2MoeConfig]):
 
     def parts(self) -> Sequence[Part]:
         config = self.config
-        hidden, dense = config.hidden_size, min(config.num_dense_layers, config.num_hidden_layers)
         convolving = layers_of("conv", config.per_layer("layer_types", config.layer_types))
         attending = set(range(config.num_hidden_layers)).difference(convolving)
-        count, used = config.num_experts, config.num_experts_per_tok
-        experts = RoutedExperts(hidden, config.moe_intermediate_size, count, used, layers_from(dense))
         return (
             Decoder(config),
             Rope(config),
-            ShortConvolution(hidden, config.kernel_size, convolving),
+            ShortConvolution(config.hidden_size, config.kernel_size, convolving),
             GroupedAttention(config, qk_norm="per_head", square=True, layers=attending),
             AttendingLayers(config, attending, convolving, "layer_types"),
-            DenseMlp(hidden, config.intermediate_size, range(dense)),
-            experts,
-            Routing(experts, Gating.SIGMOID),
-            Keys({"leading_dense_block_count": dense}),
+            *moe_block(config),
         )
 
     def repack(self, output: Output) -> Output:

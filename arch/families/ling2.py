@@ -47,7 +47,9 @@ class FusedQkvAttention(GroupedAttention):
 
 
 class Bailing2Family(Family[ConfigT]):
-    gguf_architecture = "bailingmoe2"
+    """The decoder that Ling 2 and Sarvam 30B share."""
+
+    gguf_architecture = "bailingmoe2"  # which `runtime` describes, whatever a subclass is written as
     runtime = Runtime(
         in_b9222=True,
         in_ollama="proven",

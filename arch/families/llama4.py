@@ -32,7 +32,8 @@ from arch.parts.moe import MoeConfig, expert_names, moe_block
 from arch.parts.rope import COMMON_KINDS, Rope
 from arch.repack import Repacker, Source
 
-_PERIOD = 4
+# llama.cpp has these built in.
+_PERIOD = 4  # the last of every so many layers has full attention and no RoPE
 _CHUNK = 8192  # also the positions in a step of the temperature
 _TEMPERATURE = 0.1
 
@@ -138,8 +139,8 @@ class ChunkedAttention(Part):
 class Llama4Memory(Memory):
     def window(self, layer: int) -> int:
         """llama.cpp fixes the chunks, unless a window of 0 turns them off."""
-        is_chunked = self.number("attention.sliding_window", default=1) and (layer + 1) % 4
-        return 8192 if is_chunked else 0
+        is_chunked = self.number("attention.sliding_window", default=1) and (layer + 1) % _PERIOD
+        return _CHUNK if is_chunked else 0
 
 
 @listed

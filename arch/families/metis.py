@@ -91,7 +91,7 @@ class MetisConfig(Mamba2Config):
 
 
 class Affine(Formula):
-    """Of inputs, a matrix and a bias."""
+    """A linear layer, whose operands are the inputs, the matrix and the bias."""
 
     def compute(self, *values: Floats) -> Floats:
         inputs, matrix, bias = values
@@ -109,7 +109,7 @@ def _log_softmax(logits: Floats, axis: int) -> Floats:
 
 
 class Softmax(Formula):
-    """Of the sum of its operands."""
+    """The softmax of the sum of its two operands."""
 
     def compute(self, *values: Floats) -> Floats:
         return np.exp(_log_softmax(values[0] + values[1], -1))
@@ -117,7 +117,7 @@ class Softmax(Formula):
 
 @dataclass(frozen=True)
 class Sinkhorn(Formula):
-    """From the sum of its operands as logits, matrices whose rows and columns each sum to about 1."""
+    """Sinkhorn-Knopp normalisation: the sum of its two operands, as logits, becomes doubly stochastic matrices."""
 
     iterations: int
 
@@ -143,8 +143,9 @@ class Passes(Part):
             raise unsupported("num_passes", config.num_passes, f"llama.cpp runs at most {MAX_LAYERS} layers in all")
 
     def metadata(self) -> Metadata:
-        config, passes = self.config, self.config.num_passes
-        heads = [config.kv_heads * (index in self.layers.attending) for index in range(config.num_hidden_layers)]
+        config = self.config
+        passes = config.num_passes
+        heads = [config.kv_heads if index in self.layers.attending else 0 for index in range(config.num_hidden_layers)]
         return {_PASSES: passes, "block_count": passes * len(heads), "attention.head_count_kv": passes * heads}
 
 
@@ -202,7 +203,7 @@ class StaticHyperConnections(Part):
 class DepthMemory(Part):
     """A token writes an entry after each attention layer and each pass, and attends to its entries before each layer.
 
-    What it reads also steers the routers. The continuation head, which once chose the number of passes, adds a figure
+    What it reads also steers the routers. The continuation head, which once chose the number of passes, adds a scalar
     to each entry.
     """
 
@@ -231,25 +232,26 @@ class DepthMemory(Part):
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         config = self.config
         hidden, size, streams = config.hidden_size, config.memory_dim, config.n_streams
-        yield from self._writing(model)
+        yield from self._write_tensors(model)
         shapes = {"query": (size, hidden), "key": (size, size), "value": (size, size), "out": (hidden, size)}
         for name, shape in shapes.items():
             yield from model.linear(f"depth_mem_{name}", Role.CONSTANT, *shape, bias=True)
         yield model.copy("depth_mem_stream_gate.weight", Role.CONSTANT, streams, hidden).scaled(hidden**-0.5)
         yield model.copy("depth_mem_stream_gate.bias", Role.BIAS, streams)
-        yield from self._by_input(model, "depth_mem_route", last="hist")
-        yield from self._by_input(model, "cont_hidden", last="route")
+        yield from self._split_by_input(model, "depth_mem_route", last="hist")
+        yield from self._split_by_input(model, "cont_hidden", last="route")
         yield from model.linear("cont_output", Role.CONSTANT, 1, config.route_feature_dim, bias=True)
 
-    def _writing(self, model: Scope) -> Iterator[Output]:
+    def _write_tensors(self, model: Scope) -> Iterator[Output]:
+        """The projections that make an entry, and one bias for each entry with all that no token changes."""
         config = self.config
         size, features = config.memory_dim, config.route_feature_dim
         yield model.copy("depth_mem_state_write.weight", Role.CONSTANT, size, config.hidden_size)
-        # Four figures follow the routing's features. The first is constant: the share of max_routed_k that is used.
+        # Four scalars follow the routing's features. The first is constant: the share of max_routed_k that is used.
         # The second is the router's entropy, which llama.cpp does not divide by its greatest value.
         matrix = model.source("depth_mem_meta_write.weight", size, features + 4)
-        of_share, of_entropy = (matrix.slice(1, column, column + 1) for column in (features, features + 1))
-        of_entropy = of_entropy.scale(1 / (math.log(config.n_routed_experts) or 1))
+        of_share = matrix.slice(1, features, features + 1)
+        of_entropy = matrix.slice(1, features + 1, features + 2).scale(1 / (math.log(config.n_routed_experts) or 1))
         varying = Concat((matrix.slice(1, 0, features), of_entropy, matrix.slice(1, features + 2, features + 4)), 1)
         yield model.output("depth_mem_meta_write.weight", Role.CONSTANT, varying)
 
@@ -264,10 +266,11 @@ class DepthMemory(Part):
         biases = biases.plus(anchors.take(0, [entry % per_pass for entry in entries]))
         yield model.output("depth_mem_entry_bias.weight", Role.CONSTANT, biases)
 
-    def _by_input(self, model: Scope, module: str, last: str) -> Iterator[Output]:
+    def _split_by_input(self, model: Scope, module: str, last: str) -> Iterator[Output]:
         """A linear layer over four inputs side by side, as a matrix for each."""
         hidden, features = self.config.hidden_size, self.config.route_feature_dim
-        matrix, start = model.source(f"{module}.weight", features, 3 * hidden + features), 0
+        matrix = model.source(f"{module}.weight", features, 3 * hidden + features)
+        start = 0
         for name, width in {"state": hidden, "retr": hidden, "diff": hidden, last: features}.items():
             yield model.output(f"{module}_{name}.weight", Role.CONSTANT, matrix.slice(1, start, start + width))
             start += width

@@ -190,8 +190,8 @@ class MimoV2Config(MimoConfig):
 
     @property
     def sink_layers(self) -> list[int]:
-        has_sinks = {True: self.add_swa_attention_sink_bias, False: self.add_full_attention_sink_bias}
-        return [index for index, slides in enumerate(self.window_pattern) if has_sinks[slides]]
+        has_sinks = {SLIDING: self.add_swa_attention_sink_bias, FULL: self.add_full_attention_sink_bias}
+        return [index for index, kind in enumerate(self.kinds) if has_sinks[kind]]
 
     @property
     def dense_layers(self) -> Sequence[int]:
@@ -216,11 +216,13 @@ class ShardedQkv(GroupedAttention):
                 raise unsupported("tp_size / num_key_value_heads", self.shards, reason)
             heights = {module: outputs[module].repacker.shape[0] for module in ("attn_q", "attn_k", "attn_v")}
             fused = layer.source("attn_qkv.weight", sum(heights.values()), self.config.hidden_size)
-            shard_starts, start = range(0, fused.shape[0], fused.shape[0] // self.shards), 0
+            shard_starts = range(0, fused.shape[0], fused.shape[0] // self.shards)
+            start = 0  # within a shard
             for module, height in heights.items():
                 stop = start + height // self.shards
                 rows = [first + row for first in shard_starts for row in range(start, stop)]
-                outputs[module], start = replace(outputs[module], repacker=fused.take(0, rows)), stop
+                outputs[module] = replace(outputs[module], repacker=fused.take(0, rows))
+                start = stop
         yield from outputs.values()
 
 
@@ -235,7 +237,8 @@ class MimoV2(Mimo):
     def parts(self) -> Sequence[Part]:
         config = self.config
         for key in ("num_attention_heads", "head_dim", "v_head_dim"):
-            if (value := getattr(config, f"swa_{key}", None)) not in (None, getattr(config, key)):
+            value = getattr(config, f"swa_{key}", None)
+            if value not in (None, getattr(config, key)):
                 raise unsupported(f"swa_{key}", value, f"it must equal {key}")
         if not config.sliding_layers:
             raise unsupported("hybrid_layer_pattern", config.hybrid_layer_pattern, "llama.cpp needs a sliding layer")
@@ -250,7 +253,7 @@ class MimoV2(Mimo):
         )
 
     def _rope(self) -> PartialRope:
-        """The model would scale it in the sliding layers too, which llama.cpp does not."""
+        """No scaling is accepted, since the model would apply it in the sliding layers too, and llama.cpp not."""
         return PartialRope(self.config, kinds=())
 
     def remarks(self) -> Iterator[Remark]:
@@ -279,13 +282,13 @@ class MimoV2(Mimo):
         }
         section = {"rope_type": "default", "partial_rotary_factor": rope.rotary_fraction}
         thetas = {FULL: rope.theta, SLIDING: config.sliding_theta}
-        layers, dense = range(config.num_hidden_layers), config.dense_layers
+        dense = config.dense_layers
         halved = {"num_key_value_heads": config.sliding_kv_heads // 2}  # a sliding layer doubles it
         return config.model_dump(include=same_keys) | {
             "architectures": Mimo.architectures,
             "n_routed_experts": config.num_experts,
             "layer_types": config.kinds,
-            "mlp_layer_types": ["dense" if index in dense else "sparse" for index in layers],
+            "mlp_layer_types": ["dense" if index in dense else "sparse" for index in range(config.num_hidden_layers)],
             "rope_parameters": {kind: {**section, "rope_theta": theta} for kind, theta in thetas.items()},
             "per_layer_config": dict.fromkeys(config.sliding_layers, halved),
         }

@@ -244,7 +244,7 @@ class MiniMaxM3Memory(Memory):
     def indexed(self, layer: int) -> int:
         """The indexer's cache has room for one head of values too, which nothing uses."""
         keys = super().indexed(layer)
-        return keys and keys + self.head_length("value", layer)
+        return keys + self.head_length("value", layer) if keys else 0
 
     def scores(self, layer: int) -> int:
         """Each group of heads has scores and a mask of its own."""

@@ -31,7 +31,7 @@ from arch.parts.decoder import Decoder
 from arch.parts.layers import layers_except, layers_of
 from arch.parts.mla import LARGEST_HARMLESS_EPSILON
 from arch.parts.moe import MIXTRAL_NAMES, RoutedExperts
-from arch.parts.rope import Rope
+from arch.parts.rope import PartialRope, Rope
 from arch.parts.swa import LostSwa, SwaConfig
 
 LIGHTNING_EPSILON = 1e-6  # of the norm inside lightning attention
@@ -158,7 +158,7 @@ class LightningAttention(Part):
 
 class LightningMemory(Memory):
     def state(self, layer: int) -> int:
-        return F32 * self.heads(layer) * self.head_length("key", layer) ** 2 * self.is_recurrent(layer)
+        return F32 * self.heads(layer) * self.head_length("key", layer) ** 2 if self.is_recurrent(layer) else 0
 
     def activations(self, layer: int) -> int:
         """Each head has decays and scores between all tokens of a batch."""
@@ -166,14 +166,10 @@ class LightningMemory(Memory):
         return max(super().activations(layer), lightning) + self.heads(layer) * BATCH
 
 
-class PublishedRope(Rope):
+class PublishedRope(PartialRope):
     """RoPE over the first `rotary_dim` of each head."""
 
     config: MiniMaxConfig
-
-    @property
-    def _ignores_fraction(self) -> bool:
-        return False
 
     def _dimensions(self, available: int) -> int:
         size = self.config.rotary_size
@@ -218,9 +214,10 @@ class _MiniMax01(Family[MiniMaxConfig]):
         return {"residual_scale": alphas[0]}
 
     def repack(self, output: Output) -> Output:
-        """llama.cpp has no betas."""
+        """llama.cpp has no beta factors, so each is folded into the last matrix of its block."""
         if output.role is Role.ATTENTION_OUTPUT:
-            return output.scaled(self.config.attention_beta(int(output.name.split(".")[1])))
+            layer = int(output.name.split(".")[1])
+            return output.scaled(self.config.attention_beta(layer))
         return output.scaled(self.config.mlp_beta_factor) if output.role is Role.EXPERT_DOWN else output
 
     def ignored(self) -> Mapping[str, str]:

@@ -114,9 +114,10 @@ def _temperature(rope: Rope, length_key: str) -> Metadata:
     if not (beta := rope.section.llama_4_scaling_beta):
         return {}
     # Only the kinds that scale by this length take it from outside the section.
-    is_scaled = rope.kind in ("yarn", "llama3", "longrope")
-    length = None if is_scaled else rope.section.original_max_position_embeddings
-    return {"attention.temperature_scale": beta, length_key: length or rope.original_length}
+    length = rope.original_length
+    if rope.kind not in ("yarn", "llama3", "longrope"):
+        length = rope.section.original_max_position_embeddings or length
+    return {"attention.temperature_scale": beta, length_key: length}
 
 
 class Ministral3Config(MistralConfig):
@@ -126,7 +127,7 @@ class Ministral3Config(MistralConfig):
     max_position_embeddings: Positions = 262144
     rms_norm_eps: NonNegative = 1e-5
     sliding_window: Positions | Literal[0] | None = None
-    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e6, 16, 16384))
+    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e6, factor=16, original_length=16384))
 
 
 class Ministral3Rope(Rope):
@@ -161,7 +162,7 @@ class Mistral4Config(DeepseekConfig):
     moe_intermediate_size: Width = 2048
     num_hidden_layers: Layers = 36
     max_position_embeddings: Positions = 1048576
-    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e4, 128, 8192))
+    rope_parameters: RopeSection = Field(default_factory=lambda: _published_yarn(1e4, factor=128, original_length=8192))
     q_lora_rank: Count | None = 1024
     kv_lora_rank: Width = 256
     qk_nope_head_dim: Width = 64

@@ -67,17 +67,17 @@ class MistralLarge4Config(SharedDsaConfig, DeepseekMoeConfig):
 
     @cached_property
     def has_rope(self) -> Sequence[bool]:
-        flags: Sequence[bool] = [
-            bool((index + 1) % self.no_rope_layer_interval) for index in range(self.num_hidden_layers)
-        ]
         if self.no_rope_layers is not None:
             flags = self.per_layer("no_rope_layers", self.no_rope_layers)
+        else:
+            flags = [(index + 1) % self.no_rope_layer_interval > 0 for index in range(self.num_hidden_layers)]
         if not any(flags):
             raise unsupported("no_rope_layers / no_rope_layer_interval", flags, "llama.cpp needs a layer with RoPE")
         return flags
 
     @cached_property
     def named_sources(self) -> Sequence[int]:
+        """For each layer, the one whose latents kv_source_layers gives it."""
         if self.kv_source_layers is None:
             return range(self.num_hidden_layers)
         sources = self.per_layer("kv_source_layers", self.kv_source_layers)
@@ -88,7 +88,8 @@ class MistralLarge4Config(SharedDsaConfig, DeepseekMoeConfig):
     @cached_property
     def sources(self) -> Sequence[int]:
         """In transformers, a layer takes the latest shared latents that agree with it in having RoPE."""
-        sources, latest = [], {}
+        sources = []
+        latest: dict[bool, int] = {}  # by whether it has RoPE, the last layer that shares its latents
         for index, named in enumerate(self.named_sources):
             has_rope = self.has_rope[index]
             if index in self.named_sources[index + 1 :]:

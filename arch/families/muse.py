@@ -32,7 +32,7 @@ from arch.parts.rope import Rope
 from arch.parts.swa import MixedSwaConfig, Swa
 from arch.repack import Constant, Map, Repacker
 
-_LEAST_SQUARE = 1e-3
+_MIN_ALPHA_SQUARED = 1e-3
 
 
 class MuseSparkConfig(MixedSwaConfig):
@@ -73,7 +73,7 @@ class MuseSparkConfig(MixedSwaConfig):
         return [index for index, theta in enumerate(self.per_layer("layer_rope_theta", self.layer_rope_theta)) if theta]
 
 
-class ListedRope(Rope):
+class SlidingLayerRope(Rope):
     """RoPE in the layers that have an entry in `layer_rope_theta`. llama.cpp gives it to the sliding layers."""
 
     config: MuseSparkConfig
@@ -133,7 +133,7 @@ class GatedResiduals(Part):
             beta = _sigmoid(gate)
             # This is 1 - beta^2, without the loss of digits where beta is near 1.
             square = _sigmoid(gate.scale(-1)).times(beta.add(1))
-            alpha = Map(Map(square, "maximum", _LEAST_SQUARE), "sqrt")
+            alpha = Map(Map(square, "maximum", _MIN_ALPHA_SQUARED), "sqrt")
             yield layer.output(f"{sublayer}_resid_alpha.weight", Role.CONSTANT, alpha)
             yield layer.output(f"{sublayer}_resid_beta.weight", Role.CONSTANT, beta)
 
@@ -175,7 +175,7 @@ class MuseSpark(Family[MuseSparkConfig]):
             Decoder(config, needs_head=True),
             Norms(hidden, ("post_ffw_norm",)),
             GatedResiduals(hidden, config.residual_gate_temperature),
-            ListedRope(config),
+            SlidingLayerRope(config),
             Swa(config),
             GroupedAttention(config, interleave=True),
             WeightlessQkNorms(config.head_dim, config.qk_scale_factor),

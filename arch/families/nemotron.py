@@ -101,11 +101,13 @@ class NemotronHConfig(Mamba2Config, DeepseekMoeConfig):
         return self.mamba_n_heads * self.mamba_head_dim
 
     def experts_in(self, layers: Sequence[int]) -> UngatedExperts:
-        sizes = self.hidden_size, self.moe_intermediate_size, self.n_routed_experts, self.num_experts_per_tok
-        return UngatedExperts(*sizes, layers, latent=self.moe_latent_size)
+        count, used = self.n_routed_experts, self.num_experts_per_tok
+        return UngatedExperts(
+            self.hidden_size, self.moe_intermediate_size, count, used, layers, latent=self.moe_latent_size
+        )
 
-    def expert_groups(self) -> list[UngatedExperts]:
-        """One for all the layers whose experts are alike."""
+    def expert_parts(self) -> list[UngatedExperts]:
+        """The routed experts. Here one part serves all MoE layers, and in a Puzzle model each has its own."""
         return [self.experts_in(layers_of("E", self.pattern))]
 
     def why_no_effect(self, key: str) -> str | None:
@@ -175,9 +177,9 @@ class NemotronH(Family[NemotronHConfig]):
         layers = layers_of("E", config.pattern)
         if "-" in config.pattern:
             raise unsupported(config.pattern_key, config.pattern, "llama.cpp runs dense MLPs or experts, but not both")
+        scale = config.routed_scaling_factor
         parts: list[Part] = []
-        for experts in config.expert_groups():
-            scale = config.routed_scaling_factor
+        for experts in config.expert_parts():
             parts += (
                 experts,
                 LatentProjections(experts, "moe_latent_size", "ffn_latent_down", "ffn_latent_up"),
@@ -243,19 +245,21 @@ class PuzzleConfig(NemotronHConfig):
     @model_validator(mode="before")
     @classmethod
     def _lift_shared_keys(cls, values: Any) -> Any:
+        """A value that all blocks of a kind agree on becomes the model's."""
         blocks = values.get("block_configs")
         if not (isinstance(blocks, list) and all(isinstance(block, Mapping) for block in blocks)):
             return values
         lifted = dict(values)
         for kind, keys in _SHARED_BY_BLOCKS.items():
             alike = [block for block in blocks if block.get("block_type") == kind]
-            for key in keys if alike else ():
-                first, *others = (values.get(key) if block.get(key) is None else block[key] for block in alike)
-                if any(other != first for other in others):
-                    reason = "llama.cpp needs the same in every layer"
-                    raise unsupported(f"block_configs.{key}", [first, *others], reason)
-                if first is not None:
-                    lifted[key] = first
+            if not alike:
+                continue
+            for key in keys:
+                given = [values.get(key) if block.get(key) is None else block[key] for block in alike]
+                if any(other != given[0] for other in given[1:]):
+                    raise unsupported(f"block_configs.{key}", given, "llama.cpp needs the same in every layer")
+                if given[0] is not None:
+                    lifted[key] = given[0]
         return lifted
 
     @model_validator(mode="after")
@@ -274,9 +278,12 @@ class PuzzleConfig(NemotronHConfig):
     def pattern(self) -> str:
         return "".join(_LETTERS[block.block_type] for block in self.block_configs)
 
-    def expert_groups(self) -> list[UngatedExperts]:
-        layers = layers_of("E", self.pattern)
-        return [self.model_copy(update=self.block_configs[each].expert_sizes).experts_in([each]) for each in layers]
+    def expert_parts(self) -> list[UngatedExperts]:
+        parts = []
+        for index in layers_of("E", self.pattern):
+            of_layer = self.model_copy(update=self.block_configs[index].expert_sizes)
+            parts.append(of_layer.experts_in([index]))
+        return parts
 
 
 @listed
@@ -285,17 +292,18 @@ class NemotronPuzzle(NemotronH):
     config_type = PuzzleConfig
 
     def metadata(self) -> Metadata:
-        config, groups = self.config, self.config.expert_groups()
-        if not groups:
+        config = self.config
+        parts = config.expert_parts()
+        if not parts:
             return super().metadata()
-        by_layer = dict(zip(layers_of("E", config.pattern), groups, strict=True))
+        by_layer = dict(zip(layers_of("E", config.pattern), parts, strict=True))
         layers = [by_layer.get(index) for index in range(config.num_hidden_layers)]
         widths = [each.width if each else 0 for each in layers]
         keys: Metadata = {**super().metadata(), "feed_forward_length": widths}
-        if len({(each.count, each.used, each.width) for each in groups}) == 1:
+        if len({(each.count, each.used, each.width) for each in parts}) == 1:
             return keys
         return keys | {
-            "expert_count": max(each.count for each in groups),  # a layer's own is told by its router
+            "expert_count": max(each.count for each in parts),  # a layer's own is told by its router
             "expert_used_count": [each.used if each else 0 for each in layers],
             "expert_feed_forward_length": widths,
         }

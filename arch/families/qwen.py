@@ -65,7 +65,7 @@ class Qwen3(Qwen2):
 
 
 class QwenMoeConfig(DecoderConfig):
-    """The keys that all of Qwen's mixtures share, with Qwen2 MoE's defaults."""
+    """The keys that all of Qwen's MoE models share, with Qwen2 MoE's defaults."""
 
     vocab_size: VocabularySize = 151936
     hidden_size: Width = 2048
@@ -83,8 +83,8 @@ class QwenMoeConfig(DecoderConfig):
     def why_no_effect(self, key: str) -> str | None:
         if key == "norm_topk_prob" and self.num_experts_per_tok == self.num_experts:
             return ALL_EXPERTS_USED
-        if key == "mlp_only_layers" and isinstance(listed := getattr(self, key), list):
-            is_used = any(index in listed for index in range(self.num_hidden_layers))
+        if key == "mlp_only_layers" and isinstance(dense := getattr(self, key), list):
+            is_used = any(index in dense for index in range(self.num_hidden_layers))
             return None if is_used else f"there are only {self.num_hidden_layers} layers"
         return None
 

@@ -200,24 +200,27 @@ class NgramEmbedding(Part):
         return ceil(rows / multiple) * multiple
 
     def metadata(self) -> Metadata:
-        config, stops = self.config, self.config.eos_token_id
+        config = self.config
+        eos = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
         return {
             "embedding_length_per_layer_input": config.hidden_size // self._heads,
             "ple.layers": [self.layer],
             "ple.ngram_size": config.ngram_size,
             "ple.heads_per_ngram": config.heads_per_ngram,
             "ple.conv_kernel": config.ple_conv_kernel_size,
-            "ple.eos_token_id": stops[0] if isinstance(stops, list) else stops or 0,
+            "ple.eos_token_id": eos or 0,
         }
 
     def stored_keys(self, layer: Scope, index: int) -> Mapping[str, Source]:
+        if index != self.layer:
+            return {}
         # The config's seed gives them too, but transformers computes with those of the checkpoint.
         sizes = {
             "layer_multipliers": self.config.ngram_size,
             "head_offsets": self._heads,
             "head_vocab_sizes": self._heads,
         }
-        return {f"ple.{key}": layer.source(f"ple.{key}", size) for key, size in sizes.items() if index == self.layer}
+        return {f"ple.{key}": layer.source(f"ple.{key}", size) for key, size in sizes.items()}
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         if index != self.layer:
@@ -292,8 +295,8 @@ class GatedMtp(Part):
             "mtp.mtp_use_hidden_state_from_layer": section.mtp_use_hidden_state_from_layer is not None,
             "mtp_use_dedicated_embeddings": self._keys.mtp_use_dedicated_embeddings,
         }
-        for key in filter(unread.get, unread):
-            yield Remark(f"{key} is ignored by transformers and by the file, so fewer drafted tokens may be accepted")
+        effect = "is ignored by transformers and by the file, so fewer drafted tokens may be accepted"
+        yield from (Remark(f"{key} {effect}") for key, is_set in unread.items() if is_set)
 
     def layer_tensors(self, layer: Scope, index: int) -> Iterator[Output]:
         yield from summed_projections(layer, self.streams.hidden, self.streams.count * self.streams.hidden)
@@ -314,9 +317,10 @@ class Qwen4Memory(Memory):
 
     def state(self, layer: int) -> int:
         """The n-gram embedding's convolution is dilated, and runs on every residual stream."""
+        if not (self.lists("ple.layers", layer) and self.is_recurrent(layer)):
+            return super().state(layer)
         history = max(0, self.number("ple.conv_kernel") - 1) * self.number("ple.ngram_size")
-        has_table = self.lists("ple.layers", layer) and self.is_recurrent(layer)
-        return super().state(layer) + F32 * has_table * history * self.number("hyper_connection.count") * self.width
+        return super().state(layer) + F32 * history * self.number("hyper_connection.count") * self.width
 
 
 @listed
@@ -335,12 +339,12 @@ class Qwen4Moe(Qwen35Moe):
         config = self.config
         return (
             *super().parts(),
-            self._streams(),
+            self._hyper_connections(),
             QsaIndexer(config, PartialInterleavedMrope(config).dimensions, layers_except(config.linear_layers)),
             *self._ngram_embeddings(),
         )
 
-    def _streams(self) -> GatedHyperConnections:
+    def _hyper_connections(self) -> GatedHyperConnections:
         return GatedHyperConnections(self.config.hidden_size, self.config.hc_count, self.config.hc_lowrank)
 
     def _ngram_embeddings(self) -> list[Part]:
@@ -352,5 +356,5 @@ class Qwen4Moe(Qwen35Moe):
         return [NgramEmbedding(config, layer, config.hc_count) for layer in layers]
 
     def mtp_layout(self) -> MtpLayout:
-        around = GatedMtp(self.config, self._streams(), PartialInterleavedMrope(self.config).theta)
+        around = GatedMtp(self.config, self._hyper_connections(), PartialInterleavedMrope(self.config).theta)
         return replace(OWN_MODULE, replacements=around.replacements, around=around, takes_streams=True)

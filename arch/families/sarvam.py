@@ -36,9 +36,10 @@ class SarvamMoe(Bailing2Family[SarvamMoeConfig]):
 
     def fused_rows(self) -> Mapping[str, tuple[str, int, int]]:
         config = self.config
-        keys = config.num_attention_heads * config.head_size
-        values, end = (keys + count * config.kv_heads * config.head_size for count in (1, 2))
-        spans = {"q_proj": (0, keys), "k_proj": (keys, values), "v_proj": (values, end)}
+        kv_rows = config.kv_heads * config.head_size
+        k_start = config.num_attention_heads * config.head_size
+        v_start = k_start + kv_rows
+        spans = {"q_proj": (0, k_start), "k_proj": (k_start, v_start), "v_proj": (v_start, v_start + kv_rows)}
         return {
             f"{layer}self_attn.{module}.weight": (f"{layer}attention.query_key_value.weight", *span)
             for layer in map(self.layer_prefix.format, range(config.num_hidden_layers))

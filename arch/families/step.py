@@ -138,19 +138,21 @@ class StepConfig(SwaRopeConfig, MoeConfig):
         return {key: self.per_layer(key, values) for key, values in lists.items() if values}
 
     def rope_sections(self) -> tuple[str, RopeSection]:
-        """Without sections, the first layer of each kind speaks for all, and the full ones are scaled."""
-        listed, kinds = self.listed_ropes(), self.kinds
-        sections = {}
-        for kind in set(kinds):
-            values: dict[str, Any] = {"rope_theta": 1e4 if self.has_sections else self.rope_theta}
-            if self.has_sections:
-                values |= getattr(self.rope_parameters, kind).model_dump(exclude_unset=True)
-            else:
-                values |= {key.removesuffix("s"): each[kinds.index(kind)] for key, each in listed.items()}
-                if kind == FULL and self.rope_scaling:
-                    values |= {"rope_type": "default", **self.rope_scaling.model_dump(exclude_unset=True)}
-            sections[kind] = values
-        return "rope_parameters" if self.has_sections else "rope_scaling", RopeSection.parse(sections)
+        sections = {kind: self._rope_values(kind) for kind in set(self.kinds)}
+        key = "rope_parameters" if self.has_sections else "rope_scaling"
+        return key, RopeSection.parse(sections)
+
+    def _rope_values(self, kind: str) -> dict[str, Any]:
+        if self.has_sections:
+            section: RopeSection = getattr(self.rope_parameters, kind)
+            return {"rope_theta": 1e4, **section.model_dump(exclude_unset=True)}
+        # The first layer of each kind speaks for all, and only the full ones are scaled.
+        values: dict[str, Any] = {"rope_theta": self.rope_theta}
+        for key, by_layer in self.listed_ropes().items():
+            values[key.removesuffix("s")] = by_layer[self.kinds.index(kind)]
+        if kind == FULL and self.rope_scaling:
+            values |= {"rope_type": "default", **self.rope_scaling.model_dump(exclude_unset=True)}
+        return values
 
     def fills_sections(self) -> bool:
         return True
@@ -225,12 +227,11 @@ class Step(Family[StepConfig]):
     def parts(self) -> Sequence[Part]:
         config = self.config
         key = "attention_other_setting / num_sliding_attention_heads / per_layer_config"
+        heads, kv_heads = config.head_counts()
         return (
             Decoder(config, activations=(config.hidden_act,), needs_head=True),
             StepRope(config),
-            LayerwiseAttention(
-                GroupedAttention(config, qk_norm="per_head"), *config.head_counts(), key, gates_per_head=1
-            ),
+            LayerwiseAttention(GroupedAttention(config, qk_norm="per_head"), heads, kv_heads, key, gates_per_head=1),
             Swa(config),
             *moe_block(
                 config, scale=config.moe_router_scaling_factor, shared_width=config.share_expert_dim, dense_first=False

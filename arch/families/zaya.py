@@ -1,4 +1,4 @@
-"""ZAYA1: CCA, and one expert for each token, chosen by a small MLP."""
+"""ZAYA1: compressed convolutional attention (CCA), and one expert for each token, chosen by a small MLP."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ _FULL = "hybrid"
 _SLIDING = "hybrid_sliding"
 _KERNEL = 2  # the tokens that each of CCA's convolutions spans
 _KV_HEADS = 2
-_SKIP_BIAS = -1.0
+_SKIP_BIAS = -1.0  # of the router's last choice, which is to skip the experts
 
 
 class _Sections(RopeSection):
@@ -189,7 +189,7 @@ def _taps(kernel: Repacker) -> Repacker:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeeplyRoutedExperts(FusedExperts):
+class MlpRoutedExperts(FusedExperts):
     """The router is a small MLP, which also sees the state of the router in the layer before.
 
     It has one choice more than there are experts, which is to skip them.
@@ -304,7 +304,7 @@ class Zaya(Family[ZayaConfig]):
             SingleRope(config),
             LostSwa(config),
             Cca(config),
-            DeeplyRoutedExperts(hidden, width, config.num_experts, used=1, router_width=config.router_hidden_size),
+            MlpRoutedExperts(hidden, width, config.num_experts, used=1, router_width=config.router_hidden_size),
         )
 
     def ignored(self) -> Mapping[str, str]:
