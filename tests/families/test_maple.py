@@ -7,8 +7,8 @@ import torch
 
 from convert import hf2gguf, verify
 from fixtures.edit import editing_tensors
+from fixtures.references.common import GatedMlp
 from fixtures.references.maple import Maple
-from fixtures.references.prenorm import GatedMlp
 from tests.support.runtime import F32_GATE, nmse, reference_logits, runtime_logits, tokens
 
 pytestmark = pytest.mark.family("maple")
