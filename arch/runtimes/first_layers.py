@@ -20,6 +20,8 @@ def cut_config(config: dict[str, Any], layers: int, total: int | None = None) ->
     total = config.get("num_hidden_layers", len(config.get("layers_block_type") or ()) or total)
     cut = dict(config)
     for key, value in config.items():
+        if value is None:
+            continue
         is_per_layer = isinstance(value, list) and key.endswith(_PER_LAYER_SUFFIXES)
         if isinstance(value, dict) and not key.startswith(("vision", "audio")):
             cut[key] = cut_config(value, layers, total)
@@ -39,6 +41,8 @@ def cut_config(config: dict[str, Any], layers: int, total: int | None = None) ->
 def cut_keys(keys: Mapping[str, Any], layers: int) -> dict[str, Any]:
     """The keys that change when only the first layers are kept. All lack the architecture's prefix."""
     total = keys["block_count"]
+    # Some lists have no entry for an MTP layer.
+    per_layer_lengths = (total, total - keys.get("nextn_predict_layers", 0))
     changed: dict[str, Any] = {}
     for key, value in keys.items():
         if key in _LAYER_COUNTS:
@@ -54,6 +58,6 @@ def cut_keys(keys: Mapping[str, Any], layers: int) -> dict[str, Any]:
             changed[key] = 0
         elif key == "attention.shared_kv_layers":  # counted from the end
             changed[key] = max(0, value - (total - layers))
-        elif isinstance(value, list) and len(value) == total and "sections" not in key:
+        elif isinstance(value, list) and len(value) in per_layer_lengths and "sections" not in key:
             changed[key] = value[:layers]
     return changed
