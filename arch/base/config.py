@@ -64,6 +64,15 @@ class Section(BaseModel):
             problems = "; ".join(_describe(problem) for problem in error.errors()[:10])
             raise ArchError(f"config.json: {problems}. Correct the config.") from None
 
+    @classmethod
+    def spellings(cls, key: str) -> str:
+        """A key for a message, under every name that config.json may give it."""
+        aliases = cls.model_fields[key].validation_alias if key in cls.model_fields else None
+        if not isinstance(aliases, AliasChoices):
+            return key
+        paths = (each.path if isinstance(each, AliasPath) else [each] for each in aliases.choices)
+        return " / ".join(".".join(map(str, path)) for path in paths)
+
 
 def _describe(problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
@@ -185,15 +194,6 @@ class DecoderConfig(Section):
     @property
     def rotary_fraction(self) -> float:
         return self.partial_rotary_factor or 1.0
-
-    @classmethod
-    def spellings(cls, key: str) -> str:
-        """A key for a message, under every name that config.json may give it."""
-        aliases = cls.model_fields[key].validation_alias if key in cls.model_fields else None
-        if not isinstance(aliases, AliasChoices):
-            return key
-        paths = (each.path if isinstance(each, AliasPath) else [each] for each in aliases.choices)
-        return " / ".join(".".join(map(str, path)) for path in paths)
 
     @classmethod
     def known_keys(cls) -> set[str]:

@@ -30,7 +30,8 @@ def bind_projector(tower: AnyTower, audio: AudioEncoder | None, inventory: Inven
     of_audio = {name: shape for name, shape in inventory.items() if name.startswith(_AUDIO)}
     vision = _bind(tower, {name: shape for name, shape in inventory.items() if name not in of_audio})
     if audio is None:
-        return replace(vision, ignored={**vision.ignored, "the audio tower": sorted(of_audio)}) if of_audio else vision
+        left_out = {"the audio tower": sorted(of_audio)} if of_audio else {}
+        return replace(vision, ignored={**vision.ignored, **left_out})
     sound = _bind(audio, of_audio)
     # The plain key would stand for both.
     plain, own = f"{ARCHITECTURE}.projector_type", f"{ARCHITECTURE}.vision.projector_type"

@@ -16,6 +16,7 @@ from arch.base.config import (
     Width,
     aliased,
     differing_settings,
+    unsupported,
 )
 from arch.base.output import Metadata, Remark
 from arch.errors import ArchError
@@ -62,7 +63,11 @@ class VisionConfig(Section):
 
     @property
     def head_size(self) -> int:
-        return self.hidden_size // self.num_attention_heads
+        size, remainder = divmod(self.hidden_size, self.num_attention_heads)
+        if remainder:
+            key = f"vision_config.{self.spellings('num_attention_heads')}"
+            raise unsupported(key, self.num_attention_heads, f"it must divide the tower's width of {self.hidden_size}")
+        return size
 
 
 class _Size(Section):

@@ -6,9 +6,9 @@ from arch.base.component import Part
 from arch.base.config import Heads, Layers, NonNegative, Width, aliased
 from arch.base.output import Metadata, Remark
 from arch.base.scope import Inventory
-from arch.repack import Repacker, Source, evens_then_odds
+from arch.repack import Repacker, Source, evens_then_odds, reorder_heads
 from arch.towers.config import PatchSide, VisionConfig
-from arch.towers.parts import Convolution, Joined, Linear, Norm, Table, plain_mlp, within_heads
+from arch.towers.parts import Convolution, Joined, Linear, Norm, Table, plain_mlp
 from arch.towers.tower import Tower
 
 _PATCHES_ON_ONE_SIDE = 512  # the most, in libmtmd
@@ -87,7 +87,7 @@ class KimiTower(Tower[KimiVisionConfig]):
                 for place, side in enumerate("qkv"):
                     rows = Source(name, shape).slice(0, place * width, (place + 1) * width)
                     own_name = name.replace(".wqkv.", f".attn.{side}_proj.")
-                    restored[own_name] = rows if side == "v" else within_heads(rows, halves)
+                    restored[own_name] = rows if side == "v" else reorder_heads(rows, halves)
         return restored
 
     def parts(self) -> Sequence[Part]:

@@ -11,7 +11,7 @@ from arch.base.component import Part
 from arch.base.config import FLOAT32_MAX
 from arch.base.output import Output, Role
 from arch.base.scope import Scope
-from arch.repack import Concat, Map, Repacker, Shape
+from arch.repack import Concat, Map, Repacker, Shape, reorder_heads
 
 
 class Module(Part, ABC):
@@ -29,12 +29,6 @@ def reordered(tensor: Repacker, shape: Shape, axes: Sequence[int]) -> Repacker:
     """A matrix whose rows were arrays of `shape`, with the axes of those put in another order."""
     columns = np.arange(prod(shape)).reshape(shape).transpose(axes).ravel().tolist()
     return tensor.reshape(prod(tensor.shape) // len(columns), len(columns)).take(1, columns)
-
-
-def within_heads(tensor: Repacker, order: Sequence[int]) -> Repacker:
-    """A weight or bias with the rows of each head in this order."""
-    size = len(order)
-    return tensor.take(0, [head + row for head in range(0, tensor.shape[0], size) for row in order])
 
 
 def kernel(scope: Scope, name: str, *shape: int) -> Repacker:
@@ -72,7 +66,7 @@ class Linear(Module):
 
     def tensors(self, scope: Scope) -> Iterator[Output]:
         for output in scope.linear(self.name, Role.MLP, self.outputs, self.inputs, bias=self.bias):
-            repacker = within_heads(output.repacker, self.head_order) if self.head_order else output.repacker
+            repacker = reorder_heads(output.repacker, self.head_order) if self.head_order else output.repacker
             yield Output(output.name, output.role, repacker)
         if not self.clamped:
             return

@@ -9,9 +9,9 @@ from arch.base.output import Metadata, Remark
 from arch.base.scope import Inventory
 from arch.errors import ArchError
 from arch.parts.mlp import mlp_names
-from arch.repack import Repacker, Source, evens_then_odds, interleaved_order
+from arch.repack import Repacker, Source, evens_then_odds, interleaved_order, reorder_heads
 from arch.towers.config import ImageSettings, PatchSide, Side, VisionConfig
-from arch.towers.parts import Convolution, Linear, Norm, gated_mlp, within_heads
+from arch.towers.parts import Convolution, Linear, Norm, gated_mlp
 from arch.towers.tower import GELUS, Tower
 
 
@@ -76,7 +76,7 @@ class Pixtral(Tower[PixtralConfig]):
             for side in "qk":
                 if f".w{side}." in name and shape[0] == self.config.hidden_size:
                     own_name = name.replace(f".w{side}.", f".{side}_proj.")
-                    restored[own_name] = within_heads(Source(name, shape), halves)
+                    restored[own_name] = reorder_heads(Source(name, shape), halves)
         return restored
 
     def parts(self) -> Sequence[Part]:

@@ -11,6 +11,10 @@ from arch.towers.config import VisionConfig
 from arch.towers.parts import Linear, Norm, Table, TwoFramePatches, plain_mlp
 from arch.towers.tower import Tower
 
+# The defaults of transformers' image processor.
+_LEAST_PIXELS = 56**2
+_MOST_PIXELS = 1280 * 28**2
+
 
 class QwenVisionConfig(VisionConfig):
     out_hidden_size: Width = 3584
@@ -78,8 +82,8 @@ class Qwen35Tower(Tower[QwenVisionConfig]):
 
     def metadata(self) -> Metadata:
         images = self.images
-        least = images.min_pixels or images.size.shortest_edge or 56**2
-        most = images.max_pixels or images.size.longest_edge or 1280 * 28**2
+        least = images.min_pixels or images.size.shortest_edge or _LEAST_PIXELS
+        most = images.max_pixels or images.size.longest_edge or _MOST_PIXELS
         return super().metadata() | {
             "vision.image_size": isqrt(self.config.num_position_embeddings) * self.config.patch_size,
             "vision.spatial_merge_size": self.merge_size,

@@ -100,8 +100,7 @@ class Tower(Component, Generic[ConfigT]):
         return name
 
     def refusal(self, key: str, value: object, reason: str) -> ArchError:
-        aliases = getattr(self.config_type.model_fields.get(key), "validation_alias", None)
-        spelled = " / ".join(aliases.choices) if aliases else key
+        spelled = self.config_type.spellings(key)
         return unsupported(spelled if key in self.wrapper_keys else f"vision_config.{spelled}", value, reason)
 
     @abstractmethod

@@ -233,3 +233,11 @@ def test_a_full_size_tower_within_the_memory_limit(tmp_path):
     done = run_capped("hf2gguf", tmp_path, "--mmproj", "--outtype", "q8_0", "--outfile", tmp_path / "out.gguf")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "out.gguf").stat().st_size > 900e6
+
+
+def test_heads_that_do_not_divide_the_width_are_named(own_copy):
+    folder = own_copy("mistral-4")
+    with editing_json(folder / "config.json") as config:
+        config["vision_config"]["num_attention_heads"] = 5  # of 12 values each, in a width of 64
+    with pytest.raises(InputError, match=r"num_heads = 5 .* must divide"):
+        projector(folder)
