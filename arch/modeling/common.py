@@ -1,7 +1,6 @@
-"""The frame of a model, as the layer pass expects it, and MLPs, routers and experts."""
+"""The frame of a model, as the layer pass expects it, and small helpers for its modules."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import inf
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from arch.base.config import DecoderConfig
 
 GgufKeys = Mapping[str, Any]  # without the architecture's prefix
-Activation = Callable[[Tensor, Tensor], Tensor]  # of the gate and the up projection
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -19,10 +17,6 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return nn.functional.silu(gate) * up
 
 
 class Constant(nn.Module):
@@ -82,72 +76,6 @@ class CausalModel(nn.Module):
                 module.values.copy_(torch.tensor(module.numbers, dtype=module.values.dtype))
 
 
-class Mlp(nn.Module):
-    def __init__(self, hidden: int, width: int, activation: Activation) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj = linear(hidden, width), linear(hidden, width)
-        self.down_proj = linear(width, hidden)
-        self._activation = activation
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        result: Tensor = self.down_proj(self._activation(self.gate_proj(hidden), self.up_proj(hidden)))
-        return result
-
-
-class Experts(nn.Module):
-    """Routed experts, in transformers' common form."""
-
-    has_gate, has_bias, is_transposed = True, False, False
-
-    def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
-        super().__init__()
-        self.num_experts, self._activation = count, activation
-        self.gate_up_proj, self.down_proj = parameter(count, 2 * width, hidden), parameter(count, hidden, width)
-
-    def _apply_gate(self, gate_and_up: Tensor) -> Tensor:
-        return self._activation(*gate_and_up.chunk(2, dim=-1))
-
-    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        raise NotImplementedError("the layer pass stands in for this, and runs one expert at a time")
-
-
-class Router(nn.Module):
-    """Its bias counts for the choice of experts, and not for their weights."""
-
-    def __init__(
-        self,
-        hidden: int,
-        count: int,
-        used: int,
-        score: Callable[[Tensor], Tensor],
-        *,
-        normalise: bool,
-        scale: float,
-        groups: tuple[int, int] = (1, 1),  # how many groups of experts there are, and how many a token may use
-    ) -> None:
-        super().__init__()
-        self.weight, self.e_score_correction_bias = parameter(count, hidden), parameter(count)
-        self._used, self._score, self._normalise, self._scale, self._groups = used, score, normalise, scale, groups
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts, and their weights."""
-        scores = self._score(hidden @ self.weight.T)
-        chosen = self._within_best_groups(scores + self.e_score_correction_bias).topk(self._used).indices
-        weights = scores.gather(-1, chosen)
-        if self._normalise:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return chosen, weights * self._scale
-
-    def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """A group is as good as its two best experts."""
-        groups, used = self._groups
-        if used == groups:
-            return scores
-        by_group: Tensor = scores.unflatten(-1, (groups, -1))
-        merits = by_group.topk(2).values.sum(-1)
-        return by_group.masked_fill(~marked(merits.topk(used).indices, groups)[..., None], -inf).flatten(-2)
-
-
-def marked(indices: Tensor, count: int) -> Tensor:
-    """`count` truth values in place of each row of indices, which are true at those."""
+def as_mask(indices: Tensor, count: int) -> Tensor:
+    """For each row of indices, a row of `count` booleans that is true at those indices."""
     return indices.new_zeros(*indices.shape[:-1], count, dtype=torch.bool).scatter_(-1, indices.long(), True)

@@ -10,19 +10,18 @@ from torch.nn import functional
 
 from arch.families.deepseek_v4 import CompressedRope
 from arch.families.deepseek_v41 import DeepseekV41Config, Engram
-from arch.modeling.attention import Attend, choose_best, has_ended, index_scores, new_choices, positions, query_blocks
-from arch.modeling.common import (
-    CausalModel,
-    Constant,
-    Decoder,
-    Experts,
-    GgufKeys,
-    Mlp,
-    Router,
-    linear,
-    marked,
-    parameter,
+from arch.modeling.attention import (
+    Attend,
+    causal_mask,
+    empty_indices,
+    index_scores,
+    positions,
+    query_blocks,
+    store_top_k,
+    window_mask,
 )
+from arch.modeling.common import CausalModel, Constant, Decoder, GgufKeys, as_mask, linear, parameter
+from arch.modeling.moe import Experts, Mlp, Moe, Router, clamped_swiglu
 from arch.modeling.rope import Rotary
 
 # What layers leave for later ones: the compressed "keys" and their "index_keys", and for each query the "chosen" keys
@@ -63,8 +62,10 @@ class Layer(nn.Module):
         super().__init__()
         self.engram = NgramMemory(config, index) if index in config.engram_layer_ids else None
         self.attn_hc, self.ffn_hc = HyperConnection(config), HyperConnection(config)
-        self.attn_norm, self.ffn_norm = (nn.RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(2))
-        self.attn, self.mlp = Attention(config, index), Moe(config)
+        self.attn_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.ffn_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.attn = Attention(config, index)
+        self.mlp = _moe(config)
 
     def forward(
         self, streams: Tensor, reading: Tensor, classes: Tensor | None, *, shared: Shared
@@ -91,7 +92,8 @@ def _written(streams: Tensor, weights: Tensor, values: Tensor) -> Tensor:
 class HyperConnection(nn.Module):
     def __init__(self, config: DeepseekV41Config) -> None:
         super().__init__()
-        self._config, count = config, config.hc_mult
+        self._config = config
+        count = config.hc_mult
         self._sizes = [count, count, count * count]
         self.fn = parameter(sum(self._sizes), count * config.hidden_size)
         self.base, self.scale = parameter(sum(self._sizes)), parameter(len(self._sizes))
@@ -119,7 +121,8 @@ class NgramMemory(nn.Module):
 
     def __init__(self, config: DeepseekV41Config, index: int) -> None:
         super().__init__()
-        self._config, engram = config, Engram(config, config.hc_mult)
+        self._config = config
+        engram = Engram(config, config.hc_mult)
         table = next(each for each in engram.tables if each.layer == index)
         self._multipliers = engram.multipliers(index)
         self.head_rows = Constant(table.head_rows, torch.long)
@@ -147,28 +150,19 @@ class NgramMemory(nn.Module):
         return by_head % self.head_rows.values + self.first_rows.values
 
 
-class Moe(nn.Module):
-    def __init__(self, config: DeepseekV41Config) -> None:
-        super().__init__()
-        hidden, width = config.hidden_size, config.moe_intermediate_size
-        count, used = config.n_routed_experts, config.num_experts_per_tok
-        score, swiglu = partial(_sqrt_softplus, config.gate_temp), partial(_clamped_swiglu, config.swiglu_limit or inf)
-        normalise = config.norm_topk_prob and used > 1
-        self.gate = Router(hidden, count, used, score, normalise=normalise, scale=config.routed_scaling_factor)
-        self.experts, self.shared_experts = Experts(count, hidden, width, swiglu), Mlp(hidden, width, swiglu)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        result: Tensor = self.experts(hidden, *self.gate(hidden)) + self.shared_experts(hidden)
-        return result
+def _moe(config: DeepseekV41Config) -> Moe:
+    hidden, width = config.hidden_size, config.moe_intermediate_size
+    count, used = config.n_routed_experts, config.num_experts_per_tok
+    score = partial(_sqrt_softplus, config.gate_temp)
+    normalise = config.norm_topk_prob and used > 1
+    router = Router(hidden, count, used, score, normalise=normalise, scale=config.routed_scaling_factor)
+    activation = partial(clamped_swiglu, config.swiglu_limit or inf)
+    return Moe(router, Experts(count, hidden, width, activation), Mlp(hidden, width, activation))
 
 
 def _sqrt_softplus(temperature: float, logits: Tensor) -> Tensor:
-    """The root of a score that has underflowed would have no gradient."""
+    """It is clamped, because the root of a score that has underflowed would have no gradient."""
     return functional.softplus(logits / temperature).clamp(min=torch.finfo(logits.dtype).tiny).sqrt()
-
-
-def _clamped_swiglu(limit: float, gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
 class Attention(nn.Module):
@@ -176,16 +170,20 @@ class Attention(nn.Module):
 
     def __init__(self, config: DeepseekV41Config, index: int) -> None:
         super().__init__()
-        self._config, self._ratio = config, config.ratios[index]
+        self._config = config
+        self._ratio = config.ratios[index]
         hidden, heads, size, rank = config.hidden_size, config.num_attention_heads, config.head_dim, config.q_lora_rank
         ropes = CompressedRope(config)
         self.rotary = Rotary(ropes.compress if self._ratio else ropes.main)
-        self.wq_a, self.q_norm = linear(hidden, rank), nn.RMSNorm(rank, config.rms_norm_eps)
+        self.wq_a = linear(hidden, rank)
+        self.q_norm = nn.RMSNorm(rank, config.rms_norm_eps)
         self.wq_b = linear(rank, heads * size)
-        self.wkv, self.kv_norm = linear(hidden, size), nn.RMSNorm(size, config.rms_norm_eps)
+        self.wkv = linear(hidden, size)
+        self.kv_norm = nn.RMSNorm(size, config.rms_norm_eps)
         self.compressor = Compressor(config, self._ratio) if index in config.compressing_layers else None
         self.indexer = Indexer(config, index) if index in config.indexing_layers else None
-        self.attend, self.attn_sink = Attend(), parameter(heads)
+        self.attend = Attend()
+        self.attn_sink = parameter(heads)
         self.wo_a = GroupedLinear(config.o_groups, heads * size // config.o_groups, config.o_lora_rank)
         self.wo_b = linear(config.o_groups * config.o_lora_rank, hidden)
 
@@ -202,20 +200,19 @@ class Attention(nn.Module):
         attended = torch.empty_like(queries)
         for block in query_blocks(hidden.shape[1]):
             attended[:, block] = self._attended(block, queries, keys, shared)
-        unrotated = self.rotary(attended, -1)
+        unrotated = self.rotary(attended, step=-1)
         result: Tensor = self.wo_b(self.wo_a(unrotated.flatten(-2)))
         return result
 
     def _attended(self, block: slice, queries: Tensor, keys: Tensor, shared: Shared) -> Tensor:
-        window = self._config.sliding_window
-        near = slice(max(0, block.start - window + 1), block.stop)
-        distances = positions(block, keys)[:, None] - positions(near, keys)
-        keys, is_visible = keys[:, near], ((distances >= 0) & (distances < window)).expand(len(keys), -1, -1)
+        near, is_visible = window_mask(block, self._config.sliding_window, keys)
+        keys = keys[:, near]
+        is_visible = is_visible.expand(len(keys), -1, -1)
         if self._ratio:
             count = block.stop // self._ratio
-            is_chosen = marked(shared["chosen"][:, block], shared["keys"].shape[1])[..., :count]
+            is_chosen = as_mask(shared["chosen"][:, block], shared["keys"].shape[1])[..., :count]
             keys = torch.cat([keys, shared["keys"][:, :count]], dim=1)
-            is_visible = torch.cat([is_visible, is_chosen & has_ended(block, count, keys, self._ratio)], dim=-1)
+            is_visible = torch.cat([is_visible, is_chosen & causal_mask(block, count, keys, self._ratio)], dim=-1)
         result: Tensor = self.attend(queries[:, block], keys, keys, is_visible, self.attn_sink)
         return result
 
@@ -225,7 +222,8 @@ class GroupedLinear(nn.Module):
 
     def __init__(self, groups: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self._groups, self.weight = groups, parameter(groups * outputs, inputs)
+        self._groups = groups
+        self.weight = parameter(groups * outputs, inputs)
 
     def forward(self, values: Tensor) -> Tensor:
         matrices = self.weight.view(self._groups, -1, self.weight.shape[1])
@@ -260,13 +258,16 @@ class Compressor(nn.Module):
 class Indexer(nn.Module):
     def __init__(self, config: DeepseekV41Config, index: int) -> None:
         super().__init__()
-        self._config, self._ratio = config, config.ratios[index]
+        self._config = config
+        self._ratio = config.ratios[index]
         self._is_restricted = index in config.restricted_layers
         self._picks_candidates = index == config.candidate_source_layer_id and bool(config.restricted_layers)
         heads, size = config.index_n_heads, config.index_head_dim
-        self.wq_b, self.weights_proj = linear(config.q_lora_rank, heads * size), linear(config.hidden_size, heads)
+        self.wq_b = linear(config.q_lora_rank, heads * size)
+        self.weights_proj = linear(config.hidden_size, heads)
         if index in config.compressing_layers:
-            self.wk, self.k_norm = linear(config.head_dim, size), nn.RMSNorm(size, config.rms_norm_eps)
+            self.wk = linear(config.head_dim, size)
+            self.k_norm = nn.RMSNorm(size, config.rms_norm_eps)
 
     @torch.no_grad()
     def forward(
@@ -278,22 +279,23 @@ class Indexer(nn.Module):
             shared["index_keys"] = rotary(self.k_norm(self.wk(latents)), self._ratio)[:, :, 0]
         queries = rotary(self.wq_b(query_inputs).unflatten(-1, (config.index_n_heads, -1)))
         count, size = shared["index_keys"].shape[1], config.candidate_block_size
-        shared["chosen"] = new_choices(hidden, min(config.index_topk, count))
+        shared["chosen"] = empty_indices(hidden, min(config.index_topk, count))
         if self._picks_candidates:
-            shared["candidates"] = new_choices(hidden, min(config.candidate_topk_blocks, ceil(count / size)))
+            shared["candidates"] = empty_indices(hidden, min(config.candidate_topk_blocks, ceil(count / size)))
         for block, scores in index_scores(queries, shared["index_keys"], self.weights_proj(hidden), self._ratio):
             if self._picks_candidates:
-                choose_best(self._merits_of_blocks(block, scores), shared["candidates"][:, block])
+                store_top_k(self._block_scores(block, scores), shared["candidates"][:, block])
             elif self._is_restricted:
-                is_candidate = marked(shared["candidates"][:, block], ceil(count / size))
+                is_candidate = as_mask(shared["candidates"][:, block], ceil(count / size))
                 scores.masked_fill_(~is_candidate.repeat_interleave(size, dim=-1)[..., :count], -inf)
-            choose_best(scores, shared["chosen"][:, block])
+            store_top_k(scores, shared["chosen"][:, block])
 
-    def _merits_of_blocks(self, queries: slice, scores: Tensor) -> Tensor:
-        """A block of keys is as good as its best. The one with a query's newest key is always a candidate."""
+    def _block_scores(self, queries: slice, scores: Tensor) -> Tensor:
+        """The highest score in each block of keys. The block with a query's newest key is always a candidate."""
         size = self._config.candidate_block_size
-        merits = functional.pad(scores, (0, -scores.shape[-1] % size), value=-inf).unflatten(-1, (-1, size)).amax(-1)
+        padded = functional.pad(scores, (0, -scores.shape[-1] % size), value=-inf)
+        highest = padded.unflatten(-1, (-1, size)).amax(-1)
         newest = ((positions(queries, scores)[:, None] + 1) // self._ratio - 1) // size
-        is_newest = positions(slice(0, merits.shape[-1]), scores) == newest
-        result: Tensor = merits.masked_fill(is_newest, inf)
+        is_newest = positions(slice(0, highest.shape[-1]), scores) == newest
+        result: Tensor = highest.masked_fill(is_newest, inf)
         return result

@@ -1,6 +1,5 @@
 """K2-Horizon. In llama.cpp, see `k2-horizon.cpp`."""
 
-from functools import partial
 from math import log
 
 import torch
@@ -9,8 +8,9 @@ from torch.nn import functional
 
 from arch.families.k2_horizon import HorizonRope, K2HorizonConfig
 from arch.modeling.attention import positions
-from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, Mlp, Router, linear, swiglu
-from arch.modeling.prenorm import CausalAttend, Moe, PreNormLayer
+from arch.modeling.common import CausalModel, Constant, Decoder, GgufKeys, linear
+from arch.modeling.moe import SCORING_FUNCTIONS, Experts, Mlp, Moe, Router, swiglu
+from arch.modeling.prenorm import CausalAttend, PreNormLayer
 
 
 def build(config: K2HorizonConfig, keys: GgufKeys) -> CausalModel:
@@ -52,20 +52,24 @@ def _moe(config: K2HorizonConfig) -> Moe:
 
 def _router(config: K2HorizonConfig, count: int, used: int) -> Router:
     """The family has made sure that both routers normalise alike."""
-    score = torch.sigmoid if config.router_score_func == "sigmoid" else partial(torch.softmax, dim=-1)
+    score = SCORING_FUNCTIONS[config.router_score_func]
     scale = config.router_scaling_factor
     return Router(config.hidden_size, count, used, score, normalise=config.norm_topk_prob, scale=scale)
 
 
 class ValueExperts(nn.ModuleList):
-    """They are held with the rest of the layer. Each multiplies only its own tokens, as an imatrix must count them."""
+    """MoVA's experts for attention's values, which are loaded with the rest of the layer.
+
+    Each multiplies only its own tokens, as an imatrix must count them.
+    """
 
     def __init__(self, count: int, hidden: int, width: int) -> None:
         super().__init__(linear(hidden, width) for _ in range(count))
         self.width = width
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        inputs, used = hidden.flatten(0, -2), chosen.shape[-1]
+        inputs = hidden.flatten(0, -2)
+        used = chosen.shape[-1]
         chosen, weights = chosen.flatten(), weights.reshape(-1, 1)
         counts = torch.bincount(chosen, minlength=len(self)).tolist()
         values = inputs.new_zeros(len(inputs), self.width)
@@ -80,25 +84,27 @@ class Attention(nn.Module):
     def __init__(self, config: K2HorizonConfig, *, has_mova: bool) -> None:
         super().__init__()
         hidden, heads, kv_heads, size = config.hidden_size, config.num_attention_heads, config.kv_heads, config.head_dim
-        self._size, self._has_mova = size, has_mova
-        self.q_proj, self.k_proj = linear(hidden, heads * size), linear(hidden, kv_heads * size)
-        self.q_norm, self.k_norm = (
-            GroupNorm(config, count * size, count) if config.query_key_norm else nn.Identity()
-            for count in (heads, kv_heads)
-        )
+        self._size = size
+        self._has_mova = has_mova
+        self.q_proj = linear(hidden, heads * size)
+        self.k_proj = linear(hidden, kv_heads * size)
+        self.q_norm = GroupNorm(config, heads * size, heads) if config.query_key_norm else nn.Identity()
+        self.k_norm = GroupNorm(config, kv_heads * size, kv_heads) if config.query_key_norm else nn.Identity()
         if has_mova:
             self.v_router = _router(config, config.mova_num_experts, config.mova_num_experts_per_tok)
             self.v_experts = ValueExperts(config.mova_num_experts, hidden, kv_heads * size)
         else:
             self.v_proj = linear(hidden, kv_heads * size)
         rope = HorizonRope(config)
-        self.frequencies, self._magnitude = Constant(rope.frequencies(), torch.float32), rope.magnitude
+        self.frequencies = Constant(rope.frequencies(), torch.float32)
+        self._magnitude = rope.magnitude
         self.attend = CausalAttend(config.sliding_window if config.use_sliding_window else None)
         self.gate_proj = linear(hidden, heads * size) if config.attention_gate_func else None
         self.o_proj = linear(heads * size, hidden)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        queries, keys = self._rotated(self.q_norm(self.q_proj(hidden))), self._rotated(self.k_norm(self.k_proj(hidden)))
+        queries = self._rotated(self.q_norm(self.q_proj(hidden)))
+        keys = self._rotated(self.k_norm(self.k_proj(hidden)))
         values = self.v_experts(hidden, *self.v_router(hidden)) if self._has_mova else self.v_proj(hidden)
         attended = self.attend(queries, keys, values.unflatten(-1, (-1, self._size)))
         if self.gate_proj is not None:
@@ -107,7 +113,7 @@ class Attention(nn.Module):
         return result
 
     def _rotated(self, projected: Tensor) -> Tensor:
-        """By head. The start of its first half turns with the start of its second."""
+        """The heads after RoPE, which pairs the start of a head's first half with the start of its second."""
         angles = positions(slice(0, projected.shape[1]), projected)[:, None, None] * self.frequencies.values
         unrotated = (0, self._size // 2 - angles.shape[-1])
         cos = functional.pad(angles.cos() * self._magnitude, unrotated, value=1)

@@ -21,25 +21,27 @@ def delta_rule(queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor
     length = queries.shape[1]
     queries, keys, values, log_decays, betas = map(_in_spans, (queries, keys, values, log_decays, betas))
     totals = log_decays.cumsum(-2)  # since the start of the span
-    reads, recalls = _decayed_products(torch.stack([queries, keys * betas]), keys, totals)
+    query_key, key_key = _decayed_products(torch.stack([queries, keys * betas]), keys, totals)
     # A token's correction depends on those before it in the span, which makes a triangular system.
     identity = torch.eye(SPAN, device=keys.device)
-    solver = torch.linalg.solve_triangular(recalls, identity, upper=False, unitriangular=True)
+    solver = torch.linalg.solve_triangular(key_key, identity, upper=False, unitriangular=True)
     since_start, until_end = totals.exp(), (totals[..., -1:, :] - totals).exp()
+    # u and w are the WY representation of a span, as the paper names them.
     spans = zip(
         solver @ (values * betas),
         solver @ (keys * betas * since_start),
         queries * since_start,
-        reads,
+        query_key,
         keys * until_end,
         since_start[..., -1, :, None],
         strict=True,
     )
-    state, outputs = keys.new_zeros(*keys.shape[1:3], keys.shape[-1], values.shape[-1]), []
-    for wanted, recalling, reading, reading_span, writing, decay in spans:
-        corrections = wanted - recalling @ state
-        outputs.append(reading @ state + reading_span @ corrections)
-        state = decay * state + writing.mT @ corrections
+    state = keys.new_zeros(*keys.shape[1:3], keys.shape[-1], values.shape[-1])
+    outputs = []
+    for u, w, decayed_queries, scores, decayed_keys, decay in spans:
+        corrections = u - w @ state
+        outputs.append(decayed_queries @ state + scores @ corrections)
+        state = decay * state + decayed_keys.mT @ corrections
     return torch.cat(outputs, dim=2)[:, :, :length].transpose(1, 2)
 
 

@@ -8,20 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.kimi import KimiK3Config, KimiK31Config
-from arch.modeling.attention import choose_best, index_scores, new_choices
-from arch.modeling.common import (
-    Activation,
-    CausalModel,
-    Decoder,
-    Experts,
-    GgufKeys,
-    Mlp,
-    Router,
-    linear,
-    parameter,
-)
+from arch.modeling.attention import empty_indices, index_scores, store_top_k
+from arch.modeling.common import CausalModel, Decoder, GgufKeys, linear, parameter
 from arch.modeling.kda import delta_rule
 from arch.modeling.mla import LatentAttention
+from arch.modeling.moe import Activation, Experts, Mlp, deepseek_router
 
 _L2_EPSILON = 1e-6
 
@@ -54,7 +45,8 @@ class Layer(nn.Module):
         self.is_block_boundary = block_size is not None and index % block_size == 0
         self.self_attention_res_proj, self.self_attention_res_norm = _residual_query(config)
         self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.self_attn = (DeltaAttention if index in config.linear_layers else _latent_attention)(config, keys)
+        is_linear = index in config.linear_layers
+        self.self_attn = DeltaAttention(config, keys) if is_linear else _latent_attention(config, keys)
         self.mlp_res_proj, self.mlp_res_norm = _residual_query(config)
         self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
         situ = partial(_situ, keys["activation.situ_beta"], keys["activation.situ_linear_beta"])
@@ -103,16 +95,7 @@ class LatentMoe(nn.Module):
     def __init__(self, config: KimiK3Config, activation: Activation) -> None:
         super().__init__()
         hidden, routed = config.hidden_size, config.routed_experts()
-        score = torch.sigmoid if config.moe_router_activation_func == "sigmoid" else partial(torch.softmax, dim=-1)
-        self.gate = Router(
-            hidden,
-            routed.count,
-            routed.used,
-            score,
-            normalise=config.normalises,
-            scale=config.routed_scaling_factor,
-            groups=config.groups,
-        )
+        self.gate = deepseek_router(config, config.moe_router_activation_func)
         latent, has_norm = routed.latent, config.latent_moe_use_norm
         self.routed_expert_down_proj = linear(hidden, latent) if latent else nn.Identity()
         self.experts = Experts(routed.count, routed.input_size, routed.width, activation)
@@ -133,7 +116,8 @@ class DeltaAttention(nn.Module):
         super().__init__()
         hidden, heads, size = config.hidden_size, config.num_attention_heads, keys["kda.head_dim"]
         width = heads * size
-        self._head_shape, self._lower_bound = (heads, size), config.linear_attn_config.gate_lower_bound
+        self._head_shape = (heads, size)
+        self._lower_bound = config.linear_attn_config.gate_lower_bound
         self.q_proj, self.k_proj, self.v_proj, self.g_proj = (linear(hidden, width) for _ in range(4))
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
             nn.Conv1d(width, width, keys["ssm.conv_kernel"], groups=width, bias=False) for _ in range(3)
@@ -145,8 +129,8 @@ class DeltaAttention(nn.Module):
         self.o_proj = linear(width, hidden)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        queries = _unit_length(self._convolved(self.q_proj(hidden), self.q_conv1d)) * self._head_shape[1] ** -0.5
-        keys = _unit_length(self._convolved(self.k_proj(hidden), self.k_conv1d))
+        queries = _l2_normalised(self._convolved(self.q_proj(hidden), self.q_conv1d)) * self._head_shape[1] ** -0.5
+        keys = _l2_normalised(self._convolved(self.k_proj(hidden), self.k_conv1d))
         values = self._convolved(self.v_proj(hidden), self.v_conv1d)
         read = delta_rule(queries, keys, values, self._log_decays(hidden), self.b_proj(hidden).sigmoid()[..., None])
         result: Tensor = self.o_proj(self.o_norm(read).flatten(-2) * self.g_proj(hidden).sigmoid())
@@ -165,7 +149,7 @@ class DeltaAttention(nn.Module):
         return self._lower_bound * torch.sigmoid(rates * gates)
 
 
-def _unit_length(values: Tensor) -> Tensor:
+def _l2_normalised(values: Tensor) -> Tensor:
     return values * torch.rsqrt(values.square().sum(-1, keepdim=True) + _L2_EPSILON)
 
 
@@ -179,8 +163,10 @@ class Indexer(nn.Module):
     def __init__(self, config: KimiK31Config, keys: GgufKeys) -> None:
         super().__init__()
         hidden, heads, size = config.hidden_size, config.index_n_heads, config.index_head_dim
-        self._heads, self._count = heads, config.index_topk
-        self.wq_b, self.wk = linear(config.q_lora_rank or 0, heads * size), linear(hidden, size)
+        self._heads = heads
+        self._top_k = config.index_topk
+        self.wq_b = linear(config.q_lora_rank or 0, heads * size)
+        self.wk = linear(hidden, size)
         self.k_norm = nn.LayerNorm(size, keys["attention.layer_norm_epsilon"])
         self.weights_proj = linear(hidden, heads)
 
@@ -188,7 +174,7 @@ class Indexer(nn.Module):
     def forward(self, hidden: Tensor, query_inputs: Tensor) -> Tensor:
         """The tokens that each query attends to. Early queries are also given some that they may not see."""
         queries = self.wq_b(query_inputs).unflatten(-1, (self._heads, -1))
-        chosen = new_choices(hidden, min(self._count, hidden.shape[1]))
+        chosen = empty_indices(hidden, min(self._top_k, hidden.shape[1]))
         for block, scores in index_scores(queries, self.k_norm(self.wk(hidden)), self.weights_proj(hidden)):
-            choose_best(scores, chosen[:, block])
+            store_top_k(scores, chosen[:, block])
         return chosen

@@ -2,13 +2,12 @@
 
 from functools import partial
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from arch.families.maple import SWIGLU_LIMIT, MapleConfig
-from arch.modeling.common import CausalModel, Experts, GgufKeys, Router
-from arch.modeling.prenorm import Gqa, Moe, PreNormDecoder
+from arch.modeling.common import CausalModel, GgufKeys
+from arch.modeling.moe import SCORING_FUNCTIONS, Experts, Moe, Router, clamped_swiglu
+from arch.modeling.prenorm import Gqa, PreNormDecoder
 from arch.parts.rope import PartialRope
 
 
@@ -23,10 +22,6 @@ def _attention(config: MapleConfig, slides: bool) -> nn.Module:
 
 def _moe(config: MapleConfig) -> nn.Module:
     """The checkpoint has no bias for the router, so the layer pass fills that with zeros."""
-    hidden, count, softmax = config.hidden_size, config.num_experts, partial(torch.softmax, dim=-1)
-    router = Router(hidden, count, config.num_experts_per_tok, softmax, normalise=True, scale=1.0)
-    return Moe(router, Experts(count, hidden, config.moe_intermediate_size, _clamped_swiglu))
-
-
-def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate.clamp(max=SWIGLU_LIMIT)) * up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    hidden, count = config.hidden_size, config.num_experts
+    router = Router(hidden, count, config.num_experts_per_tok, SCORING_FUNCTIONS["softmax"], normalise=True, scale=1.0)
+    return Moe(router, Experts(count, hidden, config.moe_intermediate_size, partial(clamped_swiglu, SWIGLU_LIMIT)))

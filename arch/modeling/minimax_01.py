@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from arch.families.minimax_01 import LIGHTNING_EPSILON, MiniMaxConfig, PublishedRope
 from arch.modeling.attention import positions, query_blocks
-from arch.modeling.common import CausalModel, Constant, Decoder, Experts, GgufKeys, linear, swiglu
+from arch.modeling.common import CausalModel, Constant, Decoder, GgufKeys, linear
+from arch.modeling.moe import Experts, swiglu
 from arch.modeling.prenorm import Gqa
 
 
@@ -41,7 +42,8 @@ class Layer(nn.Module):
 class Moe(nn.Module):
     def __init__(self, config: MiniMaxConfig) -> None:
         super().__init__()
-        self._used, count = config.num_experts_per_tok, config.num_local_experts
+        self._used = config.num_experts_per_tok
+        count = config.num_local_experts
         self.gate = linear(config.hidden_size, count)
         self.experts = Experts(count, config.hidden_size, config.intermediate_size, swiglu)
 
@@ -55,9 +57,13 @@ class LightningAttention(nn.Module):
     def __init__(self, config: MiniMaxConfig, index: int) -> None:
         super().__init__()
         hidden, heads = config.hidden_size, config.num_attention_heads
-        self._heads, width = heads, heads * config.head_size
-        self.qkv_proj, self.output_gate = linear(hidden, 3 * width), linear(hidden, width)
-        self.norm, self.out_proj = nn.RMSNorm(width, LIGHTNING_EPSILON), linear(width, hidden)
+        width = heads * config.head_size
+        self._heads = heads
+        self.qkv_proj = linear(hidden, 3 * width)
+        self.output_gate = linear(hidden, width)
+        self.norm = nn.RMSNorm(width, LIGHTNING_EPSILON)
+        self.out_proj = linear(width, hidden)
+        # The heads decay at ALiBi's slopes, and more slowly in later layers.
         of_layer = 1 - index / (config.num_hidden_layers - 1) + 1e-5
         self.rates = Constant([of_layer * 2 ** (-8 * (head + 1) / heads) for head in range(heads)], torch.float32)
 
@@ -71,12 +77,15 @@ class LightningAttention(nn.Module):
         """All are [chunks, heads, tokens, size]. A block attends to itself, and to the state that the earlier left."""
         chunks, heads, length, size = queries.shape
         rates = self.rates.values[:, None, None]
-        state, read = queries.new_zeros(chunks, heads, size, size), values.new_empty(values.shape)
+        state = queries.new_zeros(chunks, heads, size, size)
+        read = values.new_empty(values.shape)
         for block in query_blocks(length):
             query, key, value = (each[:, :, block] for each in (queries, keys, values))
             count = block.stop - block.start
             steps = positions(slice(1, count + 1), queries)[:, None]
             decays = (-rates * (steps - steps.T)).masked_fill(steps < steps.T, -inf).exp()
-            read[:, :, block] = (query @ key.mT * decays) @ value + (query * (-rates * steps).exp()) @ state
+            within_block = (query @ key.mT * decays) @ value
+            from_state = (query * (-rates * steps).exp()) @ state
+            read[:, :, block] = within_block + from_state
             state = state * (-rates * count).exp() + (key * (-rates * (count - steps)).exp()).mT @ value
         return read

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from arch.modeling.attention import Attend, has_ended, query_blocks
-from arch.modeling.common import linear, marked
+from arch.modeling.attention import Attend, causal_mask, contiguous_by_head, query_blocks
+from arch.modeling.common import as_mask, linear
 from arch.parts.mla import INNER_EPSILON, MlaConfig
 
 
@@ -21,18 +21,21 @@ class LatentAttention(nn.Module):
         is_gated: bool = False,
     ) -> None:
         super().__init__()
-        self._config, self._score_scale = config, score_scale
+        self._config = config
+        self._score_scale = score_scale
         hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
         query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
         if rank := config.q_lora_rank:
-            self.q_a_proj, self.q_a_layernorm = linear(hidden, rank), nn.RMSNorm(rank, INNER_EPSILON)
+            self.q_a_proj = linear(hidden, rank)
+            self.q_a_layernorm = nn.RMSNorm(rank, INNER_EPSILON)
             self.q_b_proj = linear(rank, query_width)
         else:
             self.q_proj = linear(hidden, query_width)
         self.kv_a_proj_with_mqa = linear(hidden, latent + config.qk_rope_head_dim)
         self.kv_a_layernorm = nn.RMSNorm(latent, INNER_EPSILON)
         self.kv_b_proj = linear(latent, heads * (config.qk_nope_head_dim + config.value_size))
-        self.rotary, self.indexer = rotary or nn.Identity(), indexer
+        self.rotary = rotary or nn.Identity()
+        self.indexer = indexer
         self.attend = Attend()
         self.g_proj = linear(hidden, heads * config.value_size) if is_gated else None
         self.o_proj = linear(heads * config.value_size, hidden)
@@ -46,20 +49,20 @@ class LatentAttention(nn.Module):
         chosen = None if self.indexer is None else self.indexer(hidden, query_inputs)
         attended = values.new_empty(values.shape)
         for block in query_blocks(length):
-            is_visible = has_ended(block, block.stop, hidden)[None]
+            is_visible = causal_mask(block, block.stop, hidden)[None]
             if chosen is not None:
-                is_visible = is_visible & marked(chosen[:, block], length)[..., : block.stop]
-            scaled, earlier = queries[:, block] * self._score_scale, slice(block.stop)
+                is_visible = is_visible & as_mask(chosen[:, block], length)[..., : block.stop]
+            scaled = queries[:, block] * self._score_scale
+            earlier = slice(block.stop)
             attended[:, block] = self.attend(scaled, keys[:, earlier], values[:, earlier], is_visible)
         attended = attended.flatten(-2)
         result: Tensor = self.o_proj(attended if self.g_proj is None else attended * self.g_proj(hidden).sigmoid())
         return result
 
-    def _keys_and_values(self, hidden: Tensor) -> list[Tensor]:
+    def _keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         config, heads = self._config, self._config.num_attention_heads
         latents, shared = self.kv_a_proj_with_mqa(hidden).split([config.kv_lora_rank, config.qk_rope_head_dim], dim=-1)
         expanded = self.kv_b_proj(self.kv_a_layernorm(latents)).unflatten(-1, (heads, -1))
         own, values = expanded.split([config.qk_nope_head_dim, config.value_size], dim=-1)
         keys = torch.cat([own, self.rotary(shared[:, :, None]).expand(-1, -1, heads, -1)], dim=-1)
-        # Laid out head by head, so that no block of queries has to copy them.
-        return [each.transpose(1, 2).contiguous().transpose(1, 2) for each in (keys, values)]
+        return contiguous_by_head(keys), contiguous_by_head(values)

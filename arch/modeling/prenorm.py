@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 
 from arch.base.config import DecoderConfig
-from arch.modeling.attention import Attend, positions, query_blocks
-from arch.modeling.common import Decoder, Experts, Mlp, Router, linear, swiglu
+from arch.modeling.attention import Attend, contiguous_by_head, query_blocks, window_mask
+from arch.modeling.common import Decoder, linear
 from arch.modeling.rope import HalvesRotary
-from arch.parts.moe import DeepseekMoeConfig
 from arch.parts.rope import Rope
 
 
@@ -23,7 +21,8 @@ class PreNormLayer(nn.Module):
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn, self.mlp = attention, mlp
+        self.self_attn = attention
+        self.mlp = mlp
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden))
@@ -36,19 +35,17 @@ class CausalAttend(nn.Module):
 
     def __init__(self, window: int | None = None) -> None:
         super().__init__()
-        self.attend, self._window = Attend(), window
+        self.attend = Attend()
+        self._window = window
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """All are [chunks, tokens, heads, size]. In the result, the heads lie side by side."""
         length = queries.shape[1]
         window = self._window or length
         attended = values.new_empty(*queries.shape[:-1], values.shape[-1])
-        # Laid out head by head, so that no block of queries has to copy them.
-        keys, values = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (keys, values))
+        keys, values = contiguous_by_head(keys), contiguous_by_head(values)
         for block in query_blocks(length):
-            seen = slice(max(block.start + 1 - window, 0), block.stop)
-            distances = positions(block, queries)[:, None] - positions(seen, queries)
-            is_visible = (distances >= 0) & (distances < window)
+            seen, is_visible = window_mask(block, window, queries)
             attended[:, block] = self.attend(queries[:, block], keys[:, seen], values[:, seen], is_visible[None])
         return attended.flatten(-2)
 
@@ -63,10 +60,10 @@ class Gqa(nn.Module):
         hidden, size = config.hidden_size, config.head_size
         self._head_shape = (-1, size)
         self.q_proj = linear(hidden, config.num_attention_heads * size)
-        self.k_proj, self.v_proj = (linear(hidden, config.kv_heads * size) for _ in range(2))
-        self.q_norm, self.k_norm = (
-            nn.RMSNorm(size, config.rms_norm_eps) if has_norms else nn.Identity() for _ in range(2)
-        )
+        self.k_proj = linear(hidden, config.kv_heads * size)
+        self.v_proj = linear(hidden, config.kv_heads * size)
+        self.q_norm = nn.RMSNorm(size, config.rms_norm_eps) if has_norms else nn.Identity()
+        self.k_norm = nn.RMSNorm(size, config.rms_norm_eps) if has_norms else nn.Identity()
         self.rotary = HalvesRotary(rope) if rope else nn.Identity()
         self.attend = CausalAttend(window)
         self.o_proj = linear(config.num_attention_heads * size, hidden)
@@ -77,29 +74,3 @@ class Gqa(nn.Module):
         attended = self.attend(self.rotary(self.q_norm(queries)), self.rotary(self.k_norm(keys)), values)
         result: Tensor = self.o_proj(attended)
         return result
-
-
-class Moe(nn.Module):
-    def __init__(self, router: nn.Module, experts: nn.Module, shared: nn.Module | None = None) -> None:
-        super().__init__()
-        self.gate, self.experts, self.shared_experts = router, experts, shared
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        result: Tensor = self.experts(hidden, *self.gate(hidden))
-        return result if self.shared_experts is None else result + self.shared_experts(hidden)
-
-
-def sigmoid_moe(config: DeepseekMoeConfig) -> Moe:
-    """As in DeepSeek V3."""
-    hidden, routed = config.hidden_size, config.routed_experts()
-    router = Router(
-        hidden,
-        routed.count,
-        routed.used,
-        torch.sigmoid,
-        normalise=config.normalises,
-        scale=config.routed_scaling_factor,
-        groups=config.groups,
-    )
-    shared = Mlp(hidden, config.shared_width, swiglu) if config.shared_width else None
-    return Moe(router, Experts(routed.count, hidden, routed.width, swiglu), shared)

@@ -19,7 +19,8 @@ class Rotary(nn.Module):
         """`heads` are [chunks, tokens, heads, size], and each token lies `step` positions after the last."""
         frequencies = self.frequencies.values
         angles = (positions(slice(0, heads.shape[1]), heads) * step)[:, None, None] * frequencies
-        cos, sin, unrotated = angles.cos(), angles.sin(), heads.shape[-1] - 2 * len(frequencies)
+        cos, sin = angles.cos(), angles.sin()
+        unrotated = heads.shape[-1] - 2 * len(frequencies)
         even, odd = heads[..., unrotated::2], heads[..., unrotated + 1 :: 2]
         rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1)
         return torch.cat([heads[..., :unrotated], rotated.flatten(-2)], dim=-1)
@@ -30,11 +31,13 @@ class HalvesRotary(nn.Module):
 
     def __init__(self, rope: Rope) -> None:
         super().__init__()
-        self.frequencies, self._magnitude = Constant(rope.frequencies(), torch.float32), rope.magnitude
+        self.frequencies = Constant(rope.frequencies(), torch.float32)
+        self._magnitude = rope.magnitude
 
     def forward(self, heads: Tensor) -> Tensor:
         """`heads` are [chunks, tokens, heads, size]."""
         angles = positions(slice(0, heads.shape[1]), heads)[:, None, None] * self.frequencies.values
-        cos, sin, pairs = angles.cos() * self._magnitude, angles.sin() * self._magnitude, angles.shape[-1]
+        cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
+        pairs = angles.shape[-1]
         first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
         return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], dim=-1)

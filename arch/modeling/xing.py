@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from arch.families.xing import XingConfig
-from arch.modeling.common import CausalModel, Decoder, GgufKeys, Mlp, parameter, swiglu
+from arch.modeling.common import CausalModel, Decoder, GgufKeys, parameter
 from arch.modeling.mla import LatentAttention
-from arch.modeling.prenorm import sigmoid_moe
+from arch.modeling.moe import deepseek_ffn
 from arch.modeling.rope import Rotary
 from arch.parts.mla import MlaRope
 
@@ -34,12 +34,13 @@ class XingDecoder(Decoder):
 class Layer(nn.Module):
     def __init__(self, config: XingConfig, index: int) -> None:
         super().__init__()
-        hidden, rope = config.hidden_size, MlaRope(config)
+        hidden = config.hidden_size
+        rope = MlaRope(config)
         self.attn_hc, self.ffn_hc = HyperConnection(config), HyperConnection(config)
         self.input_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
         self.self_attn = LatentAttention(config, rotary=ScaledRotary(config, rope), score_scale=rope.softmax_gain**2)
         self.post_attention_layernorm = nn.RMSNorm(hidden, config.rms_norm_eps)
-        self.mlp = Mlp(hidden, config.dense_width, swiglu) if index in config.dense_layers else sigmoid_moe(config)
+        self.mlp = deepseek_ffn(config, index)
 
     def forward(self, streams: Tensor) -> Tensor:
         """`streams` are [chunks, tokens, streams, hidden]."""
@@ -53,12 +54,15 @@ class HyperConnection(nn.Module):
 
     def __init__(self, config: XingConfig) -> None:
         super().__init__()
-        self._config, count = config, config.hc_mult
+        self._config = config
+        count = config.hc_mult
         self.hc_fn = parameter((2 + count) * count, count * config.hidden_size)
-        self.hc_base, self.hc_scale = parameter((2 + count) * count), parameter(3)
+        self.hc_base = parameter((2 + count) * count)
+        self.hc_scale = parameter(3)  # for reading, writing and mixing
 
     def forward(self, streams: Tensor, norm: nn.Module, sublayer: nn.Module) -> Tensor:
-        count, flat = self._config.hc_mult, streams.flatten(-2)
+        count = self._config.hc_mult
+        flat = streams.flatten(-2)
         products = functional.rms_norm(flat, [flat.shape[-1]], eps=self._config.rms_norm_eps) @ self.hc_fn.T
         # A row for reading the streams, one for writing to them, and then the mixing matrix, as [to, from].
         scales = torch.cat([self.hc_scale[:2], self.hc_scale[2:].expand(count)])[:, None]
@@ -83,7 +87,9 @@ class ScaledRotary(nn.Module):
     def __init__(self, config: XingConfig, rope: MlaRope) -> None:
         super().__init__()
         self.pairs = Rotary(rope)
-        self._size, self._magnitude, self._has_pairs = rope.dimensions, rope.magnitude, config.rope_interleave
+        self._size = rope.dimensions
+        self._magnitude = rope.magnitude
+        self._has_pairs = config.rope_interleave
 
     def forward(self, heads: Tensor) -> Tensor:
         end = heads[..., -self._size :]

@@ -356,7 +356,7 @@ class Tensors(TorchDispatchMode):
 def test_no_tensor_grows_faster_than_the_context_or_leaves_the_device(name, published, monkeypatch):
     """The meta device has no values, so a layer that made the host wait for one would fail too."""
     monkeypatch.setattr("arch.modeling.attention.QUERIES_AT_ONCE", 256)
-    monkeypatch.setattr("arch.modeling.common.Experts.forward", lambda self, hidden, chosen, weights: hidden)
+    monkeypatch.setattr("arch.modeling.moe.Experts.forward", lambda self, hidden, chosen, weights: hidden)
     monkeypatch.setattr(
         "arch.modeling.k2_horizon.ValueExperts.forward", lambda self, hidden, *_: hidden[..., : self.width]
     )
