@@ -73,6 +73,7 @@ def _joined(entry: Any) -> str:
 
 
 def products(merges: Sequence[str]) -> Iterator[str]:
+    """The token that each merge makes."""
     return map(str.replace, merges, repeat(" "), repeat(""))
 
 
@@ -112,9 +113,10 @@ class ByteLevelModel:
     added_texts: Collection[str] = ()
 
 
-def express_byte_level(
+def choose_pre_tokenizer(
     model: ByteLevelModel, model_type: str, requested: str | None, findings: Findings
 ) -> ByteLevelBpe:
+    """Choose `tokenizer.ggml.pre`, or check the `requested` one, and report where llama.cpp then differs."""
     if not model.merges:
         raise TokenizerError(f"{model.path} has no merges, which llama.cpp needs. Download it again.")
     if requested is not None:
@@ -129,7 +131,7 @@ def express_byte_level(
     if model.rules and name in model.rules.names:
         _compare_rules(model, model.rules, name, findings)
     if model.rules is None or name in model.rules.names:  # Any other name has drawn a warning already.
-        _compare_implied(model, name, findings)
+        _compare_other_effects(model, name, findings)
     return ByteLevelBpe(name, model.merges)
 
 
@@ -160,20 +162,24 @@ def _check_requested(model: ByteLevelModel, name: str, findings: Findings) -> st
     return name
 
 
-def _compare_implied(model: ByteLevelModel, name: str, findings: Findings) -> None:
+def _compare_other_effects(model: ByteLevelModel, name: str, findings: Findings) -> None:
+    """Warn of what the name makes llama.cpp do beyond splitting the text."""
     if name in OTHER_EFFECTS:
         findings.warnings.append(f"--tokenizer-pre {name} also makes llama.cpp {OTHER_EFFECTS[name]}")
-    if model.ignore_merges != (name in WHOLE_WORD_NAMES):
-        unreachable = unreachable_tokens(model.ids, model.merges)
-        texts = (_text_of(token) for token in unreachable if token not in model.added_texts)
-        if words := [text for text in texts if text]:
-            names = model.rules.names if model.rules else ()
-            better = [other for other in names if (other in WHOLE_WORD_NAMES) == model.ignore_merges]
-            advice = f"; with --tokenizer-pre {better[0]}, a current llama.cpp agrees" if better else ""
-            findings.warnings.append(
-                f"{model.path.name} has ignore_merges {'on' if model.ignore_merges else 'off'}, unlike "
-                f"llama.cpp's {name}, so these words may be tokenised differently: {examples(words)}{advice}"
-            )
+    if model.ignore_merges == (name in WHOLE_WORD_NAMES):
+        return
+    unreachable = unreachable_tokens(model.ids, model.merges)
+    texts = (_text_of(token) for token in unreachable if token not in model.added_texts)
+    words = [text for text in texts if text]
+    if not words:
+        return
+    names = model.rules.names if model.rules else ()
+    better = [other for other in names if (other in WHOLE_WORD_NAMES) == model.ignore_merges]
+    advice = f"; with --tokenizer-pre {better[0]}, a current llama.cpp agrees" if better else ""
+    findings.warnings.append(
+        f"{model.path.name} has ignore_merges {'on' if model.ignore_merges else 'off'}, unlike "
+        f"llama.cpp's {name}, so these words may be tokenised differently: {examples(words)}{advice}"
+    )
 
 
 def _compare_rules(model: ByteLevelModel, rules: RuleSet, name: str, findings: Findings) -> None:

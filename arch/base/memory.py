@@ -14,10 +14,13 @@ _MOST_LAYERS = 4096  # a file's keys are not to be trusted
 
 
 def padded(cells: int) -> int:
+    """Rounded up as llama.cpp rounds the size of a KV cache."""
     return -(-cells // _CELL_STEP) * _CELL_STEP
 
 
 class Memory:
+    """The sizes of the KV cache, the recurrent state and the compute buffer of one GGUF file."""
+
     window_period = 0  # where a file has no pattern, the last of every so many layers has full attention
     indexer_rows = 1  # how many times its key's length an indexer keeps for each token
 
@@ -29,14 +32,14 @@ class Memory:
         self.width = self.number("embedding_length")
 
     def number(self, key: str, layer: int = 0, default: int = 0) -> int:
-        """A key holds one number for all layers, or one for each."""
+        """A key's value for this layer, whether it holds one number for all layers or one for each."""
         value = self.keys.get(key)
         if isinstance(value, list):
             value = value[layer] if layer < len(value) else None
         return int(value) if isinstance(value, int) and value >= 0 else default
 
     def lists(self, key: str, layer: int) -> bool:
-        """For a key that holds numbers of layers."""
+        """Whether a key that holds a list of layers has this one."""
         return isinstance(self.keys.get(key), list) and layer in self.keys[key]
 
     def cache(self, layer: int, context: int) -> int:
@@ -73,22 +76,24 @@ class Memory:
         return self.number("attention.head_count_kv", layer, self.heads(layer))
 
     def head_length(self, part: str, layer: int) -> int:
-        """Of a "key" or a "value"."""
+        """The size of one head, where `part` is "key" or "value"."""
         usual = self.number(f"attention.{part}_length", default=self.width // (self.heads(layer) or 1))
         return self.number(f"attention.{part}_length_swa", default=usual) if self.window(layer) else usual
 
     def window(self, layer: int) -> int:
-        """Zero for full attention."""
+        """The layer's sliding window in tokens, or zero for full attention."""
         key = "attention.sliding_window_pattern"
         if isinstance(self.keys.get(key), list):
             slides = bool(self.number(key, layer))
         else:
             period = self.number(key, default=self.window_period)
             slides = bool(period and (layer + 1) % period)
-        return self.number("attention.sliding_window") * slides
+        return self.number("attention.sliding_window") if slides else 0
 
     def cells(self, layer: int, context: int) -> int:
-        return padded(min(context, self.window(layer) + BATCH) if self.window(layer) else context)
+        """How many tokens the layer's KV cache has room for."""
+        window = self.window(layer)
+        return padded(min(context, window + BATCH) if window else context)
 
     def is_recurrent(self, layer: int) -> bool:
         if "attention.recurrent_layers" in self.keys:
@@ -98,7 +103,7 @@ class Memory:
         return not self.kv_heads(layer)
 
     def cached_values(self, layer: int) -> int:
-        """For each token. MLA keeps only its latent, which counts as a key."""
+        """The values that the KV cache keeps for each token. MLA keeps only its latent, which counts as a key."""
         is_borrowed = self.number("attention.kv_source_map", layer, layer) != layer
         is_borrowed |= layer >= len(self.layers) - self.number("attention.shared_kv_layers")
         if is_borrowed or self.is_recurrent(layer):
@@ -131,4 +136,4 @@ class Memory:
 
     def scores(self, layer: int) -> int:
         """The bytes for each cell of the cache: masks, and an indexer's scores."""
-        return F32 + F16 + F16 * bool(self.indexed(layer))
+        return F32 + F16 + (F16 if self.indexed(layer) else 0)

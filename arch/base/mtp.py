@@ -43,6 +43,8 @@ OWN_MODULE = MtpLayout(
 
 @dataclass(frozen=True)
 class Module:
+    """An MTP module as a checkpoint holds it."""
+
     layer_prefix: str  # of its decoder layer, in the checkpoint
     tensors: list[Output]  # around that layer
     stand_ins: list[Output]  # for the model's tensors of the same names, so only a draft file can hold them
@@ -64,12 +66,13 @@ def module_remarks(family: Family[DecoderConfig], *, is_draft: bool) -> Iterator
 
 def find_module(family: Family[DecoderConfig], inventory: Inventory) -> Module:
     """The first module of the checkpoint."""
-    layout, index = family.mtp_layout(), family.config.num_hidden_layers
+    layout = family.mtp_layout()
     if layout is None:
         raise ArchError(
             f"multi-token prediction cannot be written for this {family.gguf_architecture} model. "
             "Convert without --keep-mtp or --mtp."
         )
+    index = family.config.num_hidden_layers
     prefixes = [prefix.format(index) for prefix in layout.prefixes]
     for prefix in prefixes:
         if any(name.startswith(prefix) for name in inventory):
@@ -86,7 +89,8 @@ def find_module(family: Family[DecoderConfig], inventory: Inventory) -> Module:
 
 def with_module_as_layer(family: Family[DecoderConfig], config: Mapping[str, Any]) -> dict[str, Any]:
     """The config of a model with one more layer, which can run the module's. transformers has none of its own."""
-    text, count = dict(config.get("text_config") or config), family.config.num_hidden_layers
+    text = dict(config.get("text_config") or config)
+    count = family.config.num_hidden_layers
     for key in ("layer_types", "mlp_layer_types"):
         if kinds := text.get(key):
             text[key] = [*kinds[:count], kinds[count - 1]]
@@ -97,7 +101,7 @@ def with_module_as_layer(family: Family[DecoderConfig], config: Mapping[str, Any
 
 
 def fillers(family: Family[DecoderConfig]) -> list[Output]:
-    """For the tensors of that layer which the module may lack."""
+    """Constants without effect, for the tensors that a layer of the model has and the module may lack."""
     layer = Scope({}, family.replacement_table(), "", f"blk.{family.config.num_hidden_layers}.")
     return [output for part in family.parts() for output in part.mtp_fillers(layer)]
 

@@ -29,8 +29,9 @@ _ANY_DRAFT = re.compile(r"(Eagle3|DFlash|DSpark|LiLiCorr)(?!.*ForConditionalGene
 def draft_method(config: Mapping[str, Any]) -> str | None:
     """Which kind of draft this is, or None for a model that runs by itself. Drafts of other kinds are refused."""
     name = next(iter(class_names(config)), "")
-    if type_ := str(config.get("speculators_model_type") or ""):
-        name, method = f"speculators_model_type {type_}", _SPECULATORS_TYPES.get(type_)
+    if speculators_type := str(config.get("speculators_model_type") or ""):
+        name = f"speculators_model_type {speculators_type}"
+        method = _SPECULATORS_TYPES.get(speculators_type)
     elif name in ("LlamaForCausalLM", "") and config.get("draft_vocab_size"):  # as EAGLE-3's authors save theirs
         return EAGLE3
     elif _ANY_DRAFT.search(name):
@@ -46,7 +47,7 @@ def draft_method(config: Mapping[str, Any]) -> str | None:
 
 
 def refuse_draft(config: Mapping[str, Any]) -> None:
-    """For all that needs a model which runs by itself."""
+    """Raise ArchError if this is a draft, for callers that need a model which runs by itself."""
     if method := draft_method(config):
         raise ArchError(
             f"config.json: this is a draft model ({method}), which runs only beside its target. Convert it with "
@@ -62,8 +63,12 @@ def speculation_flags(keys: Mapping[str, Any], tensors: Collection[str]) -> list
     if architecture == "eagle3":
         return ["--spec-type", "draft-eagle3"]
     is_dspark = "markov_w1.weight" in tensors
-    method = "dspark" if is_dspark else "dflash2" if "selector_hidden.weight" in tensors else "dflash"
-    flags = ["--spec-type", f"draft-{method}"]
+    if is_dspark:
+        flags = ["--spec-type", "draft-dspark"]
+    elif "selector_hidden.weight" in tensors:
+        flags = ["--spec-type", "draft-dflash2"]
+    else:
+        flags = ["--spec-type", "draft-dflash"]
     if isinstance(block := keys.get("dflash.block_size"), int):  # or it would get a shorter block than in training
         predicts_at_anchor = is_dspark and keys.get("dflash.sample_from_anchor", True)
         flags += ["--spec-draft-n-max", str(block if predicts_at_anchor else block - 1)]

@@ -34,9 +34,9 @@ from arch.parts.rope import COMMON_KINDS, PartialRope, Rope
 from arch.parts.swa import MixedSwaConfig, Swa
 from arch.repack import Concat, Constant, Repacker, evens_then_odds, reorder_heads, zeros
 
-_INPUT_LAYERS = "aux_hidden_state_layer_ids"
+_STAND_IN_RANK = 2  # of the Markov head that is written for a draft which has none
 # Keys of `dflash_config` that steer training, or say what the tensors show.
-_IDLE_KEYS = (
+_HARMLESS_KEYS = (
     *("confidence_head_alpha", "enable_confidence_head", "use_confidence_head", "attention_sink_bias"),
     *("num_anchors", "loss_decay_gamma", "use_aux_hidden_state"),
 )
@@ -100,7 +100,7 @@ class DFlashConfig(DraftConfig, MixedSwaConfig):
 
 @dataclass(frozen=True)
 class ContextFusion(Part):
-    """What makes one state of the target's several."""
+    """The projection and the norm that fuse several of the target's hidden states into one."""
 
     hidden: int
     states: int
@@ -168,9 +168,10 @@ class MarkovHead(Part):
             yield model.output("markov_w1.weight", Role.CONSTANT, Constant((1.0, 1.0), (config.vocab_size,)))
             yield model.output("markov_w2.weight", Role.CONSTANT, Constant((1.0, -1.0), (config.head_rows,)))
         if model.has("conf_proj.weight"):
-            read = rank if config.confidence_head_with_markov else 0
-            weight: Repacker = model.source("conf_proj.weight", 1, config.hidden_size + read)
-            weight = weight if read else Concat((weight, zeros(1, rank or 2)), axis=1)
+            markov_inputs = rank if config.confidence_head_with_markov else 0
+            weight: Repacker = model.source("conf_proj.weight", 1, config.hidden_size + markov_inputs)
+            if not markov_inputs:  # llama.cpp always feeds it the Markov head's embedding too
+                weight = Concat((weight, zeros(1, rank or _STAND_IN_RANK)), axis=1)
             yield model.output("conf_proj.weight", Role.CONSTANT, weight)
             if model.has("conf_proj.bias"):
                 yield model.copy("conf_proj.bias", Role.BIAS, 1)
@@ -192,12 +193,14 @@ class CandidateSelector(Part):
         "ffn_conv_base": "mlp_conv.base_kernel",
         "ffn_conv_proj": "mlp_conv.kernel_projection",
         "selector_hidden": "model.candidate_selector.hidden_projection",
-        **{
-            f"selector_{side}.weight": tuple(
-                f"model.candidate_selector.{side}_codebook{end}" for end in ("", ".weight")
-            )
-            for side in ("predecessor", "successor")
-        },
+        "selector_predecessor.weight": (
+            "model.candidate_selector.predecessor_codebook",
+            "model.candidate_selector.predecessor_codebook.weight",
+        ),
+        "selector_successor.weight": (
+            "model.candidate_selector.successor_codebook",
+            "model.candidate_selector.successor_codebook.weight",
+        ),
     }
 
     def __post_init__(self) -> None:
@@ -226,6 +229,14 @@ class CandidateSelector(Part):
             yield layer.copy(f"{module}_conv_proj.weight", Role.MLP, 2 * taps * groups, hidden)
 
 
+def _unknown_key_remarks(section: Mapping[str, Any]) -> Iterator[Remark]:
+    for key in sorted(section.keys() - {*DFlashConfig.known_keys(), *_HARMLESS_KEYS}):
+        if section[key]:
+            yield Remark(
+                f"dflash_config.{key:.60} is not known, so the file may propose other tokens than the checkpoint"
+            )
+
+
 class DFlash(Draft[DFlashConfig]):
     gguf_architecture = "dflash"
     config_type = DFlashConfig
@@ -238,12 +249,8 @@ class DFlash(Draft[DFlashConfig]):
         keys = {"vocab_size": target.config.vocab_size, **with_layer_keys(config), **section}
         if (is_causal := keys.pop("is_causal", None)) is not None:
             keys["causal"] = is_causal
-        is_speculators = "transformer_layer_config" in config or _INPUT_LAYERS in config
-        remarks = [
-            Remark(f"dflash_config.{key:.60} is not known, so the file may propose other tokens than the checkpoint")
-            for key in sorted(section.keys() - {*DFlashConfig.known_keys(), *_IDLE_KEYS})
-            if section[key]
-        ]
+        is_speculators = "transformer_layer_config" in config or "aux_hidden_state_layer_ids" in config
+        remarks = list(_unknown_key_remarks(section))
         if method == DSPARK or keys.get("projector_type") == "dspark":
             keys.setdefault("markov_rank", 256)
             keys.setdefault("shift_label", not keys.get("dspark_bonus_anchor", is_speculators))

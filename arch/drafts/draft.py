@@ -70,9 +70,9 @@ class Draft(Family[ConfigT]):
         self.target = target
         if config.head_rows > config.vocab_size:
             raise unsupported("draft_vocab_size", config.head_rows, f"vocab_size is only {config.vocab_size}")
-        if misfit := next(self._misfits(), None):
+        if mismatch := next(self._mismatches(), None):
             raise ArchError(
-                f"the draft does not fit this target: {misfit}. Give --target-model-dir the model that the draft was "
+                f"the draft does not fit this target: {mismatch}. Give --target-model-dir the model that the draft was "
                 "trained for, which its model card names."
             )
 
@@ -82,14 +82,14 @@ class Draft(Family[ConfigT]):
         """The target's layers whose inputs it reads. One past the last stands for the last one's output."""
 
     def tokenizer_keys(self) -> Metadata:
-        """Those that it has beyond the target's."""
+        """The `tokenizer.*` keys that it has beyond the target's."""
         return {}
 
     def tensor_keys(self, names: Collection[str]) -> Metadata:
         """Whole keys that tell which tensors the file has."""
         return {}
 
-    def _misfits(self) -> Iterator[str]:
+    def _mismatches(self) -> Iterator[str]:
         ours, theirs = self.config, self.target.config
         if ours.target_width != theirs.hidden_size:
             yield f"it reads states of {ours.target_width} values, but the target's hidden_size is {theirs.hidden_size}"
@@ -146,7 +146,8 @@ class DraftDecoder(Decoder):
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:
         config, hidden = self.config, self.config.hidden_size
-        can_borrow, is_reduced = hidden == config.target_width, config.head_rows < config.vocab_size
+        can_borrow = hidden == config.target_width
+        is_reduced = config.head_rows < config.vocab_size
         has_embedding = (config.has_embed_tokens and model.has("token_embd.weight")) or not can_borrow
         embedding = model.source("token_embd.weight", config.vocab_size, hidden)
         if has_embedding:

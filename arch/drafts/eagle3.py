@@ -38,7 +38,7 @@ class Eagle3Config(DraftConfig):
 
 @dataclass(frozen=True)
 class FeatureFusion(Part):
-    """What makes one state of the target's three, and the norm through which the layer sees it."""
+    """The projection that fuses the target's three hidden states into one, and the layer's norm on that state."""
 
     config: Eagle3Config
 

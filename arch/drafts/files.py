@@ -26,7 +26,10 @@ _FOLLOWERS = {
 def draft_problems(keys: Mapping[str, Any], tensors: Collection[str]) -> Iterator[str]:
     architecture = keys["general.architecture"]
     present = {*tensors, *(key for key, value in keys.items() if value not in (False, []))}
-    needed = [*_NEEDS[architecture], *(name for each in _FOLLOWERS if each in present for name in _FOLLOWERS[each])]
+    needed = list(_NEEDS[architecture])
+    for name, followers in _FOLLOWERS.items():
+        if name in present:
+            needed += followers
     yield from (f"{name} is missing" for name in needed if name not in present)
     if architecture == "dflash" and Keys.Tokenizer.MASK_ID not in keys and "mask_embd.weight" not in tensors:
         yield f"the key {Keys.Tokenizer.MASK_ID} is missing"

@@ -22,6 +22,7 @@ from arch.base.output import Remark
 from arch.errors import ArchError
 
 _USUAL_CONTEXT = 128_000  # what Mistral's runtimes assume
+_MOST_REMARKS = 20  # on unknown keys
 _LATENT_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 # They describe other modalities, or how the model was trained and is served.
 _HARMLESS_KEYS = (
@@ -268,7 +269,9 @@ def _fp8(quantization: _Quantization | None) -> dict[str, Any] | None:
 
 
 def _unknown_keys(params: _Params) -> list[str]:
-    sections = {"": params, **{f"{key}.": value for key, value in params if isinstance(value, _Open)}}
-    extras = {prefix: section.model_extra or {} for prefix, section in sections.items()}
-    keys = [f"{prefix}{key:.60}" for prefix, extra in extras.items() for key, value in extra.items() if value]
-    return [key for key in keys if key not in _HARMLESS_KEYS][:20]
+    sections = {f"{key}.": value for key, value in params if isinstance(value, _Open)}
+    keys = []
+    for prefix, section in {"": params, **sections}.items():
+        extra = section.model_extra or {}
+        keys += [f"{prefix}{key:.60}" for key, value in extra.items() if value]
+    return [key for key in keys if key not in _HARMLESS_KEYS][:_MOST_REMARKS]

@@ -48,6 +48,7 @@ def check_hadamard_size(config: DsaConfig, rotary_size: int) -> None:
 
 
 def check_blocks(key: str, size: int, picked: int) -> None:
+    """Refuse a block size that llama.cpp cannot run, for an indexer that picks whole blocks of tokens."""
     if size < 2 or picked % size:
         raise unsupported(key, size, f"llama.cpp needs blocks of two or more that divide the {picked} tokens picked")
 
@@ -118,12 +119,14 @@ class SharedDsaConfig(DsaConfig):
             return "indexer_types", self.indexer_types
         if (pattern := self.index_topk_pattern) is not None:
             return "index_topk_pattern", [{"F": "full", "S": "shared"}.get(kind, kind) for kind in pattern]
+        # The first layers each have an indexer, and after them one in every `period` has.
+        period = self.index_topk_freq or 1
         steps = (max(index - self.index_skip_topk_offset + 1, 0) for index in range(self.num_hidden_layers))
-        return "index_skip_topk_offset", ["shared" if step % (self.index_topk_freq or 1) else "full" for step in steps]
+        return "index_skip_topk_offset", ["shared" if step % period else "full" for step in steps]
 
 
 def unused_indexers(config: SharedDsaConfig, layer_prefix: str) -> dict[str, str]:
-    """Rules for `Family.ignored`."""
+    """Rules for `Family.ignored` that leave out the indexers of layers which share another's."""
     prefixes = (layer_prefix.format(index) + "self_attn.indexer." for index in config.layers_without_indexer)
     return {re.escape(prefix) + ".*": "indexers of layers that share another's" for prefix in prefixes}
 

@@ -49,7 +49,7 @@ class HybridConfig(DecoderConfig):
     def linear_by_default(self) -> Sequence[int]: ...
 
     def layer_types_with_mtp(self) -> list[str]:
-        """The module has full attention."""
+        """`layer_types` with one more entry for the MTP layer, which has full attention."""
         layers = range(self.num_hidden_layers + 1)
         full = next((kind for kind in self.layer_types or () if kind != "linear_attention"), self.full_layer_type)
         return ["linear_attention" if index in self.linear_layers else full for index in layers]
@@ -73,7 +73,7 @@ class GdnConfig(HybridConfig):
 
 
 def l2_norm_remarks(config: DecoderConfig) -> Iterator[Remark]:
-    """These norms follow a SiLU, so no scale of the weights can stand in for their epsilon."""
+    """A warning on the L2 norms' epsilon. They follow a SiLU, so no scale of the weights can make up for it."""
     if config.rms_norm_eps > LARGEST_HARMLESS_EPSILON:
         yield Remark(
             f"rms_norm_eps is {config.rms_norm_eps:g}; llama.cpp applies it to linear attention's queries and keys "
@@ -119,7 +119,7 @@ class Gdn(Part):
 
     @property
     def _interval(self) -> int | None:
-        """Every runtime reads a regular pattern of layers; only newer ones read a list."""
+        """The period of full attention, if it is regular. Every runtime reads that; only newer ones read a list."""
         linear = list(self.config.linear_layers)
         first_full = next(index for index in range(len(linear) + 1) if index not in linear)
         return first_full + 1 if linear == self.config.linear_between(first_full + 1) else None
@@ -213,9 +213,9 @@ class TiledGdn(Gdn):
     def _ordered(self, tensor: Repacker, axis: int, size: int) -> Repacker:
         key_heads, heads = self._heads
         values_per_key = heads // key_heads
-        first = tensor.shape[axis] // size - heads  # the blocks of queries and keys stay where they are
         if values_per_key == 1:
             return tensor
+        first = tensor.shape[axis] // size - heads  # the blocks of queries and keys stay where they are
         tiled = (
             first + key_head * values_per_key + offset
             for offset in range(values_per_key)

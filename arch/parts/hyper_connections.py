@@ -66,13 +66,13 @@ class Mhc(Part):
     def mtp_fillers(self, layer: Scope) -> Iterator[Output]:
         """Equal streams then act as one: a sublayer reads their mean, and its result is added to each."""
         streams = self.config.hc_mult
+        reading = (-log(streams - 1),) * streams  # whose sigmoid is 1 / streams
         for output in self.layer_tensors(layer, 0):
             shape = output.repacker.shape
-            reading = (-log(streams - 1),) * streams  # whose sigmoid is 1 / streams
-            is_bias = output.role is Role.BIAS
-            yield replace(
-                output, repacker=Constant(reading + (0.0,) * (shape[0] - streams)) if is_bias else zeros(*shape)
-            )
+            if output.role is Role.BIAS:
+                yield replace(output, repacker=Constant(reading + (0.0,) * (shape[0] - streams)))
+            else:
+                yield replace(output, repacker=zeros(*shape))
 
 
 def _ihc_names(name: str) -> dict[str, tuple[str, ...]]:

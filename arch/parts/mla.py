@@ -39,7 +39,10 @@ class MlaConfig(DecoderConfig):
 
     @property
     def latent_scale(self) -> float:
-        """A norm's input times c acts as its epsilon over c squared, which turns llama.cpp's into transformers'."""
+        """The factor on the latent norms' inputs that turns llama.cpp's epsilon into transformers'.
+
+        Multiplying an RMS norm's input by c has the effect of dividing its epsilon by c squared.
+        """
         if self.latent_norms_follow_config or self.rms_norm_eps <= LARGEST_HARMLESS_EPSILON:
             return 1.0
         return math.sqrt(self.rms_norm_eps / INNER_EPSILON)
@@ -166,6 +169,8 @@ class MlaRope(Rope):
 
 
 class GlmDsaRope(MlaRope):
+    """The runtime takes RoPE's magnitude for its gain, or YaRN's default one under linear scaling."""
+
     @property
     def runtime_gain(self) -> float:
         return self.gain() if self.kind == "linear" else self.magnitude

@@ -306,9 +306,10 @@ def moe_block(
     dense_first: bool = True,  # whether the runtime needs the dense layers before the others
 ) -> list[Part]:
     """Dense MLPs in some layers, and in the others a router, its experts and perhaps a shared expert."""
-    hidden, dense, experts = config.hidden_size, config.dense_layers, config.routed_experts()
+    dense = config.dense_layers
+    experts = config.routed_experts()
     parts: list[Part] = [
-        DenseMlp(hidden, config.dense_width, dense),
+        DenseMlp(config.hidden_size, config.dense_width, dense),
         experts,
         Routing(experts, gating, normalise=normalise, scale=scale, has_bias=has_bias, groups=groups),
         Keys({"feed_forward_length": config.dense_width}),
@@ -327,12 +328,15 @@ def moe_block(
 def deepseek_moe(config: DeepseekMoeConfig, gating: Gating, *, always_biased: bool = False) -> list[Part]:
     """The `moe_block` that DeepSeek's keys describe. Its runtimes know shared experts only by their count."""
     has_bias = always_biased or gating is Gating.SIGMOID
-    scale, width = config.routed_scaling_factor, config.shared_width
+    scale = config.routed_scaling_factor
     block = moe_block(config, gating, normalise=config.normalises, scale=scale, has_bias=has_bias, groups=config.groups)
     experts = config.routed_experts()
-    if not width:
+    if not config.shared_width:
         return [*block, shared_experts(experts, 0), Keys({"expert_shared_count": 1})]
-    return [*block, PaddedSharedExperts(experts.hidden, width, experts.layers, routed_width=experts.width)]
+    return [
+        *block,
+        PaddedSharedExperts(experts.hidden, config.shared_width, experts.layers, routed_width=experts.width),
+    ]
 
 
 def shared_experts(experts: RoutedExperts, width: int) -> SharedExperts:

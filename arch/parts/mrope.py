@@ -20,13 +20,14 @@ class InterleavedMrope(Rope):
     def metadata(self) -> Metadata:
         sections = self.section.mrope_section or []
         # The runtime does not rotate a frequency whose axis has run out of turns, where transformers does.
-        if not sum(sections) or sections != _in_turns(sum(sections)):
-            sections = _in_turns(self.dimensions // 2)
+        if not sum(sections) or sections != _interleaved_sections(sum(sections)):
+            sections = _interleaved_sections(self.dimensions // 2)
         return super().metadata() | {"rope.dimension_sections": [*sections, 0]}
 
     def image_remarks(self) -> Iterator[Remark]:
         """transformers gives to time the frequencies that height and width have no turns left for."""
-        sections, count = self.section.mrope_section or self.default_sections, self.dimensions // 2
+        sections = self.section.mrope_section or self.default_sections
+        count = self.dimensions // 2
         # The first frequency of height, and of width, that comes after its last turn.
         past_turns = [3 * turns + axis for axis, turns in enumerate(sections[1:3], start=1)]
         spare = [frequency for frequency in past_turns if frequency < count]
@@ -44,12 +45,16 @@ class PartialInterleavedMrope(InterleavedMrope, PartialRope):
 class Mrope(PartialRope):
     """Each axis has a run of frequencies (`LLAMA_ROPE_TYPE_MROPE`)."""
 
+    default_sections = [8, 12, 12]
+
     def metadata(self) -> Metadata:
-        sections, count = self.section.mrope_section or [8, 12, 12], self.dimensions // 2
+        sections = self.section.mrope_section or self.default_sections
+        count = self.dimensions // 2
         if len(sections) != 3 or not all(sections) or sum(sections) != count:
             raise unsupported(f"{self.key}.mrope_section", sections, f"three runs must make up {count} frequencies")
         return super().metadata() | {"rope.dimension_sections": [*sections, 0]}
 
 
-def _in_turns(frequencies: int) -> list[int]:
+def _interleaved_sections(frequencies: int) -> list[int]:
+    """How many frequencies each of the three axes gets when they take turns."""
     return [len(range(axis, frequencies, 3)) for axis in range(3)]

@@ -46,7 +46,7 @@ class Rope(Part):
     ) -> None:
         self.config = config
         self.key, self.section = section or rope_section(config)
-        self.dimensions = dimensions = self._dimensions(dimensions or config.head_size)
+        self.dimensions = self._dimensions(dimensions or config.head_size)
         self.kind = self.section.kind
         # Of several sections, transformers reads `truncate` in none.
         self.rounds_ramp = section is not None or bool(self.section.truncate)
@@ -64,9 +64,9 @@ class Rope(Part):
             raise unsupported(f"{self.key}.rope_type", self.kind, reason)
         if self.kind != "longrope" and self.factor < 1:
             raise unsupported(f"{self.key}.factor", self.factor, "a scaling factor is at least 1")
-        if dimensions < 2 or dimensions % 2:
+        if self.dimensions < 2 or self.dimensions % 2:
             raise ArchError(
-                f"config.json implies {dimensions} rotary dimensions (head_dim, qk_rope_head_dim, "
+                f"config.json implies {self.dimensions} rotary dimensions (head_dim, qk_rope_head_dim, "
                 "partial_rotary_factor); an even number is needed."
             )
 
@@ -235,17 +235,17 @@ class Rope(Part):
             first, last = math.floor(first), math.ceil(last)
         return max(first, 0), min(last, self.dimensions - 1)
 
-    def _yarn_speed(self, pair: int, ramp: tuple[float, float]) -> float:
+    def _yarn_multiplier(self, pair: int, ramp: tuple[float, float]) -> float:
         """What YaRN multiplies this pair's frequency by."""
         first, last = ramp
         stretched = min(max((pair - first) / (last - first or 0.001), 0), 1)
         return 1 - stretched + stretched / self.factor
 
     def frequencies(self) -> list[float]:
-        """In radians for each position, of each pair. Of the scalings, this knows only `COMMON_KINDS`."""
+        """Each pair's frequency, in radians per position. Of the scalings, this knows only `COMMON_KINDS`."""
         plain = [self.theta ** (-2 * pair / self.dimensions) for pair in range(self.dimensions // 2)]
         if self.kind == "yarn":
-            return [each * self._yarn_speed(pair, self._own_ramp) for pair, each in enumerate(plain)]
+            return [each * self._yarn_multiplier(pair, self._own_ramp) for pair, each in enumerate(plain)]
         return [each / self.factor for each in plain] if self.kind == "linear" else plain
 
     def frequency_divisors(self) -> tuple[float, ...]:
@@ -254,9 +254,10 @@ class Rope(Part):
             return tuple(self._llama3_divisors())
         if not self.corrects_ramp:
             return ()
-        wanted, run = self._own_ramp, self._ramp(*_RUNTIME_BETAS)
+        own_ramp, runtime_ramp = self._own_ramp, self._ramp(*_RUNTIME_BETAS)
+        pairs = range(self.dimensions // 2)
         return tuple(
-            self._yarn_speed(pair, run) / self._yarn_speed(pair, wanted) for pair in range(self.dimensions // 2)
+            self._yarn_multiplier(pair, runtime_ramp) / self._yarn_multiplier(pair, own_ramp) for pair in pairs
         )
 
     def model_tensors(self, model: Scope) -> Iterator[Output]:

@@ -24,7 +24,8 @@ _KEYS_BY_KIND = {
     "longrope": (*_STRETCH, "attention_factor", "short_factor", "long_factor"),
     "llama3": (*_STRETCH, "low_freq_factor", "high_freq_factor"),
 }
-_WEIGHTY = ("factor", "llama_4_scaling_beta", *_NESTED)
+# Nobody writes these without meaning them to count, so they draw a warning where they have no effect.
+_DELIBERATE = ("factor", "llama_4_scaling_beta", *_NESTED)
 _IGNORED = "transformers ignores it, and so does the file"
 
 
@@ -46,7 +47,7 @@ def section_remarks(key: str, section: RopeSection, also_read: Collection[str] =
             continue
         if name in RopeSection.model_fields:
             text = f"{key}.{name} has no effect on this model with rope_type {section.kind}: {_IGNORED}"
-            yield Remark(text, is_warning=bool(value) and name in _WEIGHTY)
+            yield Remark(text, is_warning=bool(value) and name in _DELIBERATE)
         else:
             yield _unknown(f"{key}.", name, RopeSection.model_fields.keys() - given.keys())
 
@@ -88,11 +89,8 @@ def hidden_keys(config: DecoderConfig, used: Mapping[str, float]) -> Iterator[Re
     if not (older and older.model_fields_set and newer and "rope_parameters" in config.model_fields_set):
         return
     in_force = older.model_dump() | dict(used)
-    changed = {
-        name: value
-        for name, value in newer.model_dump().items()
-        if name in _given(newer) and name not in _HARMLESS and value != in_force.get(name)
-    }
+    given = _given(newer).keys() - _HARMLESS
+    changed = [name for name, value in newer.model_dump().items() if name in given and value != in_force.get(name)]
     # The keys of one kind of scaling mean nothing to another.
     kept = (*_BASICS, *_NESTED, "llama_4_scaling_beta", *_KEYS_BY_KIND.get(older.kind, ()))
     if lost := [name for name in changed if name in kept and name not in older.model_fields_set]:

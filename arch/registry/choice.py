@@ -174,12 +174,7 @@ def _choose(config: Config) -> Choice | None:
     meant = [each for name in names for each in meant_names(name)]
     named = _family_of_class(names) or _family_of_class(meant)
     if named is None:
-        if _REFUSED.keys() & meant or (typed := _family_of_model_type(model_type)) is None:
-            return None
-        if not names:
-            return typed, []
-        is_plain = fits_any_model(names[0]) or names[0].endswith(tuple(typed.architectures))
-        return typed, [_odd_class_remark(config, typed, "model_type", is_plain)]
+        return None if _REFUSED.keys() & meant else _choose_by_model_type(config)
     is_exact = not set(names).isdisjoint(named.architectures)
     # A plug-in answers for its class, whatever model_type it shares with others.
     is_plug_in = named is not _builtin_of_class(named.architectures[0])
@@ -188,6 +183,18 @@ def _choose(config: Config) -> Choice | None:
     if is_exact and (is_plug_in or not _foreign_class(config, named)):
         return named, []
     return named, [_odd_class_remark(config, named, "its name", is_plain=True)]
+
+
+def _choose_by_model_type(config: Config) -> Choice | None:
+    """For a config whose class is absent or unknown."""
+    family = _family_of_model_type(_model_type(config))
+    if family is None:
+        return None
+    names = class_names(config)
+    if not names:
+        return family, []
+    is_plain = fits_any_model(names[0]) or names[0].endswith(tuple(family.architectures))
+    return family, [_odd_class_remark(config, family, "model_type", is_plain)]
 
 
 def _settle_contradiction(config: Config, named: FamilyType) -> Choice:
@@ -282,8 +289,9 @@ def _refuse(config: Config, within: str = "") -> NoReturn:
             raise ArchError(f"config.json: the architecture {name} is not supported: {_REFUSED[known]}.")
     plugins = load_plugins()
     nearest = ", ".join(get_close_matches(name, {*BY_CLASS, *_by_name(plugins.families)}, cutoff=0))
+    of_wrapper = f", nor is its wrapper {within}" if within else ""
     refusal = (
-        f"config.json: the architecture {name} is not supported{within and f', nor is its wrapper {within}'}. "
+        f"config.json: the architecture {name} is not supported{of_wrapper}. "
         f"The nearest supported ones are {nearest}; --print-supported-models lists them all."
     )
     raise ArchError(" ".join([refusal, *plugins.failures]))

@@ -31,7 +31,7 @@ _Path = list[tuple[str, Config]]  # sections, each within the one before, with t
 class _Fit(NamedTuple):
     config: dict[str, Any]  # which names the family
     rank: tuple[int, int, int]  # the more keys it reads, the fewer it warns of, and the more usual it is, the higher
-    file: object
+    file: object  # the keys and tensors that it would write, to compare with those of other families
 
 
 def with_text_model(config: Config, read_inventory: Callable[[], Inventory]) -> tuple[dict[str, Any], list[Remark]]:
@@ -78,13 +78,16 @@ def _likelihood(path: _Path) -> tuple[bool, ...]:
 
 
 def _identified(config: Config, inventory: Inventory) -> dict[str, Any] | None:
-    """Of the families that account for every tensor, those of the highest rank must agree on the file."""
+    """The config with the name of the family that fits best, or None if none fits or the best give different files."""
     fits: list[_Fit] = []
     for family_type in (*builtin_families(), *working_plugins()):
         with suppress(ArchError):
             fits.append(_fit(config, family_type, inventory))
-    best = [fit for fit in fits if fit.rank == max(each.rank for each in fits)]
-    return best[0].config if best and all(fit.file == best[0].file for fit in best) else None
+    if not fits:
+        return None
+    best = max(fits, key=lambda fit: fit.rank)
+    is_ambiguous = any(fit.rank == best.rank and fit.file != best.file for fit in fits)
+    return None if is_ambiguous else best.config
 
 
 def _fit(config: Config, family_type: FamilyType, inventory: Inventory) -> _Fit:
@@ -100,4 +103,5 @@ def _fit(config: Config, family_type: FamilyType, inventory: Inventory) -> _Fit:
     read = family.config.known_keys() | {key for key, value in settings.items() if text.get(key) == value}
     warnings = sum(remark.is_warning for remark in summary.remarks)
     likelihood = _USUAL_TYPES.index(model_type) if model_type in _USUAL_TYPES else -1
-    return _Fit(named, (len(read & text.keys()), -warnings, likelihood), (summary.metadata, binding.outputs))
+    rank = (len(read & text.keys()), -warnings, likelihood)
+    return _Fit(named, rank, file=(summary.metadata, binding.outputs))

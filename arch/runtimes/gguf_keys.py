@@ -155,14 +155,16 @@ _OF_PROJECTORS = {
 
 # A key, the form that some architectures read it in instead, and those architectures.
 _EXCEPTIONS = (
-    ("attention.sliding_window_pattern", _PATTERN, "dots3note flint gemma4 kolibri1 mimo2 muse-spark step35"),
+    (
+        "attention.sliding_window_pattern",
+        _PATTERN,
+        "dots3note flint gemma4 granite_swa kolibri1 mimo2 muse-spark step35",
+    ),
     ("attention.sliding_window_pattern", replace(_BY_LAYER, scalar=None), "beam"),
     ("attention.sliding_window_pattern", replace(_BY_MAIN_LAYER, scalar=None), "inkling2 inkling2_loop"),
     ("attention.recurrent_layers", replace(_BY_LAYER, scalar=None), "minimax-01"),
     ("attention.indexer.types", _PATTERN, "dots3note"),
-    ("attention.rope_pattern", _PATTERN, "flint"),
-    ("attention.rope_pattern", _PATTERN, "granite_swa"),
-    ("attention.sliding_window_pattern", _PATTERN, "granite_swa"),
+    ("attention.rope_pattern", _PATTERN, "flint granite_swa"),
     ("attention.compress_ratios", replace(_PATTERN, per=_Per.LAYER), "deepseek4 deepseek41"),
     ("ple.layer_multipliers", replace(_NGRAM_TOKENS, may_be_longer=True), "qwen4exp"),
     ("ple.head_offsets", replace(_NGRAM_HEADS, may_be_longer=True), "qwen4exp"),
@@ -238,7 +240,9 @@ _SHAPING = re.compile(
 def expected_type(architecture: str, key: str) -> Kind | None:
     """The type of a key as a single value, or ARRAY if it cannot be one. None if that is not known."""
     form = _form_of(architecture, key)
-    return None if form is None else Kind.ARRAY if form.scalar is None else form.scalar
+    if form is None:
+        return None
+    return Kind.ARRAY if form.scalar is None else form.scalar
 
 
 def key_problems(keys: Mapping[str, GGUFValue]) -> Iterator[str]:
@@ -247,12 +251,14 @@ def key_problems(keys: Mapping[str, GGUFValue]) -> Iterator[str]:
     counts = _counts(architecture, keys)
     is_split = "split.count" in keys and keys["split.count"].value not in (0, 1)
     for key, typed in keys.items():
-        form = _OF_SPLITS.get(key) if is_split and key in _OF_SPLITS else _form_of(architecture, key)
+        form = _OF_SPLITS[key] if is_split and key in _OF_SPLITS else _form_of(architecture, key)
         if form is None or not _is_read(architecture, key):
             continue
-        if not (typed.sub_type in form.items if typed.type == Kind.ARRAY else typed.type == form.scalar):
+        is_array = typed.type == Kind.ARRAY
+        has_right_type = typed.sub_type in form.items if is_array else typed.type == form.scalar
+        if not has_right_type:
             yield f"{key} is {type_name(typed)}, but llama.cpp needs {_spelled(form)}{_remedy(key, typed, form)}"
-        elif typed.type == Kind.ARRAY and form.per and (count := counts[form.per]):
+        elif is_array and form.per and (count := counts[form.per]):
             length = len(typed.value)
             if length < count or (length > count and not form.may_be_longer):
                 yield f"{key} has {length:,} items, but llama.cpp needs one for each of the {count:,} {form.per.value}"
@@ -261,7 +267,7 @@ def key_problems(keys: Mapping[str, GGUFValue]) -> Iterator[str]:
 
 
 def needed_keys(architecture: str, own_keys: Mapping[str, Any], token_count: int) -> list[str]:
-    """Without their prefix, as in `own_keys`."""
+    """The keys without which llama.cpp does not load this model. They lack their prefix, as `own_keys` do."""
     needed = [key for keys, where in _NEEDED_BY.items() if architecture in where.split() for key in keys.split()]
     if architecture in ("deepseek2", "mistral4"):
         # Its loader guesses from the size which models have no LoRA for queries.
@@ -312,7 +318,7 @@ def _is_read(architecture: str, key: str) -> bool:
 
 
 def _counts(architecture: str, keys: Mapping[str, GGUFValue]) -> dict[_Per, int]:
-    """Zero where the keys do not tell."""
+    """How many items each kind of array needs, or zero where the keys do not tell."""
 
     def number(own: str) -> int:
         typed = keys.get(f"{architecture}.{own}")
@@ -339,7 +345,7 @@ def _spelled(form: _Form) -> str:
 
 
 def _remedy(key: str, typed: GGUFValue, form: _Form) -> str:
-    """For a number in the wrong type, which is the usual slip."""
+    """Advice to append to the message, for a number in the wrong type, which is the usual slip."""
     if is_structural(key) or not isinstance(typed.value, int | float) or not math.isfinite(typed.value):
         return ""
     if form.scalar == Kind.FLOAT32:

@@ -72,8 +72,9 @@ def _is_listed(patterns: dict[str, str], architecture: str, name: str) -> bool:
 
 def parts_of(name: str) -> list[str]:
     """The tensors that this one holds, if it is fused."""
-    *scope, module, parameter = ("", *name.split("."))
-    return [".".join([*scope[1:], part, parameter]) for part in _FUSED.get(module, ())]
+    stem, _, parameter = name.rpartition(".")
+    layer, dot, module = stem.rpartition(".")
+    return [f"{layer}{dot}{part}.{parameter}" for part in _FUSED.get(module, ())]
 
 
 def stacked_place(name: str) -> tuple[str, int] | None:

@@ -21,7 +21,15 @@ _ALTERNATIVE = re.compile(r"(?:\\.|[^\\|])+", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 # llama.cpp's chat parser looks for these in the generated text, where a control token does not show.
-_MARKUP = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+_GEMMA4_MARKUP = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def read_sentencepiece_model(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
@@ -89,7 +97,7 @@ def read_sentencepiece_style(file: BpeFile, settings: Settings, findings: Findin
             f"llama.cpp will not apply the ignore_merges of {file.path.name}, which keeps {examples(words)} whole"
         )
     if settings.model_type.startswith("gemma4") and file.merges and not add_space_prefix:
-        algorithm = _express_line_bpe(file, findings)
+        algorithm = _line_bpe(file, findings)
         return Source(file.path, algorithm, ids, types, roles=roles)
     scores = _scores_from_merges(file, types, findings)
     return Source(file.path, SentencePieceBpe(scores, add_space_prefix), ids, types, roles=roles)
@@ -187,6 +195,7 @@ def _scores_from_merges(file: BpeFile, types: dict[int, TokenType], findings: Fi
         )
 
     scores = dict.fromkeys(file.ids.values(), -float(len(file.merges)))
+    # Backwards, so that a token which several merges make keeps the best of their ranks.
     for rank, token in reversed(list(enumerate(products(file.merges)))):
         scores[file.ids[token]] = float(-rank)
     return scores
@@ -257,7 +266,7 @@ def _note_extra_spaces(file: BpeFile, findings: Findings) -> None:
             )
 
 
-def _express_line_bpe(file: BpeFile, findings: Findings) -> LineBpe:
+def _line_bpe(file: BpeFile, findings: Findings) -> LineBpe:
     """Gemma 4's tokenizer: BPE by rank over whole lines, with spaces as U+2581 and bytes as a fallback."""
     path = file.path
     with_breaks = [merge for merge in file.merges if "\n" in merge]
@@ -270,4 +279,4 @@ def _express_line_bpe(file: BpeFile, findings: Findings) -> LineBpe:
     merges_of_runs = [merge for merge in with_breaks if not merge.strip("\n ")]
     if unmerged := [token for token in unreachable_tokens(runs, merges_of_runs) if token not in file.added]:
         findings.warnings.append(f"llama.cpp will form tokens that no merge in {path.name} makes: {examples(unmerged)}")
-    return LineBpe(file.merges, visible=_MARKUP)
+    return LineBpe(file.merges, visible=_GEMMA4_MARKUP)

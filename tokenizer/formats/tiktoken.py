@@ -12,14 +12,14 @@ from typing import Any
 from gguf import TokenType
 from pydantic import Field
 
-from tokenizer.bpe import ByteLevelModel, express_byte_level, spell_bytes
+from tokenizer.bpe import ByteLevelModel, choose_pre_tokenizer, spell_bytes
 from tokenizer.files import MAX_VOCABULARY_SIZE, Schema, damaged, read_bytes, read_json
 from tokenizer.findings import Findings, quote
 from tokenizer.formats.pipeline import report_normalizers
 from tokenizer.source import AddedToken, Addition, Settings, Source
 from tokenizer.split_rules import KIMI, QWEN2, find_rule_set
 
-_RESERVED_IDS = 256
+_KIMI_SPECIAL_IDS = 256  # which follow those of the file, whether or not a config names them
 # Only the publisher's Python code names these. Their ids follow those of the file.
 _HUNYUAN_SPECIALS = ("endoftext", "startoftext", "bos", "eos", "pad", *(f"extra_{number}" for number in range(205)))
 _MAX_TOKEN_BYTES = 4096  # Deriving a token's merges takes time quadratic in its length.
@@ -67,8 +67,8 @@ def read_tiktoken_model(path: Path, settings: Settings, pre: str | None, finding
     first_special = min((addition.id for addition in settings.additions), default=len(ids))
     if is_kimi and first_special > len(ids):
         raise damaged(path, f"it looks truncated: it has {len(ids)} tokens, and the next id is {first_special}")
-    reserved = range(len(ids), len(ids) + (_RESERVED_IDS if is_kimi else 0))
-    return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids, reserved=reserved)
+    reserved = range(len(ids), len(ids) + (_KIMI_SPECIAL_IDS if is_kimi else 0))
+    return Source(path, choose_pre_tokenizer(model, settings.model_type, pre, findings), ids, reserved=reserved)
 
 
 def read_hunyuan_tiktoken(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
@@ -83,7 +83,7 @@ def read_hunyuan_tiktoken(path: Path, settings: Settings, pre: str | None, findi
         raise damaged(path, f"it looks truncated: it has {len(ids)} tokens, and generation stops at id {stop}")
     report_normalizers(["NFC"], path, findings)
     model = ByteLevelModel(path, ids, _derive_merges(ids), QWEN2, why_unknown="", ignore_merges=True)
-    return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids, additions=additions)
+    return Source(path, choose_pre_tokenizer(model, settings.model_type, pre, findings), ids, additions=additions)
 
 
 def read_tekken(path: Path, settings: Settings, pre: str | None, findings: Findings) -> Source:
@@ -93,7 +93,7 @@ def read_tekken(path: Path, settings: Settings, pre: str | None, findings: Findi
     merges = sorted(_derive_merges(ids), key=lambda merge: _merge_order(merge, ids))
     why_unknown = f"this split rule is not among those known to be in llama.cpp:\n  {quote(config.pattern, 2000)}"
     model = ByteLevelModel(path, ids, merges, find_rule_set([config.pattern]), why_unknown, ignore_merges=True)
-    algorithm = express_byte_level(model, settings.model_type, pre, findings)
+    algorithm = choose_pre_tokenizer(model, settings.model_type, pre, findings)
 
     # A config file may rename a filler, but not a special token that has a name of its own.
     block = range(config.default_num_special_tokens)
@@ -154,6 +154,7 @@ def _merge_order(merge: str, ids: dict[str, int]) -> tuple[int, int]:
 
 
 def _read_tekken_file(path: Path) -> tuple[_Config, list[str], dict[str, int]]:
+    """Its config, the texts of its special tokens, and the ids of the others."""
     document = _Document.parse(read_json(path), path)
     return document.config, _special_texts(document, path), _ordinary_ids(document, path)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizer.bpe import BYTE_LETTERS, ByteLevelModel, checked_ids, checked_merges, express_byte_level
+from tokenizer.bpe import BYTE_LETTERS, ByteLevelModel, checked_ids, checked_merges, choose_pre_tokenizer
 from tokenizer.files import parse_json, read_bytes
 from tokenizer.findings import Findings, examples, quote
 from tokenizer.formats.pipeline import (
@@ -124,4 +124,4 @@ def _byte_level(file: BpeFile, settings: Settings, pre: str | None, findings: Fi
         ignore_merges=file.model.ignore_merges,
         added_texts=file.added,
     )
-    return express_byte_level(model, settings.model_type, pre, findings)
+    return choose_pre_tokenizer(model, settings.model_type, pre, findings)

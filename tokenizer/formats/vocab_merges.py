@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokenizer.bpe import ByteLevelModel, checked_ids, checked_merges, express_byte_level, products
+from tokenizer.bpe import ByteLevelModel, checked_ids, checked_merges, choose_pre_tokenizer, products
 from tokenizer.files import read_json, read_text
 from tokenizer.findings import Findings, examples, quote
 from tokenizer.formats.pipeline import report_normalizers
@@ -57,7 +57,7 @@ def read_vocab_and_merges(path: Path, settings: Settings, pre: str | None, findi
         "Add the model's tokenizer.json if it has one."
     )
     model = ByteLevelModel(merges_path, ids, merges, rules, why_unknown)
-    return Source(path, express_byte_level(model, settings.model_type, pre, findings), ids)
+    return Source(path, choose_pre_tokenizer(model, settings.model_type, pre, findings), ids)
 
 
 def _check_complete(ids: dict[str, int], merges: list[str], settings: Settings, findings: Findings) -> None:
