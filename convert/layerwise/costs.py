@@ -42,11 +42,12 @@ def describe_costs(passes: list[Pass], scratch_size: int, output_size: int | Non
     return text
 
 
-def describe_rounding(run: Pass, weight_count: int) -> str:
+def describe_rounding(run: Pass) -> str:
     """It runs the layers once more, takes each input's covariance, and feeds about half a row into each weight."""
     model, threads = run.model, torch.get_num_threads()
+    weight_count = sum(prod(output.repacker.shape) for output in model.runnable.model.outputs)
     feeding = 2 * weight_count * model.runnable.family.config.hidden_size
-    seconds = _ROUNDING_PASSES * _seconds(model, [run], 0) + weight_count / (threads * _ROUNDED_BY_A_THREAD)
+    seconds = _ROUNDING_PASSES * _seconds(model, [run], traffic=0) + weight_count / (threads * _ROUNDED_BY_A_THREAD)
     seconds += feeding / (_FLOPS_OF_A_THREAD * threads if model.device.is_cpu else _FLOPS_OF_AN_ACCELERATOR)
     return (
         f"rounding with error feedback takes roughly {_duration(seconds)}, and {format_size(run.scratch_size)} of "
@@ -59,13 +60,20 @@ def remote_size(model: LayerwiseModel, layers: Iterable[int]) -> int:
 
 
 def _traffic(model: LayerwiseModel, passes: list[Pass], *, is_converted: bool) -> int:
-    """All passes share the way there."""
+    """The bytes that are fetched of a remote checkpoint."""
     of_layers = remote_size(model, range(model.layer_count))
     whole = remote_size(model, [OUTSIDE]) + of_layers
-    of_head = remote_size(model, [HEAD]) * any(each.ends_with_head for each in passes)
     goes_back = any(each.goes_back for each in passes)
-    of_samples = min(whole, _SAMPLED_BYTES) if goes_back and is_converted else 0
-    return whole * (1 + is_converted) + of_head + of_layers * goes_back + of_samples
+    traffic = whole  # all passes share the way forwards
+    if any(each.ends_with_head for each in passes):
+        traffic += remote_size(model, [HEAD])
+    if goes_back:
+        traffic += of_layers
+    if is_converted:
+        traffic += whole
+    if goes_back and is_converted:
+        traffic += min(whole, _SAMPLED_BYTES)
+    return traffic
 
 
 def _disk_to_convert(model: LayerwiseModel, scratch_size: int, output_size: int | None) -> int:
@@ -76,19 +84,29 @@ def _disk_to_convert(model: LayerwiseModel, scratch_size: int, output_size: int 
     return output_size + scratch_size + min(whole, model.fetching_size + _SPANS_BESIDE_LAYERS * SPAN_BYTES)
 
 
+def _active_weights(model: LayerwiseModel) -> float:
+    """Those of the layers that one token is multiplied by."""
+    keys = model.runnable.model.own_keys
+    share_of_experts = 1
+    if model.experts:
+        used = keys.get("expert_used_count", 1)
+        share_of_experts = (used if isinstance(used, int) else max(used)) / keys["expert_count"]
+    active = 0.0
+    for output in model.runnable.model.outputs:
+        if output.name.startswith("blk.") and output.role is not Role.EMBEDDING:
+            is_routed = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
+            active += prod(output.repacker.shape) * (share_of_experts if is_routed else 1)
+    return active
+
+
 def _seconds(model: LayerwiseModel, passes: list[Pass], traffic: int) -> float:
-    keys, config = model.runnable.model.own_keys, model.runnable.family.config
-    used = keys.get("expert_used_count", 1)
-    share_of_experts = (used if isinstance(used, int) else max(used)) / keys["expert_count"] if model.experts else 1
-    matrices = [each for each in model.runnable.model.outputs if each.name.startswith("blk.")]
-    matrices = [each for each in matrices if each.role is not Role.EMBEDDING]
-    is_routed = (Role.EXPERT, Role.EXPERT_DOWN)
-    active = sum(prod(each.repacker.shape) * (share_of_experts if each.role in is_routed else 1) for each in matrices)
+    """Computing, reading and fetching overlap, so the slowest decides."""
+    active = _active_weights(model)
     flops = 0.0
     for each in passes:
-        of_attention = model.call_count * each.chunks.shape[1] * config.hidden_size
+        of_attention = model.call_count * each.chunks.shape[1] * model.runnable.family.config.hidden_size
         flops += 2 * (active + of_attention) * each.work
-    of_cpu = _FLOPS_OF_A_THREAD * torch.get_num_threads() * (4 // model.dtype.itemsize)
+    of_cpu = _FLOPS_OF_A_THREAD * torch.get_num_threads() * (2 if model.dtype == torch.bfloat16 else 1)
     readings = sum(1 + each.goes_back for each in passes)
     reading = readings * sum(file.size for file in model.runnable.origin.files) / _BYTES_FROM_DISK
     computing = flops / (of_cpu if model.device.is_cpu else _FLOPS_OF_AN_ACCELERATOR)

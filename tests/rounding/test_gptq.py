@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Type
 
 from convert.arrays import Scratch
 from convert.kernels.encode import encode
-from convert.layerwise.rounding.covariance import Covariance, Evidence
+from convert.layerwise.rounding.covariance import Covariance, InputStatistics
 from convert.layerwise.rounding.directions import costly_directions, row_blocks, row_gain
 from convert.layerwise.rounding.fit import Fit
 from convert.layerwise.rounding.gptq import round_rows, slabs_of
@@ -45,7 +45,7 @@ def fit_of(tokens, **kind):
     covariance = Covariance(tokens.shape[1], len(tokens))
     for batch in torch.tensor(tokens).float().split(700):
         covariance.add(batch[None])
-    return Fit.of(Evidence(covariance, **kind))
+    return Fit.of(InputStatistics(covariance, **kind))
 
 
 def output_error(encoded, type_, rows, tokens):
@@ -169,7 +169,7 @@ def test_an_expert_is_not_judged_on_tokens_that_its_layers_prior_has_seen():
     prior.fold()
     own.add(tokens[:, chosen], chosen)
 
-    _, errors = Fit.of(Evidence(own, prior, is_expert=True)).rounded(
+    _, errors = Fit.of(InputStatistics(own, prior, is_expert=True)).rounded(
         weights(32, 1024), Type.Q4_0, None, Scratch(), (), 0
     )
 
@@ -185,7 +185,7 @@ def test_a_very_long_text_is_thinned_evenly_and_still_judged():
 
     assert 2048 * 0.9 < covariance.count < 2048 * 1.1
     assert set(covariance.sums[0][0].diagonal().tolist()) <= {4, 5}
-    assert len(Evidence(covariance).held_out()) == 256
+    assert len(InputStatistics(covariance).held_out()) == 256
 
 
 @pytest.mark.parametrize("value", [0, np.nan, np.inf])

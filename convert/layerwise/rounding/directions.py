@@ -5,6 +5,7 @@ Rows are then rounded block by block, and each block also makes up for what the 
 """
 
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 
@@ -12,6 +13,7 @@ from convert.kernels.blocks.tile import LANES
 
 MOST_ROWS = 8192  # with more, a few directions say too little to be worth their room
 _MOST_DIRECTIONS, _POWER_ITERATIONS = 256, 2
+_CLIPPED_ABOVE = 0.95  # a quantile of the gradients' norms. Those of attention sinks can be thousands of times the rest
 _LEAST_EXCESS = 0.1  # of a direction's cost over that of the ordinary ones
 _DAMPING = 0.3  # as a share of the mean cost
 _BLOCKS = 16
@@ -25,20 +27,26 @@ class RowBlock:
 
 
 def costly_directions(gradients: torch.Tensor) -> torch.Tensor:
-    """V, from [tokens, rows]. Other tokens than those that find a direction say what it costs, so noise drops out."""
+    """V, from gradients of [tokens, rows].
+
+    The directions are the leading eigenvectors of their covariance, by subspace iteration. Their costs are measured on
+    held-out tokens, so that noise drops out.
+    """
     gradients = gradients.float()
-    norms = gradients.norm(dim=1, keepdim=True)  # those of attention sinks can be thousands of times the rest
-    gradients = gradients * (norms.quantile(0.95) / norms).nan_to_num().clamp(max=1) / norms.median().clamp(min=1e-30)
-    finding, judging = gradients.tensor_split([len(gradients) * 3 // 4])
+    norms = gradients.norm(dim=1, keepdim=True)
+    clipping = (norms.quantile(_CLIPPED_ABOVE) / norms).nan_to_num().clamp(max=1)
+    gradients = gradients * clipping / norms.median().clamp(min=1e-30)
+    fitted, held_out = gradients.tensor_split([len(gradients) * 3 // 4])
     rows = gradients.shape[1]
-    count = min(_MOST_DIRECTIONS, rows // 2, len(finding))
-    basis = finding[:: len(finding) // max(1, count) or 1][:count].T
+    count = min(_MOST_DIRECTIONS, rows // 2, len(fitted))
+    step = max(1, len(fitted) // max(1, count))
+    basis = fitted[::step][:count].T
     for _ in range(_POWER_ITERATIONS):
-        basis = torch.linalg.qr(finding.T @ (finding @ basis)).Q
-    along = finding @ basis
+        basis = torch.linalg.qr(fitted.T @ (fitted @ basis)).Q
+    along = fitted @ basis
     basis = basis @ torch.linalg.eigh(along.T @ along).eigenvectors
-    costs = (judging @ basis).square().sum(dim=0)
-    total = judging.square().sum()
+    costs = (held_out @ basis).square().sum(dim=0)
+    total = held_out.square().sum()
     ordinary = (total - costs.sum()) / (rows - count)
     excess = (costs - ordinary) / (ordinary + _DAMPING * total / rows)
     is_costly = (excess > _LEAST_EXCESS) & excess.isfinite()
@@ -47,11 +55,11 @@ def costly_directions(gradients: torch.Tensor) -> torch.Tensor:
 
 
 def row_blocks(directions: torch.Tensor) -> list[RowBlock]:
-    """In their turns, the costliest rows first. `directions` are the rows of V that are rounded together."""
+    """In the order of rounding, the costliest rows first. `directions` are the rows of V that are rounded together."""
     order = directions.square().sum(dim=1).argsort(descending=True, stable=True)
-    height = -(-len(order) // (_BLOCKS * LANES)) * LANES
-    # I + VᵀV over the rows that are yet to be rounded
-    gram, blocks = torch.eye(directions.shape[1], device=directions.device), []
+    height = ceil(len(order) / (_BLOCKS * LANES)) * LANES
+    gram = torch.eye(directions.shape[1], device=directions.device)  # I + VᵀV over the rows yet to be rounded
+    blocks = []
     for rows in reversed(order.split(height)):
         own = directions[rows]
         gram = gram + own.T @ own

@@ -14,8 +14,8 @@ from convert.arrays import Array
 from convert.layerwise.inputs import Inputs, Listener, Multiplied, is_absorbed
 from convert.layerwise.model import LayerwiseModel
 from convert.layerwise.passes import Pass
-from convert.layerwise.rounding.covariance import Covariance, Evidence
-from convert.plan.rounding import head_of
+from convert.layerwise.rounding.covariance import Covariance, InputStatistics
+from convert.plan.rounding import EMBEDDING, head_of
 
 _TOKENS_IN_A_KEY = 4
 _MATRICES_AT_ONCE = 32  # of those that have only the prior
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
 
 @dataclass
 class _Input:
-    """One that several matrices may share, such as gate and up, or q, k and v."""
+    """An input that several matrices may share, such as gate and up, or q, k and v."""
 
     parameter: str  # the first that it was seen with. The others add nothing to it
     columns: torch.Tensor | None  # the parameter's column for each of GGUF's, unless they are the same
@@ -42,28 +42,31 @@ class _Input:
 
 
 class Gatherer(Listener):
-    """Statistics are in GGUF's order of columns, since blocks lie along its rows."""
+    """Sums the covariance of each matrix that a subclass `wants`, which then gets it through `take`.
+
+    Statistics are in GGUF's order of columns, since blocks lie along its rows.
+    """
 
     def __init__(self, name_of: Mapping[str, str], text_length: int, place: torch.device) -> None:
-        """`name_of` has the skeleton's names by plain name. The evidence is put on `place`."""
+        """`name_of` has the skeleton's names by plain name. The statistics are put on `place`."""
         self._name_of, self._text_length, self._place = name_of, text_length, place
         self.begin_layer(())
 
     def wants(self, matrix: Matrix) -> bool:
         raise NotImplementedError
 
-    def take(self, evidence: Evidence, matrices: list[Matrix]) -> None:
-        """All of these have this input."""
+    def take(self, statistics: InputStatistics, matrices: list[Matrix]) -> None:
+        """Use the complete statistics of one input, which all these matrices have."""
         raise NotImplementedError
 
     def begin_layer(self, outputs: Sequence[Output]) -> None:
-        self._outputs = [each for each in outputs if any(map(self.wants, matrices_of(each.name, each.repacker.shape)))]
+        self._outputs = [each for each in outputs if any(map(self.wants, _matrices_of(each)))]
         self._inputs: dict[object, _Input] = {}  # by their key
         self._seen: set[str] = set()
         self._prior: Covariance | None = None
 
     def begin_experts(self, hidden: Iterable[torch.Tensor]) -> None:
-        self._hand_on_all()  # which frees their memory
+        self._flush_all()  # which frees their memory
         self._inputs = {}
         if any(output.role is Role.EXPERT for output in self._outputs):
             for batch in hidden:
@@ -82,18 +85,18 @@ class Gatherer(Listener):
                 self._add(each, inputs)
 
     def end_layer(self) -> None:
-        self._hand_on_all()
-        for each in self._inputs.values():
+        self._flush_all()
+        for each in self._inputs.values():  # experts that no token chose have only the prior
             if prior := self._prior_of(each):
                 unchosen = [matrix for users in each.users.values() for matrix in users]
                 for start in range(0, len(unchosen), _MATRICES_AT_ONCE):
-                    evidence = Evidence(Covariance(prior.columns, self._text_length), prior, is_expert=True)
-                    self.take(evidence, unchosen[start : start + _MATRICES_AT_ONCE])
+                    statistics = InputStatistics(Covariance(prior.columns, self._text_length), prior, is_expert=True)
+                    self.take(statistics, unchosen[start : start + _MATRICES_AT_ONCE])
         self.begin_layer(())
 
     def _add(self, shared: _Input, inputs: Inputs) -> None:
         if inputs.first != shared.first:
-            self._hand_on(shared)
+            self._flush(shared)
             shared.first = inputs.first
         matrices, tokens, columns = inputs.values.shape[1:]
         if not tokens or shared.users.keys().isdisjoint(range(inputs.first, inputs.first + matrices)):
@@ -109,39 +112,46 @@ class Gatherer(Listener):
         else:
             shared.covariance.add(values)
 
-    def _hand_on_all(self) -> None:
+    def _flush_all(self) -> None:
         for each in self._inputs.values():
-            self._hand_on(each)
+            self._flush(each)
 
-    def _hand_on(self, shared: _Input) -> None:
+    def _flush(self, shared: _Input) -> None:
+        """Hand its covariance to `take`, matrix by matrix."""
         covariance, shared.covariance = shared.covariance, None
-        if not covariance or not covariance.size:
+        if not covariance:
             return
-        for matrix in range(len((covariance.pending or covariance.sums or covariance.held_out)[0])):
+        for matrix in range(covariance.matrix_count):
             if users := shared.users.pop(shared.first + matrix, None):
                 own = covariance.of_matrix(matrix, self._place)
-                self.take(Evidence(own, self._prior_of(shared), shared.is_routed, shared.is_down), users)
+                prior = self._prior_of(shared)
+                self.take(InputStatistics(own, prior, is_expert=shared.is_routed, is_down=shared.is_down), users)
 
     def _prior_of(self, shared: _Input) -> Covariance | None:
         return self._prior if shared.takes_prior else None
 
     def _find_users(self, inputs: Inputs) -> None:
-        """Parameters whose first inputs end in the same tokens have the same input."""
+        """Note which wanted GGUF matrices are made from this parameter, and so have these inputs."""
         of, is_routed = inputs.of, inputs.routed is not None
+        # Parameters whose first inputs end in the same tokens have the same input.
         ending = inputs.values[-1, :, -_TOKENS_IN_A_KEY:].float().cpu().numpy().tobytes()
         for output in self._outputs:
             if not (traced := self._traced(output, of)):
                 continue
             matrices, columns = traced
-            is_pooled = len(matrices) == 1 < of.matrices
+            is_pooled = len(matrices) == 1 and of.matrices > 1
             key = (ending, inputs.values.shape, inputs.first, is_routed, is_pooled, columns.tobytes())
             if key not in self._inputs:
-                is_plain = np.array_equal(columns, np.arange(of.columns))
-                is_down = output.role in (Role.MLP_DOWN, Role.EXPERT_DOWN)
-                takes_prior = output.role is Role.EXPERT and is_routed and is_plain
-                order = None if is_plain else torch.tensor(columns, device=inputs.values.device)
-                self._inputs[key] = _Input(of.name, order, is_pooled, is_routed, is_down, takes_prior)
-            for matrix, own in zip(matrices_of(output.name, output.repacker.shape), matrices.tolist(), strict=True):
+                is_in_order = np.array_equal(columns, np.arange(of.columns))
+                self._inputs[key] = _Input(
+                    parameter=of.name,
+                    columns=None if is_in_order else torch.tensor(columns, device=inputs.values.device),
+                    is_pooled=is_pooled,
+                    is_routed=is_routed,
+                    is_down=output.role in (Role.MLP_DOWN, Role.EXPERT_DOWN),
+                    takes_prior=output.role is Role.EXPERT and is_routed and is_in_order,
+                )
+            for matrix, own in zip(_matrices_of(output), matrices.tolist(), strict=True):
                 if own >= 0 and self.wants(matrix):
                     self._inputs[key].users.setdefault(own, []).append(matrix)
 
@@ -163,20 +173,19 @@ class Gatherer(Listener):
         return matrices, own_columns
 
 
-def head_evidence(run: Pass, place: torch.device) -> Evidence:
-    """After the pass's last layer."""
+def head_statistics(run: Pass, place: torch.device) -> InputStatistics:
+    """Those of the output head's inputs, after the pass's last layer."""
     covariance = Covariance(run.model.parameters.repackers[run.model.head.name].shape[-1], run.chunks.size)
     for _, ids, history in run.batches(run.model.call_count):
-        inputs = run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns)
-        covariance.add(inputs)
-    is_tied = head_of(run.model.runnable.model) != "output.weight"
-    return Evidence(covariance.of_matrix(0, place), is_looked_up=is_tied)
+        covariance.add(run.model.head_inputs(ids, history).reshape(1, -1, covariance.columns))
+    is_tied = head_of(run.model.runnable.model) == EMBEDDING
+    return InputStatistics(covariance.of_matrix(0, place), is_tied_head=is_tied)
 
 
 def place_for_rounding(model: LayerwiseModel) -> torch.device:
-    """Other accelerators take calls from only one thread, or lack the linear algebra."""
+    """A CUDA device, or else the CPU. Other accelerators take calls from one thread only, or lack linear algebra."""
     return model.device.place if model.device.place.type == "cuda" else torch.device("cpu")
 
 
-def matrices_of(name: str, shape: Sequence[int]) -> Iterator[Matrix]:
-    return (Matrix(name, number) for number in range(prod(shape[:-2])))
+def _matrices_of(output: Output) -> Iterator[Matrix]:
+    return (Matrix(output.name, number) for number in range(prod(output.repacker.shape[:-2])))

@@ -1,8 +1,8 @@
 """GPTQ (Frantar et al., 2022): each column's rounding error is made up for by the columns that are rounded later.
 
 For a row's errors e, the squared error of its outputs is e H eᵀ, where H is the covariance of its inputs. With the
-columns in their turns, H = M D Mᵀ for a diagonal D and an upper triangle M with ones on its diagonal. So that error is
-the sum of D[k] (e[k] + Σ e[j] M[j, k])² over the columns k, where j runs over the earlier ones. Each column is rounded
+columns in the order of rounding, H = M D Mᵀ for a diagonal D and a unit upper triangular M. So that error is the
+sum of D[k] (e[k] + Σ e[j] M[j, k])² over the columns k, where j runs over the earlier ones. Each column is rounded
 so as to keep its own term small.
 
 A slab is the 256 columns of one super-block. H is factorised slab by slab, and the device carries errors from one to
@@ -31,8 +31,11 @@ class Slab:
     feedback: Feedback
 
 
-def turns_of(variances: Array) -> Array:
-    """The columns whose errors cost most go first, while most others can make up for them. Groups stay together."""
+def _column_order(variances: Array) -> Array:
+    """GPTQ's act-order: the costliest columns go first, while most others can make up for them.
+
+    The columns of a super-block, and of each sub-block, stay together.
+    """
     columns, keys = np.arange(len(variances)), []
     for size in (*GROUPS, 1):
         groups = columns // size
@@ -41,19 +44,19 @@ def turns_of(variances: Array) -> Array:
 
 
 def slabs_of(hessian: torch.Tensor) -> list[Slab] | None:
-    """In their turns. None if H is not positive definite."""
-    turns = turns_of(hessian.diagonal().cpu().numpy())
-    by_slab = np.split(turns, np.flatnonzero(np.diff(turns // SUPER_BLOCK)) + 1)
+    """The factorisation of H, with the slabs in the order of rounding. None if H is not positive definite."""
+    order = _column_order(hessian.diagonal().cpu().numpy())
+    by_slab = np.split(order, np.flatnonzero(np.diff(order // SUPER_BLOCK)) + 1)
     columns = torch.tensor(np.concatenate([np.sort(each) for each in by_slab]), device=hessian.device)
     factor = torch.empty_like(hessian)  # M √D above the slabs' own squares, filled from the last slab back
-    slabs, end = [], len(turns)
-    for own_turns in reversed(by_slab):
-        start, first = end - len(own_turns), int(own_turns.min())
-        own_columns = slice(first, first + len(own_turns))
+    slabs, end = [], len(order)
+    for own_order in reversed(by_slab):
+        start, first = end - len(own_order), int(own_order.min())
+        own_columns = slice(first, first + len(own_order))
         # What is left of H's columns for this slab, once the later slabs have made up for all that they can.
         panel = hessian[:, own_columns].index_select(0, columns[:end])
         panel -= product(factor[:end, end:], factor[start:end, end:].contiguous().T)
-        backwards = torch.tensor(own_turns[::-1] - first, device=hessian.device)  # Cholesky's triangle is the lower one
+        backwards = torch.tensor(own_order[::-1] - first, device=hessian.device)  # Cholesky's triangle is the lower one
         triangle, failure = torch.linalg.cholesky_ex(panel[start:][backwards][:, backwards])
         if failure:
             return None
@@ -62,7 +65,7 @@ def slabs_of(hessian: torch.Tensor) -> list[Slab] | None:
         by_column = inverse[:, backwards.argsort()]
         factor[:start, start:end] = product(panel[:start], by_column.T)
         carry = product(factor[:start, start:end], by_column).to(fast_dtype(hessian))
-        slabs.append(_slab(own_columns, own_turns - first, carry, inverse.flip(0, 1).cpu().numpy()))
+        slabs.append(_slab(own_columns, own_order - first, carry, inverse.flip(0, 1).cpu().numpy()))
         end = start
     return slabs[::-1]
 
@@ -77,15 +80,17 @@ def _slab(columns: slice, order: Array, carry: torch.Tensor, inverse: Array) -> 
 
 
 def round_rows(rows: torch.Tensor, slabs: list[Slab], type_: Type, scratch: Scratch) -> tuple[Array, torch.Tensor]:
-    """Their bytes, and their errors. Raise UnwritableValueError if the type cannot hold them."""
+    """Return the rows' bytes, and each weight's error. Raise UnwritableValueError if the type cannot hold them."""
     blocks = np.empty((len(rows), row_size(type_, rows.shape[1])), np.uint8)
-    errors, errors_in_turn = torch.empty_like(rows), torch.empty_like(rows, dtype=slabs[0].carry.dtype)
+    errors = torch.empty_like(rows)
+    ordered_errors = torch.empty_like(rows, dtype=slabs[0].carry.dtype)  # with the slabs in the order of rounding
     for slab in slabs:
-        earlier, weights = len(slab.carry), rows[:, slab.columns]
-        wanted = weights + product(errors_in_turn[:, :earlier], slab.carry)
+        weights = rows[:, slab.columns]
+        earlier = len(slab.carry)  # columns
+        wanted = weights + product(ordered_errors[:, :earlier], slab.carry)
         scratch.release()
         own, decoded = encode_slab(wanted.cpu().numpy(), type_, slab.importances, slab.feedback, scratch)
         blocks[:, row_size(type_, slab.columns.start) : row_size(type_, slab.columns.stop)] = own
         errors[:, slab.columns] = weights - torch.from_numpy(decoded).to(rows.device)
-        errors_in_turn[:, earlier : earlier + weights.shape[1]] = errors[:, slab.columns]
+        ordered_errors[:, earlier : earlier + weights.shape[1]] = errors[:, slab.columns]
     return blocks, errors

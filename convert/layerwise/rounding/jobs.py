@@ -13,9 +13,9 @@ from gguf import GGMLQuantizationType as Type
 from convert.arrays import Array, Scratch
 from convert.containers.imatrix import Directions
 from convert.kernels.floats import widened
-from convert.layerwise.rounding.covariance import Evidence
+from convert.layerwise.rounding.covariance import InputStatistics
 from convert.layerwise.rounding.directions import RowBlock, row_blocks
-from convert.layerwise.rounding.fit import Errors, Fit
+from convert.layerwise.rounding.fit import Fit, SquaredErrors
 from convert.plan.rounding import EMBEDDING
 from convert.sources.weights import Weight
 from convert.write.pieces import Piece, PieceRows, importance_of
@@ -25,40 +25,47 @@ _of_thread = threading.local()
 
 
 class Rounded(NamedTuple):
-    plan: int
+    """A piece that is ready for its file."""
+
+    plan: int  # its number
     piece: Piece
-    checksum: int
+    checksum: int  # of the rows before rounding
     encoded: Array
-    errors: Errors
+    errors: SquaredErrors
 
 
 @dataclass
 class Job:
-    evidence: Evidence | None  # without any, the pieces are rounded plainly
+    statistics: InputStatistics | None  # without any, the pieces are rounded plainly
     tasks: Sequence[Task]
     weights: Mapping[str, Weight]
 
     def run(self, pool: Executor) -> Iterator[Rounded]:
-        fit = Fit.of(self.evidence) if self.evidence else None
-        self.evidence = None  # which frees its memory
+        fit = Fit.of(self.statistics) if self.statistics else None
+        self.statistics = None  # which frees its memory
         for results in pool.map(lambda task: self._round(task, fit), self.tasks):
             yield from results
 
     def _round(self, task: Task, fit: Fit | None) -> list[Rounded]:
+        """One piece, in the type that each plan has for it."""
         of_rows, of_slabs = vars(_of_thread).setdefault("scratches", (Scratch(), Scratch()))
         # Only tensors that are kept as they are can draw a warning.
-        rows = PieceRows(next(iter(task.values())), self.weights, of_rows, lambda _: None)
-        values, results = widened(rows.values, of_rows), []
-        done: dict[tuple[Type, bool], tuple[Array, Errors]] = {}  # several plans may want the same
+        rows = PieceRows(next(iter(task.values())), self.weights, of_rows, warn=lambda _: None)
+        values = widened(rows.values, of_rows)
+        done: dict[tuple[Type, bool], tuple[Array, SquaredErrors]] = {}  # several plans may want the same
+        results = []
         for plan, piece in task.items():
-            if (way := (piece.tensor.type, bool(piece.tensor.directions))) not in done:
-                encoded, errors = _with_feedback(piece, values, fit, of_slabs) if fit else (None, Errors())
-                done[way] = rows.encoded(piece).copy() if encoded is None else encoded, errors
-            results.append(Rounded(plan, piece, rows.checksum, *done[way]))
+            key = piece.tensor.type, bool(piece.tensor.directions)
+            if key not in done:
+                encoded, errors = _with_feedback(piece, values, fit, of_slabs) if fit else (None, SquaredErrors())
+                if encoded is None:
+                    encoded = rows.encoded(piece).copy()
+                done[key] = encoded, errors
+            results.append(Rounded(plan, piece, rows.checksum, *done[key]))
         return results
 
 
-def _with_feedback(piece: Piece, values: Array, fit: Fit, scratch: Scratch) -> tuple[Array | None, Errors]:
+def _with_feedback(piece: Piece, values: Array, fit: Fit, scratch: Scratch) -> tuple[Array | None, SquaredErrors]:
     tensor = piece.tensor
     if not tensor.directions or tensor.name == EMBEDDING:
         return fit.rounded(values, tensor.type, importance_of(piece), scratch)
@@ -69,5 +76,5 @@ def _with_feedback(piece: Piece, values: Array, fit: Fit, scratch: Scratch) -> t
 
 @lru_cache(8)
 def _row_blocks(directions: Directions, first: int, count: int, place: torch.device) -> list[RowBlock]:
-    """All of a layer's experts have the same."""
+    """Cached, since all of a layer's experts have the same."""
     return row_blocks(torch.from_numpy(directions.read()[first : first + count]).to(place))

@@ -1,4 +1,7 @@
-"""The files of some plans, as they take the pieces of one turn after the other, in any order within a turn."""
+"""The output files of some plans, as the rounding pass writes them.
+
+A turn is the embedding, a layer or the head. Its pieces come in any order, and are then recorded together.
+"""
 
 import threading
 from collections import defaultdict
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from convert.arrays import Array
-from convert.layerwise.rounding.fit import Errors
+from convert.layerwise.rounding.fit import SquaredErrors
 from convert.layerwise.rounding.gatherer import Matrix
 from convert.layerwise.rounding.jobs import Rounded
 from convert.partial import require_space
@@ -22,11 +25,14 @@ from convert.write.writer import Task
 
 class Sink:
     def __init__(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
-        self._stagings, self._progress, self._lock = stagings, progress, threading.Lock()
+        self._stagings, self._progress = stagings, progress
+        self._lock = threading.Lock()
         self.states_folder = next(each.states_folder for each in stagings if each.plan.feedback_digest)
         self._turns: dict[int, list[tuple[int, Placed]]] = defaultdict(list)  # with the number of each one's plan
         for number, staging in enumerate(stagings):
-            for placed in staging.plan.work if staging.awaits_rounding else ():
+            if not staging.awaits_rounding:
+                continue
+            for placed in staging.plan.work:
                 if placed.tensor.feedback_turn is not None:
                     self._turns[placed.tensor.feedback_turn].append((number, placed))
         self._begin_turn()
@@ -44,6 +50,7 @@ class Sink:
         return [turn for turn in sorted(self._turns) if turn < last and not self.has_recorded(turn)]
 
     def tasks_of(self, turn: int) -> dict[Matrix, list[Task]]:
+        """For each matrix, a task for each run of rows, which holds every plan's piece for those rows."""
         tasks: dict[Matrix, dict[int, Task]] = defaultdict(lambda: defaultdict(dict))
         for number, placed in self._turns[turn]:
             for piece in pieces_in(placed):
@@ -52,15 +59,15 @@ class Sink:
         return {matrix: list(by_row.values()) for matrix, by_row in tasks.items()}
 
     def weights_for(self, tasks: Sequence[Task]) -> dict[str, Weight]:
-        """No others, since they may be sent to a worker."""
+        """Only those that the tasks read, since they may be sent to a worker."""
         tensors = {piece.tensor.name: piece.tensor for task in tasks for piece in task.values()}
         weights = self._stagings[0].plan.weights
         return {each.name: weights[each.name] for tensor in tensors.values() for each in tensor.repacker.sources()}
 
     def embedding_directions(self) -> Array:
-        directions = self._turns[EMBEDDING_TURN][0][1].tensor.directions
-        assert directions
-        return directions.read()
+        _, placed = self._turns[EMBEDDING_TURN][0]
+        assert placed.tensor.directions
+        return placed.tensor.directions.read()
 
     def put(self, rounded: Rounded) -> None:
         """Any thread may call it."""
@@ -74,13 +81,17 @@ class Sink:
             self._errors[number][piece.tensor.name].append(rounded.errors)
 
     def commit(self) -> dict[str, Array]:
-        """Record the turn. Return, by each plan's fingerprint, its tensors' mean relative squared errors both ways."""
-        found = {}
+        """Record the turn in the files' journals.
+
+        Return, by each plan's fingerprint, its tensors' mean relative squared error without feedback and with it.
+        """
         for number, new in self._new.items():
             staging = self._stagings[number]
             staging.record(Tally(staging.done.size + new.size, add_checksums(staging.done.checksum, new.checksum)))
+        found = {}
         for number, by_tensor in self._errors.items():
-            totals = [Errors(*np.sum(sorted(by_tensor[name]), axis=0)) for name in sorted(by_tensor)]
+            # Sorted, so that the sums do not depend on the order in which threads have finished.
+            totals = [SquaredErrors(*np.sum(sorted(by_tensor[name]), axis=0)) for name in sorted(by_tensor)]
             shares = [(each.nearest / each.outputs, each.feedback / each.outputs) for each in totals if each.outputs]
             if shares:
                 found[self._stagings[number].plan.fingerprint.plan] = np.mean(shares, axis=0)
@@ -96,4 +107,4 @@ class Sink:
 
     def _begin_turn(self) -> None:
         self._new: dict[int, Tally] = defaultdict(Tally)
-        self._errors: dict[int, dict[str, list[Errors]]] = defaultdict(lambda: defaultdict(list))
+        self._errors: dict[int, dict[str, list[SquaredErrors]]] = defaultdict(lambda: defaultdict(list))
