@@ -12,10 +12,7 @@ from convert.extras import Extra, require_extras
 from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan import destination
-from convert.specs import (
-    CalibrateKeywords,
-    takes_options,
-)
+from convert.specs import CalibrateKeywords, takes_options
 from convert.specs.values import texts
 from convert.threads import OnProgress
 
@@ -57,7 +54,8 @@ def calibrate(
         calibrator = Calibrator(conversion, conversion.open_checkpoint(source))
         origin, remarks = calibrator.runnable.origin, conversion.remarks
         path = destination.output_path(outfile, origin.output_folder, calibrator.default_name, "imatrix", remarks)
-        if path.name == calibrator.default_name and Path(outfile or "").name != path.name:
+        is_named_by_us = path.name == calibrator.default_name and Path(outfile or "").name != path.name
+        if is_named_by_us:
             path = calibrator.path_in(path.parent)
         imatrix = calibrator.run(path, progress, with_sensitivities=sensitivity, output_size=None)
     counts = tokens_by_expert(imatrix)

@@ -35,12 +35,12 @@ from convert.containers.imatrix import (
     write_imatrix,
 )
 from convert.errors import InputError, SourceChangedError
-from convert.layerwise.collector import ImatrixCollector
+from convert.layerwise.collector import ImatrixCollector, sums_in
 from convert.layerwise.costs import describe_costs, remote_size
 from convert.layerwise.fisher import FisherPass
 from convert.layerwise.inputs import InputObserver, Listener
 from convert.layerwise.model import OUTSIDE, LayerwiseModel, opened
-from convert.layerwise.mtp import Measured, ModulePass, has_same_module, traffic_to_write
+from convert.layerwise.mtp import ModulePass, ModuleResults, has_same_module, traffic_to_write
 from convert.layerwise.passes import Pass, fingerprint_of
 from convert.layerwise.rounding.finder import DIRECTIONS, GAIN
 from convert.layerwise.rounding.gains import GainMeter
@@ -66,15 +66,16 @@ class ImatrixPass(Pass):
     @cached_property
     def fingerprint(self) -> str:
         """Its records hold gains only if it has a meter."""
-        return fingerprint_of(self.model, self.chunks) + "-gains" * bool(self.gain_meter)
+        return fingerprint_of(self.model, self.chunks) + ("-gains" if self.gain_meter else "")
 
-    def sums(self, layer: int) -> Iterator[tuple[str, Sums]]:
-        """Over all the calls of a layer."""
-        arrays: dict[str, Any] = {}
-        for number in (number for number, record in enumerate(self.journal.records) if record.layer == layer):
-            arrays |= {name: arrays.get(name, 0) + each for name, each in self.journal.arrays(number).items()}
-        for name in (name.removesuffix(".squares") for name in arrays if name.endswith(".squares")):
-            yield name, Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"])
+    def sums(self, layer: int) -> Iterable[tuple[str, Sums]]:
+        """The entries of a layer, added up over all its calls."""
+        totals: dict[str, Any] = {}
+        for number, record in enumerate(self.journal.records):
+            if record.layer == layer:
+                for name, values in self.journal.arrays(number).items():
+                    totals[name] = totals.get(name, 0) + values
+        return sums_in(totals).items()
 
 
 class Calibration:
@@ -97,7 +98,7 @@ class Calibration:
         self.imatrix_pass, self.fisher_pass, self._module = None, None, None
         if with_sensitivities or with_directions:
             folder = partial_folder(sensitivity_work(path))
-            self.fisher_pass = FisherPass(model, _few_of(chunks), folder, _ADVICE, is_durable=True)
+            self.fisher_pass = FisherPass(model, _sensitivity_chunks(chunks), folder, _ADVICE, is_durable=True)
             self.fisher_pass.finds_directions = with_directions
         self._with_entries = with_entries
         if with_entries or with_gains:
@@ -122,12 +123,12 @@ class Calibration:
         return 2 * matrix_size + sum(each.scratch_size for each in self.passes)
 
     def costs(self, output_size: int | None, written: Mtp, *, has_feedback: bool) -> str:
-        mtp_traffic = traffic_to_write(self._model, written) * (output_size is not None)
-        mtp_traffic += self._module.traffic if self._module else 0
-        of_rounding = remote_size(self._model, [OUTSIDE]) * (
-            has_feedback and written is not Mtp.ONLY
-        )  # which runs the embedding before it writes it
-        return describe_costs(self.passes, self.scratch_size, output_size, mtp_traffic + of_rounding)
+        more_traffic = self._module.traffic if self._module else 0
+        if output_size is not None:
+            more_traffic += traffic_to_write(self._model, written)
+        if has_feedback and written is not Mtp.ONLY:  # rounding runs the embedding before it is written
+            more_traffic += remote_size(self._model, [OUTSIDE])
+        return describe_costs(self.passes, self.scratch_size, output_size, more_traffic)
 
     def run(self, datasets: Sequence[str], progress: OnProgress | None, remarks: Remarks, reserved: int) -> None:
         """A file that has the matrix's name is moved aside, since hours may have gone into it."""
@@ -139,7 +140,7 @@ class Calibration:
             self._take_samples(None)
             for each in self.passes:
                 each.resume(remarks)
-            self._connect(progress)
+            self._connect_progress(progress)
             # They go side by side, so that a remote layer is fetched once for both.
             while self.imatrix_pass and self.imatrix_pass.layers_left:
                 behind = min(self.passes, key=lambda each: len(each.journal.records))
@@ -162,17 +163,20 @@ class Calibration:
             keys |= figure_keys(ROW_GAIN_PREFIX, gains)
         self._extend(held, keys, lambda: run.found(DIRECTIONS))
 
-    def _extend(self, held: HeldFolder, keys: Metadata, more: Entries = tuple) -> None:
+    def _extend(self, held: HeldFolder, keys: Metadata, more: Entries = lambda: ()) -> None:
+        """Write the finished matrix again, with further keys and entries."""
         entries = entries_of(read_imatrix(self._path))
         _publish(held, self._path, read_gguf(self._path).keys | keys, lambda: chain(entries(), more()))
 
-    def _connect(self, progress: OnProgress | None) -> None:
+    def _connect_progress(self, progress: OnProgress | None) -> None:
+        """Two passes report as one, each weighted by its work."""
         if progress and len(self.passes) > 1:
-            done = {each: len(each.journal.records) / each.record_count for each in self.passes}
+            shares = {each: len(each.journal.records) / each.record_count for each in self.passes}
+            all_work = sum(each.work for each in self.passes)
 
-            def report(own: Pass, within: int, of: int) -> None:
-                done[own] = within / of
-                progress(round(sum(each.work * done[each] for each in done)), sum(each.work for each in done))
+            def report(own: Pass, done: int, total: int) -> None:
+                shares[own] = done / total
+                progress(round(sum(each.work * share for each, share in shares.items())), all_work)
 
             for each in self.passes:
                 each.progress = partial(report, each)
@@ -181,7 +185,7 @@ class Calibration:
         self.passes[0].report(0)
 
     def _take_samples(self, layer: int | None) -> None:
-        """Of a layer, or of what lies outside them, while a remote checkpoint has that on disk."""
+        """Sample the weights of a layer, or of the embedding, while a remote checkpoint has them on disk."""
         prefix = "token_embd." if layer is None else f"blk.{layer}."
         self._sample(lambda name: name.startswith(prefix))
 
@@ -198,10 +202,13 @@ class Calibration:
     def _publish_entries(
         self, run: ImatrixPass, held: HeldFolder, datasets: Sequence[str], gains: Metadata, remarks: Remarks
     ) -> None:
-        path, runnable, layers = self._path, self._model.runnable, range(self._model.layer_count)
+        path, runnable = self._path, self._model.runnable
+        layers = range(self._model.layer_count)
         checksums = {record.layer: record.weights for record in run.journal.records}
         self._sample(lambda _: True)
-        module = self._module.measure(remarks, keeps_last_layer=bool(self.fisher_pass)) if self._module else Measured()
+        module = ModuleResults()
+        if self._module:
+            module = self._module.measure(remarks, keeps_last_layer=bool(self.fisher_pass))
         self._samples |= module.samples
         sampled = [output.name for output in (runnable.mtp or runnable).model.outputs if output.name in self._samples]
         keys: Metadata = {
@@ -224,11 +231,11 @@ class Calibration:
             aside = free_path(path.with_stem(f"{path.stem}-earlier"))
             path.rename(aside)
             remarks.note(f"the earlier {path.name} was made from other text or weights, and is now {aside.name}")
-        _publish(held, path, keys, lambda: chain(*map(run.sums, layers), module.entries))
+        _publish(held, path, keys, lambda: chain(chain.from_iterable(map(run.sums, layers)), module.entries))
 
 
 def was_measured_on(imatrix: Imatrix, runnable: Runnable, chunks: Array | None, threads: int) -> bool:
-    """Whether a matrix of ours comes from these very layers and, given `chunks`, from those and all else as it is."""
+    """Whether a matrix of ours was measured on these layers. With `chunks`, the text and settings must match too."""
     logger.info("reading the weights, to see whether %s was made from them", imatrix.path)
     with opened(runnable, "cpu", threads, is_exact=True) as model:
         model.fetched.folder = imatrix.path.parent
@@ -249,14 +256,16 @@ def gain_work(path: Path) -> Path:
     return path.with_name(f"{path.name}.gains")
 
 
-def _few_of(chunks: Array) -> Array:
-    spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // min(chunks.shape[1], _SENSITIVITY_CONTEXT)))
-    return chunks[np.unique(spread.round().astype(int)), :_SENSITIVITY_CONTEXT]
+def _sensitivity_chunks(chunks: Array) -> Array:
+    """The starts of a few chunks, spread evenly over the text."""
+    context = min(chunks.shape[1], _SENSITIVITY_CONTEXT)
+    spread = np.linspace(0, len(chunks) - 1, max(1, SENSITIVITY_TOKENS // context))
+    return chunks[np.unique(spread.round().astype(int)), :context]
 
 
 @contextmanager
 def _holding_folder(run: Pass, remarks: Remarks) -> Iterator[HeldFolder]:
-    """It stays behind if another run can use what it holds."""
+    """Lock the pass's partial folder. After a failure it stays, if another run can use what it holds."""
     with locked_folder(run.spill.folder.with_suffix(""), remarks) as held:
         os.ftruncate(held.descriptor, 0)  # the pass's own journal says how far the work is
         try:

@@ -15,6 +15,8 @@ from convert.errors import InputError
 from convert.layerwise.inputs import Inputs, Listener
 from convert.plan.imatrix import has_inputs
 
+_SQUARES, _COUNTS = ".squares", ".counts"  # they end the names of a journal's arrays
+
 
 class _Tally:
     """The inputs of one parameter, which may be a stack of matrices. The sums stay on the device."""
@@ -49,7 +51,7 @@ class ImatrixCollector(Listener):
         self._tallies[inputs.of.name].add(inputs)
 
     def results(self) -> dict[str, Array]:
-        """For each GGUF tensor, its `.squares` and its `.counts`."""
+        """Two arrays for each GGUF tensor, which `sums_in` puts together again."""
         for tally in self._tallies.values():
             tally.squares = tally.squares.cpu()
         found: dict[str, Array] = {}
@@ -58,8 +60,8 @@ class ImatrixCollector(Listener):
             sums = Sums(absorbed.squares.numpy(), absorbed.counts[:1]) if absorbed else self._traced(output)
             if sums:
                 with np.errstate(over="ignore"):
-                    found[f"{output.name}.squares"] = (sums.squares * output.feed_scale**2).astype(F32)
-                found[f"{output.name}.counts"] = sums.counts
+                    found[output.name + _SQUARES] = (sums.squares * output.feed_scale**2).astype(F32)
+                found[output.name + _COUNTS] = sums.counts
             if has_inputs(output) and not (sums and (sums.squares.any() or self._is_blank(output.name))):
                 raise _unmeasured(output.name, is_zero=bool(sums))
         return found
@@ -81,6 +83,12 @@ class ImatrixCollector(Listener):
             return None
         is_routed = output.role in (Role.EXPERT, Role.EXPERT_DOWN)
         return Sums(squares.reshape(matrices, columns), counts if is_routed else counts[:1])
+
+
+def sums_in(arrays: Mapping[str, Array]) -> dict[str, Sums]:
+    """Each tensor's entry, from a collector's results. Other listeners' arrays may be among them."""
+    names = [name.removesuffix(_SQUARES) for name in arrays if name.endswith(_SQUARES)]
+    return {name: Sums(arrays[name + _SQUARES], arrays[name + _COUNTS]) for name in names}
 
 
 def _unmeasured(name: str, *, is_zero: bool) -> InputError:

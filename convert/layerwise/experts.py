@@ -24,7 +24,7 @@ class Routing(NamedTuple):
 
 
 class Routed:
-    """The same for the whole text, put together batch by batch."""
+    """The routing of the whole text, put together batch by batch."""
 
     def __init__(self, tokens: int, dtype: torch.dtype, spill: Spill) -> None:
         self.hidden = spill.rows(tokens, dtype)
@@ -64,9 +64,8 @@ class Experts:
     def __call__(self, hidden: torch.Tensor, *routing: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
         chosen, weights = (*routing, *named.values())
         flat = hidden.reshape(-1, hidden.shape[-1])
-        return self._answer(Routing(flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1))).view_as(
-            hidden
-        )
+        output = self._answer(Routing(flat, chosen.reshape(len(flat), -1), weights.reshape(len(flat), -1)))
+        return output.view_as(hidden)
 
     def _route_sparsely(self, block: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For a block that would send every token through every expert, scaled by a score that is mostly zero."""
@@ -80,7 +79,7 @@ class Experts:
         total = spill.rows(len(routed.chosen), torch.float32)
         starts = range(0, len(routed.chosen), device.batch_tokens)
         observer.begin_experts(routed.hidden.take(slice(start, start + starts.step)) for start in starts)
-        for tokens, slots, _ in self._visits(routed, device, observer, report):
+        for tokens, slots, _ in self._expert_batches(routed, device, observer, report):
             observer.routed = RoutedTokens(tokens, routed.weights[tokens, slots, None])
             total.add(tokens, self._run_one(routed.hidden.take(tokens), observer.routed.weights))
         observer.routed = None
@@ -89,24 +88,30 @@ class Experts:
     def gradients(
         self, routed: Routed, of_outputs: Rows, device: Device, spill: Spill, observer: Observer, report: Report
     ) -> tuple[Rows, torch.Tensor]:
-        """Those of the hidden states and of the routing weights. The observer gets those of each expert's own."""
+        """The gradients of the hidden states and of the routing weights. The observer gets those of the experts."""
         of_hidden = spill.rows(len(routed.chosen), torch.float32)
         of_weights = torch.zeros_like(routed.weights)
-        for tokens, slots, own in self._visits(routed, device, Observer(), report):
-            inputs = [routed.hidden.take(tokens), routed.weights[tokens, slots, None], *own.values()]
+        for tokens, slots, own in self._expert_batches(routed, device, Observer(), report):
+            hidden, weights = routed.hidden.take(tokens), routed.weights[tokens, slots, None]
             with torch.enable_grad():
-                result = self._run_one(*[each.requires_grad_() for each in inputs][:2])
-            found = torch.autograd.grad(result, inputs, of_outputs.take(tokens), materialize_grads=True)
-            of_hidden.add(tokens, found[0])
-            of_weights[tokens, slots] = found[1][:, 0]
-            for (name, values), gradient in zip(own.items(), found[2:], strict=True):
+                inputs = [each.requires_grad_() for each in (hidden, weights, *own.values())]
+                result = self._run_one(hidden, weights)
+            hidden_gradient, weights_gradient, *own_gradients = torch.autograd.grad(
+                result, inputs, of_outputs.take(tokens), materialize_grads=True
+            )
+            of_hidden.add(tokens, hidden_gradient)
+            of_weights[tokens, slots] = weights_gradient[:, 0]
+            for (name, values), gradient in zip(own.items(), own_gradients, strict=True):
                 observer.see_gradient(name, values, gradient)
         return of_hidden, of_weights
 
-    def _visits(
+    def _expert_batches(
         self, routed: Routed, device: Device, observer: Observer, report: Report
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, Mapping[str, torch.Tensor]]]:
-        """Tokens that chose the expert which the module holds meanwhile, as which of their choices, and its weights."""
+        """Put each expert into the module in turn.
+
+        For each batch of its tokens, yield those, which of each token's choices it is, and the expert's parameters.
+        """
         flat, used = routed.chosen.flatten(), routed.chosen.shape[1]
         counts = torch.bincount(flat, minlength=self._count).tolist()
         choices = flat.argsort(stable=True).split(counts)
@@ -131,9 +136,8 @@ class Experts:
         if hasattr(module, "has_gate"):
             # transformers' common form of experts. Its own loop would make the host wait for the device.
             inner = _linear(module, "gate_up_proj" if module.has_gate else "up_proj", hidden)
-            result = _linear(
-                module, "down_proj", module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-            )
+            activated = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+            result = _linear(module, "down_proj", activated)
             if getattr(module, "has_post_expert_norm", False):
                 result = module._apply_post_expert_norm(result, 0)
             return torch.mul(result, weights)

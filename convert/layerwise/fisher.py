@@ -8,12 +8,13 @@ The chunks go through all layers, and then their gradients go back through them.
 with the outputs that its experts gave on the way there. So the experts are read once in each direction.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from math import prod
+from itertools import product
+from math import ceil, prod
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from arch.base.output import Output, Role
 from arch.repack import origins
-from convert.arrays import Array
+from convert.arrays import F32, Array
 from convert.errors import InputError
 from convert.layerwise.device import return_freed_memory
 from convert.layerwise.experts import Experts, Routed, Routing
@@ -30,6 +31,7 @@ from convert.layerwise.observer import Observer
 from convert.layerwise.passes import BEFORE_EXPERTS, Pass, fingerprint_of
 from convert.layerwise.rounding.finder import DIRECTIONS, GAIN, DirectionFinder
 from convert.layerwise.spill import Batches, Rows, tensors_in
+from convert.plan.rounding import head_of
 from convert.plan.types import free_matrices
 from convert.remarks import doing
 
@@ -37,6 +39,7 @@ LOGITS_AT_ONCE = 2**24
 _VALUES_AT_ONCE = 2**22  # of a gradient, as it is squared in F32
 # Random signs are drawn once, and used round and round. This is a prime, so no two tokens get the same.
 _SIGNS = 2**24 - 3
+_SAMPLES_FOR_EACH_ROW = 12  # or column
 _SINK_SHARE = 32  # one token in so many
 _OF_EXPERTS = "-experts"  # ends the keys of their outputs
 
@@ -51,7 +54,7 @@ class _Margins:
     columns: torch.Tensor
 
     def total_of(self, elements: Array) -> float:
-        """Of the rows and columns that these flat indices lie in."""
+        """The cost of the rows and columns that these flat indices lie in."""
         by_row, by_column = (each.cpu().double().numpy() for each in (self.rows, self.columns))
         rows, columns = np.divmod(elements, len(by_column))
         of_rows, of_columns = by_row[np.unique(rows % len(by_row))], by_column[np.unique(columns)]
@@ -71,6 +74,7 @@ class FisherCollector(Observer):
 
     @contextmanager
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
+        """Find the parameters that are transposed: neighbours in a GGUF tensor's row lie apart in them."""
         strides: dict[str, set[int]] = {}
         with_columns = (output for output in outputs if output.repacker.shape[-1] > 1)
         for output in with_columns:
@@ -117,7 +121,7 @@ class FisherCollector(Observer):
         self.of_head += by_row @ self._head_mean_squares / 2
 
     def take_totals(self, outputs: Sequence[Output]) -> dict[str, float]:
-        """Of the GGUF tensors whose parameters have had gradients since the last call."""
+        """The costs of the GGUF tensors whose parameters have had gradients since the last call."""
         totals = {}
         for output in outputs:
             if any(self._name_of.get(source.name) in self._margins for source in output.repacker.sources()):
@@ -134,13 +138,15 @@ class FisherCollector(Observer):
 
 
 def _sample_size(output: Output) -> int:
-    """With this many, hardly a row or column of its parameter is missed."""
+    """How many random elements of a GGUF tensor it takes to miss hardly a row or column of its parameters."""
     *leading, rows, columns = 1, 1, *output.repacker.shape
+    matrices = prod(leading)
     if output.role is Role.EMBEDDING:  # its rows have one cost together, and there may be a billion
         rows = 1
-    is_one_parameter = len(output.repacker.sources()) < prod(leading)  # and not one for each expert
-    is_stack = output.role in (Role.EXPERT, Role.EXPERT_DOWN) and is_one_parameter
-    return 12 * max(rows if is_stack else prod(leading) * rows, columns, prod(leading) * columns * (not is_stack))
+    is_one_parameter = len(output.repacker.sources()) < matrices  # and not one for each expert
+    if output.role in (Role.EXPERT, Role.EXPERT_DOWN) and is_one_parameter:  # whose experts share their margins
+        matrices = 1
+    return _SAMPLES_FOR_EACH_ROW * matrices * max(rows, columns)
 
 
 def _mean_squares(values: torch.Tensor) -> torch.Tensor:
@@ -148,7 +154,7 @@ def _mean_squares(values: torch.Tensor) -> torch.Tensor:
 
 
 def _costs(values: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of a stack of matrices: by row, and by column."""
+    """Half of each squared gradient times its row's mean square, for a stack of matrices: by row, and by column."""
     height = max(1, _VALUES_AT_ONCE // values[:, 0].numel()) if values.is_cpu else values.shape[1]
     by_row, by_column = [], values.new_zeros(values.shape[2], dtype=torch.float32)
     for block, own in zip(values.split(height, dim=1), gradient.split(height, dim=1), strict=True):
@@ -185,17 +191,29 @@ class _Batch:
         return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
 
     def with_new_gradients(self) -> Pending:
+        """The pending gradients, with those added that the leaves have collected."""
         for number, state in self.leaves.items():
             new = [tensor.grad for tensor in tensors_in(state)]
             old = self.pending.get(number, [None] * len(new))
-            self.pending[number] = [
-                b if a is None else a if b is None else a + b for a, b in zip(old, new, strict=True)
-            ]
+            self.pending[number] = [_added(*pair) for pair in zip(old, new, strict=True)]
         return self.pending
 
 
+def _added(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    if first is None:
+        return second
+    return first if second is None else first + second
+
+
+def _differentiable(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The tensors that autograd can go back from, and their gradients."""
+    pairs = [(tensor, gradient) for tensor, gradient in pairs if tensor.requires_grad]
+    return [tensor for tensor, _ in pairs], [gradient for _, gradient in pairs]
+
+
 class FisherPass(Pass):
-    activity, goes_back = "measuring sensitivities", True
+    activity = "measuring sensitivities"
+    goes_back = True
     finds_directions = False
 
     @property
@@ -204,7 +222,7 @@ class FisherPass(Pass):
 
     @property
     def _kept_size(self) -> int:
-        of_experts = len(self.model.experts) * self._hidden_size * self.model.dtype.itemsize // 4
+        of_experts = len(self.model.experts) * self._hidden_size * self.model.dtype.itemsize // F32.itemsize
         return (self.model.call_count + 2) * self._state_size + of_experts
 
     @property
@@ -214,8 +232,8 @@ class FisherPass(Pass):
 
     @cached_property
     def fingerprint(self) -> str:
-        own = f"{_OF_EXPERTS}{self._sink_count}{DIRECTIONS * self.finds_directions}"
-        return fingerprint_of(self.model, self.chunks) + own
+        directions = DIRECTIONS if self.finds_directions else ""
+        return f"{fingerprint_of(self.model, self.chunks)}{_OF_EXPERTS}{self._sink_count}{directions}"
 
     def _keeps(self, key: str, number: int, layer: int) -> bool:
         return True
@@ -233,11 +251,12 @@ class FisherPass(Pass):
             place = f"back through layer {number + 1} of {count}" if number < count else "the output head"
             with doing(f"{self.activity}, {place}"):
                 self._go_back(number)
-        totals: Counter[str] = Counter()
+        totals: dict[str, float] = defaultdict(float)
         scored = self.chunks[:, self._sink_count :].size
         for number in range(self.model.call_count, self.record_count):
-            own = self.journal.arrays(number).items()
-            totals.update({name: total.item() / scored for name, total in own if not name.endswith((DIRECTIONS, GAIN))})
+            for name, total in self.journal.arrays(number).items():
+                if not name.endswith((DIRECTIONS, GAIN)):
+                    totals[name] += total.item() / scored
         expected = [each.name for each in free_matrices(self.model.runnable.model) if self._has_gradient(each)]
         if lacking := [name for name in expected if not 0 < totals[name] < np.inf and not is_blank(name)]:
             raise InputError(
@@ -266,7 +285,8 @@ class FisherPass(Pass):
         """Through the call of this number. The one after the last layer is the head."""
         model, records = self.model, self.journal.records
         layer = records[number].layer if number < model.call_count else HEAD
-        model.fetch(layer, *([records[number - 1].layer] if number else []))
+        following = [records[number - 1].layer] if number else []
+        model.fetch(layer, *following)
         return_freed_memory()
         collector = FisherCollector(model.parameters.name_of, DirectionFinder(model) if self.finds_directions else None)
         pending = self.journal.new_states(str(len(records)), self.batch_count)
@@ -278,8 +298,7 @@ class FisherPass(Pass):
                     self._back_through_layer(number, layer, collector, pending)
         totals = collector.take_totals(model.parameters.outputs)
         if layer == HEAD:
-            heads = [output.name for output in model.runnable.model.outputs if output.role is Role.OUTPUT]
-            totals[next(iter(heads), "token_embd.weight")] = float(collector.of_head)
+            totals[head_of(model.runnable.model)] = float(collector.of_head)
         needed = {*map(str, range(number - 1)), *(f"{each}{_OF_EXPERTS}" for each in range(number))}
         kept = {key: each for key, each in self.journal.states.items() if key in needed}
         self.report(1)
@@ -288,12 +307,13 @@ class FisherPass(Pass):
         self.commit(layer, arrays, kept | {str(len(records)): pending})
 
     def _batches_back(self, number: int) -> Iterator[_Batch]:
-        is_first = number == self.model.call_count
-        pending = iter(self.journal.states[str(len(self.journal.records) - 1)])
+        is_head = number == self.model.call_count  # where the way back begins
+        all_pending = iter(self.journal.states[str(len(self.journal.records) - 1)])
         outputs = iter(self.journal.states.get(f"{number}{_OF_EXPERTS}", ()))
         for tokens, ids, history in self.batches(number):
             leaves = tree_map_only(torch.Tensor, lambda each: each.requires_grad_(each.is_floating_point()), history)
-            yield _Batch(tokens, ids, leaves, {} if is_first else next(pending), next(outputs, torch.empty(0)).float())
+            pending = {} if is_head else next(all_pending)
+            yield _Batch(tokens, ids, leaves, pending, of_experts=next(outputs, torch.empty(0)).float())
 
     def _back_through_head(self, collector: FisherCollector, pending: Batches) -> None:
         model, context = self.model, self.chunks.shape[1]
@@ -302,13 +322,11 @@ class FisherPass(Pass):
         length = max(1, LOGITS_AT_ONCE // vocabulary_size)
         with model.holding_head(), torch.enable_grad():
             for batch in self._batches_back(model.call_count):
-                for chunk, start in np.ndindex(len(batch.ids), -(-context // length)):
-                    self.report_part((batch.tokens.start + chunk * context + start * length) / self.chunks.size)
-                    logits = model.logits(
-                        batch.ids, batch.history(), chunk, slice(start * length, (start + 1) * length)
-                    )
+                for chunk, start in product(range(len(batch.ids)), range(0, context, length)):
+                    self.report_part((batch.tokens.start + chunk * context + start) / self.chunks.size)
+                    logits = model.logits(batch.ids, batch.history(), chunk, slice(start, start + length))
                     probe = probes.next(logits)
-                    probe[..., : max(0, self._sink_count - start * length), :] = 0
+                    probe[..., : max(0, self._sink_count - start), :] = 0
                     logits.backward(probe)
                     del logits, probe
                 return_freed_memory()
@@ -318,14 +336,16 @@ class FisherPass(Pass):
         experts = self.model.experts.get(layer)
         of_inputs = self._back_through_experts(number, experts, collector) if experts else None
         for batch in self._batches_back(number):
-            with torch.enable_grad(), collector.finder.watching(layer) if collector.finder else nullcontext():
+            watching = collector.finder.watching(layer) if collector.finder else nullcontext()
+            with torch.enable_grad(), watching:
                 state = self.model.run_layer(batch.ids, batch.history(), batch.answer)
             pairs = batch.with_gradients(state, number)
             if of_inputs:
-                (routing,), (of_hidden, of_weights) = batch.routings, of_inputs
+                (routing,) = batch.routings
+                of_hidden, of_weights = of_inputs
                 pairs += [(routing.hidden, of_hidden.take(batch.tokens)), (routing.weights, of_weights[batch.tokens])]
-            pairs = [(tensor, gradient) for tensor, gradient in pairs if tensor.requires_grad]
-            torch.autograd.backward([tensor for tensor, _ in pairs], [gradient for _, gradient in pairs])
+            tensors, gradients = _differentiable(pairs)
+            torch.autograd.backward(tensors, gradients)
             return_freed_memory()
             pending.append(batch.with_new_gradients())
 
@@ -340,9 +360,7 @@ class FisherPass(Pass):
             output = batch.of_experts.requires_grad_()
             with torch.no_grad():  # until the experts answer
                 state = self.model.run_layer(batch.ids, batch.history(), batch.answer)
-            tensors, gradients = zip(
-                *(pair for pair in batch.with_gradients(state, number) if pair[0].requires_grad), strict=True
-            )
+            tensors, gradients = _differentiable(batch.with_gradients(state, number))
             routed.put(batch.tokens, *batch.routings)
             (of_output,) = torch.autograd.grad(tensors, output, gradients)
             # A sink's massive activations lie in a few columns of one expert, which the encoders fit almost exactly.
@@ -363,7 +381,7 @@ class _Probes:
 
     @torch.no_grad()
     def next(self, logits: torch.Tensor) -> torch.Tensor:
-        rounds = -(-logits.numel() // len(self._signs))
+        rounds = ceil(logits.numel() / len(self._signs))
         signs = self._signs.roll(-self._used).repeat(rounds)[: logits.numel()]
         self._used = (self._used + logits.numel()) % len(self._signs)
         probabilities = logits.softmax(-1)

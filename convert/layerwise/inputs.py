@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -38,7 +38,7 @@ class Multiplied:
 @dataclass(frozen=True)
 class Inputs:
     of: Multiplied
-    first: int  # of the matrices
+    first: int  # the number of the first of these matrices within the stack
     values: torch.Tensor  # [chunks, matrices, tokens, columns]
     routed: RoutedTokens | None = None  # if they are a routed expert's
 
@@ -58,6 +58,15 @@ class Listener:
     def results(self) -> dict[str, Array]:
         """What the journal keeps of the layer, which has ended."""
         return {}
+
+
+class _Watched(NamedTuple):
+    """A parameter, or one expert's part of it."""
+
+    name: str
+    size: int  # in values
+    expert: int
+    experts: int
 
 
 class _Products(TorchDispatchMode):
@@ -83,7 +92,7 @@ class InputObserver(Observer):
         """`name_of` has the skeleton's names by plain name."""
         self._name_of, self._listeners = name_of, listeners
         # By the storage itself: its address may go to another tensor once it is freed.
-        self._watched: WeakKeyDictionary[torch.UntypedStorage, tuple[str, int, int, int]] = WeakKeyDictionary()
+        self._watched: WeakKeyDictionary[torch.UntypedStorage, _Watched] = WeakKeyDictionary()
         self._normalised: set[str] = set()
         self._latent: _LatentAttention | None = None
 
@@ -91,7 +100,6 @@ class InputObserver(Observer):
     def observing(self, outputs: Sequence[Output]) -> Iterator[None]:
         normalised = (output.repacker for output in outputs if output.feed is Feed.NORMALISED)
         self._normalised = {self._name_of[source.name] for repacker in normalised for source in repacker.sources()}
-
         self._latent = _LatentAttention(outputs, self._name_of) if any(map(is_absorbed, outputs)) else None
         for listener in self._listeners:
             listener.begin_layer(outputs)
@@ -100,7 +108,7 @@ class InputObserver(Observer):
         self._watched.clear()
 
     def watch(self, name: str, values: torch.Tensor, expert: int = 0, experts: int = 1) -> None:
-        self._watched[values.untyped_storage()] = name, values.numel(), expert, experts
+        self._watched[values.untyped_storage()] = _Watched(name, values.numel(), expert, experts)
 
     def begin_experts(self, hidden: Iterable[torch.Tensor]) -> None:
         for listener in self._listeners:
@@ -115,7 +123,7 @@ class InputObserver(Observer):
 
     def see_copy(self, original: torch.Tensor, copy: torch.Tensor) -> None:
         watched = self._watched.get(original.untyped_storage()) if type(original) in _PLAIN else None
-        if watched and copy.numel() == watched[1] and copy.stride() == original.stride():
+        if watched and copy.numel() == watched.size and copy.stride() == original.stride():
             self._watched[copy.untyped_storage()] = watched
 
     def see_product(self, inputs: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
@@ -148,13 +156,12 @@ class _LatentAttention:
         by_feed = {output.feed: output for output in outputs}
         self._keys, self._values = by_feed[Feed.QUERY_HEADS], by_feed[Feed.ATTENDED_LATENT]
         queries = next(output.repacker for output in outputs if output.module in _QUERIES)
-        self._query_name, self._expansion_name = (
-            name_of[each.sources()[0].name] for each in (queries, self._values.repacker)
-        )
+        self._query_name = name_of[queries.sources()[0].name]
+        self._expansion_name = name_of[self._values.repacker.sources()[0].name]  # kv_b_proj
         self._latents: torch.Tensor | None = None
 
     def see_product(self, name: str, inputs: torch.Tensor, result: torch.Tensor) -> Inputs | None:
-        """Return those of `attn_k_b`, if the product has made them."""
+        """Return the inputs of `attn_k_b`, if the product has made them."""
         if name == self._expansion_name:
             self._latents = inputs
         if name != self._query_name:
@@ -164,7 +171,7 @@ class _LatentAttention:
         return _absorbed(self._keys, queries.transpose(1, 2))
 
     def attended(self, weights: torch.Tensor) -> Inputs | None:
-        """Those of `attn_v_b`."""
+        """Return the inputs of `attn_v_b`, from attention's weights."""
         if self._latents is None:
             return None
         chunks, heads, queries, keys = weights.shape

@@ -69,27 +69,30 @@ class Journal:
 
     def commit(self, record: Record, arrays: Mapping[str, Array], states: dict[str, Batches]) -> None:
         """`states` are all that later layers will read."""
-        unsaved = sum(each.unsaved_bytes for each in states.values())
-        allowance = max(ALWAYS_SAVED_BYTES, _SAVED_BYTES_PER_SECOND * (time.monotonic() - self._saved_at))
-        if self._is_durable and unsaved <= allowance:
-            record = replace(record, states={key: each.save() for key, each in states.items()})
-            self._saved_at = time.monotonic()
         if self._is_durable:
-            unnamed = self.spill.folder / "record.part"
-            with zipfile.ZipFile(unnamed, "w") as file:
-                file.writestr("step.json", json.dumps(asdict(record)))
-                for name, array in arrays.items():
-                    with file.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-            fileio.sync_file(unnamed)
-            unnamed.replace(self._path_of(len(self.records)))
-            fileio.sync_folder(self.spill.folder)
+            unsaved = sum(each.unsaved_bytes for each in states.values())
+            allowance = max(ALWAYS_SAVED_BYTES, _SAVED_BYTES_PER_SECOND * (time.monotonic() - self._saved_at))
+            if unsaved <= allowance:
+                record = replace(record, states={key: each.save() for key, each in states.items()})
+                self._saved_at = time.monotonic()
+            self._write(record, arrays)
         self.records, self.states = [*self.records, record], states
         self._remove_unneeded()
 
     def arrays(self, number: int) -> dict[str, Array]:
         with np.load(self._path_of(number)) as file:
             return {name: file[name] for name in file.files if name != "step.json"}
+
+    def _write(self, record: Record, arrays: Mapping[str, Array]) -> None:
+        unnamed = self.spill.folder / "record.part"
+        with zipfile.ZipFile(unnamed, "w") as file:
+            file.writestr("step.json", json.dumps(asdict(record)))
+            for name, array in arrays.items():
+                with file.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+        fileio.sync_file(unnamed)
+        unnamed.replace(self._path_of(len(self.records)))
+        fileio.sync_folder(self.spill.folder)
 
     def _saved_states(self, records: list[Record]) -> dict[str, Batches]:
         latest = next((record.states for record in reversed(records) if record.states), {})

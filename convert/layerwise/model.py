@@ -44,7 +44,7 @@ Shared = dict[str, dict[Any, Any]]  # what layers have put into the dictionaries
 State = tuple[Any, Shared]  # with what a layer returned for one batch
 History = Mapping[int, State]  # by the number of the call of a layer; the last call is always there
 Answer = Callable[[Routing], torch.Tensor]  # it stands in for the experts
-Notes = tuple[list[Any], Shared]  # what a layer's modules returned before it stopped at its experts
+Notes = tuple[list[Any], Shared]  # a run's `results` and `shared`, as the layer stopped at its experts
 
 OUTSIDE, HEAD = -2, -1  # in place of a layer's number: all that lies outside the layers, and the output head
 
@@ -72,7 +72,8 @@ class _Run:
     history: History
     at_next_layer: Callable[[int, Callable[[], State]], Any]  # it gets the layer's number, and a call that runs it
     answer: Answer | None = None  # without one, the layer stops at its experts
-    notes: Notes = field(default_factory=lambda: ([], {}))
+    results: list[Any] = field(default_factory=list)  # of the modules beside the experts, in their order
+    shared: Shared = field(default_factory=dict)  # what this layer has put there
     calls: int = 0
 
 
@@ -181,14 +182,14 @@ class LayerwiseModel:
         return max([*sizes[:1], *map(sum, pairwise(sizes[1:]))], default=0)
 
     def checksum(self, layer: int) -> str:
-        """Just after the layer has run, this reads only the experts that no token chose."""
+        """Of a layer's weights. Just after the layer has run, this reads only the experts that no token chose."""
         if layer not in self._checksums:
             self._checksums[layer] = self.parameters.checksum(self.names_in(layer))
             self.parameters.forget_digests()
         return self._checksums[layer]
 
     def read_checksum(self, layer: int) -> str:
-        """Of a layer that does not run."""
+        """The same for a layer that does not run, which may have to be fetched."""
         if layer not in self._checksums:
             self.fetch(layer)
         with doing(f"reading the weights, layer {layer + 1} of {self.layer_count}"):
@@ -240,7 +241,7 @@ class LayerwiseModel:
     # Running it.
 
     def next_layer(self, ids: Array, history: History) -> int:
-        """The one that follows these calls."""
+        """The number of the layer that follows these calls."""
         with attention_in_blocks(Observer(), self.dtype):
             return int(self._forward(ids, _Run(history, lambda number, _: number)))
 
@@ -251,7 +252,8 @@ class LayerwiseModel:
 
     def run_layer(self, ids: Array, history: History, answer: Answer, notes: Notes | None = None) -> State:
         """Run all of the layer that is held, but for what the notes of `start_layer` spare."""
-        state: State = self._forward(ids, _Run(history, lambda _, run: run(), answer, notes or ([], {})))
+        results, shared = notes or ([], {})
+        state: State = self._forward(ids, _Run(history, lambda _, run: run(), answer, results, shared))
         return state
 
     def logits(self, ids: Array, history: History, chunk: int, positions: slice) -> torch.Tensor:
@@ -285,6 +287,7 @@ class LayerwiseModel:
             self._run = _Run({}, _no_further_layer)
 
     def _call_layer(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for a layer's `forward`. A finished call returns its state, and the next one ends the run."""
         run = self._run
         call, last = run.calls, max(run.history, default=-1)
         run.calls += 1
@@ -294,19 +297,20 @@ class LayerwiseModel:
         def compute() -> State:
             shared = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
             handed_in = {name: dict(value) for name, value in shared.items()}
-            for earlier in (run.history[last][1] if run.history else {}, run.notes[1]):
+            of_last_layer = run.history[last][1] if run.history else {}
+            for earlier in (of_last_layer, run.shared):
                 for name, items in earlier.items():
                     shared.get(name, {}).update(items)
             try:
-                return forward(*args, **kwargs), run.notes[1]
+                return forward(*args, **kwargs), run.shared
             finally:
-                run.notes[1].update({name: _changed(value, handed_in[name]) for name, value in shared.items()})
+                run.shared.update({name: _changed(value, handed_in[name]) for name, value in shared.items()})
 
         raise _Ended(run.at_next_layer(number, compute))
 
     def _call_once(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A module beside the experts."""
-        results = self._run.notes[0]
+        """Stands in for a module beside the experts. The second time, it returns what it gave the first time."""
+        results = self._run.results
         if self._run.answer:
             return results.pop(0) if results else forward(*args, **kwargs)
         result = forward(*args, **kwargs)
@@ -315,7 +319,7 @@ class LayerwiseModel:
 
     def _call_experts(self, routing: Routing) -> torch.Tensor:
         if not self._run.answer:
-            raise _Ended(Stopped(routing, self._run.notes))
+            raise _Ended(Stopped(routing, (self._run.results, self._run.shared)))
         return self._run.answer(routing)
 
     # Setting it up.
@@ -337,11 +341,11 @@ class LayerwiseModel:
             for name in (self.parameters.name_of[stack.sources()[0].name] for stack in stacks):
                 if block := name.rpartition(".experts.")[0]:
                     found[number] = Experts(self._skeleton, f"{block}.experts", self.parameters, self._call_experts)
-                    self._take_notes_beside(f"{block}.experts", f"{self._layers_path}.{number}")
+                    self._cache_modules_beside(f"{block}.experts", f"{self._layers_path}.{number}")
         return found
 
-    def _take_notes_beside(self, path: str, layer_path: str) -> None:
-        """Of the layer's modules that have large matrices and do not contain the experts."""
+    def _cache_modules_beside(self, path: str, layer_path: str) -> None:
+        """Let the layer's modules that have large matrices, and do not contain the experts, run only once."""
         quantisable = names_under(layer_path, self.parameters.quantisable)
         while path != layer_path:
             parent, _, own_name = path.rpartition(".")
@@ -355,9 +359,8 @@ class LayerwiseModel:
         modules = {f"{path}.weight": module for path, module in self._skeleton.named_modules()}
         narrow = {name for name in names & self.parameters.quantisable if type(modules.get(name)) is torch.nn.Linear}
         gates_and_ups = [output for output in self.parameters.outputs if output.module in _GATES_AND_UPS]
-        inner = {
-            self.parameters.name_of[source.name] for output in gates_and_ups for source in output.repacker.sources()
-        }
+        name_of = self.parameters.name_of
+        inner = {name_of[source.name] for output in gates_and_ups for source in output.repacker.sources()}
         for name in narrow:
             # What gate and up give goes only to the down projection, which would narrow it again.
             result_dtype = self.dtype if name in inner else torch.float32
@@ -383,7 +386,7 @@ class LayerwiseModel:
         return tensor
 
     def _fill(self, names: list[str]) -> list[str]:
-        """Return those that it has filled."""
+        """Read these tensors into the skeleton, unless they are read on demand. Return the names of those read."""
         filled = [name for name in names if name in self._blanks and name not in self._read_on_demand]
         for name in filled:
             dtype = self.dtype if name in self._narrow else self._blanks[name].dtype

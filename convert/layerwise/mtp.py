@@ -18,7 +18,8 @@ from arch.matching.binding import Mtp
 from convert.arrays import F32, Array
 from convert.containers.imatrix import CALIBRATION_PREFIX, Imatrix, Sums
 from convert.errors import InputError, SourceChangedError
-from convert.layerwise.collector import ImatrixCollector
+from convert.layerwise.collector import ImatrixCollector, sums_in
+from convert.layerwise.costs import remote_size
 from convert.layerwise.device import return_freed_memory
 from convert.layerwise.inputs import InputObserver
 from convert.layerwise.model import History, LayerwiseModel, named_errors
@@ -35,8 +36,8 @@ _BEFORE_LAYER = ("output_norm", "nextn.enorm", "nextn.hnorm", "nextn.eh_proj", "
 
 
 @dataclass(frozen=True)
-class Measured:
-    """What the matrix gains."""
+class ModuleResults:
+    """What the module adds to the importance matrix."""
 
     entries: list[tuple[str, Sums]] = field(default_factory=list)
     keys: Metadata = field(default_factory=dict)
@@ -81,17 +82,18 @@ class ModulePass(Pass):
         model = _DeeperModel(trunk.model, runnable)
         super().__init__(model, trunk.chunks[:, 1:], trunk.spill.folder, trunk.spill.advice, is_durable=False)
         # Its inputs take the room that a further layer's states would.
-        self._trunk, self._batch_size, self.spill = trunk, trunk._batch_size, trunk.spill
+        self.spill = trunk.spill
+        self._trunk, self._batch_size = trunk, trunk._batch_size
         self._inputs: Iterable[Any] = ()
         self._samples: dict[str, list[float]] = {}
         collector = ImatrixCollector(model.parameters.name_of, lambda name: not any(self._samples.get(name, ())))
         self.observer = InputObserver(model.parameters.name_of, [collector])
         trunk.model.fetching_size = max(trunk.model.fetching_size, model.fetching_size)
-        self.traffic = sum(tensor.size for tensor in model.remote_tensors[model.last])
+        self.traffic = remote_size(model, [model.last])
 
     @classmethod
     def after(cls, trunk: Pass, remarks: Remarks) -> "ModulePass | None":
-        """It reads no weight."""
+        """The pass for the trunk's module, or None if there is none that can run. No weight is read."""
         runnable = trunk.model.runnable
         if runnable.mtp_problem:
             remarks.note(runnable.mtp_problem)
@@ -99,18 +101,19 @@ class ModulePass(Pass):
             return cls(trunk, runnable.mtp) if runnable.mtp else None
         return None
 
-    def measure(self, remarks: Remarks, *, keeps_last_layer: bool) -> Measured:
+    def measure(self, remarks: Remarks, *, keeps_last_layer: bool) -> ModuleResults:
         """If it `keeps_last_layer`, that stays on disk for another pass."""
         model = self.model
-        model.fetch(*[model.last - 1] * keeps_last_layer, model.last)
+        layers = [model.last - 1, model.last] if keeps_last_layer else [model.last]
+        model.fetch(*layers)
         return_freed_memory()
-        measured = Measured()
+        measured = ModuleResults()
         with doing("calibrating, the MTP module"), _noting_failure(model.runnable, remarks):
             measured = self._measure()
         self._inputs = ()
         return measured
 
-    def _measure(self) -> Measured:
+    def _measure(self) -> ModuleResults:
         model, whole = self.model, self.model.runnable.model
         own = tuple(output for output in whole.outputs if output.name.startswith(f"blk.{model.last}."))
         self._samples = weight_sample(replace(whole, outputs=own))
@@ -118,19 +121,20 @@ class ModulePass(Pass):
         with model.holding(model.last, self.observer):
             for _ in self._through_layer(model.last, model.last, {}):
                 pass  # nothing follows that would need its states
-        arrays = self.observer.results()
-        for name in (output.name for output in own if output.repacker.sources()):  # the others are fillers
-            if f"{name}.squares" in arrays:
-                found[name] = Sums(arrays[f"{name}.squares"], arrays[f"{name}.counts"])
+        of_layer = sums_in(self.observer.results())
+        for output in own:
+            if output.name in of_layer and output.repacker.sources():  # one without any is a filler
+                found[output.name] = of_layer[output.name]
         for name, sums in found.items():
             if not np.isfinite(sums.squares).all():
                 raise not_finite(model, f"the inputs of {name}")
         keys: Metadata = {"imatrix.n_layer_nextn": 1, CALIBRATION_PREFIX + _CHECKSUM: model.checksum(model.last)}
-        return Measured(list(found.items()), keys, self._samples)
+        return ModuleResults(list(found.items()), keys, self._samples)
 
     def _make_inputs(self) -> Sums:
         """Project each embedding and hidden state into the layer's input. Return the entry of that projection."""
-        model, trunk, weights = self.model, self._trunk, self.model.prepare()
+        model, trunk = self.model, self._trunk
+        weights = model.prepare()
         family = trunk.model.runnable.family
         width, layout = family.config.hidden_size, family.mtp_layout()
 
@@ -188,10 +192,10 @@ def traffic_to_write(trunk: LayerwiseModel, written: Mtp) -> int:
 
     def size(layers: Iterable[int]) -> int:
         prefixes = tuple(f"blk.{layer}." for layer in layers)
-        sources = (
-            each for output in model.outputs if output.name.startswith(prefixes) for each in output.repacker.sources()
-        )
-        stored = set(tensors_of(tuple(model.weights[each.name] for each in sources)))
+        repackers = [output.repacker for output in model.outputs if output.name.startswith(prefixes)]
+        weights = tuple(model.weights[source.name] for each in repackers for source in each.sources())
+        stored = set(tensors_of(weights))
         return sum(tensor.size for tensor in stored if is_remote(tensor.file))
 
-    return size([trunk.layer_count]) - size(range(trunk.layer_count)) * (written is Mtp.ONLY)
+    of_module = size([trunk.layer_count])
+    return of_module - size(range(trunk.layer_count)) if written is Mtp.ONLY else of_module

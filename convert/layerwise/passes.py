@@ -9,7 +9,7 @@ for each layer:
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +42,8 @@ class Pass:
     """One run of chunks through a model. If it `is_durable`, a later one can resume it."""
 
     activity = "running the source"
-    ends_with_head, goes_back = True, False
+    ends_with_head = True
+    goes_back = False  # whether gradients then go back through the layers
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class Pass:
 
     @property
     def record_count(self) -> int:
-        """When it has ended."""
+        """How many records the journal has when the pass has ended."""
         return self.model.call_count
 
     @property
@@ -95,6 +96,7 @@ class Pass:
 
     @property
     def _kept_size(self) -> int:
+        """Of the states that outlast a layer: its input, its output, and those that later layers attend to."""
         model = self.model
         kept_inputs = sum(map(model.keeps_input, range(model.layer_count))) * model.call_count // model.layer_count
         return (2 + kept_inputs) * self._state_size
@@ -122,7 +124,8 @@ class Pass:
         if is_same and unsure:
             logger.info("reading the finished layers' weights, to see that they are unchanged")
         is_same = is_same and all(each.weights == self.model.read_checksum(each.layer) for each in unsure)
-        if self.journal.continue_from(records if is_same else []) and is_same and records:
+        is_intact = self.journal.continue_from(records if is_same else [])
+        if records and is_same and is_intact:
             self._batch_size = records[-1].batch
             remarks.note(f"resuming after layer {len(records)} of {self.record_count}")
         elif records:
@@ -141,9 +144,13 @@ class Pass:
 
     def _run_layer(self, number: int) -> None:
         model = self.model
-        layer = model.next_layer(*next(self.batches(number))[1:])
-        following = [layer + 1] if layer + 1 < model.layer_count else [HEAD] * self.ends_with_head
-        model.fetch(layer, *following)
+        layer = self._layer_of_call(number)
+        if layer + 1 < model.layer_count:
+            model.fetch(layer, layer + 1)
+        elif self.ends_with_head:
+            model.fetch(layer, HEAD)
+        else:
+            model.fetch(layer)
         return_freed_memory()
         self._begin_layer(layer)
         states = self.journal.new_states(str(number), self.batch_count)
@@ -157,6 +164,10 @@ class Pass:
             raise not_finite(model, f"the hidden states after layer {layer}")
         self.report(1)
         self.commit(layer, self.observer.results(), kept | {str(number): states})
+
+    def _layer_of_call(self, number: int) -> int:
+        _, ids, history = next(self.batches(number))
+        return self.model.next_layer(ids, history)
 
     def _through_layer(self, number: int, layer: int, kept: dict[str, Batches]) -> Iterator[State]:
         model, experts = self.model, self.model.experts.get(layer)
@@ -187,14 +198,14 @@ class Pass:
             yield model.run_layer(ids, history, answer, own_notes)
 
     def _begin_layer(self, layer: int) -> None:
-        """Only now is it known which layer comes next."""
+        """A hook for subclasses, called as soon as it is known which layer comes next."""
 
     def _keeps(self, key: str, number: int, layer: int) -> bool:
         """Whether these states are needed after the call of a layer that has this number."""
         return key != str(number - 1) or self.model.keeps_input(layer)
 
     def _keep_experts_output(self, output: torch.Tensor, number: int, kept: dict[str, Batches]) -> None:
-        """Only a way back needs it."""
+        """A hook for a pass that goes back, which alone needs that output again."""
 
     def commit(self, layer: int, arrays: dict[str, Array], states: dict[str, Batches]) -> None:
         for name, values in arrays.items():
@@ -205,7 +216,7 @@ class Pass:
 
     @property
     def batch_count(self) -> int:
-        return -(-len(self.chunks) // self._batch_size)
+        return ceil(len(self.chunks) / self._batch_size)
 
     def batches(self, number: int) -> Iterator[tuple[slice, Array, History]]:
         """For each: its tokens' places in the text, its chunks, and its states as the call of this number gets them."""
@@ -228,7 +239,7 @@ class Pass:
     # Progress, which is counted in chunks times layers.
 
     def report(self, share: float) -> None:
-        """Of the layer that is under way."""
+        """This share of the layer that is under way is done."""
         if self.progress:
             count = len(self.chunks)
             self.progress(int((len(self.journal.records) + share) * count), self.record_count * count)

@@ -1,7 +1,7 @@
 """An importance matrix for a job: measured now, or found finished."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +36,7 @@ from convert.write.staging import Staging
 
 if TYPE_CHECKING:
     from convert.layerwise.calibration import Calibration
+    from convert.layerwise.model import LayerwiseModel
 
 
 def check_calibration_options(
@@ -48,7 +49,7 @@ def check_calibration_options(
                 "--rounding feedback needs the text itself, and not only its imatrix. Add --calibrate FILE."
             )
         if request.text != TextSpec() and not has_other_text:
-            advice = " The model's own context is --ctx-size." * bool(request.machine)
+            advice = " The model's own context is --ctx-size." if request.machine else ""
             raise UsageError(f"--context, --tokens and --device are for calibrating. Add --calibrate FILE.{advice}")
         return
     excluded = {"--imatrix": request.types.imatrix, **(flags or {})}
@@ -66,7 +67,7 @@ class Calibrator:
 
         self._conversion, self._request = conversion, conversion.request
         self._threads = thread_count(conversion.threads, limit=None)
-        self._verdicts: dict[Path, bool] = {}  # whether a matrix is this very one, which takes a reading to tell
+        self._finished: dict[Path, bool] = {}  # kept, since telling takes a reading of the weights
         of_the_source = Remarks(quiet=True)
         self.runnable: Runnable = load_runnable(checkpoint, self._request, of_the_source, with_mtp=True)
         self._measured = (self.runnable.mtp or self.runnable).model
@@ -111,7 +112,7 @@ class Calibrator:
     def stand_in(self, path: Path, *, has_sizes: bool, has_small_types: bool, output_size: int = 0) -> Imatrix:
         """For a dry run: the matrix of this text if it is there already, and else the expected one."""
         found = self._likely_match(path)
-        with self._work_for(path, found, with_sensitivities=has_sizes) as work:
+        with self._missing_work(path, found, with_sensitivities=has_sizes) as work:
             if work:
                 self._conversion.remarks.note(self._costs(work, output_size))
         if self._request.calibration.has_feedback and has_small_types:
@@ -136,11 +137,11 @@ class Calibrator:
         if finished:
             remarks.note(f"kept {path}, which was made from the same weights and text")
             discard_partial(path)
-        with self._work_for(path, finished, with_sensitivities=with_sensitivities) as work:
+        with self._missing_work(path, finished, with_sensitivities=with_sensitivities) as work:
             if work:
                 logger.info("%s", self._costs(work, output_size))
                 # Rounding needs the scratch space again, beside the output.
-                reserved = (output_size or 0) * self._request.calibration.has_feedback
+                reserved = (output_size or 0) if self._request.calibration.has_feedback else 0
                 work.run(self._datasets, progress, remarks, reserved)
         imatrix = read_imatrix(path)
         if imatrix.sensitivities:
@@ -152,14 +153,14 @@ class Calibrator:
 
     def round(self, stagings: Sequence[Staging], progress: OnProgress | None) -> None:
         """The writer's `Rounder`. Each staging gets its errors."""
-        from convert.layerwise.model import named_errors, opened
+        from convert.layerwise.model import named_errors
         from convert.layerwise.rounding.rounder import RoundingPass
         from convert.layerwise.rounding.sink import Sink
         from convert.write.cluster import client_of
 
         address, remarks = self._request.run.scheduler, self._conversion.remarks
         with (
-            opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model,
+            self._opened() as model,
             named_errors(self.runnable, has_run=True),
             client_of(address, remarks) if address else nullcontext() as client,
         ):
@@ -171,22 +172,26 @@ class Calibrator:
             staging.layer_errors = errors.get(staging.plan.fingerprint.plan, [])
             _report_errors(staging.plan.path.name, staging.layer_errors, remarks)
 
+    def _opened(self) -> AbstractContextManager["LayerwiseModel"]:
+        from convert.layerwise.model import opened
+
+        return opened(self.runnable, self._request.text.device, self._threads, is_exact=False)
+
     def _costs(self, work: "Calibration", output_size: int | None) -> str:
         return work.costs(output_size, self._request.model.mtp, has_feedback=self._request.calibration.has_feedback)
 
     def _rounding_costs(self, folder: Path) -> str:
-        from convert.layerwise.model import opened
         from convert.layerwise.rounding.rounder import RoundingPass
 
-        with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
+        with self._opened() as model:
             return RoundingPass(model, self.chunks, folder).costs()
 
     @contextmanager
-    def _work_for(
+    def _missing_work(
         self, path: Path, finished: Imatrix | None, *, with_sensitivities: bool
     ) -> Iterator["Calibration | None"]:
+        """The passes for what `finished` lacks, or None if it lacks nothing."""
         from convert.layerwise.calibration import Calibration
-        from convert.layerwise.model import opened
 
         has_feedback = with_sensitivities and self._request.calibration.has_feedback
         missing = {
@@ -199,7 +204,7 @@ class Calibrator:
             yield None
             return
         chunks, remarks = self.chunks, self._conversion.remarks
-        with opened(self.runnable, self._request.text.device, self._threads, is_exact=False) as model:
+        with self._opened() as model:
             yield Calibration(model, chunks, path, remarks, **missing)
 
     @property
@@ -216,12 +221,13 @@ class Calibrator:
         return None
 
     def _is_finished(self, path: Path) -> bool:
+        """Whether `path` holds the matrix of this very text and these very weights."""
         from convert.layerwise.calibration import was_measured_on
 
-        if path not in self._verdicts and (imatrix := self._likely_match(path)):
+        if path not in self._finished and (imatrix := self._likely_match(path)):
             is_known = self._is_of_this_commit(imatrix)
-            self._verdicts[path] = is_known or was_measured_on(imatrix, self.runnable, self.chunks, self._threads)
-        return self._verdicts.get(path, False)
+            self._finished[path] = is_known or was_measured_on(imatrix, self.runnable, self.chunks, self._threads)
+        return self._finished.get(path, False)
 
     def _is_of_this_commit(self, imatrix: Imatrix) -> bool:
         """A commit on the Hub does not change, so its weights need not be fetched to be known again."""
