@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 _NEARLY_ALL = 0.95
 _FEW_TOKENS = 8  # a table of digits has more
 _BLANK = re.compile(r"(\s|[ĠĊĉč▁]|<0x(09|0A|0D|20)>)+")  # as byte-level BPE and SentencePiece spell it
-_GRAM = 8
+_GRAM = 8  # the tokens in an n-gram
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # odd, with its bits well mixed
 _MANY_COPIES = 8
 # A passage that is repeated is refused up to these lengths. Data sets may have whole records twice, so they are
 # refused only for a mere phrase.
@@ -46,11 +47,15 @@ def read_chunks(
     from convert.texts.reader import Reader, parts_of  # here, so that other jobs start no later for them
 
     bos = keys.get(Keys.Tokenizer.BOS_ID) if keys.get(Keys.Tokenizer.ADD_BOS) else None
-    readers = [Reader(text, parts_of(text, remarks, for_calibrating), encode, keys, bos) for text in texts]
+    readers = []
+    for text in texts:
+        parts = parts_of(text, remarks, for_calibrating=for_calibrating)
+        readers.append(Reader(text, parts, encode, keys, bos))
+    most_chunks = spec.tokens and spec.tokens // spec.context  # None for all
     with ExitStack() as stack:
         by_text = [stack.enter_context(closing(reader.chunks(spec.context))) for reader in readers]
         started = [chain([next(chunks)], chunks) for chunks in by_text]  # a bad file is refused, whatever the limit
-        taken = list(islice(_in_turns(started), spec.tokens and spec.tokens // spec.context))
+        taken = list(islice(_in_turns(started), most_chunks))
     for number, reader in enumerate(readers):
         reader.records.report(remarks)
         if for_calibrating and (own := [chunk for owner, chunk in taken if owner == number]):
@@ -128,7 +133,7 @@ def _repeated_length(ids: Array) -> int | None:
         return None
     hashes = np.zeros(len(ids) - _GRAM + 1, np.uint64)
     for offset in range(_GRAM):
-        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + ids[offset : offset + len(hashes)].astype(np.uint64)
+        hashes = hashes * _HASH_FACTOR + ids[offset : offset + len(hashes)].astype(np.uint64)
     _, first_places = np.unique(hashes, return_index=True)
     is_exhausted = np.count_nonzero(first_places > len(ids) // 2) <= len(ids) // 1000
     return len(first_places) if is_exhausted and len(first_places) * _MANY_COPIES <= len(ids) else None

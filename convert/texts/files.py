@@ -101,9 +101,9 @@ class _JsonReader:
         self._decode = json.JSONDecoder().raw_decode
 
     def records(self) -> Iterator[Record]:
-        while sign := self._next_sign():
+        while character := self._peek():
             place = f"{self._name}, line {self._line}"
-            if sign != "[":
+            if character != "[":
                 yield Record(place, self._take(place))
                 continue
             # An array is one conversation, or else a list of records.
@@ -119,8 +119,8 @@ class _JsonReader:
     def _items(self) -> Iterator[Record]:
         opening_line, number = self._line, 0
         self._advance(self._start + 1)
-        while (sign := self._next_sign()) != "]":
-            if not sign:
+        while (character := self._peek()) != "]":
+            if not character:
                 self._refuse(f"{self._name}, line {opening_line}", "the array does not end")
             number += 1
             place = f"{self._name}, line {self._line}" + (f" (item {number})" if number > 1 else "")
@@ -135,7 +135,7 @@ class _JsonReader:
             _check_size(size, place)
         return messages
 
-    def _next_sign(self) -> str:
+    def _peek(self) -> str:
         """The first character of the next value, or nothing at the end of the file."""
         while True:
             gap = _BETWEEN_RECORDS.match(self._text, self._start)

@@ -17,7 +17,7 @@ from convert.remarks import Remarks
 from convert.specs.values import Text
 from convert.texts import builtin, files
 from convert.texts.files import Record
-from convert.texts.records import Conversation, FormError, understood
+from convert.texts.records import Conversation, FormError, parse_record
 
 Encode = Callable[[str, bool], list[int]]  # a text, and whether special tokens in it count as such
 Part = AbstractContextManager[files.PlainText | Iterator[Record]]  # which is opened as it is entered
@@ -25,10 +25,11 @@ Part = AbstractContextManager[files.PlainText | Iterator[Record]]  # which is op
 _UP_TO_LAST_WORD = re.compile(r".*\w(?=\s)", re.DOTALL)
 _LEAD = "1"  # stands for the text before a piece, so that the piece does not count as the start of one
 
-_A_FEW = 20  # empty conversations
+_TOLERATED_EMPTY = 20  # conversations, or half of all records if that is more
 
 
-def parts_of(text: Text, remarks: Remarks, for_calibrating: bool) -> list[Part]:
+def parts_of(text: Text, remarks: Remarks, *, for_calibrating: bool) -> list[Part]:
+    """The files that a text is made of. None is opened yet."""
     if text.is_builtin:
         return [nullcontext(builtin.records("calibration" if for_calibrating else "evaluation"))]
     if not text.dataset:
@@ -51,7 +52,7 @@ class Reader:
         self._tokens = 0
 
     def chunks(self, context: int) -> Generator[Array]:
-        """At least one."""
+        """The text's whole chunks. A text that has none is refused."""
         pending: list[int] = []
         has_chunks = False
         for ids in self._ids():
@@ -83,14 +84,19 @@ class Reader:
     def _encoded(self, blocks: Iterable[str], *, is_plain: bool) -> Iterator[list[int]]:
         """As in llama.cpp, plain text has no special tokens, and its last newline is dropped."""
         for number, piece in enumerate(_pieces(iter(blocks), "\n" if is_plain else "")):
-            lead = _LEAD if number else ""
-            ids = self._encode(lead + piece, not is_plain)[len(self._encode(lead, False)) if lead else 0 :]
+            if number == 0:
+                ids = self._encode(piece, not is_plain)
+            else:
+                ids = self._encode(_LEAD + piece, not is_plain)[len(self._encode(_LEAD, False)) :]
             self._tokens += len(ids)
             yield ids
 
 
 def _pieces(blocks: Iterator[str], dropped_end: str) -> Iterator[str]:
-    """They end with a word, where tokenizers cut anyway. A tokenizer takes some 250 bytes for each character."""
+    """The blocks, cut anew so that each ends with a word, where tokenizers cut anyway.
+
+    A text is not tokenised whole, since a tokenizer takes some 250 bytes for each character.
+    """
     text = next(blocks, "")
     for following in blocks:
         last_word = _UP_TO_LAST_WORD.match(text)
@@ -114,7 +120,7 @@ class _RecordRenderer:
     def text_of(self, record: Record) -> str:
         self._records += 1
         try:
-            found = understood(record.value, self._is_own_role)
+            found = parse_record(record.value, self._is_own_role)
             if isinstance(found, str):
                 self._empty_texts += not found
                 text = found
@@ -130,7 +136,7 @@ class _RecordRenderer:
 
     def report(self, remarks: Remarks) -> None:
         """On the records that have been read."""
-        if self._empty_conversations > max(_A_FEW, self._records // 2):
+        if self._empty_conversations > max(_TOLERATED_EMPTY, self._records // 2):
             raise InputError(
                 f"{self._name}: {self._empty_conversations:,} of the first {self._records:,} conversations are empty, "
                 f"starting with {self._first_empty}. Check how the file was made, or remove them."
@@ -170,12 +176,13 @@ class _RecordRenderer:
 
 
 class _BuiltinRenderer(_RecordRenderer):
-    """Users cannot mend our text, so it gives way to any template, and loses nothing by that."""
+    """Users cannot correct our text, so a conversation that the template refuses becomes plain text."""
 
     _plain = 0  # conversations
 
     def text_of(self, record: Record) -> str:
-        return super().text_of(record) + "\n" * ("text" in record.value)
+        text = super().text_of(record)
+        return text + "\n" if "text" in record.value else text
 
     def report(self, remarks: Remarks) -> None:
         if self._plain and self._source:
@@ -187,7 +194,7 @@ class _BuiltinRenderer(_RecordRenderer):
         try:
             text = super()._rendered(conversation, place)
             if conversation.messages[-1].get("reasoning", "").strip() not in text:
-                text = super()._rendered(builtin.with_reasoning_said(conversation), place)
+                text = super()._rendered(builtin.with_reasoning_as_content(conversation), place)
         except InputError:
             self._plain += 1
             return builtin.as_plain_text(conversation)

@@ -65,7 +65,7 @@ def is_message(value: object) -> bool:
     return isinstance(speaker, str) and (speaker.lower() in _ROLES or "text" not in fields)
 
 
-def understood(record: Any, is_own_role: Callable[[str], bool]) -> Conversation | str:
+def parse_record(record: Any, is_own_role: Callable[[str], bool]) -> Conversation | str:
     """A conversation or a text. `is_own_role` tells the roles that the chat template treats in a way of its own."""
     if isinstance(record, str):
         return record

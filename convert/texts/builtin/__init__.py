@@ -32,7 +32,7 @@ def digest(purpose: str) -> str:
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in _files(purpose)).encode()).hexdigest()
 
 
-def with_reasoning_said(conversation: Conversation) -> Conversation:
+def with_reasoning_as_content(conversation: Conversation) -> Conversation:
     """For a template that drops reasoning. Only the last message has any."""
     *earlier, last = conversation.messages
     said = {"role": last["role"], "content": last["reasoning"] + "\n" + last["content"]}
