@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from arch.base.output import Metadata, Output, Role
 from arch.repack import Shape, Source
 from convert.arrays import Scratch, as_f32
-from convert.containers.imatrix import SAMPLE_SIZE, Entry, Imatrix, stacked_experts
+from convert.containers.imatrix import FEW_TOKENS, SAMPLE_SIZE, Entry, Imatrix, stacked_experts
 from convert.errors import InputError, UnwritableValueError, UsageError
 from convert.model.model import Model
 from convert.plan.plan import PlannedTensor
@@ -50,7 +50,8 @@ def has_inputs(output: Output) -> bool:
 def blank_entries(model: Model) -> dict[str, Entry]:
     """Those that calibrating would give, without their values."""
     shapes = {output.name: output.repacker.shape for output in model.outputs if has_inputs(output)}
-    return {name: Entry(None, 0, prod(shape[:-2]) * shape[-1], (1,)) for name, shape in shapes.items()}
+    counts = (FEW_TOKENS,)  # with a count of 1, their sums of 1 would mark experts that no token reached
+    return {name: Entry(None, 0, prod(shape[:-2]) * shape[-1], counts) for name, shape in shapes.items()}
 
 
 def attach_importance(

@@ -237,9 +237,9 @@ def test_auto_takes_a_gpu_if_there_is_one(monkeypatch):
 
 def test_a_run_and_its_dry_run_say_what_it_costs(model, text, tmp_path):
     arguments = (model, "--target-size", "7bpw", "--calibrate", text, "--context", CONTEXT, "--outfile", tmp_path)
-    dry, real = (
-        re.search("note: calibrating and .*", run(*arguments, *more).stderr)[0] for more in (["--dry-run"], [])
-    )
+    notes = [run(*arguments, *more).stderr for more in (["--dry-run"], [])]
+    dry, real = (re.search("note: calibrating and .*", each)[0] for each in notes)
+    assert "never reached" not in notes[0]  # nothing has been measured yet
     assert dry == real
     assert re.search(r"on 192 tokens takes roughly a minute or less on 1 thread, and [\d.]+ MB of scratch space", dry)
 
