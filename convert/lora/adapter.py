@@ -27,6 +27,7 @@ from convert.sources.weights import PlainWeight, Weight
 KEY_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 _WRAPPER = ".base_layer"
+_UNGATED_EXPERTS = ".mixer.experts"  # in transformers, these have up_proj where others have gate_up_proj
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "hy.tiktoken", "tekken.json")
 _COMPARED_BYTES = 2**22
 
@@ -96,11 +97,13 @@ Scaled = Sequence[tuple[Adapter, float]]
 def read_adapters(
     checkpoint: Checkpoint, given: Sequence[tuple[Path, float]], remarks: Remarks, *, select: Selection | None = None
 ) -> Scaled:
-    """All that go into a model: the source's own, unless it is among those given, and then those."""
+    """The adapters to merge, with their scales. The source's own comes first, unless it is among those given."""
     own = checkpoint.adapter
     _report_unusable(checkpoint, remarks)
-    stores = [(Store(folder), scale) for folder, scale in given]
-    listed = [(store, scale, bool(own and is_same_adapter(own, store))) for store, scale in stores]
+    listed = []
+    for folder, scale in given:
+        store = Store(folder)
+        listed.append((store, scale, own is not None and is_same_adapter(own, store)))
     if own and not any(is_own for *_, is_own in listed):
         listed.insert(0, (own, 1.0, True))
         if own is checkpoint.store:
@@ -134,8 +137,10 @@ def is_same_adapter(first: Store, second: Store) -> bool:
     if not holds_an_adapter(first) or not holds_an_adapter(second):
         return False
     ours, theirs = open_adapter_file(first), open_adapter_file(second)
+    if ours.size != theirs.size:
+        return False
     spans = ((start, min(_COMPARED_BYTES, ours.size - start)) for start in range(0, ours.size, _COMPARED_BYTES))
-    return ours.size == theirs.size and all(read_bytes(ours, *span) == read_bytes(theirs, *span) for span in spans)
+    return all(read_bytes(ours, *span) == read_bytes(theirs, *span) for span in spans)
 
 
 def read_adapter(folder: Path, remarks: Remarks, *, select: Selection | None = None) -> Adapter:
@@ -157,28 +162,38 @@ def _read(store: Store, remarks: Remarks, select: Selection | None, *, is_own: b
     if not weights:
         raise InputError(f"{file.name} holds no tensors. Save the adapter again.")
     weights = select(weights) if select else _on_the_text_model(weights, file.name, remarks, is_own=is_own)
+    factors, saved = _factors_and_saved(weights, file.name)
+    targets = tuple(_targets(factors, config, scaling, file.name))
+    return Adapter(folder, document, config, file, weights, targets, saved, is_own)
+
+
+def _factors_and_saved(
+    weights: Mapping[str, Weight], file_name: str
+) -> tuple[dict[str, dict[str, Source]], dict[str, str]]:
+    """The factors by module and kind (A, B, ...), and the keys of whole tensors by the names that they replace."""
     factors: dict[str, dict[str, Source]] = {}
     saved = {}
     for key, weight in weights.items():
         weight.check()
         if 0 in weight.shape or not weight.shape:
-            raise InputError(f"{file.name}: {key} is empty. Gather the adapter's shards before saving it.")
+            raise InputError(f"{file_name}: {key} is empty. Gather the adapter's shards before saving it.")
         name = without_training_wrappers(key).removeprefix(KEY_PREFIX)
         if match := _FACTOR.fullmatch(name):
             earlier = factors.setdefault(match[1], {}).setdefault(match[2], Source(key, weight.shape))
             if earlier.name != key:
-                raise InputError(f"{file.name}: {earlier.name} and {key} are one factor. Remove the stale one.")
+                raise InputError(f"{file_name}: {earlier.name} and {key} are one factor. Remove the stale one.")
         elif "lora_" in name:
-            raise InputError(f"{file.name}: {key} cannot be applied. Merge the adapter with PEFT.")
+            raise InputError(f"{file_name}: {key} cannot be applied. Merge the adapter with PEFT.")
         elif ".original_module." not in name:  # the frozen twin of a module that is saved whole
             saved[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\b", "", name)] = key
-    targets = tuple(_targets(factors, config, scaling, file.name))
-    return Adapter(folder, document, config, file, weights, targets, saved, is_own)
+    return factors, saved
 
 
-def report_left_out(file_name: str, by_part: Mapping[str, Sequence[str]], remarks: Remarks, *, is_futile: bool) -> None:
-    """Note the keys that lie on parts which the GGUF file lacks. Refuse a given adapter that has no others."""
-    if is_futile and by_part:
+def report_left_out(
+    file_name: str, by_part: Mapping[str, Sequence[str]], remarks: Remarks, *, must_refuse: bool
+) -> None:
+    """Note the keys that lie on parts which the GGUF file lacks, or refuse an adapter that has only such keys."""
+    if must_refuse and by_part:
         raise InputError(
             f"{file_name} changes only what the GGUF file leaves out: {' and '.join(by_part)}, such as "
             f"{min(map(min, by_part.values()))}. Use the base model without this adapter; factors on a tower go "
@@ -198,7 +213,7 @@ def _on_the_text_model(
             left_out.setdefault(part, []).append(key)
         else:
             kept[key] = weight
-    report_left_out(file_name, left_out, remarks, is_futile=not kept and not is_own)
+    report_left_out(file_name, left_out, remarks, must_refuse=not kept and not is_own)
     return kept
 
 
@@ -223,17 +238,22 @@ def _targets(
                 f"{file_name}: the factors of {module} are {list(a.shape)} and {list(b.shape)}, which do not fit the "
                 f"rank {rank}. Use the adapter_config.json that was saved with them."
             )
-        yield Target(module, parameter, a, b, rank, scale, "embedding_A" in found, is_parameter, magnitude)
+        is_embedding = "embedding_A" in found
+        yield Target(module, parameter, a, b, rank, scale, is_embedding, is_parameter, magnitude)
 
 
 def _parameter(wrapped: str, factors: Mapping[str, object], targeted: set[str]) -> str:
-    """Keys do not name an expert parameter. PEFT wraps them in the module's order, so the first lies deepest."""
+    """The parameter that a pair of factors changes, which their keys do not name.
+
+    PEFT wraps the experts' parameters in the module's order, so the first lies deepest.
+    """
     module = wrapped.replace(_WRAPPER, "")
     if not module.endswith(".experts"):
         return "weight"
+    first = "up_proj" if module.endswith(_UNGATED_EXPERTS) else "gate_up_proj"
     if f"{module}{_WRAPPER}" in factors:
-        return "down_proj" if wrapped == module else "gate_up_proj"
-    return "gate_up_proj" if _ends_with_any(f"{module}.gate_up_proj", targeted) else "down_proj"
+        return "down_proj" if wrapped == module else first
+    return first if _ends_with_any(f"{module}.{first}", targeted) else "down_proj"
 
 
 def _ends_with_any(name: str, endings: set[str]) -> bool:
@@ -242,7 +262,7 @@ def _ends_with_any(name: str, endings: set[str]) -> bool:
 
 
 def split_prefix(name: str) -> tuple[str, str]:
-    """What leads to the text model, and the name within it."""
+    """A name's path to the text model, such as `model.language_model.`, and the rest of it."""
     name = without_training_wrappers(name)
     path = _PATH_TO_DECODER.match(name)
     is_to_text = path and not _TOWER.search(path[1]) and "mtp" not in path[1]
@@ -250,7 +270,7 @@ def split_prefix(name: str) -> tuple[str, str]:
 
 
 def plain_name(name: str) -> str:
-    """As a text-only model has it: `model.layers.0...` or `lm_head.weight`."""
+    """The name as a text-only model has it: `model.layers.0...` or `lm_head.weight`."""
     inner = split_prefix(name)[1]
     return inner if inner.partition(".")[0] == "lm_head" else f"model.{inner}"
 

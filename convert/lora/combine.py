@@ -17,6 +17,7 @@ from convert.sources.weights import Weight, WrappedWeight, repacked
 _PARALLEL = 0.9995  # the cosine past which the angle is too small to divide by
 _TARGET_KEYS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
 _USE_CAT = "Use --method cat, which takes adapters that differ."
+_ALL_MUST_SAVE = "Whole tensors can be averaged only if all adapters have them."
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ def _require_same_tensors(first: Adapter, other: Adapter, keys: set[str], fix: s
 
 
 def slerp_shares(adapters: Sequence[Adapter], weights: Sequence[float]) -> list[float]:
-    """SLERP, folded over the adapters. Each round stays in their span, so their dot products give the result."""
+    """Each adapter's share in a SLERP folded over all. The result lies in their span, so dot products suffice."""
     gram, basis = _dot_products(adapters), np.eye(len(adapters))
     shares, so_far = basis[0], weights[0]
     for number, weight in enumerate(weights[1:], 1):
@@ -97,9 +98,7 @@ def concatenate(
         raise InputError(f"{dora.folder} is a DoRA adapter, which is no sum of products. Use --method linear or slerp.")
     saved = {key for adapter in adapters for key in adapter.saved.values()}
     for other in adapters[1:]:
-        _require_same_tensors(
-            adapters[0], other, saved, "Whole tensors can be averaged only if all adapters have them."
-        )
+        _require_same_tensors(adapters[0], other, saved, _ALL_MUST_SAVE)
     members: dict[str, list[tuple[int, Target]]] = {}
     for number, adapter in enumerate(adapters):
         for target in adapter.targets:
@@ -118,10 +117,10 @@ def concatenate(
 
 
 def _require_same_layout(adapters: Sequence[Adapter], group: Sequence[tuple[int, Target]]) -> None:
-    layouts = {
-        (each.experts, each.a.shape[1], each.b.shape[0], each.experts > 1 and adapters[n].config.transposes_experts)
-        for n, each in group
-    }
+    layouts = set()
+    for number, target in group:
+        is_transposed = target.experts > 1 and adapters[number].config.transposes_experts
+        layouts.add((target.experts, target.a.shape[1], target.b.shape[0], is_transposed))
     if len(layouts) > 1:
         raise InputError(f"the adapters disagree on the shape of {group[0][1].name}. Give adapters of one base model.")
 
@@ -141,7 +140,8 @@ def _joined(group: Sequence[tuple[int, Target]], shares: Sequence[float], rank: 
 
 
 def _keys(target: Target, members: Mapping[str, object]) -> list[str]:
-    is_inner = target.parameter == "gate_up_proj" and f"{target.module}.down_proj" in members
+    """PEFT's keys for A and B. Where both of the experts' parameters have factors, down_proj's wrap the other's."""
+    is_inner = target.parameter != "down_proj" and f"{target.module}.down_proj" in members
     module = KEY_PREFIX + target.module + (".base_layer" if is_inner else "")
     return [
         f"{module}.lora_embedding_{side}" if target.is_embedding else f"{module}.lora_{side}.weight" for side in "AB"

@@ -39,7 +39,8 @@ _UNSUPPORTED = re.compile(rf"\\\D|(\\\d|\(\?(?!:|P<|<?[=!]).|(?:[*+?]|{_COUNTS})
 _PLAIN_TO_RE = re.compile(rf"\\N\{{|\\.|((?!{_COUNTS})\{{|(?<=\[):)", re.DOTALL)
 _MAX_UNROLLED = 1_000_000  # characters in all expressions of a table
 # Of this thread's CPU time, so that a busy machine changes nothing. An ordinary match takes some microseconds.
-_SECONDS_AT_FIRST, _SECONDS_PER_MODULE = 10.0, 0.005
+_SECONDS_AT_FIRST = 10.0
+_SECONDS_PER_MODULE = 0.005
 _TOO_MUCH_WORK = "takes too much work to match"
 
 
@@ -99,7 +100,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class _Form:
-    """What the keys in one part of the index share."""
+    """The shape of a key that is just a name. Keys of one form are looked up in one dict."""
 
     start: str  # "^", ".*" or nothing
     length: int
@@ -127,8 +128,11 @@ class PatternTable(Generic[T]):
 
     def __init__(self, table: Mapping[str, T], default: T, where: str) -> None:
         """`where` names the file and the setting in messages."""
-        self._keys, self._values, self._where = list(table), [*table.values(), default], where
-        self._seconds_left, self._room_left = _SECONDS_AT_FIRST, _MAX_UNROLLED
+        self._keys = list(table)
+        self._values = [*table.values(), default]
+        self._where = where
+        self._seconds_left = _SECONDS_AT_FIRST
+        self._room_left = _MAX_UNROLLED
         self._names: dict[_Form, dict[str, int]] = {}
         self._expressions: list[tuple[int, str, Any]] = []
         for number, key in enumerate(table):
@@ -192,7 +196,7 @@ def _required_text(key: str) -> str:
 
 
 def _unrolled_size(key: str) -> int:
-    """An upper bound. `regex` compiles a copy for each required round of a repeat, and has no timeout for that."""
+    """A bound on the compiled size: `regex` copies each required round of a repeat, and has no timeout for that."""
     size, most_of_one_item = len(key), 1
     for repeats_a_group, least in re.findall(r"(\))?(?:\+|\{0*([0-9]{1,9}))", key):
         copies = int(least or 1) + 1

@@ -46,11 +46,15 @@ class BaseModel:
         self.shapes = expected_shapes(self.family, layout)
 
     def check_saved_copy(self, name: str, key: str, remarks: Remarks) -> None:
-        """llama.cpp cannot replace a tensor. But PEFT also saves copies of embeddings that it has not trained."""
-        copy, config, plain = self._adapter.weights[key], self.family.config, plain_name(name)
+        """Refuse a whole tensor, unless it is one of PEFT's unchanged copies of the embedding or the head."""
+        copy = self._adapter.weights[key]
+        config = self.family.config
+        plain = plain_name(name)
         if plain in (EMBEDDING, HEAD) and copy.shape == (config.vocab_size, config.hidden_size):
             pair = self._stored_pair
-            own = pair.get(plain) or (next(iter(pair.values()), None) if config.tie_word_embeddings else None)
+            own = pair.get(plain)
+            if not own and config.tie_word_embeddings:
+                own = pair.get(HEAD if plain == EMBEDDING else EMBEDDING)
             if own and own.format in FLOAT_DTYPES:
                 if have_same_values(copy, own):
                     return
@@ -145,8 +149,10 @@ def exported_factors(
             a = a.take(-1, column_order) if column_order else a
             if output.role is Role.EXPERT_DOWN and (scale := by_name.get(output.name.replace(".weight", ".scale"))):
                 a = _scaled_by_expert(a, read_scales(scale.repacker.sources()[0]))
-            pair = {"a": b, "b": a.transpose()} if output.role is Role.EMBEDDING else {"a": a, "b": b}
-            exported += (Output(f"{output.name}.lora_{side}", output.role, pair[side]) for side in "ab")
+            if output.role is Role.EMBEDDING:  # llama.cpp looks a token's row up in lora_a
+                a, b = b, a.transpose()
+            exported.append(Output(f"{output.name}.lora_a", output.role, a))
+            exported.append(Output(f"{output.name}.lora_b", output.role, b))
     if refused:
         raise InputError(f"llama.cpp would load an adapter on {', '.join(refused)} and not apply it. {MERGE_INSTEAD}")
     if adapters is None:
@@ -155,7 +161,7 @@ def exported_factors(
 
 
 def _report_unchecked(architecture: str, exported: Sequence[Output], remarks: Remarks) -> None:
-    """A part's modules fare alike in most architectures, but several ignore an adapter on the head."""
+    """Most architectures apply an adapter to the same modules, but several ignore one on the head."""
     subject = f"llama.cpp's {architecture} is not known to apply"
     if any(factor.role is Role.OUTPUT for factor in exported):
         remarks.warn(f"{subject} an adapter on the output head; compare its answers with those of `hf2gguf --lora`")
@@ -188,6 +194,10 @@ def _keeps_columns(node: Repacker) -> bool:
 def _factors(node: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
     """Return B, whose rows are repacked as the weight's are, and A, which each matrix takes from its rows."""
     *leading, height, columns = node.shape
+    if isinstance(node, Source) and not leading:
+        spans = [update.rows for update in by_source[node.name]]
+        if any(span.stop - span.start < height for span in spans):
+            raise InputError(f"llama.cpp cannot give parts of {node.name} factors of their own. {MERGE_INSTEAD}")
     owners = [_update_of_matrix(node, matrix * height, by_source) for matrix in range(prod(leading))]
     rank = max(update.right.shape[0] for source in node.sources() for update in by_source.get(source.name, ()))
     if not any(owners):
@@ -197,10 +207,7 @@ def _factors(node: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Rep
 
 
 def _update_of_matrix(node: Repacker, first_row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
-    """Where gate and up are written as one matrix, its first and last rows come from two sources."""
-    spans = [each.rows for each in by_source[node.name]] if isinstance(node, Source) else []
-    if len(node.shape) == 2 and any(span.stop - span.start < node.shape[0] for span in spans):
-        raise InputError(f"llama.cpp cannot give parts of {spans[0].weight} factors of their own. {MERGE_INSTEAD}")
+    """The update whose A serves a matrix. Where gate and up are written as one, its halves have two sources."""
     first = _update_of_row(node, first_row, by_source)
     if isinstance(node, Concat) and node.axis == len(node.shape) - 2:
         last = _update_of_row(node, first_row + node.shape[-2] - 1, by_source)
@@ -214,6 +221,7 @@ def _update_of_matrix(node: Repacker, first_row: int, by_source: Mapping[str, li
 
 
 def _update_of_row(node: Repacker, row: int, by_source: Mapping[str, list[Update]]) -> Update | None:
+    """The update that changes a row, found by tracing which source row the repacker reads for it."""
     found: list[Update] = []
 
     def load(name: str, start: int, stop: int) -> Array:

@@ -61,7 +61,8 @@ def merge_adapters(
     is_tied = family.config.tie_word_embeddings and _are_one_tensor(stored, unscaled)
     if is_tied:
         weights[head] = weights[embedding] = stored[0]
-    _replace_saved(weights, unscaled, family, {embedding, head} if is_tied else set())
+    if any(adapter.saved for adapter in unscaled):
+        _replace_saved(weights, unscaled, family, {embedding, head} if is_tied else set())
     placement = Placement(family, shapes_of(weights))
     updates: dict[str, list[Update]] = {}
     for adapter, strength in adapters:
@@ -102,7 +103,7 @@ def _are_one_tensor(stored: Sequence[Weight], adapters: Sequence[Adapter]) -> bo
 
 
 def is_trained_whole(adapter: Adapter, name: str) -> bool:
-    """PEFT also saves a copy of an embedding that it has not trained."""
+    """Whether modules_to_save names a saved tensor. PEFT also saves copies of embeddings that it has not trained."""
     return any(f".{split_prefix(module)[1]}." in f".{name}" for module in adapter.config.modules_to_save)
 
 
@@ -139,7 +140,8 @@ def _apply(update: Update, values: Array, first_row: int, scratch: Scratch) -> N
     def read(factor: Repacker, start: int, count: int) -> Array:
         return widened(read_rows(factor, update.weights, start, start + count, scratch), scratch)
 
-    left, right = read(update.left, first_row, len(values)), read(update.right, 0, update.right.shape[0])
+    left = read(update.left, first_row, len(values))
+    right = read(update.right, 0, update.right.shape[0])
     if update.magnitude is None:
         add_product(values, left, right, np.float32(update.scale * update.strength))
         return

@@ -39,6 +39,8 @@ class Update:
 
 
 class Placement:
+    """Finds an adapter's targets among the tensors of a checkpoint."""
+
     def __init__(self, family: Family[DecoderConfig], shapes: Mapping[str, Shape]) -> None:
         self._aliases = Aliases(family, shapes)
         self._shapes = shapes
@@ -72,10 +74,9 @@ class Placement:
             )
         for rows, left, right in self._placed(adapter, target):
             needed = (rows.stop - rows.start, self._shapes[rows.weight][-1])
-            if (left.shape[0], right.shape[1]) != needed or (target.magnitude and target.magnitude.shape != needed[:1]):
-                raise misfit(
-                    adapter, target.name, f"changes a {[left.shape[0], right.shape[1]]} matrix, not {list(needed)}"
-                )
+            changed = (left.shape[0], right.shape[1])
+            if changed != needed or (target.magnitude and target.magnitude.shape != needed[:1]):
+                raise misfit(adapter, target.name, f"changes a {list(changed)} matrix, not {list(needed)}")
             yield Update(rows, left, right, target.scale, target.magnitude, adapter.weights)
 
     def _plain(self, name: str) -> str:
@@ -83,6 +84,7 @@ class Placement:
         return name.removeprefix("model.") if self._has_mtp_beside_model and name.startswith("model.mtp.") else name
 
     def _placed(self, adapter: Adapter, target: Target) -> Iterator[tuple[Rows, Repacker, Repacker]]:
+        """The rows of each matrix that a target changes, with its left and right factor."""
         stored = self.stored(target.name)
         expert = parse_expert_name(self._plain(target.name))
         has_single_matrices = expert and _identity(replace(expert, number=0, projection="down")) in self._matrices
@@ -111,9 +113,10 @@ class Placement:
         if _identity(replace(expert, number=target.experts, projection="down")) in self._matrices:
             raise misfit(adapter, target.name, f"covers only {target.experts} experts")
         shape = (len(halves) * (first.stop - first.start), self._shapes[first.weight][-1])
-        flip = target.b.shape[0] == shape[1]
-        if shape[0] == shape[1]:
+        if shape[0] == shape[1]:  # the factors' shapes cannot tell which way round they are
             flip = adapter.config.transposes_experts != self._holds_experts_transposed
+        else:
+            flip = target.b.shape[0] == shape[1]
         height = target.a.shape[1] if flip else target.b.shape[0]
         for single, part in matrices_in(target.name, expert, (target.experts, height, shape[1])):
             number, start = divmod(part.start, height)
@@ -137,25 +140,30 @@ def _identity(name: ExpertName) -> tuple[str, int | None, str]:
 def without_left_out_modules(
     adapter: Adapter, family: Family[DecoderConfig], stored: Collection[str], mtp: Mtp, remarks: Remarks
 ) -> Adapter:
-    """`stored` are the names of the base's tensors, as far as they are known."""
+    """The adapter without its tensors on modules that the file will not have, such as the MTP layers.
+
+    `stored` are the names of the base's tensors, as far as they are known.
+    """
     keys = {name: [key] for name, key in adapter.saved.items()}
     for target in adapter.targets:
         keys.setdefault(target.name, []).extend(each.name for each in (target.a, target.b, target.magnitude) if each)
-    unwritten = _mtp_modules(family.config, [*keys, *stored])
+    plain_stored = list(map(plain_name, stored))
+    unwritten = _mtp_modules(family.config, [*map(plain_name, keys), *plain_stored])
     if mtp is not Mtp.OMIT:
-        unwritten -= set(map(_module, stored))
+        unwritten -= set(map(_module, plain_stored))
     rules = [(re.compile(pattern), reason) for pattern, reason in family.ignored().items()]
     left_out: dict[str, list[str]] = {}
     kept = set()
     for name, own_keys in keys.items():
-        reason = next((reason for pattern, reason in rules if pattern.fullmatch(plain_name(name))), None)
-        if _module(name) in unwritten:
+        plain = plain_name(name)
+        reason = next((reason for pattern, reason in rules if pattern.fullmatch(plain)), None)
+        if _module(plain) in unwritten:
             reason = _MTP
         if reason:
             left_out.setdefault(reason, []).extend(own_keys)
         else:
             kept.add(name)
-    report_left_out(adapter.file.name, left_out, remarks, is_futile=not kept and not adapter.is_own)
+    report_left_out(adapter.file.name, left_out, remarks, must_refuse=not kept and not adapter.is_own)
     return replace(
         adapter,
         targets=tuple(target for target in adapter.targets if target.name in kept),
@@ -163,17 +171,17 @@ def without_left_out_modules(
     )
 
 
-def _module(name: str) -> str | None:
-    """The number of the layer that a tensor lies in, or "mtp"."""
-    match = _MTP_MODULE.match(plain_name(name))
+def _module(plain: str) -> str | None:
+    """The number of the layer that a tensor of this plain name lies in, or "mtp"."""
+    match = _MTP_MODULE.match(plain)
     return (match[1] or "mtp") if match else None
 
 
-def _mtp_modules(config: DecoderConfig, names: Collection[str]) -> set[str | None]:
-    """A layer past the last predicts tokens if its tensors or the config say so. Any other is a mismatch."""
+def _mtp_modules(config: DecoderConfig, plain_names: Collection[str]) -> set[str | None]:
+    """MTP modules, as `_module` names them. A layer past the last is one if its tensors or the config say so."""
     counts = [getattr(config, key, 0) for key in _MTP_COUNTS]
     layers = config.num_hidden_layers
     counted = range(layers, layers + max((count for count in counts if isinstance(count, int)), default=0))
-    marked = {int(match[1]) for name in names if (match := _MTP_MARKER.match(plain_name(name)))}
-    numbers = {int(module) for module in map(_module, names) if module and module != "mtp"}
+    marked = {int(match[1]) for name in plain_names if (match := _MTP_MARKER.match(name))}
+    numbers = {int(module) for module in map(_module, plain_names) if module and module != "mtp"}
     return {"mtp", *(str(each) for each in numbers if each in counted or (each >= layers and each in marked))}

@@ -53,11 +53,15 @@ def restore_and_merge(weights: Mapping[str, Weight], tower: AnyTower, adapters: 
 def _merge(
     weights: dict[str, Weight], tower: AnyTower, adapter: Adapter, strength: float, is_due: Callable[[str], bool]
 ) -> None:
+    """Apply those of the adapter's tensors whose plain names `is_due` accepts."""
+
     def due(name: str) -> str | None:
         plain = tower.plain_name(name) or name
-        if is_due(plain) and plain not in weights:
+        if not is_due(plain):
+            return None
+        if plain not in weights:
             raise misfit(adapter, name, "is not in the base's tower")
-        return plain if is_due(plain) else None
+        return plain
 
     for name, key in adapter.saved.items():
         if plain := due(name):
@@ -73,7 +77,7 @@ def _merge(
 
 
 def _updated(weight: Weight, adapter: Adapter, target: Target, strength: float) -> Weight:
-    left, right = (target.a.transpose(), target.b.transpose()) if target.is_embedding else (target.b, target.a)
+    left, right = target.factors(0, flip=target.is_embedding)
     # A's stored shape tells the order of a convolution's axes.
     inputs = right.shape[1:] if target.is_embedding else adapter.weights[target.a.name].stored.shape[1:]
     has_fitting_magnitude = not target.magnitude or (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from convert import InputError, hf2gguf, lora2gguf
+from convert import InputError, hf2gguf, lora2gguf, merge_loras
 from fixtures import adapters
 from fixtures.adapters import load_base, merged_by_peft, rewrite, write_adapter
 from fixtures.edit import editing_json, fuse_experts, load_tensors, save_file, save_tensors
@@ -32,6 +32,7 @@ KINDS = {
     "square experts": ("granite-moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "renamed experts": ("mixtral", {"target_modules": ["k_proj"], "target_parameters": [*EXPERTS, "gate.weight"]}),
     "transposed experts": ("gpt-oss", {"target_modules": ["v_proj"], "target_parameters": EXPERTS}),
+    "ungated up alone": ("nemotron-h", {"target_modules": [], "target_parameters": ["experts.up_proj"]}),
     "renamed attention": ("ling-3", {"target_modules": "all-linear"}),
     "embeddings": (GLM, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied embedding": ("granite-moe", {"target_modules": ["embed_tokens"]}),
@@ -129,6 +130,15 @@ def test_square_experts_go_by_pefts_version(published, tmp_path):
     with editing_json(adapter / "adapter_config.json") as config:
         config["peft_version"] = "0.18.1"
     assert nmse(merged_logits(base, tmp_path, adapter), expected) < F32_GATE
+
+
+def test_ungated_experts_are_combined_and_exported(published, tmp_path):
+    base, adapter = published("nemotron-h"), tmp_path / "adapter"
+    model = write_adapter(base, adapter, target_modules=[], target_parameters=["experts.up_proj", "experts.down_proj"])
+    twin = shutil.copytree(adapter, tmp_path / "twin")
+    merge_loras([adapter, twin], tmp_path / "mean", method="cat")
+    (exported,), (plain,) = lora2gguf(tmp_path / "mean", base).paths, hf2gguf(base, tmp_path, outtype="f32").paths
+    assert nmse(runtime_logits(plain, tokens(), adapter=exported), logits_of(model)) < F32_GATE
 
 
 def test_several_adapters_with_scales(base, tmp_path):
