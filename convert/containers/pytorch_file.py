@@ -87,13 +87,13 @@ def _load(file: LocalFile, *, mapped: bool) -> tuple[dict[str, Any], set[int]]:
 
 
 def _state_dict(state: object) -> Mapping[Any, Any]:
-    """Trainers save it under a key, and sometimes under several in turn."""
+    """The state dict in a loaded file. Trainers nest it under one key or several."""
     if not isinstance(state, Mapping):
         return {}
-    while inner := [state[key] for key in _STATE_DICT_KEYS if isinstance(state.get(key), Mapping)]:
-        if inner[0] is state:
-            break
-        state = inner[0]
+    seen = set()  # a pickle can hold a cycle
+    while id(state) not in seen:
+        seen.add(id(state))
+        state = next((state[key] for key in _STATE_DICT_KEYS if isinstance(state.get(key), Mapping)), state)
     return state
 
 

@@ -171,6 +171,13 @@ def test_a_pickle_that_would_run_code_is_refused(model, tmp_path):
     assert "could run code" in refusal(model)
 
 
+def test_a_pickle_whose_state_dict_leads_back_to_itself_is_refused(model):
+    outer = {}
+    outer["model"] = {"module": outer}
+    pickle_weights(model, "pytorch_model.bin", lambda _: outer)
+    assert "holds no state dict" in refusal(model)
+
+
 def test_a_truncated_pickle_is_named(model):
     pickle_weights(model, "pytorch_model.bin")
     os.truncate(model / "pytorch_model.bin", 100_000)
