@@ -54,7 +54,9 @@ def _open_on_hub(repo_id: str, revision: str | None, *, remote: bool, headers_on
                 raise
             logger.info(
                 "the Hub cannot be reached: %s; using the files that are cached of %s, from commit %s",
-                *(error.reason, repo_id, cached.revision),
+                error.reason,
+                repo_id,
+                cached.revision,
             )
         else:
             if remote or headers_only:

@@ -28,7 +28,7 @@ def read_pooling(folders: Sequence[Path], remarks: Remarks) -> PoolingType | Non
 
 
 def _modules(folder: Path) -> list[tuple[str, str]]:
-    """The folder and the class of each. Without a list, the folders' names tell."""
+    """Each module's folder and class, from modules.json or else from the folders' names."""
     listing = folder / _MODULE_LIST
     if not listing.exists():
         names = sorted(path.parent.name for path in folder.glob(_MODULE_CONFIGS))

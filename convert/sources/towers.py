@@ -62,7 +62,7 @@ def _processor_section(store: Store, key: str) -> dict[str, Any] | None:
 
 
 def open_audio(checkpoint: Checkpoint, tower: AnyTower, remarks: Remarks) -> AudioEncoder | None:
-    """One that libmtmd cannot run is left out, since the projector still serves for images."""
+    """The audio tower, if any. One that libmtmd cannot run is left out, so that the projector serves for images."""
     section, store = checkpoint.config.get("audio_config"), checkpoint.store
     if tower.audio_type is None or not isinstance(section, dict):
         return None

@@ -205,15 +205,16 @@ def _is_small_file(name: str) -> bool:
 
 
 def _expected_weights(folder: Path, cached: set[str]) -> set[str]:
-    """The shards of each index whose download has begun. If none has, those of all."""
-    indexes = [_shards_of(folder, name) for name in cached if name.endswith(".index.json") and "/" not in name]
-    if any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) and "/" not in name for name in cached):
+    """The weight files that a whole download would have: those of each index that has a shard cached, or of all."""
+    at_the_top = [name for name in cached if "/" not in name]
+    indexes = [_shards_of(folder, name) for name in at_the_top if name.endswith(".index.json")]
+    if any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) for name in at_the_top):
         return {shard for shards in indexes if shards & cached for shard in shards} or _whole_series(cached)
     return {shard for shards in indexes for shard in shards} or {"model.safetensors"}
 
 
 def _whole_series(cached: set[str]) -> set[str]:
-    """Without an index, the numbers in the shards' names tell. They count from 0 or from 1."""
+    """All the shards that names such as model-00002-of-00005 imply. They count from 0 or from 1."""
     names: set[str] = set()
     for stem, total, suffix in {match.groups() for name in cached if (match := _NUMBERED.fullmatch(name))}:
         first = 0 if f"{stem}-00000-of-{total}{suffix}" in cached else 1

@@ -20,7 +20,7 @@ _MOST_NAMED = 5
 
 @doing(DOWNLOADING)
 def download(file: HubFile, flag: str) -> Path:
-    """Into the Hub's cache, which serves it when the Hub cannot be reached."""
+    """The file's path in the Hub's cache, which also serves it when the Hub cannot be reached."""
     cached = find_cached(file.repo_id, file.revision)
     kept = cached.folder / file.path if cached and cached.has(file.path) else None
     if kept and constants.HF_HUB_OFFLINE:
@@ -55,6 +55,7 @@ def _listing(file: HubFile, names: list[str], *, patient: bool) -> Listing:
 
 @contextmanager
 def _named(file: HubFile, flag: str) -> Iterator[None]:
+    """Reword errors about a source's repository for an option's file."""
     try:
         yield
     except (InputError, StorageError) as error:

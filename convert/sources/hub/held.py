@@ -36,13 +36,16 @@ class _Range:
 
 
 class _Group:
+    """Tensors that share a temporary file, and are dropped together."""
+
     def __init__(self, tensors: Sequence[StoredTensor], folder: Path | None) -> None:
         self.ranges = list(_ranges_of(tensors))
         self._by_file: dict[object, list[_Range]] = {}
         for each in self.ranges:
             self._by_file.setdefault(each.file, []).append(each)
         self._temporary = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115  # until `close`
-        self._stop, self._lock = Stop(), threading.Lock()
+        self._stop = Stop()
+        self._lock = threading.Lock()
 
     def range_at(self, file: SpooledFile, offset: int) -> _Range | None:
         of_file = self._by_file.get(file, [])
@@ -79,7 +82,7 @@ class _Group:
 
 
 class HeldTensors:
-    """Until it is closed, the files of the tensors that it holds read through it."""
+    """A cache of groups of remote tensors on disk. Until it is closed, all reads of their files go through it."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
@@ -89,7 +92,7 @@ class HeldTensors:
         self._stop = Stop()
 
     def hold(self, groups: Mapping[Any, Sequence[StoredTensor]]) -> None:
-        """Drop all others, and begin to fetch those that are new, in this order."""
+        """Drop all other groups, and begin to fetch those that are new, in this order."""
         for key in self._groups.keys() - groups.keys():
             self._groups.pop(key).close()
         for key, tensors in groups.items():
@@ -98,13 +101,11 @@ class HeldTensors:
 
     def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
         while buffer:
-            found = ((group, group.range_at(file, offset)) for group in list(self._groups.values()))
-            group, held = next(((group, held) for group, held in found if held), (None, None))
-            if not (group and held):
-                data = bytearray()
-                file.fetch(range(offset, offset + len(buffer)), data.extend, self._stop)
-                buffer[:] = data
+            found = self._find(file, offset)
+            if not found:
+                file.fetch_into(buffer, offset, self._stop)
                 return
+            group, held = found
             count = min(len(buffer), held.stop - offset)
             group.read_into(buffer[:count], held, offset)
             buffer, offset = buffer[count:], offset + count
@@ -116,9 +117,16 @@ class HeldTensors:
         for file in self._files:
             file.spool = None
 
+    def _find(self, file: SpooledFile, offset: int) -> tuple[_Group, _Range] | None:
+        for group in list(self._groups.values()):  # a copy, since `hold` may run on another thread
+            if held := group.range_at(file, offset):
+                return group, held
+        return None
+
     def _begin(self, key: Hashable, group: _Group) -> None:
-        for _ in range(0 if self._files else _REQUESTS_AT_ONCE):
-            in_background(self._fetch_until_closed)
+        if not self._files:  # the first group starts the threads
+            for _ in range(_REQUESTS_AT_ONCE):
+                in_background(self._fetch_until_closed)
         self._groups[key] = group
         for each in group.ranges:
             each.file.spool = self
@@ -132,17 +140,20 @@ class HeldTensors:
 
 
 def _ranges_of(tensors: Sequence[StoredTensor]) -> Iterator[_Range]:
-    """They hold no byte of any other tensor."""
-    runs: list[tuple[WeightFile, int, int]] = []
+    """Ranges that cover these tensors, and no byte of any other."""
+    runs: dict[WeightFile, list[range]] = {}
     for tensor in sorted(tensors, key=lambda each: (each.file.name, each.offset)):
-        if runs and runs[-1][0] is tensor.file and tensor.offset <= runs[-1][2]:
-            runs[-1] = tensor.file, runs[-1][1], max(runs[-1][2], tensor.offset + tensor.size)
+        of_file = runs.setdefault(tensor.file, [])
+        end = tensor.offset + tensor.size
+        if of_file and tensor.offset <= of_file[-1].stop:
+            of_file[-1] = range(of_file[-1].start, max(of_file[-1].stop, end))
         else:
-            runs.append((tensor.file, tensor.offset, tensor.offset + tensor.size))
+            of_file.append(range(tensor.offset, end))
     place = 0
-    for file, first, end in runs:
+    for file, of_file in runs.items():
         assert isinstance(file, SpooledFile)
-        for start in range(first, end, spool.SPAN_BYTES):
-            stop = min(start + spool.SPAN_BYTES, end)
-            yield _Range(file, start, stop, place)
-            place += stop - start
+        for run in of_file:
+            for start in run[:: spool.SPAN_BYTES]:
+                stop = min(start + spool.SPAN_BYTES, run.stop)
+                yield _Range(file, start, stop, place)
+                place += stop - start

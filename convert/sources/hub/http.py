@@ -108,7 +108,7 @@ class Resource:
         return retrying(self.url, attempt, BACKOFF_SECONDS, stop)
 
     def _resolved(self, stop: Stop) -> str:
-        """The Hub counts each resolving against a quota, so one thread does it for all."""
+        """The address that serves the bytes. Resolving counts against a quota, so one thread does it for all."""
         with self._resolving:
             self._address = self._address or _watched(lambda _: self._resolve(), stop)
             return self._address
@@ -119,7 +119,7 @@ class Resource:
                 self._address = None
 
     def _resolve(self) -> str:
-        """Without a Range header, which would have the address signed for that range alone."""
+        """Follow the redirects. With a Range header, the address would be signed for that range alone."""
         address = self.url
         for _ in range(_MAX_REDIRECTS):
             with self._send("HEAD", address, {}) as response:
@@ -158,7 +158,9 @@ class _Transfer:
     """What is still missing of a range, which may reach past the end of the file."""
 
     def __init__(self, url: str, wanted: range, sink: Sink, size: int | None) -> None:
-        self._url, self._sink, self._size = url, sink, size
+        self._url = url
+        self._sink = sink
+        self._size = size
         self._next, self._end = wanted.start, wanted.stop
 
     def headers(self) -> dict[str, str]:
@@ -207,18 +209,20 @@ class _Transfer:
 
 def ask_hub(subject: str, request: Callable[..., T], *, patient: bool = True) -> T:
     """Call a method of `HfApi` that takes a `timeout`. Unless `patient`, there is one short try."""
-    stop, seconds = Stop(), TIMEOUT_SECONDS[1] if patient else min(TIMEOUT_SECONDS)
+    stop = Stop()
+    seconds = TIMEOUT_SECONDS[1] if patient else min(TIMEOUT_SECONDS)
     pauses = BACKOFF_SECONDS[:_LISTING_RETRIES] if patient else ()
     return retrying(subject, lambda: Watch(seconds).run(partial(request, timeout=seconds), stop), pauses, stop)
 
 
 def retrying(subject: str, attempt: Callable[[], T], pauses: Sequence[float], stop: Stop) -> T:
+    """Call `attempt`, and after each transient failure again, while there are `pauses` left to wait."""
     remaining = iter(pauses)
     while True:
         try:
             return attempt()
         except Exception as error:
-            failure = _understood(error)
+            failure = _network_failure(error)
             if failure is None:
                 raise
         if isinstance(failure, RefusedError):
@@ -260,8 +264,8 @@ def _date(text: str) -> datetime | None:
     return None
 
 
-def _understood(error: BaseException) -> TransientError | RefusedError | None:
-    """What an error says of the network, if anything. The libraries' own messages can quote a signed address."""
+def _network_failure(error: BaseException) -> TransientError | RefusedError | None:
+    """The network failure behind an error, if any, in our words: the libraries' messages can quote a signed URL."""
     for cause in _causes(error):
         if isinstance(cause, TransientError | RefusedError):
             return cause

@@ -1,8 +1,11 @@
 """A Hub repository read by ranges, so that its weights need not be stored."""
 
+import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,18 +17,72 @@ from convert.errors import InputError, StorageError
 from convert.fileio import scratch_folder
 from convert.sources.hub.download import ListedStore, Listing, hub_errors
 from convert.sources.hub.http import RefusedError, Resource
-from convert.sources.hub.spool import SpooledFile, Windows
+from convert.sources.hub.spool import SpooledFile
 from convert.sources.hub.waiting import Sink, Stop, in_batches
 from convert.sources.shards import MAX_INDEX_BYTES
 
 _AT_ONCE = 8
 _FIRST_BYTES = 64  # enough to tell the header's length, and what kind of file it is
 
+_SMALL_WINDOW = 2**15
+_LARGE_WINDOW = 2**24
+_LARGEST_SAMPLE = 2**19
+_KEPT_WINDOWS = 3
+
+
+@dataclass(frozen=True)
+class _Window:
+    file: SpooledFile
+    bytes: range
+    data: bytearray
+
+
+class WindowCache:
+    """Serves the reads of planning, which checks a few small tensors, or compares two large ones from start to end.
+
+    A read fetches what follows it too, and the last few such windows stay in memory.
+    """
+
+    def __init__(self) -> None:
+        self._windows: deque[_Window] = deque(maxlen=_KEPT_WINDOWS)
+        self._lock = threading.Lock()
+
+    def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            with self._lock:
+                window = self._window_at(file, offset, len(buffer))
+            count = min(len(buffer), window.bytes.stop - offset)
+            buffer[:count] = memoryview(window.data)[offset - window.bytes.start :][:count]
+            buffer, offset = buffer[count:], offset + count
+
+    def clear(self) -> None:
+        with self._lock:
+            self._windows.clear()
+
+    def _window_at(self, file: SpooledFile, offset: int, count: int) -> _Window:
+        """The window that holds this offset. If there is none, one is fetched for a read of `count` bytes."""
+        for window in self._windows:
+            if window.file is file and offset in window.bytes:
+                return window
+        wanted = range(offset, min(offset + self._length(file, offset, count), file.size))
+        assert wanted, "a header's tensors lie within its file"
+        window = _Window(file, wanted, bytearray())
+        file.fetch(wanted, window.data.extend, Stop())
+        self._windows.append(window)
+        return window
+
+    def _length(self, file: SpooledFile, offset: int, count: int) -> int:
+        """The size of a new window: large for a long or sequential read, but not for a sample of a few rows."""
+        is_sequential = any(each.file is file and each.bytes.stop == offset for each in self._windows)
+        if count > _SMALL_WINDOW and (is_sequential or count > _LARGEST_SAMPLE):
+            return _LARGE_WINDOW
+        return max(_SMALL_WINDOW, count)
+
 
 class RemoteFile(SpooledFile):
-    """Its header is fetched when it is opened, and kept in the file `head`."""
+    """A file on the Hub. Its safetensors header is fetched when it is opened, and kept in the local file `head`."""
 
-    def __init__(self, url: str, commit: str, head: Path, windows: Windows, stop: Stop) -> None:
+    def __init__(self, url: str, commit: str, head: Path, windows: WindowCache, stop: Stop) -> None:
         self.name = url
         self._resource = Resource(url)
         self._head, self._windows = head, windows
@@ -44,7 +101,7 @@ class RemoteFile(SpooledFile):
             self._get(wanted, sink, stop, self.size)
 
     def fetch_rest(self) -> None:
-        """Keep all of it in `head`."""
+        """Download the rest of the file into `head`."""
         with self._head.open("ab") as file:
             self.fetch(range(self._head_size, self.size), file.write, Stop())
         self._head_size = self.size
@@ -85,7 +142,7 @@ class RemoteStore(ListedStore):
         scratch = ExitStack()
         temporary = scratch.enter_context(scratch_folder())
         self._files: dict[str, RemoteFile] = {}
-        self._windows = Windows()
+        self._windows = WindowCache()
         # Every file refers to the windows, and a plan may keep the files for longer than the store.
         weakref.finalize(self._windows, scratch.close)
         self._heads = temporary / "heads"

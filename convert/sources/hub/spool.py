@@ -8,7 +8,6 @@ import io
 import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,10 +24,6 @@ _GAPS_PER_SPAN = 4  # fetching an unwanted quarter of a span beats another reque
 _SPANS_AHEAD = 5
 _RECENT_SPANS = 8  # these may yet be read again, by a slower thread or a second pass over a tensor
 _BYTES_BETWEEN_WAKINGS = 2**20
-
-_SMALL_WINDOW = 2**15
-_LARGE_WINDOW = 2**24
-_LARGEST_SAMPLE = 2**19
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +50,8 @@ def plan_spans(uses: Iterable[tuple[int, StoredTensor]], *, joins_gaps: bool = T
         for start in range(tensor.offset, end, SPAN_BYTES):
             part = Span(tensor.file, start, min(start + SPAN_BYTES, end), rank, stage, stage)
             parts.setdefault(tensor.file, []).append(part)
-    spans = [span for of_file in parts.values() for span in _joined(of_file, SPAN_BYTES // _GAPS_PER_SPAN * joins_gaps)]
+    longest_gap = SPAN_BYTES // _GAPS_PER_SPAN if joins_gaps else 0
+    spans = [span for of_file in parts.values() for span in _joined(of_file, longest_gap)]
     return sorted(spans, key=lambda span: (span.rank, span.start))
 
 
@@ -66,14 +62,15 @@ def _joined(parts: list[Span], longest_gap: int) -> Iterator[Span]:
             yield span
             span = part
         else:
-            span.stop, span.rank = max(span.stop, part.stop), min(span.rank, part.rank)
+            span.stop = max(span.stop, part.stop)
+            span.rank = min(span.rank, part.rank)
             span.first_stage = min(span.first_stage, part.first_stage)
             span.last_stage = max(span.last_stage, part.last_stage)
     yield span
 
 
 class Holder(Protocol):
-    """It has parts of remote files on disk."""
+    """A cache of remote files' ranges on disk: a `Spool` or `HeldTensors`."""
 
     def read_into(self, file: "SpooledFile", buffer: memoryview, offset: int) -> None: ...
 
@@ -90,6 +87,12 @@ class SpooledFile(ABC):
     def fetch(self, wanted: range, sink: Sink, stop: Stop) -> None:
         """Pass these bytes to `sink`, in order."""
 
+    def fetch_into(self, buffer: memoryview, offset: int, stop: Stop) -> None:
+        """Fill the buffer by a request of its own."""
+        data = io.BytesIO()
+        self.fetch(range(offset, offset + len(buffer)), data.write, stop)
+        buffer[:] = data.getbuffer()
+
 
 @dataclass(slots=True)
 class _Slot:
@@ -102,9 +105,13 @@ class _Slot:
 
 
 class Spool:
+    """Prefetches the planned spans into equal slots of a temporary file, and reuses each slot once it is read."""
+
     def __init__(self, planned: Sequence[Span], descriptor: int, room: int, stage: Callable[[], int]) -> None:
         """`room` is the most bytes that the file may take, and `stage` tells the earliest stage that is unfinished."""
-        self._planned, self._descriptor, self._stage = planned, descriptor, stage
+        self._planned = planned
+        self._descriptor = descriptor
+        self._stage = stage
         self._numbers = {span: number for number, span in enumerate(planned)}
         self._by_file: dict[object, list[Span]] = {}
         for span in sorted(planned, key=lambda span: span.start):
@@ -122,9 +129,7 @@ class Spool:
             span = self._span_at(file, offset)
             part = buffer[: span.stop - offset] if span else buffer
             if not span or not self._read_held(span, part, offset - span.start):
-                data = io.BytesIO()
-                file.fetch(range(offset, offset + len(part)), data.write, self._stop)
-                part[:] = data.getbuffer()
+                file.fetch_into(part, offset, self._stop)
             buffer, offset = buffer[len(part) :], offset + len(part)
 
     def close(self) -> None:
@@ -148,7 +153,7 @@ class Spool:
                     return False
                 slot = self._held[span] = self._held.pop(span)
                 self._begin_those_after(span)
-                if span not in self._held:
+                if span not in self._held:  # a following span has taken its slot
                     continue
                 if slot.filled >= offset + len(buffer):
                     fileio.read_at(self._descriptor, buffer, slot.offset + offset)
@@ -175,8 +180,9 @@ class Spool:
         return True
 
     def _spent_span(self) -> Span | None:
-        """One that is past its last stage or, within a tensor of any size, one that the reads have gone through."""
-        stage, recent = self._stage(), list(self._held)[-_RECENT_SPANS:]
+        """A span to evict: its last stage is finished, or it serves only one stage and has been read through."""
+        stage = self._stage()
+        recent = list(self._held)[-_RECENT_SPANS:]
         for span, slot in self._held.items():
             is_read = span.first_stage == span.last_stage and slot.read >= span.size and span not in recent
             if slot.filled == span.size and (span.last_stage < stage or is_read):
@@ -204,50 +210,3 @@ class Spool:
         if not self._has_run_out:
             self._has_run_out = True
             logger.info("the output's disk cannot also hold a layer of the source, so reading takes many more requests")
-
-
-@dataclass(frozen=True)
-class _Window:
-    file: SpooledFile
-    bytes: range
-    data: bytearray
-
-
-class Windows:
-    """Reads while planning, which checks a few small tensors, or compares two large ones from start to end.
-
-    A read fetches what follows it too, and the last few such windows stay in memory.
-    """
-
-    def __init__(self) -> None:
-        self._windows: deque[_Window] = deque(maxlen=3)
-        self._lock = threading.Lock()
-
-    def read_into(self, file: SpooledFile, buffer: memoryview, offset: int) -> None:
-        while buffer:
-            with self._lock:
-                held = next((each for each in self._windows if each.file is file and offset in each.bytes), None)
-                window = held or self._fetch(
-                    file, range(offset, min(offset + self._length(file, buffer, offset), file.size))
-                )
-            count = min(len(buffer), window.bytes.stop - offset)
-            buffer[:count] = memoryview(window.data)[offset - window.bytes.start :][:count]
-            buffer, offset = buffer[count:], offset + count
-
-    def _length(self, file: SpooledFile, buffer: memoryview, offset: int) -> int:
-        """Much more than was asked for only where a long read goes on, and not for a sample of a few rows."""
-        goes_on = any(each.file is file and each.bytes.stop == offset for each in self._windows)
-        if len(buffer) > _SMALL_WINDOW and (goes_on or len(buffer) > _LARGEST_SAMPLE):
-            return _LARGE_WINDOW
-        return max(_SMALL_WINDOW, len(buffer))
-
-    def clear(self) -> None:
-        with self._lock:
-            self._windows.clear()
-
-    def _fetch(self, file: SpooledFile, wanted: range) -> _Window:
-        assert wanted, "a header's tensors lie within its file"
-        window = _Window(file, wanted, bytearray())
-        file.fetch(wanted, window.data.extend, Stop())
-        self._windows.append(window)
-        return window
