@@ -6,7 +6,6 @@ checked once here, and each piece of the writer's work reads its own row.
 
 import hashlib
 import re
-import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -26,12 +25,16 @@ from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
 
 CALIBRATION_PREFIX = "moe2gguf.calibration."
-SENSITIVITY_PREFIX, GAIN_PREFIX, _FIGURES_VERSION = "moe2gguf.sensitivity.", "moe2gguf.feedback_gain.", 1
-ROW_GAIN_PREFIX, _DIRECTIONS = "moe2gguf.row_gain.", ".directions"
-SAMPLE_PREFIX, SAMPLE_VERSION = "moe2gguf.weight_sample.", 1
+SENSITIVITY_PREFIX = "moe2gguf.sensitivity."
+GAIN_PREFIX = "moe2gguf.feedback_gain."
+ROW_GAIN_PREFIX = "moe2gguf.row_gain."
+_FIGURES_VERSION = 1  # of the keys under those three prefixes
+SAMPLE_PREFIX = "moe2gguf.weight_sample."
+SAMPLE_VERSION = 1
 SAMPLE_SIZE = 16  # weights of each tensor
 FEW_TOKENS = 32  # an expert that saw fewer is made up to this many with its layer's average token
 
+_DIRECTIONS = ".directions"
 _MAX_TEXT_BYTES = 2**20
 _MAX_ITEMS = 2**16  # of entries, or of a tensor's experts
 _VALUES_PER_READ = 2**20
@@ -77,7 +80,7 @@ class Entry:
 
     @property
     def leans_on_layer(self) -> bool:
-        """Whether it has experts that saw few tokens. Legacy files do not say how many each saw."""
+        """Whether some experts saw so few tokens that their layer's average is mixed in. Legacy files do not say."""
         return len(self.counts) > 1 and min(self.counts) < FEW_TOKENS and any(self.counts) and not self.is_legacy
 
     @cached_property
@@ -115,16 +118,16 @@ class _Merged(Entry):
 
     @classmethod
     def of(cls, parts: Sequence[Entry]) -> Entry:
-        counts = sum(np.array(part.counts) * (_TOKENS_PER_CALL if part.is_legacy else 1) for part in parts)
+        tokens = sum(np.array(part.counts) * (_TOKENS_PER_CALL if part.is_legacy else 1) for part in parts)
+        counts = tuple(np.ravel(tokens).astype(F32).tolist())
         shares_columns = all(part.shares_columns for part in parts)
-        return cls(
-            None, 0, parts[0].size, tuple(np.ravel(counts).astype(F32).tolist()), shares_columns, parts=tuple(parts)
-        )
+        return cls(None, 0, parts[0].size, counts, shares_columns, parts=tuple(parts))
 
     def sums(self, start: int, count: int) -> Array:
         total, tokens = np.zeros(count), np.zeros(count)
         for part in self.parts:
             sums, counts = part.sums(start, count), part.counts_at(start, count)
+            # A legacy sum that equals its count is the filler for an expert that was never reached.
             weight = _TOKENS_PER_CALL * (sums != counts) if part.is_legacy else 1
             total += weight * sums
             tokens += weight * counts
@@ -169,7 +172,7 @@ class Imatrix:
 
 @dataclass(frozen=True)
 class Sums:
-    """What one tensor's inputs were."""
+    """One tensor's entry as it is written: the sums of its squared inputs, and how many tokens went into them."""
 
     squares: Array  # [matrices, columns]
     counts: Array  # of tokens: one for each expert, or one for all matrices
@@ -190,7 +193,7 @@ def read_imatrices(paths: Iterable[Path]) -> Imatrix:
         entries=entries,
         texts=tuple(text for part in parts for text in part.texts),
         chunk_count=min(sum(part.chunk_count for part in parts), 2**32 - 1),
-        digest=_digest(entries, _Cursor(LocalFile(parts[0].path))),
+        digest=_digest(entries, LocalFile(parts[0].path)),
         tokens=sum(part.tokens for part in parts),
         sensitivities=_merged_sensitivities(parts),
         parts=tuple(parts),
@@ -221,7 +224,7 @@ def is_imatrix(path: Path) -> bool:
         if _is_gguf(file):
             return is_gguf_imatrix(read_gguf(path))
         cursor = _Cursor(file)
-        return cursor.count("i") > 0 and cursor.text("i").removesuffix(" (reshaped)").endswith(".weight")
+        return cursor.count() > 0 and cursor.text().removesuffix(" (reshaped)").endswith(".weight")
     except InputError:
         return False
 
@@ -234,16 +237,15 @@ def is_gguf_imatrix(header: GgufFile) -> bool:
 
 
 def read_imatrix(path: Path) -> Imatrix:
-    cursor = _Cursor(LocalFile(path))
-    imatrix = _read_gguf(cursor) if _is_gguf(cursor.file) else _read_legacy(cursor)
-    cursor.require(bool(imatrix.entries), "it has no entries")
-    digest = _digest(imatrix.entries, cursor)
-    return replace(
-        imatrix, entries={_VIEW.sub("", name): each for name, each in imatrix.entries.items()}, digest=digest
-    )
+    file = LocalFile(path)
+    imatrix = _read_gguf(file) if _is_gguf(file) else _read_legacy(file)
+    _require(file, bool(imatrix.entries), "it has no entries")
+    entries = {_VIEW.sub("", name): each for name, each in imatrix.entries.items()}
+    return replace(imatrix, entries=entries, digest=_digest(imatrix.entries, file))
 
 
-def _digest(entries: Mapping[str, Entry], cursor: "_Cursor") -> str:
+def _digest(entries: Mapping[str, Entry], file: LocalFile) -> str:
+    """A hash of the entries, whose values are checked on the way."""
     digest = hashlib.sha256()
     for name, entry in entries.items():
         digest.update(repr((name, entry.size, entry.counts)).encode())
@@ -251,7 +253,7 @@ def _digest(entries: Mapping[str, Entry], cursor: "_Cursor") -> str:
             digest.update(f"made up to {FEW_TOKENS}".encode())
         for start in range(0, entry.size, _VALUES_PER_READ):
             values = entry.sums(start, min(_VALUES_PER_READ, entry.size - start))
-            cursor.require(_are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
+            _require(file, _are_sums(values), f"the entry for {name} holds NaN, infinity or a negative value")
             digest.update(as_bytes(values))
     return digest.hexdigest()
 
@@ -264,114 +266,125 @@ def stacked_experts(imatrix: Imatrix, name: str, experts: int) -> Entry | None:
     if len({part.size for part in found}) != 1:
         return None
     counts = tuple(part.counts[0] if part else 0 for part in parts)
-    size, shares_columns = experts * found[0].size, "ffn_down" not in name
-    return _Stacked(None, 0, size, counts, shares_columns, is_legacy=found[0].is_legacy, parts=parts)
+    size = experts * found[0].size
+    return _Stacked(None, 0, size, counts, _shares_columns(name), is_legacy=found[0].is_legacy, parts=parts)
+
+
+def _shares_columns(name: str) -> bool:
+    return "ffn_down" not in name
+
+
+def _require(file: LocalFile, condition: bool, problem: str) -> None:
+    if not condition:
+        raise InputError(
+            f"{file.name} is damaged or no importance matrix: {problem}. "
+            "Download it again, or make one with `calibrate`."
+        )
 
 
 class _Cursor:
-    def __init__(self, file: LocalFile) -> None:
-        self.file = file
-        self.position = 0
+    """Reads a legacy file, whose numbers and lengths are all int32."""
 
-    def require(self, condition: bool, problem: str) -> None:
-        if not condition:
-            raise InputError(
-                f"{self.file.name} is damaged or no importance matrix: {problem}. "
-                "Download it again, or make one with `calibrate`."
-            )
+    def __init__(self, file: LocalFile) -> None:
+        self._file = file
+        self.position = 0
 
     def skip(self, size: int) -> int:
         """Return where the skipped bytes start."""
-        self.require(0 <= size <= self.file.size - self.position, "it ends too early")
+        _require(self._file, 0 <= size <= self._file.size - self.position, "it ends too early")
         self.position += size
         return self.position - size
 
-    def number(self, code: str) -> Any:
-        size = struct.calcsize(f"<{code}")
-        return struct.unpack(f"<{code}", read_bytes(self.file, self.skip(size), size))[0]
+    def number(self) -> int:
+        return int.from_bytes(self._read(4), "little", signed=True)
 
-    def count(self, code: str, limit: int = _MAX_ITEMS) -> int:
-        value: int = self.number(code)
-        self.require(0 <= value <= limit, f"it declares a count of {value}")
+    def count(self, limit: int = _MAX_ITEMS) -> int:
+        value = self.number()
+        _require(self._file, 0 <= value <= limit, f"it declares a count of {value}")
         return value
 
-    def text(self, length_code: str) -> str:
-        size = self.count(length_code, _MAX_TEXT_BYTES)
-        return read_bytes(self.file, self.skip(size), size).decode(errors="replace")
+    def text(self) -> str:
+        return self._read(self.count(_MAX_TEXT_BYTES)).decode(errors="replace")
+
+    def _read(self, size: int) -> bytes:
+        return read_bytes(self._file, self.skip(size), size)
 
 
 def _is_gguf(file: LocalFile) -> bool:
-    return file.size >= 4 and read_bytes(file, 0, 4) == MAGIC
+    return file.size >= len(MAGIC) and read_bytes(file, 0, len(MAGIC)) == MAGIC
 
 
-def _read_legacy(cursor: _Cursor) -> Imatrix:
+def _read_legacy(file: LocalFile) -> Imatrix:
+    cursor = _Cursor(file)
     entries = {}
-    for _ in range(cursor.count("i")):
-        name, calls, size = cursor.text("i"), cursor.number("i"), cursor.number("i")
-        cursor.require(size > 0, f"the entry for {name!r:.80} is empty")
-        entries[name] = Entry(cursor.file, cursor.skip(size * F32.itemsize), size, (max(calls, 1),), is_legacy=True)
-    if cursor.position == cursor.file.size:  # the oldest files end here
-        return Imatrix(cursor.file.path, entries, (), 0, digest="")
-    chunk_count = cursor.count("i", 2**31)
-    return Imatrix(cursor.file.path, entries, _text_names([cursor.text("i")]), chunk_count, digest="")
+    for _ in range(cursor.count()):
+        name, calls, size = cursor.text(), cursor.number(), cursor.number()
+        _require(file, size > 0, f"the entry for {name!r:.80} is empty")
+        entries[name] = Entry(file, cursor.skip(size * F32.itemsize), size, (max(calls, 1),), is_legacy=True)
+    if cursor.position == file.size:  # the oldest files end here
+        return Imatrix(file.path, entries, (), 0, digest="")
+    chunk_count = cursor.count(2**31)
+    return Imatrix(file.path, entries, _text_names([cursor.text()]), chunk_count, digest="")
 
 
-def _read_gguf(cursor: _Cursor) -> Imatrix:
-    header = read_gguf(cursor.file.path)
-    cursor.require(is_gguf_imatrix(header) or not header.tensors, "it is a model")
+def _read_gguf(file: LocalFile) -> Imatrix:
+    header = read_gguf(file.path)
+    _require(file, is_gguf_imatrix(header) or not header.tensors, "it is a model")
     tensors = {}
     for tensor in (each for each in header.tensors if each.name.endswith((".in_sum2", ".counts"))):
-        cursor.require(tensor.type == Type.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values")
-        cursor.require(tensor.offset + tensor.size <= cursor.file.size, "it ends too early")
-        tensors[tensor.name] = Entry(cursor.file, tensor.offset, prod(tensor.shape), (1,))
+        _require(file, tensor.type == Type.F32 and tensor.size > 0, f"{tensor.name} holds no F32 values")
+        _require(file, tensor.offset + tensor.size <= file.size, "it ends too early")
+        tensors[tensor.name] = Entry(file, tensor.offset, prod(tensor.shape), (1,))
     entries = {}
     for name in (each.removesuffix(".in_sum2") for each in tensors if each.endswith(".in_sum2")):
-        cursor.require(f"{name}.counts" in tensors, f"the entry for {name} has no counts")
+        _require(file, f"{name}.counts" in tensors, f"the entry for {name} has no counts")
         sums, stored = tensors[f"{name}.in_sum2"], tensors[f"{name}.counts"]
-        cursor.require(stored.size <= _MAX_ITEMS and sums.size % stored.size == 0, f"{name} has odd counts")
+        _require(file, stored.size <= _MAX_ITEMS and sums.size % stored.size == 0, f"{name} has odd counts")
         counts = stored.sums(0, stored.size)
-        cursor.require(_are_sums(counts), f"{name} has odd counts")
+        _require(file, _are_sums(counts), f"{name} has odd counts")
         rounded = tuple(counts.round().tolist())
-        entries[name] = Entry(cursor.file, sums.offset, sums.size, rounded, shares_columns="ffn_down" not in name)
+        entries[name] = Entry(file, sums.offset, sums.size, rounded, _shares_columns(name))
 
     keys = header.keys
     chunk_count, chunk_size = (_count(keys.get(f"imatrix.{key}")) for key in ("chunk_count", "chunk_size"))
     own = {key.removeprefix(CALIBRATION_PREFIX): keys[key] for key in keys if key.startswith(CALIBRATION_PREFIX)}
     return Imatrix(
-        path=cursor.file.path,
+        path=file.path,
         entries=entries,
         texts=_text_names(keys.get("imatrix.datasets")),
         chunk_count=chunk_count,
         digest="",
         tokens=chunk_count * chunk_size,
-        sensitivities=_figures(cursor, keys, SENSITIVITY_PREFIX, "sensitivities"),
-        gains=_figures(cursor, keys, GAIN_PREFIX, "gains"),
-        directions=_directions(cursor, header),
-        weight_sample=_by_tensor(cursor, keys, SAMPLE_PREFIX, SAMPLE_VERSION, SAMPLE_SIZE),
+        sensitivities=_figures(file, keys, SENSITIVITY_PREFIX, "sensitivities"),
+        gains=_figures(file, keys, GAIN_PREFIX, "gains"),
+        directions=_directions(file, header),
+        weight_sample=_by_tensor(file, keys, SAMPLE_PREFIX, SAMPLE_VERSION, SAMPLE_SIZE),
         calibration=own,
     )
 
 
-def _directions(cursor: _Cursor, header: GgufFile) -> dict[str, Directions] | None:
+def _directions(file: LocalFile, header: GgufFile) -> dict[str, Directions] | None:
     if header.keys.get(f"{ROW_GAIN_PREFIX}version") != _FIGURES_VERSION:
         return None
-    gains, found = _figures(cursor, header.keys, ROW_GAIN_PREFIX, "gains"), {}
+    gains = _figures(file, header.keys, ROW_GAIN_PREFIX, "gains")
+    found = {}
     for tensor in (each for each in header.tensors if each.name.endswith(_DIRECTIONS)):
-        name, is_whole = tensor.name.removesuffix(_DIRECTIONS), tensor.offset + tensor.size <= cursor.file.size
+        name = tensor.name.removesuffix(_DIRECTIONS)
+        is_whole = tensor.offset + tensor.size <= file.size
         is_sound = is_whole and name in gains and tensor.type == Type.F16 and len(tensor.shape) == 2
-        cursor.require(is_sound, f"{tensor.name} is odd")
+        _require(file, is_sound, f"{tensor.name} is odd")
         found[name] = Directions(tensor, gains[name])
     return found
 
 
-def _figures(cursor: _Cursor, keys: Mapping[str, Any], prefix: str, what: str) -> dict[str, float]:
-    figures = {name: value for name, (value,) in _by_tensor(cursor, keys, prefix, _FIGURES_VERSION, 1).items()}
-    cursor.require(all(0 < value < inf for value in figures.values()), f"its {what} are odd")
+def _figures(file: LocalFile, keys: Mapping[str, Any], prefix: str, what: str) -> dict[str, float]:
+    figures = {name: value for name, (value,) in _by_tensor(file, keys, prefix, _FIGURES_VERSION, 1).items()}
+    _require(file, all(0 < value < inf for value in figures.values()), f"its {what} are odd")
     return figures
 
 
 def _by_tensor(
-    cursor: _Cursor, keys: Mapping[str, Any], prefix: str, version: int, width: int
+    file: LocalFile, keys: Mapping[str, Any], prefix: str, version: int, width: int
 ) -> dict[str, list[float]]:
     """Keys of ours that give each of some tensors `width` numbers. Those of a later version are passed over."""
     if keys.get(f"{prefix}version") != version:
@@ -380,7 +393,7 @@ def _by_tensor(
     values: Any = keys.get(f"{prefix}values")
     are_lists = isinstance(names, list) and isinstance(values, list)
     are_sound = are_lists and len(values) == width * len(names) and all(type(each) is float for each in values)
-    cursor.require(are_sound, f"its keys {prefix}* are odd")
+    _require(file, are_sound, f"its keys {prefix}* are odd")
     return {str(name): values[width * number : width * (number + 1)] for number, name in enumerate(names)}
 
 
@@ -407,7 +420,7 @@ class _Tensor:
 
 
 def entries_of(imatrix: Imatrix) -> Entries:
-    """To write it again."""
+    """Its entries in the form that `write_imatrix` takes."""
     entries = imatrix.entries.items()
     return lambda: ((name, Sums(entry.sums(0, entry.size), np.array(entry.counts))) for name, entry in entries)
 
@@ -441,9 +454,9 @@ def write_merged(path: Path, imatrix: Imatrix) -> None:
 
 
 def figure_keys(prefix: str, found: Mapping[str, float]) -> Metadata:
-    """Those that give some tensors one figure each."""
+    """The keys that store one figure for each of some tensors."""
     own: Metadata = {"version": _FIGURES_VERSION, "tensors": list(found), "values": list(found.values())}
-    return {prefix + key: value for key, value in own.items() if found}
+    return {prefix + key: value for key, value in own.items()} if found else {}
 
 
 def _arrays(entries: Entries) -> Iterator[tuple[str, Array]]:
