@@ -14,7 +14,7 @@ MONTHS = (
 )
 DIRECTIVE = re.compile(r"%-?.", re.DOTALL)
 
-_ON_EVERY_SYSTEM = "aAcfHIjMpSUwWxX"
+_PORTABLE_DIRECTIVES = "aAcfHIjMpSUwWxX%"  # those of strftime that every system has
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = "SystemText", "FirstQuestion", "FirstAnswer", "SecondQuestion"
 _ROLES = {SYSTEM: "system", QUESTION: "user", ANSWER: "assistant", FOLLOW_UP: "user"}
@@ -52,7 +52,7 @@ def fields_of(day: date) -> dict[str, str]:
 
 def format_day(day: date, format_: str) -> str:
     """Like strftime, but it raises on no system: a directive that only some have gives nothing."""
-    fields = fields_of(day) | {f"%{letter}": day.strftime(f"%{letter}") for letter in f"{_ON_EVERY_SYSTEM}%"}
+    fields = fields_of(day) | {f"%{letter}": day.strftime(f"%{letter}") for letter in _PORTABLE_DIRECTIVES}
     return DIRECTIVE.sub(lambda match: fields.get(match[0], ""), format_)
 
 
@@ -78,9 +78,9 @@ class ChatTemplate:
         from convert.chat.sandbox import Sandbox  # here, since most commands need no Jinja
 
         self._tokens = {f"{role}_token": token_text(keys, role) for role in ("bos", "eos")}
-        self._tokens |= {
-            f"{name}_token": text for name, role in _OPTIONAL_TOKENS.items() if (text := token_text(keys, role))
-        }
+        for name, role in _OPTIONAL_TOKENS.items():
+            if text := token_text(keys, role):
+                self._tokens[f"{name}_token"] = text
         with _template_errors():
             self._sandbox = Sandbox(source)
 

@@ -2,14 +2,13 @@
 
 Templates skip what they do not expect, and disagree on how tool calls are passed. So each conversation is first
 rendered with a mark in every text and call, which shows what the template keeps however it trims or escapes it. If
-something is missing, the conversation is put in the other ways that templates want.
+something is missing, the conversation is adapted to the other forms that templates want.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from itertools import combinations, count, takewhile
 from typing import Any, NamedTuple
 
@@ -48,7 +47,7 @@ class ConversationRenderer:
         """As transformers' `apply_chat_template` does, wherever that keeps every text and call."""
         marked, parts = _marked(messages)
         refusals, losses = [], []
-        for adapt in self._ways_to_put(marked):
+        for adapt in self._candidates(marked):
             try:
                 missing = self._missing(marked, parts, tools, adapt)
                 if not missing:
@@ -60,9 +59,9 @@ class ConversationRenderer:
             raise LeftOutError(min(losses, key=len)[0].description)
         raise refusals[0]
 
-    def _ways_to_put(self, messages: list[Turn]) -> Iterator[Adaptation]:
-        """Those that change least come first."""
-        yield list
+    def _candidates(self, messages: list[Turn]) -> Iterator[Adaptation]:
+        """The adaptations to try, alone and combined. Those that change least come first."""
+        yield list  # no change
         useful = [adapt for adapt in self._adaptations if adapt(messages) != messages]
         for number in range(1, _MOST_ADAPTATIONS + 1):
             yield from map(_in_turn, combinations(useful, number))
@@ -90,10 +89,16 @@ def compares_roles_with(source: str, role: str) -> bool:
 
 
 def _in_turn(adaptations: Sequence[Adaptation]) -> Adaptation:
-    return lambda messages: reduce(lambda adapted, adapt: adapt(adapted), adaptations, messages)
+    def adapt_all(messages: list[Turn]) -> list[Turn]:
+        for adapt in adaptations:
+            messages = adapt(messages)
+        return messages
+
+    return adapt_all
 
 
 def _marked(messages: list[Turn]) -> tuple[list[Turn], dict[str, _Part]]:
+    """The messages with a unique mark in each text and call, and the part that each mark stands for."""
     parts: dict[str, _Part] = {}
 
     def mark(part: _Part) -> str:
@@ -106,9 +111,8 @@ def _marked(messages: list[Turn]) -> tuple[list[Turn], dict[str, _Part]]:
         description = f"the call of {name!r:.50} in {place}"
         name += mark(_Part(description, index, stand_in=call.get("id")))  # some templates show the name only in the id
         added = mark(_Part(description, index))
-        return _with_function(
-            call, name=name, arguments=arguments + added if isinstance(arguments, str) else arguments | {added: "x"}
-        )
+        arguments = arguments + added if isinstance(arguments, str) else arguments | {added: "x"}
+        return _with_function(call, name=name, arguments=arguments)
 
     marked = []
     for index, given in enumerate(messages):
@@ -172,14 +176,17 @@ def _turns_with_results(messages: list[Turn]) -> Iterator[tuple[Turn, list[Turn]
     index = 0
     while index < len(messages):
         message = messages[index]
-        following = messages[index + 1 : index + 1 + len(message.get("tool_calls", ()))]
+        calls = message.get("tool_calls", ())
+        following = messages[index + 1 : index + 1 + len(calls)]
         results = list(takewhile(lambda each: each["role"] == "tool", following))
-        order = {call.get("id"): number for number, call in enumerate(message.get("tool_calls", ()))}
+        order = {call.get("id"): number for number, call in enumerate(calls)}
         yield message, sorted(results, key=lambda result: order.get(result.get("tool_call_id"), 0))
         index += 1 + len(results)
 
 
 def _with_ids(id_of: Callable[[str, int], str]) -> Adaptation:
+    """Give each call and its result a new id, made from the function's name and the call's number."""
+
     def adapt(messages: list[Turn]) -> list[Turn]:
         adapted, numbers = [], count()
         for message, results in _turns_with_results(messages):

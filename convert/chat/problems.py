@@ -28,6 +28,10 @@ def stop_ids(keys: Mapping[str, Any]) -> set[int]:
     return named_stops(keys) | {index for index, token in enumerate(tokens_of(keys)) if token in texts}
 
 
+def is_token_id_key(key: str) -> bool:
+    return key.startswith("tokenizer.ggml.") and key.endswith("_token_id")
+
+
 def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
     tokens, types = tokens_of(keys), keys.get(Keys.Tokenizer.TOKEN_TYPE)
     if not tokens:
@@ -38,7 +42,7 @@ def stop_problems(keys: Mapping[str, Any]) -> Iterator[str]:
     if Keys.Tokenizer.EOS_ID not in keys:
         yield "tokenizer.ggml.eos_token_id is missing, so llama.cpp would stop on an arbitrary token"
     for key, value in keys.items():
-        if key.startswith("tokenizer.ggml.") and key.endswith("_token_id") and value not in range(len(tokens)):
+        if is_token_id_key(key) and value not in range(len(tokens)):
             yield f"{key} is {value}, which is outside the {len(tokens)} tokens"
     if not isinstance(types, list) or len(types) < len(tokens):
         yield "tokenizer.ggml.token_type does not have one entry per token"

@@ -43,8 +43,10 @@ _QUADRATIC = {"decode", "encode", "fromkeys", "round", "striptags", "sum", "unes
 _BUDGET = 32_000_000  # for one prompt
 _TOTAL_BUDGET = 8 * _BUDGET  # for all prompts of a template
 _LARGEST_VALUE = 2_000_000
-# What each character of a user's conversation adds to those. Templates look at all messages again for each one.
-_COPIES, _BUDGET_BY_CHARACTER, _BUDGET_BY_MESSAGE = 8, 128, 8
+# What each character of a user's conversation adds to those limits.
+_COPIES = 8  # to the largest value and the longest prompt
+_BUDGET_BY_CHARACTER = 128
+_BUDGET_BY_MESSAGE = 8  # for each message, since templates look at all messages again for each one
 _CALL = 8 * _ITEM
 _LONG_BRANCH = 64 * _ITEM
 # Jinja's compiler writes out every variable in scope for each of these.
@@ -70,7 +72,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             optimized=False,
             finalize=pass_context(lambda context, value: self._read(value)),
         )
-        self._spent, self._limit, self._largest = 0, _BUDGET, _LARGEST_VALUE
+        self._spent = 0
+        self._limit = _BUDGET
+        self._largest = _LARGEST_VALUE
         # Nothing is random, so that the same template always gives the same text.
         self.globals |= {"raise_exception": raise_exception, "dict": _Dict(), "lipsum": lambda *_, **__: "Lorem ipsum"}
         filters: dict[str, Any] = {**self.filters, "tojson": _tojson, "random": self.filters["first"]}
@@ -92,14 +96,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self._render(variables, 0)
 
     def run_conversation(self, variables: Mapping[str, Any]) -> str:
-        """A user may have any number of conversations, of any length, so each has a budget of its own."""
+        """Render with a fresh budget that grows with the input: a user may have any number of long conversations."""
         size = size_of(variables)
         self._spent = 0
         self._limit = _BUDGET + size * (_BUDGET_BY_CHARACTER + _BUDGET_BY_MESSAGE * len(variables["messages"]))
         return self._render(variables, _COPIES * size)
 
     def _render(self, variables: Mapping[str, Any], more_room: int) -> str:
-        self._largest, longest = _LARGEST_VALUE + more_room, MAX_PROMPT_CHARACTERS + more_room
+        self._largest = _LARGEST_VALUE + more_room
+        longest = MAX_PROMPT_CHARACTERS + more_room
         prompt = self._template.render(variables)
         if len(prompt) > longest:
             raise LimitError(f"its output is longer than {longest:,} characters")
@@ -109,7 +114,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return size_of(value, self._largest)
 
     def spend(self, cost: int) -> bool:
-        """It returns true, so that it can stand in a loop's condition."""
+        """Charge the budget. It returns true, so that it can stand in a loop's condition."""
         self._spent = min(self._spent + abs(int(cost)), self._limit + 1)
         if self._spent > self._limit:
             raise LimitError("it takes too much time or memory")
@@ -127,12 +132,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         named = {key: value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")}  # Jinja's own
         self.spend(_CALL + self.size_of([args, named]))
         if not isinstance(function, Macro | LoopContext | Undefined):  # the first two pay as they go
-            self._pay_for_method(getattr(function, "__wrapped__", None), function, args, named)
+            self._pay_for_method(function, args, named)
         return self._read(super().call(context, function, *args, **kwargs))
 
-    def _pay_for_method(self, wrapped: Any, function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def _pay_for_method(self, function: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        wrapped = getattr(function, "__wrapped__", None)
         method = wrapped if hasattr(wrapped, "__self__") else function  # Jinja wraps `format`
-        name, owner = getattr(method, "__name__", "dict").lower(), self._read(getattr(method, "__self__", None))
+        name = getattr(method, "__name__", "dict").lower()
+        owner = self._read(getattr(method, "__self__", None))
         if isinstance(owner, str) and name in ("format", "format_map"):
             _PayingFormatter(self).vformat(str(owner), args, args[0] if args and name == "format_map" else named)
         elif name in ("join", "fromkeys"):  # they work on their argument, as the filter does
@@ -141,11 +148,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.spend(_call_cost(name, [owner, *args, *named.values()]))
 
     def _read(self, value: Any) -> Any:
+        """Charge for the size of a value, and return it."""
         self.spend(self.size_of(value))
         return value
 
     def _length(self, value: Any) -> int:
-        """Without reading the value: templates ask for the length of all messages at each one."""
+        """The `length` filter at a flat price: templates ask for the length of all messages at each one."""
         self.spend(_CALL)
         return len(value)
 
@@ -189,7 +197,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _read_operands(node: nodes.Node) -> None:
-    """Of the operations that Jinja compiles to plain Python."""
+    """Charge for the operands of those operations that Jinja compiles to plain Python, past every hook."""
     if isinstance(node, nodes.Concat):
         node.nodes = list(map(_reading, node.nodes))
     elif isinstance(node, nodes.Compare | nodes.Operand):

@@ -27,6 +27,7 @@ _NGRAM_KEYS = (
     *("ple.layers", "ple.ngram_size", "ple.heads_per_ngram", "embedding_length_per_layer_input"),
     *("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"),
 )
+# The keys that a file needs if some layer has this module.
 _KEYS_OF_MODULES = {
     "ffn_down": ("feed_forward_length",),
     "ffn_down_exps": ("expert_count", "expert_used_count"),
@@ -49,6 +50,7 @@ _GROUPS = (
     ("attn_q_a", "attn_q_a_norm", "attn_q_b"),
     ("attn_k_b", "attn_v_b"),
 )
+# The other modules that a layer needs if it has this one.
 _NEEDS = {
     "attn_kv_a_mqa": ("attn_kv_a_norm", "attn_k_b|attn_kv_b", "attn_q|attn_q_b", "attn_output"),
     "attn_k_b": ("attn_kv_a_mqa",),
@@ -67,7 +69,8 @@ _LISTS_OF_LAYERS = {
     "attention.kv_source_layers": {"attn_compressor_kv"},
     "attention.indexer.source_layers": {"indexer.proj"},
 }
-_WINDOWS, _HEADS, _KV_HEADS = "attention.sliding_window_pattern", "attention.head_count", "attention.head_count_kv"
+_SWA_PATTERN = "attention.sliding_window_pattern"
+_HEADS, _KV_HEADS = "attention.head_count", "attention.head_count_kv"
 # The key that may make a tensor's shape differ by layer.
 _SHAPED_BY = {
     "attn_output.weight": _HEADS,
@@ -80,10 +83,12 @@ _Layer = Mapping[str, Shape]  # by the name within the layer
 
 
 def architecture_problems(model: ModelFiles) -> Iterator[str]:
-    keys, prefix, runtime = model.own_keys, model.architecture, runtime_of(model.architecture)
+    keys, prefix = model.own_keys, model.architecture
+    runtime = runtime_of(prefix)
     layers = model.layers("blk.")
     modules = {module for layer in layers.values() for module in _modules_of(layer)}
-    needed = [*_ALWAYS, _EPSILON if _EPSILON in (*runtime.needed_keys, *keys) else _RMS_EPSILON, *runtime.needed_keys]
+    epsilon = _EPSILON if _EPSILON in (*runtime.needed_keys, *keys) else _RMS_EPSILON
+    needed = [*_ALWAYS, epsilon, *runtime.needed_keys]
     needed += (key for module in modules for key in _KEYS_OF_MODULES.get(module, ()))
     needed += needed_keys(prefix, keys, len(tokens_of(model.keys)))
     yield from (f"the key {key} is missing" for key in missing_tokenizer_keys(model.keys))
@@ -102,10 +107,7 @@ def architecture_problems(model: ModelFiles) -> Iterator[str]:
     if final_norm not in model.tensors and not runtime.lacks_norms:
         yield f"{final_norm} is missing"
     yield from _count_problems(layers, keys, runtime)
-    absent = [(index, f"{module}.weight") for index in layers for module in _absent_modules(layers[index], runtime)]
-    absent += _gaps_among_alike_layers(layers, keys, runtime)
-    excused = _excused_tensors(layers, keys, runtime)
-    yield from (f"blk.{index}.{name} is missing" for index, name in absent if name not in excused.get(index, ()))
+    yield from _missing_tensor_problems(layers, keys, runtime)
     main = {index: layers[index] for index in sorted(layers) if index < _main_layer_count(keys)}
     by_layer = (
         *_listed_layer_problems(main, keys),
@@ -140,7 +142,8 @@ def _main_layer_count(keys: Mapping[str, Any]) -> int:
 
 def _count_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
     passes = _number(keys, runtime.passes_key or "") or 1
-    count, main = _number(keys, "block_count") // passes, _main_layer_count(keys) // passes
+    count = _number(keys, "block_count") // passes
+    main = _main_layer_count(keys) // passes
     yield from (f"blk.{index} lies past block_count ({count})" for index in layers if index >= count)
     is_draft = main < count and min(layers, default=0) >= main
     if not is_draft:
@@ -171,15 +174,15 @@ def _layer_kind_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any], 
             yield f"attention.indexer.types gives blk.{index} an indexer, but it has none"
     if indexed and all(_of_layer(keys, "attention.indexer.types", index) == 0 for index in indexed):
         yield f"attention.indexer.types gives no indexer to blk.{indexed[0]}, which has one"
-    if keys.get(_WINDOWS) == 1 and _number(keys, "attention.sliding_window"):
-        yield f"{_WINDOWS} is a period of 1, which leaves no layer for the sliding window"
+    if keys.get(_SWA_PATTERN) == 1 and _number(keys, "attention.sliding_window"):
+        yield f"{_SWA_PATTERN} is a period of 1, which leaves no layer for the sliding window"
 
 
 def _layer_shape_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) -> Iterator[str]:
     """Layers to which the keys give the same sizes must have the same shapes."""
     has_window_sizes = any(re.search(r"(length|mla|rank)_swa$", key) for key in keys)
     for name, key in _SHAPED_BY.items():
-        deciding = (key, _WINDOWS) if has_window_sizes else (key,)
+        deciding = (key, _SWA_PATTERN) if has_window_sizes else (key,)
         first_with: dict[str, int] = {}
         for index, layer in layers.items():
             if name in layer and not _is_recurrent(layer):
@@ -199,7 +202,7 @@ def _key_head_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any]) ->
             yield f"{_HEADS} is {query_heads} for blk.{index}, which is no multiple of its {heads} heads of keys"
         usual_size = _number(keys, "embedding_length") // (_of_layer(keys, _HEADS, 0) or 1)
         size = _number(keys, "attention.key_length") or usual_size
-        if _of_layer(keys, _WINDOWS, index):
+        if _of_layer(keys, _SWA_PATTERN, index):
             size = _number(keys, "attention.key_length_swa") or size
         if shape[0] != heads * size:
             yield (
@@ -213,11 +216,18 @@ def _is_recurrent(layer: _Layer) -> bool:
 
 
 def _of_layer(keys: Mapping[str, Any], key: str, index: int) -> Any:
-    """A single value holds for every layer."""
+    """A key's value for one layer. A single value holds for every layer."""
     value = keys.get(key)
     if isinstance(value, list):
         return value[index] if index < len(value) else None
     return value
+
+
+def _missing_tensor_problems(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runtime: Runtime) -> Iterator[str]:
+    absent = [(index, f"{module}.weight") for index in layers for module in _absent_modules(layers[index], runtime)]
+    absent += _gaps_among_alike_layers(layers, keys, runtime)
+    excused = _excused_tensors(layers, keys, runtime)
+    yield from (f"blk.{index}.{name} is missing" for index, name in absent if name not in excused.get(index, ()))
 
 
 def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
@@ -228,7 +238,8 @@ def _absent_modules(layer: _Layer, runtime: Runtime) -> list[str]:
         return not modules.isdisjoint(choices.split("|"))
 
     wanted = ["|".join(_IN_EVERY_LAYER)] if runtime.has_one_mixer else [*_IN_EVERY_LAYER]
-    wanted += [] if runtime.lacks_norms else ["attn_norm|attn_q_inp_norm"]
+    if not runtime.lacks_norms:
+        wanted.append("attn_norm|attn_q_inp_norm")
     wanted += (choices for module in modules for choices in _NEEDS.get(module, ()))
     wanted += (choices for group in _GROUPS if any(map(has, group)) for choices in group)
     absent = {choices.partition("|")[0] for choices in wanted if not has(choices)}
@@ -258,7 +269,11 @@ def _gaps_among_alike_layers(
 
 def _unfused(layer: _Layer, seen: set[str]) -> set[str]:
     """A layer's names, with the parts for a fused tensor that other layers have in parts."""
-    return {part for name in layer for part in ([name] if seen.isdisjoint(parts_of(name)) else parts_of(name))}
+    names: set[str] = set()
+    for name in layer:
+        parts = parts_of(name)
+        names.update([name] if seen.isdisjoint(parts) else parts)
+    return names
 
 
 def _may_vary(name: str, runtime: Runtime) -> bool:
@@ -275,7 +290,7 @@ def _excused_tensors(layers: Mapping[int, _Layer], keys: Mapping[str, Any], runt
         excused |= {index: _OF_LATENTS for index, source in enumerate(sources) if source != index}
     if "target_layers" in keys and not any("attn_v.weight" in layer for layer in layers.values()):  # some drafts
         excused |= {index: {"attn_v.weight"} for index in layers}
-    pattern = keys.get("attention.sliding_window_pattern")
+    pattern = keys.get(_SWA_PATTERN)
     if runtime.values_from_keys and isinstance(pattern, list):
         full = [index for index, is_sliding in enumerate(pattern) if not is_sliding and index not in excused]
         if not any("attn_v.weight" in layers.get(index, {}) for index in full):
@@ -287,7 +302,7 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
     hidden = _number(keys, "embedding_length")
     # Where the layers' experts differ, expert_count is only the most that one has.
     experts = 0 if isinstance(keys.get("expert_used_count"), list) else _number(keys, "expert_count")
-    heads = _number(keys, "attention.head_count")
+    heads = _number(keys, _HEADS)
     latent = _number(keys, "attention.kv_lora_rank")
     width = _number(keys, "expert_feed_forward_length")
     experts_input = _number(keys, "moe_latent_size") or _number(keys, "expert_latent_length") or hidden
@@ -318,8 +333,9 @@ def _shape_problems(model: ModelFiles, keys: Mapping[str, Any]) -> Iterator[str]
         table = model.tensors.get("d2t")
         shapes |= draft_shapes(model.architecture, keys, vocabulary, table.shape[-1] if table else vocabulary)
     for name, tensor in model.tensors.items():
-        *scope, module, parameter = ("", *name.split("."))
-        wanted = shapes.get(module) if parameter == "weight" and len(scope) in (1, 3) else None
+        parts = name.split(".")
+        is_weight = len(parts) in (2, 4) and parts[-1] == "weight"  # MODULE.weight, or blk.N.MODULE.weight
+        wanted = shapes.get(parts[-2]) if is_weight else None
         if wanted and not _fits(tensor.shape, wanted):
             yield f"{name} is {list(tensor.shape)}, but the keys imply {[size or '*' for size in wanted]}"
 

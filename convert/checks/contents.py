@@ -21,6 +21,8 @@ from convert.remarks import doing
 from convert.tensor_types import ACTIVATION_TYPES
 from convert.threads import OnProgress
 
+_GGML_MAX_NAME = 64  # bytes, with the closing zero
+
 
 @dataclass(frozen=True)
 class Check:
@@ -127,7 +129,7 @@ def _layout_problems(file: GgufFile) -> Iterator[str]:
         if tensor.offset != position:
             yield f"{tensor.name} in {file.file.name} does not start where the tensor before it ends"
             return
-        if len(tensor.name.encode(errors="replace")) >= 64:
+        if len(tensor.name.encode(errors="replace")) >= _GGML_MAX_NAME:
             yield f"{tensor.name} is too long a name for llama.cpp"
         end = tensor.offset + tensor.size
         position = aligned(end, file.alignment)

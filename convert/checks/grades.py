@@ -27,7 +27,7 @@ def grade_of(kl_mean: float, perplexity: float, source_perplexity: float) -> Gra
 
 
 def explanation(grade: Grade) -> str:
-    """With its place on the scale."""
+    """The grade's name, its place on the scale, and its meaning."""
     if grade is DAMAGED:
         scale = f"mean KL of {GRADES[-2].below} or more, or twice the source's perplexity"
     else:

@@ -67,7 +67,7 @@ class ImatrixInfo:
 
 
 def tokens_by_expert(imatrix: Imatrix) -> list[RareExpert]:
-    """Empty for a legacy file, which does not count them."""
+    """The tokens that each expert saw, rare or not. Empty for a legacy file, which does not count them."""
     return [
         RareExpert(int(match[1]), expert, int(count))
         for name, entry in imatrix.entries.items()

@@ -43,13 +43,18 @@ def short_labels(paths: Sequence[Path]) -> tuple[str, list[str]]:
     columns = zip(*(stem.split("-")[:-1] for stem in stems), strict=False)
     common = "-".join(words[0] for words in takewhile(lambda words: len(set(words)) == 1, columns))
     labels = [stem.removeprefix(common).lstrip("-") for stem in stems]
+    return common, _with_folders(paths, labels)
+
+
+def _with_folders(paths: Sequence[Path], labels: Sequence[str]) -> list[str]:
+    """Each label that occurs twice gets the innermost folder that its twins do not all share."""
     distinct = []
     for path, label in zip(paths, labels, strict=True):
         twins = [each.parent.parts for each, other in zip(paths, labels, strict=True) if other == label]
         folders = (part for part in reversed(path.parent.parts) if not all(part in twin for twin in twins))
         name = f"{next(folders, path.parent.name)}/{label}" if len(twins) > 1 else label
         distinct.append(name.encode(errors="replace").decode())
-    return common, distinct
+    return distinct
 
 
 def draw_plot(name: str, points: Sequence[Point], suffix: str, description: str = "") -> bytes:
@@ -69,7 +74,8 @@ def draw_plot(name: str, points: Sequence[Point], suffix: str, description: str 
     with rc_context({"text.parse_math": False, "svg.hashsalt": ""}), warnings.catch_warnings(action="ignore"):
         figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
         axes = figure.subplots()
-        axes.plot(*zip(*map(places.__getitem__, best), strict=True), color="C0", alpha=0.4)
+        frontier = [places[point] for point in best]
+        axes.plot([x for x, _ in frontier], [y for _, y in frontier], color="C0", alpha=0.4)
         for point, place in places.items():
             axes.errorbar(*place, point.kl_mean_error, marker="o", capsize=3, color="C0" if point in best else "0.55")
         axes.set(title=f"{name:.60}: quality against size" if name else "Quality against size", yscale="log")
@@ -79,15 +85,23 @@ def draw_plot(name: str, points: Sequence[Point], suffix: str, description: str 
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("{x:g}" if max(heights) < 4 * min(heights) else "")
         axes.grid(alpha=0.3)
-        remarks = ["Grey: a file that is no larger is closer to the source."] * (len(best) < len(shown))
-        for point in (each for each in points if each not in shown):
-            remarks.append(f"Not shown: {point.label}, {format_size(point.size)}, {point.kl_mean:.2g}.")
-        figure.supxlabel("  ".join(remarks), fontsize="small", color="0.35", wrap=True)
+        figure.supxlabel(_caption(points, shown, best), fontsize="small", color="0.35", wrap=True)
         _label(axes, places)
-        picture, suffix = io.BytesIO(), suffix.lower()
+        picture = io.BytesIO()
+        suffix = suffix.lower()
         metadata = {"Description": description} if description else _METADATA[suffix]
         figure.savefig(picture, format=suffix[1:], metadata=metadata)
     return picture.getvalue()
+
+
+def _caption(points: Sequence[Point], shown: Sequence[Point], best: Sequence[Point]) -> str:
+    sentences = []
+    if len(best) < len(shown):
+        sentences.append("Grey: a file that is no larger is closer to the source.")
+    for point in points:
+        if point not in shown:
+            sentences.append(f"Not shown: {point.label}, {format_size(point.size)}, {point.kl_mean:.2g}.")
+    return "  ".join(sentences)
 
 
 def _label(axes: Any, places: dict[Point, tuple[float, float]]) -> None:

@@ -63,7 +63,7 @@ class Dimensions:
     kv_cache_per_token: int | None  # bytes, at F16
 
     def completed_by(self, other: Self) -> Self:
-        """With the other's values where these are missing. Its cache size wins: keys tell it better."""
+        """These dimensions, with gaps filled from `other`. Its cache size wins, since GGUF keys tell that better."""
         missing = {name: getattr(other, name) for name, value in vars(self).items() if value is None}
         return replace(self, **missing | {"kv_cache_per_token": other.kv_cache_per_token})
 

@@ -27,16 +27,22 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 
 @dataclass(frozen=True)
 class Pairing:
+    """A draft's family, and the checkpoint that it drafts for."""
+
     family: Draft[DraftConfig]
     target: Checkpoint  # whose weights are never read
     label: str  # which begins the file's name, so that llama.cpp does not take it for a model
 
     def with_token_ids(self, weights: Mapping[str, Weight], outputs: Sequence[Output]) -> dict[str, Weight]:
-        tables = {}
-        for name in (output.repacker.sources()[0].name for output in outputs if output.role is Role.TOKEN_IDS):
-            tables[name] = table = _TokenIds(weights[name].stored, weights[name])
-            check_token_ids(table.stored.name, table.rows(0, 1, Scratch()), self.family.config.vocab_size)
-        return {**weights, **tables}
+        """The weights, with the table of a reduced vocabulary (`d2t`) as llama.cpp wants it."""
+        changed = dict(weights)
+        for output in outputs:
+            if output.role is Role.TOKEN_IDS:
+                name = output.repacker.sources()[0].name
+                table = _TokenIds(weights[name].stored, weights[name])
+                check_token_ids(table.stored.name, table.rows(0, 1, Scratch()), self.family.config.vocab_size)
+                changed[name] = table
+        return changed
 
 
 def pair_with_target(checkpoint: Checkpoint, spec: ModelSpec) -> Pairing:

@@ -9,7 +9,7 @@ from gguf import GGUFValue, Keys
 from gguf import GGUFValueType as Kind
 
 from arch.runtimes.gguf_keys import describes_shapes, expected_type, is_needed, is_structural, key_problems, type_name
-from convert.chat.problems import stop_problems, template_problems, tokens_of
+from convert.chat.problems import is_token_id_key, stop_problems, template_problems, tokens_of
 from convert.containers.gguf_packing import NUMBER_FORMATS, pack_entry, typed_keys
 from convert.errors import UsageError
 from convert.model import general
@@ -49,7 +49,12 @@ def edited_keys(keys: TypedKeys, spec: KeySpec, remarks: Remarks) -> dict[str, G
     for key, value in spec.override_kv:
         edited[key] = _typed_override(key, value, edited.get(key), expected_type(architecture, key))
     edited = {key: edited[key] for key in (*keys, *edited) if key in edited}
+    _check_edits(architecture, keys, edited, remarks)
+    return edited
 
+
+def _check_edits(architecture: str, keys: TypedKeys, edited: TypedKeys, remarks: Remarks) -> None:
+    """Refuse or warn of the problems that the edits bring, and not of those that the keys had before."""
     changed = changed_keys(keys, edited)
     for key in changed:
         _check_change(architecture, key, keys.get(key), edited.get(key), remarks)
@@ -64,11 +69,10 @@ def edited_keys(keys: TypedKeys, spec: KeySpec, remarks: Remarks) -> dict[str, G
         remarks.warn(problem)
     if any(key.startswith("tokenizer.") for key in changed):
         _check_tokenizer(plain_keys(keys), values, changed, remarks)
-    return edited
 
 
 def changed_keys(old: TypedKeys, new: TypedKeys) -> list[str]:
-    """Those that are added, removed, or written as other bytes."""
+    """The keys that are added, removed, or written as other bytes."""
 
     def packed(keys: TypedKeys, key: str) -> bytes | None:
         return pack_entry(key, keys[key]) if key in keys else None
@@ -91,7 +95,8 @@ def _apply_general(keys: dict[str, GGUFValue], overrides: Mapping[str, Any]) -> 
 
 def _typed_override(key: str, value: Scalar, old: GGUFValue | None, expected: Kind | None) -> GGUFValue:
     """llama.cpp checks a key's exact type, so `int` and `float` take the width that the key needs or has."""
-    usable, given = _KINDS[type(value)], f"--override-kv {key}={TYPE_WORDS[type(value)]}:{value!s:.60}"
+    usable = _KINDS[type(value)]
+    given = f"--override-kv {key}={TYPE_WORDS[type(value)]}:{value!s:.60}"
     found = f"the key is {type_name(old)} in this model, and " if old else ""
     if expected == Kind.ARRAY:
         raise UsageError(f"{given}: {found}llama.cpp reads it as an array, which this option cannot set. Leave it out.")
@@ -144,8 +149,7 @@ def _check_tokenizer(old: Mapping[str, Any], new: Mapping[str, Any], changed: li
     """Only what the changes bring about is reported."""
     count = len(tokens_of(new))
     for key in changed:
-        is_token_id = key.startswith("tokenizer.ggml.") and key.endswith("_token_id")
-        if is_token_id and count and new.get(key, 0) not in range(count):
+        if is_token_id_key(key) and count and new.get(key, 0) not in range(count):
             raise UsageError(f"{key} cannot be {new[key]}: the model has {count:,} tokens, counted from 0.")
     templates = [key for key in changed if key.startswith(_TEMPLATE) and key in new]
     if templates and _TEMPLATE not in new:

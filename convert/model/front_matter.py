@@ -38,7 +38,7 @@ def split_front_matter(text: str, loader: Any = yaml.SafeLoader) -> tuple[dict[s
         fields = yaml.load(match[1], loader) if match[1] else {}
     except _UNREADABLE:
         fields = None
-    return fields if isinstance(fields, dict) else None, text[match.end() :]
+    return (fields if isinstance(fields, dict) else None), text[match.end() :]
 
 
 def join_front_matter(fields: Mapping[str, Any], text: str, newline: str = "\n") -> str:
@@ -69,7 +69,7 @@ def names_a_local_path(text: str) -> bool:
 
 
 def _public(value: Any, folder: Path, field: str = "") -> Any:
-    """Without what speaks of the trainer's disk: trainers fill in whichever path they were given."""
+    """The value without local paths: trainers fill in whichever path they were given."""
     if isinstance(value, dict):
         return {key: _public(each, folder, field or key) for key, each in value.items() if _is_kept(each, folder, "")}
     if isinstance(value, list):

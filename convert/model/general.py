@@ -41,7 +41,7 @@ def overrides_of(spec: KeySpec) -> dict[str, Any]:
 
 
 def settable_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a file that --metadata could have given."""
+    """Those of a file's keys that --metadata could have given."""
     return {
         key: value
         for key, value in keys.items()
@@ -52,7 +52,8 @@ def settable_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
 def _read_overrides(given: Path | Mapping[str, Any]) -> dict[str, Any]:
     path, document = (given, read_object(given)) if isinstance(given, Path) else ("metadata", given)
     overrides = {}
-    for key, value in ((str(key), value) for key, value in document.items()):
+    for given_key, value in document.items():
+        key = str(given_key)
         field = key.removeprefix("general.").replace(".", "_")
         if value is None:
             continue
@@ -139,9 +140,11 @@ def _sampling(path: Path, remarks: Remarks) -> dict[str, Any]:
     settings = read_object(path) if path.exists() else {}
     usable = {}
     for key, field in _SAMPLING.items():
-        if (value := settings.get(key)) is not None and _is_writable(field, value):
+        if (value := settings.get(key)) is None:
+            continue
+        if _is_writable(field, value):
             usable[field] = value
-        elif value is not None:
+        else:
             remarks.note(
                 f"{path.name}: {key} is {value!r:.40}, which cannot be a default for sampling, so it is left out"
             )

@@ -52,7 +52,8 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> LoadedM
     outputs = binding.outputs
     if tower.token_rows:
         text = _text_model(checkpoint, request)
-        outputs, weights = (*outputs, *_token_rows(tower, text)), {**text.weights, **weights}
+        outputs = (*outputs, *_token_rows(tower, text))
+        weights = {**text.weights, **weights}
 
     # A tower's size must not pass for the model's, so it is named without its tensors.
     about = general.describe_model(checkpoint, (), overrides, Remarks(quiet=True))
@@ -64,7 +65,7 @@ def _load(checkpoint: Checkpoint, request: Request, remarks: Remarks) -> LoadedM
 
 
 def _used(weights: dict[str, Weight], outputs: Sequence[Output]) -> dict[str, Weight]:
-    """Quantised codes are always decoded: libmtmd would ignore their second scales."""
+    """The weights that the outputs read. Quantised ones are decoded, as libmtmd would ignore their second scales."""
     used = {source.name: weights[source.name] for output in outputs for source in output.repacker.sources()}
     for weight in used.values():
         weight.check()
@@ -72,7 +73,7 @@ def _used(weights: dict[str, Weight], outputs: Sequence[Output]) -> dict[str, We
 
 
 def _text_model(checkpoint: Checkpoint, request: Request) -> Model:
-    """With those of the adapters that change it."""
+    """The checkpoint's text model, with those of the adapters that change it."""
     quiet = Remarks(quiet=True)
     lora = tuple(
         (folder, scale) for folder, scale in request.model.lora if read_adapter(folder, quiet, select=_on_text).weights

@@ -55,6 +55,8 @@ def refuse_fixed_formats(tensors: dict[str, StoredTensor], experts: dict[str, Ex
 
 
 class Rewriter:
+    """Cuts the stored experts into single matrices, and lists the tensors that those make in another layout."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings, stored: Singles, weights: dict[str, Weight]) -> None:
         inner = checkpoint.config.get("text_config")
         text = inner if isinstance(inner, dict) else checkpoint.config
@@ -163,7 +165,7 @@ class Rewriter:
 
 
 def _is_transposed(name: ExpertName, tensor: StoredTensor, hidden: object) -> bool:
-    """Only the shape of an unpacked gate_up can tell."""
+    """Whether a stack is stored as [in, out]. Only the shape of an unpacked gate_up can tell."""
     is_fused_weight = name.projection == "gate_up" and name.parameter == "weight"
     if not is_fused_weight or tensor.dtype == "U8" or len(tensor.shape) < 2:
         return False

@@ -24,12 +24,20 @@ _MIB = 2**20
 _DEFAULT_CONTEXT = 8192
 LARGEST_LOADED_TABLE = 4 * 2**30  # llama.cpp reads the rows of a larger one from the disk
 _ROUTED = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")  # what --n-cpu-moe moves
-# For the driver and a desktop, and for the system and the server itself: bytes, and one part in so many.
-_GPU_RESERVE, _RAM_RESERVE = (512 * _MIB, 32), (256 * _MIB, 16)
 _PROJECTOR_FACTOR = 1.5  # for its own compute buffer
 _AMPLE_BITS = 9  # for each weight; Q8_0 has 8.5
 _CHECKPOINTS = 4
 _MOST_PROMPT_CACHE = 8192  # MiB, which is llama-server's default
+
+
+def _gpu_reserve(size: int) -> int:
+    """For the driver and a desktop."""
+    return 512 * _MIB + size // 32
+
+
+def _ram_reserve(size: int) -> int:
+    """For the system and the server itself."""
+    return 256 * _MIB + size // 16
 
 
 class Tensor(Protocol):
@@ -76,12 +84,12 @@ def is_routed(name: str) -> bool:
 
 
 def needs_gpu(name: str, *, is_tied: bool) -> bool:
-    """Where GPUs and RAM share a model. A tied embedding is in both, since it is the head too."""
+    """Whether a tensor must be on a GPU when RAM holds part of the model. A tied embedding must, as the head."""
     return not is_routed(name) and name != TABLE and (is_tied or name not in EMBEDDINGS)
 
 
 def runs_by_itself(keys: Mapping[str, Any], tensors: Iterable[str]) -> bool:
-    """Unlike a vocabulary, a projector, an adapter or a draft."""
+    """Whether a file is a whole model, and not a vocabulary, a projector, an adapter or a draft."""
     is_companion = is_projector(keys) or keys.get("general.architecture") in DRAFTS
     return keys.get("general.type", "model") == "model" and not is_companion and 0 in map(layer_of, tensors)
 
@@ -96,7 +104,10 @@ def note_needless_bits(machine: MachineSpec, size: int, weight_count: int, remar
 
 
 def completed(machine: MachineSpec, own_keys: Mapping[str, Any], projector_size: int, remarks: Remarks) -> MachineSpec:
-    """For one model. The default context is never longer than the model's, nor than the file is exact for."""
+    """The spec with the projector's memory and the context filled in.
+
+    The default context is never longer than the model's, nor than the file is exact for.
+    """
     machine = replace(machine, projector=int(_PROJECTOR_FACTOR * projector_size))
     longest = own_keys.get("context_length")
     limits = [longest] if isinstance(longest, int) and longest > 0 else []
@@ -112,37 +123,44 @@ def completed(machine: MachineSpec, own_keys: Mapping[str, Any], projector_size:
 
 
 def shortfall(placement: Placement) -> tuple[str, list[str]]:
-    """For one that does not fit: what is lacking, and what would help."""
-    full, names = min(placement.memories, key=lambda each: each.free), [each.name for each in placement.memories]
+    """What a placement that does not fit lacks, and what would help."""
+    full = min(placement.memories, key=lambda each: each.free)
     others = full.size - full.free - full.weights - full.experts
     lack = (
         f"{full.name} is short of {format_size(-full.free)} after {format_size(others)} for cache, buffers and reserve"
     )
-    if "RAM" not in names:
+    if all(each.name != "RAM" for each in placement.memories):
         return lack, ["lower --ctx-size", "add --ram"]
     return lack, ["lower --ctx-size", "give more --ram" if full.name == "RAM" else "give --ram alone"]
 
 
 class Placer:
-    """For one choice of types."""
+    """Spreads a model's tensors, in one choice of types, over a machine's GPUs and RAM."""
 
     def __init__(self, machine: MachineSpec, model: Model | ModelFiles, tensors: Sequence[Tensor]) -> None:
         assert machine.ctx_size
-        self._machine, self._context = machine, machine.ctx_size
-        self._memory = memory = runtime_of(model.architecture).memory(model.own_keys)
+        self._machine = machine
+        self._context = machine.ctx_size
+        memory = runtime_of(model.architecture).memory(model.own_keys)
         self._flash_attention = "off" if model.architecture in WITHOUT_FLASH_ATTENTION else "on"
         self._is_shared = bool(machine.vram and machine.ram)
         head = memory.stored_layers  # which llama.cpp places as one more layer
-        self._weights, self._experts, self._largest_stack = ([0] * (head + 1) for _ in range(3))
+        # Bytes for each layer.
+        self._weights = [0] * (head + 1)
+        self._experts = [0] * (head + 1)
+        self._largest_stack = [0] * (head + 1)
         self._embeddings = self._on_disk = 0
         is_tied = all(tensor.name != "output.weight" for tensor in tensors)
         for tensor in tensors:
-            layer = layer_of(tensor.name) if 0 <= layer_of(tensor.name) < head else head
+            layer = layer_of(tensor.name)
+            if not 0 <= layer < head:
+                layer = head
             if tensor.name == TABLE and tensor.size > LARGEST_LOADED_TABLE:
                 self._on_disk += tensor.size
             elif tensor.name in EMBEDDINGS and self._is_shared:
                 self._embeddings += tensor.size
-                self._weights[head] += tensor.size * needs_gpu(tensor.name, is_tied=is_tied)
+                if needs_gpu(tensor.name, is_tied=is_tied):
+                    self._weights[head] += tensor.size
             elif is_routed(tensor.name):
                 self._experts[layer] += tensor.size
                 self._largest_stack[layer] = max(self._largest_stack[layer], tensor.size)
@@ -156,7 +174,7 @@ class Placer:
         self._checkpoints = _CHECKPOINTS * memory.checkpoint(self._context)
 
     def place(self) -> Placement:
-        """With as many experts on the GPUs as those hold."""
+        """The placement that leaves the experts of the fewest layers in the RAM."""
         for in_ram in range(len(self._weights) if self._is_shared else 1):
             memories, layer_counts = self._spread(in_ram)
             if all(each.free >= 0 for each in memories[: len(layer_counts)]):
@@ -170,25 +188,26 @@ class Placer:
         in_all = _to_spare(self.place().memories)
         if not self._is_shared:
             return in_all, max(0, in_all)
-        return in_all, _to_spare(self._spread(len(self._weights) - 1)[0][:-1])
+        (*gpus, _ram), _ = self._spread(in_ram=len(self._weights) - 1)
+        return in_all, _to_spare(gpus)
 
     def _spread(self, in_ram: int) -> tuple[list[MemoryUse], list[int]]:
         """With the experts of so many layers in the RAM: the memories, and how many layers each of them runs."""
-        machine, sizes = self._machine, [each.in_bytes() for each in self._machine.vram]
-        names = [f"GPU {number + 1}" for number in range(len(sizes))] if len(sizes) > 1 else ["GPU"] * len(sizes)
-        memories = [self._empty(name, size, _GPU_RESERVE) for name, size in zip(names, sizes, strict=True)]
-        memories += [self._empty("RAM", machine.ram.in_bytes(), _RAM_RESERVE)] if machine.ram else []
+        machine = self._machine
+        memories = self._empty_memories()
         first = memories[0]
         first.projector = machine.projector
         # For a prompt, llama.cpp copies each stack of experts from the RAM to the first GPU.
         first.compute_buffer += max(self._largest_stack[:in_ram], default=0)
         if machine.ram:
             ram = memories[-1]
-            ram.weights, ram.experts, ram.checkpoints = self._embeddings, sum(self._experts[:in_ram]), self._checkpoints
-        layer_counts, place = [0] * (len(sizes) or 1), 0
-        layers = zip(self._weights, self._experts, self._caches, self._states, strict=True)
-        for layer, (weights, experts, cache, state) in enumerate(layers):
-            experts *= layer >= in_ram
+            ram.weights = self._embeddings
+            ram.experts = sum(self._experts[:in_ram])
+            ram.checkpoints = self._checkpoints
+        layer_counts = [0] * (len(machine.vram) or 1)
+        place = 0
+        remaining = [0] * in_ram + self._experts[in_ram:]
+        for weights, experts, cache, state in zip(self._weights, remaining, self._caches, self._states, strict=True):
             while place + 1 < len(layer_counts) and memories[place].free < weights + experts + cache + state:
                 place += 1
             layer_counts[place] += 1
@@ -198,8 +217,15 @@ class Placer:
             memories[place].state += state
         return memories, layer_counts
 
-    def _empty(self, name: str, size: int, reserve: tuple[int, int]) -> MemoryUse:
-        return MemoryUse(name, size, reserve[0] + size // reserve[1], self._compute_buffer)
+    def _empty_memories(self) -> list[MemoryUse]:
+        vram, ram = self._machine.vram, self._machine.ram
+        memories = []
+        for number, gpu in enumerate(vram, 1):
+            name = f"GPU {number}" if len(vram) > 1 else "GPU"
+            memories.append(MemoryUse(name, gpu.in_bytes(), _gpu_reserve(gpu.in_bytes()), self._compute_buffer))
+        if ram:
+            memories.append(MemoryUse("RAM", ram.in_bytes(), _ram_reserve(ram.in_bytes()), self._compute_buffer))
+        return memories
 
     def _flags(self, memories: Sequence[MemoryUse], layer_counts: Sequence[int], in_ram: int) -> tuple[str, ...]:
         """Each of these keeps llama-server to what has been counted."""
@@ -209,7 +235,7 @@ class Placer:
             flags += ["--n-gpu-layers", "all"]
         if len(layer_counts) > 1:
             flags += ["--tensor-split", ",".join(map(str, layer_counts))]
-        if machine.ram and memories[-1].experts and machine.vram:
+        if self._is_shared and memories[-1].experts:
             flags += ["--n-cpu-moe", in_ram]
         if machine.ram:
             # Repacking makes a second copy of the weights that the CPU runs.
@@ -220,5 +246,5 @@ class Placer:
 
 
 def _to_spare(memories: Sequence[MemoryUse]) -> int:
-    """What one of them lacks, another's room does not make up for."""
+    """The free bytes or, if any memory is overfull, minus the excess: room in another does not make up for that."""
     return sum(min(0, each.free) for each in memories) or sum(each.free for each in memories)

@@ -34,7 +34,9 @@ def server_command(
     placement: Placement | None = None,
 ) -> str | None:
     """None for a file that nothing runs. `run_flags` are those that the model needs, each with its value."""
-    file, kind, layers = str(path.absolute()), keys.get("general.type"), set(map(layer_of, tensors)) - {-1}
+    file = str(path.absolute())
+    kind = keys.get("general.type")
+    layers = {layer for layer in map(layer_of, tensors) if layer >= 0}
     if not tensors or kind == "imatrix":
         return None
     if is_projector(keys):
@@ -47,9 +49,11 @@ def server_command(
         words = [_THE_MODEL, "--spec-type", "draft-mtp", "--model-draft", file]
     else:
         words = [file]
-    words += placement.flags if placement else ()
+    if placement:
+        words += placement.flags
     for flag, value in zip(run_flags[::2], run_flags[1::2], strict=True):
-        words += [] if flag in words else [flag, value]
+        if flag not in words:
+            words += [flag, value]
     return shlex.join(["llama-server", "--model", *words])
 
 

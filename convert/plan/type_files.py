@@ -1,4 +1,4 @@
-"""Files for --tensor-type-file: a plan's types as one, and the types of a GGUF file in the place of one."""
+"""--tensor-type-file: writing a plan's types as such a file, and copying the types of a GGUF file."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,14 +29,14 @@ def type_file_path(plan: Plan) -> Path:
 
 
 def type_file_contents(plan: Plan, model: Model) -> bytes:
-    """llama-quantize reads it too. A type that cannot be encoded is the source's own, and stays without a line."""
+    """A line for each matrix, as llama-quantize reads it too. One in a type that cannot be encoded gets none."""
     matrices = {output.name for output in free_matrices(model)}
     tensors = (tensor for tensor in plan.tensors if tensor.name in matrices and tensor.type in ENCODABLE)
     return "".join(f"{_entry(tensor.name, tensor.type)}\n" for tensor in tensors).encode(errors="replace")
 
 
 def with_copied_types(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Options in which each GGUF file among the files of types has been read. Only its header is."""
+    """The options, with each GGUF file under --tensor-type-file replaced by the types in its header."""
     if not options.get("tensor_type_file"):
         return options
     with public_errors():
@@ -75,7 +75,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _entry(name: str, type_: Type, other_parts: Mapping[str, str] | None = None) -> str:
-    """Spaces and equals signs would end its pattern."""
+    """PATTERN=TYPE for one tensor. Odd characters become wildcards, since a space or = would end the pattern."""
     parts = (re.sub(r"[^\w-]", ".", part, flags=re.ASCII) for part in name.split("."))
     pattern = r"\.".join((other_parts or {}).get(part, part) for part in parts)
     return f"^{pattern}$={type_.name.lower()}"
