@@ -41,7 +41,7 @@ class Repacker:
             yield from step.walk()
 
     def sources(self) -> list[Source]:
-        return [step for step in self.walk() if isinstance(step, Source)]
+        return [source for step in self.inputs for source in step.sources()]
 
     def reshape(self, *shape: int) -> Repacker:
         if prod(shape) != prod(self.shape):
@@ -87,6 +87,9 @@ class Source(Repacker):
     @property
     def shape(self) -> Shape:
         return self.expected_shape
+
+    def sources(self) -> list[Source]:
+        return [self]
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ The product's one JSON reader is here, with limits that bound time and memory.
 """
 
 import codecs
+import gc
 import json
 import re
 from dataclasses import dataclass
-from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,7 +63,7 @@ def parse_object(data: bytes, name: str, limits: Limits) -> dict[str, Any]:
     """Parse a JSON object in UTF-8, UTF-16 or UTF-32. It may have a BOM, NaN and Infinity."""
     refuse_lfs_pointer(name, data)
     # Counted on the bytes: parsing is what takes the memory.
-    if sum(map(data.count, b",[{")) > limits.values:
+    if len(data) > limits.values and sum(map(data.count, b",[{")) > limits.values:
         raise TokenizerError(f"{name} is past the limit of {limits.values:,} JSON values. {_CHECK_THE_FILE}")
     too_deep = TokenizerError(f"{name} is nested past the depth limit of {limits.depth}. {_CHECK_THE_FILE}")
     try:
@@ -85,9 +85,8 @@ def parse_object(data: bytes, name: str, limits: Limits) -> dict[str, Any]:
 def _is_deeper(value: dict[str, Any], depth: int) -> bool:
     level: list[Any] = [value]
     for _ in range(depth):
-        children = list(chain.from_iterable([each.values() if type(each) is dict else each for each in level]))
-        level = list(compress(children, map(_CONTAINERS.__contains__, map(type, children))))
-    return bool(level)
+        level = gc.get_referents(*level)  # all items of these lists and values of these dicts, in one call
+    return not _CONTAINERS.isdisjoint(map(type, level))
 
 
 def _has_lone_surrogate(text: str) -> bool:

@@ -82,7 +82,8 @@ def _delta_nets(inventory: Inventory) -> _Tensors:
 
 def _delta_attention(inventory: Inventory) -> _Tensors:
     """Kimi-Linear's convolutions are renamed and transposed, and its routing bias leaves the router."""
-    convolutions = [match for match in map(_KIMI_CONVOLUTION.fullmatch, inventory) if match]
+    candidates = (name for name in inventory if name.endswith(".conv.weight"))  # far faster than the pattern
+    convolutions = [match for match in map(_KIMI_CONVOLUTION.fullmatch, candidates) if match]
     for match in convolutions:
         if len(shape := inventory[match.string]) == 3 and shape[2] == 1:
             yield f"{match[1]}1d.weight", _channels_first(Source(match.string, shape))

@@ -42,24 +42,31 @@ def plain_names(names: Collection[str], *, is_wrapped: bool = False) -> PlainNam
     """
     # Hundreds of thousands of experts' names differ only in how they end, so the first of each module speaks for all.
     firsts: dict[str, str] = {}
-    first_of = {}
+    first_of = []
     for name in names:
         module, _, ending = name.partition(_EXPERTS)
-        first_of[name] = firsts.setdefault(module, name) if _is_plain_ending(ending) else name
-    plain_of = _text_model_names(dict.fromkeys(first_of.values()), is_wrapped)
+        first_of.append(firsts.setdefault(module, name) if _is_plain_ending(ending) else name)
+    plain_of = _text_model_names(dict.fromkeys(first_of), is_wrapped)
+    renamings = {first: _renaming(first, plain) for first, plain in plain_of.items() if plain is not None}
 
     stored_by_name: dict[str, str] = {}
     other_modalities = []
-    for stored, first in first_of.items():
-        plain = plain_of[first]
-        if plain is None:
+    for stored, first in zip(names, first_of, strict=True):
+        if first not in renamings:
             other_modalities.append(stored)
             continue
-        if stored != first:
-            plain = plain.removesuffix(first.partition(_EXPERTS)[2]) + stored.partition(_EXPERTS)[2]
+        length, start = renamings[first]
+        plain = start + stored[length:]
         if stored_by_name.setdefault(plain, stored) != stored:
             raise ArchError(f"{stored_by_name[plain]} and {stored} are both {plain}. Remove the stale one.")
     return PlainNames(stored_by_name, other_modalities)
+
+
+def _renaming(stored: str, plain: str) -> tuple[int, str]:
+    """How much of the stored name is replaced, and by what. The ending of an expert's name stays."""
+    ending = stored.partition(_EXPERTS)[2]
+    kept = ending if _is_plain_ending(ending) else ""
+    return len(stored) - len(kept), plain.removesuffix(kept)
 
 
 @lru_cache(maxsize=2**14)

@@ -1,7 +1,10 @@
 """The header of a safetensors file. The library gives no byte offsets, so it is parsed here."""
 
+from functools import lru_cache
+from math import prod
 from typing import Any
 
+from arch.repack import Shape
 from convert.containers.jsonfile import parse_object
 from convert.containers.stored import DTYPES, StoredTensor, WeightFile, read_bytes, read_start
 from convert.errors import InputError
@@ -17,7 +20,7 @@ def read_safetensors(file: WeightFile) -> list[StoredTensor]:
     header, data_start = _read_header(file)
     header.pop("__metadata__", None)
     tensors = [_tensor(file, name, entry, data_start) for name, entry in header.items()]
-    _check_coverage(file, tensors, data_start)
+    _check_coverage(file, header, data_start)
     return tensors
 
 
@@ -43,31 +46,33 @@ def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
 
 def _tensor(file: WeightFile, name: str, entry: Any, data_start: int) -> StoredTensor:
     try:
-        dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        valid = len(shape) <= MAX_AXES and _are_counts((*shape, start, stop))
-        if valid and dtype not in DTYPES:
+        dtype, (start, stop) = entry["dtype"], entry["data_offsets"]
+        shape, count = _checked_shape(*entry["shape"])
+        if dtype not in DTYPES:
             raise InputError(f"{file.name}: {name} has the unknown dtype {dtype!r:.40}. Save the model as BF16.")
-        tensor = StoredTensor(name, dtype, shape, file, data_start + start)
-        if valid and tensor.size == stop - start:
-            return tensor
+        if type(start) is type(stop) is int and start >= 0 and stop - start == count * DTYPES[dtype].itemsize:
+            return StoredTensor(name, dtype, shape, file, data_start + start)
     except (KeyError, TypeError, ValueError):
         pass
     raise InputError(f"{file.name}: the header's entry for {name} is damaged. {_FETCH_AGAIN}")
 
 
-def _are_counts(numbers: tuple[Any, ...]) -> bool:
-    for number in numbers:  # noqa: SIM110  # a third of the time of `all`, for each of 200,000 tensors
-        if type(number) is not int or not 0 <= number < 2**63:
-            return False
-    return True
+@lru_cache(maxsize=1024, typed=True)  # hundreds of thousands of experts share a few shapes
+def _checked_shape(*sizes: Any) -> tuple[Shape, int]:
+    """The shape, and the number of its elements."""
+    if len(sizes) > MAX_AXES or not all(type(size) is int and 0 <= size < 2**63 for size in sizes):
+        raise ValueError(sizes)
+    return sizes, prod(sizes)
 
 
-def _check_coverage(file: WeightFile, tensors: list[StoredTensor], position: int) -> None:
+def _check_coverage(file: WeightFile, header: dict[str, Any], data_start: int) -> None:
     """The format has no gaps or overlaps. This also exposes a name given twice, which JSON would hide."""
-    for offset, size, name in sorted((tensor.offset, tensor.size, tensor.name) for tensor in tensors):
-        if offset != position:
+    end = 0
+    for start, stop, name in sorted([(*entry["data_offsets"], name) for name, entry in header.items()]):
+        if start != end:
             raise InputError(f"{file.name} is damaged: {name} overlaps another tensor or follows a gap. {_FETCH_AGAIN}")
-        position += size
+        end = stop
+    position = data_start + end
     _require_size(file, position)
     if file.size > position:
         raise InputError(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,7 @@ class Checkpoint:
             stored, files = read_tensors(self.store, remarks, mistral_format=self.mistral_format)
             ranks = [stored]
         is_wrapped = "text_config" in self.config and not draft_method(self.config)  # a draft has no other modality
-        names = plain_names({name: None for rank in ranks for name in rank}, is_wrapped=is_wrapped)
+        names = plain_names(dict.fromkeys(chain(*ranks)), is_wrapped=is_wrapped)
         if others := names.other_modalities:
             note = f"left out {len(others):,} tensors (vision and other non-text parts), such as {min(others)}"
             remarks.note(f"{note}; {tower_advice}" if tower_advice else note)

@@ -240,9 +240,11 @@ def _index_name(present: list[str], format_: _Format) -> str | None:
 
 def _read_index(store: Store, name: str) -> dict[str, str]:
     index = read_object(store.folder / name, MAX_INDEX_BYTES, MAX_TENSORS).get("weight_map")
-    if not index or not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+    if not index or not isinstance(index, dict) or set(map(type, index.values())) != {str}:
         raise InputError(f"{name} has no weight_map from tensors to files. Download it again, or delete it.")
     relative = {shard: _inside(shard, name) for shard in set(index.values())}
+    if all(shard == path for shard, path in relative.items()):
+        return index
     return {tensor: relative[shard] for tensor, shard in index.items()}
 
 

@@ -136,11 +136,12 @@ def _read_lines(path: Path) -> Iterator[tuple[int, str, int]]:
 
 def _derive_merges(ids: dict[str, int]) -> list[str]:
     """tiktoken joins any two neighbours that spell a token, lowest rank first: list every such pair."""
+    known = set(ids)  # a set finds an absent text in one look at memory, and a dict in two
     return [
-        f"{token[:cut]} {token[cut:]}"
+        f"{left} {right}"
         for token in sorted(ids, key=ids.__getitem__)
         for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+        if (left := token[:cut]) in known and (right := token[cut:]) in known
     ]
 
 

@@ -10,6 +10,8 @@ from convert.sources.formats.companions import Companions
 from convert.sources.formats.settings import Settings
 from convert.sources.weights import FLOAT_DTYPES, PlainWeight, Weight
 
+_NEVER_CODES = {*FLOAT_DTYPES, "I64", "BOOL"}
+
 
 def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: Remarks) -> dict[str, Weight]:
     """Fold scales and other companions into the weights that they belong to."""
@@ -23,7 +25,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
     weights: dict[str, Weight] = bitsandbytes.assemble_4bit(tensors, companions, settings)
     weights |= scaled.assemble_joined_heads(tensors, companions, settings, remarks)
     for name, tensor in tensors.items():
-        if name in companions.used or not may_be_codes(name, tensor):
+        if not may_be_codes(name, tensor) or name in companions.used:
             continue
         if found := _recognise(name, tensor, companions, settings):
             weight_name, weight = found
@@ -44,7 +46,7 @@ def assemble(tensors: Mapping[str, StoredTensor], settings: Settings, remarks: R
 
 def may_be_codes(name: str, tensor: StoredTensor) -> bool:
     """Floats are not, nor are companions and tables of indices, such as one of experts by token."""
-    if tensor.dtype in (*FLOAT_DTYPES, "I64", "BOOL") or len(tensor.shape) < 2:
+    if tensor.dtype in _NEVER_CODES or len(tensor.shape) < 2:
         return False
     return not name.endswith("tid2eid") and not leftovers.is_companion(name)
 

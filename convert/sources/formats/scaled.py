@@ -103,7 +103,9 @@ def assemble(name: str, codes: StoredTensor, companions: Companions, settings: S
     column_groups = None
     if block[0] == 1:
         column_groups = companions.take_column_groups(f"{name}_g_idx", codes.columns, codes)
-    return ScaledWeight(codes, replace(scales, shape=scales_shape), height, block, zero_points, column_groups)
+    if scales.shape != scales_shape:
+        scales = replace(scales, shape=scales_shape)
+    return ScaledWeight(codes, scales, height, block, zero_points, column_groups)
 
 
 def _layout(
