@@ -10,22 +10,22 @@ from gguf import Keys
 from convert.checks.contents import failed_checks
 from convert.containers.gguf_file import GgufFile
 from convert.containers.gguf_model import read_file_with_keys
-from convert.containers.imatrix import Imatrix, read_imatrix
+from convert.containers.imatrix import read_imatrix
 from convert.errors import InputError, UsageError
 from convert.fileio import scratch_folder, sha256_of
 from convert.model.index_tables import CUDA_RISK
 from convert.model.model import TypedKeys
 from convert.partial import exclusive, require_space, write_if_changed
-from convert.pipeline.calibrator import Calibrator
 from convert.pipeline.conversion import Conversion
 from convert.plan.build import copy_permissions
 from convert.plan.destination import check_replaceable
 from convert.plan.rounding import LayerError
 from convert.plan.type_files import type_file_contents, type_file_path
 from convert.releasing import folder as folders
+from convert.releasing.calibration import ReleaseCalibration
 from convert.releasing.decide import Decider, Step, confirm_source, edit_step, outgrows_its_size
 from convert.releasing.figures import Figures
-from convert.releasing.folder import PlacedImatrix
+from convert.releasing.imatrix import PlacedImatrix, confirm_imatrices, outside_imatrix, place_imatrix
 from convert.releasing.keys import changes_of, merge_changes
 from convert.releasing.source import Source, checksum_text
 from convert.releasing.variants import kept_options, merge_options, variants_of
@@ -34,8 +34,6 @@ from convert.specs import OutputSpec
 from convert.specs.values import is_size
 from convert.targets import TARGETS, Description
 from convert.targets.ollama.modelfile import modelfile_for
-from convert.tensor_types import PRESETS
-from convert.texts.chunks import digest_of
 from convert.threads import OnProgress, thread_count
 from convert.write.staging import Staging, space_to_finish
 from convert.write.writer import Rounder
@@ -75,7 +73,7 @@ class Build:
         given = {key: value for key, value in kept_options(request.given).items() if (key, value) != ("mtp", "only")}
         manifest.options = merge_options(manifest.options, given, request.release.unset)
         with scratch_folder() as scratch:
-            source = Source(self.conversion, source_name, manifest, folder, scratch, self.dry_run)
+            source = Source(self.conversion, source_name, manifest, folder, scratch, dry_run=self.dry_run)
             self._check_folder(source)
             remarks.take_over(source.main.remarks)
             figures = Figures(source, manifest, folder) if request.release.evaluate else None
@@ -83,29 +81,31 @@ class Build:
             confirm_source(source, manifest, folder)
             decider = Decider(manifest, source, folder, scratch, self.threads)
 
-            outputs = [decider.output_of(each.options) for each in variants]
-            has_sizes = any(each.needs_sensitivities for each in outputs)
-            calibrator, placed = self._find_imatrix(source, outputs)
+            calibration, placed = self._find_imatrix(source, [decider.output_of(each.options) for each in variants])
             # Before calibrating, the steps are decided with a blank matrix: no refusal should come after hours of work.
-            own = Remarks(quiet=True, strict=remarks.strict) if calibrator and not self.dry_run else remarks
+            is_provisional = calibration and calibration.is_due and not self.dry_run
+            own = Remarks(quiet=True, strict=remarks.strict) if is_provisional else remarks
             steps = decider.steps(variants, placed.imatrix if placed else None, own)
             if placed and source.given_imatrix and all(each.record.imatrix != placed.imatrix.digest for each in steps):
                 remarks.note("--imatrix has no effect: no tensor is encoded in fewer than 8 bits")
                 placed = None
-            self._warn(steps, source, source.given_imatrix if placed and not self.dry_run else None)
+            may_round = is_provisional or any(step.plan and step.plan.feedback_digest for step in steps)
+            rounder = calibration.rounder() if calibration and may_round else None
+            if figures and any(step.action == "make" for step in steps):
+                figures.check_source()
+            self._warn(steps, source)
             needed = _space_for(steps) + (placed.disk_needed if placed else 0)
             if self.dry_run:
                 return Outcome(steps, needed, placed.imatrix.path if placed else None)
 
-            with self._holding(needed):
-                if calibrator and placed:
-                    measured = calibrator.run(
-                        placed.imatrix.path, calibration_progress, with_sensitivities=has_sizes, output_size=needed
-                    )
-                    placed = PlacedImatrix(measured, None, tuple(map(digest_of, request.calibration.calibrate)))
+            with self._locked(needed):
+                if calibration and calibration.is_due:
+                    placed = calibration.measure(calibration_progress, needed)
                     self._record_new_sensitivities()
-                    steps = decider.steps(variants, measured, remarks)
-                self._make(steps, placed, source, calibrator.round if calibrator else None)
+                    steps = decider.steps(variants, placed.imatrix, remarks)
+                self._make(steps, placed, source, rounder)
+                if calibration:
+                    calibration.record_stamp()
                 self._edit(steps)
                 if figures:
                     figures.measure(evaluation_progress)
@@ -135,13 +135,15 @@ class Build:
                     f"the edit would take {step.key.upper()} past its size, to {step.record.size:,} bytes. Give the "
                     "same options to `release`, which chooses its types again."
                 )
-        for name in (key.upper() for key, each in manifest.records.items() if key not in present and each.has_old_keys):
-            remarks.note(f"{name} is not in the folder, so it keeps its keys until it is made or downloaded again")
+        for key, record in manifest.records.items():
+            if key not in present and record.has_old_keys:
+                name = key.upper()
+                remarks.note(f"{name} is not in the folder, so it keeps its keys until it is made or downloaded again")
         remarks.refuse_if_strict()
         edits = [(read_file_with_keys(folder / step.record.first_path), step.plan.keys) for step in steps if step.plan]
         if not self.dry_run:
-            with self._holding(_space_for(steps)):
-                if placed := folders.outside_imatrix(manifest, folder, remarks):
+            with self._locked(_space_for(steps)):
+                if placed := outside_imatrix(manifest, folder, remarks):
                     placed.add_to(manifest)
                 self._edit(steps)
         return edits
@@ -149,45 +151,39 @@ class Build:
     # Before anything is written
 
     def _check_folder(self, source: Source) -> None:
-        folder, origin, sums = self.folder, source.main.loaded.origin, self.folder / folders.SUMS
+        folder, origin = self.folder, source.main.loaded.origin
         if source.checkpoint and folder.resolve() in map(Path.resolve, (origin.folder, source.checkpoint.store.folder)):
             raise UsageError(f"--outdir {folder} is the checkpoint's own folder. Choose another.")
         check_replaceable([folder / name for name in folders.SIDE_FILES], source.inputs)
+        sums = folder / folders.SUMS
         if sums.exists() and not self._as_read and not self.request.release.overwrite:
             raise UsageError(f"{sums} is not from an earlier release. Move it, or add --overwrite.")
 
     def _find_imatrix(
         self, source: Source, outputs: Sequence[OutputSpec]
-    ) -> tuple[Calibrator | None, PlacedImatrix | None]:
-        """The stand-in for the one to be measured, or the one that is given, or else the release's own."""
-        manifest, folder, calibrator, placed = self.manifest, self.folder, None, None
-        if source.checkpoint and self.request.calibration.calibrate:
-            rounding = "feedback" if any(each.has_feedback for each in outputs) else "nearest"
-            calibrator = Calibrator(source.conversion({"rounding": rounding}), source.checkpoint, manifest.stem)
-            path = calibrator.path_in(folder, dry_run=self.dry_run)
-            if self.dry_run:
-                has_sizes = any(each.needs_sensitivities for each in outputs)
-                has_small_types = has_sizes or any(each.outtype in PRESETS for each in outputs)
-                expected = calibrator.stand_in(path, has_sizes=has_sizes, has_small_types=has_small_types)
-            else:
-                expected = calibrator.expected(path)
-            placed = PlacedImatrix(expected)
-        elif source.given_imatrix:
-            placed = folders.place_imatrix(source.given_imatrix, manifest, folder)
-        folders.confirm_imatrices(manifest, folder, but_for=placed.imatrix.path if placed and placed.given else None)
+    ) -> tuple[ReleaseCalibration | None, PlacedImatrix | None]:
+        """The one that is given, or the one of --calibrate, or else the release's own."""
+        manifest, folder = self.manifest, self.folder
+        placed = place_imatrix(source.given_imatrix, manifest, folder) if source.given_imatrix else None
+        confirm_imatrices(manifest, folder, but_for=placed.imatrix.path if placed else None)
+        calibration = None
+        if self.request.calibration.calibrate:
+            calibration = ReleaseCalibration(source, manifest, folder, outputs, dry_run=self.dry_run)
+            placed = calibration.expected
         if "imatrix" in self.request.release.unset:
             manifest.drop_imatrix()
         elif not placed and not source.is_new:
             if manifest.imatrix and (path := folder / manifest.imatrix.path).exists():
                 return None, PlacedImatrix(read_imatrix(path))
-            placed = folders.outside_imatrix(manifest, folder, self.remarks)
-        return calibrator, placed
+            placed = outside_imatrix(manifest, folder, self.remarks)
+        return calibration, placed
 
-    def _warn(self, steps: Sequence[Step], source: Source, imatrix_to_check: Imatrix | None) -> None:
-        """Of all that the files will not compute as the source does."""
+    def _warn(self, steps: Sequence[Step], source: Source) -> None:
+        """Of all that the files will not compute as the source does. Those that are kept have it on record."""
         of_imatrix = Remarks(quiet=True)
-        if imatrix_to_check:
-            source.conversion(remarks=of_imatrix).check_imatrix(imatrix_to_check, source.main.loaded, source.checkpoint)
+        if source.given_imatrix and not self.dry_run and any(step.model and step.record.imatrix for step in steps):
+            checker = source.conversion(remarks=of_imatrix)
+            checker.check_imatrix(source.given_imatrix, source.main.loaded, source.checkpoint)
         self.remarks.take_over(of_imatrix)
         for step in steps:
             if step.model:
@@ -204,7 +200,8 @@ class Build:
         return path.read_bytes() if path.is_file() else b""
 
     @contextmanager
-    def _holding(self, needed: int) -> Iterator[None]:
+    def _locked(self, needed: int) -> Iterator[None]:
+        """Lock the folder, if it has `needed` bytes free and no other run has changed it."""
         nearest = next(each for each in (self.folder, *self.folder.parents) if each.exists())
         require_space(nearest, f"the release in {self.folder}", needed)
         with exclusive(self.folder, self.remarks):
@@ -218,9 +215,9 @@ class Build:
 
     def _record_new_sensitivities(self) -> None:
         """They may just have been added to a listed matrix, and converting will take a long while."""
-        if folders.confirm_imatrices(self.manifest, self.folder):
+        if confirm_imatrices(self.manifest, self.folder):
             stored = folders.read_manifest(self.folder)  # without this run's settings
-            folders.confirm_imatrices(stored, self.folder)
+            confirm_imatrices(stored, self.folder)
             folders.save(stored, self.folder, self.remarks)
 
     def _make(
@@ -235,13 +232,13 @@ class Build:
             for number, group in enumerate(by_model.values()):
                 # The caller's progress is that of the first group. The others are a draft and a projector.
                 writer = replace(self.conversion, progress=None) if number else self.conversion
-                stagings = unpublished.enter_context(
-                    writer.writing([step.plan for step in group if step.plan], rounder)
-                )
+                plans = [step.plan for step in group if step.plan]
+                stagings = unpublished.enter_context(writer.writing(plans, rounder))
                 for step, staging in zip(group, stagings, strict=True):
                     self._verify_and_hash(step, staging, source)
                     self.layer_errors[step.key] = staging.layer_errors
-            for key in [key for key in manifest.records if source.is_new or key not in {step.key for step in steps}]:
+            staying = set() if source.is_new else {step.key for step in steps}
+            for key in manifest.records.keys() - staying:
                 manifest.put(key, None)
             if source.is_new:
                 manifest.drop_imatrix()
@@ -250,7 +247,7 @@ class Build:
             source.describe()
             if not source.member:
                 manifest.code_stamp = source.main.code_stamp
-            self._announce(making)
+            self._mark_pending(making)
             for step in making:
                 if step.plan and step.model and is_size(step.record.options["type"]):
                     write_if_changed(type_file_path(step.plan), type_file_contents(step.plan, step.model.loaded.model))
@@ -259,8 +256,10 @@ class Build:
         folders.copy_licences(source.licence_files(), manifest, self.folder)
 
     def _verify_and_hash(self, step: Step, staging: Staging, source: Source) -> None:
-        record, remarks, earlier = step.record, self.remarks, self.manifest.records.get(step.key)
-        name, paths = PurePosixPath(record.first_path).name, staging.finish()
+        record, remarks = step.record, self.remarks
+        earlier = self.manifest.records.get(step.key)
+        name = PurePosixPath(record.first_path).name
+        paths = staging.finish()
         if step.reason and earlier:
             remarks.note(f"made {step.key.upper()} again, in place of {earlier.first_path}: {step.reason}")
         findings = list(filter(None, [staging.progress.warning, *record.findings]))
@@ -279,8 +278,8 @@ class Build:
             record.quality = earlier.quality
         remarks.note(f"verified {name}")
 
-    def _announce(self, steps: Sequence[Step]) -> None:
-        """Before files take their names, whatever would then be false is taken back."""
+    def _mark_pending(self, steps: Sequence[Step]) -> None:
+        """List files as pending before they take their names, and drop the figures of those that they replace."""
         for step in steps:
             self.manifest.pending[step.key] = step.record
             if earlier := self.manifest.records.get(step.key):
@@ -301,11 +300,12 @@ class Build:
         progress = None if any(step.action == "make" for step in steps) else self.conversion.progress
         for step, plan in edits:
             self._save()
-            with replace(self.conversion, progress=_share(progress, done, plan.size, total)).writing([plan]) as staged:
-                (part,) = staged[0].finish()
+            writer = replace(self.conversion, progress=_share(progress, done, plan.size, total))
+            with writer.writing([plan]) as (staging,):
+                (part,) = staging.finish()
                 copy_permissions(plan.path, part)
                 step.record.files[0].sha256 = sha256_of(part)
-                self._announce([step])
+                self._mark_pending([step])
             manifest.put(step.key, manifest.pending.pop(step.key))
             done += plan.size
         for record in manifest.types.values():
@@ -324,8 +324,9 @@ class Build:
 
 def _space_for(steps: Sequence[Step]) -> int:
     """New files grow side by side. Edited ones take turns, and each then frees its old self."""
-    made, edited = ([step.plan for step in steps if step.plan and step.action == each] for each in ("make", "edit"))
-    return sum(map(space_to_finish, made)) + max(map(space_to_finish, edited), default=0)
+    made = [space_to_finish(step.plan) for step in steps if step.plan and step.action == "make"]
+    edited = [space_to_finish(step.plan) for step in steps if step.plan and step.action == "edit"]
+    return sum(made) + max(edited, default=0)
 
 
 def _share(progress: OnProgress | None, before: int, size: int, total: int) -> OnProgress | None:

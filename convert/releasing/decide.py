@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -45,7 +46,7 @@ from convert.targets.target import runs_in_b9222
 from convert.tensor_types import FLOAT_TYPES, PRESETS, revision_of
 
 _DRAFT = Variant(None, {"type": "q8_0", "mtp": "only"})  # a draft's errors cost speed, and never quality
-_OF_A_MODEL = ("mtp", "target")
+_OF_A_MODEL = ("mtp", "target")  # the options that choose which model a checkpoint gives
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ def confirm_source(source: Source, manifest: Manifest, folder: Path) -> None:
 
 
 def _computes_otherwise(source: Source, manifest: Manifest) -> bool:
-    """Than when the figures were measured. Without a warning, any change of the config shows in the files' keys."""
+    """Whether the source may give other logits than when the figures were measured.
+
+    Without a warning, any change of the config shows in the files' keys, whose edit drops the figures.
+    """
     config = source.main.loaded.origin.settings_digest
     has_other_config = manifest.evaluation and config and manifest.evaluation.config not in ("", config)
     has_warnings = manifest.warnings or source.main.remarks.warnings
@@ -99,6 +103,8 @@ def _computes_otherwise(source: Source, manifest: Manifest) -> bool:
 
 
 class Decider:
+    """Making one hashes the files in the folder."""
+
     # Of the call of `steps` that is under way.
     _imatrix: Imatrix | None
     _remarks: Remarks
@@ -107,12 +113,14 @@ class Decider:
     def __init__(self, manifest: Manifest, source: Source, folder: Path, scratch: Path, threads: int) -> None:
         self.manifest, self.source, self.folder, self.scratch = manifest, source, folder, scratch
         records = manifest.records
-        changed = damaged_files((file for record in records.values() for file in record.files), folder, threads)
+        files = [file for record in records.values() for file in record.files if file not in source.intact_files]
+        changed = damaged_files(files, folder, threads)
         # By their keys: the types with a file that has changed, and those that were deleted, wholly or in part.
         self.damaged = {key: file.path for key, record in records.items() for file in record.files if file in changed}
         self.absent = {key for key, record in records.items() if absent_files(record.files, folder)}
         self._has_text = bool(source.request.calibration.calibrate)
         self._choosers: list[tuple[object, TypeChooser]] = []
+        self._model_at = lru_cache(maxsize=1)(model_at)  # deciding on a type asks for its header several times
 
     def output_of(self, options: Options) -> OutputSpec:
         """As this run would make it."""
@@ -139,7 +147,8 @@ class Decider:
 
     def _missing_companions(self) -> list[Variant]:
         """The draft and the projector, if the checkpoint has them and the release does not."""
-        options, source, missing = self.manifest.options, self.source, []
+        options, source = self.manifest.options, self.source
+        missing = []
         is_for_current_builds = options.get("target", "llama.cpp") == "llama.cpp"
         has_draft = "mtp" in options or any(key.startswith(DRAFT_PREFIX) for key in self._steps)
         lacks_draft = source.main.loaded.has_unused_mtp and not has_draft
@@ -155,7 +164,8 @@ class Decider:
 
     def _unnamed(self, key: str, record: TypeRecord, *, may_remake: bool) -> Step | None:
         """A listed type that the run does not name. None if it is listed no longer."""
-        name, variant, note = key.upper(), Variant.listed(key, record.options), self._remarks.note
+        name, note = key.upper(), self._remarks.note
+        variant = Variant.listed(key, record.options)
         is_absent, can_make = key in self.absent, self.source.makes(record.options)
         if self.source.is_new and (is_absent or not can_make or is_companion(key)):
             note(f"{name} is no longer listed, since it was made from the earlier source")
@@ -192,7 +202,9 @@ class Decider:
         """With the keys that the source gives, or else with the release's changes to its own."""
         if not model:
             return edit_step(key, record, self.manifest, self.folder, self.scratch, self._remarks)
-        file = read_file_with_keys(self.folder / record.first_path)
+        path = self.folder / record.first_path
+        whole = self._model_at(path)  # None if later files of a split have been deleted
+        file = whole.files[0] if whole else read_file_with_keys(path)
         update = {"source_keys": model.keys_digest, "warnings": self.source.public(model.remarks.warnings)}
         keys = with_keys_of(model.loaded.model, file.typed_keys)
         return _step_to_keys(key, record.model_copy(update=update), file, keys, self._remarks)
@@ -219,6 +231,7 @@ class Decider:
             reason = "the source is replaced" if key in self.manifest.records else ""
         elif not (reason := self._reason_to_make(key, earlier, record, plan)):
             kept = earlier.model_copy(update={"options": record.options})
+            kept.used_sensitivities |= record.used_sensitivities  # or a size's types are chosen again in every run
             step = self._with_keys(key, kept, None if member else model)
             if not outgrows_its_size(step, earlier):
                 return step
@@ -271,15 +284,12 @@ class Decider:
         if not old or old.is_outdated or old.imatrix != (imatrix.digest if imatrix else ""):
             return {}
         was = output_of(old.options)
+        has_other_options = (was.target_size, was.types) != (output.target_size, output.types)
         gains_sensitivities = imatrix and imatrix.sensitivities and not old.used_sensitivities
         changes_rounding = self._has_text and output.has_feedback != bool(old.feedback)
-        if (
-            (was.target_size, was.types) != (output.target_size, output.types)
-            or gains_sensitivities
-            or changes_rounding
-        ):
+        if has_other_options or gains_sensitivities or changes_rounding:
             return {}
-        files = model_at(self.folder / old.first_path)
+        files = self._model_at(self.folder / old.first_path)
         return {name: each.type for name, each in files.tensors.items()} if files else {}
 
     def _label(self, plan: Plan, key: str, variant: Variant, output: OutputSpec) -> str:
@@ -288,7 +298,8 @@ class Decider:
         labels = {each: names.label_in(record.first_path, self.manifest.stem) for each, record in records.items()}
         if key in records and (not variant.name or records[key].options["type"] == variant.options["type"]):
             return labels[key]
-        size, type_name = output.target_size, (plan.outtype if output.outtype == "auto" else output.outtype).upper()
+        size = output.target_size
+        type_name = (plan.outtype if output.outtype == "auto" else output.outtype).upper()
         if size or type_name == "MIXED":
             weights = max(1, plan.weight_count)
             bits = 8 * (size.in_bytes(weights) if size else plan.size) / weights
@@ -324,7 +335,9 @@ class Decider:
             return f"{self.damaged[key]} has changed since it was made"
         if key in self.absent:
             return f"{absent_files(old.files, self.folder)[0].path} is missing"
-        found = {name: (each.type, each.shape) for name, each in read_model(old.paths(self.folder)[0]).tensors.items()}
+        path = self.folder / old.first_path
+        files = self._model_at(path) or read_model(path)  # which says what is wrong with it
+        found = {name: (each.type, each.shape) for name, each in files.tensors.items()}
         planned = {tensor.name: (tensor.type, tensor.shape) for tensor in plan.tensors}
         retyped = [name for name in found | planned if found.get(name) != planned.get(name)]
         has_other_limits = output_of(old.options).split != output_of(new.options).split
@@ -343,11 +356,9 @@ class Decider:
         }
         if not any(reasons.values()):
             has_its_encoders = new.encoders.items() <= old.encoders.items()
-            return (
-                ""
-                if has_its_encoders or old.feedback > new.feedback
-                else "moe2gguf encodes one of its types better now"
-            )
+            if has_its_encoders or old.feedback > new.feedback:  # a better encoder is not worth losing the feedback
+                return ""
+            return "moe2gguf encodes one of its types better now"
         changes = [
             f"it was made {_with(option, old)}, and is now wanted {_with(option, new)}"
             for option in old.options | new.options
@@ -416,7 +427,10 @@ def _split_sizes(record: TypeRecord) -> list[int]:
 
 
 def _with(option: str, record: TypeRecord) -> str:
+    """Such as "with --recipe moe" or "without --pure"."""
     if (value := record.options.get(option)) is None or value is False:
         return f"without {flag_of(option)}"
-    shown = "" if value is True else " ".join(value) if isinstance(value, list) else value
-    return f"with {flag_of(option)} {shown!s:.80}".strip()
+    if value is True:
+        return f"with {flag_of(option)}"
+    shown = " ".join(value) if isinstance(value, list) else str(value)
+    return f"with {flag_of(option)} {shown:.80}".strip()

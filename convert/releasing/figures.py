@@ -12,7 +12,7 @@ from convert.model.checkpoint import Runnable
 from convert.pipeline.evaluator import Evaluator, runnable_source
 from convert.releasing.card import PLOT
 from convert.releasing.folder import absent_files, is_someone_elses
-from convert.releasing.manifest import EvaluationRecord, Manifest, Options, QualityRecord
+from convert.releasing.manifest import EvaluationRecord, Manifest, Options, QualityRecord, TypeRecord
 from convert.releasing.source import Source
 from convert.remarks import Remarks
 from convert.specs.values import Text
@@ -23,25 +23,22 @@ _ADVICE = "lower --evaluate-tokens, or set TMPDIR to another folder"
 
 
 class Figures:
-    """What can be refused is refused as this is made, before hours go into the files."""
+    """The source's model and llama.cpp are loaded only if a figure may be missing."""
 
     def __init__(self, source: Source, manifest: Manifest, folder: Path) -> None:
-        from tokenizer.encoding import Encoder
-
         self._source, self._manifest, self._folder = source, manifest, folder
         self._texts, self._remarks = source.request.release.evaluate, source.remarks
         # The source's warnings have been shown.
-        self._conversion = conversion = source.conversion(_own_limit(source, manifest), Remarks(quiet=True))
+        self._conversion = source.conversion(_own_limit(source, manifest), Remarks(quiet=True))
         if source.request.given.get("mtp") == "only":
             raise UsageError("--evaluate and --mtp exclude each other. Give one of them.")
         if is_someone_elses(PLOT, manifest, folder) and not source.request.release.overwrite:
             raise UsageError(f"{folder / PLOT} is not from --evaluate, which would overwrite it. Move it.")
-        conversion.request.text.check_context(source.main.loaded.model.own_keys.get("context_length"))
+        self._conversion.request.text.check_context(source.main.loaded.model.own_keys.get("context_length"))
+        self._digests = {text: _digest_of(text) for text in self._texts}
         self._runnable: Runnable | None = None
-        if source.checkpoint:
-            self._runnable = runnable_source(source.checkpoint, conversion, None)
-            keys = self._runnable.model.keys
-            read_chunks(self._texts, Encoder(keys), keys, conversion.request.text, Remarks(quiet=True))
+        if not self._are_complete():
+            self.check_source()
         self._repeated = list(filter(self._is_calibration_text, self._texts))
         for text in self._repeated:
             self._remarks.warn(
@@ -49,25 +46,55 @@ class Figures:
                 "use it; give --evaluate another text"
             )
 
+    def check_source(self) -> None:
+        """Refuse a checkpoint that cannot be run on the texts. Call it before hours go into the files."""
+        if self._source.checkpoint and not self._runnable:
+            from tokenizer.encoding import Encoder
+
+            self._runnable = runnable_source(self._source.checkpoint, self._conversion, None)
+            keys = self._runnable.model.keys
+            read_chunks(self._texts, Encoder(keys), keys, self._conversion.request.text, Remarks(quiet=True))
+
+    def measure(self, progress: OnProgress | None) -> None:
+        """The types that are in the folder, and have no figures for these tokens and this reference."""
+        if not self._present_types():
+            self._remarks.note("no type is in the folder, so nothing is evaluated")
+            return
+        if not self._are_complete():
+            self.check_source()
+            self._measure_missing(progress)
+        if self._source.request.release.overwrite and is_someone_elses(PLOT, self._manifest, self._folder):
+            (self._folder / PLOT).unlink()
+
     def _is_calibration_text(self, text: Text) -> bool:
         """Of a matrix from elsewhere, only the names of the texts are known."""
         if text.is_builtin:  # which is another text than the one to calibrate on
             return False
-        digests = set(map(digest_of, self._source.request.calibration.calibrate))
+        digests = set(self._source.calibration_digests)
         names = set(given.texts) if (given := self._source.given_imatrix) else set()
         for matrix in () if self._source.is_new else self._manifest.imatrices:
             digests.update(matrix.text_digests)
             names.update(() if matrix.text_digests else matrix.texts)
-        return text.name in names or (bool(digests) and digest_of(text) in digests)
+        return text.name in names or self._digests[text] in digests
 
-    def measure(self, progress: OnProgress | None) -> None:
-        """The types that are in the folder, and have no figures for these tokens and this reference."""
+    def _present_types(self) -> dict[str, TypeRecord]:
+        types = self._manifest.models
+        return {key: record for key, record in types.items() if not absent_files(record.files, self._folder)}
+
+    def _stamp(self) -> str:
+        source, digests = self._source, list(self._digests.values())
+        return source.stamp_of(self._texts, digests, self._conversion.request.text, source.member, source.run_flags)
+
+    def _are_complete(self) -> bool:
+        """Whether each type in the folder has figures, and they were measured as this run would measure them."""
+        evaluation = self._manifest.evaluation
+        if self._source.is_new or not evaluation or evaluation.stamp != self._stamp():
+            return False
+        return all(record.quality for record in self._present_types().values())
+
+    def _measure_missing(self, progress: OnProgress | None) -> None:
         manifest, types = self._manifest, self._manifest.models
-        present = (key for key, record in types.items() if not absent_files(record.files, self._folder))
-        models = {key: read_model(types[key].paths(self._folder)[0]) for key in present}
-        if not models:
-            self._remarks.note("no type is in the folder, so nothing is evaluated")
-            return
+        models = {key: read_model(self._folder / record.first_path) for key, record in self._present_types().items()}
         reference, name = self._reference(models)
         conversion = replace(self._conversion, progress=progress)
         evaluator = Evaluator(conversion, reference, list(models.values()), self._texts)
@@ -93,9 +120,9 @@ class Figures:
             for each, model in due.items():
                 types[each].quality = by_path.get(model.path.absolute())
             manifest.evaluation = evaluation
+        assert manifest.evaluation
+        manifest.evaluation.stamp = self._stamp()
         self._remarks.take_over(conversion.remarks)
-        if self._source.request.release.overwrite and is_someone_elses(PLOT, manifest, self._folder):
-            (self._folder / PLOT).unlink()
 
     def _reference(self, models: dict[str, ModelFiles]) -> tuple[Runnable | ModelFiles, str]:
         if self._runnable:
@@ -105,7 +132,16 @@ class Figures:
         return read_model(self._source.path), "the source"
 
 
+def _digest_of(text: Text) -> str:
+    if not text.is_builtin:
+        return digest_of(text)
+    from convert.texts import builtin
+
+    return builtin.digest("evaluation")
+
+
 def _own_limit(source: Source, manifest: Manifest) -> Options:
+    """--evaluate-tokens, as the option that it takes the place of."""
     tokens, context = manifest.options.get("evaluate_tokens"), source.conversion().request.text.context
     if tokens is not None and tokens < context:
         raise UsageError(

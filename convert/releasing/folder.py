@@ -3,27 +3,22 @@
 import hashlib
 import json
 import shlex
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from convert.checks.plot import draw_plot
-from convert.containers.imatrix import Imatrix, read_imatrix, write_merged
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError
 from convert.extras import Extra
 from convert.fileio import sha256_of
-from convert.partial import discard_partial, holds_work, whole_file, write_if_changed
-from convert.plan.destination import free_path
+from convert.partial import discard_partial, holds_work, write_if_changed
 from convert.releasing import card
-from convert.releasing.manifest import VERSION, FileRecord, ImatrixRecord, Manifest
+from convert.releasing.manifest import VERSION, FileRecord, Manifest
 from convert.releasing.migration import migrate
-from convert.releasing.names import imatrix_name
 from convert.remarks import Remarks, doing
 from convert.version import __version__
 
@@ -177,10 +172,11 @@ def _write_card(manifest: Manifest, folder: Path, remarks: Remarks, *, has_plot:
 def copy_licences(files: Mapping[str, Path], manifest: Manifest, folder: Path) -> None:
     """One that the publisher has put there or changed stays."""
     for name, source in files.items():
+        path, contents = folder / name, source.read_bytes()
         if not is_someone_elses(name, manifest, folder):
-            write_if_changed(folder / name, source.read_bytes())
-        if (folder / name).is_file() and sha256_of(folder / name) == sha256_of(source):
-            manifest.side_files[name] = sha256_of(source)
+            write_if_changed(path, contents)
+        if path.is_file() and path.read_bytes() == contents:
+            manifest.side_files[name] = hashlib.sha256(contents).hexdigest()
 
 
 # What else the folder holds
@@ -197,7 +193,7 @@ def checksum_problems(manifest: Manifest, folder: Path, threads: int) -> Iterato
 
 
 def upload_command(manifest: Manifest, folder: Path) -> str:
-    excluded = ["*.partial/*"] * bool(_partial_folders(folder)) + manifest.retired
+    excluded = ["*.partial/*", *manifest.retired] if _partial_folders(folder) else manifest.retired
     exclusions = [word for pattern in excluded for word in ("--exclude", pattern)]
     return shlex.join(["hf", "upload", card.repository_of(manifest), str(folder), ".", *exclusions])
 
@@ -229,86 +225,3 @@ def _some(paths: list[Path], folder: Path) -> str:
 
 def _partial_folders(folder: Path) -> list[Path]:
     return sorted(path for pattern in ("*.partial", "*/*.partial") for path in folder.glob(pattern) if path.is_dir())
-
-
-# The importance matrix, which lies in the folder
-
-
-@dataclass(frozen=True)
-class PlacedImatrix:
-    imatrix: Imatrix  # with the path of its place in the folder, since each file that uses it records that name
-    given: Imatrix | None = None  # if it is yet to be copied there
-    text_digests: tuple[str, ...] = ()
-
-    @property
-    def disk_needed(self) -> int:
-        return 0 if self.imatrix.path.exists() else 4 * sum(entry.size for entry in self.imatrix.entries.values())
-
-    def add_to(self, manifest: Manifest) -> None:
-        imatrix, earlier = self.imatrix, manifest.imatrix
-        if self.given and not imatrix.path.exists():
-            with whole_file(imatrix.path) as part:
-                if self.given.parts:
-                    write_merged(part, self.given)
-                else:
-                    shutil.copyfile(self.given.path, part)
-        is_the_same = earlier is not None and earlier.digest == imatrix.digest
-        manifest.imatrix = ImatrixRecord(
-            path=imatrix.path.name,
-            size=imatrix.path.stat().st_size,
-            sha256=sha256_of(imatrix.path),
-            digest=imatrix.digest,
-            texts=list(imatrix.texts),
-            tokens=imatrix.tokens,
-            text_digests=list(self.text_digests or (earlier.text_digests if earlier and is_the_same else ())),
-        )
-        others = [*manifest.earlier_imatrices, *filter(None, [earlier])]
-        manifest.earlier_imatrices = [each for each in others if each.path != imatrix.path.name]
-
-
-def place_imatrix(given: Imatrix, manifest: Manifest, folder: Path, name: str = "") -> PlacedImatrix:
-    """Find a given matrix its place. It replaces no file, since hours may have gone into an earlier matrix."""
-    if given.parts:
-        name = f"{manifest.stem}-imatrix.gguf"
-    elif not name:
-        name = given.path.name if given.path.absolute().parent == folder else imatrix_name(given.path.name)
-    path = folder / next((each.path for each in manifest.imatrices if each.digest == given.digest), name)
-    with_digest = path.with_stem(f"{path.stem}-{given.digest[:8]}")
-    for each in (path, with_digest, free_path(with_digest)):
-        if each.name not in SIDE_FILES and (not each.exists() or _holds(each, given)):
-            break
-    return PlacedImatrix(replace(given, path=each, parts=()), given)
-
-
-def _holds(path: Path, imatrix: Imatrix) -> bool:
-    found = _imatrix_at(path)
-    return found is not None and (found.digest, found.sensitivities) == (imatrix.digest, imatrix.sensitivities)
-
-
-def _imatrix_at(path: Path) -> Imatrix | None:
-    with suppress(InputError):
-        return read_imatrix(path) if path.is_file() else None
-    return None
-
-
-def outside_imatrix(manifest: Manifest, folder: Path, remarks: Remarks) -> PlacedImatrix | None:
-    """It keeps its name, which the files that it has served record."""
-    if (path := manifest.outside_imatrix) and path.is_file():
-        return place_imatrix(read_imatrix(path), manifest, folder, path.name)
-    if path:
-        remarks.note(f"this release was made with {path}, which is not there; give --imatrix to use it again")
-    return None
-
-
-def confirm_imatrices(manifest: Manifest, folder: Path, but_for: Path | None = None) -> bool:
-    """Refuse one that has changed, unless it has only gained sensitivities. Return whether any has."""
-    changed = damaged_files((each for each in manifest.imatrices if folder / each.path != but_for), folder, threads=1)
-    for record in (each for each in manifest.imatrices if each in changed):
-        path = folder / record.path
-        if not (found := _imatrix_at(path)) or found.digest != record.digest:
-            raise UsageError(
-                f"{path} has changed since it became this release's importance matrix. Restore or delete it, or give "
-                "it with --imatrix."
-            )
-        record.size, record.sha256 = path.stat().st_size, sha256_of(path)
-    return bool(changed)

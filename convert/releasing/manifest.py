@@ -42,7 +42,8 @@ class ImatrixRecord(FileRecord):
     digest: str  # of its entries
     texts: list[str] = []
     tokens: int = 0
-    text_digests: list[str] = []  # of the beginning of each text, if this release measured it
+    text_digests: list[str] = []  # of each text, if this release measured it
+    stamp: str = ""  # see `Source.stamp_of`
 
 
 class AdapterRecord(_Record):
@@ -84,6 +85,7 @@ class EvaluationRecord(_Record):
     reference: str = "the source"
     config: str = ""  # the digest of the checkpoint's
     is_calibration_text: bool = False
+    stamp: str = ""  # see `Source.stamp_of`
 
 
 class TypeRecord(_Record):

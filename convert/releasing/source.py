@@ -5,13 +5,15 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib import metadata
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from gguf import GGUFValue
+from gguf import GGUFValue, Keys
 
 from arch.projectors import is_projector
-from convert.containers.gguf_file import split_paths
+from convert.containers.gguf_file import MAGIC, split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import Imatrix
 from convert.containers.jsonfile import read_object
@@ -31,16 +33,17 @@ from convert.plan.running import flags_in_keys
 from convert.plan.types import free_matrices
 from convert.releasing.folder import MANIFEST, hashes_of
 from convert.releasing.keys import changes_of, key_spec, keys_digest, merge_changes, updated_warnings
-from convert.releasing.manifest import AdapterRecord, Manifest, Options, TypeRecord, model_at
+from convert.releasing.manifest import AdapterRecord, FileRecord, Manifest, Options, TypeRecord, model_at
 from convert.releasing.names import stem_of, without_folders
 from convert.releasing.variants import OF_ALL_TYPES
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
 from convert.sources.store import LICENCE_FILES
-from convert.specs import KeySpec, OutputSpec, Request
+from convert.specs import KeySpec, OutputSpec, Request, TextSpec
 from convert.specs.declaration import flag_of, options_of
-from convert.specs.values import is_hub_id, local_files
+from convert.specs.values import Text, is_hub_id, local_files
 from convert.tensor_types import ENCODABLE, bits_per_weight
+from convert.texts.chunks import digest_of
 from convert.threads import thread_count
 from convert.write.pieces import checksum_of_source, has_tensors_of, pieces_of
 
@@ -57,9 +60,9 @@ class SourceModel:
     loaded: LoadedModel
     remarks: Remarks  # not yet shown
     keys_digest: str  # before the release's edits
-    stamp: str
+    stamp: str  # of the config, the tokenizer, and the sizes and times of the files
 
-    @property
+    @cached_property
     def code_stamp(self) -> str:
         """The repackers count too, since a plug-in's are no part of our code."""
         repackers = [output.repacker for output in self.loaded.model.outputs]
@@ -70,7 +73,14 @@ class Source:
     """Opening it merges the command's changes of keys into the manifest."""
 
     def __init__(
-        self, conversion: Conversion, name: str | Path, manifest: Manifest, folder: Path, scratch: Path, dry_run: bool
+        self,
+        conversion: Conversion,
+        name: str | Path,
+        manifest: Manifest,
+        folder: Path,
+        scratch: Path,
+        *,
+        dry_run: bool,
     ) -> None:
         self._conversion, self._manifest, self._folder, self._scratch = conversion, manifest, folder, scratch
         self.request, self.remarks = conversion.request, conversion.remarks
@@ -79,6 +89,7 @@ class Source:
         self.is_new = conversion.request.release.replace_source or not manifest.source
         self.checkpoint: Checkpoint | None = None
         self.member: str | None = None  # the type whose file the source is
+        self.intact_files: list[FileRecord] = []  # those of the release that were hashed to find that out
         self.adapters: list[AdapterRecord] = []
         if _is_gguf(self.path):
             _refuse_options_for_checkpoints(conversion.request)
@@ -113,6 +124,34 @@ class Source:
         model = self.main.loaded.model
         return list(flags_in_keys(model.architecture, model.own_keys))
 
+    @cached_property
+    def calibration_digests(self) -> tuple[str, ...]:
+        return tuple(map(digest_of, self.request.calibration.calibrate))
+
+    def stamp_of(self, texts: Sequence[Text], digests: Sequence[str], spec: TextSpec, *more: object) -> str:
+        """A digest of all that goes into running the source on these texts. It takes neither torch nor a weight.
+
+        While it stays the same, a matrix or a figure holds without a closer look. The types' checksums stand for the
+        weights, since `confirm_source` holds each run's source to them, and they outlast a move of its files.
+        """
+        manifest, main = self._manifest, self.main
+        checksums = sorted({each.source_checksum or "" for each in manifest.types.values()} - {""})
+        has_checksum = any(each.source_checksum for each in manifest.models.values())
+        facts = [
+            checksums if has_checksum else main.stamp,
+            main.loaded.origin.settings_digest,
+            main.keys_digest,
+            manifest.changes.get(Keys.Tokenizer.CHAT_TEMPLATE),
+            main.code_stamp,
+            [each.version for each in metadata.distributions(name="transformers")][:1],
+            [text.name for text in texts],
+            list(digests),
+            spec.context,
+            spec.tokens,
+            *more,
+        ]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
     def makes(self, options: Options) -> bool:
         """Whether a type with these options can be made from it. A GGUF file holds only one model."""
         if self.member:
@@ -146,17 +185,21 @@ class Source:
         return True
 
     def _load(self, options: Options) -> SourceModel:
-        manifest, remarks, is_tower = self._manifest, Remarks(quiet=True), bool(options.get("mmproj"))
+        manifest, remarks = self._manifest, Remarks(quiet=True)
+        is_tower = bool(options.get("mmproj"))
         conversion = self.conversion({key: options.get(key) for key in ("mtp", "target")}, remarks)
-        first, then = ({}, manifest.changes) if self.member else (manifest.keys, manifest.edits)
-        keys = key_spec(first, self._scratch, is_projector=is_tower)
+        # One of the release's own files was converted long ago, so for it every change is an edit.
+        on_loading, afterwards = ({}, manifest.changes) if self.member else (manifest.keys, manifest.edits)
+        keys = key_spec(on_loading, self._scratch, is_projector=is_tower)
         conversion = replace(conversion, request=replace(conversion.request, keys=keys))
         if not self.checkpoint:
             loaded = _without_local_keys(_load_gguf(conversion, self.path))
+        elif is_tower:
+            loaded = conversion.load_projector(self.checkpoint)
         else:
-            loaded = (conversion.load_projector if is_tower else conversion.load_checkpoint)(self.checkpoint)
+            loaded = conversion.load_checkpoint(self.checkpoint)
         digest = keys_digest(loaded.model, len(remarks.warnings))
-        edits = key_spec(then, self._scratch, is_projector=is_tower)
+        edits = key_spec(afterwards, self._scratch, is_projector=is_tower)
         edited = loaded if edits == KeySpec() else conversion.edited(loaded, edits)
         inherited = manifest.types[self.member].warnings if self.member else []
         remarks.warnings = updated_warnings(inherited + remarks.warnings, loaded.model.keys, edited.model.keys)
@@ -193,8 +236,8 @@ class Source:
     def licence_files(self) -> dict[str, Path]:
         folders = (self.checkpoint.store.folder, self.checkpoint.source.folder) if self.checkpoint else ()
         paths = (path for folder in folders for pattern in LICENCE_FILES for path in folder.glob(pattern))
-        is_text = (path for path in paths if path.is_file() and path.stat().st_size <= _MOST_LICENCE_BYTES)
-        return {path.name: path for path in is_text if path.name.isprintable()}
+        small = (path for path in paths if path.is_file() and path.stat().st_size <= _MOST_LICENCE_BYTES)
+        return {path.name: path for path in small if path.name.isprintable()}
 
     def gives_the_values_of(self, records: Sequence[TypeRecord]) -> bool | None:
         """Read the weights, to see whether these types of one model were made from them. None if nothing can tell."""
@@ -225,7 +268,7 @@ class Source:
 
     def _plan(self, loaded: LoadedModel, output: OutputSpec) -> Plan:
         """One that is never written."""
-        imatrix = Imatrix(Path(), blank_entries(loaded.model), (), 0, "")
+        imatrix = Imatrix(Path(), blank_entries(loaded.model), texts=(), chunk_count=0, digest="")
         output = replace(output, outfile=self._scratch / "unwritten.gguf", allow_requantize=True)
         return build_plan(loaded, output, imatrix, Remarks(quiet=True))
 
@@ -237,14 +280,19 @@ class Source:
         hashes = hashes_of(paths, self._threads) if alike else []
         for key, record in alike.items():
             if [file.sha256 for file in record.files] == hashes:
+                pairs = zip(record.files, paths, strict=True)
+                self.intact_files = [file for file, path in pairs if self._lies_at(file, path)]
                 return key
-        listed = (self._folder / file.path for file in self._manifest.files)
-        if paths and any(path.exists() and path.samefile(paths[0]) for path in listed):
+        if paths and any(self._lies_at(file, paths[0]) for file in self._manifest.files):
             raise UsageError(
                 f"{self.path} is listed in {self._folder / MANIFEST}, but it is no intact model of the release, so "
                 "the other types would not match it. Give another source, or choose another --outdir."
             )
         return None
+
+    def _lies_at(self, file: FileRecord, path: Path) -> bool:
+        listed = self._folder / file.path
+        return listed.exists() and listed.samefile(path)
 
     def _require_same_adapters(self) -> None:
         recorded = self._manifest.adapters
@@ -253,9 +301,10 @@ class Source:
             for old, new in zip(recorded, self.adapters, strict=False)
         )
         if not is_same and not self.is_new:
-            wanted = " ".join(f"--lora .../{each.name}={each.scale:g}" for each in recorded)
+            flags = " ".join(f"--lora .../{each.name}={each.scale:g}" for each in recorded)
+            how = f"with {flags}" if recorded else "without --lora"
             raise UsageError(
-                f"the release in {self._folder} was made {f'with {wanted}' if recorded else 'without --lora'}, and "
+                f"the release in {self._folder} was made {how}, and "
                 f"this run would make it another model. Give the same adapters, or {ELSEWHERE}."
             )
 
@@ -306,10 +355,12 @@ def _front_matter(card: Mapping[str, Any], source_id: str, adapters_bases: Seque
 
 
 def _is_gguf(path: Path) -> bool:
-    if path.suffix.lower() == ".gguf" or not path.is_file():
-        return path.suffix.lower() == ".gguf" and not path.is_dir()
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _load_gguf(conversion: Conversion, path: Path) -> LoadedModel:

@@ -1,9 +1,11 @@
 """One release over several days: sizes, variants, later runs, edits, uploads and the card."""
 
+import hashlib
 import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,6 +56,18 @@ def notes_of(result):
     return "\n".join(result.notes)
 
 
+def record_hashing(monkeypatch):
+    """A list that gets the path of each file as it is hashed."""
+    paths, file_digest = [], hashlib.file_digest
+
+    def recording(file, name):
+        paths.append(Path(file.name))
+        return file_digest(file, name)
+
+    monkeypatch.setattr(hashlib, "file_digest", recording)
+    return paths
+
+
 def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
     # On few tokens, one flip of an expert would decide the order of the figures.
@@ -76,8 +90,16 @@ def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeyp
     assert (folder / "quality.png").read_bytes().startswith(b"\x89PNG")
 
     before = stamps(folder)
-    assert json.loads(run(*arguments, command="release").stdout)["written"] == []
-    assert stamps(folder) == before
+    with monkeypatch.context() as patch:
+        for module in ("layerwise.skeleton", "layerwise.calibration", "kernels.encode"):  # they bring torch and numba
+            patch.setitem(sys.modules, f"convert.{module}", None)
+        patch.setattr("convert.checks.llama.running", None)
+        hashed = record_hashing(patch)
+        assert json.loads(run(*arguments, command="release").stdout)["written"] == []
+        assert stamps(folder) == before
+        assert sorted(path for path in hashed if path.suffix == ".gguf") == sorted(folder.glob("*.gguf"))
+        (model / "model.safetensors").touch()
+        assert run(*arguments, command="release").stderr.count("reading the weights") == 1
     with pytest.raises(UsageError, match=r"take 1\.3M past its size"):
         edit(folder, override_kv={"general.description": "Long " * 9000})
     edit(folder, override_kv={"general.description": "Long " * 200})  # for which a size leaves room
@@ -453,6 +475,23 @@ def test_evaluating_on_the_calibration_text_is_warned_of(model, folder, tmp_path
     assert "warning: heldout.txt is also the text of the importance matrix" in done.stderr
     assert "so the figures flatter them" in card_of(folder)
     assert f"{manifest_of(folder)['types']['q4_0']['quality']['kl_mean']:.3g} ±" in done.stdout
+
+
+def test_a_deleted_matrix_is_measured_again_on_any_text(model, folder, tmp_path):
+    text = write_letters(tmp_path / "text.txt", CONTEXT)
+    options = {"types": "q4_0", "calibrate": text, "context": CONTEXT, "rounding": "nearest", "threads": 1}
+    release(model, folder, **options).imatrix.unlink()
+    write_letters(text, CONTEXT, seed=1)
+    (second,) = release(model, folder, **options).types
+    write_letters(text, CONTEXT, seed=2)  # under the same name, and with the matrix in place
+    (third,) = release(model, folder, **options).types
+    assert second.reason == third.reason == "the importance matrix has changed"
+
+
+def test_a_source_from_the_folder_is_hashed_once(model, folder, monkeypatch):
+    (path,) = release(model, folder, types="bf16").paths
+    hashed = record_hashing(monkeypatch)
+    assert (release(path, folder).written, hashed.count(path)) == ((), 1)
 
 
 def test_several_matrices_become_one_file(model, folder, imatrix, tmp_path):
