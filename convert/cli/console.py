@@ -32,7 +32,10 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 _STRAY_BYTES = range(0xDC80, 0xDD00)
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.INFO: "note: "}
-_LONGEST_SILENCE = 2.5  # seconds
+# In seconds.
+_LONGEST_SILENCE = 2.5
+_REFRESH_PERIOD = 0.2
+_WAIT_BEFORE_BAR = 1
 
 
 @contextmanager
@@ -84,7 +87,8 @@ def print_table(rows: Sequence[Sequence[str]], *, right_aligned: bool = False) -
 def require_output() -> None:
     """For output that is the result itself. A summary that cannot be printed is no failure."""
     sys.stdout.flush()
-    failure: OSError | None = getattr(getattr(getattr(sys.stdout, "buffer", None), "raw", None), "failure", None)
+    outlet = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    failure = outlet.failure if isinstance(outlet, _Outlet) else None
     if failure and not isinstance(failure, BrokenPipeError):  # a reader may leave early
         raise StorageError(f"standard output could not be written ({failure.strerror}); all else is done.")
 
@@ -103,6 +107,7 @@ class _Outlet(io.FileIO):
 
 
 def protect_output() -> None:
+    """Keep a closed or full standard output or error from ending a run."""
     # A closed descriptor would go to the next file that is opened, and a library's messages with it.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= _STANDARD_ERROR:
         pass
@@ -203,7 +208,7 @@ class Display(logging.Handler):
         has_ended = threading.Event()
 
         def keep_showing() -> None:
-            while not has_ended.wait(0.2):
+            while not has_ended.wait(_REFRESH_PERIOD):
                 self._refresh()
 
         thread = threading.Thread(target=keep_showing, name="display", daemon=True)
@@ -217,8 +222,9 @@ class Display(logging.Handler):
     @property
     def _state(self) -> str:
         phase, activities = self._phase, self._activities
-        activity = activities[-1] if activities else phase.activity if phase else "preparing"
-        return f"{activity}  {phase}" if phase else activity
+        if not phase:
+            return activities[-1] if activities else "preparing"
+        return f"{activities[-1] if activities else phase.activity}  {phase}"
 
     def _print(self, line: str) -> None:
         self._last_output = time.monotonic()
@@ -264,7 +270,7 @@ class _TerminalDisplay(Display):
         pass
 
     def _refresh(self) -> None:
-        is_due = self._live or self._phase or time.monotonic() - self._last_output >= 1
+        is_due = self._live or self._phase or time.monotonic() - self._last_output >= _WAIT_BEFORE_BAR
         if is_due and DOWNLOADING not in self._activities:
             self._show(self._phase)
 

@@ -19,6 +19,7 @@ from convert.units import format_size
 if TYPE_CHECKING:  # importing them would load every job
     from convert import Calibration, Edit, Evaluation, KeyChange, ModelInfo, Quality, Release, Verification
     from convert.jobs.info import Fit
+    from convert.jobs.release import ReleaseType
 
 _CHARACTERS_SHOWN = 100
 _LINES_SHOWN = 40
@@ -63,10 +64,14 @@ def _print_placement(placement: Placement) -> None:
     rows = [["", *(each.name for each in placement.memories)]]
     for field, label in labels.items():
         if any(sizes := [getattr(each, field) for each in placement.memories]):
-            rows.append([label, *("-" * (size < 0) + format_size(abs(size)) if size else "" for size in sizes)])
+            rows.append([label, *(_signed_size(size) if size else "" for size in sizes)])
     print_table(rows, right_aligned=True)
     if placement.on_disk:
         print(f"A lookup table of {format_size(placement.on_disk)} stays on the disk, which should be an SSD.")
+
+
+def _signed_size(size: int) -> str:
+    return f"-{format_size(-size)}" if size < 0 else format_size(size)
 
 
 def _error_row(error: LayerError) -> tuple[str, ...]:
@@ -218,7 +223,7 @@ def print_verification(result: "Verification") -> None:
 def print_release(result: "Release") -> None:
     for path in result.paths:
         print(f"{'wrote' if path in result.written else 'kept'} {printable(path)}")
-    for each in (each for each in result.other_types if each.action != "keep"):
+    for each in _changed_others(result):
         print(f"wrote {printable(each.paths[0])}")
     _print_companions(result)
     if figures := {each.name.upper(): each.quality for each in (*result.types, *result.other_types) if each.quality}:
@@ -229,7 +234,7 @@ def print_release(result: "Release") -> None:
 
 def print_release_plan(result: "Release") -> None:
     rows = []
-    for each in (*result.types, *(each for each in result.other_types if each.action != "keep")):
+    for each in (*result.types, *_changed_others(result)):
         more = f" and {len(each.paths) - 1} more" if len(each.paths) > 1 else ""
         reason = f", since {each.reason}" if each.reason else ""
         figures = f"{format_size(each.size):>10}", f"{each.bits_per_weight:5.2f} bpw"
@@ -238,6 +243,11 @@ def print_release_plan(result: "Release") -> None:
     _print_companions(result)
     print(f"That needs {format_size(result.disk_needed)} of free disk space ({result.disk_needed:,} bytes).")
     require_output()
+
+
+def _changed_others(result: "Release") -> list["ReleaseType"]:
+    """The types that are made or edited though the run did not ask for them."""
+    return [each for each in result.other_types if each.action != "keep"]
 
 
 def _print_companions(result: "Release") -> None:

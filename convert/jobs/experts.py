@@ -39,7 +39,8 @@ def rewrite_experts(
     """Write a copy of a checkpoint, with its experts in another layout, to the new folder `output`."""
     if layout not in ("split", "stack", "fuse"):
         raise UsageError(f"{layout} is not a layout. Choose from split, stack and fuse.")
-    limit, threads, remarks = parse_size(max_shard_size, "--max-shard-size"), thread_count(threads), Remarks()
+    limit = parse_size(max_shard_size, "--max-shard-size")
+    threads, remarks = thread_count(threads), Remarks()
     with public_errors():
         folder = require_new_folder(Path(output))
         checkpoint = open_checkpoint(source)

@@ -161,7 +161,7 @@ def model_info(
 
 def _of_imatrix(path: Path, patterns: Sequence[str]) -> ModelInfo:
     return replace(
-        _info("imatrix", True, from_keys("imatrix", {}), {}, path.stat().st_size, {}, []),
+        _info("imatrix", from_keys("imatrix", {}), {}, path.stat().st_size, supported=True),
         imatrix=ImatrixInfo.of(read_imatrix(path)),
         keys=_chosen_keys(read_gguf(path).keys, patterns) if patterns else {},
     )
@@ -180,8 +180,9 @@ def _of_gguf(path: Path, patterns: Iterable[str], machine: MachineSpec) -> Model
 
         projector = _describe_projector(keys, sum(count for _, count in counts.values()))
         supported = tower_of_projector(projector.type) is not None
-    model, remarks, fit = ModelFiles(tuple(files)), Remarks(quiet=True), None
+    model = ModelFiles(tuple(files))
     tensors = list(model.tensors.values())
+    fit, remarks = None, Remarks(quiet=True)
     if machine and runs_by_itself(keys, model.tensors):
         machine = completed(machine, model.own_keys, 0, remarks)
         placement = Placer(machine, model, tensors).place()
@@ -189,7 +190,8 @@ def _of_gguf(path: Path, patterns: Iterable[str], machine: MachineSpec) -> Model
         command = server_command(model.path, keys, [*model.tensors], flags, placement)
         fit = Fit(size, bits_per_weight(tensors), placement, run_command=command if placement.fits else None)
     return replace(
-        _info(architecture, supported, from_keys(architecture, keys), counts, size, {}, remarks.notes),
+        _info(architecture, from_keys(architecture, keys), counts, size, supported=supported),
+        notes=tuple(remarks.notes),
         **_bytes_by_use(tensors),
         fit=fit,
         projector=projector,
@@ -232,16 +234,20 @@ def _of_checkpoint(checkpoint: Checkpoint, machine: MachineSpec) -> ModelInfo:
             projector = _projector_of(checkpoint)
         except InputError as error:
             notes.append(f"there can be no projector: {error}")
+    found = _info(architecture, dimensions, counts, size, supported=supported)
     if not (family and planner and sizes):
-        return _info(architecture, supported, dimensions, counts, size, sizes, notes)
+        return replace(found, notes=tuple(notes))
     fit, remarks = None, Remarks(quiet=True)
     if machine:
         of_the_model = Remarks(quiet=True)
         of_the_model.add(describe(family).remarks)
-        remarks.run_flags, projector_size = of_the_model.run_flags, projector.output_sizes["auto"] if projector else 0
+        remarks.run_flags = of_the_model.run_flags
+        projector_size = projector.output_sizes["auto"] if projector else 0
         fit = _best_fit(planner, completed(machine, planner.model.own_keys, projector_size, remarks), remarks)
     return replace(
-        _info(architecture, supported, dimensions, counts, size, sizes, [*notes, *remarks.notes]),
+        found,
+        output_sizes=sizes,
+        notes=(*notes, *remarks.notes),
         **_bytes_by_use(planner.plan(OutputSpec()).tensors),
         smallest_size=planner.chooser(OutputSpec()).smallest(OutputSpec()).size,
         projector=projector,
@@ -264,7 +270,8 @@ def _best_fit(planner: "_Planner", machine: MachineSpec, remarks: Remarks) -> Fi
 
 def _bytes_by_use(tensors: Sequence[Tensor]) -> dict[str, Any]:
     experts = sum(each.size for each in tensors if is_routed(each.name))
-    return {"expert_bytes": experts or None, "other_bytes": sum(each.size for each in tensors) - experts or None}
+    others = sum(each.size for each in tensors) - experts
+    return {"expert_bytes": experts or None, "other_bytes": others or None}
 
 
 @dataclass(frozen=True)
@@ -276,19 +283,18 @@ class _Planner:
     _plans: dict[str, Plan] = field(default_factory=dict)  # by outtype
 
     def plan(self, output: OutputSpec) -> Plan:
-        if output.chosen_types or output.outtype not in self._plans:
-            tensors, _ = assign_types(self.model, output, None, Remarks(quiet=True))
-            plan = Plan(Path(), lay_out(Path(), self.entries, tensors, SplitSpec()), {}, (), "")
-            if output.chosen_types:
-                return plan
+        if not output.chosen_types and output.outtype in self._plans:
+            return self._plans[output.outtype]
+        tensors, _ = assign_types(self.model, output, None, Remarks(quiet=True))
+        plan = Plan(Path(), lay_out(Path(), self.entries, tensors, SplitSpec()), weights={}, source_files=(), stamp="")
+        if not output.chosen_types:
             self._plans[output.outtype] = plan
-        return self._plans[output.outtype]
+        return plan
 
     def chooser(self, output: OutputSpec) -> TypeChooser:
         """As if calibrated. It reads no weight, so its types are only about those that converting will choose."""
-        return TypeChooser(
-            self.model, self.plan, output, Imatrix(Path(), blank_entries(self.model), (), 0, ""), threads=0
-        )
+        blank = Imatrix(Path(), blank_entries(self.model), texts=(), chunk_count=0, digest="")
+        return TypeChooser(self.model, self.plan, output, blank, threads=0)
 
     def sizes(self, outtypes: Iterable[str]) -> dict[str, int]:
         return {outtype: self.plan(OutputSpec(outtype)).size for outtype in outtypes}
@@ -344,14 +350,9 @@ def _text_planner(
 
 
 def _info(
-    architecture: str | None,
-    supported: bool,
-    dimensions: Dimensions,
-    counts: _Counts,
-    size: int,
-    output_sizes: dict[str, int],
-    notes: Iterable[str],
+    architecture: str | None, dimensions: Dimensions, counts: _Counts, size: int, *, supported: bool
 ) -> ModelInfo:
+    """The fields that every kind of source has. `size` is that of its files."""
     mtp = tuple({match[1] or match[2] for match in map(_MTP_MODULE.fullmatch, counts) if match})
     main = {name: entry for name, entry in counts.items() if not name.startswith(mtp)}
     precision: Counter[str] = Counter()
@@ -360,7 +361,8 @@ def _info(
     total = precision.total()
     routed = sum(count for name, (_, count) in main.items() if _ROUTED.search(name))
     experts, used = dimensions.experts, dimensions.experts_per_token
-    always = total - routed - sum(count for name, (_, count) in main.items() if _TABLE.search(name))
+    in_tables = sum(count for name, (_, count) in main.items() if _TABLE.search(name))
+    always = total - routed - in_tables
     active: int | None = always
     if experts and used:
         active = always + routed * used // experts
@@ -378,8 +380,8 @@ def _info(
         mtp_parameters=(with_mtp - total) or None,
         model_size=size / 2**20,
         precision=dict(precision.most_common()),
-        output_sizes=output_sizes,
-        notes=tuple(notes),
+        output_sizes={},
+        notes=(),
     )
 
 

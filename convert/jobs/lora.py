@@ -102,8 +102,7 @@ def lora2gguf(
         edited = edited_keys(typed_keys(keys), edits, remarks)
         files = lay_out(path, pack_entries(edited), tensors, SplitSpec())
         destination.check_replaceable([path], input_paths([lora.folder, model.checkpoint.store.folder], ()))
-        configs, scales = [model.checkpoint.config, lora.document], list(model.scales.values())
-        stamp = json.dumps([*configs, lora.file.stamp, *scales])
+        stamp = json.dumps([model.checkpoint.config, lora.document, lora.file.stamp, *model.scales.values()])
         plan = Plan(
             path, files, lora.weights, (lora.file,), stamp, architecture=architecture, outtype=outtype, keys=edited
         )
@@ -147,7 +146,8 @@ def merge_loras(
     progress: OnProgress | None = None,
 ) -> Written:
     """Merge adapters, each a folder, a "FOLDER=WEIGHT" string or a pair, into the new folder `output`."""
-    given, threads, remarks = [weighted_path(each, "--adapter") for each in adapters], thread_count(threads), Remarks()
+    given = [weighted_path(each, "--adapter") for each in adapters]
+    threads, remarks = thread_count(threads), Remarks()
     total = sum(weight for _, weight in given)
     if method not in ("linear", "slerp", "cat"):
         raise UsageError(f"--method {method} is not known. Choose from linear, slerp and cat.")
@@ -171,8 +171,8 @@ def merge_loras(
             tensors = {key: combine.weighted_sum(loras, key, shares) for key in reference.weights}
         # cat folds scales into B, which only F32 leaves exact.
         dtypes = {key: "F32" if method == "cat" else reference.weights[key].format for key in tensors}
-        config["base_model_name_or_path"] = base_model or reference.config.base_model_name_or_path or None
-        base = config["base_model_name_or_path"]
+        base = base_model or reference.config.base_model_name_or_path or None
+        config["base_model_name_or_path"] = base
         if base and not base_model and not is_public_name(base):
             remarks.note(f"adapter_config.json names the folder {base}; for publishing, give its id with --base-model")
             base = None

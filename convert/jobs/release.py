@@ -84,17 +84,14 @@ def release(
         for sentence in leftovers(build.manifest, folder):
             remarks.note(sentence)
         command = upload_command(build.manifest, folder)
-    asked, steps = [step for step in outcome.steps if step.is_asked], outcome.steps
-    evaluation = build.manifest.evaluation
+    steps, evaluation = outcome.steps, build.manifest.evaluation
+    asked = [step for step in steps if step.is_asked]
+    # The plan of an edit has only the first file of a split.
     written = [path for step in asked if step.plan for path in step.record.paths(folder)[: len(step.plan.files)]]
-    made = {step.key: _type_of(step, folder, build) for step in steps}
+    by_key = {step.key: _type_of(step, build) for step in steps}
     if evaluation:
-        warn_of_damage(filter(None, (each.quality for each in made.values())), evaluation.source_perplexity, remarks)
-    # The whole folder is uploaded, so earlier types count too.
-    models = [step for step in steps if step.key in build.manifest.models and not dry_run]
-    judged = (made[step.key] for step in models if step.is_asked or made[step.key].paths[0].exists())
-    refuses = conversion.request.gate.refuses
-    over_limit = tuple(each.name for each in judged if refuses(each.quality.kl_mean if each.quality else inf))
+        qualities = [each.quality for each in by_key.values() if each.quality]
+        warn_of_damage(qualities, evaluation.source_perplexity, remarks)
 
     def first_file(prefix: str) -> Path | None:
         return next((step.record.paths(folder)[0] for step in steps if step.key.startswith(prefix)), None)
@@ -108,18 +105,30 @@ def release(
         notes=tuple(remarks.notes),
         projector=first_file(PROJECTOR_PREFIX),
         imatrix=outcome.imatrix,
-        types=tuple(made[step.key] for step in asked),
+        types=tuple(by_key[step.key] for step in asked),
         disk_needed=outcome.disk_needed,
         dry_run=dry_run,
         draft=first_file(DRAFT_PREFIX),
-        other_types=tuple(made[step.key] for step in steps if not step.is_asked),
+        other_types=tuple(by_key[step.key] for step in steps if not step.is_asked),
         source_perplexity=evaluation.source_perplexity if evaluation else None,
-        over_limit=over_limit,
+        over_limit=() if dry_run else _over_limit(steps, build),
     )
 
 
-def _type_of(step: Step, folder: Path, build: Build) -> ReleaseType:
-    record, paths = step.record, tuple(step.record.paths(folder))
+def _over_limit(steps: Iterable[Step], build: Build) -> tuple[str, ...]:
+    """The whole folder is uploaded, so earlier types count too."""
+    over = []
+    for step in steps:
+        counts = step.is_asked or (build.folder / step.record.first_path).exists()
+        kl_mean = step.record.quality.kl_mean if step.record.quality and build.manifest.evaluation else inf
+        if counts and step.key in build.manifest.models and build.request.gate.refuses(kl_mean):
+            over.append(step.key)
+    return tuple(over)
+
+
+def _type_of(step: Step, build: Build) -> ReleaseType:
+    record = step.record
+    paths = tuple(record.paths(build.folder))
     quality = None
     if (figures := record.quality) and (evaluation := build.manifest.evaluation):
         grade = grade_of(figures.kl_mean, figures.perplexity, evaluation.source_perplexity).name

@@ -13,7 +13,7 @@ from convert.checks.plot import UNQUANTISED_BITS, Point
 from convert.markdown import code_span
 from convert.model.front_matter import CARD_KEYS, join_front_matter, split_front_matter
 from convert.plan.types import NVFP4_CAVEAT
-from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord
+from convert.releasing.manifest import DRAFT_PREFIX, FileRecord, Manifest, TypeRecord, is_companion
 from convert.releasing.names import repository_name, tag_of
 from convert.specs.values import BUILTIN, is_size
 from convert.units import format_size
@@ -23,6 +23,7 @@ _GOOD_DIVERGENCE = 0.05  # about what Q4_K_M usually has
 _ABOUT_AS_SMALL = 1.1
 _USUAL_BITS = 4.8  # without figures, the type nearest to this serves as the example
 _LONGEST_OLLAMA_NAME = 60
+_QUALITY_HEADINGS = ("KL divergence", "Top-1 agreement", "Perplexity", "Grade")
 _CURRENT_BUILD = "23 November 2026 (commit `f5e6915`)"  # the one in llama-cpp-python 0.3.38
 
 BEGIN = "<!-- moe2gguf:begin -->"
@@ -95,33 +96,11 @@ def _files(manifest: Manifest) -> Iterator[str]:
             "another size, take the lowest KL divergence among the files that fit, with a few GB to spare."
         )
     yield advice
-    headings = [
-        "Size",
-        "Bits per weight",
-        *(("KL divergence", "Top-1 agreement", "Perplexity", "Grade") if points else ()),
-    ]
+    headings = ["Size", "Bits per weight", *(_QUALITY_HEADINGS if points else ())]
     rows = [f"| Type | File | {' | '.join(headings)} | Notes |", f"|---|---|{'---:|' * len(headings)}---|"]
     for key, record in sorted(manifest.types.items(), key=lambda item: (item[0] not in models, -item[1].size)):
-        more = f" and {len(record.files) - 1} more" if len(record.files) > 1 else ""
-        cells = [key.upper(), _link(record.files[0]) + more, format_size(record.size), f"{record.bits_per_weight:.2f}"]
-        if quality := record.quality:
-            divergence = f"{quality.kl_mean:.3g} ± {quality.kl_mean_error:.2g}"
-            cells += [divergence, f"{quality.top1_agreement:.1%}", f"{quality.perplexity:.2f}"]
-            source_perplexity = manifest.evaluation.source_perplexity if manifest.evaluation else inf
-            cells += [grade_of(quality.kl_mean, quality.perplexity, source_perplexity).name]
-        elif points:
-            cells += [""] * 4
-        better = [other for other in points.values() if key in points and other.beats(points[key])]
-        notes = {
-            "**Recommended.**": key == best,
-            f"{min(better, key=lambda each: each.kl_mean).label if better else ''} is no larger, and better.": better,
-            "A draft model, and no model of its own.": key not in models,
-            "Only its routed experts are below 8 bits.": record.options.get("recipe"),
-            "It was made from a quantised file.": record.is_requantised,
-            "It lacks later changes to the metadata.": record.has_old_keys,
-            "A later moe2gguf converts it differently.": record.is_outdated,
-        }
-        rows.append(f"| {' | '.join(cells)} | {' '.join(note for note, holds in notes.items() if holds)} |")
+        cells = [*_file_cells(key, record), *(_quality_cells(record, manifest) if points else ())]
+        rows.append(f"| {' | '.join(cells)} | {_notes(key, record, points, best)} |")
     yield "\n".join(rows)
     if any(is_size(record.options["type"]) for record in models.values()):
         yield (
@@ -131,6 +110,38 @@ def _files(manifest: Manifest) -> Iterator[str]:
     if any(len(record.files) > 1 for record in manifest.types.values()):
         yield "A type of several files lies in a folder of its own. Download all of them, and load the first."
     yield "`sha256sum -c --ignore-missing SHA256SUMS` checks the files that you have downloaded."
+
+
+def _file_cells(key: str, record: TypeRecord) -> list[str]:
+    more = f" and {len(record.files) - 1} more" if len(record.files) > 1 else ""
+    return [key.upper(), _link(record.files[0]) + more, format_size(record.size), f"{record.bits_per_weight:.2f}"]
+
+
+def _quality_cells(record: TypeRecord, manifest: Manifest) -> list[str]:
+    if not (quality := record.quality):
+        return [""] * len(_QUALITY_HEADINGS)
+    source_perplexity = manifest.evaluation.source_perplexity if manifest.evaluation else inf
+    return [
+        f"{quality.kl_mean:.3g} ± {quality.kl_mean_error:.2g}",
+        f"{quality.top1_agreement:.1%}",
+        f"{quality.perplexity:.2f}",
+        grade_of(quality.kl_mean, quality.perplexity, source_perplexity).name,
+    ]
+
+
+def _notes(key: str, record: TypeRecord, points: Mapping[str, Point], recommended: str | None) -> str:
+    better = [other for other in points.values() if key in points and other.beats(points[key])]
+    rival = min(better, key=lambda each: each.kl_mean).label if better else None
+    notes = {
+        "**Recommended.**": key == recommended,
+        f"{rival} is no larger, and better.": rival,
+        "A draft model, and no model of its own.": is_companion(key),
+        "Only its routed experts are below 8 bits.": record.options.get("recipe"),
+        "It was made from a quantised file.": record.is_requantised,
+        "It lacks later changes to the metadata.": record.has_old_keys,
+        "A later moe2gguf converts it differently.": record.is_outdated,
+    }
+    return " ".join(note for note, holds in notes.items() if holds)
 
 
 def _running(manifest: Manifest) -> Iterator[str]:

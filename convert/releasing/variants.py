@@ -117,16 +117,17 @@ def variants_of(types: str | Iterable[str] | None, request: Request, manifest: M
     defaults = {key: value for key, value in manifest.options.items() if key in _OF_A_TYPE}
     variants = []
     for name, options in own.items():
-        idle = _idle_options(options["type"])
+        inapplicable = _inapplicable_options(options["type"])
         is_listed = prefix + name in listed and name not in defined
-        earlier = listed[prefix + name] if is_listed else _without(defaults, idle)
+        earlier = listed[prefix + name] if is_listed else _without(defaults, inapplicable)
         try:
-            current = merge_options(earlier, _without(given, idle) if has_mix else given, unset)
-            variants.append(Variant(None if _is_a_type(name) else name, merge_options(current, options), name in named))
-            output_of(variants[-1].options, "type" if name in defined else "--types")  # for its refusals
+            current = merge_options(earlier, _without(given, inapplicable) if has_mix else given, unset)
+            merged = merge_options(current, options)
+            output_of(merged, "type" if name in defined else "--types")  # for its refusals
         except UsageError as error:
             place = f"{request.release.config}: variant {name}: " if name in defined else ""
             raise UsageError(f"{place}{error}") from None
+        variants.append(Variant(None if _is_a_type(name) else name, merged, is_named=name in named))
     return variants
 
 
@@ -138,7 +139,7 @@ def _names_in(types: str | Iterable[str] | None) -> list[str]:
     return names
 
 
-def _idle_options(type_: str) -> tuple[str, ...]:
+def _inapplicable_options(type_: str) -> tuple[str, ...]:
     """Among several types, those that shape a mix apply only below 8 bits, and a size chooses its own mix."""
     if values.is_size(type_):
         return "recipe", "pure"
@@ -151,9 +152,10 @@ def _without(options: Options, keys: Iterable[str]) -> Options:
 
 def _canonical(name: str) -> str:
     type_, colon, suffix = name.partition(":")
-    is_size = values.is_size(name) and not colon
+    if colon or not values.is_size(name):
+        return full_outtype(type_) + colon + suffix
     with suppress(UsageError):  # a variant's name may start with a digit too
-        return values.target_size(name, "--types").label if is_size else full_outtype(type_) + colon + suffix
+        return values.target_size(name, "--types").label
     return name
 
 

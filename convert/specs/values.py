@@ -295,7 +295,8 @@ def _on_hub(given: str | Path, flag: str) -> HubFile | None:
     match = _ADDRESS.fullmatch(address) or _PAGE.fullmatch(unquote(re.split("[?#]", address)[0]).rstrip("/"))
     if not match or not is_hub_id(match["repository"]):
         return None
-    kind, revision = Dataset if match["datasets"] else HubFile, match["revision"] and unquote(match["revision"])
+    kind = Dataset if match["datasets"] else HubFile
+    revision = unquote(match["revision"]) if match["revision"] else None
     return kind(match["repository"], revision, (match["path"] or "").strip("/"))
 
 

@@ -42,6 +42,7 @@ def modelfile_for(gguf: Path, settings: str) -> tuple[Path, bytes]:
 
 
 def _is_edited(modelfile: bytes) -> bool:
+    """Whether it no longer matches the checksum in its first line."""
     if not modelfile:
         return False
     after_signature = modelfile[modelfile.index(b"\n") :]
@@ -77,7 +78,7 @@ def chat_settings(renderer: Renderer | None, tokenizer: Mapping[str, Any], remar
         remarks.note("the Modelfile's TEMPLATE covers plain chat, without tools or a switch for thinking")
         kinds = _differing_kinds(reference, lambda messages: outline.prompt(_merged(messages)))
         _report("the Modelfile's TEMPLATE", kinds, "llama.cpp runs the chat template itself", remarks)
-    _report_the_rest(reference, remarks)
+    _report_other_differences(reference, remarks)
     return f'{named}TEMPLATE """{go_template(outline)}"""\n'
 
 
@@ -87,7 +88,7 @@ def _report(subject: str, kinds: list[str], advice: str, remarks: Remarks) -> No
         say(f"{subject} gives another prompt than the chat template for: {'; '.join(kinds)}. {advice}")
 
 
-def _report_the_rest(reference: Reference, remarks: Remarks) -> None:
+def _report_other_differences(reference: Reference, remarks: Remarks) -> None:
     if kinds := _refused_kinds(reference):
         remarks.note(
             f"Ollama makes a prompt even where the chat template refuses to, as it can for: {'; '.join(kinds)}"

@@ -217,7 +217,7 @@ class Outline:
 
 
 def state_after(state: str, role: str) -> str:
-    is_opening = role != "user" and state in STATES[:3]
+    is_opening = role != "user" and (state == "start" or state.startswith("opening "))
     return f"opening {role}" if is_opening else role
 
 
