@@ -53,6 +53,7 @@ class Entry:
     shares_columns: bool = True  # whether a column means the same to every expert; those of `down` do not
     is_pooled: bool = False  # whether its rows belong to one matrix, which takes their average
     is_legacy: bool = False  # its one count is of calls, and an expert that was never reached has a mean of 1
+    _unreached: dict[int, list[int]] = field(default_factory=dict, init=False, compare=False)  # every plan asks
 
     def sums(self, start: int, count: int) -> Array:
         if not self.file:
@@ -91,10 +92,13 @@ class Entry:
 
     def unreached(self, columns: int) -> list[int]:
         """The experts that no token reached. Legacy files give them a row of ones."""
+        if columns in self._unreached:
+            return self._unreached[columns]
         rows, counts = self.sums(0, self.size).reshape(-1, columns), np.array(self.counts)
         least, greatest = rows.min(axis=1), rows.max(axis=1)
         is_all_ones = (least == counts) & (greatest == counts)
-        return np.flatnonzero((counts == 0) | (greatest == 0) | is_all_ones).tolist()
+        self._unreached[columns] = np.flatnonzero((counts == 0) | (greatest == 0) | is_all_ones).tolist()
+        return self._unreached[columns]
 
 
 @dataclass(frozen=True)
