@@ -11,9 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
-from convert.arrays import F32, Array, as_bytes
+from convert.arrays import F32, Array, Scratch, as_bytes
 from convert.errors import InputError, StorageError, UsageError
 
 _CAUSE = re.compile(r"error loading|: failed to|GGML_ASSERT|fatal error")
@@ -41,6 +39,7 @@ class Llama:
         self._process, self._log = process, log
         self._requests: Any = process.stdin
         self._answers: Any = process.stdout
+        self._scratch = Scratch()
         self.bos: int | None = None  # if llama.cpp puts it before each text
 
     def tokenize(self, text: str, parse_special: bool = False) -> list[int]:
@@ -48,8 +47,9 @@ class Llama:
         return ids
 
     def logits(self, ids: list[int], first: int = 0) -> Array:
-        """Of the positions from `first` on."""
-        logits = np.empty(self.ask({"ids": ids, "first": first}), F32)
+        """Of the positions from `first` on. The next call overwrites them."""
+        self._scratch.release()
+        logits = self._scratch.empty(self.ask({"ids": ids, "first": first}), F32)
         if self._answers.readinto(as_bytes(logits)) != logits.nbytes:
             raise self._failure()
         return logits

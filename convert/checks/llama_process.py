@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import llama_cpp
@@ -62,6 +63,12 @@ def _logits(context: llama_cpp.llama_context_p, ids: list[int], first: int, widt
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # ggml prints a backtrace there as it aborts
+
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # with the usual 64 KB, passing on the logits takes a tenth of the time
+            fcntl.fcntl(answers, fcntl.F_SETPIPE_SZ, 2**20)
 
     def answer(value: object, data: memoryview | bytes = b"") -> None:
         answers.write(json.dumps(value).encode() + b"\n")

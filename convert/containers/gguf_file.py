@@ -121,6 +121,17 @@ def read_gguf(path: Path) -> GgufFile:
     return header
 
 
+def has_vocabulary(file: WeightFile) -> bool:
+    """Whether a GGUF file lists tokens. It stops short of them, since they are most of the header."""
+    cursor = _Cursor(file)
+    *_, key_count = (cursor.number(f"<{code}") for code in "IIQQ")
+    for _ in range(key_count):
+        if cursor.text() == "tokenizer.ggml.tokens":
+            return True
+        cursor.stored_value()
+    return False
+
+
 def matrix_types(file: WeightFile) -> dict[str, Type]:
     """Of a file that need not be local."""
     if not (start := read_start(file)).startswith(MAGIC):

@@ -44,12 +44,12 @@ _STRINGS_PER_JOIN = 4096  # bytes.join takes 80 bytes for each piece
 
 @dataclass
 class StoredValue(GGUFValue):
-    """A value with the bytes that it was read from, which keep even the payload of a NaN.
+    """A value with its bytes: those that it was read from, even a NaN's payload, or else those of its first packing.
 
     `dataclasses.replace` leaves the bytes behind.
     """
 
-    packed: bytes = field(default=b"", init=False, repr=False)
+    packed: bytes = field(default=b"", init=False, repr=False, compare=False)
 
 
 class Tensor(Protocol):
@@ -88,9 +88,14 @@ def pack_entries(metadata: Mapping[str, Value | GGUFValue]) -> list[bytes]:
 
 def pack_entry(key: str, value: Value | GGUFValue) -> bytes:
     typed = _typed(value)
-    if isinstance(typed, StoredValue) and typed.packed:
-        return _string(key) + typed.packed
-    return b"".join([_string(key), struct.pack("<I", typed.type), *_value(typed)])
+    if not isinstance(typed, StoredValue):
+        return _string(key) + _packed(typed)
+    typed.packed = typed.packed or _packed(typed)  # choosing types packs one vocabulary for many plans
+    return _string(key) + typed.packed
+
+
+def _packed(typed: GGUFValue) -> bytes:
+    return b"".join([struct.pack("<I", typed.type), *_value(typed)])
 
 
 def tensor_entry(tensor: Tensor, offset: int) -> bytes:
@@ -123,7 +128,9 @@ def _typed(value: Value | GGUFValue) -> GGUFValue:
         return GGUFValue(value, Kind.ARRAY, Kind.UINT64)
     if isinstance(value, int) and not isinstance(value, bool):
         return GGUFValue(value, Kind.INT32 if isinstance(value, Int32) else Kind.UINT32)
-    return GGUFValue(value, Kind.get_type(value) if isinstance(value, bool | float | str) else Kind.ARRAY)
+    if isinstance(value, bool | float | str):
+        return GGUFValue(value, Kind.get_type(value))
+    return StoredValue(value, Kind.ARRAY)
 
 
 def _string(text: str) -> bytes:

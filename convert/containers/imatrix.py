@@ -19,7 +19,7 @@ from gguf import GGMLQuantizationType as Type
 from arch.base.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
-from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, read_gguf
+from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, has_vocabulary, read_gguf
 from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
@@ -226,7 +226,7 @@ def is_imatrix(path: Path) -> bool:
     file = LocalFile(path)
     try:
         if _is_gguf(file):
-            return is_gguf_imatrix(read_gguf(path))
+            return not has_vocabulary(file) and is_gguf_imatrix(read_gguf(path))
         cursor = _Cursor(file)
         return cursor.count() > 0 and cursor.text().removesuffix(" (reshaped)").endswith(".weight")
     except InputError:

@@ -68,7 +68,8 @@ def _checked_shape(*sizes: Any) -> tuple[Shape, int]:
 def _check_coverage(file: WeightFile, header: dict[str, Any], data_start: int) -> None:
     """The format has no gaps or overlaps. This also exposes a name given twice, which JSON would hide."""
     end = 0
-    for start, stop, name in sorted([(*entry["data_offsets"], name) for name, entry in header.items()]):
+    spans: list[Any] = [(*entry["data_offsets"], name) for name, entry in header.items()]
+    for start, stop, name in sorted(spans):
         if start != end:
             raise InputError(f"{file.name} is damaged: {name} overlaps another tensor or follows a gap. {_FETCH_AGAIN}")
         end = stop

@@ -23,6 +23,7 @@ from convert.remarks import doing
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
+COMPILING = "compiling, which only the first run needs"
 MAGNITUDE = np.uint32(0x7FFFFFFF)
 # Kernels allocate nothing, so they do without numba's runtime, which is slow to start.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -53,8 +54,16 @@ def kernel(function: FunctionT) -> FunctionT:
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
     with suppress(RuntimeError):  # there is no writable folder for it
         dispatcher._cache = _ForgivingCache(dispatcher.py_func)
-    dispatcher.compile = doing("compiling, which only the first run needs")(collector_paused()(dispatcher.compile))
+    dispatcher.compile = doing(COMPILING)(collector_paused()(dispatcher.compile))
     return cast(FunctionT, dispatcher)
+
+
+def awaits_caching(compiled: Any) -> bool:
+    """Whether a kernel has a cache, with nothing in it yet."""
+    cache = compiled._cache
+    with suppress(Exception):  # as when loading
+        return isinstance(cache, _ForgivingCache) and not compiled.signatures and not cache._cache_file._load_index()
+    return False
 
 
 def inline(function: FunctionT) -> FunctionT:

@@ -15,7 +15,7 @@ from arch.repack import Shape, Source
 from arch.runtimes.architectures import is_supported, runtime_of
 from arch.runtimes.gguf_keys import key_problems
 from arch.runtimes.gguf_tensors import layout_problem, role_of, stacked_place
-from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.arrays import F32, Array, Scratch
 from convert.containers.gguf_decoding import FLOAT_DTYPES, decode, is_finite
 from convert.containers.gguf_file import SPLIT_KEYS, GgufTensor, unsplit_name
 from convert.containers.gguf_model import ModelFiles, read_any_layout, read_raw_rows

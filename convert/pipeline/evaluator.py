@@ -57,10 +57,12 @@ class Evaluator:
         self._threads, self._spec = thread_count(conversion.threads, limit=None), conversion.request.text
         described = source.model if isinstance(source, Runnable) else source
         self._spec.check_context(described.own_keys.get("context_length"))
+        tokenizer = source if isinstance(source, ModelFiles) else models[0]
         for model in models:
             _require_same_tokens(model, described.keys)
-            with _running(model, 0):
-                pass
+            if model is not tokenizer:
+                with _running(model, 0):  # so that it is refused before the source runs
+                    pass
         in_keys = flags_in_keys(described.architecture, described.own_keys)
         self.flags = conversion.remarks.run_flags if isinstance(source, Runnable) else in_keys
         if self.flags:
@@ -68,7 +70,7 @@ class Evaluator:
         keys = dict(described.keys)
         if template := conversion.request.keys.chat_template:
             keys |= template_keys(read_template_override(template))
-        with _running(source if isinstance(source, ModelFiles) else models[0], 0) as runtime:
+        with _running(tokenizer, 0) as runtime:
             keys |= {Keys.Tokenizer.ADD_BOS: runtime.bos is not None}  # a file need not say so
             keys |= {} if runtime.bos is None else {Keys.Tokenizer.BOS_ID: runtime.bos}
             self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec, conversion.remarks)
@@ -81,7 +83,8 @@ class Evaluator:
         require_space(folder, f"the source's logits in {folder}", self._reference_size, advice)
         qualities, failures, self._stages = [], {}, len(models) + 1
         with tempfile.TemporaryFile(dir=folder) as reference:
-            of_source = divergence.save_reference(reference, self.chunks, self._source_logits(folder, advice))
+            logits = self._source_logits(folder, advice)
+            of_source = divergence.save_reference(reference, self.chunks, logits, self._threads)
             if not of_source.are_finite:
                 raise InputError("the source's logits hold NaN or infinity. Check it with `verify`.")
             for stage, model in enumerate(models, 1):
@@ -96,7 +99,7 @@ class Evaluator:
         return of_source, qualities, list(failures)
 
     def _predictions(self, model: ModelFiles, stage: int, reference: IO[bytes]) -> Predictions:
-        predictions = divergence.compare(reference, self.chunks, self._logits(model, stage))
+        predictions = divergence.compare(reference, self.chunks, self._logits(model, stage), self._threads)
         if not predictions.are_finite:
             raise InputError(f"{model.path} gives logits that hold NaN or infinity. Check it with `verify`.")
         return predictions

@@ -38,11 +38,15 @@ def cheapest_choice(items: Sequence[Options], budget: int) -> list[int]:
 
 def _price(items: Sequence[Options], budget: int) -> float:
     """What a byte is worth: the least price at which each item's best bargain leaves the total within the budget."""
+    width = max((len(item.sizes) for item in items), default=1)
+    sizes, costs = np.zeros((len(items), width), np.int64), np.full((len(items), width), np.inf)
+    for number, item in enumerate(items):
+        sizes[number, : len(item.sizes)], costs[number, : len(item.costs)] = item
     low, high = _PRICE_RANGE
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        price = np.exp(middle)
-        total = sum(item.sizes[(item.costs + price * item.sizes).argmin()] for item in items)
+        bargains = (costs + np.exp(middle) * sizes).argmin(axis=1)
+        total = sizes[np.arange(len(items)), bargains].sum()
         low, high = (middle, high) if total > budget else (low, middle)
     return float(np.exp(high))
 

@@ -37,7 +37,7 @@ from convert.plan.types import free_matrices
 from convert.remarks import Remarks, doing
 from convert.sources.weights import Weight, read_rows
 from convert.specs import OutputSpec
-from convert.tensor_types import ENCODABLE, FLOAT_TYPES, Q2_0, bits_per_weight, block_size, facts_of
+from convert.tensor_types import ENCODABLE, FLOAT_TYPES, Q2_0, bits_per_weight, block_size, facts_of, row_size
 from convert.units import format_size
 
 _QUANTISED = tuple(type_ for type_ in ENCODABLE if type_ not in FLOAT_TYPES)
@@ -108,6 +108,7 @@ class TypeChooser:
         self._model, self._planner, self._imatrix, self._threads = model, planner, imatrix, threads
         self._output = output
         unquantised = planner(output)
+        self._last = output, unquantised
         self.weight_count = unquantised.weight_count
         free = {each.name for each in free_matrices(model, output.types)}
         self._proportions = Proportions.of(model.architecture, model.keys)
@@ -137,7 +138,7 @@ class TypeChooser:
     def choose(self, output: OutputSpec, remarks: Remarks) -> OutputSpec:
         smallest, size = self.size_range(output)
         if self.fits_as_it_is(output):
-            but = " but its lookup table" * bool(self._on_disk)
+            but = " but its lookup table" if self._on_disk else ""
             remarks.note(
                 f"the model takes only {format_size(size)} as it is, so {output.limit_flag} quantises nothing{but}"
             )
@@ -211,7 +212,8 @@ class TypeChooser:
             types = []
         types = [type_ for type_ in types if bits_per_weight(type_) < bits_per_weight(kept.type)]
         alignment = alignment_of(self._model.typed_keys)
-        sizes = {each: aligned(replace(kept, type=each).size, alignment) for each in (kept.type, *types)}
+        row_count, columns = prod(kept.shape[:-1]), kept.shape[-1]
+        sizes = {each: aligned(row_count * row_size(each, columns), alignment) for each in (kept.type, *types)}
         return _Item(kept, sizes, needs_gpu(kept.name, is_tied=self._is_tied))
 
     def _may_not_requantise(self, kept: PlannedTensor) -> bool:
@@ -234,6 +236,10 @@ class TypeChooser:
                 costs[type_] = left * of_weights + sensitivity * _SHARE_OF_INPUTS * error.of_inputs
             return costs
 
+        if self._threads:
+            from convert.kernels.compiling import compile_side_by_side
+
+            compile_side_by_side({type_ for item in self._items for type_ in list(item.sizes)[1:]}, self._threads)
         with ThreadPoolExecutor(max(1, self._threads)) as pool:
             return dict(zip(self._items, pool.map(costs_of, self._items), strict=True))
 
@@ -258,11 +264,8 @@ class TypeChooser:
         groups, options = list(_with_one_type(costs)), []
         for items, types in groups:
             sizes = [sum(item.sizes[type_] for item in items) for type_ in types]
-            options.append(
-                Options(
-                    np.array(sizes), np.array([sum(costs[item][type_] for item in items) for type_ in types], float)
-                )
-            )
+            group_costs = [sum(costs[item][type_] for item in items) for type_ in types]
+            options.append(Options(np.array(sizes), np.array(group_costs, float)))
         choice = cheapest_choice(options, max(budget, sum(int(each.sizes.min()) for each in options)))
         return {
             item.kept.name: types[number]
@@ -276,7 +279,11 @@ class TypeChooser:
         return replace(output, chosen_types={tensor.name: chosen[tensor.name] for tensor in changed} | self._on_disk)
 
     def _plan(self, output: OutputSpec, chosen: dict[str, Type]) -> Plan:
-        return self._planner(self._with_types(output, chosen))
+        """The last one is kept, since it is often asked for twice."""
+        spec = self._with_types(output, chosen)
+        if spec != self._last[0]:
+            self._last = spec, self._planner(spec)
+        return self._last[1]
 
     def _say_how(self, remarks: Remarks) -> None:
         if not self._imatrix:
@@ -359,10 +366,8 @@ def _sensitivities_of(model: Model, measured: Mapping[str, float]) -> dict[str, 
     ratios = [measured[name] / guess for name, guess in guessed.items() if name in measured]
     if not ratios:
         return {name: (guess, guess) for name, guess in guessed.items()}
-    scale, routers = (
-        median(ratios),
-        sorted(layer_of(each.name) for each in model.outputs if each.role is Role.EXPERT_DOWN),
-    )
+    scale = median(ratios)
+    routers = sorted(layer_of(each.name) for each in model.outputs if each.role is Role.EXPERT_DOWN)
     sensitivities = {}
     for name, guess in guessed.items():
         own = measured[name] * _for_flips(name, routers) if name in measured else _CAUTION * scale * guess
@@ -437,24 +442,28 @@ def _relative_errors(sample: _Sample, types: Sequence[Type]) -> dict[Type, _Erro
     rows = np.stack([each for each, _ in sample])
     shares = np.stack([each / each.sum(dtype=np.float64) for _, each in sample])
     energies = len(sample) * np.square(rows, dtype=np.float64).mean(axis=2).sum(axis=1, keepdims=True)
+    # What a squared error in each run and column adds to the weighted error, and to the plain one.
+    parts = np.stack([shares / energies, np.broadcast_to(1 / (energies * rows.shape[2]), shares.shape)])
+    of_inputs = {size: _error_of_inputs(shares, size) for size in set(map(_block_of_inputs, types))}
     scratch, errors = Scratch(), {}
     for type_ in types:
         scratch.release()
         with suppress(OverflowingValueError):
             encoded = np.concatenate([encode(each, type_, scratch, importance) for each, importance in sample])
-            misses = decode(encoded.view(np.uint8).reshape(prod(rows.shape[:2]), -1), type_).reshape(rows.shape) - rows
-            by_column = np.square(misses, dtype=np.float64).sum(axis=1) / energies
-            weighted, plain = float((by_column * shares).sum()), float(by_column.mean(axis=1).sum())
-            errors[type_] = _Error(weighted, plain, _error_of_inputs(shares, type_))
+            decoded = decode(encoded.view(np.uint8).reshape(prod(rows.shape[:2]), -1), type_, scratch)
+            squares = np.square(decoded.reshape(rows.shape) - rows, dtype=np.float64)
+            weighted, plain = np.einsum("krc,rc->k", parts, squares.sum(axis=1)).tolist()
+            errors[type_] = _Error(weighted, plain, of_inputs[_block_of_inputs(type_)])
     return errors
 
 
-def _error_of_inputs(shares: Array, type_: Type) -> float:
-    """On a CPU, llama.cpp rounds activations to 8 bits, in blocks of 256 for types of super-blocks and else of 32.
+def _block_of_inputs(type_: Type) -> int:
+    """On a CPU, llama.cpp rounds the activations for a type to 8 bits, in blocks of this size."""
+    return 256 if block_size(type_) == 256 else 32
 
-    A column that is far larger than the others sets the step for all of its block.
-    """
-    size = 256 if block_size(type_) == 256 else 32
+
+def _error_of_inputs(shares: Array, size: int) -> float:
+    """A column that is far larger than the others sets the step for all of its block."""
     blocks = shares.reshape(len(shares), -1, size)
     squared_peaks = blocks.max(axis=2) + np.log(size) * blocks.mean(axis=2)
     return float(size * squared_peaks.sum(axis=1).mean() / (12 * 127**2))

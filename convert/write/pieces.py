@@ -17,11 +17,12 @@ import numpy as np
 import xxhash
 from gguf import GGMLQuantizationType as Type
 
-from convert.arrays import BF16, F16, F32, Array, Scratch, as_bytes, as_f32
+from convert.arrays import BF16, F16, Array, Scratch, as_bytes, as_f32
 from convert.collector import collector_paused
 from convert.containers.gguf_decoding import FLOAT_DTYPES, is_finite
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
 from convert.errors import InputError, OverflowingValueError, UnwritableValueError
+from convert.plan.imatrix import is_searched
 from convert.plan.plan import Placed, Plan, PlannedTensor
 from convert.rows import RowReader, row_ranges
 from convert.sources.weights import Weight
@@ -124,6 +125,13 @@ class PieceRows:
 def kernels() -> ModuleType:
     """The encoders are imported late, since copying needs no numba."""
     return import_module("convert.kernels.encode")
+
+
+def load_kernels(plans: Iterable[Plan], threads: int) -> None:
+    kernels()
+    from convert.kernels.compiling import compile_side_by_side
+
+    compile_side_by_side({tensor.type for plan in plans for tensor in plan.tensors if is_searched(tensor)}, threads)
 
 
 def needs_kernels(plan: Plan) -> bool:

@@ -15,7 +15,7 @@ from convert.plan.plan import Plan
 from convert.remarks import Remarks, logger
 from convert.tensor_types import block_size
 from convert.threads import COPYING_THREADS, OnProgress, thread_count
-from convert.write.pieces import Piece, PieceRows, Tally, add_checksums, kernels, needs_kernels, pieces_of
+from convert.write.pieces import Piece, PieceRows, Tally, add_checksums, load_kernels, needs_kernels, pieces_of
 from convert.write.read_ahead import module_of, module_order, prefetching, reading_ahead
 from convert.write.staging import Staging, open_staging
 
@@ -127,7 +127,9 @@ class _Run:
         ):
             try:
                 if any(map(needs_kernels, plans)):
-                    self._reserve_space_until(pool.submit(kernels))
+                    loading = pool.submit(load_kernels, plans, threads)
+                    self._reserve_space_until(loading)
+                    wait([loading])
                 workers = [pool.submit(self._work) for _ in range(threads)]
                 while wait(workers, _SECONDS_BETWEEN_RECORDS).not_done:
                     self._record()
@@ -150,7 +152,7 @@ class _Run:
         if self._progress:
             self._progress(sum(done.size for done in every_done), sum(staging.total for staging in self._stagings))
 
-    def _reserve_space_until(self, loading: Future[object]) -> None:
+    def _reserve_space_until(self, loading: Future[None]) -> None:
         """Use the wait for numba to allocate the output, which on a fast disk is most of the cost of writing."""
         for part, file in zip(self._stagings[0].parts, self._stagings[0].plan.files, strict=True):
             if loading.done() or not part.exists():

@@ -80,9 +80,7 @@ _PLAIN_EMPHASIS = 0.8
 _IMATRIX_EMPHASIS = 0.3
 _SLIGHT_EMPHASIS = 0.1  # more lets an unimportant outlier decide a scale that no other sub-block shares
 _GOLDEN_RATIO = 0.618034
-_IQ4_LEVELS = Levels(
-    sub_block=32, lowest=IQ4_NL.kvalues[0], highest=IQ4_NL.kvalues[-1], is_curved=True
-)
+_IQ4_LEVELS = Levels(sub_block=32, lowest=IQ4_NL.kvalues[0], highest=IQ4_NL.kvalues[-1], is_curved=True)
 
 
 class Search(NamedTuple):
