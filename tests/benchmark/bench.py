@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.benchmark.measure import conversion
+
 
 @dataclass
 class Bench:
@@ -24,10 +26,29 @@ class Bench:
             print(f"{kind}: {size / 1e9:.2f} GB", file=sys.stderr)
         return folder
 
+    def gguf(self, outtype, kind="bf16"):
+        """A checkpoint's file of this type."""
+        path = self.data / f"{kind}-{outtype}.gguf"
+        if not path.exists():
+            subprocess.run(conversion(self.checkpoint(kind), outtype, path), check=True, capture_output=True)
+        return path
+
+    def shards(self, kind="bf16"):
+        return sorted(self.checkpoint(kind).glob("*.safetensors"))
+
+    def program(self, name):
+        """One of llama.cpp's, or None."""
+        path = self.native and shutil.which(name, path=self.native)
+        if not path:
+            print(f"--native names no folder with {name}, so nothing is compared with it")
+        return path
+
     def free_disk(self):
-        """Only the BF16 checkpoint stays, since most groups use it."""
+        """Only the BF16 checkpoint and its file stay, since most groups use them."""
         for path in self.data.iterdir():
+            if path.name in ("bf16", "bf16-bf16.gguf"):
+                continue
             if path.is_file():
                 path.unlink()
-            elif path.name != "bf16":
+            else:
                 shutil.rmtree(path)

@@ -1,17 +1,15 @@
 """Calibrating beside llama-imatrix, beside a busy process and on a GPU, and its memory as everything grows."""
 
-import os
 import sys
 from dataclasses import replace
 
-from tests.benchmark.measure import Case, conversion, program_of
+from tests.benchmark.checking import evaluation
+from tests.benchmark.measure import CORES, PROGRAM, Case
 from tests.benchmark.texts import write_text
 
 MAX_MEGABYTES = 2000
 TOKENS, CONTEXT, LONG_CONTEXT = 2048, 512, 32768
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROGRAM = (sys.executable, "-m", "convert")
-CORES = len(os.sched_getaffinity(0))
 TINY_MODEL = f"""
 import pathlib, sys
 from fixtures.families import RECIPES
@@ -28,39 +26,29 @@ def calibrating(bench, name, source, tokens, *options):
 def with_llama_imatrix(bench, tokens):
     """Its case if it is there, and then ours."""
     large = bench.checkpoint("bf16")
-    ours = calibrating(bench, f"calibrate, {tokens:,} tokens", large, tokens)
-    if not (path := program_of("llama-imatrix", bench.native)):
-        print("--native names no folder with llama-imatrix, so calibrating is not compared with it")
+    ours = calibrating(bench, f"`calibrate`, {tokens:,} tokens", large, tokens)
+    if not (path := bench.program("llama-imatrix")):
         return [ours]
-    whole, options = large.with_suffix(".gguf"), ["-c", CONTEXT, "--chunks", tokens // CONTEXT, "-t", CORES, "--no-ppl"]
-    command = [path, "-m", whole, "-f", bench.data / "text.txt", "-o", bench.outfile, *options]
-    peer = Case(f"llama-imatrix, {tokens:,} tokens", command, rounds=1, preparation=conversion(large, "bf16", whole))
+    options = ["-c", CONTEXT, "--chunks", tokens // CONTEXT, "-t", CORES, "--no-ppl"]
+    command = [path, "-m", bench.gguf("bf16"), "-f", bench.data / "text.txt", "-o", bench.outfile, *options]
+    peer = Case(f"`llama-imatrix`, {tokens:,} tokens", command, rounds=1)
     return [peer, replace(ours, baseline=peer, max_ratio=0.5)]
-
-
-def evaluating(bench):
-    """Not of BF16, where most of the peak would be the pages of the file that llama.cpp maps."""
-    large = bench.checkpoint("bf16")
-    q4_0 = large.with_name("q4_0.gguf")
-    command = [*PROGRAM, "evaluate", q4_0, "--source", large, "--text", bench.data / "text.txt", "--tokens", TOKENS]
-    return Case("evaluate Q4_0", command, rounds=1, preparation=conversion(large, "q4_0", q4_0))
 
 
 def calibrating_cases(bench):
     checkpoint, tiny = bench.checkpoint, bench.data / "tiny-mla"
     for tokens in (TOKENS, 4 * TOKENS, 10 * TOKENS):
         yield from with_llama_imatrix(bench, tokens)
-    yield calibrating(bench, "calibrate --sensitivity", checkpoint("bf16"), 2 * TOKENS, "--sensitivity")
-    yield calibrating(bench, "calibrate, 10 x layers", checkpoint("deep"), TOKENS)
-    yield calibrating(bench, "calibrate, 10 x experts", checkpoint("wide"), TOKENS)
+    yield calibrating(bench, "`calibrate --sensitivity`, 4,096 tokens", checkpoint("bf16"), 2 * TOKENS, "--sensitivity")
+    yield calibrating(bench, "10 times the layers, 2,048 tokens", checkpoint("deep"), TOKENS)
+    yield calibrating(bench, "10 times the experts, 2,048 tokens", checkpoint("wide"), TOKENS)
     yield replace(
-        calibrating(bench, "calibrate, a layer of DeepSeek V3", checkpoint("v3-layer"), 8192), max_megabytes=None
+        calibrating(bench, "a layer of DeepSeek V3, 8,192 tokens", checkpoint("v3-layer"), 8192), max_megabytes=None
     )
     long_context = calibrating(
-        bench, f"calibrate, a context of {LONG_CONTEXT:,}", tiny, LONG_CONTEXT, "--context", LONG_CONTEXT
+        bench, f"a tiny model, one chunk of {LONG_CONTEXT:,} tokens", tiny, LONG_CONTEXT, "--context", LONG_CONTEXT
     )
     yield replace(long_context, preparation=[sys.executable, "-c", TINY_MODEL, tiny])
-    yield evaluating(bench)
     yield (matrix := after_start_up(bench, "Granite, 21,000 tokens", GRANITE, "cpu", 21_000))
     sensitivities = after_start_up(bench, "Granite's sensitivities", GRANITE, "cpu", 2 * TOKENS, "sensitivity")
     yield replace(sensitivities, baseline=matrix, max_ratio=1)
@@ -68,11 +56,12 @@ def calibrating_cases(bench):
 
 def neighbour_cases(bench):
     """A busy process takes one core of those that there are, and may cost a tenth more than that."""
-    small = calibrating(bench, "calibrate, a small model", bench.checkpoint("small"), 8 * TOKENS)
-    for alone in (calibrating(bench, "calibrate", bench.checkpoint("bf16"), 4 * TOKENS), small, evaluating(bench)):
+    large = calibrating(bench, "`calibrate`", bench.checkpoint("bf16"), 4 * TOKENS)
+    small = calibrating(bench, "`calibrate` of the small checkpoint", bench.checkpoint("small"), 8 * TOKENS)
+    for alone in (large, small, Case("`evaluate`", evaluation(bench, bench.checkpoint("bf16")), rounds=1)):
         command = [sys.executable, "-m", "tests.benchmark.beside_a_busy_process", *alone.command]
         yield alone
-        yield Case(f"{alone.name}, beside a busy process", command, alone, 1.1 * CORES / max(0.5, CORES - 1), rounds=1)
+        yield Case("the same beside a busy process", command, alone, 1.1 * CORES / max(0.5, CORES - 1), rounds=1)
 
 
 def gpu_cases(bench):

@@ -18,20 +18,21 @@ OTHER_FORMATS = {
 
 
 def cat_case(bench):
-    shards = sorted(bench.checkpoint("bf16").glob("*.safetensors"))
-    return Case("cat", ["sh", "-c", 'cat "$@" > "$0"', bench.outfile, *shards], is_copy=True)
+    return Case("`cat`", ["sh", "-c", 'cat "$@" > "$0"', bench.outfile, *bench.shards()], is_copy=True)
 
 
 def converting_cases(bench):
     large, small, outfile = bench.checkpoint("bf16"), bench.checkpoint("small"), bench.outfile
     yield (cat := cat_case(bench))
     for outtype in ("bf16", "f16", "q8_0"):
-        yield (twin := Case(f"small BF16 to {outtype}", conversion(small, outtype, outfile)))
+        yield (twin := Case(f"the small checkpoint to {outtype}", conversion(small, outtype, outfile)))
         ratio = MAX_RATIO if outtype == "q8_0" else MAX_16_BIT_RATIO
-        yield Case(f"BF16 to {outtype}", conversion(large, outtype, outfile), cat, ratio, MAX_MEGABYTES, small=twin)
+        yield Case(
+            f"`hf2gguf`, BF16 to {outtype}", conversion(large, outtype, outfile), cat, ratio, MAX_MEGABYTES, small=twin
+        )
         if bench.peer:
             command = [*shlex.split(bench.peer), large, "--outtype", outtype, "--outfile", outfile]
-            yield Case(f"peer: BF16 to {outtype}", command, cat, rounds=1, may_fail=True)
+            yield Case(f"the peer, BF16 to {outtype}", command, cat, rounds=1, may_fail=True)
     fp8 = bench.checkpoint("fp8")
     for outtype in ("bf16", "q8_0"):
         yield Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES)

@@ -1,40 +1,26 @@
 """A GGUF file as the source: copying it, beside `cat`."""
 
-import json
-import subprocess
-import sys
+from tests.benchmark.measure import MAX_MEGABYTES, PROGRAM, Case, conversion
+from tests.benchmark.quantising import planned_tensors
 
-from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
-
-MAX_COPY_RATIO = 1.3
+MAX_COPY_RATIO = 1.2
 
 
 def gguf_cases(bench):
-    folder, outfile = bench.checkpoint("bf16"), bench.outfile
-    program = (sys.executable, "-m", "convert")
-    whole, split = folder.with_suffix(".gguf"), folder.with_name(f"{folder.name}-split") / "model.gguf"
-    preparation = conversion(folder, "bf16", whole)
-    cat = Case("cat of GGUF", ["sh", "-c", 'cat "$1" > "$0"', outfile, whole], is_copy=True, preparation=preparation)
+    folder, whole, outfile = bench.checkpoint("bf16"), bench.gguf("bf16"), bench.outfile
+    yield (cat := Case("`cat`", ["sh", "-c", 'cat "$1" > "$0"', outfile, whole], is_copy=True))
 
     def copying(name, *arguments, **settings):
-        return Case(name, [*program, *arguments], cat, MAX_COPY_RATIO, MAX_MEGABYTES, **settings)
+        return Case(name, [*PROGRAM, *arguments], cat, MAX_COPY_RATIO, MAX_MEGABYTES, **settings)
 
-    yield cat
-    yield copying("GGUF split", "gguf2gguf", whole, "--outfile", outfile, "--split-max-size", "1G")
+    yield copying("`gguf2gguf`, splitting", "gguf2gguf", whole, "--outfile", outfile, "--split-max-size", "1G")
+    if program := bench.program("llama-gguf-split"):
+        yield Case("`llama-gguf-split`", [program, "--split-max-size", "1G", whole, outfile], cat, rounds=2)
     # A limit on tensors that is just over half of them gives two files, whatever their size.
-    halves = ("--split-max-tensors", tensor_count(folder) // 2 + 1)
-    first = split.with_name("model-00001-of-00002.gguf")
-    yield copying(
-        "GGUF merge",
-        "gguf2gguf",
-        first,
-        "--outfile",
-        outfile,
-        preparation=[*conversion(folder, "bf16", split), *halves],
-    )
-    yield copying("GGUF edit", "edit", outfile, "--model-name", "Edited", before_each=["cp", whole, outfile])
-
-
-def tensor_count(folder):
-    command = [*conversion(folder, "bf16", folder), "--dry-run", "--json"]
-    return len(json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["tensors"])
+    halves = ("--split-max-tensors", len(planned_tensors(folder)) // 2 + 1)
+    splitting = [*conversion(folder, "bf16", bench.data / "split" / "model.gguf"), *halves]
+    first = bench.data / "split" / "model-00001-of-00002.gguf"
+    yield copying("`gguf2gguf`, merging", "gguf2gguf", first, "--outfile", outfile, preparation=splitting)
+    yield copying("`edit`", "edit", outfile, "--model-name", "Edited", before_each=["cp", whole, outfile])
+    command = [*PROGRAM, "gguf2gguf", bench.gguf("q4_k_m"), "--outfile", outfile, "--outtype", "bf16"]
+    yield Case("`gguf2gguf`, Q4_K_M to bf16", command, cat, max_megabytes=MAX_MEGABYTES, rounds=2)

@@ -1,5 +1,6 @@
 """Time and peak memory of whole processes. This process stays small: a child's peak starts from its parent's."""
 
+import mmap
 import os
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ from pathlib import Path
 
 MAX_MEGABYTES = 400
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
-COPY_MEBIBYTES = 5500  # a little more than the largest output
+HELD_MEBIBYTES = 6000  # a little more than the largest output
+PROGRAM = (sys.executable, "-m", "convert")
+CORES = len(os.sched_getaffinity(0))
 
 
 class CommandError(Exception):
@@ -25,11 +28,11 @@ class Case:
     baseline: "Case | None" = None
     max_ratio: float | None = None
     max_megabytes: int | None = None
-    max_seconds: float | None = None  # for aims that were set on the machine of docs/benchmarks.md
+    max_seconds: float | None = None  # only on a GPU, where there is no peer
     small: "Case | None" = None  # the same command on a small checkpoint, which must need about as much memory
-    is_copy: bool = False  # a baseline whose time goes into getting pages for the RAM disk
+    is_copy: bool = False  # its time, and that of cases beside it, goes into getting pages for the RAM disk
     is_cold: bool = False  # its input is not in the page cache, and its output goes to the same disk
-    times_itself: bool = False  # it prints the figure that counts, as its last line
+    times_itself: bool = False  # its last line has the seconds that count, and perhaps the megabytes
     rounds: int | None = None  # fewer than the others, for a slow command
     preparation: list | None = None  # a command that makes its input, and is not timed
     before_each: list | None = None  # the same, for a command that changes its input
@@ -54,12 +57,18 @@ class Case:
         return in_time and in_memory
 
 
-def program_of(name, folder):
-    return shutil.which(name, path=folder) if folder else None
+def reading(name, *paths):
+    """The limit of a command that has to read these files."""
+    return Case(name, ["sh", "-c", 'cat "$@" > /dev/null', "sh", *paths])
+
+
+def importing():
+    """The limit of a command that has next to nothing to read."""
+    return Case("importing", [sys.executable, "-c", "import numpy, pydantic, tokenizers, typer"])
 
 
 def conversion(folder, outtype, outfile):
-    return [sys.executable, "-m", "convert", "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
+    return [*PROGRAM, "hf2gguf", folder, "--outtype", outtype, "--outfile", outfile]
 
 
 def inputs_of(command):
@@ -85,30 +94,32 @@ def empty_cache(command):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def fill_up(folder):
-    """A virtual machine may take back memory that lies free for seconds, and is then slow to give it again.
+def hold_pages(path):
+    """Leave free memory that is quick to get, for as long as `path` exists.
 
-    So a copy is timed in pages that have only just been freed, however little the case before it wrote.
+    A virtual machine may give its host each 2 MB that lies free for two seconds, and is then slow to get it back. That
+    would hit a command for its start-up, and spare `cat`. So memory is filled, and freed but for a page in each MB.
     """
-    folder.mkdir(exist_ok=True)
-    present = sum(path.stat().st_size for path in folder.rglob("*")) // 2**20
-    with (folder / "filler").open("wb") as file:
-        file.writelines([bytes(2**20)] * (COPY_MEBIBYTES - present))
+    new = path.with_suffix(".new")
+    with new.open("w+b") as file:
+        file.writelines([bytes(2**20)] * HELD_MEBIBYTES)
+        file.flush()
+        new.replace(path)
+        with mmap.mmap(file.fileno(), 0) as mapping:
+            for start in range(0, len(mapping), 2**20):
+                mapping.madvise(mmap.MADV_REMOVE, start + mmap.PAGESIZE, 2**20 - mmap.PAGESIZE)
 
 
 def run_once(case, output_folder):
     """Seconds and megabytes of a case that writes into `output_folder`, which is emptied first."""
     if not case.is_cold:
         warm_cache(case.command)
-    if (case.baseline or case).is_copy:
-        fill_up(output_folder)
     shutil.rmtree(output_folder, ignore_errors=True)
     output_folder.mkdir()
     if case.before_each:
         subprocess.run(case.before_each, check=True)
-    if case.before_each and (case.baseline or case).is_copy:  # its input has taken the pages that were just freed
-        fill_up(output_folder / "spare")
-        shutil.rmtree(output_folder / "spare")
+    if case.is_copy or (case.baseline and case.baseline.is_copy):
+        hold_pages(output_folder.with_name("held"))
     if case.is_cold:
         empty_cache(case.command)
     # An installed package has its bytecode.
@@ -121,9 +132,10 @@ def run_once(case, output_folder):
         log.seek(0)
         if status:
             raise CommandError(f"{case.command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
+        megabytes = usage.ru_maxrss * 1024 / 1e6
         if case.times_itself:
-            seconds = float(log.read().splitlines()[-1])
-    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+            seconds, megabytes, *_ = *map(float, log.read().splitlines()[-1].split()), megabytes
+    return seconds, megabytes
 
 
 def measure(cases, rounds, output_folder):
@@ -131,7 +143,7 @@ def measure(cases, rounds, output_folder):
     for case in cases:
         if case.preparation:
             run_once(Case("preparation", case.preparation), output_folder)
-        if case.rounds is None:
+        if case.rounds != 1:
             run_once(case, output_folder)
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
@@ -148,18 +160,3 @@ def measure(cases, rounds, output_folder):
                 print(f"{case.name}: {seconds:.2f} s, {megabytes:.0f} MB", file=sys.stderr)
                 case.times.append(seconds)
                 case.megabytes = max(case.megabytes, megabytes)
-
-
-def table(cases):
-    yield "| Case | Seconds | Ratio | Peak MB | Target |"
-    yield "|---|---:|---:|---:|---|"
-    for case in cases:
-        ratio = f"{case.ratio:.3g} x {case.baseline.name}" if case.baseline else ""
-        limits = [
-            case.max_ratio and f"{case.max_ratio:.3g} x",
-            case.max_seconds and f"{case.max_seconds:g} s",
-            case.max_megabytes and f"{case.max_megabytes} MB",
-            case.small and f"{MAX_GROWTH} x the small one's memory",
-        ]
-        target = f"{', '.join(filter(None, limits))}: {'met' if case.holds else 'MISSED'}" if any(limits) else ""
-        yield f"| {case.name} | {case.seconds:.2f} | {ratio} | {case.megabytes:.0f} | {target} |"

@@ -11,14 +11,16 @@ from pathlib import Path
 
 from fixtures.headers import write_shard
 from tests.benchmark.converting import cat_case
-from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
+from tests.benchmark.measure import MAX_MEGABYTES, PROGRAM, Case, conversion, importing
+from tests.benchmark.quantising import imatrix_of
 
 RANK = 16
+MAX_DRY_RUN_RATIO, MAX_PLANNING_MEGABYTES = 13, 1000
 REAL_FILES = Path(os.environ.get("MOE2GGUF_REAL_FILES", Path(__file__).parents[3] / "shared" / "real"))
 
 
-def write_adapter(base, folder):
-    """On every attention projection and every routed expert."""
+def write_adapter(base, folder, projections="_proj"):
+    """On every routed expert, and the attention's projections whose names hold this."""
     config = json.loads((base / "config.json").read_text())
     hidden, width, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
     matrices = {}
@@ -26,7 +28,7 @@ def write_adapter(base, folder):
         with shard.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         for name, entry in header.items():
-            if ".self_attn." in name and "_proj" in name:
+            if ".self_attn." in name and projections in name:
                 matrices[name.removesuffix(".weight")] = (*entry["shape"], RANK)
             elif name.endswith(".mlp.gate.weight"):
                 module = name.replace("gate.weight", "experts")
@@ -66,33 +68,54 @@ def job_cases(bench):
     def case(name, *command):
         return Case(name, command, cat, max_megabytes=MAX_MEGABYTES, rounds=2)
 
-    program = (sys.executable, "-m", "convert")
-    yield case(
-        "hf2gguf --lora",
-        *conversion(large, "bf16", outfile),
-        "--lora",
-        write_adapter(large, large.with_name("adapter")),
-    )
-    yield case("experts fuse", *program, "experts", "fuse", large, outfile.with_name("fused"))
-    yield case("hf2npz", *program, "hf2npz", large, "--outfile", outfile.with_name("out.npz"))
+    adapter = write_adapter(large, bench.data / "adapter")
+    yield case("`hf2gguf --lora`", *conversion(large, "bf16", outfile), "--lora", adapter)
+    yield case("`experts fuse`", *PROGRAM, "experts", "fuse", large, outfile.with_name("fused"))
+    yield case("`hf2npz`", *PROGRAM, "hf2npz", large, "--outfile", outfile.with_name("out.npz"))
     for kind in ("deepseek-v4", "qwen4"):
         command = conversion(bench.checkpoint(kind, "fixtures.huge_tensors"), "auto", outfile)
-        yield Case(f"{kind} with huge tensors", command, max_megabytes=MAX_MEGABYTES, rounds=1)
+        yield Case(f"the checkpoint `{kind}`", command, cat, max_megabytes=MAX_MEGABYTES, rounds=1)
+
+
+def adapter_cases(bench):
+    base, outfile = bench.checkpoint("bf16"), bench.outfile
+    adapter = write_adapter(base, bench.data / "exportable", "o_proj")  # llama.cpp applies none to MLA's other matrices
+    yield (imports := importing())
+    command = [*PROGRAM, "lora2gguf", adapter, "--base", base, "--outfile", outfile]
+    yield Case("`lora2gguf`", command, imports, max_megabytes=MAX_MEGABYTES)
+    for method in ("linear", "cat"):
+        options = ["--adapter", adapter, "--adapter", adapter, "--method", method, "--output", outfile.with_name("sum")]
+        yield Case(f"`lora-merge --method {method}`", [*PROGRAM, "lora-merge", *options], imports, None, MAX_MEGABYTES)
+
+
+def listed_checkpoint(name, folder):
+    """A real model's config and headers, with zeros for weights."""
+    files = (REAL_FILES / "tensors" / f"{name}.json", REAL_FILES / "configs" / name / "config.json")
+    subprocess.run([sys.executable, "-m", "fixtures.listed", *files, folder], check=True)
 
 
 def planning_cases(bench):
     if not REAL_FILES.exists():
-        print(f"{REAL_FILES} is absent, so planning Kimi K2.5 is not timed")
+        print(f"{REAL_FILES} is absent, so planning the largest models is not timed")
         return
-    folder, name = bench.data / "kimi", "moonshotai--Kimi-K2.5"
-    if not folder.exists():
-        files = (REAL_FILES / "tensors" / f"{name}.json", REAL_FILES / "configs" / name / "config.json")
-        subprocess.run([sys.executable, "-m", "fixtures.listed", *files, folder], check=True)
-        (folder / "tokenizer.json").unlink()
+    kimi, deepseek = bench.data / "kimi", bench.data / "deepseek"
+    if not kimi.exists():
+        listed_checkpoint("moonshotai--Kimi-K2.5", kimi)
+        (kimi / "tokenizer.json").unlink()
         for file in ("tiktoken.model", "tokenizer_config.json"):
-            (folder / file).write_bytes((REAL_FILES / "configs" / "moonshotai--Kimi-K2-Instruct" / file).read_bytes())
-    command = [*conversion(folder, "auto", folder), "--dry-run"]
-    yield Case("Kimi K2.5 --dry-run", command, max_megabytes=1000, max_seconds=5, rounds=2)
-    yield Case(
-        "Kimi K2.5 --target-size 400G --dry-run", [*command, "--target-size", "400G"], None, None, 1000, 60, rounds=1
-    )
+            (kimi / file).write_bytes((REAL_FILES / "configs" / "moonshotai--Kimi-K2-Instruct" / file).read_bytes())
+    if not deepseek.exists():
+        listed_checkpoint("deepseek-ai--DeepSeek-V3", deepseek)
+    yield (imports := importing())
+
+    def case(name, *arguments, ratio=None):
+        return Case(name, [*PROGRAM, *arguments], imports, ratio, MAX_PLANNING_MEGABYTES)
+
+    yield case("Kimi K2.5, `--dry-run`", "hf2gguf", kimi, "--dry-run", ratio=MAX_DRY_RUN_RATIO)
+    yield case("the same with `--target-size 400G`", "hf2gguf", kimi, "--dry-run", "--target-size", "400G")
+    yield case("DeepSeek V3, `--dry-run`", "hf2gguf", deepseek, "--dry-run")
+    sizing = ["--target-size", "2.5bpw", "--imatrix", imatrix_of(deepseek)]
+    yield case("the same with `--target-size 2.5bpw` and an imatrix", "hf2gguf", deepseek, "--dry-run", *sizing)
+    yield case("`info` of Kimi K2.5, with a machine", "info", kimi, "--vram", "96GiB", "--ram", "512GiB")
+    yield case("`info` of the BF16 checkpoint", "info", bench.checkpoint("bf16"))
+    yield case("`info` of its GGUF file", "info", bench.gguf("bf16"))

@@ -1,25 +1,19 @@
-"""Requests, bytes and memory of `--remote` against a Hub on loopback: `python -m tests.benchmark.remote [OPTIONS]`."""
+"""`--remote` against a Hub on loopback, beside the same conversion from a local folder.
+
+As a program, it serves FOLDER and converts it to OUTFILE. It prints the seconds and the peak, and fails if that takes
+too many requests or bytes.
+"""
 
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from fixtures.hub_layouts import write_as_published
-from tests.benchmark.measure import MAX_MEGABYTES
-from tests.support.command import COMMAND, ENVIRONMENT
-from tests.support.hub import REPO, environment_for, serving
+from tests.benchmark.measure import MAX_MEGABYTES, Case, conversion
 
-MAX_REQUESTS_PER_GB = 100
-# A child's peak starts from its parent's, so a small process stands between the Hub and the command.
-_PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
+MAX_REQUESTS_PER_GB, MAX_FETCHED = 100, 1.01
 _MANY_SMALL = {"num_hidden_layers": 3, "n_routed_experts": 128, "moe_intermediate_size": 768}
 _FEW_LARGE = {"num_hidden_layers": 2, "n_routed_experts": 24, "moe_intermediate_size": 7168}
-CASES = {
+SOURCES = {
     "BF16, matrices of 3 MB": ("bf16", _MANY_SMALL),
     "BF16, fused experts": ("fused", _MANY_SMALL),
     "FP8, matrices of 1.6 MB": ("fp8", _MANY_SMALL),
@@ -27,29 +21,42 @@ CASES = {
     "int4, matrices of 0.8 MB": ("int4", _MANY_SMALL),
     "GPTQ, matrices of 0.8 MB": ("gptq", _MANY_SMALL),
 }
+_WRITING = """
+import pathlib, sys
+from fixtures.hub_layouts import write_as_published
+if not (folder := pathlib.Path(sys.argv[1])).exists():
+    write_as_published({!r}, folder, **{!r})
+"""
+# A child's peak starts from its parent's, so a small process stands between the Hub and the command.
+_MEASURING = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6)
+"""
 
 
-def peak_of_conversion(hub, outfile):
-    command = [*COMMAND, REPO, "--remote", "--outtype", "q8_0", "--outfile", outfile, *sys.argv[1:]]
-    environment = ENVIRONMENT | environment_for(hub)
-    done = subprocess.run([sys.executable, "-c", _PEAK, *command], env=environment, capture_output=True, check=True)
-    return int(done.stdout.split()[-1]) / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+def remote_cases(bench):
+    for number, (name, (kind, sizes)) in enumerate(SOURCES.items()):
+        folder = bench.data / f"remote-{number}"
+        preparation = [sys.executable, "-c", _WRITING.format(kind, sizes), folder]
+        command = conversion(folder, "q8_0", bench.outfile)
+        yield (local := Case(name, command, rounds=1, preparation=preparation, is_copy=True))
+        command = [sys.executable, "-m", __name__, folder, bench.outfile]
+        yield Case("the same with `--remote`", command, local, None, MAX_MEGABYTES, times_itself=True, rounds=1)
 
 
-def main():
-    print("| Source | GB | Requests a GB | Fetched / source | Peak MB |\n|---|---:|---:|---:|---:|")
-    holds = True
-    for name, (kind, sizes) in CASES.items():
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = write_as_published(kind, Path(temporary, "model"), **sizes)
-            with serving(folder) as hub:
-                megabytes = peak_of_conversion(hub, Path(temporary, "out.gguf"))
-            size = sum(path.stat().st_size for path in hub.shards())
-        rate = len(hub.requests) / size * 1e9
-        print(f"| {name} | {size / 1e9:.1f} | {rate:.0f} | {hub.served / size:.2f} | {megabytes:.0f} |", flush=True)
-        holds = holds and rate <= MAX_REQUESTS_PER_GB and megabytes <= MAX_MEGABYTES
-    sys.exit(not holds)
+def main(folder, outfile):
+    from tests.support.command import ENVIRONMENT
+    from tests.support.hub import REPO, environment_for, serving
+
+    command = [*conversion(REPO, "q8_0", outfile), "--remote", "--threads", "4"]
+    with serving(Path(folder)) as hub:
+        subprocess.run([sys.executable, "-c", _MEASURING, *command], env=ENVIRONMENT | environment_for(hub), check=True)
+    size = sum(path.stat().st_size for path in hub.shards())
+    if len(hub.requests) > MAX_REQUESTS_PER_GB * size / 1e9 or hub.served > MAX_FETCHED * size:
+        sys.exit(f"{len(hub.requests)} requests fetched {hub.served:,} bytes of {size:,}")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

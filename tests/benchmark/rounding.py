@@ -3,8 +3,8 @@
 import sys
 from dataclasses import replace
 
-from tests.benchmark.calibrating import PROGRAM, TOKENS, long_text
-from tests.benchmark.measure import Case
+from tests.benchmark.calibrating import TOKENS, long_text
+from tests.benchmark.measure import PROGRAM, Case
 
 MAX_RATIO, MAX_MEGABYTES, MAX_MEGABYTES_FOR_V3 = 4, 3000, 6000
 SECONDS_FOR_A_LAYER = 45  # with calibrating, 58 such layers then take an hour
@@ -27,15 +27,17 @@ def converting(bench, name, kind, tokens, *options):
 
 def rounding_cases(bench):
     for wanted in (("--target-size", "3bpw"), ("--outtype", "q4_k_m")):
-        nearest = converting(bench, f"{wanted[1]}, nearest", "bf16", 4 * TOKENS, *wanted, "--rounding", "nearest")
+        nearest = converting(
+            bench, f"{wanted[1]} with `--rounding nearest`", "bf16", 4 * TOKENS, *wanted, "--rounding", "nearest"
+        )
         nearest.preparation = converting(bench, "", "small", TOKENS, *wanted).command  # which compiles the kernels
         yield nearest
         yield replace(converting(bench, wanted[1], "bf16", 4 * TOKENS, *wanted), baseline=nearest, max_ratio=MAX_RATIO)
     small_type = ("--outtype", "q2_k")
-    yield converting(bench, "10 x tokens", "bf16", 10 * TOKENS, *small_type)
-    yield converting(bench, "10 x layers", "deep", TOKENS, *small_type)
-    yield converting(bench, "10 x experts", "wide", TOKENS, *small_type)
-    of_v3 = converting(bench, "a layer of DeepSeek V3", "v3-layer", 4 * TOKENS, *small_type)
+    yield converting(bench, "q2_k, 20,480 tokens", "bf16", 10 * TOKENS, *small_type)
+    yield converting(bench, "q2_k, 10 times the layers, 2,048 tokens", "deep", TOKENS, *small_type)
+    yield converting(bench, "q2_k, 10 times the experts, 2,048 tokens", "wide", TOKENS, *small_type)
+    of_v3 = converting(bench, "q2_k, a layer of DeepSeek V3", "v3-layer", 4 * TOKENS, *small_type)
     yield replace(of_v3, max_megabytes=MAX_MEGABYTES_FOR_V3)
 
 

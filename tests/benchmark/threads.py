@@ -12,23 +12,23 @@ from functools import wraps
 from pathlib import Path
 
 from tests.benchmark.measure import Case, conversion
-from tests.benchmark.quantising import write_imatrix
+from tests.benchmark.quantising import imatrix_of
 
 MAX_SHARE = 0.02
 
 
 def thread_cases(bench):
     folder, outfile = bench.checkpoint("bf16"), bench.outfile
-    small, imatrix = bench.checkpoint("small"), write_imatrix(folder, folder.with_suffix(".imatrix"))
-    for outtype, most in (("q4_k_m", MAX_SHARE), ("q6_k", MAX_SHARE), ("q8_0", None)):
-        figures = folder.with_name(f"{outtype}-seconds.txt")
-        command = [sys.executable, "-m", __name__, small, folder, outtype, outfile, imatrix, figures]
-        yield (whole := Case(f"one thread's work for {outtype}", command, times_itself=True, rounds=1))
-        yield Case(f"holding the GIL for {outtype}", ["cat", figures], whole, most, times_itself=True, rounds=1)
+    small, imatrix = bench.checkpoint("small"), imatrix_of(folder)
+    for wanted, most in (("2.5bpw", MAX_SHARE), ("q4_k_m", MAX_SHARE), ("q6_k", MAX_SHARE), ("q8_0", None)):
+        figures = bench.data / f"{wanted}-seconds.txt"
+        command = [sys.executable, "-m", __name__, small, folder, wanted, outfile, imatrix, figures]
+        yield (whole := Case(f"one thread's work for {wanted}", command, times_itself=True, rounds=1, is_copy=True))
+        yield Case("of that, holding the GIL", ["cat", figures], whole, most, times_itself=True, rounds=1)
     for name, source in (("BF16", folder), ("FP8", bench.checkpoint("fp8"))):
-        for threads in (2, 16):
+        for threads in (2, 8):
             command = [*conversion(source, "q4_k_m", outfile), "--threads", threads]
-            yield Case(f"{name} to Q4_K_M on {threads} threads", command, rounds=1)
+            yield Case(f"{name} to Q4_K_M on {threads} threads", command, rounds=1, is_copy=True)
 
 
 def time_calls(owner, name, seconds):
@@ -45,7 +45,7 @@ def time_calls(owner, name, seconds):
     setattr(owner, name, timed)
 
 
-def main(small, folder, outtype, outfile, imatrix, figures):
+def main(small, folder, wanted, outfile, imatrix, figures):
     from dataclasses import replace
 
     import xxhash
@@ -53,19 +53,21 @@ def main(small, folder, outtype, outfile, imatrix, figures):
 
     from convert import hf2gguf
     from convert.kernels import encode
-    from convert.kernels.blocks import encoder, k_quants
+    from convert.kernels.blocks import encoder, i_quants, k_quants
     from convert.write.writer import _Run
 
     released, working = [], []
     for name in ("open", "close", "fstat", "preadv", "pwrite"):
         time_calls(os, name, released)
-    for owner, name in ((xxhash, "xxh3_64"), (k_quants, "quantise"), (encoder, "_normalise"), (encode, "to_q8_0")):
+    kernels = [(k_quants, "quantise"), (i_quants, "quantise"), (encoder, "_normalise"), (encode, "to_q8_0")]
+    for owner, name in ((xxhash, "xxh3_64"), *kernels):
         time_calls(owner, name, released)
     encode._KERNELS[Type.Q8_0] = replace(encode._KERNELS[Type.Q8_0], kernel=encode.to_q8_0)
     time_calls(_Run, "_work", working)
-    hf2gguf(small, outfile, outtype=outtype)  # which loads the kernels
+    options = {"target_size": wanted} if wanted.endswith("bpw") else {"outtype": wanted}
+    hf2gguf(small, outfile, outtype=options.get("outtype", "q8_0"), threads=1)  # which loads the kernels
     released.clear()
-    hf2gguf(folder, outfile, outtype=outtype, imatrix=imatrix, threads=1)
+    hf2gguf(folder, outfile, **options, imatrix=imatrix, threads=1)
     Path(figures).write_text(f"{working[-1] - sum(released)}\n")
     print(working[-1])
 
