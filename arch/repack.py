@@ -225,6 +225,15 @@ def zeros(*shape: int) -> Repacker:
     return Constant((0.0,) * shape[-1], shape[:-1])
 
 
+def moves_whole_rows(step: Repacker) -> bool:
+    """Whether this one step leaves the contents of each row as they are."""
+    if isinstance(step, Reshape):
+        return step.shape[-1] == step.of.shape[-1]
+    if isinstance(step, Take | Concat):
+        return step.axis < len(step.shape) - 1
+    return isinstance(step, Source)
+
+
 def interleaved_order(size: int) -> list[int]:
     """The order that turns rotated halves (i, i + size/2) into adjacent pairs."""
     return [index for pair in range(size // 2) for index in (pair, pair + size // 2)]

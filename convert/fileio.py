@@ -24,6 +24,11 @@ def user_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def valid_utf8(text: str) -> str:
+    """With `?` for each lone surrogate, which is how Python holds a byte of a file's name that is not UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
 @contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
     """An open descriptor. Errors inside the block that name no file get this one's name."""

@@ -29,7 +29,7 @@ class Predictions:
     """One value for each token that is scored."""
 
     losses: Array  # the negative logarithm of the true token's probability
-    favourites: Array
+    favourites: Array  # the most probable token
     divergences: Array  # from the reference
 
     @property
@@ -104,7 +104,7 @@ def _blocks(chunks: Array, logits: Iterable[Array], threads: int) -> Iterator[li
 
 
 def _as_reference(block: _Block) -> tuple[Predictions, Array]:
-    """And the logits' codes."""
+    """The reference's predictions, and its logits as 16-bit codes."""
     shifted = _less_largest(block.logits)
     predictions = Predictions(_losses(shifted, block.targets)[0], shifted.argmax(axis=1), np.zeros(len(shifted)))
     codes = np.rint((shifted + _RANGE) * (_LEVELS / _RANGE))
@@ -136,6 +136,6 @@ def _less_largest(logits: Array) -> Array:
 
 
 def _losses(shifted: Array, targets: Array) -> tuple[Array, Array]:
-    """And the logarithm of what normalises each row."""
+    """Each target's negative log-likelihood, and each row's log-sum-exp."""
     log_total = np.log(np.exp(shifted).sum(axis=1, dtype=np.float64))
     return log_total - shifted[np.arange(len(targets)), targets], log_total

@@ -43,11 +43,12 @@ class RuntimeOutput:
 
 
 def run_in_llama_cpp(files: ModelFiles, layers: int | None, threads: int, flags: Sequence[str]) -> RuntimeOutput:
-    """Raise LoadError if it cannot."""
+    """Tokenise the texts, and run the file or its first `layers` on them. Raise LoadError if llama.cpp cannot."""
     with scratch_folder() as folder:
         path = files.files[0].file.path
         if layers:
-            _write_first_layers(files, layers, path := folder / "cut.gguf")
+            path = folder / "cut.gguf"
+            _write_first_layers(files, layers, path)
         with running(path, _LENGTH, threads, flags, is_exact=True) as llama:
             tokens = [llama.tokenize(text) for text in _TEXTS]
             ids = [token for each in tokens for token in each][:_LENGTH]

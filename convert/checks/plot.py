@@ -10,6 +10,7 @@ from typing import Any
 
 from convert.containers.gguf_file import unsplit_name
 from convert.errors import UsageError
+from convert.fileio import valid_utf8
 from convert.units import format_size
 
 # Without these keys a file would hold the time at which it was drawn.
@@ -39,7 +40,7 @@ def check_plot_format(path: Path) -> None:
 
 def short_labels(paths: Sequence[Path]) -> tuple[str, list[str]]:
     """The words that all names start with, and what is left of each. Folders tell equal names apart."""
-    stems = [unsplit_name(path).encode(errors="replace").decode() for path in paths]
+    stems = [valid_utf8(unsplit_name(path)) for path in paths]
     columns = zip(*(stem.split("-")[:-1] for stem in stems), strict=False)
     common = "-".join(words[0] for words in takewhile(lambda words: len(set(words)) == 1, columns))
     labels = [stem.removeprefix(common).lstrip("-") for stem in stems]
@@ -53,7 +54,7 @@ def _with_folders(paths: Sequence[Path], labels: Sequence[str]) -> list[str]:
         twins = [each.parent.parts for each, other in zip(paths, labels, strict=True) if other == label]
         folders = (part for part in reversed(path.parent.parts) if not all(part in twin for twin in twins))
         name = f"{next(folders, path.parent.name)}/{label}" if len(twins) > 1 else label
-        distinct.append(name.encode(errors="replace").decode())
+        distinct.append(valid_utf8(name))
     return distinct
 
 

@@ -56,7 +56,8 @@ class ValueProblems:
 class ValueChecker:
     def __init__(self, model: ModelFiles, expected: Mapping[str, Repacker], weights: Mapping[str, Weight]) -> None:
         self._model, self._expected, self._weights = model, expected, weights
-        self._own, self._has_feedback = threading.local(), has_feedback(model.keys)
+        self._has_feedback = has_feedback(model.keys)
+        self._per_thread = threading.local()
         self._zero_from_the_start: set[str] = set()
         types = model.keys.get(gguf.Keys.Tokenizer.TOKEN_TYPE)
         self._is_ordinary_token = np.array(types if isinstance(types, list) else []) == gguf.TokenType.NORMAL
@@ -85,7 +86,7 @@ class ValueChecker:
 
     def _check(self, piece: tuple[GgufTensor, range]) -> list[tuple[str, str]]:
         tensor, rows = piece
-        scratch = vars(self._own).setdefault("scratch", Scratch())
+        scratch = vars(self._per_thread).setdefault("scratch", Scratch())
         scratch.release()
         raw = read_raw_rows(tensor, rows, scratch)
         try:
@@ -154,7 +155,7 @@ class ValueChecker:
 
 
 def _are_near(misses: Array, source: Array, bits: float, *, has_feedback: bool) -> Array:
-    """For each quantised row, given its differences from the source."""
+    """Whether each quantised row is near enough to its source, given the differences between them."""
     tolerance = next(each for least, each in _ROW_TOLERANCES.items() if bits >= least)
     energies = _dot_by_row(source, source)
     errors, lengths = np.sqrt(_dot_by_row(misses, misses)), np.sqrt(energies)

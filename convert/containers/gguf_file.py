@@ -121,6 +121,11 @@ def read_gguf(path: Path) -> GgufFile:
     return header
 
 
+def has_gguf_magic(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def has_vocabulary(file: WeightFile) -> bool:
     """Whether a GGUF file lists tokens. It stops short of them, since they are most of the header."""
     cursor = _Cursor(file)
@@ -343,7 +348,7 @@ def refuse_byte_part(path: Path) -> None:
     if not (match := _PART_NAME.fullmatch(path.name)):
         return
     parts = _named_alike(path, match)
-    has_header = [_has_header(part) for part in parts]
+    has_header = [has_gguf_magic(part) for part in parts]
     is_cut = len(parts) > 1 and has_header[0] and not any(has_header[1:]) and _are_cut_evenly(parts)
     if not is_cut and not _PLAINLY_A_PART.fullmatch(path.name):
         return
@@ -371,8 +376,3 @@ def _are_cut_evenly(parts: list[Path]) -> bool:
         return True
     *sizes, last = (part.stat().st_size for part in parts)
     return len(set(sizes)) == 1 and last > 0
-
-
-def _has_header(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC

@@ -19,10 +19,11 @@ from gguf import GGMLQuantizationType as Type
 from arch.base.output import Metadata
 from arch.repack import Shape
 from convert.arrays import F32, Array, as_bytes
-from convert.containers.gguf_file import MAGIC, GgufFile, GgufTensor, has_vocabulary, read_gguf
+from convert.containers.gguf_file import GgufFile, GgufTensor, has_gguf_magic, has_vocabulary, read_gguf
 from convert.containers.gguf_packing import pack_entries, pack_header
 from convert.containers.stored import LocalFile, read_bytes
 from convert.errors import InputError
+from convert.fileio import valid_utf8
 
 CALIBRATION_PREFIX = "moe2gguf.calibration."
 SENSITIVITY_PREFIX = "moe2gguf.sensitivity."
@@ -168,10 +169,11 @@ class Imatrix:
     weight_sample: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of the model that it was measured on
     calibration: Mapping[str, Any] = field(default_factory=dict)  # the keys under CALIBRATION_PREFIX
     parts: tuple["Imatrix", ...] = ()  # if it is merged
+    is_stand_in: bool = False  # to plan with, until calibrating has made or completed the file
 
     @property
     def name(self) -> str:
-        return ",".join(each.path.name for each in self.parts or [self]).encode(errors="replace").decode()
+        return valid_utf8(",".join(each.path.name for each in self.parts or [self]))
 
 
 @dataclass(frozen=True)
@@ -225,7 +227,7 @@ def is_imatrix(path: Path) -> bool:
     """Whether a file is meant to be one, in either format. It may be damaged all the same."""
     file = LocalFile(path)
     try:
-        if _is_gguf(file):
+        if has_gguf_magic(path):
             return not has_vocabulary(file) and is_gguf_imatrix(read_gguf(path))
         cursor = _Cursor(file)
         return cursor.count() > 0 and cursor.text().removesuffix(" (reshaped)").endswith(".weight")
@@ -242,7 +244,7 @@ def is_gguf_imatrix(header: GgufFile) -> bool:
 
 def read_imatrix(path: Path) -> Imatrix:
     file = LocalFile(path)
-    imatrix = _read_gguf(file) if _is_gguf(file) else _read_legacy(file)
+    imatrix = _read_gguf(file) if has_gguf_magic(path) else _read_legacy(file)
     _require(file, bool(imatrix.entries), "it has no entries")
     entries = {_VIEW.sub("", name): each for name, each in imatrix.entries.items()}
     return replace(imatrix, entries=entries, digest=_digest(imatrix.entries, file))
@@ -312,10 +314,6 @@ class _Cursor:
 
     def _read(self, size: int) -> bytes:
         return read_bytes(self._file, self.skip(size), size)
-
-
-def _is_gguf(file: LocalFile) -> bool:
-    return file.size >= len(MAGIC) and read_bytes(file, 0, len(MAGIC)) == MAGIC
 
 
 def _read_legacy(file: LocalFile) -> Imatrix:
@@ -404,7 +402,7 @@ def _by_tensor(
 def _text_names(paths: object) -> tuple[str, ...]:
     # PureWindowsPath knows both kinds of slash.
     names = (PureWindowsPath(str(path)).name for path in (paths if isinstance(paths, list) else ()))
-    return tuple(name.encode(errors="replace").decode() for name in names if name)
+    return tuple(valid_utf8(name) for name in names if name)
 
 
 def _count(value: object) -> int:

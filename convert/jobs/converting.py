@@ -105,27 +105,29 @@ def gguf2gguf(
     output = conversion.request.output(outtype, outfile)
     conversion.require_extras()
     with public_errors():
-        imatrix, loaded = conversion.read_imatrix(), conversion.load_gguf(source)
+        imatrix = conversion.read_imatrix()
+        loaded = conversion.load_gguf(source)
         return conversion.convert(loaded, _for_machine(output, loaded, None, conversion), imatrix, dry_run=dry_run)
 
 
 def _for_machine(
     output: OutputSpec, loaded: LoadedModel, checkpoint: Checkpoint | None, conversion: Conversion
 ) -> OutputSpec:
-    """With all that its machine must hold beside the weights."""
+    """The output with its machine's context and the projector's memory filled in."""
     if not output.machine:
         return output
-    remarks, projector = conversion.remarks, 0
+    remarks = conversion.remarks
     if not runs_by_itself(loaded.model.keys, (each.name for each in loaded.model.outputs)):
         raise UsageError(f"{output.limit_flag} is for a model that runs by itself. Give this one an --outtype.")
+    projector_size = 0
     if checkpoint and checkpoint.has_supported_tower:
         quiet = replace(conversion, request=Request(), remarks=Remarks(quiet=True))
         with suppress(InputError):  # then there can be none
-            projector = quiet.convert(quiet.load_projector(checkpoint), OutputSpec(), None, dry_run=True).size
+            projector_size = quiet.convert(quiet.load_projector(checkpoint), OutputSpec(), None, dry_run=True).size
             remarks.note(
                 "there is room for the projector; to use it, add --mmproj and its file to the server's command"
             )
-    return replace(output, machine=completed(output.machine, loaded.model.own_keys, projector, remarks))
+    return replace(output, machine=completed(output.machine, loaded.model.own_keys, projector_size, remarks))
 
 
 def _needs_calibrating(conversion: Conversion, loaded: LoadedModel, output: OutputSpec) -> bool:
@@ -133,9 +135,8 @@ def _needs_calibrating(conversion: Conversion, loaded: LoadedModel, output: Outp
     request, remarks = conversion.request, conversion.remarks
     if not request.calibration.calibrate or not output.machine:
         return bool(request.calibration.calibrate)
-    if not named_types(loaded.model, output.types, Remarks(quiet=True)) and conversion.chooser(
-        loaded, output, None
-    ).fits_as_it_is(output):
+    has_named_types = bool(named_types(loaded.model, output.types, Remarks(quiet=True)))
+    if not has_named_types and conversion.chooser(loaded, output, None).fits_as_it_is(output):
         remarks.note("the model fits as it is, so it is not calibrated")
         return False
     if output.machine.vram and not request.given.get("device"):

@@ -99,7 +99,8 @@ def _new_keys(file: GgufFile, spec: KeySpec, remarks: Remarks) -> TypedKeys:
 
 
 def _edit_folder(conversion: Conversion, folder: Path, *, dry_run: bool) -> Edit:
-    remarks, edits = conversion.remarks, Build(conversion, require_release(folder), dry_run=dry_run).edit()
+    remarks = conversion.remarks
+    edits = Build(conversion, require_release(folder), dry_run=dry_run).edit()
     by_key: dict[str, KeyChange] = {}
     for old, new in edits:
         for change in _changes(old.typed_keys, new):

@@ -60,15 +60,15 @@ def evaluate(
     `source` is a checkpoint or a GGUF file. `progress` is called with the units of work done and their total.
     """
     conversion = Conversion.of(options, threads, progress)
-    given, plot_path = texts(text, "--text"), user_path(plot) if plot else None
+    given = texts(text, "--text")
+    plot_path = user_path(plot) if plot else None
     if not given:
         raise UsageError("evaluating needs text. Give --text FILE, or --text builtin.")
     if scratch and not user_path(scratch).is_dir():
         raise UsageError(f"--scratch {scratch}: no such folder. Check the path.")
     is_gguf = user_path(source).suffix.lower() == ".gguf"
-    require_extras(
-        {"evaluate": [*[Extra.TRANSFORMERS] * (not is_gguf), Extra.LLAMA], "--plot": [Extra.PLOT] * bool(plot)}
-    )
+    runtimes = [Extra.LLAMA] if is_gguf else [Extra.TRANSFORMERS, Extra.LLAMA]
+    require_extras({"evaluate": runtimes, "--plot": [Extra.PLOT] if plot else []})
     with public_errors():
         models = _models(files, conversion.remarks)
         if plot_path:

@@ -26,6 +26,7 @@ from convert.containers.gguf_packing import typed_keys
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import WeightFile
 from convert.errors import InputError, SourceChangedError, UsageError
+from convert.fileio import valid_utf8
 from convert.lora.adapter import Adapter, Scaled, read_adapters
 from convert.lora.merge import merge_adapters, resized_config
 from convert.model import general
@@ -37,7 +38,7 @@ from convert.sources.checkpoint import Checkpoint
 from convert.sources.formats.settings import read_settings
 from convert.sources.pooling import read_pooling
 from convert.sources.store import input_paths
-from convert.sources.weights import INDEX_DTYPES, Weight, is_all_zeros, read_rows
+from convert.sources.weights import INDEX_DTYPES, Weight, is_all_zeros, read_rows, shapes_of
 from convert.specs import KeySpec, ModelSpec, Request
 from convert.targets import Description, target_of
 from tokenizer import TokenizerError, Vocabulary, load_vocabulary
@@ -90,7 +91,8 @@ def load_runnable(
     `split_rules` is the name to fall back on if the tokenizer's own rules are unknown. `with_mtp`, a module that
     cannot be converted is no error: the note about it is `Runnable.mtp_problem`.
     """
-    if method := DSPARK if request.model.dspark else draft_method(checkpoint.config):
+    method = DSPARK if request.model.dspark else draft_method(checkpoint.config)
+    if method:
         raise UsageError(
             f"a draft model ({method}) does not run without its target, so it cannot be calibrated "
             "or evaluated. Convert it with hf2gguf and an --outtype such as q8_0 or q4_k_m."
@@ -105,7 +107,8 @@ def load_runnable(
     except TokenizerError:
         if not split_rules:
             raise
-        return load_runnable(checkpoint, replace(plain, model=replace(spec, tokenizer_pre=split_rules)), remarks)
+        with_rules = replace(plain, model=replace(spec, tokenizer_pre=split_rules))
+        return load_runnable(checkpoint, with_rules, remarks, with_mtp=with_mtp)
     runnable = Runnable(loaded.model, loaded.origin, loader.family, loader.config)
     try:
         return replace(runnable, mtp=loader.with_module(runnable) if with_mtp else None)
@@ -258,8 +261,9 @@ def checkpoint_origin(
     files: tuple[WeightFile, ...],
     kind: Kind,
 ) -> Origin:
-    store, config, adapters = checkpoint.store, checkpoint.config, [adapter for adapter, _ in scaled]
-    model_id = general.printable(checkpoint.name)
+    store, config = checkpoint.store, checkpoint.config
+    adapters = [adapter for adapter, _ in scaled]
+    model_id = valid_utf8(checkpoint.name)
     folders = [store.folder, *(adapter.folder for adapter in adapters)]
     settings = None if kind is Kind.VOCABULARY else read_settings(config, store.folder).facts()
     tunings = [(adapter.document, scale) for adapter, scale in scaled]
@@ -360,7 +364,7 @@ def bind_weights(
             raise unless_biases_are_zero
         return False
 
-    binding = bind(family, {name: weight.shape for name, weight in weights.items()}, mtp, are_zero)
+    binding = bind(family, shapes_of(weights), mtp, are_zero)
     used = dict(weights)
     for reason, names in binding.ignored.items():
         remarks.note(f"left out {len(names):,} tensors ({reason}), such as {names[0]}")

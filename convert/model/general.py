@@ -14,6 +14,7 @@ from arch.base.output import Output, Role
 from convert.containers.gguf_packing import pack_entry
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError
+from convert.fileio import valid_utf8
 from convert.model.front_matter import read_front_matter
 from convert.remarks import Remarks
 from convert.sources.checkpoint import Checkpoint
@@ -71,7 +72,7 @@ def describe_model(
     folder = checkpoint.store.folder
     total = sum(prod(output.repacker.shape) for output in outputs)
     # A name that the user gives replaces the folder's, so that the bytes do not depend on where the model is.
-    model_id = printable(overrides.get("name") or checkpoint.name)
+    model_id = valid_utf8(overrides.get("name") or checkpoint.name)
     guessed = gguf.Metadata()
     for key, value in read_front_matter(checkpoint.source.folder / "README.md", remarks).items():
         with suppress(*_WRONG_KIND):  # key by key, so that one odd value costs only itself
@@ -130,10 +131,6 @@ def _is_writable(field: str, value: Any) -> bool:
     except _WRONG_KIND:
         return False
     return True
-
-
-def printable(name: str) -> str:
-    return name.encode(errors="replace").decode()  # a folder's name need not be valid UTF-8
 
 
 def _sampling(path: Path, remarks: Remarks) -> dict[str, Any]:

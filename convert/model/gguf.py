@@ -21,8 +21,8 @@ from convert.containers.gguf_file import SPLIT_KEYS, GgufTensor, unsplit_name
 from convert.containers.gguf_model import ModelFiles, read_any_layout, read_raw_rows
 from convert.containers.stored import StoredTensor
 from convert.errors import InputError
+from convert.fileio import valid_utf8
 from convert.model.edits import with_edits
-from convert.model.general import printable
 from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.model.model import LoadedModel, Model, Origin
 from convert.remarks import Remarks
@@ -78,7 +78,7 @@ def _note_what_is_left_out(files: ModelFiles, remarks: Remarks) -> None:
 
 def _origin(path: Path, files: ModelFiles, spec: KeySpec) -> Origin:
     name = unsplit_name(path)
-    stem = printable(_TYPE_IN_NAME.sub("", name)) or "Model"
+    stem = valid_utf8(_TYPE_IN_NAME.sub("", name)) or "Model"
     # In the Hub's cache, a split often lies in a folder of its own within the snapshot.
     snapshot = next((store for store in map(Store, path.absolute().parents) if store.revision), None)
     sources = tuple(file.file for file in files.files)

@@ -55,12 +55,13 @@ class Conversion:
         return cls(request, threads, progress, Remarks(strict=request.run.strict))
 
     def require_extras(self, *, has_checkpoint: bool = True) -> None:
-        """For the options of a job that converts."""
-        request, to_run_source = self.request, [Extra.TRANSFORMERS] * has_checkpoint
+        """Refuse options whose packages are not installed."""
+        request = self.request
+        to_run_source = [Extra.TRANSFORMERS] if has_checkpoint else []
         needs = {
-            "--calibrate": to_run_source * bool(request.calibration.calibrate),
-            "--evaluate": [*to_run_source, Extra.LLAMA, Extra.PLOT] * bool(request.release.evaluate),
-            "--scheduler": [Extra.DASK] * bool(request.run.scheduler),
+            "--calibrate": to_run_source if request.calibration.calibrate else [],
+            "--evaluate": [*to_run_source, Extra.LLAMA, Extra.PLOT] if request.release.evaluate else [],
+            "--scheduler": [Extra.DASK] if request.run.scheduler else [],
         }
         require_extras(needs)
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +22,7 @@ from convert.partial import require_space
 from convert.pipeline.conversion import Conversion
 from convert.plan.running import flags_in_keys
 from convert.remarks import Remarks, doing
+from convert.result import bits_per_weight
 from convert.sources.checkpoint import Checkpoint
 from convert.specs.values import Text
 from convert.texts.chunks import read_chunks
@@ -54,7 +54,8 @@ class Evaluator:
     ) -> None:
         self._conversion, self._source = conversion, source
         self._stages = 1  # the source, and each file
-        self._threads, self._spec = thread_count(conversion.threads, limit=None), conversion.request.text
+        self._threads = thread_count(conversion.threads, limit=None)
+        self._spec = conversion.request.text
         described = source.model if isinstance(source, Runnable) else source
         self._spec.check_context(described.own_keys.get("context_length"))
         tokenizer = source if isinstance(source, ModelFiles) else models[0]
@@ -71,8 +72,9 @@ class Evaluator:
         if template := conversion.request.keys.chat_template:
             keys |= template_keys(read_template_override(template))
         with _running(tokenizer, 0) as runtime:
-            keys |= {Keys.Tokenizer.ADD_BOS: runtime.bos is not None}  # a file need not say so
-            keys |= {} if runtime.bos is None else {Keys.Tokenizer.BOS_ID: runtime.bos}
+            keys[Keys.Tokenizer.ADD_BOS] = runtime.bos is not None  # a file need not say so
+            if runtime.bos is not None:
+                keys[Keys.Tokenizer.BOS_ID] = runtime.bos
             self.chunks = read_chunks(given, runtime.tokenize, keys, self._spec, conversion.remarks)
         self._reference_size = divergence.reference_size(self.chunks, len(tokens_of(keys)))
 
@@ -81,7 +83,8 @@ class Evaluator:
     ) -> tuple[Predictions, list[Quality], list[Path]]:
         """A file that fails does not cost the others their results. `advice` is for when the folder lacks space."""
         require_space(folder, f"the source's logits in {folder}", self._reference_size, advice)
-        qualities, failures, self._stages = [], {}, len(models) + 1
+        self._stages = len(models) + 1
+        qualities, failures = [], {}
         with tempfile.TemporaryFile(dir=folder) as reference:
             logits = self._source_logits(folder, advice)
             of_source = divergence.save_reference(reference, self.chunks, logits, self._threads)
@@ -180,13 +183,12 @@ def _require_same_tokens(model: ModelFiles, source_keys: Mapping[str, Any]) -> N
 
 
 def _quality(model: ModelFiles, predictions: Predictions, of_source: Predictions) -> Quality:
-    tensors = model.tensors.values()
     kl, tail = divergence.mean(predictions.divergences), divergence.percentile(predictions.divergences, 0.99)
     agreement = divergence.mean(predictions.favourites == of_source.favourites)
     return Quality(
         path=model.path.absolute(),
         size=sum(file.file.size for file in model.files),
-        bits_per_weight=8 * sum(each.size for each in tensors) / max(1, sum(prod(each.shape) for each in tensors)),
+        bits_per_weight=bits_per_weight(list(model.tensors.values())),
         kl_mean=kl.value,
         kl_mean_error=kl.error,
         kl_p99=tail.value,

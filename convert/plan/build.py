@@ -92,15 +92,13 @@ def _keys(
     record = imatrix_keys(imatrix, tensors) | rounding_keys(imatrix, tensors)
     is_encoded = not all(tensor.is_lossless for tensor in tensors)
     keeps_imatrix_tensors = any(tensor.is_lossless and bits_per_weight(tensor.type) < 8 for tensor in tensors)
-    if record or (is_encoded and not keeps_imatrix_tensors):
-        stale = [key for key in keys if key.startswith(IMATRIX_PREFIX) and key not in model.pinned_keys]
-        keys = {key: typed for key, typed in keys.items() if key not in stale}
-        if stale and not record:
+    is_record_stale = is_encoded and not keeps_imatrix_tensors
+    if record or is_record_stale:
+        keys = _without_prefix(keys, IMATRIX_PREFIX, model)
+        if not record and len(keys) < len(model.typed_keys):
             remarks.note(f"left out the keys {IMATRIX_PREFIX}*, since no tensor that they speak of is kept")
-    if is_encoded and not keeps_imatrix_tensors:
-        keys = {
-            key: typed for key, typed in keys.items() if not key.startswith(ROUNDING_PREFIX) or key in model.pinned_keys
-        }
+    if is_record_stale:
+        keys = _without_prefix(keys, ROUNDING_PREFIX, model)
     if is_encoded or not model.has_types:
         keys = _with_activation_precision(keys, model, tensors)
     facts: Metadata = {}
@@ -112,6 +110,11 @@ def _keys(
     if is_encoded and any(block_size(tensor.type) > 1 for tensor in tensors):
         facts["general.quantization_version"] = GGML_QUANT_VERSION
     return keys | typed_keys({key: value for key, value in (facts | record).items() if key not in model.pinned_keys})
+
+
+def _without_prefix(keys: TypedKeys, prefix: str, model: Model) -> dict[str, GGUFValue]:
+    """Without the keys under a prefix, but for those that the user has set."""
+    return {key: typed for key, typed in keys.items() if not key.startswith(prefix) or key in model.pinned_keys}
 
 
 def _with_activation_precision(
@@ -134,7 +137,7 @@ def _with_activation_precision(
 
 
 def _commonest_type(tensors: Sequence[PlannedTensor]) -> str:
-    """As an outtype."""
+    """The type that holds the most weights, as an outtype."""
     weights: Counter[str] = Counter()
     for tensor in tensors:
         weights[full_outtype(tensor.type.name)] += prod(tensor.shape)

@@ -48,7 +48,7 @@ def has_inputs(output: Output) -> bool:
 
 
 def blank_entries(model: Model) -> dict[str, Entry]:
-    """Those that calibrating would give, without their values."""
+    """The entries that calibrating would give, without their values."""
     shapes = {output.name: output.repacker.shape for output in model.outputs if has_inputs(output)}
     counts = (FEW_TOKENS,)  # with a count of 1, their sums of 1 would mark experts that no token reached
     return {name: Entry(None, 0, prod(shape[:-2]) * shape[-1], counts) for name, shape in shapes.items()}
@@ -141,6 +141,7 @@ def _find(name: str, shape: Shape, imatrix: Imatrix) -> Entry | None:
 
 
 def is_searched(tensor: PlannedTensor) -> bool:
+    """Whether its encoder searches for scales, and so can use an imatrix: it is quantised to under 8 bits."""
     return not tensor.is_lossless and bits_per_weight(tensor.type) < 8
 
 
@@ -232,8 +233,9 @@ def _is_quantised(source: Source, model: Model) -> bool:
 
 
 def _sample_of(output: Output, model: Model) -> list[float]:
-    """Spread over the first row and the last."""
-    scratch, (*leading, columns) = Scratch(), output.repacker.shape
+    """Weights that are spread over the first row and the last."""
+    *leading, columns = output.repacker.shape
+    scratch = Scratch()
     places = np.linspace(0, columns - 1, SAMPLE_SIZE // 2).astype(int)
     try:
         rows = [read_rows(output.repacker, model.weights, row, row + 1, scratch) for row in (0, prod(leading) - 1)]

@@ -22,7 +22,8 @@ def cheapest_choice(items: Sequence[Options], budget: int) -> list[int]:
     room = min(budget, sum(int(item.sizes.max()) for item in items)) - sum(least)
     price = _price(items, budget)
     order = sorted(range(len(items)), key=lambda number: -items[number].sizes.max())  # small ones fill the last gap
-    sizes, costs, kept_by_item = np.zeros(1, np.int64), np.zeros(1), []
+    sizes, costs = np.zeros(1, np.int64), np.zeros(1)  # of the partial choices
+    kept_by_item = []
     for number in order:
         sizes = (sizes[:, None] + (items[number].sizes - least[number])).ravel()
         costs = (costs[:, None] + items[number].costs).ravel()
@@ -52,7 +53,7 @@ def _price(items: Sequence[Options], budget: int) -> float:
 
 
 def _best_of_each_bucket(sizes: Array, scores: Array, room: int) -> Array:
-    """Their indices, by size."""
+    """The index of the lowest score in each bucket of sizes, in the order of the sizes."""
     fitting = np.flatnonzero(sizes <= room)
     buckets, scores = sizes[fitting] * _BUCKETS // (room + 1), scores[fitting]
     best = np.full(_BUCKETS, np.inf)

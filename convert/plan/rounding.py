@@ -34,7 +34,7 @@ def head_of(model: Model) -> str:
 def with_feedback(
     tensors: Sequence[PlannedTensor], model: Model, imatrix: Imatrix | None, *, is_mix: bool
 ) -> list[PlannedTensor]:
-    """All that is encoded in under 8 bits and multiplied by, but for MTP layers, whose errors cost only speed.
+    """Give a turn to each matrix that is encoded in under 8 bits, but not in MTP layers, whose errors cost only speed.
 
     Directions come with the sensitivities, which a preset does without. It never takes them, so that its bytes
     do not depend on what else has been made from the imatrix.
@@ -52,7 +52,8 @@ def with_feedback(
         return layer_of(tensor.name) if tensor.importance else None
 
     def directions_of(tensor: PlannedTensor) -> Directions | None:
-        found, outputs = directions.get(tensor.name), tensor.shape[-1 if tensor.name == EMBEDDING else -2]
+        found = directions.get(tensor.name)
+        outputs = tensor.shape[-1] if tensor.name == EMBEDDING else tensor.shape[-2]
         return found if found and found.stored.shape[0] == outputs else None
 
     turns = ((tensor, turn_of(tensor)) for tensor in tensors)
@@ -63,7 +64,7 @@ def with_feedback(
 
 
 def feedback_digest(imatrix: Imatrix | None, tensors: Sequence[PlannedTensor]) -> str:
-    """A tensor's bytes then also depend on the text, and on all the weights before it."""
+    """What else decides the bytes under feedback: the text, and the weights of earlier layers. Empty without it."""
     if not imatrix or all(tensor.feedback_turn is None for tensor in tensors):
         return ""
     row_gains = [tensor.directions.gain for tensor in tensors if tensor.directions]

@@ -9,7 +9,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from convert.containers.gguf_decoding import INTEGERS
-from convert.containers.gguf_file import MAGIC, matrix_types, split_paths
+from convert.containers.gguf_file import has_gguf_magic, matrix_types, split_paths
 from convert.containers.stored import LocalFile, WeightFile
 from convert.errors import UsageError, public_errors
 from convert.model.model import Model
@@ -69,8 +69,8 @@ def _copied(given: str | Path | TypeFile) -> str | Path | TypeFile:
 
 
 def _is_gguf(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:  # whoever reads it as text names the error
-        return file.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".gguf"
+    with suppress(OSError):  # whoever reads it as text names the error
+        return has_gguf_magic(path) or path.suffix.lower() == ".gguf"
     return False
 
 

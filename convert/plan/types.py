@@ -14,7 +14,7 @@ from gguf import LlamaFileType
 
 from arch.base.output import Output, Role
 from arch.ollama import IGNORING_NVFP4_SCALES
-from arch.repack import Concat, Repacker, Reshape, Source, Take
+from arch.repack import Concat, Source, moves_whole_rows
 from convert.containers.gguf_decoding import INTEGERS
 from convert.containers.imatrix import Imatrix
 from convert.errors import UsageError
@@ -30,8 +30,11 @@ from convert.specs.values import TypeFile
 from convert.tensor_types import FLOAT_TYPES, PRESETS, bits_per_weight, fitted
 from convert.units import format_size
 
-_FIXED_TYPES = {**dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32), Role.INDEX: Type.I32}
-_FIXED_TYPES[Role.TOKEN_IDS] = Type.I64
+_FIXED_TYPES = {
+    **dict.fromkeys((Role.NORM, Role.ROUTER, Role.BIAS, Role.CONSTANT), Type.F32),
+    Role.INDEX: Type.I32,
+    Role.TOKEN_IDS: Type.I64,
+}
 # The outtypes and tensors' types, other than `auto`, under which codes that fit a type exactly are kept.
 _KEPT_BY = {"q4_0": Type.Q4_0, "mxfp4": Type.MXFP4, "mxfp4_moe": Type.MXFP4}
 
@@ -145,7 +148,8 @@ def _from_file(file: TypeFile, names: Sequence[str], remarks: Remarks) -> dict[s
     for pattern, type_ in file.patterns:
         found = list(filter(pattern.search, names))
         named |= {name: type_ for name in found if name not in named}
-        idle += [] if found or type_ == Type.F32 else [pattern.pattern]  # as routers and norms are anyway
+        if not found and type_ != Type.F32:  # routers and norms are F32 anyway
+            idle.append(pattern.pattern)
     if not named:
         raise UsageError(f"--tensor-type-file {file.path} names no matrix of this model. Use one made for this model.")
     if file.is_whole and (missing := [name for name in names if name not in named]):
@@ -300,7 +304,7 @@ def _repack_losslessly(output: Output, weights: Mapping[str, Weight]) -> list[Pl
     sources = output.repacker.sources()
     types = {weights[source.name].exact_type for source in sources}
     type_ = types.pop() if len(types) == 1 else None
-    if type_ is None or not all(map(_moves_whole_rows, output.repacker.walk())):
+    if type_ is None or not all(map(moves_whole_rows, output.repacker.walk())):
         return []
     tensor = PlannedTensor(output.name, type_, output.repacker, is_lossless=True)
     factors = _factors({source.name: weights[source.name] for source in sources})
@@ -320,14 +324,6 @@ def with_scale_factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 def _factors(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     return {f"{name}:factor": factor for name, weight in weights.items() if (factor := weight.block_factor)}
-
-
-def _moves_whole_rows(node: Repacker) -> bool:
-    if isinstance(node, Reshape):
-        return node.shape[-1] == node.of.shape[-1]
-    if isinstance(node, Take | Concat):
-        return node.axis < len(node.shape) - 1
-    return isinstance(node, Source)
 
 
 def _has_one_factor_per_matrix(tensor: PlannedTensor, factors: Mapping[str, Weight]) -> bool:

@@ -14,7 +14,7 @@ from convert.checks.plot import draw_plot
 from convert.containers.jsonfile import read_object
 from convert.errors import InputError, UsageError
 from convert.extras import Extra
-from convert.fileio import sha256_of
+from convert.fileio import sha256_of, valid_utf8
 from convert.partial import discard_partial, holds_work, write_if_changed
 from convert.releasing import card
 from convert.releasing.manifest import VERSION, FileRecord, Manifest
@@ -151,7 +151,7 @@ def _write_plot(manifest: Manifest, folder: Path) -> bool:
 
 def _write_card(manifest: Manifest, folder: Path, remarks: Remarks, *, has_plot: bool) -> None:
     path, front_matter = folder / CARD, card.front_matter_of(manifest)
-    text = card.card_text(manifest, has_plot=has_plot).encode(errors="replace").decode()  # names need not be UTF-8
+    text = valid_utf8(card.card_text(manifest, has_plot=has_plot))
     if not is_someone_elses(CARD, manifest, folder):
         new = card.new_readme(front_matter, text).encode()
         write_if_changed(path, new)

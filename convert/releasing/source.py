@@ -13,13 +13,13 @@ from typing import Any
 from gguf import GGUFValue, Keys
 
 from arch.projectors import is_projector
-from convert.containers.gguf_file import MAGIC, split_paths
+from convert.containers.gguf_file import has_gguf_magic, split_paths
 from convert.containers.gguf_model import ModelFiles
 from convert.containers.imatrix import Imatrix
 from convert.containers.jsonfile import read_object
 from convert.containers.stored import LocalFile
 from convert.errors import InputError, UsageError, public_errors
-from convert.fileio import sha256_of, user_path
+from convert.fileio import sha256_of, user_path, valid_utf8
 from convert.lora.adapter import read_adapter
 from convert.model import general
 from convert.model.front_matter import front_matter_in_keys, is_public_name, names_a_local_path, read_front_matter
@@ -326,8 +326,7 @@ def _output_like(files: ModelFiles, loaded: LoadedModel) -> OutputSpec:
 def _adapter_record(folder: Path, scale: float) -> AdapterRecord:
     file = read_adapter(folder, Remarks(quiet=True), select=dict).file
     assert isinstance(file, LocalFile)
-    name = folder.resolve().name.encode(errors="replace").decode()
-    return AdapterRecord(name=name, scale=scale, sha256=sha256_of(file.path))
+    return AdapterRecord(name=valid_utf8(folder.resolve().name), scale=scale, sha256=sha256_of(file.path))
 
 
 def _front_matter(card: Mapping[str, Any], source_id: str, adapters_bases: Sequence[str]) -> dict[str, Any]:
@@ -357,10 +356,7 @@ def _front_matter(card: Mapping[str, Any], source_id: str, adapters_bases: Seque
 def _is_gguf(path: Path) -> bool:
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    return path.is_file() and has_gguf_magic(path)
 
 
 def _load_gguf(conversion: Conversion, path: Path) -> LoadedModel:

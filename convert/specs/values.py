@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from arch.matching.binding import Mtp
 from convert.errors import UsageError
-from convert.fileio import user_path
+from convert.fileio import user_path, valid_utf8
 from convert.tensor_types import ENCODABLE
 from convert.units import NUMBER, labelled_size
 
@@ -82,7 +82,7 @@ def hub_id(given: str, flag: str) -> str:
 
 
 def text(given: str, flag: str) -> str:
-    if given.encode(errors="replace").decode() != given:
+    if valid_utf8(given) != given:
         raise UsageError(f"{flag} {given} is not UTF-8, as GGUF needs it. Type it in a terminal that is set to UTF-8.")
     return given
 
@@ -330,7 +330,7 @@ class Text:
     @property
     def name(self) -> str:
         """What files for others may call it: no local folder is named."""
-        return str(self.dataset or self.location.name).encode(errors="replace").decode()
+        return valid_utf8(str(self.dataset or self.location.name))
 
 
 def texts(given: Paths, flag: str) -> tuple[Text, ...]:

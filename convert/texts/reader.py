@@ -13,6 +13,7 @@ from convert.arrays import Array
 from convert.chat import ChatTemplateError
 from convert.chat.conversations import ConversationRenderer, LeftOutError, compares_roles_with
 from convert.errors import InputError
+from convert.fileio import valid_utf8
 from convert.remarks import Remarks
 from convert.specs.values import Text
 from convert.texts import builtin, files
@@ -132,7 +133,7 @@ class _RecordRenderer:
             raise InputError(f"{record.place} is nested too deeply. Correct or remove it.") from None
         if not text:
             self._first_empty = self._first_empty or record.place
-        return text.encode(errors="replace").decode()  # JSON can spell half of a character
+        return valid_utf8(text)  # JSON can spell half of a character
 
     def report(self, remarks: Remarks) -> None:
         """On the records that have been read."""

@@ -31,7 +31,8 @@ def write_on_cluster(
     plans: Sequence[Plan], address: str, threads: int | None, progress: OnProgress | None, remarks: Remarks
 ) -> Iterator[list[Staging]]:
     """The plans are published if the block ends well. `threads` is per task; by default, each worker's cores."""
-    own_threads, stagings = thread_count(threads), []
+    own_threads = thread_count(threads)
+    stagings = []
     with client_of(address, remarks) as client, ExitStack() as stack:
         for plan in plans:
             if len(plan.files) == 1:

@@ -165,6 +165,7 @@ def _indices(rows: Array) -> Array:
 
 
 def importance_of(piece: Piece) -> Array | None:
+    """The imatrix's value for each column of the piece's expert or head."""
     entry, shape = piece.tensor.importance, piece.tensor.shape
     return entry.row(piece.rows.start // shape[-2], shape[-1]) if entry else None
 
@@ -187,7 +188,8 @@ def add_checksums(first: int, second: int) -> int:
 def checksum_of_source(plan: Plan, pieces: Iterable[Piece], threads: int) -> int:
     """Read these pieces of a plan again, and neither encode nor write them."""
     read = _reader(plan)
-    total, position, remaining = 0, 0, iter(pieces)
+    total = position = 0
+    remaining = iter(pieces)
     with ThreadPoolExecutor(threads, "checker") as pool, reading_ahead([plan], lambda: [position]):
         while batch := list(islice(remaining, _PIECES_PER_THREAD * threads)):
             position = batch[0].position

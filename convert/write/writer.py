@@ -159,9 +159,8 @@ class _Run:
                 return
             with fileio.opened(part, os.O_RDWR) as descriptor:
                 for offset in range(part.stat().st_size, file.size, _RESERVED_AT_ONCE):
-                    if loading.done() or not fileio.reserve(
-                        descriptor, offset, min(_RESERVED_AT_ONCE, file.size - offset)
-                    ):
+                    length = min(_RESERVED_AT_ONCE, file.size - offset)
+                    if loading.done() or not fileio.reserve(descriptor, offset, length):
                         return
 
     def _work(self) -> None:

@@ -93,7 +93,8 @@ class FourBitWeight(Weight):
 
         if self.nested is None:
             return read_scales(self.absmax, first, last, scratch).reshape(-1)
-        (levels, outer), size = self.nested, state.nested_blocksize
+        levels, outer = self.nested
+        size = state.nested_blocksize
         codes = self.absmax.rows(first, last, scratch).reshape(-1)
         scales = read_scales(outer, first // size, ceil_div(last, size), scratch).reshape(-1)
         absmax = scratch.empty(codes.shape, F32)
@@ -187,10 +188,11 @@ def _four_bit(
             f"{codes.name} has {codes.size:,} bytes, but by {state.name} it holds {list(planned.shape)} in 4 bits. "
             f"It may have been cast, or be one rank's slice. {_SAVE_AGAIN}"
         )
-    blocks, nested = ceil_div(count, planned.blocksize), None
+    blocks = ceil_div(count, planned.blocksize)
     levels = companions.require(codes, f"{name}.quant_map")
     expect(levels, ("F32",), (16,), codes)
     expect(absmax, SCALE_DTYPES if planned.nested_offset is None else ("U8",), (blocks,), codes)
+    nested = None
     if planned.nested_offset is not None:
         outer_levels, outer = (companions.require(codes, f"{name}.nested_{part}") for part in ("quant_map", "absmax"))
         expect(outer_levels, ("F32",), (256,), codes)

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from convert.arrays import BF16, F16, F32, Array, Scratch
+from convert.arrays import F32, Array, Scratch, as_f32
 from convert.containers.stored import DTYPES, StoredTensor, read_bytes
 from convert.errors import InputError
 from convert.remarks import Remarks
@@ -172,11 +172,8 @@ def _sample(tensor: StoredTensor) -> Array:
 def _values(tensor: StoredTensor, start: int, count: int) -> Array:
     """It uses no kernel, since planning does not wait for numba."""
     dtype = DTYPES[tensor.dtype]
-    values = np.frombuffer(
-        read_bytes(tensor.file, tensor.offset + start * dtype.itemsize, count * dtype.itemsize), dtype
-    )
-    if dtype == F16:
-        return values.view(np.float16).astype(F32)
-    if dtype == F32:
-        return values
-    return (values.astype(np.uint32) << (16 if dtype == BF16 else 23)).view(F32)
+    data = read_bytes(tensor.file, tensor.offset + start * dtype.itemsize, count * dtype.itemsize)
+    values = np.frombuffer(data, dtype)
+    if tensor.dtype in EXPONENT_DTYPES:  # such a byte is F32's exponent field
+        return (values.astype(np.uint32) << 23).view(F32)
+    return as_f32(values)

@@ -121,15 +121,12 @@ def _layout(
     scales_shape = scales.shape[len(experts) :]
     scales_shape += (1,) * (2 - len(scales_shape))  # a scalar or a vector counts as a column
     squares = []
-    if len(scales_shape) == 4 and scales_shape[1::2] == (
-        1,
-        1,
-    ):  # ModelOpt keeps the axes within a block, and calls its side a group
-        scales_shape, squares = scales_shape[::2], [(size, size) for size in settings.groups]
+    # ModelOpt keeps the axes within a block, and calls its side a group.
+    if len(scales_shape) == 4 and scales_shape[1::2] == (1, 1):
+        scales_shape = scales_shape[::2]
+        squares = [(size, size) for size in settings.groups]
     groups = [*settings.groups, *settings.module_groups, *([MX_GROUP] if scales.dtype in EXPONENT_DTYPES else [])]
-    # Fusing gate and up may have joined two matrices that were scaled apart.
-    counts = (1, 2) if "gate_up" in name else (settings.qkv_shards, 1) if "qkv_proj" in name else (1,)
-    for parts in (count for count in counts if rows % count == 0):
+    for parts in (count for count in _part_counts(name, settings) if rows % count == 0):
         height = rows // parts
         blocks = [
             *squares,
@@ -142,6 +139,13 @@ def _layout(
             if scales_shape == (parts * ceil_div(height, block[0]), ceil_div(columns, block[1])):
                 return height, block
     return None
+
+
+def _part_counts(name: str, settings: Settings) -> tuple[int, ...]:
+    """How many matrices that were scaled apart may have been fused into this one, the likeliest first."""
+    if "gate_up" in name:
+        return 1, 2
+    return (settings.qkv_shards, 1) if "qkv_proj" in name else (1,)
 
 
 def assemble_joined_heads(
