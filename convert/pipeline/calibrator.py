@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -94,10 +95,11 @@ class Calibrator:
 
     def expected(self, path: Path) -> Imatrix:
         """To plan with: the matrix at `path` if it looks like this one, or else its entries without their values."""
-        if found := self._likely_match(path):
-            return found
-        entries = blank_entries(self._measured)
-        return Imatrix(path, entries, self._datasets, len(self.chunks), digest="unmeasured", tokens=self.chunks.size)
+        found = self._likely_match(path)
+        if not found:
+            entries, chunks = blank_entries(self._measured), self.chunks
+            found = Imatrix(path, entries, self._datasets, len(chunks), digest="unmeasured", tokens=chunks.size)
+        return replace(found, is_stand_in=True)
 
     def path_in(self, folder: Path, outputs: Collection[Path] = (), *, dry_run: bool = False) -> Path:
         """Where the matrix of this text and these weights lies already, or else a name that no file has."""

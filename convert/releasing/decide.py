@@ -268,7 +268,8 @@ class Decider:
         if not output.target_size:
             return build_plan(model.loaded, output, imatrix, self._remarks)
         figures = imatrix and (imatrix.digest, imatrix.sensitivities, imatrix.gains, imatrix.directions is None)
-        facts = (id(model), output.types, output.allow_requantize, output.is_for_current_builds, figures)
+        options = (output.types, output.allow_requantize, output.is_for_current_builds, output.has_feedback)
+        facts = (id(model), options, figures)
         chooser = next((each for own, each in self._choosers if own == facts), None)
         if not chooser:
             chooser = self.source.conversion().chooser(model.loaded, output, imatrix)
