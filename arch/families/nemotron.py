@@ -220,6 +220,10 @@ class Block(Section):
     num_experts_per_tok: Experts | None = None
     moe_intermediate_size: Width | None = None
 
+    def __repr__(self) -> str:
+        """A refusal that quotes block_configs shows the kinds of the layers."""
+        return repr(self.block_type)
+
     @property
     def expert_sizes(self) -> dict[str, int]:
         return self.model_dump(include=set(Block.model_fields) - {"block_type"}, exclude_none=True)

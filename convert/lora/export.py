@@ -1,5 +1,6 @@
 """An adapter's factors as llama.cpp's `llama_adapter_lora` takes them: repacked as the tensors that they change are."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from arch.base.output import Output, Role
 from arch.matching.binding import Aliases, Mtp, expected_shapes, outputs_of
 from arch.matching.naming import plain_names
 from arch.registry.choice import load_family_despite_biases
-from arch.repack import Concat, Map, Repacker, Reshape, Shape, Source, Take, stack, zeros
+from arch.repack import Concat, Map, Repacker, Reshape, Shape, Source, Take, moves_whole_rows, stack, zeros
 from arch.runtimes.architectures import runtime_of
 from convert.arrays import F32, Array, Scratch
 from convert.containers.jsonfile import read_object
@@ -128,8 +129,8 @@ def exported_factors(
     remarks: Remarks,
 ) -> list[Output]:
     """The `lora_a` and `lora_b` of each output that changes. All that llama.cpp would not apply is refused."""
-    by_source: dict[str, list[Update]] = {}
-    for update in updates:
+    by_source: dict[str, list[Update]] = {}  # each in the order of its rows
+    for update in sorted(updates, key=_first_row):
         by_source.setdefault(update.rows.weight, []).append(update)
     adapters = runtime_of(architecture).adapters
     by_name = {output.name: output for output in outputs}
@@ -160,6 +161,10 @@ def exported_factors(
     return exported
 
 
+def _first_row(update: Update) -> int:
+    return update.rows.start
+
+
 def _report_unchecked(architecture: str, exported: Sequence[Output], remarks: Remarks) -> None:
     """Most architectures apply an adapter to the same modules, but several ignore one on the head."""
     subject = f"llama.cpp's {architecture} is not known to apply"
@@ -184,11 +189,7 @@ def _rows_and_column_order(node: Repacker) -> tuple[Repacker, Sequence[int] | No
 
 
 def _keeps_columns(node: Repacker) -> bool:
-    if isinstance(node, Map):
-        return node.function == "multiply"
-    if isinstance(node, Take | Concat):
-        return node.axis < len(node.shape) - 1
-    return isinstance(node, Source) or (isinstance(node, Reshape) and node.shape[-1] == node.of.shape[-1])
+    return moves_whole_rows(node) or (isinstance(node, Map) and node.function == "multiply")
 
 
 def _factors(node: Repacker, by_source: Mapping[str, list[Update]]) -> tuple[Repacker, Repacker] | None:
@@ -225,10 +226,13 @@ def _update_of_row(node: Repacker, row: int, by_source: Mapping[str, list[Update
     found: list[Update] = []
 
     def load(name: str, start: int, stop: int) -> Array:
-        found.extend(each for each in by_source.get(name, ()) if each.rows.start <= start < each.rows.stop)
+        updates = by_source.get(name, [])
+        place = bisect_right(updates, start, key=_first_row) - 1
+        if place >= 0 and start < updates[place].rows.stop:
+            found.append(updates[place])
         return np.zeros((stop - start, node.shape[-1]), F32)
 
-    RowReader(load, Scratch()).rows(node, np.array([row]))
+    RowReader(load, Scratch()).run(node, range(row, row + 1))
     return found[0] if found else None
 
 
@@ -242,7 +246,7 @@ def _as_left_factor(node: Repacker, by_source: Mapping[str, list[Update]], rank:
         return replace(node, of=_as_left_factor(node.of, by_source, rank))
     (source,) = node.sources()
     parts, position = [], 0
-    for update in sorted(by_source.get(source.name, ()), key=lambda update: update.rows.start):
+    for update in by_source.get(source.name, ()):
         parts += [zeros(update.rows.start - position, rank), _padded(update.left.scale(update.scale), 1, rank)]
         position = update.rows.stop
     parts.append(zeros(prod(source.shape[:-1]) - position, rank))

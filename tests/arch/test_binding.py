@@ -26,6 +26,12 @@ def report(family, inventory):
     return str(error.value).splitlines()
 
 
+def test_a_puzzle_model_without_attention_is_refused_by_the_kinds_of_its_layers():
+    blocks = [{"block_type": "mamba"}, {"block_type": "moe", "n_routed_experts": 4}]
+    with pytest.raises(ArchError, match=r"block_configs = \['mamba', 'moe'\] cannot be .* needs an attention layer"):
+        describe(family("nemotron-puzzle", block_configs=blocks))
+
+
 def test_all_mismatches_come_together(shapes):
     inventory = shapes("mixtral") | {"model.norm.weight": (127,), "model.layers.0.extra.weight": (1,)}
     del inventory["model.layers.1.block_sparse_moe.experts.10.w3.weight"]

@@ -12,6 +12,8 @@ from gguf import GGUFReader
 
 from convert import InputError, StorageError, calibrate, edit, evaluate, gguf2gguf, hf2gguf, release, verify
 from convert.layerwise.rounding.jobs import Job
+from convert.plan.type_costs import expected_costs
+from convert.remarks import STATUS
 from fixtures.edit import editing_tensors
 from fixtures.families import RECIPES
 from fixtures.quantised import SCHEMES, quantise_checkpoint
@@ -106,6 +108,20 @@ def test_types_of_8_bits_need_no_rounding(make, monkeypatch):
     monkeypatch.delattr(Job, "run")
     result = make(outtype="q8_0")
     assert (METHOD in read_keys(*result.paths), result.layer_errors) == (False, ())
+
+
+def test_no_layer_runs_after_the_last_that_gets_feedback(make, caplog):
+    with caplog.at_level(STATUS, "moe2gguf"):
+        result = make(outtype="q8_0", tensor_type=r"blk\.0\.=q4_0", tokens=2 * CONTEXT)
+
+    assert read_keys(*result.paths)[METHOD] == "feedback"
+    assert [each for each in caplog.messages if each.startswith("rounding, layer")] == ["rounding, layer 1 of 3"]
+
+
+def test_a_dry_run_that_would_calibrate_does_not_advise_it(make):
+    notes = make(target_size="15bpw", dry_run=True).notes
+    assert "a dry run does not calibrate, so the real run will choose other types" in notes
+    assert [note for note in notes if "--calibrate" in note] == []
 
 
 def test_a_text_of_a_few_tokens_gives_plain_rounding(make):
@@ -335,6 +351,25 @@ def test_no_type_loses_its_feedback_in_silence(source, text, tmp_path):
         assert actions(release(source, folder, **options)) == {"4bpw": "keep", "q5_0": "keep"}
     split = release(source, folder, types="4bpw", split_max_tensors=20)
     assert any(note.startswith("4BPW is rounded plainly") for note in split.notes)
+
+
+def test_each_size_is_chosen_for_its_own_rounding(source, text, tmp_path, monkeypatch):
+    folder, asked = tmp_path / "release", []
+
+    def costs(model, candidates, imatrix, threads, *, has_feedback):
+        asked.append(has_feedback)
+        return expected_costs(model, candidates, imatrix, 0, has_feedback=has_feedback)
+
+    monkeypatch.setattr("convert.plan.sizing.expected_costs", costs)
+    release(source, folder, types="14bpw")
+    release(source, folder, types="15bpw", rounding="nearest")
+    for path in folder.glob("*.gguf"):
+        path.write_bytes(b"damaged")
+    asked.clear()
+
+    release(source, folder, calibrate=text, context=CONTEXT, dry_run=True)
+
+    assert asked == [True, False]
 
 
 def test_a_stopped_release_takes_in_a_further_type(source, text, tmp_path):

@@ -85,7 +85,7 @@ class RoundingPass(Pass):
                 with doing(f"{self.activity}, the embedding"):
                     directions = torch.from_numpy(sink.embedding_directions()).to(runner.place)
                     self._rounder.round_alone(EMBEDDING_TURN, InputStatistics.of_directions(directions))
-            while self.layers_left:
+            while self.layers_left and sink.awaits_rounding:
                 self.run_next_layer()
             for turn in sink.turns_before(HEAD_TURN):  # of layers that the model does not run
                 self._rounder.round_alone(turn, None)

@@ -42,6 +42,10 @@ class Sink:
         present = sum(path.stat().st_size for path in self.states_folder.iterdir())
         require_space(self.states_folder, self._stagings[0].plan.path, needed - present, advice)
 
+    @property
+    def awaits_rounding(self) -> bool:
+        return any(each.awaits_rounding for each in self._stagings)
+
     def has_recorded(self, turn: int) -> bool:
         return all(placed.position < self._stagings[number].done.size for number, placed in self._turns[turn])
 
