@@ -13,14 +13,16 @@ from arch.registry.choice import supported_architectures
 from convert import specs
 from convert.cli import reports
 from convert.cli.console import print_json, printable, reporting, require_output
-from convert.cli.options import LACKING_FLAGS, CommandList, Keywords, command_class, with_options
+from convert.cli.options import LACKING_FLAGS, MACHINE_FLAGS, CommandList, Keywords, command_class, with_options
 from convert.errors import InputError, UsageError
 from convert.tensor_types import OUTTYPES
 from convert.version import __version__
 
 Checkpoint = Annotated[str, Argument(help="A checkpoint's folder, or a Hub id.")]
 Texts = Annotated[list[str], Option(metavar="FILE", help="Plain text, a data set, or `builtin`. Repeatable.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Default: one per core, and up to 16 for copying.")]
+Threads = Annotated[
+    int | None, Option(metavar="N", help="Default: one per core; up to 16 for copying, 4 for --remote.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Verbose = Annotated[bool, Option("--verbose", help="Show each key and tensor, in a dry run too.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan; write nothing.")]
@@ -210,7 +212,7 @@ def _require_within_limit(over_limit: list[str]) -> None:
 
 @app.command(cls=command_class("verify model.gguf --source path/to/model"))
 def verify(
-    file: Annotated[Path, Argument(help="A GGUF file, one file of a split, a matrix, or a release's folder.")],
+    file: Annotated[Path, Argument(help="A GGUF file, one file of a split, an imatrix, or a release's folder.")],
     source: Annotated[str | None, Option(metavar="DIR", help="The checkpoint to compare it with.")] = None,
     lora: Annotated[
         list[str] | None, Option(metavar="DIR[=SCALE]", help="An adapter that was merged into the file. Repeatable.")
@@ -240,7 +242,7 @@ def verify(
         raise Exit(_FAILED)
 
 
-@app.command(cls=command_class("release path/to/model --types q8_0,q4_k_m --outdir release"))
+@app.command(cls=command_class("release path/to/model --types q8_0,q4_k_m --outdir release", lacking=MACHINE_FLAGS))
 @with_options(specs.ReleaseKeywords.__annotations__)
 def release(
     options: Keywords,
@@ -248,7 +250,10 @@ def release(
     outdir: Annotated[Path, Option(metavar="DIR", help="The folder to fill, or to complete.")],
     types: Annotated[
         list[str] | None,
-        Option(metavar="LIST", help="Types, sizes and variants, as in q8_0,24G,q4_k_m:moe. Default: bf16,q8_0,q4_k_m."),
+        Option(
+            metavar="LIST",
+            help="Types, sizes and variants, as in q8_0,24G,q4_k_m:moe. Default: the release's, or bf16,q8_0,q4_k_m.",
+        ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be made or kept; write nothing.")] = False,
     threads: Threads = None,

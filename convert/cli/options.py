@@ -24,6 +24,9 @@ LACKING_FLAGS = {
     "--ple-only": "all tensors go into one model",
     "--no-ple": "all tensors go into one model",
 }
+MACHINE_FLAGS = dict.fromkeys(
+    ("--vram", "--ram", "--ctx-size"), "a release takes sizes in --types, and `info` tells which size fits a machine"
+)
 _HEADINGS = {keyword: vars(spec)["heading"] for spec in SPECS for keyword in options_of(spec)}
 
 
@@ -80,13 +83,13 @@ def _take(keyword: str, declared: Option, given: Keywords) -> Any:
 
 
 def command_class(example: str, ignored: Collection[str] = (), lacking: Collection[str] = ()) -> type[TyperCommand]:
-    """`ignored` and `lacking` are flags of the llama.cpp script that the command stands in for."""
+    """`ignored` and `lacking` are flags that users bring from llama.cpp's scripts or from our other commands."""
 
     class Grouped(TyperCommand):
         def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
             for flag in (argument.partition("=")[0] for argument in args):
                 if flag in lacking:
-                    raise UsageError(f"{flag} is not supported: {LACKING_FLAGS[flag]}. Leave it out.")
+                    raise UsageError(f"{flag} is not supported: {(LACKING_FLAGS | MACHINE_FLAGS)[flag]}. Leave it out.")
             args = [argument for argument in args if argument not in ignored]
             # Of an option that takes one file, the parser would keep only the last.
             _, _, given = self.make_parser(ctx).parse_args(list(args))

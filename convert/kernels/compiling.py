@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -24,13 +26,21 @@ from convert.remarks import doing
 def compile_side_by_side(types: Collection[Type], threads: int) -> None:
     """Whatever this leaves out, or the other process fails at, is compiled when it is first called."""
     families = (k_quants, i_quants)
-    if threads < 2 or not all(awaits_caching(each.quantise) and each.FORMATS.keys() & types for each in families):
+    if (
+        threads < 2
+        or not sys.executable
+        or not all(awaits_caching(each.quantise) and each.FORMATS.keys() & types for each in families)
+    ):
         return
-    # -P keeps the current folder, which may be a checkpoint's, off the import path.
+    # The other process must find this copy of the package. -P keeps a checkpoint's folder off its import path.
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-P", "-m", __name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    silent = subprocess.DEVNULL
-    with doing(COMPILING), subprocess.Popen(command, env=environment, stdout=silent, stderr=silent) as other:
+    with (
+        suppress(OSError),
+        doing(COMPILING),
+        subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as other,
+    ):
         try:
             for type_ in set(types) - i_quants.FORMATS.keys():
                 encode(np.ones((1, SUPER_BLOCK), F32), type_, Scratch())

@@ -169,6 +169,7 @@ class _Loader:
         }
         model = Model(typed_keys(keys), bound.outputs, self._target.adapt_weights(bound.weights), self._kind)
         origin = checkpoint_origin(self._checkpoint, self._request, self._scaled, about, overrides, files, self._kind)
+        origin = replace(origin, tokenizer=description.tokenizer)
         if pairing := self._pairing:
             inputs = (*origin.inputs, *input_paths([pairing.target.store.folder], ()))
             stem = origin.stem if origin.stem.lower().startswith(pairing.label) else f"{pairing.label}-{origin.stem}"

@@ -1,7 +1,7 @@
 """A model as a value, and beside it what is known of where it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +76,8 @@ class Origin:
     stamp: str  # the same with their sizes and times
     file_name: str | None = None  # of a GGUF source, without its place in a split
     adapters: tuple[tuple[Path, float], ...] = ()  # the folders and scales of those merged, whether given or found
+    # The keys by which a checkpoint tokenises text, whatever --override-kv makes of the file's.
+    tokenizer: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,12 @@ class TypeChooser:
         self._note_guesses(remarks)
         chosen = self._best_that_fits(output, smallest)
         if count := list(chosen.values()).count(Q2_0):
-            remarks.note(f"{count} tensors are Q2_0, which llama.cpp b9222 lacks; --target compat does without it")
+            way = (
+                "--tensor-type can give them another type"
+                if self._model.has_types
+                else "--target compat does without it"
+            )
+            remarks.note(f"{count} tensors are Q2_0, which llama.cpp b9222 lacks; {way}")
         return self._with_types(output, chosen)
 
     def _best_that_fits(self, output: OutputSpec, smallest: Plan) -> dict[str, Type]:

@@ -131,16 +131,13 @@ class Source:
     def stamp_of(self, texts: Sequence[Text], digests: Sequence[str], spec: TextSpec, *more: object) -> str:
         """A digest of all that goes into running the source on these texts. It takes neither torch nor a weight.
 
-        While it stays the same, a matrix or a figure holds without a closer look. The types' checksums stand for the
-        weights, since `confirm_source` holds each run's source to them, and they outlast a move of its files.
+        While it stays the same, an imatrix or a figure holds without a closer look.
         """
         manifest, main = self._manifest, self.main
-        checksums = sorted({each.source_checksum or "" for each in manifest.types.values()} - {""})
-        has_checksum = any(each.source_checksum for each in manifest.models.values())
         facts = [
-            checksums if has_checksum else main.stamp,
-            main.loaded.origin.settings_digest,
+            main.stamp,
             main.keys_digest,
+            main.loaded.origin.tokenizer,
             manifest.changes.get(Keys.Tokenizer.CHAT_TEMPLATE),
             main.code_stamp,
             [each.version for each in metadata.distributions(name="transformers")][:1],

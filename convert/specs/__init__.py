@@ -26,7 +26,11 @@ from convert.units import parse_size
 _SHORTEST_CONTEXT = 4
 _MOST_GPUS = 16
 _MTP_SWITCHES = (
-    Switch(("--no-mtp", "--no-nextn"), "omit", "Leave out multi-token prediction, as by default."),
+    Switch(
+        ("--no-mtp", "--no-nextn"),
+        "omit",
+        "Leave out multi-token prediction, which a release otherwise writes as a draft.",
+    ),
     Switch(("--keep-mtp",), "keep", "Embed the multi-token-prediction layers."),
     Switch(("--mtp",), "only", "Write only those layers, as a draft model."),
 )
@@ -107,7 +111,7 @@ class TypeSpec:
         values.files_here_or_on_hub,
     )
     recipe: str | None = option(
-        None, "moe: routed experts at --outtype, and all else at Q8_0.", str, "NAME", values.recipe
+        None, "moe: routed experts at the preset's type, and all else at Q8_0.", str, "NAME", values.recipe
     )
     pure: bool = option(False, "Give every matrix the same type, not the preset's mix.")
     # The first pattern that is found in a name decides.
@@ -180,7 +184,9 @@ class SplitSpec:
     """How an output is divided among files. Zero means no limit."""
 
     heading: ClassVar[str] = "Splits"
-    split_max_size: int = option(0, "The largest file, such as 48G or 45GiB; 0 is no limit.", str, "SIZE", parse_size)
+    split_max_size: int = option(
+        0, "The largest file, such as 48G or 45GiB; 0 is no limit. A release has 50G.", str, "SIZE", parse_size
+    )
     split_max_tensors: int = option(0, "The most tensors in a file; 0 is no limit.", int, "N", values.count)
     no_tensor_first_split: bool = option(False, "Put only metadata in the first file.")
 

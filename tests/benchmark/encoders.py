@@ -1,11 +1,10 @@
 """Each IQ encoder beside ggml's, on the same rows and threads. As a program, it prints the seconds of one of them."""
 
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.benchmark.measure import MAX_MEGABYTES, Case
+from tests.benchmark.measure import CORES, MAX_MEGABYTES, Case
 
 LEAST_SPEED_UPS = {
     **dict.fromkeys(("IQ3_S", "IQ3_XXS"), 6),
@@ -43,10 +42,9 @@ def seconds_to_encode(name, whose):
             encode(rows, Type[name], Scratch(), importance)
 
     run(rows[:1])  # both build their tables
-    threads = len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         started = time.perf_counter()
-        list(pool.map(run, [rows] * MATRICES_PER_THREAD * threads))
+        list(pool.map(run, [rows] * MATRICES_PER_THREAD * CORES))
         return time.perf_counter() - started
 
 

@@ -14,7 +14,7 @@ MAX_MEGABYTES = 400
 MAX_GROWTH = 1.25  # of peak memory, from the small checkpoint to the large one
 HELD_MEBIBYTES = 6000  # a little more than the largest output
 PROGRAM = (sys.executable, "-m", "convert")
-CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
 
 class CommandError(Exception):

@@ -98,8 +98,6 @@ def test_one_run_calibrates_sizes_and_evaluates(model, folder, tmp_path, monkeyp
         assert json.loads(run(*arguments, command="release").stdout)["written"] == []
         assert stamps(folder) == before
         assert sorted(path for path in hashed if path.suffix == ".gguf") == sorted(folder.glob("*.gguf"))
-        (model / "model.safetensors").touch()
-        assert run(*arguments, command="release").stderr.count("reading the weights") == 1
     with pytest.raises(UsageError, match=r"take 1\.3M past its size"):
         edit(folder, override_kv={"general.description": "Long " * 9000})
     edit(folder, override_kv={"general.description": "Long " * 200})  # for which a size leaves room
@@ -488,6 +486,17 @@ def test_a_deleted_matrix_is_measured_again_on_any_text(model, folder, tmp_path)
     assert second.reason == third.reason == "the importance matrix has changed"
 
 
+def test_an_overridden_key_does_not_hide_a_change_of_the_tokenizer(model, folder, tmp_path):
+    chat = tmp_path / "chat.jsonl"
+    words = write_letters(tmp_path / "text.txt", 2 * CONTEXT).read_text()
+    chat.write_text(json.dumps({"messages": [{"role": "user", "content": words}]}))
+    options = {"types": "q4_0", "calibrate": chat, "context": CONTEXT, "rounding": "nearest", "threads": 1}
+    for template in (TEMPLATE, TEMPLATE.replace("NEW", "OTHER WORDS")):
+        (model / "chat_template.jinja").write_text(template)
+        (made,) = release(model, folder, remove_key=["tokenizer.chat_template"], **options).types
+    assert made.reason == "the importance matrix has changed"
+
+
 def test_a_source_from_the_folder_is_hashed_once(model, folder, monkeypatch):
     (path,) = release(model, folder, types="bf16").paths
     hashed = record_hashing(monkeypatch)
@@ -658,3 +667,9 @@ def test_a_type_that_was_listed_and_not_yet_renamed_does_not_pass_for_uploaded(m
             release(model, folder, split_max_size="1.5M")
     release(model, folder)
     assert_sums_hold(folder, 5)
+
+
+def test_a_machine_is_refused_with_the_way_to_a_size(model, folder):
+    done = run(model, "--outdir", folder, "--vram", "24GiB", command="release")
+    assert done.returncode == 2
+    assert "takes sizes in --types" in done.stderr

@@ -56,10 +56,10 @@ DECODABLE = {*_WITHOUT_SEARCH, *k_quants.FORMATS, *i_quants.FORMATS}
 def decode_blocks(raw: Array, type_: Type, scratch: Scratch) -> Array:
     """A row of weights for each row of bytes."""
     super_block_bytes = row_size(type_, SUPER_BLOCK)
-    count = raw.size * SUPER_BLOCK // super_block_bytes
-    out = scratch.empty((count + TILE,), F32)  # with room for whole tiles
+    rows, columns = len(raw), raw.shape[1] * SUPER_BLOCK // super_block_bytes
+    out = scratch.empty((rows * columns + TILE,), F32)  # with room for whole tiles
     _decode(raw.ravel(), moves_of(type_), super_block_bytes, _tables_of(type_), out)
-    return out[:count].reshape(len(raw), -1)
+    return out[: rows * columns].reshape(rows, columns)
 
 
 @cache
