@@ -111,7 +111,7 @@ def test_a_run_of_the_benchmark_replaces_every_table_and_nothing_else():
     sections = dict.fromkeys(["machine", *CPU_GROUPS], "NEW")
     rewritten = report.with_sections(page, sections)
     assert rewritten.count("NEW") == len(sections)
-    assert "| Seconds |" not in rewritten
+    assert "| Case |" not in rewritten
     assert re.findall("^#.*", rewritten, re.MULTILINE) == re.findall("^#.*", page, re.MULTILINE)
     with pytest.raises(ValueError, match="machine"):
         report.with_sections(page, dict.fromkeys(CPU_GROUPS, "NEW"))

@@ -21,6 +21,11 @@ def gguf_cases(bench):
     splitting = [*conversion(folder, "bf16", bench.data / "split" / "model.gguf"), *halves]
     first = bench.data / "split" / "model-00001-of-00002.gguf"
     yield copying("`gguf2gguf`, merging", "gguf2gguf", first, "--outfile", outfile, preparation=splitting)
-    yield copying("`edit`", "edit", outfile, "--model-name", "Edited", before_each=["cp", whole, outfile])
+    # Freeing the old file is part of an edit.
+    in_place = ["cp", whole, outfile]
+    command = ["sh", "-c", 'cat "$0" > "$0.new" && mv "$0.new" "$0"', outfile]
+    yield (replacing := Case("`cat` and `mv` over the file", command, is_copy=True, before_each=in_place))
+    command = [*PROGRAM, "edit", outfile, "--model-name", "Edited"]
+    yield Case("`edit`", command, replacing, MAX_COPY_RATIO, MAX_MEGABYTES, before_each=in_place)
     command = [*PROGRAM, "gguf2gguf", bench.gguf("q4_k_m"), "--outfile", outfile, "--outtype", "bf16"]
     yield Case("`gguf2gguf`, Q4_K_M to bf16", command, cat, max_megabytes=MAX_MEGABYTES, rounds=2)

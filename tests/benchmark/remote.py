@@ -50,7 +50,7 @@ def main(folder, outfile):
     from tests.support.command import ENVIRONMENT
     from tests.support.hub import REPO, environment_for, serving
 
-    command = [*conversion(REPO, "q8_0", outfile), "--remote", "--threads", "4"]
+    command = [*conversion(REPO, "q8_0", outfile), "--remote"]
     with serving(Path(folder)) as hub:
         subprocess.run([sys.executable, "-c", _MEASURING, *command], env=ENVIRONMENT | environment_for(hub), check=True)
     size = sum(path.stat().st_size for path in hub.shards())
