@@ -497,6 +497,20 @@ def test_an_overridden_key_does_not_hide_a_change_of_the_tokenizer(model, folder
     assert made.reason == "the importance matrix has changed"
 
 
+def test_an_mtp_module_that_no_type_held_is_measured_again_once_it_changes(model, folder, tmp_path):
+    text = write_letters(tmp_path / "text.txt", 2 * CONTEXT)
+    options = {"types": "q4_0", "calibrate": text, "context": CONTEXT, "rounding": "nearest", "threads": 1}
+    with editing_tensors(model) as tensors:
+        add_mtp_layer(tensors, 3)
+    before = read_raw_tensors(release(model, folder, mtp="omit", **options).imatrix)
+    with editing_tensors(model) as tensors:
+        tensors["model.layers.3.enorm.weight"] *= 2
+    after = read_raw_tensors(release(model, folder, mtp="only", **options).imatrix)
+    changed = {name for name in before if bytes(before[name]) != bytes(after[name])}
+    assert changed
+    assert all(name.startswith("blk.3.") for name in changed)
+
+
 def test_a_source_from_the_folder_is_hashed_once(model, folder, monkeypatch):
     (path,) = release(model, folder, types="bf16").paths
     hashed = record_hashing(monkeypatch)
