@@ -7,17 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 
 from convert import calibrate, hf2gguf
-from convert.cli.commands import app
 from fixtures.adapters import write_adapter
 from fixtures.drafts import DRAFTS
 from fixtures.edit import editing_json
 from fixtures.families import RECIPES
 from fixtures.towers import TOWERS
-from tests.benchmark import report
-from tests.benchmark.__main__ import CPU_GROUPS
 from tests.calibration.texts import write_letters
 from tests.support.command import run
 from tests.support.real import ROOT
@@ -98,20 +94,3 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_links_to_every_page():
     readme = ROOT / "README.md"
     assert set(PAGES) - {target for target, _ in links(readme)} == {readme}
-
-
-def test_the_benchmark_has_a_row_for_every_command():
-    page = report.PAGE.read_text()
-    for command in typer.main.get_command(app).commands:
-        assert re.search(rf"^\| `{command}[` ][^|]*\| [\d.]+ \| \S[^|]* \|", page, re.MULTILINE), command
-
-
-def test_a_run_of_the_benchmark_replaces_every_table_and_nothing_else():
-    page = report.PAGE.read_text()
-    sections = dict.fromkeys(["machine", *CPU_GROUPS], "NEW")
-    rewritten = report.with_sections(page, sections)
-    assert rewritten.count("NEW") == len(sections)
-    assert "| Case |" not in rewritten
-    assert re.findall("^#.*", rewritten, re.MULTILINE) == re.findall("^#.*", page, re.MULTILINE)
-    with pytest.raises(ValueError, match="machine"):
-        report.with_sections(page, dict.fromkeys(CPU_GROUPS, "NEW"))

@@ -1,4 +1,4 @@
-"""`make bench`: whole commands beside `cat` and llama.cpp's tools. It exits with 1 if a target is missed.
+"""`make bench`: whole commands beside `cat` and llama.cpp's tools. It exits with 1 on a failure or a missed target.
 
 A run of all groups, beside all peers, also writes the tables of docs/benchmarks.md.
 """
@@ -70,7 +70,6 @@ def run_group(name, bench, options):
     chosen = [case for case in cases if re.search(options.only, case.name)]
     cases = [case for case in cases if any(case in (each, each.baseline, each.small) for each in chosen)]
     measure(cases, options.rounds, bench.outfile.parent)
-    cases = [case for case in cases if case.times]
     if cases:
         print(f"\n## {name}\n\n{report.table(cases, with_targets=True)}\n", flush=True)
     return cases

@@ -32,7 +32,7 @@ def converting_cases(bench):
         )
         if bench.peer:
             command = [*shlex.split(bench.peer), large, "--outtype", outtype, "--outfile", outfile]
-            yield Case(f"the peer, BF16 to {outtype}", command, cat, rounds=1, may_fail=True)
+            yield Case(f"the peer, BF16 to {outtype}", command, cat, rounds=1)
     fp8 = bench.checkpoint("fp8")
     for outtype in ("bf16", "q8_0"):
         yield Case(f"FP8 to {outtype}", conversion(fp8, outtype, outfile), cat, MAX_RATIO, MAX_MEGABYTES)

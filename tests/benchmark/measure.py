@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,9 +37,9 @@ class Case:
     rounds: int | None = None  # fewer than the others, for a slow command
     preparation: list | None = None  # a command that makes its input, and is not timed
     before_each: list | None = None  # the same, for a command that changes its input
-    may_fail: bool = False  # if so, a failure only takes it out of the table
     times: list = field(default_factory=list)
     megabytes: float = 0
+    has_failed: bool = False
 
     @property
     def seconds(self):
@@ -49,7 +50,14 @@ class Case:
         return self.seconds / self.baseline.seconds
 
     @property
+    def is_measured(self):
+        """Whether it ran, and so did the cases that it is compared with."""
+        return not any(case.has_failed for case in (self, self.baseline, self.small) if case)
+
+    @property
     def holds(self):
+        if not self.is_measured:
+            return False
         in_time = self.max_ratio is None or self.ratio <= self.max_ratio
         in_time = in_time and (self.max_seconds is None or self.seconds <= self.max_seconds)
         in_memory = self.max_megabytes is None or self.megabytes <= self.max_megabytes
@@ -138,25 +146,31 @@ def run_once(case, output_folder):
     return seconds, megabytes
 
 
+@contextmanager
+def _noting_failure(case):
+    """A failure ends its own case, and not a run that takes hours."""
+    try:
+        yield
+    except CommandError as error:
+        print(error, file=sys.stderr)
+        case.has_failed = True
+
+
 def measure(cases, rounds, output_folder):
     """Cases take turns, so that a noisy minute hits all alike. A first, uncounted round compiles the kernels."""
     for case in cases:
-        if case.preparation:
-            run_once(Case("preparation", case.preparation), output_folder)
-        if case.rounds != 1:
-            run_once(case, output_folder)
+        with _noting_failure(case):
+            if case.preparation:
+                run_once(Case("preparation", case.preparation), output_folder)
+            if case.rounds != 1:
+                run_once(case, output_folder)
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
         for case in cases:
-            if number >= (case.rounds or rounds):
+            if case.has_failed or number >= (case.rounds or rounds):
                 continue
-            try:
+            with _noting_failure(case):
                 seconds, megabytes = run_once(case, output_folder)
-            except CommandError as error:
-                if not case.may_fail:
-                    raise
-                print(error, file=sys.stderr)
-            else:
                 print(f"{case.name}: {seconds:.2f} s, {megabytes:.0f} MB", file=sys.stderr)
                 case.times.append(seconds)
                 case.megabytes = max(case.megabytes, megabytes)

@@ -8,18 +8,20 @@ from pathlib import Path
 from tests.benchmark.measure import CORES, MAX_GROWTH
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+_VECTOR_SETS = {"avx512_bf16": "AVX-512 with BF16", "avx512f": "AVX-512", "avx2": "AVX2"}  # the widest first
 _SECTION = re.compile(r"(?P<start><!-- bench: (?P<name>[\w-]+) -->\n).*?(?P<end><!-- end -->)", re.DOTALL)
 
 
 def table(cases, *, with_targets):
     rows = [["Case", "Seconds", "Beside its peer or limit", "Peak MB", "Target"], ["---", "---:", "---", "---:", "---"]]
     for case in cases:
-        rows.append([case.name, f"{case.seconds:.2f}", _comparison(case), _memory(case), _target(case)])
+        seconds = "failed" if case.has_failed else f"{case.seconds:.2f}"
+        rows.append([case.name, seconds, _comparison(case), _memory(case), _target(case)])
     return "\n".join(f"| {' | '.join(row if with_targets else row[:-1])} |" for row in rows)
 
 
 def _comparison(case):
-    if not case.baseline:
+    if not case.baseline or not case.is_measured:
         return ""
     if case.ratio < 0.5:
         return f"1/{1 / case.ratio:.1f} of {case.baseline.name}"
@@ -44,7 +46,9 @@ def _target(case):
 def machine(rounds):
     facts = dict(re.findall(r"^([\w ]+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     gigabytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9
-    cpu = f"{facts.get('model name', platform.machine())} (family {facts.get('cpu family', 'unknown')})"
+    flags = facts.get("flags", "").split()
+    vectors = next((name for flag, name in _VECTOR_SETS.items() if flag in flags), platform.machine())
+    cpu = f"{facts.get('model name', 'a CPU')} (family {facts.get('cpu family', 'unknown')}, {vectors})"
     return (
         f"The machine has {CORES} cores of {cpu} and {gigabytes:.0f} GB of memory, with {platform.system()} and "
         f"Python {platform.python_version()}.\nThe run had up to {rounds} rounds."
