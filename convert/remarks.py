@@ -11,6 +11,14 @@ from convert.errors import StrictError
 logger = logging.getLogger("moe2gguf")
 STATUS = logging.DEBUG + 5  # the level of what a job is doing just now
 DOWNLOADING = "downloading"
+_MOST_NAMED = 5
+
+
+def first_few(names: Iterable[str]) -> str:
+    """For a message: `a, b and 7 more`."""
+    listed = list(names)
+    shown, rest = ", ".join(listed[:_MOST_NAMED]), len(listed) - _MOST_NAMED
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
 
 
 @contextmanager

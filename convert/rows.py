@@ -1,4 +1,4 @@
-"""Tensors as rows: the pieces that work is done in, and the interpreter of repackers.
+"""Tensors as rows: the runs that work is done in, and the interpreter of repackers.
 
 Every tensor counts as a matrix here: the last axis is the columns, and all others together are the rows.
 """
@@ -13,21 +13,21 @@ import numpy as np
 from arch.repack import Combine, Concat, Constant, Formula, Map, Repacker, Reshape, Shape, Source, Take, Transpose
 from convert.arrays import F32, Array, Scratch
 
-PIECE_WEIGHTS = 2**20
+RUN_WEIGHTS = 2**20
 _LARGEST_KERNEL = 128**2
 
 Load = Callable[[str, int, int], Array]  # a source's name, its first row and the row after its last
 
 
 def row_ranges(shape: Shape, most_weights: int | None = None) -> Iterator[range]:
-    """Runs of at most so many values, by default PIECE_WEIGHTS, each within one expert or head."""
+    """Runs of at most so many values, by default RUN_WEIGHTS, each within one expert or head."""
     *leading, height, columns = (1, 1, *shape)
     is_kernel = height == 1 or (len(shape) == 4 and height * columns <= _LARGEST_KERNEL)
     if is_kernel:  # a convolution's kernels are no matrices, and would make millions of tiny runs
         leading, height = [], prod(leading) * height
     if not height or not columns:
         return
-    stride = max(1, (most_weights or PIECE_WEIGHTS) // columns)
+    stride = max(1, (most_weights or RUN_WEIGHTS) // columns)
     for first in range(0, prod(leading) * height, height):
         for start in range(first, first + height, stride):
             yield range(start, min(start + stride, first + height))

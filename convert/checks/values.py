@@ -16,15 +16,14 @@ from convert.arrays import Array, Scratch
 from convert.containers.gguf_decoding import FLOAT_DTYPES, INTEGERS, decode, is_finite
 from convert.containers.gguf_file import GgufTensor
 from convert.containers.gguf_model import ModelFiles, read_raw_rows
+from convert.model.gguf import working_shape
 from convert.plan.rounding import has_feedback
-from convert.rows import PIECE_WEIGHTS, row_ranges
+from convert.rows import row_ranges
 from convert.sources.weights import Weight, read_rows
-from convert.tensor_types import block_size
 from convert.threads import OnProgress
 
 _PAGE = 4096
 _LONGEST_ZERO_RUN = 16 * _PAGE
-_MOST_MATRICES = 2**16
 # Floats are compared one by one. 16 bits allow for a passage through the other 16-bit type.
 _ELEMENT_TOLERANCES = {
     Type.F64: 1e-5,
@@ -64,7 +63,10 @@ class ValueChecker:
 
     def run(self, threads: int, progress: OnProgress | None) -> ValueProblems:
         found, done = ValueProblems(), 0
-        tensors = [each if each.name in self._expected else _in_pieces(each) for each in self._model.tensors.values()]
+        tensors = [
+            each if each.name in self._expected else replace(each, shape=working_shape(each))
+            for each in self._model.tensors.values()
+        ]
         total = sum(tensor.size for tensor in tensors)
         pieces = ((tensor, rows) for tensor in tensors for rows in row_ranges(tensor.shape))
         with ThreadPoolExecutor(threads) as pool:
@@ -175,14 +177,6 @@ def _are_near(misses: Array, source: Array, bits: float, *, has_feedback: bool) 
 def _dot_by_row(left: Array, right: Array) -> Array:
     products: Array = np.einsum("ij,ij->i", left, right)
     return products
-
-
-def _in_pieces(tensor: GgufTensor) -> GgufTensor:
-    """The same bytes in rows of one block, if its own rows are too long or its matrices too many to go by."""
-    if tensor.shape[-1] <= PIECE_WEIGHTS and prod(tensor.shape[:-2]) <= _MOST_MATRICES:
-        return tensor
-    block = block_size(tensor.type)
-    return replace(tensor, shape=(prod(tensor.shape) // block, block))
 
 
 def _place(tensor: GgufTensor, row: int) -> str:

@@ -26,7 +26,7 @@ from convert.model.edits import with_edits
 from convert.model.index_tables import check_hash_ranges, check_routing_table
 from convert.model.model import LoadedModel, Model, Origin
 from convert.remarks import Remarks
-from convert.rows import PIECE_WEIGHTS
+from convert.rows import RUN_WEIGHTS
 from convert.sources.store import Store
 from convert.sources.weights import Blocks, Weight
 from convert.specs import KeySpec
@@ -246,19 +246,19 @@ def weights_of(tensors: Mapping[str, GgufTensor], own_scales: Collection[str]) -
     """`own_scales` are the endings of `.scale` tensors that are weights themselves, and stay beside any type."""
     weights = {}
     for name, tensor in tensors.items():
-        shape = _handy_shape(tensor)
+        shape = working_shape(tensor)
         in_bytes = (*shape[:-1], row_size(tensor.type, shape[-1]))
         stored = StoredTensor(name, "U8", in_bytes, tensor.file, tensor.offset)
         weights[name] = GgufWeight(stored, tensor.type, tensor.shape, shape, _scale_of(tensor, tensors, own_scales))
     return weights
 
 
-def _handy_shape(tensor: GgufTensor) -> Shape:
+def working_shape(tensor: GgufTensor) -> Shape:
     """Work is done in whole rows within one matrix, so huge rows are cut, and countless small matrices joined."""
     if not tensor.size:
         return tensor.shape
     columns = tensor.shape[-1]
-    if columns > PIECE_WEIGHTS:
+    if columns > RUN_WEIGHTS:
         columns = max(gcd(columns, _CUT_ROW_WEIGHTS), block_size(tensor.type))
     elif prod(tensor.shape[:-2]) <= _MOST_MATRICES:
         return tensor.shape

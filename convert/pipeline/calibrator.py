@@ -28,7 +28,7 @@ from convert.pipeline.conversion import Conversion
 from convert.plan import destination
 from convert.plan.imatrix import blank_entries, tensors_with_other_weights
 from convert.plan.rounding import LayerError
-from convert.remarks import Remarks, logger
+from convert.remarks import Remarks, first_few, logger
 from convert.sources.checkpoint import Checkpoint
 from convert.specs import Request, TextSpec
 from convert.texts.chunks import read_chunks
@@ -252,9 +252,7 @@ def _report_coverage(experts: list[RareExpert], remarks: Remarks) -> None:
     rare = sorted((each for each in experts if each.tokens < FEW_TOKENS), key=lambda each: each.tokens)
     if rare:
         unseen = sum(not each.tokens for each in rare)
-        named = ", ".join(f"expert {each.expert} of layer {each.layer} ({each.tokens})" for each in rare[:5])
-        if len(rare) > 5:
-            named += ", ..."
+        named = first_few(f"expert {each.expert} of layer {each.layer} ({each.tokens})" for each in rare)
         remarks.note(
             f"{len(rare):,} of {len(experts):,} experts saw fewer than {FEW_TOKENS} tokens, and {unseen:,} of those "
             f"saw none: {named}. More text, or more varied text, would reach them."

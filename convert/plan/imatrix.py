@@ -17,7 +17,7 @@ from convert.errors import InputError, UnwritableValueError, UsageError
 from convert.model.model import Model
 from convert.plan.plan import PlannedTensor
 from convert.plan.presets import EMBEDDINGS, layer_of, needs_imatrix
-from convert.remarks import Remarks
+from convert.remarks import Remarks, first_few
 from convert.sources.weights import FLOAT_DTYPES, read_rows
 from convert.tensor_types import bits_per_weight, fitted
 
@@ -85,7 +85,7 @@ def with_uncovered_raised(
     _require_few(uncovered, tensors, model, imatrix, named)
     remarks.note(
         f"{len(uncovered)} tensors are {_UNCOVERED_TYPE.name}, since no importance matrix covers them and "
-        f"{uncovered[0].type.name} is too coarse without one: {_some([each.name for each in uncovered])}"
+        f"{uncovered[0].type.name} is too coarse without one: {first_few(each.name for each in uncovered)}"
     )
     raised = {each.name: replace(each, type=fitted(_UNCOVERED_TYPE, each.shape[-1])) for each in uncovered}
     return [raised.get(each.name, each) for each in tensors]
@@ -193,22 +193,17 @@ def _report_gaps(searched: Sequence[PlannedTensor], remarks: Remarks) -> None:
     expected = [tensor for tensor in searched if tensor.name not in (*EMBEDDINGS, "output.weight")]
     expected = [tensor for tensor in expected if not _MTP_ENDS.search(tensor.name)]
     if missing := [tensor.name for tensor in expected if not tensor.importance]:
-        remarks.note(f"the imatrix has no entry for {len(missing)} tensors, so they go without: {_some(missing)}")
+        remarks.note(f"the imatrix has no entry for {len(missing)} tensors, so they go without: {first_few(missing)}")
     if unreached := [f"{tensor.name}[{matrix}]" for tensor in searched for matrix in _unreached(tensor)]:
         leans = any(tensor.importance.leans_on_layer for tensor in searched if tensor.importance)
         remarks.note(
             f"the imatrix's text never reached {len(unreached)} matrices of experts, so they "
-            f"{'take the average of their layer' if leans else 'go without'}: {_some(unreached)}"
+            f"{'take the average of their layer' if leans else 'go without'}: {first_few(unreached)}"
         )
 
 
 def _unreached(tensor: PlannedTensor) -> list[int]:
     return tensor.importance.unreached(tensor.shape[-1]) if tensor.importance else []
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:5])
-    return f"{shown}, ..." if len(names) > 5 else shown
 
 
 def weight_sample(model: Model) -> dict[str, list[float]]:

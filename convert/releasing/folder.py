@@ -19,7 +19,7 @@ from convert.partial import discard_partial, holds_work, write_if_changed
 from convert.releasing import card
 from convert.releasing.manifest import VERSION, FileRecord, Manifest
 from convert.releasing.migration import migrate
-from convert.remarks import Remarks, doing
+from convert.remarks import Remarks, doing, first_few
 from convert.version import __version__
 
 MANIFEST, CARD, SUMS = "manifest.json", "README.md", "SHA256SUMS"
@@ -209,18 +209,17 @@ def leftovers(manifest: Manifest, folder: Path) -> Iterator[str]:
     """A sentence on each kind of file that does not belong to the release."""
     ours = {folder / path for path in (*(file.path for file in manifest.files), *manifest.retired)}
     if paths := _partial_folders(folder):
-        names = _some(paths, folder)
+        names = _names_in(folder, paths)
         yield f"unfinished work is left in {names}; the upload command leaves it out. Finish it, or delete it"
     if paths := [folder / path for path in manifest.retired]:
-        names = _some(paths, folder)
+        names = _names_in(folder, paths)
         yield f"the release no longer has {names}; the upload command leaves that out, and it can be deleted"
     if paths := sorted({*folder.glob("*.gguf"), *folder.glob("*/*.gguf")} - ours):
-        yield f"an upload would take {_some(paths, folder)}, which the release does not list"
+        yield f"an upload would take {_names_in(folder, paths)}, which the release does not list"
 
 
-def _some(paths: list[Path], folder: Path) -> str:
-    names = ", ".join(str(path.relative_to(folder)) for path in paths[:3])
-    return f"{names} and {len(paths) - 3} more" if len(paths) > 3 else names
+def _names_in(folder: Path, paths: list[Path]) -> str:
+    return first_few(str(path.relative_to(folder)) for path in paths)
 
 
 def _partial_folders(folder: Path) -> list[Path]:

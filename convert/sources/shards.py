@@ -4,7 +4,7 @@ After tensor-parallel training each shard is a rank, which holds a slice of ever
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
@@ -23,7 +23,7 @@ from convert.containers.pytorch_file import read_pytorch
 from convert.containers.safetensors_file import read_safetensors
 from convert.containers.stored import StoredTensor, WeightFile
 from convert.errors import InputError
-from convert.remarks import Remarks
+from convert.remarks import Remarks, first_few
 from convert.sources.store import Store
 from convert.sources.weights import Weight, WrappedWeight, repacked
 
@@ -140,7 +140,7 @@ def _follow(store: Store, named: str) -> _Choice:
     index = _read_index(store, named)
     shards = sorted(set(index.values()))
     if missing := [shard for shard in shards if not store.has(shard)]:
-        raise InputError(f"{named} lists shards that are missing: {_some(missing)}. Download them.")
+        raise InputError(f"{named} lists shards that are missing: {first_few(missing)}. Download them.")
     return shards, named, index
 
 
@@ -191,7 +191,7 @@ def _choose(store: Store, present: list[str], remarks: Remarks) -> _Choice:
         elif missing:
             unlisted = [name for name in files if name not in shards and _NUMBERED.fullmatch(name)]
             stale = f" If {unlisted[0]} is the right one, remove the stale index and its shards." if unlisted else ""
-            raise InputError(f"{index_name} lists shards that are missing: {_some(missing)}. Download them.{stale}")
+            raise InputError(f"{index_name} lists shards that are missing: {first_few(missing)}. Download them.{stale}")
         elif index_name:
             return shards, index_name, index
         if files:
@@ -261,7 +261,7 @@ def _unindexed(files: list[str], format_: _Format, remarks: Remarks) -> list[str
     singles = [name for name in (format_.single, _CONSOLIDATED) if name in files]
     chosen = singles or _complete_series(files) or files
     if unused := [name for name in files if name not in chosen]:
-        remarks.note(f"there is no index; reading {_some(chosen)} and not {_some(unused)}")
+        remarks.note(f"there is no index; reading {first_few(chosen)} and not {first_few(unused)}")
     return chosen
 
 
@@ -274,7 +274,7 @@ def _complete_series(files: list[str]) -> list[str]:
         return []
     firsts = [next(iter(members.values())) for members in series.values()]
     if len(series) > 1:
-        examples = _some(match.string for match in firsts)
+        examples = first_few(match.string for match in firsts)
         raise InputError(f"there are several series of shards and no index: {examples}. Remove the stale ones.")
     stem, total = next(iter(series))
     members, first = series[stem, total], firsts[0]
@@ -285,13 +285,8 @@ def _complete_series(files: list[str]) -> list[str]:
         if number not in members
     ]
     if missing:
-        raise InputError(f"shards are missing: {_some(missing)}. Download them.")
+        raise InputError(f"shards are missing: {first_few(missing)}. Download them.")
     return [match.string for match in members.values()]
-
-
-def _some(names: Iterable[str], limit: int = 10) -> str:
-    listed = list(names)
-    return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 
 @dataclass(frozen=True, slots=True)

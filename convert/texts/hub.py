@@ -14,7 +14,7 @@ from fsspec.utils import glob_translate
 from huggingface_hub import HfApi, constants
 
 from convert.errors import InputError, StorageError
-from convert.remarks import Remarks
+from convert.remarks import Remarks, first_few
 from convert.sources.hub import http
 from convert.sources.hub.http import RefusedError, UnreachableError
 from convert.sources.hub.waiting import Stop
@@ -36,7 +36,7 @@ def dataset_files(dataset: Dataset, remarks: Remarks, *, for_calibrating: bool) 
         chosen = [dataset.path]
     else:
         chosen = _choose(dataset, names, _TRAINING_SPLITS if for_calibrating else _HELD_OUT_SPLITS + _TRAINING_SPLITS)
-        remarks.note(f"{dataset} stands for {_listed(chosen)}")
+        remarks.note(f"{dataset} stands for {first_few(chosen)}")
     places = [replace(dataset, path=name) for name in chosen]
     return [File(str(place), partial(_open, place, commit)) for place in places]
 
@@ -67,7 +67,7 @@ def _choose(dataset: Dataset, names: Sequence[str], splits: Sequence[str]) -> li
     else:
         found = [name for name in data if PurePosixPath(name).is_relative_to(dataset.path)]
     if not found:
-        advice = f"The data set has {_listed(data or names)}" if names else "Check the name"
+        advice = f"The data set has {first_few(data or names)}" if names else "Check the name"
         raise InputError(f"{dataset} names no file of parquet, JSON or text. {advice}.")
     if is_glob:
         return found
@@ -81,7 +81,7 @@ def _choose(dataset: Dataset, names: Sequence[str], splits: Sequence[str]) -> li
     folders = sorted({PurePosixPath(name).parent.as_posix() for name in found})
     if len(folders) > 1:
         example = replace(dataset, path=folders[-1])
-        raise InputError(f"{dataset} has several subsets: {_listed(folders)}. Name one, as in {example}.")
+        raise InputError(f"{dataset} has several subsets: {first_few(folders)}. Name one, as in {example}.")
     return found
 
 
@@ -89,10 +89,6 @@ def _is_data(name: str) -> bool:
     path = PurePosixPath(name)
     is_hidden = any(part.startswith((".", "__")) for part in path.parts)
     return suffix_of(name) in DATA_SUFFIXES and path.name not in _NOT_DATA and not is_hidden
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 @contextmanager

@@ -391,7 +391,7 @@ def test_a_sensitivity_that_is_nan_is_an_error(model, text, outfile, monkeypatch
 def test_only_one_thread_copies_to_a_device(model, monkeypatch):
     runnable = load_runnable(open_checkpoint(model), Request(), Remarks())
     threads, from_numpy = [], torch.from_numpy
-    monkeypatch.setattr("convert.rows.PIECE_WEIGHTS", 256)
+    monkeypatch.setattr("convert.rows.RUN_WEIGHTS", 256)
     monkeypatch.setattr(torch, "from_numpy", lambda each: threads.append(threading.get_ident()) or from_numpy(each))
     with opened(runnable, "cpu", 4, is_exact=True) as loaded:
         device = torch.device("meta")

@@ -49,6 +49,15 @@ def test_a_missing_shard_is_named(indexed, sharded):
     assert f"missing: {SHARD}" in refusal(sharded)
 
 
+@pytest.mark.parametrize(("lost", "ending"), [(5, ". Download"), (7, " and 2 more. Download")])
+def test_of_many_missing_shards_the_first_few_are_named(lost, ending, model):
+    save_tensors(model, load_tensors(model), shards=8)
+    names = [f"model-{number:05}-of-00008.safetensors" for number in range(1, lost + 1)]
+    for name in names:
+        (model / name).unlink()
+    assert f"missing: {', '.join(names[:5])}{ending}" in refusal(model)
+
+
 def test_a_link_to_a_missing_shard(sharded):
     (sharded / SHARD).unlink()
     (sharded / SHARD).symlink_to("gone")
