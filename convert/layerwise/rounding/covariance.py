@@ -9,11 +9,12 @@ import torch
 
 from convert.arrays import Array
 from convert.kernels.blocks.tile import SUPER_BLOCK
-from convert.layerwise.device import padded_count, product
+from convert.layerwise.device import padded_count, product, return_freed_memory
 
 # Wider matrices are cut into bands of columns, which feed no errors to each other. That bounds the memory.
 WIDEST_BAND = 8192
 _MOST_PENDING = 4096  # tokens
+_LEAST_COLUMNS_TO_TRIM = 4096  # adding to so wide a sum is the peak of a layer's memory
 _ENOUGH_TOKENS = 64  # for each column. More would cost time, and gain under a hundredth
 
 # Held-out tokens are left out of the covariance, and show whether error feedback helps.
@@ -78,6 +79,8 @@ class Covariance:
         tokens, self.pending = self.pending, []
         count = _tokens_in(tokens)
         tokens.append(tokens[0].new_zeros(len(tokens[0]), padded_count(count) - count, self.columns))
+        if tokens[0].is_cpu and self.columns >= _LEAST_COLUMNS_TO_TRIM:
+            return_freed_memory()
         for number, band in enumerate(bands_of(self.columns)):
             inputs = torch.cat([each[..., band] for each in tokens], dim=1).float()
             squares = inputs.mT @ inputs if len(inputs) > 1 else product(inputs[0].T, inputs[0])[None]
@@ -85,6 +88,7 @@ class Covariance:
                 self.sums[number] += squares
             else:
                 self.sums.append(squares)
+            del inputs, squares  # before the next band's are made
 
     @property
     def size(self) -> int:

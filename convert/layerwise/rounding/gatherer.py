@@ -11,6 +11,7 @@ import torch
 from arch.base.output import Output, Role
 from arch.repack import origins
 from convert.arrays import Array
+from convert.layerwise.device import return_freed_memory
 from convert.layerwise.inputs import Inputs, Listener, Multiplied, is_absorbed
 from convert.layerwise.model import LayerwiseModel
 from convert.layerwise.passes import Pass
@@ -113,6 +114,7 @@ class Gatherer(Listener):
             shared.covariance.add(values)
 
     def _flush_all(self) -> None:
+        return_freed_memory()  # that of the batches, which the threads of the jobs cannot reuse
         for each in self._inputs.values():
             self._flush(each)
 
