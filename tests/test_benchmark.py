@@ -1,6 +1,7 @@
 """What `make bench` does with its figures. Its cases are stood in for by commands that print their own."""
 
 import re
+import subprocess
 import sys
 
 import pytest
@@ -78,6 +79,21 @@ def test_a_failure_costs_only_its_own_figures(page, exit_code):
     assert exit_code(PEERS, cold=lambda _: [peer, taking("beside it", 5, peer, 2)]) == 1
     assert "| the peer | failed |  |  |\n| beside it | 5.00 |  | 100 |\n" in page.read_text()
     assert page.read_text().count("| ours | 3.00 |") == len(benchmark.CPU_GROUPS) - 1
+
+
+def test_a_small_program_is_not_given_the_peak_of_the_benchmark(tmp_path):
+    program = """
+import pathlib, sys
+from tests.benchmark.measure import Case, run_once
+ballast = b"x" * 50_000_000
+for command in (["true"], [sys.executable, "-c", "b'x' * 200_000_000"]):
+    print(run_once(Case("", command), pathlib.Path(sys.argv[1]))[1])
+"""
+    # Under a shell, so that it does not start from the peak of pytest.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", program, tmp_path / "output"]
+    small, large = map(float, subprocess.check_output(command, cwd=report.PAGE.parents[1]).split())
+    assert small == 0
+    assert 200 < large < 240
 
 
 def test_a_table_that_the_run_lacks_is_not_left_among_new_ones():

@@ -118,6 +118,14 @@ def hold_pages(path):
                 mapping.madvise(mmap.MADV_REMOVE, start + mmap.PAGESIZE, 2**20 - mmap.PAGESIZE)
 
 
+def _peak_megabytes(usage):
+    """0 where a child's peak cannot be told from that of this process."""
+    import resource  # which Windows lacks
+
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss * 1024 / 1e6 if usage.ru_maxrss > 1.05 * own.ru_maxrss else 0
+
+
 def run_once(case, output_folder):
     """Seconds and megabytes of a case that writes into `output_folder`, which is emptied first."""
     if not case.is_cold:
@@ -140,7 +148,7 @@ def run_once(case, output_folder):
         log.seek(0)
         if status:
             raise CommandError(f"{case.command} failed:\n{log.read()[-2000:].decode(errors='replace')}")
-        megabytes = usage.ru_maxrss * 1024 / 1e6
+        megabytes = _peak_megabytes(usage)
         if case.times_itself:
             seconds, megabytes, *_ = *map(float, log.read().splitlines()[-1].split()), megabytes
     return seconds, megabytes

@@ -16,7 +16,8 @@ def table(cases, *, with_targets):
     rows = [["Case", "Seconds", "Beside its peer or limit", "Peak MB", "Target"], ["---", "---:", "---", "---:", "---"]]
     for case in cases:
         seconds = "failed" if case.has_failed else f"{case.seconds:.2f}"
-        rows.append([case.name, seconds, _comparison(case), _memory(case), _target(case)])
+        megabytes = f"{case.megabytes:.0f}" if case.megabytes else ""
+        rows.append([case.name, seconds, _comparison(case), megabytes, _target(case)])
     return "\n".join(f"| {' | '.join(row if with_targets else row[:-1])} |" for row in rows)
 
 
@@ -26,11 +27,6 @@ def _comparison(case):
     if case.ratio < 0.5:
         return f"1/{1 / case.ratio:.1f} of {case.baseline.name}"
     return f"{case.ratio:.2f} times {case.baseline.name}"
-
-
-def _memory(case):
-    """A small program's peak is that of the benchmark's own process, which it starts from."""
-    return f"{case.megabytes:.0f}" if case.megabytes > 30 else ""
 
 
 def _target(case):
